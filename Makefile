@@ -1,0 +1,35 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+SUITES = $(filter-out tests/interop,$(patsubst %/__init__.py,%,$(wildcard tests/*/__init__.py)))
+
+.PHONY: run test trial lint interop
+
+run: $(VENV)/installed-base
+	$(BIN)/twistd -n --pidfile= qmesh
+
+test: $(VENV)/installed-test
+	$(BIN)/pytest -n 2 $(SUITES)
+
+trial: $(VENV)/installed-test
+	$(BIN)/python -m twisted.trial -j 2 $(subst /,.,$(SUITES))
+
+lint: $(VENV)/installed-test $(VENV)/installed-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+interop: $(VENV)/installed-test $(VENV)/installed-interop
+	$(BIN)/pytest -n 2 --dist loadfile --durations 15 tests/interop
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/installed-base: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+$(VENV)/installed-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	touch $@

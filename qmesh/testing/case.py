@@ -1,0 +1,34 @@
+"""The base class for trial tests."""
+
+import concurrent.futures
+import functools
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from twisted.trial import unittest
+
+
+class TestCase(unittest.TestCase):
+    """A trial test case that rejects a returned future, since trial would pass it even when it fails."""
+
+    def __init__(self, methodName: str = "runTest") -> None:
+        super().__init__(methodName)
+        method = getattr(self, methodName, None)
+        if method is None:
+            return
+
+        @functools.wraps(method)
+        def checked() -> Any:
+            result = method()
+            if isinstance(result, concurrent.futures.Future):
+                self.fail("the test returned a future, which trial ignores: await it, or return its as_deferred()")
+            return result
+
+        setattr(self, methodName, checked)
+
+    def make_folder(self) -> Path:
+        """An empty folder that is removed after the test."""
+        folder = tempfile.TemporaryDirectory(prefix="qmesh-test-")
+        self.addCleanup(folder.cleanup)
+        return Path(folder.name)
