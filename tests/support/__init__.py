@@ -1,0 +1,1 @@
+"""Launchers and probes that tests and benchmarks share."""

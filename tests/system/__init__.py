@@ -1,0 +1,1 @@
+"""Tests that start real processes and need nothing but Python."""
