@@ -1,0 +1,53 @@
+"""Debian's RabbitMQ, private to one test run."""
+
+from tests.support.processes import LOOPBACK, ServerProcess, free_port, require_tool
+
+# The program on the PATH is a wrapper that switches to the `rabbitmq` user and the system's folders.
+SERVER = "/usr/lib/rabbitmq/bin/rabbitmq-server"
+
+# Erlang listens on every interface and leaves an epmd daemon behind, unless told otherwise. These reach every
+# runtime that RabbitMQ starts.
+ERLANG_FLAGS = "-start_epmd false -kernel inet_dist_use_interface {127,0,0,1}"
+NODE = "rabbit@localhost"
+
+
+class RabbitMQ(ServerProcess):
+    """RabbitMQ with default settings and no plugins. Its data, its epmd and its loopback ports are its own."""
+
+    def __init__(self):
+        super().__init__([require_tool(SERVER, "rabbitmq-server")])
+        self.amqp_port, epmd_port = free_port(), free_port()
+        self.amqp_url = f"amqp://guest:guest@{LOOPBACK}:{self.amqp_port}/%2F"
+        self._epmd = ServerProcess(
+            [require_tool("epmd", "erlang-base"), "-address", LOOPBACK, "-port", epmd_port], ports=[epmd_port]
+        )
+        (self.folder / "rabbitmq.conf").write_text(f"listeners.tcp.1 = {LOOPBACK}:{self.amqp_port}\n")
+        (self.folder / "enabled_plugins").write_text("[].\n")
+        self.env = {
+            "HOME": self.folder,
+            "ERL_AFLAGS": ERLANG_FLAGS,
+            "ERL_EPMD_ADDRESS": LOOPBACK,
+            "ERL_EPMD_PORT": epmd_port,
+            "RABBITMQ_NODENAME": NODE,
+            # Named from the start, the node takes any free port, and does not try one out on every interface first.
+            "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": f"-sname {NODE}",
+            "RABBITMQ_CONF_ENV_FILE": self.folder / "rabbitmq-env.conf",
+            "RABBITMQ_CONFIG_FILE": self.folder / "rabbitmq.conf",
+            "RABBITMQ_ADVANCED_CONFIG_FILE": self.folder / "advanced.config",
+            "RABBITMQ_ENABLED_PLUGINS_FILE": self.folder / "enabled_plugins",
+            "RABBITMQ_MNESIA_BASE": self.folder / "data",
+            "RABBITMQ_LOG_BASE": self.folder / "log",
+            "RABBITMQ_LOGS": "-",
+        }
+
+    def launch(self):
+        if not self._epmd.running:
+            self._epmd.start()
+        super().launch()
+
+    def wait_until_ready(self):
+        self.wait_for_log("Server startup complete")
+
+    def close(self):
+        super().close()
+        self._epmd.close()
