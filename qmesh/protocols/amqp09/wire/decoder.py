@@ -1,0 +1,316 @@
+"""Bytes to commands, a whole read at a time.
+
+Publishes and acks are nearly all that a broker receives, so neighbours on one channel come out as one run, with no
+method object for each. How the input was cut changes where runs end and nothing else.
+"""
+
+import struct
+
+from msgspec import Struct
+
+from qmesh.protocols.amqp09.wire import methods as m
+from qmesh.protocols.amqp09.wire.dialects import Dialect
+from qmesh.protocols.amqp09.wire.errors import AmqpError, ReplyCode, malformed
+from qmesh.protocols.amqp09.wire.frames import (
+    BODY,
+    FRAME_BYTES_MAX,
+    FRAME_END,
+    FRAME_OVERHEAD,
+    FRAME_START,
+    HEADER,
+    HEARTBEAT,
+    METHOD,
+)
+from qmesh.protocols.amqp09.wire.payloads import SIZES, join_payload
+from qmesh.protocols.amqp09.wire.properties import BASIC_CLASS, HEADER_START, Summary, summarize
+
+
+class Route(Struct, frozen=True, gc=False):
+    """A basic.publish method. Repeats of it share one object."""
+
+    exchange: str
+    routing_key: str
+    mandatory: bool
+    immediate: bool
+    address: bytes
+
+
+Published = tuple[Route, bytes, Summary]
+"""Where a message is going, its payload, and what its properties come to."""
+
+
+class Call(Struct):
+    """A method that has no content."""
+
+    channel: int
+    method: m.Method
+
+
+class Content(Struct):
+    """A basic.deliver, basic.get-ok or basic.return, with its checked content header and its body."""
+
+    channel: int
+    method: m.Method
+    header: bytes
+    body: bytes
+
+
+class Publishes(Struct):
+    channel: int
+    messages: list[Published]
+
+
+class Acks(Struct):
+    channel: int
+    multiple: bool
+    tags: list[int]
+
+
+class Oversized(Struct):
+    """A message whose body is over the limit. Its frames are skipped."""
+
+    channel: int
+    body_size: int
+
+
+class Fault(Struct):
+    """Input that makes no sense. It is the last command: the decoder ignores all that follows."""
+
+    error: AmqpError
+
+
+Command = Call | Content | Publishes | Acks | Oversized | Fault
+
+
+class Limits(Struct, frozen=True):
+    frame_bytes_max: int = FRAME_BYTES_MAX
+    body_bytes_max: int = 128 * 2**20
+
+
+class _Assembly:
+    """A message some of whose frames are still to come."""
+
+    def __init__(self, method: Route | m.Method) -> None:
+        self.method = method
+        self.header = b""
+        self.summary: Summary = (False, 0, False)
+        self.body: bytearray | None = bytearray()  # None while skipping
+        self.missing = 0
+
+
+ROUTES_MAX = 256
+ASSEMBLY_BYTES = 1024  # what an unfinished message costs before any of its content arrives
+
+_PUBLISH = b"\x00\x3c\x00\x28"
+_ACK = b"\x00\x3c\x00\x50"
+_HAVE_CONTENT = (m.BasicDeliver, m.BasicGetOk, m.BasicReturn)
+_FRAME_NAMES = {METHOD: "method", HEADER: "header", BODY: "body"}
+_ACK_FRAME = struct.Struct(">11sQ2s")
+
+_frame_start = FRAME_START.unpack_from
+_header_frame = struct.Struct(">BBHIHHQH").unpack_from  # from the end of the frame before, as far as the flags
+_body_frame = struct.Struct(">BBHI").unpack_from  # likewise
+_sizes = SIZES.pack
+
+
+class Decoder:
+    """Decodes what follows the protocol header. `limits` may be replaced at any time, from any thread."""
+
+    def __init__(self, dialect: Dialect, limits: Limits) -> None:
+        self.limits = limits
+        self._dialect = dialect
+        self._unparsed = bytearray()
+        self._wanted = 0  # how long `_unparsed` must get before it holds a frame
+        self._routes: dict[bytes, Route] = {}
+        self._assemblies: dict[int, _Assembly] = {}
+        self._assembled_bytes = 0
+        self._failed = False
+
+    def decode(self, data: bytes) -> list[Command]:
+        commands: list[Command] = []
+        if self._failed:
+            return commands
+        if self._unparsed:
+            if len(self._unparsed) + len(data) < self._wanted:
+                self._unparsed += data
+                return commands
+            data = b"".join((self._unparsed, data))
+        try:
+            self._unparsed[:] = data[self._parse(data, commands) :]
+        except AmqpError as error:
+            self._failed = True
+            self._assemblies.clear()
+            commands.append(Fault(error))
+        return commands
+
+    def _parse(self, data: bytes, commands: list[Command]) -> int:
+        """Decode every whole frame, and return where the rest begins."""
+        at, end = 0, len(data)
+        self._wanted = 0
+        while at + FRAME_START.size <= end:
+            kind, channel, size = _frame_start(data, at)
+            if size + FRAME_OVERHEAD > self.limits.frame_bytes_max:
+                raise AmqpError(
+                    ReplyCode.FRAME_ERROR,
+                    f"a frame of {size + FRAME_OVERHEAD} bytes is over the limit of {self.limits.frame_bytes_max}",
+                )
+            stop = at + size + FRAME_OVERHEAD
+            if stop > end:
+                self._wanted = stop - at
+                break
+            if data[stop - 1] != FRAME_END:
+                raise AmqpError(ReplyCode.FRAME_ERROR, "a frame does not end where its size says")
+            if kind == METHOD and channel not in self._assemblies:
+                method_id = data[at + 7 : at + 11]
+                if method_id == _ACK and size == 13:
+                    at = self._take_acks(data, at, channel, commands)
+                    continue
+                if method_id == _PUBLISH and (after := self._take_publishes(data, at, channel, commands)) > at:
+                    at = after
+                    continue
+            self._take_frame(kind, channel, data[at + 7 : stop - 1], commands)
+            at = stop
+        return at
+
+    def _take_acks(self, data: bytes, at: int, channel: int, commands: list[Command]) -> int:
+        """Take the ack at `at`, and those behind it that differ only in their tags."""
+        start, finish = data[at : at + 11], data[at + 19 : at + 21]
+        stop = len(data) - (len(data) - at) % _ACK_FRAME.size
+        tags = []
+        for each_start, tag, each_finish in _ACK_FRAME.iter_unpack(memoryview(data)[at:stop]):
+            if each_start != start or each_finish != finish:
+                break
+            tags.append(tag)
+        commands.append(Acks(channel, bool(finish[0] & 1), tags))
+        return at + len(tags) * _ACK_FRAME.size
+
+    def _take_publishes(self, data: bytes, at: int, channel: int, commands: list[Command]) -> int:
+        """Take publishes for as long as each is three whole, sound frames in a row.
+
+        This is a shortcut: whatever it leaves, `_take_frame` accepts or refuses.
+        """
+        messages: list[Published] = []
+        commands.append(Publishes(channel, messages))
+        bytes_max = min(self.limits.frame_bytes_max - FRAME_OVERHEAD, self.limits.body_bytes_max)
+        method_frame = b""
+        try:
+            while True:
+                if not (method_frame and data.startswith(method_frame, at)):
+                    kind, on, size = _frame_start(data, at)
+                    if kind != METHOD or on != channel or not data.startswith(_PUBLISH, at + 7):
+                        break
+                    method_frame = data[at : at + 7 + size]
+                    route = self._route(method_frame[7:])
+                    address = route.address
+                header_at = at + len(method_frame) + 8
+                mark, kind, on, size, class_id, _, body_size, flags = _header_frame(data, header_at - 8)
+                if mark != FRAME_END or kind != HEADER or on != channel or class_id != BASIC_CLASS:
+                    break
+                body_at = header_at + size + 8
+                stop = body_at + body_size
+                if _body_frame(data, body_at - 8) != (FRAME_END, BODY, channel, body_size) or data[stop] != FRAME_END:
+                    break
+                if not 0 < body_size <= bytes_max or size > bytes_max:
+                    break
+                header = data[header_at : body_at - 8]
+                payload = b"".join((_sizes(len(address), size), address, header, data[body_at:stop]))
+                messages.append((route, payload, summarize(header, flags)))
+                at = stop + 1
+        except (IndexError, OverflowError, struct.error, AmqpError):
+            pass
+        if not messages:
+            commands.pop()
+        return at
+
+    def _route(self, method: bytes) -> Route:
+        route = self._routes.get(method)
+        if route is None:
+            try:
+                key_at = 7 + method[6]
+                flags_at = key_at + 1 + method[key_at]
+                (flags,) = method[flags_at:]
+                exchange, routing_key = method[7:key_at].decode(), method[key_at + 1 : flags_at].decode()
+            except (IndexError, ValueError):
+                raise malformed("basic.publish needs an exchange and a routing key in UTF-8, then flags") from None
+            if len(self._routes) == ROUTES_MAX:
+                self._routes.clear()
+            route = Route(exchange, routing_key, flags & 1 > 0, flags & 2 > 0, method[6:flags_at])
+            self._routes[method] = route
+        return route
+
+    def _take_frame(self, kind: int, channel: int, payload: bytes, commands: list[Command]) -> None:
+        if kind == HEARTBEAT:
+            if channel:
+                raise AmqpError(ReplyCode.UNEXPECTED_FRAME, f"a heartbeat belongs on channel 0, not {channel}")
+            return
+        if kind not in _FRAME_NAMES:
+            raise AmqpError(ReplyCode.FRAME_ERROR, f"there is no frame type {kind}")
+        assembly = self._assemblies.get(channel)
+        expected = METHOD if assembly is None else BODY if assembly.header else HEADER
+        if kind != expected:
+            raise AmqpError(
+                ReplyCode.UNEXPECTED_FRAME,
+                f"expected a {_FRAME_NAMES[expected]} frame on channel {channel}, not a {_FRAME_NAMES[kind]} frame",
+            )
+        if assembly is None:
+            self._take_method(channel, payload, commands)
+            return
+        if kind == HEADER:
+            self._take_header(assembly, channel, payload, commands)
+        else:
+            self._take_body(assembly, payload)
+        if not assembly.missing:
+            self._finish(self._assemblies.pop(channel), channel, commands)
+
+    def _take_method(self, channel: int, payload: bytes, commands: list[Command]) -> None:
+        method = self._route(payload) if payload.startswith(_PUBLISH) else self._dialect.decode(payload)
+        if isinstance(method, (Route, *_HAVE_CONTENT)):
+            self._assemblies[channel] = _Assembly(method)
+            self._hold(ASSEMBLY_BYTES)
+        else:
+            commands.append(Call(channel, method))
+
+    def _take_header(self, assembly: _Assembly, channel: int, header: bytes, commands: list[Command]) -> None:
+        if len(header) < HEADER_START.size:
+            raise malformed("a content header is cut short")
+        class_id, _, assembly.missing, flags = HEADER_START.unpack_from(header)
+        if class_id != BASIC_CLASS:
+            raise AmqpError(ReplyCode.UNEXPECTED_FRAME, f"expected a content header of class 60, not {class_id}")
+        assembly.summary = summarize(header, flags)
+        assembly.header = header
+        self._hold(len(header))
+        if assembly.missing > self.limits.body_bytes_max:
+            assembly.body = None
+            commands.append(Oversized(channel, assembly.missing))
+
+    def _take_body(self, assembly: _Assembly, part: bytes) -> None:
+        if len(part) > assembly.missing:
+            raise AmqpError(ReplyCode.FRAME_ERROR, "a body is longer than its content header says")
+        assembly.missing -= len(part)
+        if assembly.body is not None:
+            self._hold(len(part))
+            assembly.body += part
+
+    def _hold(self, size: int) -> None:
+        """Count bytes of unfinished messages, of which each channel may have one."""
+        self._assembled_bytes += size
+        bytes_max = 2 * (self.limits.body_bytes_max + self.limits.frame_bytes_max)
+        if self._assembled_bytes > bytes_max:
+            raise AmqpError(
+                ReplyCode.RESOURCE_ERROR, f"unfinished messages take over {bytes_max} bytes: send fewer at once"
+            )
+
+    def _finish(self, assembly: _Assembly, channel: int, commands: list[Command]) -> None:
+        method, header, body = assembly.method, assembly.header, assembly.body
+        self._assembled_bytes -= ASSEMBLY_BYTES + len(header) + len(body or b"")
+        if body is None:
+            return
+        if not isinstance(method, Route):
+            commands.append(Content(channel, method, header, bytes(body)))
+            return
+        message = (method, join_payload(method.address, header, body), assembly.summary)
+        last = commands[-1] if commands else None
+        if isinstance(last, Publishes) and last.channel == channel:
+            last.messages.append(message)
+        else:
+            commands.append(Publishes(channel, [message]))

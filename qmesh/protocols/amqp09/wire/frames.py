@@ -1,0 +1,29 @@
+"""Frames.
+
+    type (1) | channel (2) | size (4) | payload (size) | 0xCE
+
+A message is a method frame, a header frame, and as many body frames as its body needs: none if it is empty.
+"""
+
+import struct
+
+METHOD, HEADER, BODY, HEARTBEAT = 1, 2, 3, 8
+FRAME_START = struct.Struct(">BHI")
+FRAME_END = 0xCE
+FRAME_OVERHEAD = FRAME_START.size + 1
+FRAME_BYTES_MIN = 4096
+FRAME_BYTES_MAX = 131072
+
+
+def frame(kind: int, channel: int, payload: bytes) -> bytes:
+    return FRAME_START.pack(kind, channel, len(payload)) + payload + b"\xce"
+
+
+def content_frames(channel: int, header: bytes, body: bytes, frame_bytes_max: int) -> bytes:
+    """The frames that follow a message's method. A header cannot be split, so the caller checks that it fits."""
+    step = frame_bytes_max - FRAME_OVERHEAD
+    bodies = [frame(BODY, channel, body[at : at + step]) for at in range(0, len(body), step)]
+    return b"".join([frame(HEADER, channel, header), *bodies])
+
+
+HEARTBEAT_FRAME = frame(HEARTBEAT, 0, b"")

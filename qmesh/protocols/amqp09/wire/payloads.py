@@ -1,0 +1,111 @@
+"""A published message as one run of bytes, which is how the broker stores it.
+
+    address size (2) | header size (4) | address | content header | body
+
+The address is the exchange and routing key as two short strings, just as basic.deliver carries them, and the content
+header is as it arrived. A delivery is therefore three slices with framing between them.
+"""
+
+import struct
+
+from qmesh.protocols.amqp09.wire.errors import AmqpError, ReplyCode
+from qmesh.protocols.amqp09.wire.fields import Reader
+from qmesh.protocols.amqp09.wire.frames import BODY, FRAME_OVERHEAD, HEADER, METHOD, content_frames
+from qmesh.protocols.amqp09.wire.properties import Properties, decode_header, encode_header
+from qmesh.protocols.amqp09.wire.tables import short_string
+
+SIZES = struct.Struct(">HI")
+
+_sizes_of = SIZES.unpack_from
+_deliver_start = struct.Struct(">BHI").pack
+_tag_and_redelivered = struct.Struct(">Q?").pack
+_next_frame = struct.Struct(">BBHI").pack  # the end of one frame and the start of another
+
+
+def encode_address(exchange: str, routing_key: str) -> bytes:
+    return short_string(exchange) + short_string(routing_key)
+
+
+def join_payload(address: bytes, header: bytes, body: bytes | bytearray) -> bytes:
+    return b"".join((SIZES.pack(len(address), len(header)), address, header, body))
+
+
+def build_payload(exchange: str, routing_key: str, properties: Properties, body: bytes) -> bytes:
+    return join_payload(encode_address(exchange, routing_key), encode_header(properties, len(body)), body)
+
+
+def address_of(payload: bytes) -> tuple[str, str]:
+    reader = Reader(payload, SIZES.size)
+    return reader.name(), reader.name()
+
+
+def header_of(payload: bytes) -> bytes:
+    address_size, header_size = _sizes_of(payload)
+    start = SIZES.size + address_size
+    return payload[start : start + header_size]
+
+
+def properties_of(payload: bytes) -> Properties:
+    return decode_header(header_of(payload))
+
+
+def body_of(payload: bytes) -> bytes:
+    return payload[SIZES.size + sum(_sizes_of(payload)) :]
+
+
+def body_size_of(payload: bytes) -> int:
+    sizes: tuple[int, int] = _sizes_of(payload)
+    return len(payload) - SIZES.size - sum(sizes)
+
+
+def content_of(payload: bytes, channel: int, frame_bytes_max: int) -> bytes:
+    """The header and body frames of a message, or CONTENT_TOO_LARGE if its header does not fit one frame."""
+    header = header_of(payload)
+    if len(header) + FRAME_OVERHEAD > frame_bytes_max:
+        raise AmqpError(
+            ReplyCode.CONTENT_TOO_LARGE,
+            f"the next message's properties need a frame of {len(header) + FRAME_OVERHEAD} bytes, and this connection"
+            f" allows {frame_bytes_max}: reconnect with a larger frame_max",
+        )
+    return content_frames(channel, header, body_of(payload), frame_bytes_max)
+
+
+class DeliveryEncoder:
+    """Turns payloads into the basic.deliver frames of one consumer."""
+
+    def __init__(self, channel: int, consumer_tag: str, frame_bytes_max: int) -> None:
+        self._channel = channel
+        self._frame_bytes_max = frame_bytes_max
+        self._method_start = b"\x00\x3c\x00\x3c" + short_string(consumer_tag)
+        self._fixed_size = len(self._method_start) + 9
+
+    def encode(self, delivery_tag: int, redelivered: bool, payload: bytes) -> bytes:
+        address_size, header_size = _sizes_of(payload)
+        header_at = 6 + address_size
+        body_at = header_at + header_size
+        size = len(payload)
+        channel = self._channel
+        if body_at < size <= self._frame_bytes_max:  # one body frame will do, and the header fits too
+            return b"".join(
+                (
+                    _deliver_start(METHOD, channel, self._fixed_size + address_size),
+                    self._method_start,
+                    _tag_and_redelivered(delivery_tag, redelivered),
+                    payload[6:header_at],
+                    _next_frame(0xCE, HEADER, channel, header_size),
+                    payload[header_at:body_at],
+                    _next_frame(0xCE, BODY, channel, size - body_at),
+                    payload[body_at:],
+                    b"\xce",
+                )
+            )
+        return b"".join(
+            (
+                _deliver_start(METHOD, channel, self._fixed_size + address_size),
+                self._method_start,
+                _tag_and_redelivered(delivery_tag, redelivered),
+                payload[6:header_at],
+                b"\xce",
+                content_of(payload, channel, self._frame_bytes_max),
+            )
+        )
