@@ -1,0 +1,183 @@
+"""The shapes of JSON bodies, for `encode_body` and `decode_body`."""
+
+from collections.abc import Mapping
+from typing import TypeVar
+
+import msgspec
+
+from qmesh.protocols.rocketmq.wire.codes import RECONSUME_TIMES_MAX, Perm
+from qmesh.protocols.rocketmq.wire.fastjson import decode_body
+
+T = TypeVar("T")
+
+
+class Body(msgspec.Struct, rename="camel"):
+    """Members are camelCase on the wire, and unknown ones are ignored."""
+
+
+class MessageQueue(msgspec.Struct, rename="camel", frozen=True, order=True):
+    """Sorts as Java's does, which is what dividing queues among a group relies on."""
+
+    topic: str
+    broker_name: str
+    queue_id: int
+
+
+def by_queue(table: Mapping[str, T]) -> dict[MessageQueue, T]:
+    """A decoded table whose keys were objects."""
+    return {decode_body(key.encode(), MessageQueue): value for key, value in table.items()}
+
+
+class BrokerData(Body):
+    cluster: str
+    broker_name: str
+    broker_addrs: dict[int, str]  # By broker id; 0 is the master.
+
+
+class QueueData(Body):
+    broker_name: str
+    read_queue_nums: int
+    write_queue_nums: int
+    perm: int
+    topic_sys_flag: int = 0
+
+
+class TopicRoute(Body):
+    broker_datas: list[BrokerData] = []
+    queue_datas: list[QueueData] = []
+    filter_server_table: dict[str, list[str]] = {}
+    order_topic_conf: str | None = None
+
+
+class ClusterInfo(Body):
+    broker_addr_table: dict[str, BrokerData] = {}
+    cluster_addr_table: dict[str, list[str]] = {}
+
+
+class TopicList(Body):
+    topic_list: list[str] = []
+    broker_addr: str | None = None
+
+
+class TopicConfig(Body):
+    topic_name: str
+    read_queue_nums: int
+    write_queue_nums: int
+    perm: int = Perm.READ_WRITE
+    topic_filter_type: str = "SINGLE_TAG"
+    topic_sys_flag: int = 0
+    order: bool = False
+    attributes: dict[str, str] = {}
+
+
+class DataVersion(Body):
+    timestamp: int = 0
+    counter: int = 0
+    state_version: int = 0
+
+
+class TopicConfigs(Body):
+    topic_config_table: dict[str, TopicConfig] = {}
+    data_version: DataVersion = msgspec.field(default_factory=DataVersion)
+
+
+class RegisterBroker(Body):
+    topic_config_serialize_wrapper: TopicConfigs
+    filter_server_list: list[str] = []
+
+
+class KeyValues(Body):
+    table: dict[str, str] = {}
+
+
+class Subscription(Body):
+    """`expression_type` is TAG or SQL92. An Apache broker filters tags by `code_set`: see `tag_subscription`."""
+
+    topic: str
+    sub_string: str = "*"
+    expression_type: str | None = "TAG"
+    sub_version: int = 0
+    tags_set: list[str] | None = []
+    code_set: list[int] | None = []
+    class_filter_mode: bool = False
+
+
+class ConsumerData(Body):
+    group_name: str
+    consume_type: str = "CONSUME_PASSIVELY"  # Push; a pull consumer is CONSUME_ACTIVELY.
+    message_model: str = "CLUSTERING"  # Or BROADCASTING.
+    consume_from_where: str = "CONSUME_FROM_LAST_OFFSET"
+    subscription_data_set: list[Subscription] = []
+    unit_mode: bool = False
+
+
+class ProducerData(Body):
+    group_name: str
+
+
+class Heartbeat(Body):
+    client_id: str = msgspec.field(name="clientID")
+    producer_data_set: list[ProducerData] = []
+    consumer_data_set: list[ConsumerData] = []
+
+
+class ConsumerList(Body):
+    consumer_id_list: list[str] = []
+
+
+class CheckClient(Body):
+    subscription_data: Subscription
+    client_id: str = ""
+    group: str = ""
+
+
+class QueueLocks(Body):
+    """A request to lock or to unlock."""
+
+    consumer_group: str
+    client_id: str
+    mq_set: list[MessageQueue] = []
+
+
+class LockedQueues(Body):
+    queues: list[MessageQueue] = msgspec.field(default_factory=list, name="lockOKMQSet")
+
+
+class ResetOffsets(Body):
+    """As decoded; pass the table to `by_queue`."""
+
+    offset_table: dict[str, int] = {}
+
+
+class GroupConfig(Body):
+    group_name: str
+    consume_enable: bool = True
+    consume_from_min_enable: bool = True
+    consume_broadcast_enable: bool = True
+    consume_message_orderly: bool = False
+    retry_queue_nums: int = 1
+    retry_max_times: int = RECONSUME_TIMES_MAX
+    broker_id: int = 0
+    which_broker_when_consume_slowly: int = 1
+    notify_consumer_ids_changed_enable: bool = True
+
+
+def parse_tags(expression: str) -> list[str]:
+    """The tags of `a || b`. None at all, as for `*`, means every message."""
+    if expression.strip() == "*":
+        return []
+    return sorted({tag.strip() for tag in expression.split("||")} - {""})
+
+
+def tag_subscription(topic: str, expression: str, version: int) -> Subscription:
+    tags = parse_tags(expression)
+    return Subscription(topic, expression if tags else "*", "TAG", version, tags, [java_hash(tag) for tag in tags])
+
+
+def java_hash(text: str) -> int:
+    """Java's `String.hashCode`."""
+    units = text.encode("utf-16-be")
+    value = 0
+    for at in range(0, len(units), 2):
+        value = (31 * value + int.from_bytes(units[at : at + 2])) & 0xFFFFFFFF
+    return value - (value >> 31 << 32)

@@ -1,0 +1,209 @@
+"""Commands, and the frames that carry them.
+
+    | i32 length of the rest | u8 header kind | u24 header length | header | body |
+
+A header of kind 0 is JSON, and one of kind 1 is
+
+    | i16 code | u8 language | i16 version | i32 opaque | i32 flag | i32 + remark | i32 + fields |
+
+where the fields repeat `i16 + name, i32 + value`.
+"""
+
+import struct
+from typing import Any, Final
+
+import msgspec
+
+from qmesh.protocols.rocketmq.wire.codes import VERSION, Response
+from qmesh.protocols.rocketmq.wire.errors import Malformed, quoted
+
+FRAME_BYTES_MAX: Final = 16 * 1024 * 1024
+RESPONSE: Final = 0x1
+ONEWAY: Final = 0x2
+
+_LANGUAGES: Final = (
+    *("JAVA", "CPP", "DOTNET", "PYTHON", "DELPHI", "ERLANG", "RUBY"),
+    *("OTHER", "HTTP", "GO", "PHP", "OMS", "RUST", "NODE_JS"),
+)
+_BINARY: Final = 1 << 24
+_PREFIX = struct.Struct(">II")
+_BINARY_HEAD = struct.Struct(">hBhii")
+_U16 = struct.Struct(">H")
+_U32 = struct.Struct(">I")
+
+
+class Command(msgspec.Struct, gc=False):
+    """A request or a response. `fields` are its `extFields`, and `binary` says which kind of header carries it."""
+
+    code: int
+    fields: dict[str, str] = msgspec.field(default_factory=dict, name="extFields")
+    body: bytes = b""
+    remark: str | None = None
+    opaque: int = 0
+    flag: int = 0
+    language: str = "PYTHON"
+    version: int = VERSION
+    binary: bool = False
+
+    @property
+    def is_response(self) -> bool:
+        return bool(self.flag & RESPONSE)
+
+    @property
+    def is_oneway(self) -> bool:
+        return bool(self.flag & ONEWAY)
+
+    def reply(
+        self,
+        code: int = Response.SUCCESS,
+        fields: dict[str, str] | None = None,
+        body: bytes = b"",
+        remark: str | None = None,
+    ) -> "Command":
+        """The response to this request."""
+        return Command(code, fields or {}, body, remark, self.opaque, RESPONSE, "PYTHON", VERSION, self.binary)
+
+    def text(self, name: str) -> str:
+        """A field that must be present."""
+        try:
+            return self.fields[name]
+        except KeyError:
+            raise Malformed(f"the header of command {self.code} lacks the field {name}") from None
+
+    def integer(self, name: str, default: int | None = None) -> int:
+        """A field that holds a 64-bit integer, and must be present unless it has a default."""
+        if default is not None and name not in self.fields:
+            return default
+        text = self.text(name)
+        try:
+            value = int(text)
+            if value.bit_length() < 64:
+                return value
+        except ValueError:
+            pass
+        raise Malformed(f"the field {name} of command {self.code} must be a 64-bit integer, not {quoted(text)}")
+
+    def boolean(self, name: str, default: bool = False) -> bool:
+        return self.fields[name].lower() == "true" if name in self.fields else default
+
+
+class _JsonHeader(msgspec.Struct, gc=False, omit_defaults=True):
+    code: int
+    language: str
+    version: int
+    opaque: int
+    flag: int
+    extFields: dict[str, str]
+    remark: str | None = None
+
+
+_encode_json = msgspec.json.Encoder().encode
+_decode_json = msgspec.json.Decoder(Command).decode
+
+
+def encode_command(command: Command) -> bytes:
+    """The whole frame, length included."""
+    if command.binary:
+        header, kind = _encode_binary(command), _BINARY
+    else:
+        kind = 0
+        header = _encode_json(
+            _JsonHeader(
+                command.code,
+                command.language,
+                command.version,
+                command.opaque,
+                command.flag,
+                command.fields,
+                command.remark,
+            )
+        )
+    size = len(header)
+    return b"".join((_PREFIX.pack(4 + size + len(command.body), kind | size), header, command.body))
+
+
+def decode_commands(data: bytes, commands: list[Command], frame_bytes_max: int = FRAME_BYTES_MAX) -> tuple[int, int]:
+    """Append the command of each whole frame in `data` to `commands`.
+
+    Return how many bytes were used, and how many must follow them before another call can make progress.
+    On `Malformed`, `commands` holds those that came before the fault.
+    """
+    start, size = 0, len(data)
+    while size - start >= 8:
+        length, header_size = _PREFIX.unpack_from(data, start)
+        if length > frame_bytes_max:
+            raise Malformed(f"a frame of {length} bytes is over the limit of {frame_bytes_max}; is this RocketMQ?")
+        kind = header_size >> 24
+        body_start = start + 8 + (header_size & 0xFFFFFF)
+        end = start + 4 + length
+        if body_start > end or kind > 1:
+            raise Malformed("a frame's header is of an unknown kind, or longer than the frame; is this RocketMQ?")
+        if end > size:
+            return start, end - start
+        header = data[start + 8 : body_start]
+        if kind:
+            command = _decode_binary(header)
+        else:
+            try:
+                command = _decode_json(header)
+            except (msgspec.DecodeError, UnicodeError, RecursionError):
+                command = _decode_loose_json(header)
+            command.binary = False
+        command.body = data[body_start:end]
+        commands.append(command)
+        start = end
+    return start, 8
+
+
+def _decode_loose_json(header: bytes) -> Command:
+    """Go writes null for no fields, and C++ writes numbers and booleans as field values."""
+    try:
+        loose = msgspec.json.decode(header, type=dict[str, Any])
+        fields = msgspec.convert(loose.get("extFields") or {}, dict[str, str | int | bool | None])
+        loose["extFields"] = {
+            name: value if isinstance(value, str) else str(value).lower()
+            for name, value in fields.items()
+            if value is not None
+        }
+        if not isinstance(loose.get("language"), str):
+            loose["language"] = "OTHER"
+        return msgspec.convert(loose, Command)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise Malformed(f"a frame's JSON header can't be read: {error}") from None
+
+
+def _encode_binary(command: Command) -> bytes:
+    fields = b"".join(
+        _sized(_U16, name.encode()) + _sized(_U32, text.encode()) for name, text in command.fields.items()
+    )
+    language = _LANGUAGES.index(command.language)
+    head = _BINARY_HEAD.pack(command.code, language, command.version, command.opaque, command.flag)
+    return head + _sized(_U32, (command.remark or "").encode()) + _sized(_U32, fields)
+
+
+def _decode_binary(header: bytes) -> Command:
+    try:
+        code, language, version, opaque, flag = _BINARY_HEAD.unpack_from(header)
+        remark, at = _read_sized(_U32, header, _BINARY_HEAD.size)
+        table, _ = _read_sized(_U32, header, at)
+        fields, at = {}, 0
+        while at < len(table):
+            name, at = _read_sized(_U16, table, at)
+            value, at = _read_sized(_U32, table, at)
+            fields[name.decode()] = value.decode()
+        language_name = _LANGUAGES[language] if language < len(_LANGUAGES) else "OTHER"
+        return Command(code, fields, b"", remark.decode() or None, opaque, flag, language_name, version, binary=True)
+    except (struct.error, UnicodeError) as error:
+        raise Malformed(f"a frame's binary header can't be read: {error}") from None
+
+
+def _sized(size: struct.Struct, value: bytes) -> bytes:
+    return size.pack(len(value)) + value
+
+
+def _read_sized(size: struct.Struct, data: bytes, at: int) -> tuple[bytes, int]:
+    start = at + size.size
+    end = start + size.unpack_from(data, at)[0]
+    if end > len(data):
+        raise struct.error("a value runs past its end")
+    return data[start:end], end
