@@ -1,0 +1,122 @@
+"""Netty's model on Twisted: event loops, channels, pipelines and pluggable transports. See docs/networking.md."""
+
+from qmesh.net.address import Address
+from qmesh.net.channel import Channel
+from qmesh.net.client import Bootstrap
+from qmesh.net.context import HandlerContext
+from qmesh.net.embedded import EmbeddedChannel, EmbeddedEventLoop
+from qmesh.net.errors import (
+    AddressError,
+    BindError,
+    BlockingCallError,
+    ClosedChannelError,
+    ConnectError,
+    CorruptedFrameError,
+    DecoderError,
+    NetError,
+    RejectedError,
+    TlsError,
+    TooLongFrameError,
+)
+from qmesh.net.future import ChannelFuture, current_loop
+from qmesh.net.handler import ChannelInitializer, DuplexHandler, Handler, InboundHandler, OutboundHandler, TypedHandler
+from qmesh.net.handlers.decoder import ByteToMessageDecoder
+from qmesh.net.handlers.framing import DelimiterBasedFrameDecoder, LengthFieldBasedFrameDecoder, LengthFieldPrepender
+from qmesh.net.handlers.idle import IdleState, IdleStateHandler
+from qmesh.net.interfaces import (
+    IChannel,
+    IChannelPipeline,
+    IEventLoop,
+    IEventLoopGroup,
+    IHandler,
+    IHandlerContext,
+    IInboundHandler,
+    IIncomingNetworkTransport,
+    INetworkConnection,
+    INetworkTransport,
+    IOutboundHandler,
+    IOutgoingNetworkTransport,
+    IReceiver,
+    ISender,
+    ITransportFactory,
+    IVmProvider,
+)
+from qmesh.net.loops.base import EventLoop, ScheduledTask
+from qmesh.net.loops.borrowed import ReactorEventLoop
+from qmesh.net.loops.group import EventLoopGroup, ThreadPerChannelGroup
+from qmesh.net.loops.threaded import LOOP_KINDS, ThreadEventLoop
+from qmesh.net.options import ChannelOptions, Framing
+from qmesh.net.pipeline import ChannelPipeline
+from qmesh.net.server import ServerBootstrap, ServerChannel
+from qmesh.net.transports.base import BaseConnection, BaseTransport
+from qmesh.net.transports.registry import TransportPlugin, incoming_transport, outgoing_transport
+from qmesh.net.transports.vm import VmLease, hold_vm
+
+__all__ = [
+    "LOOP_KINDS",
+    "Address",
+    "AddressError",
+    "BaseConnection",
+    "BaseTransport",
+    "BindError",
+    "BlockingCallError",
+    "Bootstrap",
+    "ByteToMessageDecoder",
+    "Channel",
+    "ChannelFuture",
+    "ChannelInitializer",
+    "ChannelOptions",
+    "ChannelPipeline",
+    "ClosedChannelError",
+    "ConnectError",
+    "CorruptedFrameError",
+    "DecoderError",
+    "DelimiterBasedFrameDecoder",
+    "DuplexHandler",
+    "EmbeddedChannel",
+    "EmbeddedEventLoop",
+    "EventLoop",
+    "EventLoopGroup",
+    "Framing",
+    "Handler",
+    "HandlerContext",
+    "IChannel",
+    "IChannelPipeline",
+    "IEventLoop",
+    "IEventLoopGroup",
+    "IHandler",
+    "IHandlerContext",
+    "IInboundHandler",
+    "IIncomingNetworkTransport",
+    "INetworkConnection",
+    "INetworkTransport",
+    "IOutboundHandler",
+    "IOutgoingNetworkTransport",
+    "IReceiver",
+    "ISender",
+    "ITransportFactory",
+    "IVmProvider",
+    "IdleState",
+    "IdleStateHandler",
+    "InboundHandler",
+    "LengthFieldBasedFrameDecoder",
+    "LengthFieldPrepender",
+    "NetError",
+    "OutboundHandler",
+    "ReactorEventLoop",
+    "RejectedError",
+    "ScheduledTask",
+    "ServerBootstrap",
+    "ServerChannel",
+    "ThreadEventLoop",
+    "ThreadPerChannelGroup",
+    "TlsError",
+    "TooLongFrameError",
+    "TransportPlugin",
+    "TypedHandler",
+    "VmLease",
+    "current_loop",
+    "hold_vm",
+    "incoming_transport",
+    "outgoing_transport",
+]

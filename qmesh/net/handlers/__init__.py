@@ -1,0 +1,1 @@
+"""Handlers that most protocols need."""

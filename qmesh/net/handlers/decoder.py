@@ -1,0 +1,85 @@
+"""The base of handlers that turn a stream of bytes into messages."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from qmesh.net.context import HandlerContext
+from qmesh.net.handler import InboundHandler
+
+
+class ByteToMessageDecoder(InboundHandler):
+    """Keeps the bytes that `decode` can't use yet. A subclass bounds them, by refusing a frame that is too long.
+
+    With `batch`, the messages of one `decode` call go on as one list. When the decoder is removed, even in the middle
+    of a read, the next handler gets the leftover bytes after the decoded messages. When `decode` raises, the messages
+    before the fault go on, then the error. Nobody knows where the next frame would start, so later input is dropped.
+    """
+
+    sharable = False
+
+    batch = False
+    needed = 0
+    """`decode` may set this to the bytes it needs from the position it returns, and is not called with fewer."""
+
+    _held: list[bytes] | None = None
+    _held_bytes = 0
+    _failed = False
+
+    def __init__(self, batch: bool = False) -> None:
+        self.batch = batch
+
+    def decode(self, ctx: HandlerContext, data: bytes, start: int, out: list[Any]) -> int:
+        """Append to `out` one or more messages from `data[start:]`, and return the position after them.
+
+        It is called again as long as the position moves and bytes remain.
+        """
+        raise NotImplementedError
+
+    def channel_read(self, ctx: HandlerContext, data: Any) -> None:
+        if type(data) is not bytes:
+            ctx.fire_channel_read(data)
+            return
+        if self._failed:
+            return
+        if self._held is not None:
+            self._held.append(data)
+            self._held_bytes += len(data)
+            if self._held_bytes < self.needed:
+                return
+            data = b"".join(self._held)
+            self._held = None
+        start, end = 0, len(data)
+        while start < end:
+            out: list[Any] = []
+            self.needed = 0
+            try:
+                position = self.decode(ctx, data, start, out)
+            except Exception:
+                self._failed = True
+                self._pass_on(ctx, out)
+                raise
+            self._pass_on(ctx, out)
+            if position == end:
+                return
+            if ctx.is_removed:
+                ctx.fire_channel_read(data[position:])
+                return
+            if position == start or end - position < self.needed:
+                self._held = [data[position:]]
+                self._held_bytes = end - position
+                return
+            start = position
+
+    def handler_removed(self, ctx: HandlerContext) -> None:
+        held, self._held = self._held, None
+        if held and ctx.channel.is_active:
+            ctx.fire_channel_read(b"".join(held))
+            ctx.fire_channel_read_complete()
+
+    def _pass_on(self, ctx: HandlerContext, out: list[Any]) -> None:
+        if not self.batch:
+            for message in out:
+                ctx.fire_channel_read(message)
+        elif out:
+            ctx.fire_channel_read(out)

@@ -1,0 +1,63 @@
+"""Notices a channel that has gone quiet."""
+
+from __future__ import annotations
+
+import enum
+
+from qmesh.net.channel import Channel
+from qmesh.net.context import HandlerContext
+from qmesh.net.handler import Handler
+from qmesh.net.loops.base import ScheduledTask
+
+_CLOCK_ERROR_SECONDS = 1e-6
+
+
+class IdleState(enum.Enum):
+    READER_IDLE = "reader"
+    WRITER_IDLE = "writer"
+    ALL_IDLE = "all"
+
+
+class IdleStateHandler(Handler):
+    """Fires an `IdleState` user event after each period, in seconds, without activity. Zero turns a kind off.
+
+    It reads the channel's own time stamps, so it adds nothing to a read or a write. A peer that is slowly taking a
+    backlog of output is not idle. Nor is one that we have stopped reading from, unless it has stopped reading too.
+    """
+
+    sharable = False
+
+    def __init__(self, reader_idle: float = 0, writer_idle: float = 0, all_idle: float = 0) -> None:
+        self._periods = dict(zip(IdleState, (reader_idle, writer_idle, all_idle), strict=True))
+        self._timers: dict[IdleState, ScheduledTask] = {}
+
+    def handler_added(self, ctx: HandlerContext) -> None:
+        for state, period in self._periods.items():
+            if period > 0:
+                self._timers[state] = ctx.loop.schedule(period, self._check, ctx, state)
+
+    def handler_removed(self, ctx: HandlerContext) -> None:
+        for timer in self._timers.values():
+            timer.cancel()
+
+    def _check(self, ctx: HandlerContext, state: IdleState) -> None:
+        channel, period = ctx.channel, self._periods[state]
+        if not channel.is_active:
+            return
+        remaining = _last_activity(channel, state) + period - channel.now()
+        idle = remaining <= _CLOCK_ERROR_SECONDS
+        self._timers[state] = ctx.loop.schedule(period if idle else min(remaining, period), self._check, ctx, state)
+        if idle:
+            ctx.fire_user_event_triggered(state)
+
+
+def _last_activity(channel: Channel, state: IdleState) -> float:
+    if state is IdleState.WRITER_IDLE:
+        return channel.last_write_at
+    if channel.inbox.is_reading:
+        heard = max(channel.last_read_at, channel.last_drain_at)
+    elif channel.connection.sender.pending_bytes:
+        heard = max(channel.last_read_at, channel.last_write_at)
+    else:
+        heard = channel.now()
+    return heard if state is IdleState.READER_IDLE else max(heard, channel.last_write_at)

@@ -1,0 +1,140 @@
+"""The Twisted reactor that a loop's thread runs.
+
+Twisted's own reactors set up a logging context around each I/O event, which costs more than a small read does, and
+they leave descriptors behind when they stop. This one sits on `selectors`, so one class serves every polling method.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import selectors
+import socket
+import threading
+from collections.abc import Callable
+from selectors import EVENT_READ, EVENT_WRITE
+from typing import Any
+
+from twisted.internet.interfaces import IReactorFDSet
+from twisted.internet.posixbase import PosixReactorBase
+from twisted.logger import Logger
+from twisted.python.threadpool import ThreadPool
+from zope.interface import implementer
+
+from qmesh.net.errors import NetError, RejectedError
+from qmesh.net.fork import close_in_child
+
+Ready = list[tuple[selectors.SelectorKey, int]]
+
+_log = Logger("qmesh.net")
+
+
+@implementer(IReactorFDSet)
+class SelectorReactor(PosixReactorBase):
+    _registerAsIOThread = False
+
+    def __init__(self, selector: selectors.BaseSelector, execute: Callable[..., None]) -> None:
+        self._selector = selector
+        self._execute = execute
+        self._readers: dict[Any, int] = {}
+        self._writers: dict[Any, int] = {}
+        super().__init__()
+
+    def poll(self, timeout: float | None) -> Ready:
+        return self._selector.select(timeout)
+
+    def dispatch(self, ready: Ready) -> None:
+        readers = self._readers
+        for key, events in ready:
+            selectable = key.data
+            reading = True
+            try:
+                why = selectable.doRead() if events & EVENT_READ and selectable in readers else None
+                if events & EVENT_WRITE and not why and selectable in self._writers:
+                    reading = False
+                    why = selectable.doWrite()
+            except BaseException as error:
+                _log.failure("I/O on {selectable!r} failed", selectable=selectable)
+                why = error
+            if why:
+                with _log.failuresHandled("Disconnecting {selectable!r} failed", selectable=selectable):
+                    self._disconnectSelectable(selectable, why, reading)
+
+    def close_descriptors(self) -> None:
+        """Close the selector and the waker without unregistering anything, which is safe in a forked child too."""
+        self._selector.close()
+        if self.waker is not None:
+            self.waker.connectionLost(None)
+            self.waker = None
+
+    def callFromThread(self, f: Callable[..., Any], *args: object, **kwargs: object) -> None:
+        with contextlib.suppress(RejectedError):
+            self._execute(functools.partial(f, *args, **kwargs))
+
+    def getThreadPool(self) -> ThreadPool:
+        pool = super().getThreadPool()
+        pool.threadFactory = functools.partial(threading.Thread, daemon=True)  # type: ignore[assignment]
+        return pool
+
+    def addReader(self, reader: Any) -> None:
+        self._add(reader, self._readers, self._writers, EVENT_READ)
+
+    def addWriter(self, writer: Any) -> None:
+        self._add(writer, self._writers, self._readers, EVENT_WRITE)
+
+    def removeReader(self, reader: Any) -> None:
+        self._remove(reader, self._readers, self._writers, EVENT_WRITE)
+
+    def removeWriter(self, writer: Any) -> None:
+        self._remove(writer, self._writers, self._readers, EVENT_READ)
+
+    def removeAll(self) -> list[Any]:
+        return list(self._removeAll(self._readers, self._writers))
+
+    def getReaders(self) -> list[Any]:
+        return list(self._readers)
+
+    def getWriters(self) -> list[Any]:
+        return list(self._writers)
+
+    def _add(self, selectable: Any, these: dict[Any, int], others: dict[Any, int], event: int) -> None:
+        if selectable in these:
+            return
+        descriptor = selectable.fileno()
+        if selectable in others:
+            self._selector.modify(descriptor, EVENT_READ | EVENT_WRITE, selectable)
+        else:
+            self._selector.register(descriptor, event, selectable)
+            if isinstance(sock := getattr(selectable, "socket", None), socket.socket):
+                close_in_child(sock)  # One of Twisted's own ports or connections.
+        these[selectable] = descriptor
+
+    def _remove(self, selectable: Any, these: dict[Any, int], others: dict[Any, int], other_event: int) -> None:
+        if (descriptor := these.pop(selectable, None)) is None:
+            return
+        if selectable in others:
+            self._selector.modify(descriptor, other_event, selectable)
+        else:
+            self._selector.unregister(descriptor)
+
+
+class TaskReactor(SelectorReactor):
+    """Runs timers and tasks, and holds no descriptor."""
+
+    def __init__(self, execute: Callable[..., None]) -> None:
+        self._woken = threading.Event()
+        super().__init__(selectors.SelectSelector(), execute)
+
+    def installWaker(self) -> None:
+        pass
+
+    def wakeUp(self) -> None:
+        self._woken.set()
+
+    def poll(self, timeout: float | None) -> Ready:
+        self._woken.wait(timeout)
+        self._woken.clear()
+        return []
+
+    def _add(self, selectable: Any, these: dict[Any, int], others: dict[Any, int], event: int) -> None:
+        raise NetError("a loop of kind 'tasks' does no socket I/O: use vm:// or a loop of another kind")

@@ -1,0 +1,139 @@
+"""A loop with a reactor and a thread of its own."""
+
+from __future__ import annotations
+
+import selectors
+import threading
+from time import monotonic
+from typing import TYPE_CHECKING, Any
+
+from twisted.logger import Logger
+
+from qmesh.net.errors import RejectedError
+from qmesh.net.fork import abandon_in_child
+from qmesh.net.future import ChannelFuture, refuse_to_block, this_thread
+from qmesh.net.loops.base import TASK_SECONDS_MIN, EventLoop
+from qmesh.net.loops.watchdog import watchdog
+
+if TYPE_CHECKING:
+    from qmesh.net.loops.reactor import SelectorReactor
+
+_SELECTORS: dict[str, type[selectors.BaseSelector]] = {
+    kind: getattr(selectors, name)
+    for kind in ("epoll", "kqueue", "poll", "select")
+    if hasattr(selectors, name := f"{kind.title()}Selector")
+}
+LOOP_KINDS = (*_SELECTORS, "tasks")
+"""The kinds that this platform has, best first."""
+
+_log = Logger("qmesh.net")
+
+
+class ThreadEventLoop(EventLoop):
+    """Opens nothing until it is first used. Each turn handles the ready I/O, then due timers, then tasks.
+
+    While both are busy, I/O gets `io_ratio` percent of the time. A turn that takes `blocked_warning` seconds is
+    logged with the name of the code that holds it up.
+    """
+
+    def __init__(
+        self, name: str = "qmesh", *, kind: str | None = None, io_ratio: int = 50, blocked_warning: float | None = 2.0
+    ) -> None:
+        super().__init__(name)
+        self.kind = kind or LOOP_KINDS[0]
+        if self.kind not in LOOP_KINDS:
+            raise ValueError(f"this platform has no event loop of kind {kind!r}: use one of {', '.join(LOOP_KINDS)}")
+        if not 0 < io_ratio < 100:
+            raise ValueError(f"io_ratio is a percentage from 1 to 99, not {io_ratio}")
+        self.blocked_warning = blocked_warning
+        self.busy_since: float | None = None
+        self._task_share = (100 - io_ratio) / io_ratio
+        self._reactor: SelectorReactor | None = None
+        self._thread: threading.Thread | None = None
+        self._running = True
+
+    @property
+    def reactor(self) -> Any:
+        if self._reactor is None:
+            with self._lock:
+                if self._reactor is None:
+                    self._start()
+        return self._reactor
+
+    def shutdown(self, timeout: float = 10.0) -> None:
+        """`shutdown_gracefully`, and wait until the thread is gone."""
+        refuse_to_block("shutdown()")
+        self.shutdown_gracefully(timeout).result()
+        if self._thread is not None:
+            self._thread.join()
+
+    def abandon(self) -> None:
+        self._lock = threading.RLock()
+        self._refusal = f"the event loop {self.name} stayed in the parent process: make a new group after a fork"
+        self._thread = self.thread_id = this_thread.loop = self._emptied = None
+        self._members.clear()
+        self.termination_future = ChannelFuture()
+        self.termination_future.set_result(None)
+        if self._reactor is not None:
+            self._reactor.close_descriptors()
+
+    def _start(self) -> None:
+        from qmesh.net.loops.reactor import SelectorReactor, TaskReactor
+
+        if self._refusal is not None:
+            raise RejectedError(self._refusal)
+        selector = _SELECTORS.get(self.kind)
+        reactor = SelectorReactor(selector(), self.execute) if selector else TaskReactor(self.execute)
+        thread = threading.Thread(target=self._run, args=(reactor,), name=self.name, daemon=True)
+        thread.start()
+        self._reactor, self._thread = reactor, thread
+        abandon_in_child(self)
+
+    def _wake(self) -> None:
+        self.reactor.wakeUp()
+
+    def _stop(self) -> None:
+        with self._lock:
+            unused = self._reactor is None and self._refusal is None
+            if unused:
+                self._refusal = f"the event loop {self.name} has shut down"
+            super()._stop()
+        if unused:
+            self.termination_future.set_result(None)
+
+    def _terminate(self) -> None:
+        self._running = False
+
+    def _run(self, reactor: SelectorReactor) -> None:
+        this_thread.loop = self
+        self.thread_id = threading.get_ident()
+        watchdog.watch(self)
+        reactor.startRunning(installSignalHandlers=False)
+        while self._running:
+            try:
+                self._turn(reactor)
+            except BaseException:
+                _log.failure("A turn of the event loop {loop} failed", loop=self.name)
+        self._cancel_timers()
+        reactor.stop()
+        reactor.runUntilCurrent()
+        reactor.close_descriptors()
+        watchdog.forget(self)
+        self.thread_id = this_thread.loop = None
+        self.termination_future.set_result(None)
+
+    def _turn(self, reactor: SelectorReactor) -> None:
+        timeout = reactor.timeout()
+        with self._lock:
+            if self._tasks:
+                timeout = 0
+            self._asleep = timeout != 0
+        self.busy_since = None
+        ready = reactor.poll(timeout)
+        self._asleep = False
+        self.busy_since = started = monotonic()
+        reactor.dispatch(ready)
+        reactor.runUntilCurrent()
+        if self._tasks:
+            now = monotonic()
+            self._run_tasks(now + max((now - started) * self._task_share, TASK_SECONDS_MIN))

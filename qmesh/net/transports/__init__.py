@@ -1,0 +1,1 @@
+"""Transports: how bytes reach a peer, whatever the protocol."""

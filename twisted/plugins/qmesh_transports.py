@@ -1,0 +1,9 @@
+"""qmesh's transports, and `vm:NAME` for Twisted's endpoint strings."""
+
+from qmesh.net.transports import registry
+
+tcp = registry.TCP
+tls = registry.TLS
+unix = registry.UNIX
+udp = registry.UDP
+vm = registry.VM
