@@ -35,8 +35,8 @@ class Route(Struct, frozen=True, gc=False):
     address: bytes
 
 
-Published = tuple[Route, bytes, Summary]
-"""Where a message is going, its payload, and what its properties come to."""
+Published = tuple[Route, bytes, int, Summary]
+"""Where a message is going, its payload, the size of its body, and what its properties come to."""
 
 
 class Call(Struct):
@@ -73,13 +73,7 @@ class Oversized(Struct):
     body_size: int
 
 
-class Fault(Struct):
-    """Input that makes no sense. It is the last command: the decoder ignores all that follows."""
-
-    error: AmqpError
-
-
-Command = Call | Content | Publishes | Acks | Oversized | Fault
+Command = Call | Content | Publishes | Acks | Oversized
 
 
 class Limits(Struct, frozen=True):
@@ -118,35 +112,19 @@ class Decoder:
 
     def __init__(self, dialect: Dialect, limits: Limits) -> None:
         self.limits = limits
+        self.needed = 0  # the size of the unfinished frame, if that is known
         self._dialect = dialect
-        self._unparsed = bytearray()
-        self._wanted = 0  # how long `_unparsed` must get before it holds a frame
         self._routes: dict[bytes, Route] = {}
         self._assemblies: dict[int, _Assembly] = {}
         self._assembled_bytes = 0
-        self._failed = False
 
-    def decode(self, data: bytes) -> list[Command]:
-        commands: list[Command] = []
-        if self._failed:
-            return commands
-        if self._unparsed:
-            if len(self._unparsed) + len(data) < self._wanted:
-                self._unparsed += data
-                return commands
-            data = b"".join((self._unparsed, data))
-        try:
-            self._unparsed[:] = data[self._parse(data, commands) :]
-        except AmqpError as error:
-            self._failed = True
-            self._assemblies.clear()
-            commands.append(Fault(error))
-        return commands
+    def decode(self, data: bytes, at: int, commands: list[Command]) -> int:
+        """Append what the whole frames from `at` on come to, and return where the rest begins.
 
-    def _parse(self, data: bytes, commands: list[Command]) -> int:
-        """Decode every whole frame, and return where the rest begins."""
-        at, end = 0, len(data)
-        self._wanted = 0
+        After an `AmqpError`, `commands` has all that came before the fault, and the decoder is of no further use.
+        """
+        end = len(data)
+        self.needed = 0
         while at + FRAME_START.size <= end:
             kind, channel, size = _frame_start(data, at)
             if size + FRAME_OVERHEAD > self.limits.frame_bytes_max:
@@ -156,7 +134,7 @@ class Decoder:
                 )
             stop = at + size + FRAME_OVERHEAD
             if stop > end:
-                self._wanted = stop - at
+                self.needed = stop - at
                 break
             if data[stop - 1] != FRAME_END:
                 raise AmqpError(ReplyCode.FRAME_ERROR, "a frame does not end where its size says")
@@ -214,7 +192,7 @@ class Decoder:
                     break
                 header = data[header_at : body_at - 8]
                 payload = b"".join((_sizes(len(address), size), address, header, data[body_at:stop]))
-                messages.append((route, payload, summarize(header, flags)))
+                messages.append((route, payload, body_size, summarize(header, flags)))
                 at = stop + 1
         except (IndexError, OverflowError, struct.error, AmqpError):
             pass
@@ -308,7 +286,7 @@ class Decoder:
         if not isinstance(method, Route):
             commands.append(Content(channel, method, header, bytes(body)))
             return
-        message = (method, join_payload(method.address, header, body), assembly.summary)
+        message = (method, join_payload(method.address, header, body), len(body), assembly.summary)
         last = commands[-1] if commands else None
         if isinstance(last, Publishes) and last.channel == channel:
             last.messages.append(message)

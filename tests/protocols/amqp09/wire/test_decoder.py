@@ -1,7 +1,9 @@
 from random import Random
 
+from qmesh.net import EmbeddedChannel
+from qmesh.protocols.amqp09.handlers import CommandDecoder
 from qmesh.protocols.amqp09.wire import methods as m
-from qmesh.protocols.amqp09.wire.decoder import Acks, Call, Content, Decoder, Fault, Limits, Oversized, Publishes
+from qmesh.protocols.amqp09.wire.decoder import Acks, Call, Content, Decoder, Limits, Oversized, Publishes
 from qmesh.protocols.amqp09.wire.dialects import AMQP_0_9_1
 from qmesh.protocols.amqp09.wire.errors import AmqpError, ReplyCode
 from qmesh.protocols.amqp09.wire.frames import BODY, HEADER, HEARTBEAT, HEARTBEAT_FRAME, content_frames, frame
@@ -22,18 +24,22 @@ def publish(channel, key, body, properties=PLAIN, frame_bytes_max=4096):
 
 def decode(*reads):
     """What the reads decode to, with runs taken apart."""
-    decoder, items = Decoder(AMQP_0_9_1, LIMITS), []
-    for command in [command for data in reads for command in decoder.decode(data)]:
+    link, items, faults = EmbeddedChannel(CommandDecoder(AMQP_0_9_1, LIMITS)), [], []
+    try:
+        link.write_inbound(*reads)
+    except AmqpError as error:
+        faults.append(error.code)
+    for command in [command for batch in link.inbound for command in batch]:
         match command:
             case Publishes(channel, messages):
-                items += [(channel, address_of(each)[1], body_of(each), properties_of(each)) for _, each, _ in messages]
+                items += [
+                    (channel, address_of(each)[1], body_of(each), properties_of(each)) for _, each, _, _ in messages
+                ]
             case Acks(channel, multiple, tags):
                 items += [Call(channel, m.BasicAck(tag, multiple)) for tag in tags]
-            case Fault(error):
-                items.append(error.code)
             case _:
                 items.append(command)
-    return items
+    return items + faults
 
 
 CALLS = [Call(1, m.BasicAck(1)), Call(1, m.BasicAck(2)), Call(1, m.BasicAck(9, True)), Call(2, m.BasicAck(3, True))]
@@ -57,8 +63,10 @@ class DecoderTests(TestCase):
 
     def test_neighbours_form_one_run(self):
         data = publish(1, "a", b"1") * 3 + publish(1, "b", b"2") + method(1, m.BasicAck(1)) + method(1, m.BasicAck(2))
-        publishes, acks = Decoder(AMQP_0_9_1, LIMITS).decode(data)
-        self.assertEqual([route.routing_key for route, _, _ in publishes.messages], ["a", "a", "a", "b"])
+        commands = []
+        self.assertEqual(Decoder(AMQP_0_9_1, LIMITS).decode(data, 0, commands), len(data))
+        publishes, acks = commands
+        self.assertEqual([route.routing_key for route, *_ in publishes.messages], ["a", "a", "a", "b"])
         self.assertIs(publishes.messages[0][0], publishes.messages[2][0])
         self.assertEqual(acks, Acks(1, False, [1, 2]))
 
