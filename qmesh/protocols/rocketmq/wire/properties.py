@@ -55,3 +55,9 @@ def decode_properties(text: str) -> dict[str, str]:
         if name and value:
             properties[name] = value
     return properties
+
+
+def find_property(text: str, name: str) -> str | None:
+    """One value of encoded properties, without the cost of decoding them all."""
+    _, found, rest = f"\x02{text}".rpartition(f"\x02{name}\x01")
+    return rest.partition("\x02")[0] if found else None

@@ -1,0 +1,238 @@
+"""Requests and responses in both directions on one connection, for brokers, name servers and clients alike."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Mapping
+from typing import Any, Final, Self
+
+from twisted.logger import Logger
+
+from qmesh.net import (
+    ByteToMessageDecoder,
+    Channel,
+    ChannelFuture,
+    ClosedChannelError,
+    EventLoop,
+    HandlerContext,
+    IdleState,
+    IdleStateHandler,
+    InboundHandler,
+    ScheduledTask,
+)
+from qmesh.protocols.rocketmq.wire.codes import Response
+from qmesh.protocols.rocketmq.wire.errors import Malformed, Refusal
+from qmesh.protocols.rocketmq.wire.frames import ONEWAY, RESPONSE, Command, decode_commands, encode_command
+
+IDLE_SECONDS: Final = 120.0
+_FLUSH_BYTES: Final = 256 * 1024
+_TIMEOUT_STEP_SECONDS: Final = 0.01
+
+RequestHandler = Callable[[Any, Command], Command | None]
+"""Takes the `Remoting` and a request. It returns the response, raises `Refusal`, or returns None to `answer` later."""
+
+ResponseCallback = Callable[[Command | Exception], object]
+
+_log = Logger("qmesh.rocketmq")
+
+
+class CommandDecoder(ByteToMessageDecoder):
+    """Passes on the commands of each read as one list."""
+
+    def __init__(self) -> None:
+        super().__init__(batch=True)
+
+    def decode(self, ctx: HandlerContext, data: bytes, start: int, out: list[Any]) -> int:
+        used, self.needed = decode_commands(data[start:], out)
+        return start + used
+
+
+class Remoting(InboundHandler):
+    """One end of a connection. Only `request` and `close` may be called from outside its `loop`.
+
+    Whatever is sent in one turn of the loop leaves in one write. A `server` end takes no request while the peer isn't
+    reading its responses. A client end always reads, or the two could wait for each other.
+    """
+
+    sharable = False
+    channel: Channel
+    loop: EventLoop
+    _ctx: HandlerContext
+
+    def __init__(
+        self,
+        handlers: Mapping[int, RequestHandler] | None = None,
+        on_close: Callable[[Any], object] | None = None,
+        server: bool = False,
+    ) -> None:
+        self.is_closed = False
+        self._handlers = handlers or {}
+        self._on_close = on_close
+        self._is_server = server
+        self._is_paused = False
+        self._inbox: deque[Command] = deque()
+        self._is_reading = True
+        self._outbox: list[bytes] = []
+        self._outbox_bytes = 0
+        self._opaque = 0
+        self._calls: dict[int, tuple[ResponseCallback, float]] = {}
+        self._timer: ScheduledTask | None = None
+        self._timer_due = math.inf
+
+    def install(self, channel: Channel, loop: EventLoop | None = None) -> Self:
+        """Fill a channel's pipeline, with this end pinned to `loop`. A server closes a connection that goes quiet."""
+        self.channel, self.loop = channel, loop or channel.loop
+        if self._is_server:
+            channel.pipeline.add_last(IdleStateHandler(all_idle=IDLE_SECONDS))
+        channel.pipeline.add_last(CommandDecoder()).add_last(self, loop=loop)
+        return self
+
+    def send(self, command: Command) -> None:
+        if not self._outbox:
+            self.loop.execute(self.flush)
+        frame = encode_command(command)
+        self._outbox.append(frame)
+        self._outbox_bytes += len(frame)
+        if self._outbox_bytes > _FLUSH_BYTES:
+            self.flush()
+
+    def flush(self) -> None:
+        if self._outbox:
+            frames, self._outbox, self._outbox_bytes = self._outbox, [], 0
+            self._ctx.write_and_flush(b"".join(frames))
+
+    def answer(self, request: Command, response: Command) -> None:
+        if not request.flag & ONEWAY:
+            self.send(response)
+
+    def refuse(self, request: Command, refusal: Refusal) -> None:
+        self.answer(request, request.reply(refusal.code, remark=str(refusal)))
+
+    def notify(self, request: Command) -> None:
+        """Send a request that gets no response."""
+        request.flag |= ONEWAY
+        self.send(request)
+
+    def call(self, request: Command, callback: ResponseCallback, timeout: float) -> None:
+        """Send a request. `callback` later gets its response, a `TimeoutError` or a `ClosedChannelError`."""
+        if self.is_closed:
+            self.loop.execute(callback, self._closed_error())
+            return
+        request.opaque = self._opaque = (self._opaque + 1) & 0x7FFFFFFF
+        self.send(request)
+        due = self.channel.now() + timeout
+        self._calls[request.opaque] = callback, due
+        if due < self._timer_due:
+            self._set_timer(due)
+
+    def request(self, request: Command, timeout: float) -> ChannelFuture[Command]:
+        """`call`, with a future."""
+        future: ChannelFuture[Command] = ChannelFuture(self.loop)
+
+        def complete(outcome: Command | Exception) -> None:
+            if future.cancelled():
+                return
+            if isinstance(outcome, Exception):
+                future.set_exception(outcome)
+            else:
+                future.set_result(outcome)
+
+        self.loop.execute(self.call, request, complete, timeout)
+        return future
+
+    def close(self) -> ChannelFuture[None]:
+        """Close after what has been sent so far."""
+        self.loop.run(self._flush_and_close)
+        return self.channel.close_future
+
+    def pause(self) -> None:
+        """Take no more requests until `resume`."""
+        self._is_paused = True
+
+    def resume(self) -> None:
+        if self._is_paused:
+            self._is_paused = False
+            self.loop.execute(self._dispatch)
+
+    def handler_added(self, ctx: HandlerContext) -> None:
+        self._ctx = ctx
+
+    def channel_read(self, ctx: HandlerContext, commands: list[Command]) -> None:
+        self._inbox += commands
+        self._dispatch()
+
+    def channel_writability_changed(self, ctx: HandlerContext) -> None:
+        self._dispatch()
+
+    def user_event_triggered(self, ctx: HandlerContext, event: Any) -> None:
+        if event is IdleState.ALL_IDLE:
+            self.channel.abort()
+
+    def exception_caught(self, ctx: HandlerContext, error: Exception) -> None:
+        if isinstance(error, Malformed):
+            _log.warn("Closing the connection with {peer}: {error}", peer=self.channel.remote_address, error=error)
+            self.refuse(Command(0), error)
+            self.close()
+        else:
+            self.flush()
+            ctx.fire_exception_caught(error)
+
+    def channel_inactive(self, ctx: HandlerContext) -> None:
+        self.is_closed = True
+        # A peer may send one-way requests and hang up at once.
+        self._is_paused = self._is_server = False
+        try:
+            self._dispatch()
+        finally:
+            self._set_timer(math.inf)
+            if self._on_close:
+                self._on_close(self)
+            calls, self._calls = self._calls, {}
+            for callback, _ in calls.values():
+                callback(self._closed_error())
+
+    def _dispatch(self) -> None:
+        inbox, channel, handlers = self._inbox, self.channel, self._handlers
+        while inbox:
+            if self._is_server and (self._is_paused or not channel.is_writable):
+                break
+            command = inbox.popleft()
+            if command.flag & RESPONSE:
+                if call := self._calls.pop(command.opaque, None):
+                    call[0](command)
+                continue
+            try:
+                response = handlers.get(command.code, _unsupported)(self, command)
+            except Refusal as refusal:
+                self.refuse(command, refusal)
+            else:
+                if response is not None:
+                    self.answer(command, response)
+        if self._is_reading == bool(inbox):
+            self._is_reading = channel.auto_read = not inbox
+
+    def _flush_and_close(self) -> None:
+        self.flush()
+        self._ctx.close()
+
+    def _set_timer(self, due: float) -> None:
+        """One timer serves every call, since a timer each would cost more than the call."""
+        if self._timer:
+            self._timer.cancel()
+        self._timer_due = due
+        self._timer = None if due == math.inf else self.loop.schedule(due - self.channel.now(), self._expire_calls)
+
+    def _expire_calls(self) -> None:
+        now = max(self.channel.now(), self._timer_due)
+        expired = [opaque for opaque, (_, due) in self._calls.items() if due <= now]
+        callbacks = [self._calls.pop(opaque)[0] for opaque in expired]
+        next_due = min((due for _, due in self._calls.values()), default=math.inf)
+        self._set_timer(max(next_due, now + _TIMEOUT_STEP_SECONDS))
+        for callback in callbacks:
+            callback(TimeoutError(f"{self.channel.remote_address} did not answer in time"))
+
+    def _closed_error(self) -> ClosedChannelError:
+        return ClosedChannelError(f"the connection with {self.channel.remote_address} closed before it answered")
+
+
+def _unsupported(remoting: Remoting, request: Command) -> Command:
+    raise Refusal(Response.REQUEST_CODE_NOT_SUPPORTED, f"request type {request.code} not supported")

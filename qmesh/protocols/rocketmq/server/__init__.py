@@ -1,0 +1,1 @@
+"""The broker front: maps RocketMQ requests onto the core."""
