@@ -23,6 +23,9 @@ from qmesh.net.handler import ChannelInitializer, DuplexHandler, Handler, Inboun
 from qmesh.net.handlers.decoder import ByteToMessageDecoder
 from qmesh.net.handlers.framing import DelimiterBasedFrameDecoder, LengthFieldBasedFrameDecoder, LengthFieldPrepender
 from qmesh.net.handlers.idle import IdleState, IdleStateHandler
+from qmesh.net.handlers.logging import LoggingHandler
+from qmesh.net.handlers.objects import ObjectCodec
+from qmesh.net.handlers.tls import TlsHandler
 from qmesh.net.interfaces import (
     IChannel,
     IChannelPipeline,
@@ -48,6 +51,7 @@ from qmesh.net.loops.threaded import LOOP_KINDS, ThreadEventLoop
 from qmesh.net.options import ChannelOptions, Framing
 from qmesh.net.pipeline import ChannelPipeline
 from qmesh.net.server import ServerBootstrap, ServerChannel
+from qmesh.net.tls import TlsContext, TlsEstablished
 from qmesh.net.transports.base import BaseConnection, BaseTransport
 from qmesh.net.transports.registry import TransportPlugin, incoming_transport, outgoing_transport
 from qmesh.net.transports.vm import VmLease, hold_vm
@@ -101,7 +105,9 @@ __all__ = [
     "InboundHandler",
     "LengthFieldBasedFrameDecoder",
     "LengthFieldPrepender",
+    "LoggingHandler",
     "NetError",
+    "ObjectCodec",
     "OutboundHandler",
     "ReactorEventLoop",
     "RejectedError",
@@ -110,7 +116,10 @@ __all__ = [
     "ServerChannel",
     "ThreadEventLoop",
     "ThreadPerChannelGroup",
+    "TlsContext",
     "TlsError",
+    "TlsEstablished",
+    "TlsHandler",
     "TooLongFrameError",
     "TransportPlugin",
     "TypedHandler",

@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
 import attrs
+from twisted.internet.interfaces import IAddress
+from zope.interface import implementer
 
 from qmesh.net.errors import AddressError
 
@@ -15,12 +17,14 @@ ENDPOINT = "endpoint"
 """The scheme of a Twisted endpoint string, which is kept whole in `path`."""
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
+_PLAIN_VM = re.compile(r"vm:[^:/][^:]*")
 _HOST_AND_PORT = re.compile(r"(?P<host>\[[^\]]+\]|[^:\[\]]+):(?P<port>[0-9]+)")
 _ENDPOINT_STRING = re.compile(r"[A-Za-z][A-Za-z0-9]*:.+")
-_ENDPOINTS_LIKE_HOSTS = frozenset({"tcp", "tcp6", "ssl", "unix", "vm"})
+_ENDPOINTS_LIKE_HOSTS = frozenset({"tcp", "tcp6", "ssl", "unix"})
 _FORMS = "use PORT, HOST:PORT, [IPV6]:PORT, a URL such as tcp://HOST:PORT, or a Twisted endpoint string"
 
 
+@implementer(IAddress)
 @attrs.frozen
 class Address:
     """`scheme://host:port/path?options`. The options may hold secrets, so they are never shown."""
@@ -39,6 +43,8 @@ class Address:
         text = str(address).strip()
         if text.isascii() and text.isdigit():
             return cls("tcp", "localhost", _port(text))
+        if _PLAIN_VM.fullmatch(text):
+            text = text.replace(":", "://")
         if _URL.match(text):
             return cls._parse_url(text)
         if (match := _HOST_AND_PORT.fullmatch(text)) and match["host"] not in _ENDPOINTS_LIKE_HOSTS:

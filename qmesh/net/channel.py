@@ -95,15 +95,21 @@ class Channel:
         return self._tail.send(message)
 
     def close(self) -> ChannelFuture[None]:
-        return self._tail.close()
+        return self._tail.close() if self.is_registered else self.abort()
 
     def abort(self) -> ChannelFuture[None]:
-        self.loop.run(self._abort)
+        if self.is_registered:
+            self.loop.run(self._abort)
+        elif not self.close_future.done():
+            self.connection.abort()
+            self.close_future.set_result(None)
         return self.close_future
 
     def register_with(self, loop: EventLoop) -> ChannelFuture[Channel]:
         if self.is_registered:
             raise NetError(f"{self!r} already belongs to the event loop {self.loop.name}")
+        if self.close_future.done():
+            raise ClosedChannelError(f"{self!r} has been closed")
         registered: ChannelFuture[Channel] = ChannelFuture(loop)
         self.loop = self._head.loop = self._tail.loop = self.close_future.loop = loop
         try:
@@ -150,7 +156,7 @@ class Channel:
         if self._announced:
             self._head.fire_channel_inactive()
         self._head.fire_channel_unregistered()
-        self.pipeline.stop(self._finish)
+        self.pipeline.stop(self.loop, self._finish)
 
     def _start(self, registered: ChannelFuture[Channel]) -> None:
         self.now = self.loop.clock.seconds

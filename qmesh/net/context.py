@@ -39,8 +39,8 @@ class HandlerContext:
         self.loop = pinned or self.channel.loop
         self.is_removed = False
         self._pinned = pinned
+        self._listed = True
         self._added = False
-        self._retired = False
         self._write_error: Exception | None = None
         self._present = {name for name in _PASS_ON if hasattr(handler, name)}
         self._overridden = {
@@ -153,7 +153,10 @@ class HandlerContext:
         inbound = method in _INBOUND
         target: HandlerContext | None = self
         while target is not None and (target := target._next if inbound else target._previous) is not None:
-            if method in (target._overridden if target.loop is self.loop else target._present) and not target._retired:
+            if target.loop is self.loop:
+                if method in target._overridden and not target.is_removed:
+                    break
+            elif target._present & (_INBOUND if inbound else _OUTBOUND):
                 break
         return target
 
@@ -170,7 +173,7 @@ class HandlerContext:
 
     def _handle(self, method: str, *args: Any) -> None:
         """Call this context's handler, on its loop."""
-        if self._retired or method not in self._present:
+        if self.is_removed or method not in self._present:
             self._pass(method, *args)
         elif method in _OUTBOUND:
             getattr(self.handler, method)(self, *args)

@@ -274,8 +274,8 @@ class INetworkTransport(Interface):
     def is_compatible(framing: Framing) -> bool:
         """Whether it can carry a protocol that needs this framing."""
 
-    def close() -> None:
-        """Stop listening, or give up connecting. Called on its loop. Connections already made stay open."""
+    def close() -> ChannelFuture[None] | None:
+        """Stop listening, or give up connecting. Called on its loop. Returns a future if that takes time."""
 
 
 class IIncomingNetworkTransport(INetworkTransport):
@@ -287,7 +287,7 @@ class IIncomingNetworkTransport(INetworkTransport):
 
 class IOutgoingNetworkTransport(INetworkTransport):
     def connect(loop: EventLoop) -> ChannelFuture[INetworkConnection]:
-        """Make a connection that is not started yet. Called on `loop`, where the future completes too."""
+        """Make a connection, to be started on `loop`. Called on that loop, where the future completes too."""
 
 
 class ITransportFactory(Interface):
@@ -306,7 +306,7 @@ class IVmProvider(Interface):
     def acquire(address: Address) -> Callable[[], None] | None:
         """Count one more client of `address.host`, starting and binding it if need be. None means "not mine".
 
-        Asked when the address is not bound, and for every further client while an earlier one holds the name.
+        Asked by `hold_vm` and by a connection to a SERVICE, if the address is unbound or a client holds the name.
         Returns the function that releases this client, which is called once. Both run off the event loops, one at a
         time for each name, and may block. What this raises is the client's error.
         """

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from twisted.logger import Logger
 from twisted.python.failure import Failure
@@ -47,7 +47,10 @@ class Tail(Handler):
 
 @implementer(IChannelPipeline)
 class ChannelPipeline:
-    """A handler that is added off the channel's loop, or before registration, takes part once the loop has seen it."""
+    """A handler that is added off the channel's loop, or before registration, takes part once the loop has seen it.
+
+    The context of a removed pinned handler stays, unlisted, to relay: else new events would overtake its queued ones.
+    """
 
     def __init__(self, channel: Channel, head: IHandler, tail: IHandler) -> None:
         self.channel = channel
@@ -60,13 +63,13 @@ class ChannelPipeline:
 
     @property
     def names(self) -> list[str]:
-        return [ctx.name for ctx in self._contexts]
+        return [ctx.name for ctx in self._listed()]
 
     def get(self, name: str) -> IHandler | None:
-        return next((ctx.handler for ctx in self._contexts if ctx.name == name), None)
+        return next((ctx.handler for ctx in self._listed() if ctx.name == name), None)
 
     def context(self, target: str | IHandler) -> HandlerContext:
-        for ctx in self._contexts:
+        for ctx in self._listed():
             if ctx.name == target or ctx.handler is target:
                 return ctx
         raise KeyError(f"the pipeline has no handler {target!r}, only {self.names}")
@@ -93,18 +96,16 @@ class ChannelPipeline:
         with self._lock:
             old = self.context(target)
             new = self._new_context(handler, name, loop, replacing=old)
-            self._contexts = [new if ctx is old else ctx for ctx in self._contexts]
+            self._swap(old, new)
         self._apply(old, new)
-        removed: IHandler = old.handler
-        return removed
+        return cast(IHandler, old.handler)
 
     def remove(self, target: str | IHandler) -> IHandler:
         with self._lock:
             old = self.context(target)
-            self._contexts = [ctx for ctx in self._contexts if ctx is not old]
+            self._swap(old)
         self._apply(old)
-        removed: IHandler = old.handler
-        return removed
+        return cast(IHandler, old.handler)
 
     def fire_user_event_triggered(self, event: Any) -> None:
         self.head.fire_user_event_triggered(event)
@@ -114,24 +115,34 @@ class ChannelPipeline:
         with self._lock:
             self._started = True
             waiting = self._contexts
-        self._change(None, *waiting)
+        self._change(self.channel.loop, None, *waiting)
 
-    def stop(self, stopped: Callable[[], None]) -> None:
+    def stop(self, loop: EventLoop, stopped: Callable[[], None]) -> None:
         """Remove the handlers from head to tail, each behind the events that are still on their way to it."""
         while True:
             with self._lock:
                 if not self._contexts:
                     break
                 ctx = self._contexts[0]
-                if not ctx.loop.in_event_loop() and _try_execute(ctx.loop, self.stop, stopped):
+                if ctx.loop is not loop and ctx._added and _try_execute(ctx.loop, self.stop, ctx.loop, stopped):
                     return
                 self._contexts = self._contexts[1:]
-            self._relink()
             if ctx._added:
-                ctx.is_removed = True
-                ctx._unlink()
                 self._retire(ctx)
+        self._relink()
         stopped()
+
+    def _listed(self) -> list[HandlerContext]:
+        return [ctx for ctx in self._contexts if ctx._listed]
+
+    def _swap(self, old: HandlerContext, *new: HandlerContext) -> None:
+        old._listed = False
+        index = self._contexts.index(old)
+        relay = [old] if self._is_elsewhere(old) else []
+        self._contexts = [*self._contexts[:index], *relay, *new, *self._contexts[index + 1 :]]
+
+    def _is_elsewhere(self, ctx: HandlerContext) -> bool:
+        return ctx._added and ctx.loop is not self.channel.loop
 
     def _add(
         self, position: Callable[[], int], handler: IHandler, name: str | None, loop: EventLoop | None
@@ -148,7 +159,7 @@ class ChannelPipeline:
     ) -> HandlerContext:
         if isinstance(handler, type) or not hasattr(handler, "handler_added"):
             raise TypeError(f"{handler!r} is not a handler: pass an instance of a Handler subclass")
-        taken = {ctx.name for ctx in self._contexts if ctx is not replacing}
+        taken = {ctx.name for ctx in self._listed() if ctx is not replacing}
         if name is None:
             stem = type(handler).__name__
             name = next(free for n in itertools.count() if (free := f"{stem}#{n}" if n else stem) not in taken)
@@ -161,24 +172,30 @@ class ChannelPipeline:
         return HandlerContext(self, name, handler, loop)
 
     def _apply(self, old: HandlerContext | None, *new: HandlerContext) -> None:
-        if self._started:
-            self.channel.loop.run(self._change, old, *new)
+        if not self._started:
+            return
+        loop = self.channel.loop
+        if old is not None and self._is_elsewhere(old) and all(ctx._pinned is old.loop for ctx in new):
+            loop = old.loop
+        loop.run(self._change, loop, old, *new)
 
-    def _change(self, old: HandlerContext | None, *new: HandlerContext) -> None:
-        fresh = [ctx for ctx in new if not ctx._added and ctx in self._contexts]
+    def _change(self, loop: EventLoop, old: HandlerContext | None, *new: HandlerContext) -> None:
+        fresh = [ctx for ctx in new if not ctx._added and ctx._listed]
         for ctx in fresh:
             ctx.loop = ctx._pinned or self.channel.loop
             ctx._added = True
         self._relink()
-        if old is not None:
-            old.is_removed = True
+        if old is not None and fresh and not self._is_elsewhere(old):
+            old._next = old._previous = fresh[0]
             old._unlink()
-            if fresh:
-                old._next = old._previous = fresh[0]
-        for ctx in fresh:
-            ctx.loop.run(self._introduce, ctx)
+        calls = [(self._introduce, ctx) for ctx in fresh]
         if old is not None and old._added:
-            old.loop.run(self._retire, old)
+            calls.append((self._retire, old))
+        for call, ctx in calls:
+            if ctx.loop is loop:
+                call(ctx)
+            elif not _try_execute(ctx.loop, call, ctx):
+                self.channel.abort()
 
     def _relink(self) -> None:
         with self._lock:
@@ -189,7 +206,7 @@ class ChannelPipeline:
                 ctx._link()
 
     def _introduce(self, ctx: HandlerContext) -> None:
-        if ctx._retired:
+        if ctx.is_removed:
             return
         try:
             ctx.handler.handler_added(ctx)
@@ -199,7 +216,10 @@ class ChannelPipeline:
             self.channel.abort()
 
     def _retire(self, ctx: HandlerContext) -> None:
-        ctx._retired = True
+        if ctx.is_removed:
+            return
+        ctx.is_removed = True
+        ctx._unlink()
         try:
             ctx.handler.handler_removed(ctx)
         except Exception as error:

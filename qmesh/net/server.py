@@ -12,10 +12,11 @@ from twisted.logger import Logger
 from qmesh.net.address import Address
 from qmesh.net.channel import Channel
 from qmesh.net.context import HandlerContext
-from qmesh.net.errors import NetError, RejectedError
+from qmesh.net.errors import ClosedChannelError, NetError, RejectedError
 from qmesh.net.future import ChannelFuture
 from qmesh.net.handler import InboundHandler
-from qmesh.net.interfaces import IEventLoopGroup, IHandler, IIncomingNetworkTransport, INetworkConnection
+from qmesh.net.interfaces import IEventLoopGroup, IHandler, IIncomingNetworkTransport, INetworkConnection, IReceiver
+from qmesh.net.loops.base import EventLoop
 from qmesh.net.options import DEFAULT_OPTIONS, ChannelOptions
 from qmesh.net.transports.base import BaseConnection
 from qmesh.net.transports.registry import incoming_transport
@@ -23,23 +24,48 @@ from qmesh.net.transports.registry import incoming_transport
 _log = Logger("qmesh.net")
 
 
-def check_sharable(_: object, __: object, handler: IHandler | None) -> None:
+def check_sharable(_: object, __: object, handler: Any) -> None:
     if not getattr(handler, "sharable", True):
         raise ValueError(f"a {type(handler).__name__} serves one channel: make one in a ChannelInitializer")
 
 
 class _Listening(BaseConnection):
-    """Stands where a server channel's connection would be."""
+    """Stands where a server channel's connection would be, and holds what arrives before that channel is ready."""
 
-    def __init__(self, transport: IIncomingNetworkTransport) -> None:
+    def __init__(self, transport: IIncomingNetworkTransport, accept: Callable[[INetworkConnection], None]) -> None:
         super().__init__(transport.address, transport.address)
-        self.transport = transport
+        self._transport = transport
+        self._accept = accept
+        self._early: list[INetworkConnection] | None = []
+        self._stopping: ChannelFuture[None] | None = None
+
+    def start(self, loop: EventLoop, receiver: IReceiver) -> None:
+        super().start(loop, receiver)
+        loop.execute(self._accept_early)
 
     def send(self, chunks: Sequence[bytes]) -> None:
         raise NetError("a listener has no peer: write to one of its children")
 
+    def arrived(self, connection: INetworkConnection) -> None:
+        if self._early is None:
+            self._accept(connection)
+        else:
+            self._early.append(connection)
+
+    def _accept_early(self) -> None:
+        early, self._early = self._early or [], None
+        for connection in early:
+            self._accept(connection)
+
     def _release(self) -> None:
-        self.transport.close()
+        self._stopping = self._transport.close()
+
+    def _report_end(self, error: Exception | None) -> None:
+        report = super()._report_end
+        if self._stopping is None:
+            report(error)
+        else:
+            self._stopping.add_done_callback(lambda _: self.loop.run(report, error))
 
 
 class ServerChannel(Channel):
@@ -48,9 +74,13 @@ class ServerChannel(Channel):
     A handler refuses one by not passing it on. `close` stops the listening and leaves the children open.
     """
 
-    def __init__(self, transport: IIncomingNetworkTransport, options: ChannelOptions) -> None:
-        super().__init__(_Listening(transport), options)
+    def __init__(
+        self, transport: IIncomingNetworkTransport, options: ChannelOptions, child_options: ChannelOptions
+    ) -> None:
+        self._listening = _Listening(transport, self._accept)
+        super().__init__(self._listening, options)
         self._transport = transport
+        self._child_options = child_options
         self._children: set[Channel] = set()
         self._children_lock = threading.Lock()
 
@@ -80,6 +110,17 @@ class ServerChannel(Channel):
     def close_children(self) -> ChannelFuture[None]:
         return ChannelFuture.all_done([child.close() for child in self.children])
 
+    def listen(self, loop: EventLoop) -> None:
+        if loop.is_shutting_down:
+            raise RejectedError(f"cannot listen on {self.local_address}: the event loop {loop.name} has shut down")
+        try:
+            self._transport.accept(loop, self._listening.arrived)
+        except Exception:
+            loop.detach(self)  # A loop that was made for this one channel ends now.
+            raise
+        self.local_address = self.addresses[0]
+        loop.register(self)
+
     def adopt(self, child: Channel) -> None:
         def forget(_: object) -> None:
             with self._children_lock:
@@ -88,6 +129,14 @@ class ServerChannel(Channel):
         with self._children_lock:
             self._children.add(child)
         child.close_future.add_done_callback(forget)
+
+    def _accept(self, connection: INetworkConnection) -> None:
+        child = Channel(connection, self._child_options)
+        if self.is_active:
+            self.pipeline.head.fire_channel_read(child)
+            self.pipeline.head.fire_channel_read_complete()
+        if not child.is_registered:
+            child.abort()
 
 
 class Acceptor(InboundHandler):
@@ -100,17 +149,16 @@ class Acceptor(InboundHandler):
 
     def channel_read(self, ctx: HandlerContext, child: Channel) -> None:
         child.pipeline.add_last(self._child_handler)
-        registered = self._workers.register(child)
+        loop = self._workers.next()
         self._server.adopt(child)
-        registered.add_done_callback(self._report)
+        loop.register(child).add_done_callback(lambda registered: self._report(registered.exception()))
 
     def exception_caught(self, ctx: HandlerContext, error: Exception) -> None:
         """One bad connection must not close the listener, as the tail would."""
-        _log.warn("{server!r} dropped a connection: {error!r}", server=self._server, error=error)
+        self._report(error)
 
-    def _report(self, registered: Any) -> None:
-        error = registered.exception()
-        if error is not None and not isinstance(error, RejectedError | ConnectionError):
+    def _report(self, error: BaseException | None) -> None:
+        if error is not None and not isinstance(error, ClosedChannelError):
             _log.warn("{server!r} dropped a connection: {error!r}", server=self._server, error=error)
 
 
@@ -134,47 +182,9 @@ class ServerBootstrap:
         options = attrs.evolve(
             self.child_options, backlog=self.options.backlog, reuse_address=self.options.reuse_address
         )
-        transport = incoming_transport(address, options)
-        server = ServerChannel(transport, self.options)
+        server = ServerChannel(incoming_transport(address, options), self.options, self.child_options)
         if self.handler is not None:
             server.pipeline.add_last(self.handler)
         server.pipeline.add_last(Acceptor(server, self.workers or self.boss, self.child_handler))
-        loop = self.boss.next()
-        if loop.is_shutting_down:
-            raise RejectedError(f"cannot listen on {transport.address}: the event loop {loop.name} has shut down")
-        gate = _Gate(lambda connection: self._accept(server, connection))
-        try:
-            transport.accept(loop, gate.enter)
-        except Exception:
-            loop.detach(server)
-            raise
-        server.local_address = transport.addresses[0]
-        loop.register(server).add_done_callback(lambda _: loop.run(gate.open))
+        server.listen(self.boss.next())
         return server
-
-    def _accept(self, server: ServerChannel, connection: INetworkConnection) -> None:
-        child = Channel(connection, self.child_options)
-        if server.is_active:
-            server.pipeline.head.fire_channel_read(child)
-            server.pipeline.head.fire_channel_read_complete()
-        if not child.is_registered:
-            connection.abort()
-
-
-class _Gate:
-    """Holds the connections that arrive between binding and the listener's registration."""
-
-    def __init__(self, accept: Callable[[INetworkConnection], None]) -> None:
-        self._accept = accept
-        self._early: list[INetworkConnection] | None = []
-
-    def enter(self, connection: INetworkConnection) -> None:
-        if self._early is None:
-            self._accept(connection)
-        else:
-            self._early.append(connection)
-
-    def open(self) -> None:
-        early, self._early = self._early or [], None
-        for connection in early:
-            self._accept(connection)

@@ -58,7 +58,7 @@ class SelectorReactor(PosixReactorBase):
                 why = error
             if why:
                 with _log.failuresHandled("Disconnecting {selectable!r} failed", selectable=selectable):
-                    self._disconnectSelectable(selectable, why, reading)
+                    self._disconnectSelectable(selectable, why, reading)  # type: ignore[no-untyped-call]
 
     def close_descriptors(self) -> None:
         """Close the selector and the waker without unregistering anything, which is safe in a forked child too."""
@@ -76,6 +76,15 @@ class SelectorReactor(PosixReactorBase):
         pool.threadFactory = functools.partial(threading.Thread, daemon=True)  # type: ignore[assignment]
         return pool
 
+    def listenSSL(self, port: int, factory: Any, contextFactory: Any, backlog: int = 50, interface: str = "") -> Any:
+        secured = self._with_tls(factory, contextFactory, False)
+        return self.listenTCP(port, secured, backlog, interface)  # type: ignore[no-untyped-call]
+
+    def connectSSL(
+        self, host: str, port: int, factory: Any, contextFactory: Any, timeout: float = 30, bindAddress: Any = None
+    ) -> Any:
+        return self.connectTCP(host, port, self._with_tls(factory, contextFactory, True), timeout, bindAddress)
+
     def addReader(self, reader: Any) -> None:
         self._add(reader, self._readers, self._writers, EVENT_READ)
 
@@ -89,13 +98,19 @@ class SelectorReactor(PosixReactorBase):
         self._remove(writer, self._writers, self._readers, EVENT_READ)
 
     def removeAll(self) -> list[Any]:
-        return list(self._removeAll(self._readers, self._writers))
+        return list(self._removeAll(self._readers, self._writers))  # type: ignore[no-untyped-call]
 
     def getReaders(self) -> list[Any]:
         return list(self._readers)
 
     def getWriters(self) -> list[Any]:
         return list(self._writers)
+
+    def _with_tls(self, factory: Any, context: Any, is_client: bool) -> Any:
+        """Twisted's own methods leave the clock out, so their writes would wait for the global reactor."""
+        from twisted.protocols.tls import TLSMemoryBIOFactory
+
+        return TLSMemoryBIOFactory(context, is_client, factory, clock=self)
 
     def _add(self, selectable: Any, these: dict[Any, int], others: dict[Any, int], event: int) -> None:
         if selectable in these:

@@ -9,6 +9,7 @@ from zope.interface import implementer
 
 from qmesh.net.address import Address
 from qmesh.net.errors import RejectedError
+from qmesh.net.future import ChannelFuture
 from qmesh.net.interfaces import INetworkConnection, INetworkTransport, IReceiver, ISender
 from qmesh.net.loops.base import EventLoop
 from qmesh.net.options import ChannelOptions, Framing
@@ -25,8 +26,8 @@ class BaseTransport:
     def is_compatible(self, framing: Framing) -> bool:
         return framing is self.framing
 
-    def close(self) -> None:
-        pass
+    def close(self) -> ChannelFuture[None] | None:
+        raise NotImplementedError
 
 
 @implementer(INetworkConnection, ISender)

@@ -14,7 +14,7 @@ from twisted.logger import Logger
 from zope.interface import implementer
 
 from qmesh.net.address import Address
-from qmesh.net.errors import AddressError, BindError, ConnectError
+from qmesh.net.errors import AddressError, BindError, ConnectError, NetError
 from qmesh.net.fork import close_in_child
 from qmesh.net.future import ChannelFuture
 from qmesh.net.interfaces import IIncomingNetworkTransport, INetworkConnection, IOutgoingNetworkTransport
@@ -274,7 +274,7 @@ class SocketConnector(BaseTransport):
             if (code := self._watcher.sock.connect_ex(sockaddr)) not in (0, errno.EINPROGRESS):
                 raise OSError(code, os.strerror(code))
             self._loop.reactor.addWriter(self._watcher)
-        except OSError as error:
+        except (OSError, NetError) as error:
             self._attempt_failed(error)
 
     def _writable(self, watcher: Watcher) -> None:
@@ -287,9 +287,12 @@ class SocketConnector(BaseTransport):
             self._attempt_failed(error)
         else:
             self._watcher = None
-            self._future.set_result(connection)
+            self._succeed(connection)
 
-    def _attempt_failed(self, error: OSError) -> None:
+    def _succeed(self, connection: INetworkConnection) -> None:
+        self._future.set_result(connection)
+
+    def _attempt_failed(self, error: Exception) -> None:
         self._first_error = self._first_error or error
         self._drop_attempt()
         self._try_next()

@@ -16,6 +16,7 @@ SMALL_READ_BYTES = 64 * 1024
 LARGE_READ_BYTES = 256 * 1024
 JOINED_BYTES_MAX = 256 * 1024
 LINGER_SECONDS = 1.0
+HALF_CLOSED_STALL_SECONDS = 5.0
 
 
 class SocketConnection(BaseConnection):
@@ -32,7 +33,7 @@ class SocketConnection(BaseConnection):
         data = b"".join(chunks)
         if self.pending_bytes or self.is_closing:
             self.pending_bytes += len(data)
-            if not self.is_closing:
+            if self._backlog:
                 self._backlog.append(data)
             return
         sent = self._send(data)
@@ -89,7 +90,7 @@ class SocketConnection(BaseConnection):
         self.pending_bytes -= sent
         if sent < size:
             backlog.appendleft(memoryview(data)[sent:])
-        elif not self.pending_bytes:
+        elif not backlog:
             self.loop.reactor.removeWriter(self)
             if self.is_closing:
                 self._hang_up()
@@ -116,8 +117,8 @@ class SocketConnection(BaseConnection):
     def _peer_finished(self) -> None:
         """The peer may have shut only its own half, so what it is owed still goes out, while it keeps taking it."""
         self.close()
-        if self.pending_bytes:
-            self._linger = self.loop.schedule(LINGER_SECONDS * 5, self._give_up_unless_moved, self.bytes_written)
+        if self._backlog:
+            self._linger = self.loop.schedule(HALF_CLOSED_STALL_SECONDS, self._give_up_unless_moved, self.bytes_written)
 
     def _give_up_unless_moved(self, bytes_written: int) -> None:
         if self.bytes_written == bytes_written:

@@ -1,7 +1,8 @@
 """`vm://NAME/SERVICE`: connections within one process, with no socket.
 
-The process has one table of bound addresses. A client that finds its address unbound gives each `IVmProvider` plugin
-the chance to start a server there, and then holds a lease on it for as long as it is connected.
+The process has one table of bound addresses. A client that finds a SERVICE unbound gives each `IVmProvider` plugin
+the chance to start a server there, and then holds a lease on it for as long as it is connected. A plain `vm://NAME`
+starts nothing, so a mistyped name is an error.
 """
 
 from __future__ import annotations
@@ -176,7 +177,7 @@ class VmConnector(BaseTransport):
         self._future: ChannelFuture[INetworkConnection] = ChannelFuture(loop)
         with _table.lock:
             unmanaged = self.address in _table.listeners and self.address.host not in _table.names
-        if unmanaged:
+        if unmanaged or not self.address.path:
             self._future.complete_with(self._dial)
         else:
             dialed = ChannelFuture.in_thread("qmesh-vm", self._lease_and_dial)

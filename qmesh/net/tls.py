@@ -1,0 +1,195 @@
+"""TLS with no I/O, shared by the `tls` transport and `TlsHandler`. OpenSSL is imported when it is first needed."""
+
+from __future__ import annotations
+
+import contextlib
+import ipaddress
+import os
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import attrs
+
+from qmesh.net.errors import TlsError
+
+if TYPE_CHECKING:
+    from cryptography.x509 import Certificate
+    from OpenSSL import SSL
+
+File = str | os.PathLike[str]
+
+HANDSHAKE_SECONDS = 10.0
+_READ_BYTES = 64 * 1024
+
+
+@attrs.frozen
+class TlsEstablished:
+    """The user event that follows `TlsHandler`'s handshake."""
+
+    peer_certificate: Certificate | None
+
+
+@attrs.frozen
+class TlsContext:
+    """Certificates and whom to trust, read from PEM files. Make one with `server` or `client`."""
+
+    openssl: SSL.Context
+    is_server: bool
+    check_hostname: bool = True
+
+    @classmethod
+    def server(cls, certificate: File, key: File | None = None, client_ca: File | None = None) -> TlsContext:
+        """`key` defaults to the certificate's file. With `client_ca`, every client must show a certificate from it."""
+        from OpenSSL import SSL
+
+        context = _openssl_context(certificate, key, client_ca)
+        context.set_session_id(b"qmesh")
+        if client_ca is not None:
+            context.set_verify(SSL.VERIFY_PEER | SSL.VERIFY_FAIL_IF_NO_PEER_CERT)
+        return cls(context, is_server=True)
+
+    @classmethod
+    def client(
+        cls,
+        ca: File | None = None,
+        certificate: File | None = None,
+        key: File | None = None,
+        check_hostname: bool = True,
+    ) -> TlsContext:
+        """Trusts `ca`, or else the system's authorities."""
+        from OpenSSL import SSL
+
+        context = _openssl_context(certificate, key, ca)
+        if ca is None:
+            context.set_default_verify_paths()
+        context.set_verify(SSL.VERIFY_PEER)
+        return cls(context, is_server=False, check_hostname=check_hostname)
+
+
+def _openssl_context(certificate: File | None, key: File | None, ca: File | None) -> SSL.Context:
+    from OpenSSL import SSL
+
+    context = SSL.Context(SSL.TLS_METHOD)
+    context.set_min_proto_version(SSL.TLS1_2_VERSION)
+    context.set_options(SSL.OP_NO_RENEGOTIATION | SSL.OP_NO_COMPRESSION)
+    if certificate is not None:
+        with _explained(f"cannot use {certificate} as a PEM certificate"):
+            context.use_certificate_chain_file(os.fspath(certificate))
+        with _explained(f"cannot use {key or certificate} as the certificate's PEM key"):
+            context.use_privatekey_file(os.fspath(key or certificate))
+            context.check_privatekey()
+    if ca is not None:
+        with _explained(f"cannot use {ca} as a PEM authority"):
+            context.load_verify_locations(os.fspath(ca))
+    return context
+
+
+@contextlib.contextmanager
+def _explained(what: str) -> Iterator[None]:
+    from OpenSSL import SSL
+
+    try:
+        yield
+    except SSL.Error as error:
+        stack = error.args[0] if error.args and isinstance(error.args[0], list) else []
+        cause = next((reason for _, _, reason in stack if reason), None) or "the file or data is missing or damaged"
+        raise TlsError(f"{what}: {cause}") from error
+
+
+class TlsSession:
+    """One end of a TLS connection. After each call, send the peer whatever `take_output` gives."""
+
+    def __init__(self, context: TlsContext, server_name: str | None = None) -> None:
+        from OpenSSL import SSL
+
+        self._want_read, self._zero_return = SSL.WantReadError, SSL.ZeroReturnError
+        self._ssl = SSL.Connection(context.openssl)
+        self._name_to_check = server_name if context.check_hostname and not context.is_server else None
+        self._held: list[bytes] = []
+        self.held_bytes = 0
+        self.is_established = False
+        self.peer_has_closed = False
+        if context.is_server:
+            self._ssl.set_accept_state()
+            return
+        if context.check_hostname and not server_name:
+            raise ValueError("a TLS client needs the server's name, to check its certificate")
+        if server_name and not _is_ip(server_name):
+            self._ssl.set_tlsext_host_name(server_name.encode("idna"))
+        self._ssl.set_connect_state()
+        self._shake_hands()
+
+    @property
+    def peer_certificate(self) -> Certificate | None:
+        return self._ssl.get_peer_certificate(as_cryptography=True)
+
+    def decrypt(self, data: bytes) -> bytes:
+        """Take bytes from the peer, and return the plain text that they complete. Raises `TlsError`."""
+        self._ssl.bio_write(data)
+        if not self.is_established:
+            self._shake_hands()
+        plain = []
+        with _explained("a TLS record was refused"), contextlib.suppress(self._want_read):
+            try:
+                while self.is_established:
+                    plain.append(self._ssl.recv(_READ_BYTES))
+            except self._zero_return:
+                self.peer_has_closed = True
+        return b"".join(plain)
+
+    def encrypt(self, data: bytes) -> None:
+        """Until the peer is known to be the right one, the data is held back."""
+        if not self.is_established:
+            self._held.append(data)
+            self.held_bytes += len(data)
+        elif data:
+            with _explained("TLS could not send"):
+                self._ssl.sendall(data)
+
+    def shut_down(self) -> None:
+        if self.is_established:
+            with contextlib.suppress(TlsError), _explained("TLS could not close"):
+                self._ssl.shutdown()
+
+    def take_output(self) -> bytes:
+        output = []
+        with contextlib.suppress(self._want_read):
+            while True:
+                output.append(self._ssl.bio_read(_READ_BYTES))
+        return b"".join(output)
+
+    def _shake_hands(self) -> None:
+        with _explained("the TLS handshake failed"):
+            try:
+                self._ssl.do_handshake()
+            except self._want_read:
+                return
+        if self._name_to_check is not None:
+            self._check_name(self._name_to_check)
+        self.is_established = True
+        held, self._held, self.held_bytes = self._held, [], 0
+        self.encrypt(b"".join(held))
+
+    def _check_name(self, name: str) -> None:
+        from service_identity import CertificateError, VerificationError
+        from service_identity.cryptography import verify_certificate_hostname, verify_certificate_ip_address
+
+        certificate = self.peer_certificate
+        assert certificate is not None
+        try:
+            (verify_certificate_ip_address if _is_ip(name) else verify_certificate_hostname)(certificate, name)
+        except (CertificateError, VerificationError) as error:
+            self.take_output()  # It holds our own certificate, which is not for a stranger.
+            raise TlsError(f"the server's certificate is not for {name}: connect by a name that it lists") from error
+
+
+def _is_ip(name: str) -> bool:
+    try:
+        ipaddress.ip_address(name)
+    except ValueError:
+        return False
+    return True
+
+
+def handshake_timed_out() -> TlsError:
+    return TlsError(f"the TLS handshake took over {HANDSHAKE_SECONDS:g} s: does the peer speak TLS?")
