@@ -1,0 +1,65 @@
+"""RocketMQ's "KV config": short texts by namespace and key, which `mqadmin` writes for ordered topics.
+
+Unlike Apache's, they are not saved, since a name server has no data folder and no route depends on them.
+"""
+
+from typing import Final
+
+from qmesh.protocols.rocketmq.remoting import Remoting, RequestHandler
+from qmesh.protocols.rocketmq.wire.bodies import KeyValues
+from qmesh.protocols.rocketmq.wire.codes import Request, Response
+from qmesh.protocols.rocketmq.wire.errors import Refusal, quoted
+from qmesh.protocols.rocketmq.wire.fastjson import encode_body
+from qmesh.protocols.rocketmq.wire.frames import Command
+
+NOTES_MAX: Final = 4096
+NOTE_LENGTH_MAX: Final = 2048
+
+
+class Notes:
+    def __init__(self) -> None:
+        self._values: dict[tuple[str, str], str] = {}
+
+    def handlers(self) -> dict[int, RequestHandler]:
+        return {
+            Request.PUT_KV_CONFIG: self._put,
+            Request.GET_KV_CONFIG: self._get,
+            Request.DELETE_KV_CONFIG: self._delete,
+            Request.GET_KVLIST_BY_NAMESPACE: self._list,
+        }
+
+    def namespace(self, name: str) -> dict[str, str]:
+        return {key: value for (namespace, key), value in self._values.items() if namespace == name}
+
+    def _put(self, peer: Remoting, request: Command) -> Command:
+        place, value = _place(request), request.text("value")
+        if sum(map(len, (*place, value))) > NOTE_LENGTH_MAX:
+            raise Refusal(
+                Response.SYSTEM_ERROR, f"a config item holds at most {NOTE_LENGTH_MAX} characters: shorten it"
+            )
+        if place not in self._values and len(self._values) >= NOTES_MAX:
+            raise Refusal(
+                Response.SYSTEM_ERROR, f"this name server holds its limit of {NOTES_MAX} config items: delete some"
+            )
+        self._values[place] = value
+        return request.reply()
+
+    def _get(self, peer: Remoting, request: Command) -> Command:
+        namespace, key = place = _place(request)
+        if place not in self._values:
+            raise Refusal(Response.QUERY_NOT_FOUND, f"the namespace {quoted(namespace)} has no item {quoted(key)}")
+        return request.reply(fields={"value": self._values[place]})
+
+    def _delete(self, peer: Remoting, request: Command) -> Command:
+        self._values.pop(_place(request), None)
+        return request.reply()
+
+    def _list(self, peer: Remoting, request: Command) -> Command:
+        name = request.text("namespace")
+        if not (items := self.namespace(name)):
+            raise Refusal(Response.QUERY_NOT_FOUND, f"the namespace {quoted(name)} has no items")
+        return request.reply(body=encode_body(KeyValues(items)))
+
+
+def _place(request: Command) -> tuple[str, str]:
+    return request.text("namespace"), request.text("key")
