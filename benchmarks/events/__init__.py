@@ -1,0 +1,1 @@
+"""No-op events through the bus, beside no-op tasks through Celery on RabbitMQ."""

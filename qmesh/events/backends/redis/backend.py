@@ -1,0 +1,138 @@
+"""`IBackend` on Redis."""
+
+import logging
+import math
+from collections.abc import Collection, Iterator, Sequence
+from datetime import UTC, datetime
+from typing import Any
+from urllib.parse import parse_qsl, urlencode, urlsplit
+
+import redis
+from zope.interface import implementer
+
+from qmesh.events.backends.redis import scripts
+from qmesh.events.backends.redis.feed import RedisFeed
+from qmesh.events.backends.redis.streams import Stream, backend_errors, have_work, position
+from qmesh.events.backends.redis.writer import Writer
+from qmesh.events.errors import EventBusError
+from qmesh.events.interfaces import IBackend, IFeed
+from qmesh.events.parcels import DeadLetter, Parcel, Subscription
+from qmesh.net import ChannelFuture
+
+log = logging.getLogger("qmesh.events")
+
+TIMEOUT_SECONDS = 5
+CONNECTIONS_MAX = 10_000  # One for each handler, and a few more.
+PAGE = 100
+
+
+@implementer(IBackend)
+class RedisBackend:
+    """The URL is redis-py's, with two options of ours, both in seconds: `lease` and `keep`."""
+
+    def __init__(self, url: str, bus: str) -> None:
+        options = dict(parse_qsl(urlsplit(url).query))
+        self._lease = _pop_seconds(options, "lease", default=30, least=0.3)
+        self._keep = _pop_seconds(options, "keep", default=3600, least=0)
+        self._server = _connect(f"{url.partition('?')[0]}?{urlencode(options)}")
+        self._prefix = f"qmesh:{{{bus}}}"
+        self._dead_key = f"{self._prefix}:dead"
+        self._writer = Writer(self._server)
+        self._has_checked_settings = False
+
+    def store(self, parcel: Parcel, delay: float) -> ChannelFuture[None]:
+        return self._writer.write(Stream.of(self._prefix, parcel.type, parcel.handler).append(parcel, delay))
+
+    def subscribe(self, handler: str, types: Collection[str], concurrency: int) -> IFeed:
+        streams = [stream for name in types for stream in Stream.read_by(self._prefix, Subscription(handler, name))]
+        with backend_errors():
+            self._check_settings()
+            return RedisFeed(self._server, handler, streams, concurrency, lease=self._lease, keep=self._keep)
+
+    def unfinished(self, subscriptions: Collection[Subscription]) -> list[Subscription]:
+        reads = [(each, stream) for each in subscriptions for stream in Stream.read_by(self._prefix, each)]
+        with backend_errors():
+            answers = have_work(self._server, [each.handler for each, _ in reads], [stream for _, stream in reads])
+        return list(dict.fromkeys(each for (each, _), has_work in zip(reads, answers, strict=True) if has_work))
+
+    def retire(self, subscription: Subscription) -> None:
+        shared, own = Stream.read_by(self._prefix, subscription)
+        with backend_errors():
+            if self._server.exists(shared.key):
+                self._server.xgroup_destroy(shared.key, subscription.handler)
+            self._server.delete(own.key, own.later_key)
+
+    def bury(self, parcel: Parcel, error: str) -> ChannelFuture[None]:
+        assert parcel.handler is not None
+        about = "handler", parcel.handler, "type", parcel.type, "attempts", parcel.failures, "error", error
+        return self._writer.write(
+            ("EVAL", scripts.APPEND_EVEN_IF_FULL, 1, self._dead_key, "event", parcel.body, *about)
+        )
+
+    def dead_letters(self) -> Iterator[DeadLetter]:
+        start = b"-"
+        with backend_errors():
+            while page := self._server.xrange(self._dead_key, start, count=PAGE):
+                yield from (_dead_letter(*entry) for entry in page)
+                start = b"(" + page[-1][0]
+
+    def discard(self, letters: Sequence[DeadLetter]) -> None:
+        if letters:
+            with backend_errors():
+                self._server.xdel(self._dead_key, *(letter.id for letter in letters))
+
+    def close(self) -> None:
+        self._writer.close()
+        self._server.close()
+
+    def _check_settings(self) -> None:
+        if self._has_checked_settings:
+            return
+        info = self._server.info()
+        self._has_checked_settings = True
+        if not info.get("aof_enabled", True):
+            log.warning("This Redis loses recent events when it crashes: set appendonly yes")
+        if info.get("maxmemory") and info.get("maxmemory_policy", "").startswith("allkeys"):
+            log.warning("This Redis deletes unhandled events when it is full: set maxmemory-policy noeviction")
+
+
+def _pop_seconds(options: dict[str, str], name: str, *, default: float, least: float) -> float:
+    text = options.pop(name, default)
+    try:
+        if least <= float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise EventBusError(f"{name}={text} in the Redis URL: give seconds, from {least} up")
+
+
+def _connect(url: str) -> Any:
+    try:
+        server = redis.Redis.from_url(
+            url,
+            protocol=2,
+            socket_timeout=TIMEOUT_SECONDS,
+            socket_connect_timeout=TIMEOUT_SECONDS,
+            max_connections=CONNECTIONS_MAX,
+        )
+        pool = server.connection_pool
+        pool.connection_class(**pool.connection_kwargs)  # Dials nothing, but is where an unknown option shows.
+    except (TypeError, ValueError) as error:
+        raise EventBusError(f"bad Redis URL ({error}): write redis://HOST:PORT/DB?lease=30&keep=3600") from error
+    if pool.connection_kwargs.get("decode_responses") or str(pool.connection_kwargs["protocol"]) != "2":
+        raise EventBusError(
+            "the bus reads Redis's replies its own way: drop decode_responses and protocol from the URL"
+        )
+    return server
+
+
+def _dead_letter(entry_id: bytes, fields: dict[bytes, bytes]) -> DeadLetter:
+    return DeadLetter(
+        id=entry_id.decode(),
+        handler=fields[b"handler"].decode(),
+        type=fields[b"type"].decode(),
+        attempts=int(fields[b"attempts"]),
+        time=datetime.fromtimestamp(position(entry_id)[0] / 1000, UTC),
+        error=fields[b"error"].decode(),
+        body=fields[b"event"],
+    )

@@ -1,0 +1,100 @@
+"""One stream of events, and the commands that work on it."""
+
+import contextlib
+import math
+import uuid
+from collections.abc import Iterator
+from typing import Any, TypeAlias
+
+import attrs
+import redis
+
+from qmesh.events.backends.redis import scripts
+from qmesh.events.errors import BackendError
+from qmesh.events.parcels import Parcel, Subscription
+
+Command: TypeAlias = tuple[str | bytes | int, ...]
+
+
+@attrs.frozen
+class Stream:
+    key: str
+    later_key: str
+    type: str
+    is_shared: bool
+
+    @classmethod
+    def of(cls, prefix: str, event_type: str, handler: str | None = None) -> "Stream":
+        name = f"events:{event_type}" if handler is None else f"retries:{event_type}@{handler}"
+        return cls(f"{prefix}:{name}", f"{prefix}:later:{name}", event_type, handler is None)
+
+    @classmethod
+    def read_by(cls, prefix: str, subscription: Subscription) -> tuple["Stream", "Stream"]:
+        return cls.of(prefix, subscription.type), cls.of(prefix, subscription.type, subscription.handler)
+
+    def append(self, parcel: Parcel, delay: float) -> Command:
+        if delay:
+            script = scripts.SCHEDULE if self.is_shared else scripts.SCHEDULE_EVEN_IF_FULL
+            member = b"%s %d %s" % (uuid.uuid4().hex.encode(), parcel.failures, parcel.body)
+            return "EVAL", script, 1, self.later_key, math.ceil(delay * 1000), member
+        if self.is_shared:
+            return "XADD", self.key, b"*", b"event", parcel.body
+        return "EVAL", scripts.APPEND_EVEN_IF_FULL, 1, self.key, "event", parcel.body, "failures", parcel.failures
+
+    def join(self, server: Any, group: str) -> None:
+        server.eval(scripts.JOIN, 1, self.key, group)
+
+    def trim(self, server: Any, before_ms: int) -> None:
+        """Delete the entries older than `before_ms` that every group has finished."""
+        groups = server.xinfo_groups(self.key)
+        floor = (max(before_ms, 0), 0)
+        for group in groups:
+            # In this order, an entry that is lent between the two looks is covered by the first.
+            milliseconds, sequence = position(group["last-delivered-id"])
+            floor = min(floor, (milliseconds, sequence + 1))
+            if group["pending"] and (oldest := server.xpending(self.key, group["name"])["min"]):
+                floor = min(floor, position(oldest))
+        if groups:
+            server.xtrim(self.key, minid="{}-{}".format(*floor), approximate=False)
+
+    def forget_idle_consumers(self, server: Any, group: str, idle_ms: int) -> None:
+        server.eval(scripts.FORGET_IDLE_CONSUMERS, 1, self.key, group, idle_ms)
+
+
+def release_due(server: Any, streams: list[Stream], wait_ms_max: int) -> int:
+    """Move the delayed entries that are due onto their streams, and say how long until the next is."""
+    keys = _keys(streams)
+    return int(server.eval(scripts.RELEASE_DUE, len(keys), *keys, wait_ms_max))
+
+
+def have_work(server: Any, groups: list[str], streams: list[Stream]) -> list[int]:
+    """For each group and its stream, whether at one and the same moment an entry was delayed, unread or pending."""
+    keys = _keys(streams)
+    return list(server.eval(scripts.HAS_WORK, len(keys), *keys, *groups))
+
+
+def _keys(streams: list[Stream]) -> list[str]:
+    return [key for stream in streams for key in (stream.later_key, stream.key)]
+
+
+def position(entry_id: bytes) -> tuple[int, int]:
+    milliseconds, _, sequence = entry_id.partition(b"-")
+    return int(milliseconds), int(sequence)
+
+
+def backend_error(error: Exception) -> BackendError:
+    if isinstance(error, redis.exceptions.OutOfMemoryError):
+        cure = "start the workers that are behind, retire handlers that are gone, or raise maxmemory"
+    else:
+        cure = "check the URL, and that Redis 7 or newer runs there"
+    failure = BackendError(f"Redis failed ({error}): {cure}")
+    failure.__cause__ = error
+    return failure
+
+
+@contextlib.contextmanager
+def backend_errors() -> Iterator[None]:
+    try:
+        yield
+    except redis.RedisError as error:
+        raise backend_error(error) from error

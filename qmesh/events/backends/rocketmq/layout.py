@@ -1,0 +1,72 @@
+"""Where a bus's messages go, and what marks them."""
+
+import hashlib
+import re
+import time
+import uuid
+
+import attrs
+
+from qmesh.client import Message, ReceivedMessage
+from qmesh.events.parcels import Parcel, Subscription
+
+# Tags of our own have an @, which no event type has.
+PROMISE = "@promise"
+MARKER = "@marker"
+LETTER = "@letter"
+TOMBSTONE = "@tombstone"
+
+DUE_MS = "qmesh.due"
+FAILURES = "qmesh.failures"
+TIMER = "qmesh.timer"
+TIMER_TAG = "qmesh.tag"
+
+
+@attrs.frozen
+class Layout:
+    bus: str
+
+    @property
+    def events_topic(self) -> str:
+        return f"qmesh-events-{self.bus}"
+
+    @property
+    def later_topic(self) -> str:
+        return f"qmesh-later-{self.bus}"
+
+    @property
+    def dead_topic(self) -> str:
+        return f"qmesh-dead-{self.bus}"
+
+    def group(self, subscription: Subscription) -> str:
+        """Readable where it can be, unique by its digest, and within the 120 characters that every broker takes."""
+        words = f"{self.bus} {subscription.handler} {subscription.type}"
+        readable = re.sub(r"[^A-Za-z0-9_]", "-", words)[-100:]
+        return f"{readable}-{hashlib.sha256(words.encode()).hexdigest()[:16]}"
+
+    def tags(self, subscription: Subscription) -> tuple[str, str]:
+        """The tag of its type's events, and the tag of its own retries."""
+        return subscription.type, f"@{self.group(subscription)}"
+
+    def filter(self, subscription: Subscription) -> str:
+        return " || ".join(self.tags(subscription))
+
+    def messages(self, parcel: Parcel, delay: float) -> list[Message]:
+        """The parcel's message and, if that will be invisible for a while, a promise of it for `drain` to see."""
+        if parcel.handler is None and not delay:
+            return [Message(self.events_topic, parcel.body, tag=parcel.type)]
+        tag = parcel.type if parcel.handler is None else self.tags(Subscription(parcel.handler, parcel.type))[1]
+        properties = {FAILURES: str(parcel.failures)}
+        if not delay:
+            return [Message(self.later_topic, parcel.body, tag=tag, properties=properties)]
+        due = time.time() + delay
+        timer = {TIMER: uuid.uuid4().hex, DUE_MS: str(int(due * 1000) + 1)}
+        return [
+            Message(self.later_topic, parcel.body, tag=tag, properties=properties | timer, deliver_at=due),
+            Message(self.later_topic, b"-", tag=PROMISE, properties=timer | {TIMER_TAG: tag}),
+        ]
+
+
+def number(message: ReceivedMessage, name: str) -> int:
+    text = message.properties.get(name, "")
+    return int(text[:18]) if text.isdecimal() else 0

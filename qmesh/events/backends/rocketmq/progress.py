@@ -1,0 +1,84 @@
+"""Whether subscriptions have work left, judged from the broker alone so that it holds for workers anywhere."""
+
+import threading
+import time
+from collections.abc import Collection
+
+from qmesh.client import MessageQueue
+from qmesh.events.backends.rocketmq.layout import DUE_MS, PROMISE, TIMER, TIMER_TAG, Layout, number
+from qmesh.events.backends.rocketmq.topics import Topics
+from qmesh.events.parcels import Subscription
+
+PROMISE_SECONDS = 60  # So long after its due time, a promise is taken for that of a send that failed.
+
+
+class Progress:
+    def __init__(self, layout: Layout, topics: Topics) -> None:
+        self._layout = layout
+        self._topics = topics
+        self._lock = threading.Lock()
+        self._finished_to: dict[tuple[Subscription, MessageQueue], int] = {}
+        self._timers_read_to: dict[MessageQueue, int] = {}
+        self._promised: dict[str, tuple[str, int]] = {}  # A timer's tag and due time, by its id.
+        self._arrived: dict[str, int] = {}
+
+    def unfinished(self, subscriptions: Collection[Subscription]) -> list[Subscription]:
+        with self._lock:
+            ends = self._ends()
+            if busy := self._with_timers(subscriptions, ends) or self._behind(subscriptions, ends, ask_group=True):
+                return busy
+            # A handler may have published while we were looking at the others.
+            self._topics.catch_up(ends)
+            ends = self._ends()
+            return self._with_timers(subscriptions, ends) or self._behind(subscriptions, ends, ask_group=False)
+
+    def forget(self) -> None:
+        with self._lock:
+            self._finished_to.clear()
+
+    def _ends(self) -> dict[MessageQueue, int]:
+        return self._topics.ends(self._topics.queues(self._layout.events_topic, self._layout.later_topic))
+
+    def _behind(
+        self, subscriptions: Collection[Subscription], ends: dict[MessageQueue, int], *, ask_group: bool
+    ) -> list[Subscription]:
+        return [
+            subscription
+            for subscription in subscriptions
+            if any(self._is_behind(subscription, queue, end, ask_group) for queue, end in ends.items())
+        ]
+
+    def _is_behind(self, subscription: Subscription, queue: MessageQueue, end: int, ask_group: bool) -> bool:
+        start = self._finished_to.get((subscription, queue), 0)
+        if start < end and ask_group:
+            committed = self._topics.admin.committed_offset(self._layout.group(subscription), queue).result()
+            start = max(start, committed or 0)
+        # An offset alone does not tell, since a group is slow to commit its way past other types' events.
+        if next(self._topics.read(queue, start, end, self._layout.filter(subscription), page=1), None):
+            return True
+        self._finished_to[subscription, queue] = end
+        return False
+
+    def _with_timers(
+        self, subscriptions: Collection[Subscription], ends: dict[MessageQueue, int]
+    ) -> list[Subscription]:
+        for queue, end in ends.items():
+            if queue.topic == self._layout.later_topic:
+                self._read_timers(queue, end)
+        expired_ms = (time.time() - PROMISE_SECONDS) * 1000
+        self._arrived = {timer: due for timer, due in self._arrived.items() if due > expired_ms}
+        self._promised = {timer: promise for timer, promise in self._promised.items() if promise[1] > expired_ms}
+        awaited = {tag for tag, _ in self._promised.values()}
+        return [subscription for subscription in subscriptions if awaited.intersection(self._layout.tags(subscription))]
+
+    def _read_timers(self, queue: MessageQueue, end: int) -> None:
+        """Pair each promise with its timer's message, whichever we come upon first."""
+        for message in self._topics.read(queue, self._timers_read_to.get(queue, 0), end):
+            self._timers_read_to[queue] = message.offset + 1
+            if timer := message.properties.get(TIMER):
+                if message.tag != PROMISE:
+                    self._promised.pop(timer, None)
+                    self._arrived[timer] = number(message, DUE_MS)
+                elif timer not in self._arrived:
+                    self._promised[timer] = message.properties.get(TIMER_TAG, ""), number(message, DUE_MS)
+        self._timers_read_to[queue] = end

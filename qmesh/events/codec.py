@@ -1,0 +1,128 @@
+"""Events to JSON and back. Which class to build is the handler's choice, never the message's.
+
+{"type": "like", "id": "9f1c…", "time": "2030-01-02T03:04:05.678901Z", "actor": 1, "owner": 2, "data": {"post": 7}}
+"""
+
+import dataclasses
+import enum
+import math
+from collections.abc import Iterator
+from datetime import datetime
+from typing import Annotated, Any
+
+import attrs
+import msgspec
+
+from qmesh.events.errors import InvalidEvent, UndecodableEvent
+from qmesh.events.event import Event, EventType, is_event_class, type_name
+
+EVENT_BYTES_MAX = 2**20
+NESTING_MAX = 64
+
+
+class _Envelope(msgspec.Struct):
+    type: str
+    id: str
+    time: Annotated[datetime, msgspec.Meta(tz=True)]
+    actor: Any = None
+    owner: Any = None
+    data: msgspec.Raw = msgspec.Raw(b"{}")
+
+
+_decode_envelope = msgspec.json.Decoder(_Envelope).decode
+
+
+def as_event(published: object) -> Event:
+    """The event itself, or one that carries an instance of the user's own class as its data."""
+    if isinstance(published, Event):
+        return published
+    if not is_event_class(type(published)):
+        raise InvalidEvent(
+            f"cannot publish {published!r:.100}: pass an Event, or an instance of an attrs class or a dataclass"
+        )
+    actor, owner = getattr(published, "actor", None), getattr(published, "owner", None)
+    return Event(type_name(type(published)), actor, owner, published)
+
+
+def encode(event: Event) -> bytes:
+    name = type_name(event.type)
+    if not isinstance(event.id, str):
+        raise InvalidEvent(f"id is of type {type(event.id).__name__}: give a string")
+    if not isinstance(event.time, datetime) or event.time.utcoffset() is None:
+        raise InvalidEvent("time must be a datetime with a time zone, such as datetime.now(UTC)")
+    for field in "data", "actor", "owner", "id":
+        _check(getattr(event, field), field, NESTING_MAX)
+    data = msgspec.json.encode(event.data)
+    body = msgspec.json.encode(_Envelope(name, event.id, event.time, event.actor, event.owner, msgspec.Raw(data)))
+    if len(body) > EVENT_BYTES_MAX:
+        raise InvalidEvent(
+            f"the event takes {len(body):,} bytes and the limit is {EVENT_BYTES_MAX:,}: "
+            "store the data elsewhere and publish its key"
+        )
+    if is_event_class(type(event.data)):
+        _check_readable(data, type(event.data))
+    return body
+
+
+def decode(body: bytes, event_type: EventType | None = None) -> Event:
+    """The event as a handler of `event_type` sees it: with its enum member as the type, or its class as the data."""
+    try:
+        envelope = _decode_envelope(body)
+        if isinstance(event_type, type):
+            data = msgspec.json.decode(envelope.data, type=event_type)
+        else:
+            data = msgspec.json.decode(envelope.data)
+    except Exception as error:  # The user's validators run here, and may raise anything.
+        wanted = event_type.__name__ if isinstance(event_type, type) else "an event"
+        raise UndecodableEvent(f"cannot read this as {wanted}: {error}") from error
+    kind = event_type if isinstance(event_type, enum.Enum) else envelope.type
+    return Event(kind, envelope.actor, envelope.owner, data, id=envelope.id, time=envelope.time)
+
+
+def _check(value: Any, path: str, depth: int) -> None:
+    """Refuse what JSON cannot carry, by name. The encoder names no field, and turns NaN into null."""
+    if value is None or type(value) in (bool, int) or (type(value) is str and value.isascii()):
+        return
+    if isinstance(value, float) and not math.isfinite(value):
+        raise InvalidEvent(f"{path} is {value}, which JSON cannot carry: use None or a string")
+    if not depth:
+        raise InvalidEvent(f"{path:.100}… contains itself or is nested over {NESTING_MAX} deep: flatten it")
+    for part, part_path in _parts(value, path):
+        _check(part, part_path, depth - 1)
+
+
+def _parts(value: Any, path: str) -> Iterator[tuple[Any, str]]:
+    if isinstance(value, dict):
+        for key, part in value.items():
+            if not (type(key) is str and key.isascii()):
+                _check_encodable({key: None}, f"the key {key!r:.100} in {path}")
+            yield part, f"{path}[{key!r:.100}]"
+    elif isinstance(value, list | tuple | set | frozenset):
+        for index, part in enumerate(value):
+            yield part, f"{path}[{index}]"
+    elif attrs.has(type(value)):
+        for name, part in attrs.asdict(value, recurse=False).items():
+            if name.startswith("_"):
+                raise InvalidEvent(f"{path}.{name} is private, and would be left out: drop the underscore")
+            yield part, f"{path}.{name}"
+    elif dataclasses.is_dataclass(type(value)):
+        for field in dataclasses.fields(value):
+            yield getattr(value, field.name), f"{path}.{field.name}"
+    else:
+        _check_encodable(value, f"{path}, of type {type(value).__name__},")
+
+
+def _check_encodable(value: object, what: str) -> None:
+    try:
+        msgspec.json.encode(value)
+    except (TypeError, ValueError, msgspec.EncodeError) as error:
+        raise InvalidEvent(f"{what} cannot be written as JSON ({error}): pass an id or plain values") from None
+
+
+def _check_readable(data: bytes, event_class: type) -> None:
+    try:
+        msgspec.json.decode(data, type=event_class)
+    except (msgspec.ValidationError, TypeError, NameError) as error:
+        raise InvalidEvent(
+            f"a handler could not read this {event_class.__name__} back ({error}): fix the value or its annotation"
+        ) from None

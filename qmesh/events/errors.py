@@ -1,0 +1,25 @@
+"""What the event bus raises."""
+
+
+class EventBusError(Exception):
+    """The base of the bus's errors, and a mistake in its own settings."""
+
+
+class InvalidEvent(EventBusError, ValueError):
+    """The event cannot be published as it is. Nothing was stored."""
+
+
+class UndecodableEvent(EventBusError):
+    """Stored bytes are not an event, or do not fit the class that a handler asks for."""
+
+
+class HandlerError(EventBusError):
+    """A handler cannot be registered as it is."""
+
+
+class BackendError(EventBusError):
+    """The broker or Redis refused, or did not answer. An event that was on its way may or may not be stored."""
+
+
+class DrainTimeout(EventBusError, TimeoutError):
+    """Some handlers still had work when `drain` ran out of time."""

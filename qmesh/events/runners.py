@@ -1,0 +1,234 @@
+"""Running one handler: its events wait in one queue, and up to `concurrency` lanes take them in turn.
+
+A lane is a thread for a plain handler and a task for an `async` one. No lane serves two handlers, which is why a slow
+handler cannot hold up another. A delivery is finished only after its handler returned or its retry or dead letter was
+stored, so whenever the process dies, each event is still with the back end in one form or the other.
+"""
+
+import abc
+import asyncio
+import collections
+import contextvars
+import inspect
+import logging
+import threading
+import time
+import traceback
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from qmesh.events import codec
+from qmesh.events.errors import BackendError, EventBusError, UndecodableEvent
+from qmesh.events.event import Event
+from qmesh.events.handlers import Handler
+from qmesh.events.interfaces import IBackend
+from qmesh.events.parcels import Delivery, Parcel
+from qmesh.events.threads import start_thread
+from qmesh.net import ChannelFuture
+
+log = logging.getLogger("qmesh.events")
+
+ERROR_BYTES_MAX = 4096
+STORE_AGAIN_SECONDS = 1.0
+
+_current_event: contextvars.ContextVar[Event] = contextvars.ContextVar("qmesh.events.current_event")
+
+
+def current_event() -> Event:
+    """The event being handled. It gives a handler of the user's own classes the id and the time."""
+    try:
+        return _current_event.get()
+    except LookupError:
+        raise EventBusError("there is no current event: call this from a handler") from None
+
+
+class Runner(abc.ABC):
+    def __init__(self, handler: Handler, backend: IBackend, get_loop: Callable[[], asyncio.AbstractEventLoop]) -> None:
+        self._handler = handler
+        self._backend = backend
+        self._get_loop = get_loop
+        self._feed = backend.subscribe(handler.name, list(handler.types), handler.policy.concurrency)
+        self._waiting: collections.deque[Delivery] = collections.deque()
+        self._changed = threading.Condition(threading.Lock())
+        self._lanes = 0
+        self._paused = False
+        self._abandoned = threading.Event()
+
+    def start(self) -> None:
+        self._feed.start(self._deliver)
+
+    def pause(self) -> None:
+        """Start on no more events."""
+        self._feed.pause()
+        with self._changed:
+            self._paused = True
+            self._changed.notify_all()
+
+    def close(self, deadline: float) -> None:
+        """After `pause`, wait until `deadline` for the running events, and give the others back."""
+        with self._changed:
+            if not self._changed.wait_for(lambda: not self._lanes, deadline - time.monotonic()):
+                log.warning("Stopped waiting for %s: %d events will run again", self._handler.name, self._lanes)
+        self._abandon()
+        self._feed.close()
+
+    def _abandon(self) -> None:
+        self._abandoned.set()
+
+    def _deliver(self, deliveries: list[Delivery]) -> None:
+        with self._changed:
+            if self._paused:
+                return
+            self._waiting.extend(deliveries)
+            self._staff(len(deliveries))
+
+    @abc.abstractmethod
+    def _staff(self, arrivals: int) -> None:
+        """With the lock held, see that enough lanes are at work."""
+
+    def _leave_lane(self) -> None:
+        self._lanes -= 1
+        if self._paused:
+            self._changed.notify_all()
+
+    def _call(self, delivery: Delivery) -> Any:
+        event_type = self._handler.types[delivery.type]
+        try:
+            event = codec.decode(delivery.body, event_type)
+        except UndecodableEvent as error:
+            raise _Hopeless from error
+        _current_event.set(event)
+        return self._handler.function(event.data if isinstance(event_type, type) else event)
+
+    def _fail(self, delivery: Delivery, error: BaseException) -> None:
+        """Store a retry or a dead letter, however long the back end takes to accept it."""
+        name, policy = self._handler.name, self._handler.policy
+        parcel = Parcel(delivery.type, delivery.body, name, delivery.failures + 1)
+        is_dead = parcel.failures > policy.retries
+        if isinstance(error, _Hopeless) and error.__cause__:
+            is_dead, error = True, error.__cause__
+        delay = policy.delay_after(parcel.failures)
+        level, outcome = (logging.ERROR, "dead-lettered") if is_dead else (logging.WARNING, f"next in {delay:g} s")
+        log.log(level, "%s failed on %r, attempt %d; %s", name, parcel.type, parcel.failures, outcome, exc_info=error)
+        while not self._abandoned.is_set():
+            try:
+                stored = self._backend.bury(parcel, _describe(error)) if is_dead else self._backend.store(parcel, delay)
+                stored.result()
+            except BackendError as refusal:
+                log.warning("Cannot store the failure of %s, and will keep trying: %s", name, refusal)
+                self._abandoned.wait(STORE_AGAIN_SECONDS)
+            else:
+                self._feed.finish(delivery)
+                return
+
+
+class ThreadRunner(Runner):
+    """Threads start on demand and then stay, so that what a handler keeps per thread is reused."""
+
+    _idle_lanes = 0
+
+    def _staff(self, arrivals: int) -> None:
+        self._changed.notify(arrivals)
+        for _ in range(min(len(self._waiting) - self._idle_lanes, self._handler.policy.concurrency - self._lanes)):
+            start_thread(self._handler.name, self._run_lane)
+            self._lanes += 1
+
+    def _next(self) -> Delivery | None:
+        with self._changed:
+            while not self._paused:
+                if self._waiting:
+                    return self._waiting.popleft()
+                self._idle_lanes += 1
+                self._changed.wait()
+                self._idle_lanes -= 1
+            self._leave_lane()
+            return None
+
+    def _run_lane(self) -> None:
+        while delivery := self._next():
+            if not self._feed.holds(delivery):
+                continue
+            try:
+                result = self._call(delivery)
+                if result is not None and inspect.isawaitable(result):  # A plain decorator around an async handler.
+                    asyncio.run_coroutine_threadsafe(_await(result), self._get_loop()).result()
+            except BaseException as error:
+                self._fail(delivery, error)
+            else:
+                self._feed.finish(delivery)
+
+
+class TaskRunner(Runner):
+    def __init__(self, handler: Handler, backend: IBackend, get_loop: Callable[[], asyncio.AbstractEventLoop]) -> None:
+        super().__init__(handler, backend, get_loop)
+        self._loop = get_loop()
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def _staff(self, arrivals: int) -> None:
+        if more := min(arrivals, self._handler.policy.concurrency - self._lanes):
+            self._loop.call_soon_threadsafe(self._start_lanes, more)
+            self._lanes += more
+
+    def _start_lanes(self, count: int) -> None:
+        for _ in range(count):
+            task = self._loop.create_task(self._run_lane())
+            self._tasks.add(task)
+            task.add_done_callback(self._tasks.discard)
+
+    def _abandon(self) -> None:
+        super()._abandon()
+        if not self._loop.is_closed():
+            self._loop.call_soon_threadsafe(lambda: [task.cancel() for task in self._tasks])
+
+    def _next(self) -> Delivery | None:
+        with self._changed:
+            if self._waiting and not self._paused:
+                return self._waiting.popleft()
+            self._leave_lane()
+            return None
+
+    async def _run_lane(self) -> None:
+        lane = asyncio.current_task()
+        assert lane is not None
+        while delivery := self._next():
+            if not self._feed.holds(delivery):
+                continue
+            try:
+                # A task each: it has its own context, and yields to the other handlers even if it never awaits.
+                error = await asyncio.create_task(self._attempt(delivery))
+                if lane.cancelling():
+                    raise asyncio.CancelledError
+                if error is None:
+                    self._feed.finish(delivery)
+                else:
+                    await ChannelFuture.in_thread("qmesh-events-failure", self._fail, delivery, error)
+            except asyncio.CancelledError:  # We were abandoned, or the application's loop is closing.
+                with self._changed:
+                    self._leave_lane()
+                raise
+
+    async def _attempt(self, delivery: Delivery) -> BaseException | None:
+        try:
+            await self._call(delivery)
+        except BaseException as error:  # Returned, because asyncio lets a SystemExit end the loop.
+            return error
+        return None
+
+
+class _Hopeless(Exception):
+    """Its cause would only happen again, so no retry is made."""
+
+
+async def _await(awaitable: Awaitable[object]) -> None:
+    try:
+        await awaitable
+    except (SystemExit, KeyboardInterrupt) as error:
+        raise RuntimeError("the handler tried to end the loop") from error
+
+
+def _describe(error: BaseException) -> str:
+    """The traceback, cut so that both the innermost frames and the start of a long message survive."""
+    summary = "".join(traceback.format_exception_only(error))
+    frames = "".join(traceback.format_exception(error)).removesuffix(summary)
+    ending = summary.encode(errors="backslashreplace")[: ERROR_BYTES_MAX // 2]
+    return (frames.encode(errors="backslashreplace") + ending)[-ERROR_BYTES_MAX:].decode(errors="ignore").rstrip()

@@ -1,0 +1,75 @@
+"""What `twistd qmesh-worker` runs."""
+
+import importlib
+import os
+import re
+import sys
+
+from twisted.application.service import IService, MultiService
+from twisted.internet.defer import Deferred
+from twisted.logger import Logger
+from twisted.python import usage
+
+from qmesh.events.bus import EventBus
+from qmesh.events.errors import EventBusError
+
+log = Logger(namespace="qmesh.events")
+
+
+class Options(usage.Options):
+    synopsis = "[options] MODULE:BUS"
+    longdesc = "Run the handlers of the EventBus called BUS in MODULE, which may be in the current folder."
+    optParameters = (("grace", None, None, "Seconds to wait for running handlers on shutdown.", float),)
+
+    def parseArgs(self, target: str | None = None) -> None:  # type: ignore[override]
+        if target is None or not re.fullmatch(r"\w+(\.\w+)*:\w+", target):
+            raise usage.UsageError("name the bus as MODULE:BUS, such as app:bus")
+        self["target"] = target
+
+
+class WorkerService(MultiService):
+    """A bus that reports to the server's log."""
+
+    def __init__(self, bus: EventBus) -> None:
+        super().__init__()
+        self._bus = bus
+        bus.setServiceParent(self)
+
+    def startService(self) -> None:
+        try:
+            super().startService()
+        except EventBusError as error:
+            raise SystemExit(f"qmesh-worker: {error}") from None
+        for name, types in self._bus.handlers.items():
+            log.info("{name} handles {types}", name=name, types=", ".join(types))
+        log.info("Worker ready on bus {name}", name=self._bus.name)
+
+    def stopService(self) -> Deferred[object]:
+        log.info("Waiting up to {grace:g} s for running handlers", grace=self._bus.grace)
+        stopped: Deferred[object] = super().stopService()
+        return stopped
+
+
+def makeService(options: Options) -> IService:
+    bus = _load_bus(options["target"])
+    if options["grace"] is not None:
+        bus.grace = options["grace"]
+    return WorkerService(bus)
+
+
+def _load_bus(target: str) -> EventBus:
+    module_name, _, name = target.partition(":")
+    sys.path.insert(0, os.getcwd())
+    try:
+        module = importlib.import_module(module_name)
+    except ModuleNotFoundError as error:
+        if not f"{module_name}.".startswith(f"{error.name}."):
+            raise  # A fault inside the module, which deserves its traceback.
+        raise SystemExit(f"qmesh-worker: no module {module_name!r} in {os.getcwd()} or on the Python path") from None
+    bus = getattr(module, name, None)
+    if not isinstance(bus, EventBus):
+        buses = [f"{module_name}:{key}" for key, value in vars(module).items() if issubclass(type(value), EventBus)]
+        raise SystemExit(f"qmesh-worker: {target} is not an EventBus: try {' or '.join(buses) or 'another module'}")
+    if not bus.handlers:
+        raise SystemExit(f"qmesh-worker: {target} has no handlers: have {module_name} import or scan their modules")
+    return bus

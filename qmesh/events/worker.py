@@ -1,0 +1,66 @@
+"""The handlers that run in this process, started and stopped together."""
+
+import asyncio
+import threading
+import time
+from collections.abc import Iterable
+
+from qmesh.events.handlers import Handler
+from qmesh.events.interfaces import IBackend
+from qmesh.events.runners import Runner, TaskRunner, ThreadRunner
+from qmesh.events.threads import start_thread
+from qmesh.net import ChannelFuture
+
+CANCEL_SECONDS = 2.0
+
+
+class Worker:
+    """`async` handlers run on `loop` or, without one, on an asyncio loop that starts when the first needs it."""
+
+    def __init__(self, backend: IBackend, loop: asyncio.AbstractEventLoop | None = None) -> None:
+        self._backend = backend
+        self._runners: list[Runner] = []
+        self.loop = loop
+        self._own_loop: _LoopThread | None = None
+        self._loop_lock = threading.Lock()
+
+    def run(self, handlers: Iterable[Handler]) -> None:
+        # All subscribe before any starts, so that nothing is trimmed that a later one has yet to read.
+        known = len(self._runners)
+        for handler in handlers:
+            runner = TaskRunner if handler.is_async else ThreadRunner
+            self._runners.append(runner(handler, self._backend, self._get_loop))
+        for started in self._runners[known:]:
+            started.start()
+
+    def stop(self, grace: float) -> None:
+        deadline = time.monotonic() + grace
+        for runner in self._runners:
+            runner.pause()
+        for runner in self._runners:
+            runner.close(deadline)
+        if self._own_loop:
+            self._own_loop.stop()
+
+    def _get_loop(self) -> asyncio.AbstractEventLoop:
+        if self.loop:
+            return self.loop
+        with self._loop_lock:
+            self._own_loop = self._own_loop or _LoopThread()
+            return self._own_loop.loop
+
+
+class _LoopThread:
+    def __init__(self) -> None:
+        self.loop = asyncio.new_event_loop()
+        self._stopped: ChannelFuture[None] = ChannelFuture()
+        self._thread = start_thread("loop", self._run)
+
+    def _run(self) -> None:
+        with asyncio.Runner(loop_factory=lambda: self.loop) as runner:
+            asyncio.set_event_loop(self.loop)
+            runner.get_loop().run_until_complete(asyncio.wrap_future(self._stopped, loop=self.loop))
+
+    def stop(self) -> None:
+        self._stopped.set_result(None)
+        self._thread.join(CANCEL_SECONDS)

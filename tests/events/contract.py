@@ -1,0 +1,431 @@
+"""What every back end promises. A test case mixes these in, and sets `self.url` in its `setUp`."""
+
+import asyncio
+import collections
+import dataclasses
+import enum
+import random
+import threading
+import time
+import uuid
+from datetime import UTC, datetime, timedelta
+
+import attrs
+from zope.interface.verify import verifyObject
+
+from qmesh.events import DrainTimeout, Event, EventBus, UndecodableEvent, current_event
+from qmesh.events.codec import EVENT_BYTES_MAX
+from qmesh.events.interfaces import IBackend, IFeed
+from qmesh.events.parcels import Parcel
+from tests.events.workers import Journal, WorkerProcess
+from tests.support.processes import PATIENCE, wait_until
+
+
+class Kind(enum.Enum):
+    SHARE = "share"
+
+
+@attrs.frozen
+class Paid:
+    order: uuid.UUID
+    at: datetime
+
+
+@dataclasses.dataclass
+class Shipped:
+    parcels: list[int]
+
+
+class BusCase:
+    """Each test has a bus name of its own, so one server can serve them all."""
+
+    name = None
+
+    def make_bus(self, **settings):
+        self.name = self.name or f"t{uuid.uuid4().hex[:12]}"
+        bus = EventBus(self.url, self.name, **{"backoff": 0.01} | settings)
+        self.addCleanup(bus.close)
+        return bus
+
+    def record(self, bus, *types, name="record", **settings):
+        """Add a handler, and return the list of the actors that it has seen."""
+        actors = []
+        bus.handler(*types, name=name, **settings)(lambda event: actors.append(event.actor))
+        return actors
+
+    def publish(self, bus, event_type, actors):
+        for stored in [bus.publish_async(Event(event_type, actor)) for actor in actors]:
+            stored.result()
+
+    def make_gate(self):
+        gate = threading.Event()
+        self.addCleanup(gate.set)
+        return gate
+
+
+class DeliveryContract(BusCase):
+    def test_back_end_provides_the_interfaces(self):
+        backend = self.make_bus()._connect()
+        verifyObject(IBackend, backend)
+        feed = backend.subscribe("handler", ["like"], 1)
+        self.addCleanup(feed.close)
+        verifyObject(IFeed, feed)
+
+    def test_events_published_before_any_worker_reach_each_handler_of_their_type(self):
+        publisher, worker = self.make_bus(), self.make_bus()
+        self.publish(publisher, "like", range(50))
+        self.publish(publisher, "comment", range(50, 60))
+        self.publish(publisher, "ignored", [99])
+        likes = self.record(worker, "like", name="likes")
+        both = self.record(worker, "like", "comment", name="both")
+        worker.drain(PATIENCE)
+        self.assertEqual(sorted(likes), list(range(50)))
+        self.assertEqual(sorted(both), list(range(60)))
+
+    def test_events_come_back_as_they_were_published(self):
+        bus, seen = self.make_bus(), []
+        events = [
+            Event("gefällt", actor=1, owner="Zoë", data={"post": [7, None, 1.5], "text": "\x01\x02\n"}),
+            Event(Kind.SHARE),
+            Paid(uuid.uuid4(), datetime.now(UTC)),
+            Shipped([1, 2]),
+        ]
+        bus.handler("gefällt", Kind.SHARE, Paid, Shipped, name="all")(seen.append)
+        for event in events:
+            bus.publish(event)
+        bus.drain(PATIENCE)
+        self.assertCountEqual(seen, events)
+
+    def test_buses_with_other_names_share_nothing(self):
+        ours = self.make_bus()
+        self.name = None
+        theirs = self.make_bus()
+        seen = self.record(ours, "like")
+        self.publish(theirs, "like", [1])
+        self.publish(ours, "like", [2])
+        ours.drain(PATIENCE)
+        self.assertEqual(seen, [2])
+
+    def test_progress_outlives_the_worker(self):
+        for actors in range(20), range(20, 30):
+            bus = self.make_bus()
+            seen = self.record(bus, "like")
+            self.publish(bus, "like", actors)
+            bus.drain(PATIENCE)
+            self.assertEqual(sorted(seen), list(actors))
+
+    def test_delayed_event_is_never_early_and_holds_up_nothing(self):
+        bus, handled_at = self.make_bus(), {}
+        bus.handler("like", name="clock")(lambda event: handled_at.setdefault(event.actor, time.time()))
+        bus.start()
+        bus.publish(Event("like", "far"), delay=timedelta(days=2))
+        due = time.time() + 0.4
+        bus.publish(Event("like", "near"), delay=0.4)
+        bus.publish(Event("like", "now"))
+        wait_until(lambda: len(handled_at) >= 2, "two events")
+        self.assertEqual(handled_at.keys(), {"near", "now"})
+        self.assertGreaterEqual(handled_at["near"], due)
+        with self.assertRaisesRegex(DrainTimeout, r"clock \(like\)"):
+            bus.drain(0.2)
+
+    def test_async_handler_can_use_asyncio_and_publish(self):
+        bus = self.make_bus()
+        seen = self.record(bus, "second")
+
+        @bus.handler("first")
+        async def relay(event):
+            await asyncio.wait_for(asyncio.sleep(0.01), PATIENCE)
+            await bus.publish_async(Event("second", current_event().actor))
+
+        self.publish(bus, "first", range(20))
+        bus.drain(PATIENCE)
+        self.assertEqual(sorted(seen), list(range(20)))
+
+    def test_drain_waits_for_chains_delays_and_retries_in_another_worker(self):
+        worker, watcher, steps = self.make_bus(backoff=0.2), self.make_bus(), []
+        self.record(watcher, "even", "odd", name="chain")
+
+        @worker.handler("even", "odd", name="chain")
+        def chain(event):
+            steps.append(event.actor)
+            if steps == [0, 1, 2]:
+                raise ValueError("once")
+            if event.actor < 5:
+                following = Event("even" if event.type == "odd" else "odd", event.actor + 1)
+                worker.publish(following, delay=0.2 if event.actor == 3 else 0)
+
+        worker.start()
+        watcher.publish(Event("even", 0))
+        watcher.drain(PATIENCE, run_handlers=False)
+        self.assertEqual(steps, [0, 1, 2, 2, 3, 4, 5])
+
+    def test_slow_handler_holds_up_no_other(self):
+        bus, gate = self.make_bus(), self.make_gate()
+        bus.handler("like", name="slow")(lambda event: gate.wait())
+        quick = self.record(bus, "like")
+        bus.start()
+        self.publish(bus, "like", range(1500))  # More than a handler prefetches.
+        wait_until(lambda: len(quick) == 1500, "the quick handler")
+        gate.set()
+        bus.drain(PATIENCE)
+        self.assertEqual(sorted(quick), list(range(1500)))
+
+
+class FailureContract(BusCase):
+    def test_retries_back_off_and_repeat_no_other_handler(self):
+        bus, attempts = self.make_bus(), []
+        steady = self.record(bus, "like")
+
+        @bus.handler("like", backoff=0.1)
+        def flaky(event):
+            attempts.append(time.time())
+            if len(attempts) < 3:
+                raise ConnectionError("not yet")
+
+        bus.publish(Event("like", 1))
+        bus.drain(PATIENCE)
+        first, second, third = attempts
+        self.assertGreaterEqual(second - first, 0.1)
+        self.assertGreaterEqual(third - second, 0.2)
+        self.assertEqual(steady, [1])
+        self.assertEqual(bus.dead_letters(), [])
+
+    def test_event_awaiting_a_retry_holds_up_no_later_one(self):
+        bus, seen = self.make_bus(), []
+
+        @bus.handler("like", backoff=3000, concurrency=1)
+        def picky(event):
+            seen.append(1 / event.actor)
+
+        bus.start()
+        self.publish(bus, "like", range(20))
+        wait_until(lambda: len(seen) == 19, "the other events")
+
+    def test_dead_letter_keeps_its_error_and_is_replayed_to_its_handler_alone(self):
+        bus, attempts, event = self.make_bus(), [], Event("like", 1, data={"post": 7})
+        steady = self.record(bus, "like")
+
+        @bus.handler("like", name="mail", retries=1)
+        def mail(event):
+            attempts.append(event)
+            if len(attempts) <= 3:
+                raise ConnectionError("the mail server\x01 is\x02 down")
+
+        bus.start()
+        bus.publish(event)
+        bus.drain(PATIENCE)
+        [letter] = self.make_bus().dead_letters()
+        self.assertEqual((letter.handler, letter.type, letter.attempts, letter.event), ("mail", "like", 2, event))
+        self.assertRegex(letter.error, r"(?s)^Traceback.* in mail\n.*ConnectionError: the mail server\x01 is\x02 down$")
+        self.assertLess(abs(letter.time - event.time), timedelta(hours=1))
+
+        bus.replay(letter)
+        bus.drain(PATIENCE)
+        self.assertEqual((attempts, steady, bus.dead_letters()), ([event] * 4, [1], []))
+
+    def test_dead_letters_are_listed_by_handler_and_removed_one_by_one(self):
+        bus = self.make_bus(retries=0)
+        for name in "one", "two":
+            bus.handler("like", name=name)(lambda event: 1 / 0)
+        self.publish(bus, "like", range(70))
+        bus.drain(PATIENCE)
+        letters = bus.dead_letters("one")
+        self.assertEqual(sorted(letter.event.actor for letter in letters), list(range(70)))
+        self.assertEqual(len(bus.dead_letters(limit=101)), 101)
+
+        bus.discard(letters[1::2])
+        bus.discard(letters[1])
+        self.assertCountEqual(bus.dead_letters("one"), letters[::2])
+        self.assertEqual(len(bus.dead_letters("two")), 70)
+        bus.discard(bus.dead_letters())
+        self.assertEqual(bus.dead_letters(), [])
+
+    def test_undecodable_events_are_dead_lettered_at_once(self):
+        bus = self.make_bus(backoff=3000)
+        seen = self.record(bus, "like", Shipped)
+        bus._connect().store(Parcel("like", b"\x80\x04 not JSON"), 0).result()
+        bus.publish(Event("Shipped", data={"parcels": "none"}))
+        bus.publish(Event("like", 1))
+        bus.drain(PATIENCE)
+        misfit, garbage = sorted(bus.dead_letters(), key=lambda letter: letter.type)
+        self.assertEqual(seen, [1])
+        self.assertIn("$.parcels", misfit.error)
+        self.assertEqual((garbage.body, garbage.attempts), (b"\x80\x04 not JSON", 1))
+        self.assertRaises(UndecodableEvent, lambda: garbage.event)
+
+    def test_largest_event_with_longest_names_and_a_huge_error_is_dead_lettered(self):
+        self.name = uuid.uuid4().hex * 2
+        bus = self.make_bus(retries=1)
+        event = Event("é" * 200, data=random.Random(0).randbytes(EVENT_BYTES_MAX // 2 - 300).hex())
+
+        @bus.handler(event.type, name="h" * 200)
+        def fail(event):
+            raise ValueError("\x01" * 100_000 + "\udc80")
+
+        bus.publish(event)
+        bus.drain(PATIENCE)
+        [letter] = bus.dead_letters()
+        self.assertEqual((letter.event, letter.attempts), (event, 2))
+        self.assertIn("ValueError: \x01", letter.error)
+
+
+class DeployContract(BusCase):
+    def test_workers_share_the_load(self):
+        first, second = self.make_bus(), self.make_bus()
+        shares = [self.record(bus, "like") for bus in (first, second)]
+        first.start()
+        second.start()
+        actors = iter(range(100_000))
+
+        def is_split():
+            batch = [next(actors) for _ in range(16)]
+            self.publish(first, "like", batch)
+            first.drain(PATIENCE)
+            parts = [[actor for actor in share if actor in batch] for share in shares]
+            return all(parts) and sorted(parts[0] + parts[1]) == batch
+
+        wait_until(is_split, "a batch that is split between the workers, with no event repeated")
+
+    def test_rolling_deploy_that_adds_a_handler_and_changes_types_loses_nothing(self):
+        old, new = self.make_bus(), self.make_bus()
+        by_old = self.record(old, "like", "poke", name="notify")
+        by_new = self.record(new, "like", "comment", name="notify")
+        audited = self.record(new, "like", name="audit")
+        types = "like", "comment", "poke"
+
+        def publish_round(number):
+            for event_type in types:
+                self.publish(old, event_type, [f"{event_type} {number} {index}" for index in range(20)])
+
+        def actors(event_type, rounds):
+            return {f"{event_type} {number} {index}" for number in range(rounds) for index in range(20)}
+
+        old.start()
+        publish_round(0)
+        old.drain(PATIENCE)
+        new.start()
+        publish_round(1)
+        old.drain(PATIENCE)
+        old.stop()
+        publish_round(2)
+        new.drain(PATIENCE)
+        self.assertEqual({*by_old, *by_new}, actors("like", 3) | actors("comment", 3) | actors("poke", 2))
+        self.assertEqual(set(audited), actors("like", 3))
+
+    def test_retired_handler_has_no_progress_left(self):
+        for _ in range(2):
+            bus = self.make_bus()
+            seen = self.record(bus, "like")
+            self.publish(bus, "like", [1])
+            bus.drain(PATIENCE)
+            self.make_bus().retire("record", "like")
+        self.assertEqual(seen, [1, 1])
+
+    def test_stopping_finishes_running_events_and_hands_on_the_rest(self):
+        first, second, gate, by_first = self.make_bus(), self.make_bus(), self.make_gate(), []
+
+        @first.handler("like", name="record", concurrency=2)
+        def slow(event):
+            by_first.append(event.actor)
+            gate.wait()
+            time.sleep(0.02)
+
+        by_second = self.record(second, "like")
+        self.publish(first, "like", range(30))
+        first.start()
+        wait_until(lambda: len(by_first) == 2, "two running events")
+        gate.set()
+        first.stop()
+        second.drain(PATIENCE)
+        self.assertEqual(sorted(by_first + by_second), list(range(30)))
+
+    def test_event_that_outlasts_the_grace_period_runs_again(self):
+        first, second, gate, started = self.make_bus(grace=0.05), self.make_bus(), self.make_gate(), []
+        first.handler("like", name="record")(lambda event: (started.append(event), gate.wait()))
+        seen = self.record(second, "like")
+        first.start()
+        first.publish(Event("like", 1))
+        wait_until(lambda: started, "the handler")
+        first.stop()
+        second.drain(PATIENCE)
+        self.assertEqual(seen, [1])
+
+    def test_random_stops_under_load_lose_nothing(self):
+        chance, done, attempts = random.Random(7), set(), collections.Counter()
+
+        def work(event):
+            attempts[event.actor] += 1
+            time.sleep(0.002)
+            if event.actor % 10 == 0 or (event.actor % 10 == 1 and attempts[event.actor] == 1):
+                raise ValueError("as planned")
+            done.add(event.actor)
+
+        publisher, *workers = [self.make_bus(retries=1) for _ in range(3)]
+        for bus in workers:
+            bus.handler("job", name="work")(work)
+            bus.start()
+        for first in range(0, 600, 40):
+            self.publish(publisher, "job", range(first, first + 40))
+            time.sleep(chance.uniform(0, 0.02))
+            bus = chance.choice(workers)
+            bus.grace = chance.choice([0, PATIENCE])
+            bus.stop()
+            bus.start()
+        workers[0].drain(PATIENCE)
+        self.assertEqual({letter.event.actor for letter in publisher.dead_letters()}, set(range(0, 600, 10)))
+        self.assertEqual(done, {actor for actor in range(600) if actor % 10})
+
+
+class InProcessContract(DeliveryContract, FailureContract, DeployContract):
+    pass
+
+
+class ProcessContract(BusCase):
+    """Workers under `twistd`. One process at a time has the bus open, which is all that `vm://` allows."""
+
+    def leave_jobs(self, data_by_actor):
+        bus = self.make_bus()
+        for stored in [bus.publish_async(Event("job", actor, data=data)) for actor, data in data_by_actor.items()]:
+            stored.result()
+        bus.close()
+        self.journal = Journal(self.make_folder())
+        self.worker = WorkerProcess(self.url, self.name, self.journal)
+        self.addCleanup(self.worker.close)
+
+    def jobs_left(self):
+        self.bus = self.make_bus()
+        actors = self.record(self.bus, "job", name="work")
+        self.bus.drain(PATIENCE)
+        return actors
+
+    def test_event_of_a_worker_killed_mid_handler_runs_again(self):
+        self.leave_jobs({1: {"gated": True}})
+        self.worker.start()
+        self.worker.wait_for(lambda: self.journal.numbers("started"), "the handler to start")
+        self.worker.kill()
+        self.assertEqual(self.journal.numbers("done"), [])
+        self.assertEqual(self.jobs_left(), [1])
+
+    def test_sigterm_lets_running_handlers_finish(self):
+        self.leave_jobs({actor: {"gated": True, "seconds": 0.2} for actor in range(40)})
+        self.worker.start()
+        self.worker.wait_for(lambda: len(self.journal.numbers("started")) == 8, "eight handlers to start")
+        self.worker.ask_to_stop()
+        self.worker.wait_for_log("Waiting up to 30 s")
+        self.journal.open_gate()
+        self.worker.wait()
+        done = self.journal.numbers("done")
+        self.assertCountEqual(done, self.journal.numbers("started"))
+        self.assertEqual(sorted(done + self.jobs_left()), list(range(40)))
+
+    def test_workers_stopped_and_killed_at_random_lose_nothing(self):
+        chance = random.Random(11)
+        self.leave_jobs({actor: {"seconds": 0.01, "fails": actor % 10 == 0} for actor in range(2000)})
+        for end in [self.worker.stop, self.worker.kill] * 2:
+            self.worker.start()
+            enough = min(len(self.journal.numbers("done")) + chance.randrange(1, 200), 1800)
+            self.worker.wait_for(lambda enough=enough: len(self.journal.numbers("done")) >= enough, "some progress")
+            end()
+        waiting = self.jobs_left()
+        dead = [letter.event.actor for letter in self.bus.dead_letters()]
+        self.assertEqual({*self.journal.numbers("done"), *waiting, *dead}, set(range(2000)))

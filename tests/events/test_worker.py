@@ -1,0 +1,187 @@
+"""Runners and the worker, on a back end that only records what it is told."""
+
+import asyncio
+import queue
+import sys
+import threading
+
+from zope.interface import implementer
+
+from qmesh.events import BackendError, Event, EventBusError, codec, current_event, runners
+from qmesh.events.handlers import Handler, Policy
+from qmesh.events.interfaces import IFeed
+from qmesh.events.parcels import Delivery
+from qmesh.events.worker import Worker
+from qmesh.net import ChannelFuture
+from qmesh.testing import TestCase
+from tests.support.processes import PATIENCE, wait_until
+
+
+@implementer(IFeed)
+class Recorder:
+    """The part of a back end that a worker uses, and its one feed."""
+
+    def __init__(self):
+        self.calls = queue.Queue()
+        self.refusals = 0
+
+    def subscribe(self, handler, types, concurrency):
+        return self
+
+    def store(self, parcel, delay):
+        return self._write("retry", parcel.handler, parcel.failures, delay)
+
+    def bury(self, parcel, error):
+        return self._write("bury", parcel.failures, error.splitlines()[-1])
+
+    def _write(self, *call):
+        stored = ChannelFuture()
+        if self.refusals:
+            self.refusals -= 1
+            self.calls.put(("refused",))
+            stored.set_exception(BackendError("down"))
+        else:
+            self.calls.put(call)
+            stored.set_result(None)
+        return stored
+
+    def start(self, deliver):
+        self.deliver = deliver
+
+    def holds(self, delivery):
+        return delivery.receipt != "moved"
+
+    def finish(self, delivery):
+        self.calls.put(("finish", delivery.receipt))
+
+    def pause(self):
+        pass
+
+    def close(self):
+        self.calls.put(("close",))
+
+
+class RunnerCases:
+    """`self.shape` turns a test's handler into the kind under test."""
+
+    def run_handler(self, function, concurrency=1, *, shape=None):
+        self.backend = Recorder()
+        self.worker = Worker(self.backend)
+        self.addCleanup(lambda: self.worker and self.worker.stop(PATIENCE))
+        policy = Policy(retries=2, backoff=5, concurrency=concurrency)
+        self.worker.run([Handler.build("mail", ["like"], (shape or self.shape)(function), policy)])
+
+    def stop(self, grace):
+        worker, self.worker = self.worker, None
+        worker.stop(grace)
+
+    def deliver(self, *actors, failures=0):
+        self.backend.deliver([Delivery("like", codec.encode(Event("like", each)), failures, each) for each in actors])
+
+    def expect(self, *calls):
+        self.assertEqual([self.backend.calls.get(timeout=PATIENCE) for _ in calls], list(calls))
+
+    def test_failure_is_stored_before_the_delivery_is_finished(self):
+        self.run_handler(lambda event: 1 / 0)
+        self.deliver("a", failures=1)
+        self.deliver("b", failures=2)
+        self.expect(("retry", "mail", 2, 10), ("finish", "a"))
+        self.expect(("bury", 3, "ZeroDivisionError: division by zero"), ("finish", "b"))
+
+    def test_failure_that_cannot_be_stored_is_offered_again(self):
+        self.patch(runners, "STORE_AGAIN_SECONDS", 0)
+        self.run_handler(lambda event: 1 / 0)
+        self.backend.refusals = 2
+        self.deliver("a")
+        self.expect(("refused",), ("refused",), ("retry", "mail", 1, 5), ("finish", "a"))
+
+    def test_failure_that_was_never_stored_is_left_unfinished(self):
+        self.patch(runners, "STORE_AGAIN_SECONDS", PATIENCE)
+        self.run_handler(lambda event: 1 / 0)
+        self.backend.refusals = 1
+        self.deliver("a")
+        self.expect(("refused",))
+        self.stop(0)
+        self.expect(("close",))
+
+    def test_exit_and_cancellation_are_failures_like_any_other(self):
+        def handler(event):
+            if event.actor == "cancel":
+                raise asyncio.CancelledError
+            if event.actor == "exit":
+                sys.exit()
+
+        self.run_handler(handler)
+        self.deliver("exit", "cancel", "fine")
+        retry = "retry", "mail", 1, 5
+        self.expect(retry, ("finish", "exit"), retry, ("finish", "cancel"), ("finish", "fine"))
+
+    def test_event_that_moved_to_another_worker_is_not_started(self):
+        seen = []
+        self.run_handler(lambda event: seen.append(current_event().actor))
+        self.deliver("moved", "ours")
+        self.expect(("finish", "ours"))
+        self.assertEqual(seen, ["ours"])
+        self.assertRaises(EventBusError, current_event)
+
+
+class PlainHandlerTests(RunnerCases, TestCase):
+    def shape(self, function):
+        return function
+
+    def test_pool_is_bounded_and_ends_with_the_worker(self):
+        threads, three = set(), threading.Barrier(3)
+        self.run_handler(lambda event: (threads.add(threading.current_thread()), three.wait(PATIENCE)), concurrency=3)
+        self.deliver(*"a" * 30)
+        self.expect(*[("finish", "a")] * 30)
+        self.stop(PATIENCE)
+        self.assertEqual(len(threads), 3)
+        wait_until(lambda: not any(thread.is_alive() for thread in threads), "the threads to end")
+
+
+class AsyncHandlerTests(RunnerCases, TestCase):
+    def shape(self, function):
+        async def handler(event):
+            await asyncio.sleep(0)
+            function(event)
+
+        return handler
+
+    def test_concurrency_is_bounded(self):
+        running, peaks, full = set(), [], asyncio.Barrier(50)
+
+        async def handler(event):
+            running.add(event.id)
+            peaks.append(len(running))
+            await full.wait()
+            running.remove(event.id)
+
+        self.run_handler(handler, concurrency=50, shape=lambda same: same)
+        self.deliver(*"a" * 200)
+        self.expect(*[("finish", "a")] * 200)
+        self.assertEqual(max(peaks), 50)
+
+    def test_handler_past_the_grace_period_is_cancelled_and_not_counted_as_failed(self):
+        steps = []
+
+        async def handler(event):
+            steps.append("started")
+            try:
+                await asyncio.sleep(PATIENCE)
+            finally:
+                steps.append("cancelled")
+
+        self.run_handler(handler, shape=lambda same: same)
+        self.deliver("a")
+        wait_until(lambda: steps, "the handler")
+        self.stop(0)
+        wait_until(lambda: len(steps) == 2, "its cancellation")
+        self.assertEqual(list(self.backend.calls.queue), [("close",)])
+
+
+class WrappedAsyncHandlerTests(RunnerCases, TestCase):
+    """A plain decorator hides that a handler is async, and returns its coroutine."""
+
+    def shape(self, function):
+        handler = AsyncHandlerTests.shape(self, function)
+        return lambda event: handler(event)
