@@ -1,0 +1,191 @@
+"""The core of one broker."""
+
+import time
+from collections.abc import Callable, Iterator
+
+from twisted.logger import Logger
+
+from qmesh.broker.cache import Cache
+from qmesh.broker.codecs import Codecs, ICodec
+from qmesh.broker.context import Context
+from qmesh.broker.errors import NotFoundError
+from qmesh.broker.gate import Gate
+from qmesh.broker.message import Format, Message
+from qmesh.broker.queues.queue import RETURNS, Queue
+from qmesh.broker.scheduler import Scheduler
+from qmesh.broker.settings import MIB, BrokerSettings
+from qmesh.broker.store import IDisk, Store, Stream, Workers
+from qmesh.broker.timers import Destination, Timers
+from qmesh.broker.topics.half_messages import HalfMessages
+from qmesh.broker.topics.topics import Topics
+from qmesh.broker.users import Users
+from qmesh.broker.virtual_host import VirtualHost
+from qmesh.net import ChannelFuture, EventLoop, ThreadEventLoop
+
+_log = Logger()
+_SYSTEM_STREAMS = "system streams"  # (name,) -> stream id
+_VIRTUAL_HOSTS = "virtual hosts"  # (name,) -> None
+_RETENTION_INTERVAL_MS = 10_000
+
+
+class Broker:
+    """Building one recovers its disk, blocking, on any thread; it raises `StoreError` or `OSError`.
+
+    From then on it belongs to `loop`: only `close` and `shutdown` may be called from elsewhere.
+    """
+
+    def __init__(
+        self,
+        loop: EventLoop,
+        disk: IDisk,
+        load_codec: Callable[[Format], ICodec],
+        settings: BrokerSettings | None = None,
+        wall_clock: Callable[[], float] = time.time,
+        workers: Workers | None = None,
+    ) -> None:
+        self.loop = loop
+        self.settings = settings = settings or BrokerSettings()
+        self.on_failure: Callable[[Exception], None] = lambda error: None
+        """Called once if the disk fails. The broker acknowledges nothing more, and should be restarted."""
+        self._threads: list[ThreadEventLoop] = []
+        self._closed: ChannelFuture[None] = ChannelFuture()
+        self._closing = self._failed = False
+        workers = workers or self._make_workers(disk)
+        self.store = Store(disk, workers, settings.segment_bytes, settings.disk_reserve_bytes)
+        self.when_synced = self.store.when_synced
+        """Call back, later and in order, once everything done so far is on disk."""
+        self.atomic = self.store.atomic
+        self.scheduler = Scheduler(loop, wall_clock)
+        self.codecs = Codecs(load_codec)
+        self.gate = Gate()
+        self.users = Users(settings.allow_anonymous)
+        cache = Cache(settings.cache_bytes, loop.execute)
+        self._context = Context(loop, settings, self.store, self.scheduler, cache, self.codecs, self.gate)
+        try:
+            self.timers = Timers(self._context, self._system_stream("timers"), self._release)
+            self.half_messages = HalfMessages(self._context, self._system_stream("half messages"))
+            self.topics = Topics(self._context, self.timers)
+            self.virtual_hosts: dict[str, VirtualHost] = {}
+            for name in ["/", *settings.virtual_hosts, *(str(name) for (name,) in self.store.table(_VIRTUAL_HOSTS))]:
+                self.add_virtual_host(name)
+        except BaseException:
+            self.store.abandon()
+            raise
+        self.store.on_pressure = self._update_gate
+        self._update_gate()
+        loop.execute(self._start)
+
+    def virtual_host(self, name: str) -> VirtualHost:
+        if name not in self.virtual_hosts:
+            raise NotFoundError(f"vhost {name!r} not found: use '/', or start the broker with that virtual host")
+        return self.virtual_hosts[name]
+
+    def add_virtual_host(self, name: str) -> VirtualHost:
+        if name not in self.virtual_hosts:
+            if (name,) not in self.store.table(_VIRTUAL_HOSTS):
+                self.store.put(_VIRTUAL_HOSTS, (name,), None)
+            self.virtual_hosts[name] = VirtualHost(self._context, self.timers, name)
+            self.virtual_hosts[name].restore(self._delivered_below)
+        return self.virtual_hosts[name]
+
+    def queues(self) -> Iterator[Queue]:
+        return (queue for host in self.virtual_hosts.values() for queue in host.queues.values())
+
+    def disk_holders(self) -> list[tuple[int, str]]:
+        """About how many bytes each queue and topic holds, and a description of it, the largest first."""
+        holders = [(queue.stored_bytes, str(queue)) for queue in self.queues()]
+        for topic in self.topics:
+            slowest = max(topic.cursors, key=topic.lag, default=None)
+            reader = "with no group reading it" if slowest is None else f"waiting for group {slowest!r}"
+            holders.append((topic.stored_bytes, f"{topic}, {reader}"))
+        holders.append((self.timers.stream.live_bytes, "delayed messages"))
+        holders.append((self.half_messages.stream.live_bytes, "open transactions"))
+        return sorted((holder for holder in holders if holder[0]), reverse=True)
+
+    def close(self) -> ChannelFuture[None]:
+        """Close connections first. The future completes after the final sync, with the disk unlocked."""
+        self.loop.execute(self._close)
+        return self._closed
+
+    def shutdown(self) -> None:
+        """`close`, and wait until the store's threads are gone. Not from a loop."""
+        if not self._closed.done():
+            self.close().result()
+        for thread in self._threads:
+            thread.shutdown()
+
+    def _make_workers(self, disk: IDisk) -> Workers:
+        if not disk.blocks:
+            return Workers(self.loop, self.loop, self.loop, self.loop)
+        self._threads = [
+            ThreadEventLoop(f"qmesh-{job}", kind="tasks", blocked_warning=None) for job in ("sync", "read", "compact")
+        ]
+        return Workers(self.loop, *self._threads)
+
+    def _system_stream(self, name: str) -> Stream:
+        table = self.store.table(_SYSTEM_STREAMS)
+        if (name,) not in table:
+            with self.store.atomic():
+                self.store.put(_SYSTEM_STREAMS, (name,), self.store.create_stream(durable=True).id)
+        return self.store.streams[table[name,]]
+
+    def _delivered_below(self, stream: Stream) -> int:
+        """After a crash nobody knows what was delivered, so everything counts as redelivered."""
+        marks: dict[int, int] = self.store.parting_note or {}
+        return marks.get(stream.id, stream.next_offset)
+
+    def _start(self) -> None:
+        self.store.start()
+        for key in [key for key in self.store.table(RETURNS) if key[0] not in self.store.streams]:
+            self.store.delete(RETURNS, key)
+        for queue in self.queues():
+            queue.touch()
+            queue.wake()
+        self.timers.work()
+        self.scheduler.call_every(1000, self.store.tick)
+        self.scheduler.call_every(_RETENTION_INTERVAL_MS, self.topics.enforce_retention)
+
+    def _release(self, destination: Destination, message: Message) -> None:
+        match destination:
+            case ["exchange", host, exchange, keys]:
+                arrived = self.virtual_hosts[host].forward(exchange, keys, message)
+            case ["topic", name, index] if topic := self.topics.get(name):
+                topic.partitions[index % len(topic.partitions)].append(message)
+                arrived = True
+            case _:
+                arrived = False
+        if not arrived:
+            _log.warn("A delayed message for {destination!r} fell due, and nothing took it", destination=destination)
+
+    def _update_gate(self) -> None:
+        store = self.store
+        refusal = None
+        if store.failure is not None:
+            refusal = f"the broker's disk failed ({store.failure}): mend it and restart the broker"
+        elif store.low_on_space:
+            self.topics.enforce_retention()
+            holders = self.disk_holders()
+            advice = f"consume or delete {holders[0][1]} ({holders[0][0] / MIB:.1f} MiB), or " if holders else ""
+            refusal = f"the broker's disk is nearly full: {advice}free other space"
+        if (refusal is None) != (self.gate.refusal is None):
+            _log.warn("Publishers {state}", state=f"are stopped, since {refusal}" if refusal else "may go on")
+        self.gate.update(refusal, store.congested)
+        if store.failure is not None and not self._failed:
+            self._failed = True
+            _log.critical("Nothing more will be acknowledged, since {refusal}", refusal=refusal)
+            self.on_failure(store.failure)
+
+    def _close(self) -> None:
+        if self._closing:
+            return
+        self._closing = True
+        self.gate.refusal = "the broker is stopping"
+        self.scheduler.stop()
+        marks = {backlog.stream.id: backlog.delivered_below for queue in self.queues() for backlog in queue.backlogs}
+        for queue in self.queues():
+            queue.stop()
+        self.store.close(marks, self._stop_threads)
+
+    def _stop_threads(self) -> None:
+        stopped = ChannelFuture.all_done([thread.shutdown_gracefully() for thread in self._threads])
+        stopped.add_done_callback(lambda _: self._closed.set_result(None))

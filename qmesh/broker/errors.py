@@ -1,0 +1,37 @@
+"""Why the core refuses a request. The text names the cause, and each protocol maps the class to its own code."""
+
+
+class BrokerError(Exception):
+    """A refusal. Nothing was changed."""
+
+
+class NotFoundError(BrokerError):
+    pass
+
+
+class AccessRefusedError(BrokerError):
+    pass
+
+
+class ResourceLockedError(BrokerError):
+    """The queue is exclusive to another connection."""
+
+
+class PreconditionFailedError(BrokerError):
+    """An invalid argument, or a declaration that differs from what exists."""
+
+
+class UnknownExchangeTypeError(BrokerError):
+    pass
+
+
+class LimitError(BrokerError):
+    """One of the bounds in `BrokerSettings`."""
+
+
+class BlockedError(BrokerError):
+    """The broker takes no messages for now. See `Gate`."""
+
+
+class UnconvertibleError(BrokerError):
+    """A message holds something that the wanted format can't carry."""

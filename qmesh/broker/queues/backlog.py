@@ -1,0 +1,232 @@
+"""One stream, shared out among consumers.
+
+    settled or in flight, and returned | ready (in memory) | on disk only | tail (in memory)
+                                                           ^ _next_load                     ^ stream.next_offset
+
+While consumers keep up, the last two parts are empty and nothing is ever read back.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_left, insort
+from collections import deque
+from operator import attrgetter
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from qmesh.broker.cache import OVERHEAD_BYTES, weight
+from qmesh.broker.context import Context
+from qmesh.broker.message import Message
+from qmesh.broker.store import Entry, Stream
+
+if TYPE_CHECKING:
+    from qmesh.broker.queues.queue import Queue
+
+_READ_COUNT_MAX = 1024
+_offset = attrgetter("offset")
+
+
+class Delivery(msgspec.Struct, eq=False):
+    """A queue's message on its way to a consumer, who must in the end settle, requeue or reject it."""
+
+    backlog: Backlog
+    offset: int
+    message: Message
+    """Use the payload at once: it is emptied if memory runs short while the delivery is unsettled."""
+    redelivered: bool = False
+    declined_by: tuple[object, ...] = ()
+
+    @property
+    def queue(self) -> Queue:
+        return self.backlog.queue
+
+    @property
+    def returns(self) -> int:
+        """How often it was requeued. Only quorum queues and those with a delivery limit count."""
+        return self.backlog.queue.returns(self)
+
+
+class Backlog:
+    def __init__(self, context: Context, queue: Queue, stream: Stream, delivered_below: int) -> None:
+        self._context = context
+        self._cache = context.cache
+        self.queue = queue
+        self.stream = stream
+        self.count = stream.live_count
+        """How many messages wait."""
+        self.body_bytes = context.store.body_bytes(stream) if queue.arguments.max_length_bytes is not None else 0
+        """Their size, which is right only in a queue with a byte limit: elsewhere it isn't worth a slow start."""
+        self.delivered_below = delivered_below
+        self.in_flight: dict[int, Delivery] = {}
+        self.busy = False
+        self.head_changed = True
+        """Since the dispatcher last saw when the head expires."""
+        self._ready: deque[Delivery] = deque()
+        self._returned: list[int] = []  # sorted offsets of requeued messages that are on disk only
+        self._tail: list[Delivery] = []
+        self._next_load = self._taken_below = stream.first_offset
+        self._loading = False
+        self._read_ahead_at = 0
+
+    def push(self, message: Message) -> None:
+        """Take in the message that was just appended to the stream."""
+        offset = self.stream.next_offset - 1
+        if offset == self._next_load:
+            self._next_load = offset + 1
+            self._ready.append(Delivery(self, offset, message))
+        else:
+            self._tail.append(Delivery(self, offset, message))
+        self.count += 1
+        self.body_bytes += message.body_bytes
+        self._cache.holders[self] = None
+        self._cache.charge(len(message.payload) + OVERHEAD_BYTES)
+
+    def head(self) -> Delivery | None:
+        """The next message, or None if that has to be loaded first."""
+        if not self._ready or (self._returned and self._returned[0] < self._ready[0].offset):
+            return None
+        return self._ready[0]
+
+    def take(self) -> Delivery:
+        """Move the head into flight."""
+        delivery = self._ready.popleft()
+        offset = delivery.offset
+        self.in_flight[offset] = delivery
+        self.count -= 1
+        self.body_bytes -= delivery.message.body_bytes
+        self.busy = self.head_changed = True
+        if offset >= self._taken_below:
+            self._taken_below = offset + 1
+        if offset < self.delivered_below:
+            delivery.redelivered = True
+        else:
+            self.delivered_below = offset + 1
+        return delivery
+
+    def land(self, delivery: Delivery) -> bool:
+        """Take a delivery out of flight. False if it isn't in flight, say because its queue is gone."""
+        if self.in_flight.get(delivery.offset) is not delivery:
+            return False
+        del self.in_flight[delivery.offset]
+        return True
+
+    def put_back(self, delivery: Delivery) -> None:
+        """Return a landed delivery to its place in the order."""
+        self.head_changed = True
+        self.count += 1
+        self.body_bytes += delivery.message.body_bytes
+        if delivery.message.payload:
+            self._insert(Delivery(self, delivery.offset, delivery.message, declined_by=delivery.declined_by))
+        else:
+            insort(self._returned, delivery.offset)
+
+    def purge(self) -> int:
+        """Settle all that wait, and return how many there were."""
+        bounds = [self.stream.first_offset]
+        for offset in sorted(self.in_flight):
+            bounds += (offset, offset + 1)
+        bounds.append(self.stream.next_offset)
+        pairs = zip(bounds[::2], bounds[1::2], strict=True)
+        self._context.store.settle_bounds(self.stream, [bound for pair in pairs if pair[0] < pair[1] for bound in pair])
+        purged = self.count
+        self._forget_waiting()
+        return purged
+
+    def abandon(self) -> None:
+        self._forget_waiting()
+        self.in_flight.clear()
+        self._cache.holders.pop(self, None)
+
+    def _forget_waiting(self) -> None:
+        self._ready.clear()
+        self._returned.clear()
+        self._tail.clear()
+        self._next_load = self.stream.next_offset
+        self.count = self.body_bytes = 0
+        self.head_changed = True
+
+    def _insert(self, delivery: Delivery) -> None:
+        if not self._ready or delivery.offset < self._ready[0].offset:
+            self._ready.appendleft(delivery)
+        else:
+            insort(self._ready, delivery, key=_offset)
+
+    # Paging
+
+    def read_ahead(self) -> None:
+        """Load more if the messages in memory are running out. The queue is woken when they are here."""
+        if self._loading or (len(self._ready) > self._read_ahead_at and self.head() is not None):
+            return
+        if self._returned:
+            self._load(self._returned[:_READ_COUNT_MAX], None)
+        elif self._next_load < self.stream.next_offset:
+            if offsets := self._offsets_on_disk(_READ_COUNT_MAX):
+                self._load(offsets, self._next_load)
+            else:
+                self._join_tail()
+                self.queue.wake()
+
+    def _offsets_on_disk(self, count_max: int) -> list[int]:
+        offsets = self.stream.live_offsets(self._next_load, count_max)
+        return offsets[: bisect_left(offsets, self._tail[0].offset)] if self._tail else offsets
+
+    def _join_tail(self) -> None:
+        self._ready.extend(self._tail)
+        self._tail.clear()
+        self._next_load = self.stream.next_offset
+
+    def _load(self, offsets: list[int], start: int | None) -> None:
+        def loaded(entries: list[Entry]) -> None:
+            self._loading = False
+            if start is None:
+                self._restore_returned(entries)
+            elif start == self._next_load and entries:  # else a purge or a sweep came between
+                self._ready.extend([Delivery(self, offset, message) for offset, message in entries])
+                self._next_load = entries[-1][0] + 1
+                if not self._offsets_on_disk(1):
+                    self._join_tail()
+            self._read_ahead_at = len(entries) // 2
+            self._cache.holders[self] = None
+            self.queue.wake()  # ahead of the sweep that the charge may bring, so that each load serves someone
+            self._cache.charge(weight(message for _, message in entries))
+
+        def failed(error: Exception) -> None:
+            self.queue.read_failed(error, retry)
+
+        def retry() -> None:
+            self._loading = False
+            self.queue.wake()
+
+        self._loading = True
+        self._context.store.read(self.stream, offsets, self._cache.read_bytes, loaded, failed)
+
+    def _restore_returned(self, entries: list[Entry]) -> None:
+        for offset, message in reversed(entries):
+            at = bisect_left(self._returned, offset)
+            if self._returned[at : at + 1] == [offset]:
+                del self._returned[at]
+                self._insert(Delivery(self, offset, message))
+
+    def _unshed_in_flight(self) -> list[Delivery]:
+        unshed = []
+        for delivery in reversed(self.in_flight.values()):  # each shedding empties all, so the rest are newest
+            if not delivery.message.payload:
+                break
+            unshed.append(delivery)
+        return unshed
+
+    def weigh(self) -> int:
+        return weight(each.message for part in (self._ready, self._tail, self._unshed_in_flight()) for each in part)
+
+    def shed(self) -> None:
+        for delivery in self._unshed_in_flight():
+            delivery.message = msgspec.structs.replace(delivery.message, payload=b"")
+        offsets = [delivery.offset for delivery in self._ready]
+        fresh = bisect_left(offsets, self._taken_below)
+        if fresh < len(offsets):
+            self._next_load = offsets[fresh]
+        self._returned = sorted(self._returned + offsets[:fresh])
+        self._ready.clear()
+        self._tail.clear()
+        self.queue.wake()

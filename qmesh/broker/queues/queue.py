@@ -1,0 +1,266 @@
+"""A queue: one backlog for each priority, its consumers, and its limits."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import groupby
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any
+
+import attrs
+from twisted.logger import Logger
+
+from qmesh.broker.context import READ_RETRY_MS, Context
+from qmesh.broker.errors import AccessRefusedError, BrokerError, NotFoundError
+from qmesh.broker.message import Message
+from qmesh.broker.queues.arguments import QueueArguments
+from qmesh.broker.queues.backlog import Backlog, Delivery
+from qmesh.broker.queues.dead_letters import DeadLetters
+from qmesh.broker.queues.dispatcher import Dispatcher
+from qmesh.broker.queues.subscriptions import IConsumer, Subscription, Subscriptions
+from qmesh.broker.scheduler import Alarm
+from qmesh.broker.store import Stream
+
+if TYPE_CHECKING:
+    from qmesh.broker.virtual_host import VirtualHost
+
+_log = Logger()
+RETURNS = "returns"  # (stream id, offset) -> how often that message was requeued
+
+
+@attrs.frozen(kw_only=True)
+class QueueDefinition:
+    name: str
+    durable: bool = True
+    auto_delete: bool = False
+    owner: object = None
+    """Whoever has it to themselves, if it is exclusive."""
+    table: Mapping[str, Any] = attrs.Factory(dict)
+    """Its arguments as they were declared."""
+
+    @property
+    def survives_restart(self) -> bool:
+        return self.durable and self.owner is None
+
+
+class Queue:
+    def __init__(
+        self,
+        context: Context,
+        virtual_host: VirtualHost,
+        definition: QueueDefinition,
+        arguments: QueueArguments,
+        streams: Sequence[Stream],
+        delivered_below: Callable[[Stream], int],
+    ) -> None:
+        self._context = context
+        self._store = context.store
+        self.virtual_host = virtual_host
+        self.name = definition.name
+        self.definition = definition
+        self.arguments = arguments
+        self.deleted = False
+        self.limited = arguments.max_length is not None or arguments.max_length_bytes is not None
+        self.counts_returns = arguments.delivery_limit is not None or arguments.queue_type == "quorum"
+        self.backlogs = [Backlog(context, self, stream, delivered_below(stream)) for stream in streams]
+        """By rising priority."""
+        self.subscriptions = Subscriptions(bool(arguments.single_active_consumer))
+        self.dead_letters = DeadLetters(context, self)
+        self._dispatcher = Dispatcher(context, self)
+        self.wake = self._dispatcher.wake
+        self.dispatch = self._dispatcher.dispatch
+        """Deliver now what would otherwise go out later in this turn of the loop."""
+        self._expiry: Alarm | None = None
+        self._read_error: Exception | None = None
+
+    def __str__(self) -> str:
+        return f"queue {self.name!r} in vhost {self.virtual_host.name!r}"
+
+    @property
+    def waiting_count(self) -> int:
+        return sum(backlog.count for backlog in self.backlogs) + len(self._dispatcher.declined)
+
+    def message_count(self) -> int:
+        """How many wait once consumers have had their share and the expired are gone: the figure to tell clients."""
+        self.dispatch()
+        return self.waiting_count
+
+    @property
+    def unsettled_count(self) -> int:
+        return sum(len(backlog.in_flight) for backlog in self.backlogs) - len(self._dispatcher.declined)
+
+    @property
+    def stored_bytes(self) -> int:
+        return sum(backlog.stream.live_bytes for backlog in self.backlogs)
+
+    # Taking messages in
+
+    def backlog_for(self, message: Message) -> Backlog:
+        return self.backlogs[min(message.priority, len(self.backlogs) - 1)]
+
+    def exceeds_limit(self, more_count: int = 0, more_bytes: int = 0) -> bool:
+        count_max, bytes_max = self.arguments.max_length, self.arguments.max_length_bytes
+        return (count_max is not None and sum(each.count for each in self.backlogs) + more_count > count_max) or (
+            bytes_max is not None and sum(each.body_bytes for each in self.backlogs) + more_bytes > bytes_max
+        )
+
+    @property
+    def drops_head(self) -> bool:
+        return self.limited and self.arguments.overflow in (None, "drop-head")
+
+    def refuses(self, message: Message) -> bool:
+        return self.limited and not self.drops_head and self.exceeds_limit(1, message.body_bytes)
+
+    # Giving them out
+
+    def subscribe(self, consumer: IConsumer, priority: int = 0, exclusive: bool = False) -> Subscription:
+        """Deliveries begin after this call has returned."""
+        self.dispatch()
+        first = next(iter(self.subscriptions), None)
+        if exclusive and self.arguments.single_active_consumer:
+            raise AccessRefusedError(f"{self} has a single active consumer, so none can be exclusive")
+        if first is not None and (exclusive or first.exclusive):
+            raise AccessRefusedError(f"{self} in exclusive use")
+        subscription = Subscription(self, consumer, priority, exclusive)
+        self.subscriptions.add(subscription)
+        self._dispatcher.offer_declined_again()
+        self.touch()
+        self.wake()
+        return subscription
+
+    def unsubscribe(self, subscription: Subscription) -> None:
+        self.subscriptions.remove(subscription)
+        if self.definition.auto_delete and not self.subscriptions:
+            self.virtual_host.remove_queue(self)
+        else:
+            self.touch()
+            self.wake()
+
+    def get(self, done: Callable[[Delivery | None], None], failed: Callable[[BrokerError], None]) -> None:
+        """Take one message, if there is one. Calls back before it returns, unless the message is on disk only."""
+        self.touch()
+        if self._read_error is not None and self._dispatcher.head_is_on_disk:
+            failed(BrokerError(str(self._read_error)))
+        else:
+            self._dispatcher.get(done, failed)
+
+    def read_failed(self, error: Exception, retry: Callable[[], None]) -> None:
+        """The queue waits at a message that can't be read, rather than skip it."""
+
+        def try_again() -> None:
+            self._read_error = None
+            retry()
+
+        _log.critical("Deliveries from {queue} have stopped: {error}", queue=self, error=error)
+        self._read_error = error
+        self._dispatcher.fail_getters(BrokerError(str(error)))
+        self._context.scheduler.call_later(READ_RETRY_MS, try_again)
+
+    # Hearing back. These take deliveries of this queue, and ignore any that are no longer in flight.
+
+    def settle(self, deliveries: Iterable[Delivery]) -> None:
+        for backlog, group in groupby(deliveries, attrgetter("backlog")):
+            was_full = len(backlog.in_flight) >= self._context.settings.unsettled_max
+            offsets = [delivery.offset for delivery in group if backlog.land(delivery)]
+            self._store.settle(backlog.stream, offsets)
+            if self.counts_returns:
+                for offset in offsets:
+                    self._store.delete(RETURNS, (backlog.stream.id, offset))
+            if was_full:
+                self.wake()
+
+    def requeue(self, deliveries: Iterable[Delivery], counted: bool = True) -> None:
+        """Put messages back in their old places. If not `counted`, it brings them no nearer to a delivery limit."""
+        limit = self.arguments.delivery_limit
+        exhausted = []
+        for delivery in sorted(self._in_flight(deliveries), key=attrgetter("offset"), reverse=True):
+            if counted and self.counts_returns:
+                returns = self.returns(delivery) + 1
+                if limit is not None and returns > limit:
+                    exhausted.append(delivery)
+                    continue
+                self._store.put(RETURNS, (delivery.backlog.stream.id, delivery.offset), returns)
+            delivery.backlog.land(delivery)
+            delivery.backlog.put_back(delivery)
+        self.dead_letters.bury(exhausted[::-1], "delivery_limit")
+        self.wake()
+
+    def reject(self, deliveries: Iterable[Delivery]) -> None:
+        """Dead-letter messages, or drop them if the queue has no dead-letter exchange."""
+        self.dead_letters.bury(self._in_flight(deliveries), "rejected")
+
+    def returns(self, delivery: Delivery) -> int:
+        count: int = self._store.table(RETURNS).get((delivery.backlog.stream.id, delivery.offset), 0)
+        return count
+
+    def _in_flight(self, deliveries: Iterable[Delivery]) -> list[Delivery]:
+        return [each for each in deliveries if each.backlog.in_flight.get(each.offset) is each]
+
+    # Its life
+
+    def touch(self) -> None:
+        """Note a use, which puts off `x-expires`."""
+        if self._expiry is not None:
+            self._expiry.cancel()
+        if self.arguments.expires is not None and not self.subscriptions and not self.deleted:
+            scheduler = self._context.scheduler
+            due_ms = scheduler.now_ms() + self.arguments.expires
+            self._expiry = scheduler.call_at(due_ms, lambda: self.virtual_host.remove_queue(self))
+
+    def purge(self) -> int:
+        """Drop the waiting messages, and return how many there were."""
+        self.dispatch()
+        self._dispatcher.offer_declined_again()
+        purged = sum(backlog.purge() for backlog in self.backlogs)
+        self._forget_settled_returns()
+        self.wake()
+        return purged
+
+    def destroy(self) -> None:
+        """Only for `VirtualHost.remove_queue`."""
+        self.stop()
+        for backlog in self.backlogs:
+            self._store.drop_stream(backlog.stream)
+        self._forget_settled_returns()
+        self._dispatcher.fail_getters(NotFoundError(f"no {self}"))
+        for subscription in list(self.subscriptions):
+            self.subscriptions.remove(subscription)
+            self._context.loop.execute(subscription.consumer.cancelled)
+
+    def stop(self) -> None:
+        self.deleted = True
+        self.touch()
+        self._dispatcher.stop()
+        for backlog in self.backlogs:
+            backlog.abandon()
+
+    def _forget_settled_returns(self) -> None:
+        if self.counts_returns:
+            streams: dict[Any, Stream] = {backlog.stream.id: backlog.stream for backlog in self.backlogs}
+            table: Mapping[Any, int] = self._store.table(RETURNS)
+            for stream_id, offset in list(table):
+                if stream_id in streams and not streams[stream_id].is_live(offset):
+                    self._store.delete(RETURNS, (stream_id, offset))
+
+
+def _by_queue(deliveries: Iterable[Delivery]) -> Iterable[tuple[Queue, Iterable[Delivery]]]:
+    groups: dict[Backlog, list[Delivery]] = {}
+    for backlog, group in groupby(deliveries, attrgetter("backlog")):
+        groups.setdefault(backlog, []).extend(group)
+    return [(backlog.queue, group) for backlog, group in groups.items()]
+
+
+def settle(deliveries: Iterable[Delivery]) -> None:
+    """`Queue.settle` for deliveries from any queues."""
+    for queue, group in _by_queue(deliveries):
+        queue.settle(group)
+
+
+def requeue(deliveries: Iterable[Delivery], counted: bool = True) -> None:
+    for queue, group in _by_queue(deliveries):
+        queue.requeue(group, counted)
+
+
+def reject(deliveries: Iterable[Delivery]) -> None:
+    for queue, group in _by_queue(deliveries):
+        queue.reject(group)

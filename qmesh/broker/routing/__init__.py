@@ -1,0 +1,1 @@
+"""Exchanges, their bindings, and the way from one to its queues."""

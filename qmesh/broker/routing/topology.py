@@ -1,0 +1,175 @@
+"""One virtual host's exchanges and bindings, kept in memory and in the store."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from qmesh.broker.context import Context
+from qmesh.broker.errors import AccessRefusedError, LimitError, NotFoundError, PreconditionFailedError
+from qmesh.broker.queues.queue import Queue
+from qmesh.broker.routing.exchange import Binding, Exchange, ExchangeDefinition
+from qmesh.broker.routing.router import Router
+from qmesh.broker.values import pack_table, unpack_table
+
+EXCHANGES = "exchanges"  # (virtual host, name) -> [type, auto-delete, internal, arguments]
+BINDINGS = "bindings"  # (virtual host, source, 1 if to an exchange, destination, key, arguments) -> None
+
+_BUILT_IN = {
+    "": "direct",
+    "amq.direct": "direct",
+    "amq.fanout": "fanout",
+    "amq.topic": "topic",
+    "amq.headers": "headers",
+    "amq.match": "headers",
+}
+
+
+def check_equivalent(subject: object, differences: Iterable[tuple[str, object, object]]) -> None:
+    for name, received, current in differences:
+        if received != current:
+            raise PreconditionFailedError(
+                f"inequivalent arg '{name}' for {subject}: received {_shown(received)} but current is {_shown(current)}"
+            )
+
+
+def _shown(value: object) -> str:
+    return "none" if value is None else f"'{str(value).lower() if isinstance(value, bool) else value}'"
+
+
+def check_not_reserved(kind: str, name: str) -> None:
+    if name.startswith("amq."):
+        raise AccessRefusedError(f"{kind} name {name!r} contains reserved prefix 'amq.*'")
+
+
+class Topology:
+    def __init__(self, context: Context, virtual_host_name: str, queues: Mapping[str, Queue]) -> None:
+        self._context = context
+        self._store = context.store
+        self._host = virtual_host_name
+        self._queues = queues
+        self.exchanges = {
+            name: Exchange(virtual_host_name, ExchangeDefinition(name=name, type=type))
+            for name, type in _BUILT_IN.items()
+        }
+        self.router = Router(self.exchanges, queues, context.codecs)
+        self._leading_to: dict[Queue | Exchange, dict[Binding, None]] = {}
+        self._binding_count = 0
+
+    def restore(self) -> None:
+        exchanges: Mapping[Any, Any] = self._store.table(EXCHANGES)
+        for (host, name), (type, auto_delete, internal, table) in exchanges.items():
+            if host == self._host:
+                definition = ExchangeDefinition(
+                    name=name, type=type, auto_delete=auto_delete, internal=internal, table=unpack_table(table)
+                )
+                self.exchanges[name] = Exchange(host, definition)
+        bindings: Mapping[Any, Any] = self._store.table(BINDINGS)
+        for host, source, to_exchange, name, key, table in bindings:
+            if host == self._host:
+                destination = self.exchanges[name] if to_exchange else self._queues[name]
+                self._add(Binding(self.exchanges[source], destination, key, unpack_table(table), table))
+
+    def exchange(self, name: str) -> Exchange:
+        if name not in self.exchanges:
+            raise NotFoundError(f"no exchange {name!r} in vhost {self._host!r}")
+        return self.exchanges[name]
+
+    def declare_exchange(self, definition: ExchangeDefinition) -> Exchange:
+        """Make an exchange, or check that the one of that name is the same."""
+        exchange = Exchange(self._host, definition)
+        _check_not_default(definition.name)
+        if (existing := self.exchanges.get(definition.name)) is not None:
+            new, old = definition, existing.definition
+            fields = [(n, getattr(new, n), getattr(old, n)) for n in ("type", "durable", "auto_delete", "internal")]
+            arguments = [(n, new.table.get(n), old.table.get(n)) for n in ("alternate-exchange", "x-delayed-type")]
+            check_equivalent(existing, fields + arguments[: 1 + existing.delays])
+            return existing
+        check_not_reserved("exchange", definition.name)
+        if len(self.exchanges) >= self._context.settings.exchanges_max:
+            raise LimitError(f"vhost {self._host!r} has its limit of {len(self.exchanges)} exchanges: delete some")
+        if definition.survives_restart:
+            saved = [definition.type, definition.auto_delete, definition.internal, pack_table(definition.table)]
+            self._store.put(EXCHANGES, (self._host, definition.name), saved)
+        self.exchanges[definition.name] = exchange
+        self.router.forget()
+        return exchange
+
+    def delete_exchange(self, name: str, if_unused: bool = False) -> None:
+        """A missing exchange is no error."""
+        _check_not_default(name)
+        if name.startswith("amq."):
+            raise AccessRefusedError(f"deletion of system exchange {name!r} in vhost {self._host!r} not allowed")
+        if (exchange := self.exchanges.get(name)) is not None:
+            if if_unused and exchange.bindings:
+                raise PreconditionFailedError(f"{exchange} in use")
+            with self._store.atomic():
+                self._remove([], [exchange])
+
+    def bind(self, source: str, destination: Queue | Exchange, key: str, table: Mapping[str, Any]) -> None:
+        binding = self._binding(source, destination, key, table)
+        if binding in binding.source.bindings:
+            return
+        if self._binding_count >= self._context.settings.bindings_max:
+            raise LimitError(f"vhost {self._host!r} has its limit of {self._binding_count} bindings: remove some")
+        self._add(binding)
+        if binding.survives_restart:
+            self._store.put(BINDINGS, self._key(binding), None)
+
+    def unbind(self, source: str, destination: Queue | Exchange, key: str, table: Mapping[str, Any]) -> None:
+        """A missing exchange or binding is no error."""
+        if (
+            source in self.exchanges
+            and (binding := self._binding(source, destination, key, table)) in binding.source.bindings
+        ):
+            with self._store.atomic():
+                self._remove([binding], [])
+
+    def bindings_to(self, destination: Queue | Exchange) -> list[Binding]:
+        return list(self._leading_to.get(destination, ()))
+
+    def unbind_all(self, queue: Queue) -> None:
+        self._remove(self.bindings_to(queue), [])
+
+    def _binding(self, source: str, destination: Queue | Exchange, key: str, table: Mapping[str, Any]) -> Binding:
+        _check_not_default(source)
+        _check_not_default(destination.name)
+        return Binding(self.exchange(source), destination, key, table)
+
+    def _key(self, binding: Binding) -> tuple[str | int | bytes, ...]:
+        to_exchange = int(isinstance(binding.destination, Exchange))
+        return self._host, binding.source.name, to_exchange, binding.destination.name, binding.key, binding.packed_table
+
+    def _add(self, binding: Binding) -> None:
+        binding.source.matcher.add(binding)
+        binding.source.bindings[binding] = None
+        self._leading_to.setdefault(binding.destination, {})[binding] = None
+        self._binding_count += 1
+        self.router.forget()
+
+    def _remove(self, bindings: list[Binding], exchanges: list[Exchange]) -> None:
+        """Also removes the auto-delete exchanges that this leaves unbound, and so on up the chain."""
+        while bindings or exchanges:
+            if bindings:
+                binding = bindings.pop()
+                source = binding.source
+                if binding in source.bindings:
+                    self._remove_binding(binding)
+                    if source.definition.auto_delete and not source.bindings:
+                        exchanges.append(source)
+            elif self.exchanges.pop((exchange := exchanges.pop()).name, None) is not None:
+                bindings += [*exchange.bindings, *self.bindings_to(exchange)]
+                self._store.delete(EXCHANGES, (self._host, exchange.name))
+        self.router.forget()
+
+    def _remove_binding(self, binding: Binding) -> None:
+        binding.source.matcher.remove(binding)
+        del binding.source.bindings[binding]
+        del self._leading_to[binding.destination][binding]
+        if not self._leading_to[binding.destination]:
+            del self._leading_to[binding.destination]
+        self._binding_count -= 1
+        self._store.delete(BINDINGS, self._key(binding))
+
+
+def _check_not_default(name: str) -> None:
+    if not name:
+        raise AccessRefusedError("operation not permitted on the default exchange")

@@ -1,0 +1,146 @@
+"""Gives space back by deleting dead segments and packing mostly dead ones.
+
+It works from the disk alone, and drops only what the older of the last two checkpoints shows dead, so the store can
+still be rebuilt from that one if the newest is damaged.
+"""
+
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from operator import attrgetter, itemgetter
+
+import attrs
+from twisted.logger import Logger
+
+from qmesh.broker.store.catalog import Catalog, Run
+from qmesh.broker.store.errors import DamageError
+from qmesh.broker.store.index import Row
+from qmesh.broker.store.reader import Extract, Reader
+from qmesh.broker.store.segments import Segment, Segments, read_checkpoint, write_draft
+
+_log = Logger()
+_WRITE_BYTES = 1 << 20
+
+_Runs = list[tuple[int, Run]]
+
+
+@attrs.frozen
+class _Survey:
+    live_count: int
+    live_bytes: int
+    file_bytes: int
+
+    @property
+    def mostly_dead(self) -> bool:
+        return self.live_bytes < self.file_bytes // 2
+
+
+class Compactor:
+    def __init__(self, segments: Segments, reader: Reader, segment_bytes: int) -> None:
+        self._segments = segments
+        self._disk = segments.disk
+        self._reader = reader
+        self._segment_bytes = segment_bytes
+        self._surveys: dict[Segment, _Survey] = {}
+        self.stopping = False
+
+    def run(self, segments: Sequence[Segment]) -> bool:
+        """One pass over segments that are all synced. Returns whether another checkpoint would let it free more."""
+        if len(segments) < 3:
+            return False
+        *closed, older, newest = segments
+        if older.packed:
+            return False
+        live = _runs_by_segment(read_checkpoint(self._disk, older), closed)
+        live_now = _runs_by_segment(read_checkpoint(self._disk, newest), segments)
+        self._segments.delete([segment for segment in closed if segment not in live])
+        self._surveys = {segment: self._surveys[segment] for segment in live if segment in self._surveys}
+
+        # Copying what consumers are about to finish would be wasted work.
+        draining = {segment for segment in live if _count(live_now[segment]) * 2 < _count(live[segment])}
+        for group in self._groups([segment for segment in closed if segment in live], live, draining):
+            try:
+                self._pack(group, live)
+            except DamageError as error:
+                _log.error("Compaction left a segment as it is: {error}", error=error)
+        return bool(draining)
+
+    def _groups(
+        self, segments: list[Segment], live: dict[Segment, _Runs], draining: set[Segment]
+    ) -> Iterator[list[Segment]]:
+        """Neighbours to pack into one file: the mostly dead, and the small, so that files don't pile up."""
+        groups: list[list[Segment]] = [[]]
+        group_bytes = 0
+        for segment in segments:
+            if self.stopping:
+                return
+            survey = None if segment in draining else self._survey(segment, live[segment])
+            if survey is None or not (survey.mostly_dead or survey.file_bytes < self._segment_bytes // 16):
+                groups.append([])
+                group_bytes = 0
+                continue
+            if group_bytes + survey.live_bytes > self._segment_bytes // 2:
+                groups.append([])
+                group_bytes = 0
+            groups[-1].append(segment)
+            group_bytes += survey.live_bytes
+        for group in groups:
+            if not self.stopping and (len(group) > 1 or (group and self._worth_packing_alone(group[0]))):
+                yield group
+
+    def _worth_packing_alone(self, segment: Segment) -> bool:
+        survey = self._surveys[segment]
+        return survey.mostly_dead and survey.file_bytes - survey.live_bytes > self._segment_bytes // 64
+
+    def _survey(self, segment: Segment, runs: _Runs) -> _Survey | None:
+        survey = self._surveys.get(segment)
+        if survey is None or survey.live_count != _count(runs):
+            untouched_bytes = sum(run.record_bytes for _, run in runs if not run.settled_count)
+            survey = _Survey(_count(runs), untouched_bytes, self._segments.size(segment))
+            if survey.mostly_dead:  # by a cheap lower bound, so look closely
+                try:
+                    survey = attrs.evolve(survey, live_bytes=sum(row[3] for row in self._live_rows(segment, runs)))
+                except DamageError as error:
+                    _log.error("Compaction left a segment as it is: {error}", error=error)
+                    return None
+            self._surveys[segment] = survey
+        return survey
+
+    def _live_rows(self, segment: Segment, runs: _Runs) -> list[Row]:
+        by_position: dict[int, Row] = {}
+        for stream_id, run in runs:
+            rows = self._reader.rows(Extract.of(stream_id, run, list(run.live_ranges())))
+            if len(rows) != run.live_count:
+                raise DamageError(self._disk.path(segment.name), 0, f"messages of stream {stream_id} are missing")
+            by_position.update((row[1], row) for row in rows)
+        return sorted(by_position.values(), key=itemgetter(1))
+
+    def _pack(self, group: list[Segment], live: dict[Segment, _Runs]) -> None:
+        packed = Segment(group[0].base, packed=True, end=self._segments.end(group[-1]), epoch=group[-1].epoch)
+        write_draft(self._disk, packed, self._survivors(group, live))
+        with self._segments.reading:
+            self._segments.install(packed)
+        self._disk.sync_folder("log")
+        self._segments.delete(group[1:])
+
+    def _survivors(self, group: list[Segment], live: dict[Segment, _Runs]) -> Iterator[bytes]:
+        chunk = bytearray()
+        for segment in group:
+            for data, place, row in self._reader.raw_records(segment.base, self._live_rows(segment, live[segment])):
+                chunk += data[place : place + row[3]]
+                if len(chunk) >= _WRITE_BYTES:
+                    yield bytes(chunk)
+                    chunk.clear()
+        yield bytes(chunk)
+
+
+def _runs_by_segment(catalog: Catalog, segments: Sequence[Segment]) -> dict[Segment, _Runs]:
+    found: dict[Segment, _Runs] = defaultdict(list)
+    for stream in catalog.streams.values():
+        for run in stream.runs:
+            found[segments[bisect_right(segments, run.segment, key=attrgetter("base")) - 1]].append((stream.id, run))
+    return found
+
+
+def _count(runs: _Runs) -> int:
+    return sum(run.live_count for _, run in runs)

@@ -1,0 +1,25 @@
+"""Why a store can't be used. Each message names the cause and the cure."""
+
+
+class StoreError(Exception):
+    """The store can't be opened, read or written."""
+
+
+class LockedError(StoreError):
+    """Another broker has the data folder."""
+
+
+class FormatError(StoreError):
+    """The store was written by a newer qmesh."""
+
+
+class DamageError(StoreError):
+    """Data that was once synced no longer reads back."""
+
+    def __init__(self, path: str, place: int, what: str) -> None:
+        super().__init__(
+            f"{path} is damaged at byte {place}: {what}. Restore it from a backup, "
+            "or stop the broker and run `qmesh repair` on the data folder to salvage what is readable"
+        )
+        self.path = path
+        self.place = place

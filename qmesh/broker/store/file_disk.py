@@ -1,0 +1,130 @@
+"""A data folder of real files."""
+
+import io
+import os
+import shutil
+import sys
+from contextlib import closing, suppress
+from pathlib import Path
+
+from zope.interface import implementer
+
+from qmesh.broker.store.disk import FOLDERS, IDisk, IFile, Space
+from qmesh.broker.store.errors import LockedError
+
+if sys.platform == "darwin":
+    import fcntl
+
+    def _sync(descriptor: int) -> None:
+        fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)  # plain fsync leaves the data in the drive's cache
+
+elif sys.platform == "linux":
+    _sync = os.fdatasync
+else:
+    _sync = os.fsync
+
+
+@implementer(IFile)
+class _File:
+    def __init__(self, path: Path, mode: str) -> None:
+        self._file = io.FileIO(path, mode, opener=lambda name, flags: os.open(name, flags, 0o600))
+
+    def size(self) -> int:
+        return self._file.seek(0, os.SEEK_END)
+
+    def read(self, place: int, size: int) -> bytes:
+        self._file.seek(place)
+        return self._file.read(size)
+
+    def append(self, data: bytes) -> None:
+        self._file.seek(0, os.SEEK_END)
+        rest = memoryview(data)
+        while rest:
+            rest = rest[self._file.write(rest) :]
+
+    def truncate(self, size: int) -> None:
+        self._file.truncate(size)
+
+    def sync(self) -> None:
+        _sync(self._file.fileno())
+
+    def close(self) -> None:
+        self._file.close()
+
+
+@implementer(IDisk)
+class FileDisk:
+    blocks = True
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        from filelock import FileLock  # it imports asyncio, which a broker in memory can do without
+
+        self.folder = Path(folder).absolute()
+        self._lock = FileLock(self.folder / "lock", blocking=False, thread_local=False)
+
+    def lock(self) -> None:
+        missing = [folder for folder in (self.folder, *self.folder.parents) if not folder.exists()]
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        try:
+            self._lock.acquire()
+        except TimeoutError:
+            raise LockedError(
+                f"the data folder {self.folder} is in use by {self._holder()}: stop it, choose another folder, "
+                "or run `qmesh serve` once and connect every process to that"
+            ) from None
+        try:
+            with suppress(OSError):  # a full disk must not keep the broker from starting and freeing it
+                (self.folder / "pid").write_text(str(os.getpid()))
+            for name in FOLDERS:
+                (self.folder / name).mkdir(mode=0o700, exist_ok=True)
+            for folder in (self.folder, *(made.parent for made in missing)):
+                self.sync_folder(str(folder))
+        except OSError:
+            self.unlock()
+            raise
+
+    def _holder(self) -> str:
+        try:
+            return f"process {int((self.folder / 'pid').read_text())}"
+        except (OSError, ValueError):
+            return "another process"
+
+    def unlock(self) -> None:
+        self._lock.release()
+
+    def path(self, name: str) -> str:
+        return str(self.folder / name)
+
+    def names(self, folder: str) -> list[str]:
+        return sorted(f"{folder}/{name}" for name in os.listdir(self.folder / folder))
+
+    def create(self, name: str) -> IFile:
+        return _File(self.folder / name, "w+")
+
+    def open(self, name: str, writable: bool = False) -> IFile:
+        return _File(self.folder / name, "r+" if writable else "r")
+
+    def allocate(self, name: str, size: int) -> None:
+        with closing(_File(self.folder / name, "w")) as file:
+            if sys.platform == "linux":
+                os.posix_fallocate(file._file.fileno(), 0, size)
+            else:
+                file.append(bytes(size))
+
+    def rename(self, old: str, new: str) -> None:
+        os.replace(self.folder / old, self.folder / new)
+
+    def delete(self, name: str) -> None:
+        (self.folder / name).unlink(missing_ok=True)
+
+    def sync_folder(self, folder: str) -> None:
+        if sys.platform != "win32":  # Windows can't open a folder, and journals its changes anyway
+            descriptor = os.open(self.folder / folder, os.O_RDONLY)
+            try:
+                _sync(descriptor)
+            finally:
+                os.close(descriptor)
+
+    def space(self) -> Space:
+        usage = shutil.disk_usage(self.folder)
+        return Space(usage.free, usage.total)

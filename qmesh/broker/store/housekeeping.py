@@ -1,0 +1,169 @@
+"""Decides when to checkpoint, index and compact, and watches the free space."""
+
+from collections.abc import Callable
+
+from twisted.logger import Logger
+
+from qmesh.broker.store.appender import Appender
+from qmesh.broker.store.catalog import Catalog, Run
+from qmesh.broker.store.compaction import Compactor
+from qmesh.broker.store.log import CommitLog
+from qmesh.broker.store.reader import Reader
+from qmesh.broker.store.segments import Segments
+from qmesh.broker.store.workers import Workers
+
+_log = Logger()
+_TICKS_BETWEEN_CHECKPOINTS = 5
+
+
+class Housekeeper:
+    """Owns the commit log, since each new segment starts with a checkpoint of the catalog."""
+
+    def __init__(
+        self,
+        segments: Segments,
+        reader: Reader,
+        workers: Workers,
+        catalog: Catalog,
+        position: int,
+        segment_bytes: int,
+        reserve_bytes: int,
+        state_changed: Callable[[], None],
+    ) -> None:
+        space = segments.disk.space()
+        self.free_bytes = space.free_bytes
+        self.reserve_bytes = min(reserve_bytes, space.total_bytes // 4)
+        self._segment_bytes = min(segment_bytes, max(space.total_bytes // 32, 4096))
+        self.low = self.free_bytes < self.reserve_bytes
+        self._segments = segments
+        self._reader = reader
+        self._workers = workers
+        self._catalog = catalog
+        self._state_changed = state_changed
+        self._appender = Appender(segments, self._segment_bytes, self.reserve_bytes)
+        self._compactor = Compactor(segments, reader, self._segment_bytes)
+        self.log = CommitLog(
+            self._appender, workers, position, self._segment_bytes // 4, self._batch_cut, state_changed
+        )
+        self._roll_position = 0
+        self._measured_position = position
+        self._measuring = False
+        self._freed_at_checkpoints = (0, 0)
+        self._ticks_since_checkpoint = 0
+        self._wants_checkpoint = False
+        self._checkpoints_owed = 2 if position else 0  # what died before the restart isn't in `freed_bytes`
+        self._synced_base = position
+        self._compacting = self._compact_again = False
+
+    def open(self) -> None:
+        """Start a segment, blocking. The one before is then never written again."""
+        base = self._catalog.segment
+        sealed = self._catalog.seal(self.log.position)
+        self.log.start_segment(self._catalog.to_checkpoint())()
+        self.log.synced_position = self.log.position
+        self._checkpoint_taken()
+        self.log.open_batch()
+        self._write_index(base, sealed)
+        _forget_rows(sealed)
+
+    def tick(self) -> None:
+        """Call this about once a second."""
+        self.log.retry()
+        self._measure()
+        self._ticks_since_checkpoint += 1
+        unreclaimed_bytes = self._catalog.freed_bytes - self._freed_at_checkpoints[0]
+        worthwhile = self._checkpoints_owed or unreclaimed_bytes > self._segment_bytes // (256 if self.low else 8)
+        if worthwhile and (self.low or self._ticks_since_checkpoint >= _TICKS_BETWEEN_CHECKPOINTS):
+            self._wants_checkpoint = True
+            self.log.request_batch()
+        else:
+            self.log.vouch()
+
+    def stop(self) -> None:
+        self._compactor.stopping = True
+
+    def close(self) -> None:
+        """Blocks."""
+        self._appender.close()
+
+    def _batch_cut(self) -> None:
+        position = self.log.position
+        if self._compactor.stopping:
+            return
+        if position - self._measured_position > self._segment_bytes // 8:
+            self._measure()
+        if position >= self._roll_position or self._wants_checkpoint:
+            base = self._catalog.segment
+            sealed = self._catalog.seal(position)
+            self.log.roll(self._catalog.to_checkpoint(), lambda: self._rolled(base, sealed, position))
+            self._checkpoint_taken()
+
+    def _checkpoint_taken(self) -> None:
+        checkpoint_bytes = self.log.position - self.log.segment.base
+        self._roll_position = self.log.position + max(self._segment_bytes, 4 * checkpoint_bytes)
+        self._freed_at_checkpoints = (self._freed_at_checkpoints[1], self._catalog.freed_bytes)
+        self._ticks_since_checkpoint = 0
+        self._wants_checkpoint = False
+        self._checkpoints_owed = max(self._checkpoints_owed - 1, 0)
+
+    def _write_index(self, base: int, sealed: dict[int, Run]) -> None:
+        if sealed:
+            self._reader.write_index(base, {key: run.rows for key, run in sealed.items() if run.rows is not None})
+
+    def _rolled(self, base: int, sealed: dict[int, Run], new_base: int) -> None:
+        def indexed(_: object) -> None:
+            _forget_rows(sealed)
+
+        self._synced_base = new_base
+        self._workers.run(self._workers.read, lambda: self._write_index(base, sealed), indexed, indexed)
+        self._compact()
+
+    def _compact(self) -> None:
+        self._compact_again = self._compacting
+        if self._compacting or self._compactor.stopping:
+            return
+        self._compacting = True
+        synced = [segment for segment in self._segments.all() if segment.base <= self._synced_base]
+        self._workers.run(
+            self._workers.background, lambda: self._compactor.run(synced), self._compacted, self._compaction_failed
+        )
+
+    def _compacted(self, wants_checkpoint: bool) -> None:
+        self._compacting = False
+        self._checkpoints_owed = max(self._checkpoints_owed, wants_checkpoint)
+        if self.low:
+            self.log.retry()
+            self._measure()
+        if self._compact_again:
+            self._compact()
+
+    def _compaction_failed(self, error: Exception) -> None:
+        _log.error("Compaction failed, and will be tried again: {error}", error=error)
+        self._compacted(True)
+
+    def _measure(self) -> None:
+        if self._measuring or self._compactor.stopping:
+            return
+        self._measuring = True
+        self._measured_position = self.log.position
+        worth_a_ballast = self.log.position > self._segment_bytes // 32
+        self._workers.run(
+            self._workers.sync,
+            lambda: self._appender.free_bytes(worth_a_ballast),
+            self._measured,
+            lambda _: self._measured(self.free_bytes),
+        )
+
+    def _measured(self, free_bytes: int) -> None:
+        self._measuring = False
+        self.free_bytes = free_bytes
+        was_low = self.low
+        # A little hysteresis, so that publishers aren't stopped and started with every batch.
+        self.low = free_bytes < self.reserve_bytes + (self.reserve_bytes // 16 if was_low else 0)
+        if self.low or was_low:
+            self._state_changed()
+
+
+def _forget_rows(sealed: dict[int, Run]) -> None:
+    for run in sealed.values():
+        run.rows = None

@@ -1,0 +1,177 @@
+"""Group commit: one write and one sync for everything that arrived during the last sync."""
+
+from collections import deque
+from collections.abc import Callable
+
+import attrs
+from twisted.logger import Logger
+
+from qmesh.broker.store import records
+from qmesh.broker.store.appender import Appender, DiskFullError
+from qmesh.broker.store.records import Kind
+from qmesh.broker.store.segments import HEADER_BYTES, Segment
+from qmesh.broker.store.workers import Workers
+
+_log = Logger()
+
+Callback = Callable[[], object]
+
+
+@attrs.frozen
+class _Step:
+    write: Callable[[], None]
+    end: int
+    callbacks: list[Callback]
+
+
+class CommitLog:
+    """Hands out positions and batches records, on the core's loop.
+
+    Only one write is ever unsynced, and each begins with a SYNCED record. So damage followed by such a record is
+    damage to synced data, and damage that none follows is a torn write.
+    """
+
+    def __init__(
+        self,
+        appender: Appender,
+        workers: Workers,
+        position: int,
+        unsynced_bytes_max: int,
+        batch_cut: Callback,
+        state_changed: Callback,
+    ) -> None:
+        self._appender = appender
+        self._workers = workers
+        self._unsynced_bytes_max = unsynced_bytes_max
+        self._batch_cut = batch_cut
+        self._state_changed = state_changed
+        self.position = self.synced_position = position
+        self.segment = Segment(position)
+        self.batch = 0
+        """Changes whenever the records appended so far are handed to the disk."""
+        self.congested = False
+        self.stalled = False
+        """The disk has no room for the next write, which waits for `retry`."""
+        self.failure: Exception | None = None
+        """After this nothing more is written, and no callback is called."""
+        self._chunks: list[bytes] = []
+        self._callbacks: list[Callback] = []
+        self._dirty = False
+        self._vouched = True
+        self._steps: deque[_Step] = deque()
+        self._writing = False
+        self._running = False
+
+    def append(self, head: bytes, payload: bytes, length: int) -> None:
+        """Add a record that was encoded for `position`."""
+        self._chunks += (head, payload)
+        self.position += length
+        if not self._dirty:
+            self._touch()
+        if self.position - self.synced_position > self._unsynced_bytes_max and not self.congested:
+            self.congested = True
+            self._workers.core.execute(self._state_changed)
+
+    def append_value(self, kind: Kind, value: object = None) -> None:
+        record = records.encode(kind, self.position, value)
+        self.append(record, b"", len(record))
+
+    def when_synced(self, callback: Callback) -> None:
+        if self.failure is not None:
+            return
+        if self._dirty:
+            self._callbacks.append(callback)
+        elif self._steps:
+            self._steps[-1].callbacks.append(callback)
+        else:
+            self._workers.core.execute(callback)
+
+    @property
+    def idle(self) -> bool:
+        return not (self._dirty or self._steps)
+
+    def vouch(self) -> None:
+        """Write the SYNCED record for the last batch without waiting for the next."""
+        if not self._vouched and self.idle:
+            self._cut()
+            self._vouched = True
+            self._next_step()
+
+    def start_segment(self, checkpoint: object) -> Callable[[], None]:
+        """Move on to a new segment at `position`, and return the blocking call that makes its file."""
+        segment = self.segment = Segment(self.position)
+        record = records.encode(Kind.CHECKPOINT, segment.base + HEADER_BYTES, checkpoint)
+        self.position += HEADER_BYTES + len(record)
+        return lambda: self._appender.start_segment(segment, record)
+
+    def roll(self, checkpoint: object, done: Callback) -> None:
+        """`start_segment` in the background. Only `batch_cut` may call this."""
+        write = self.start_segment(checkpoint)
+        self._steps.append(_Step(write, self.position, [done]))
+
+    def open_batch(self) -> None:
+        self._chunks = [records.encode(Kind.SYNCED, self.position, self.segment.salt)]
+        self.position += records.SYNCED_BYTES
+
+    def request_batch(self) -> None:
+        """Have `batch_cut` called soon, even if nothing is appended."""
+        if not self._dirty:
+            self._touch()
+
+    def retry(self) -> None:
+        if self.stalled:
+            self._next_step()
+
+    def start(self) -> None:
+        self._running = True
+        self._next_step()
+
+    def stop(self) -> None:
+        self._running = False
+
+    def _touch(self) -> None:
+        self._dirty = True
+        if self._running and not self._steps:
+            self._workers.core.execute(self._next_step)
+
+    def _cut(self) -> None:
+        chunks = self._chunks
+        self._steps.append(_Step(lambda: self._appender.append(chunks), self.position, self._callbacks))
+        self._callbacks = []
+        self._dirty = self._vouched = False
+        self.batch += 1
+        self._batch_cut()
+        self.open_batch()
+
+    def _next_step(self) -> None:
+        if self._writing or not self._running or self.failure is not None:
+            return
+        if self._dirty and not self._steps:
+            self._cut()
+        if self._steps:
+            self._writing = True
+            self._workers.run(self._workers.sync, self._steps[0].write, self._written, self._failed)
+
+    def _written(self, _: None) -> None:
+        step = self._steps.popleft()
+        self._writing = False
+        self.synced_position = step.end
+        relieved = self.congested and self.position - step.end <= self._unsynced_bytes_max // 2
+        if relieved or self.stalled:
+            self.congested &= not relieved
+            self.stalled = False
+            self._workers.core.execute(self._state_changed)
+        for callback in step.callbacks:
+            try:
+                callback()
+            except Exception:
+                _log.failure("A callback failed after a sync")
+        self._next_step()
+
+    def _failed(self, error: Exception) -> None:
+        self._writing = False
+        if isinstance(error, DiskFullError):
+            self.stalled = True
+        else:
+            self.failure = error
+        self._state_changed()

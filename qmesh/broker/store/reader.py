@@ -1,0 +1,180 @@
+"""Reads messages back from segments. Every call blocks, so none is made on the core's loop."""
+
+import struct
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
+
+import attrs
+
+from qmesh.broker.message import Message
+from qmesh.broker.store import records
+from qmesh.broker.store.catalog import Run
+from qmesh.broker.store.errors import DamageError
+from qmesh.broker.store.index import BY_POSITION, ROW, BadIndexError, Index, Row, collect_rows
+from qmesh.broker.store.segments import HEADER_BYTES, Segment, Segments
+
+Entry = tuple[int, Message]
+"""A message and its offset in a stream."""
+
+_INDEXES_CACHED = 64
+_SPAN_BYTES = 1 << 20
+_GAP_BYTES = 16 << 10  # reading this much in vain is cheaper than another system call
+
+
+@attrs.frozen
+class Extract:
+    """Some entries of one run, described so that another thread can find them."""
+
+    stream_id: int
+    segment: int
+    offsets: Sequence[range]
+    rows: bytes | None
+
+    @classmethod
+    def of(cls, stream_id: int, run: Run, offsets: Sequence[range]) -> "Extract":
+        rows = run.rows
+        if rows is None:
+            return cls(stream_id, run.segment, offsets, None)
+        parts = [rows[(each.start - run.first) * ROW.size : (each.stop - run.first) * ROW.size] for each in offsets]
+        return cls(stream_id, run.segment, offsets, b"".join(parts))
+
+    def reaches(self, position: int) -> bool:
+        """Whether it has an entry at or after a position in a segment that isn't indexed yet."""
+        return bool(self.rows and ROW.unpack_from(self.rows, len(self.rows) - ROW.size)[1] >= position)
+
+
+class Reader:
+    def __init__(self, segments: Segments) -> None:
+        self._segments = segments
+        self._disk = segments.disk
+        self._indexes: dict[Segment, Index] = {}
+
+    def write_index(self, base: int, rows: Mapping[int, bytearray]) -> None:
+        """Save the rows that were collected while a segment was written."""
+        with self._segments.reading:
+            segment = self._home(base)
+            if segment is not None and not segment.packed:
+                self._indexes.pop(segment, None)
+                Index.write(self._disk, segment, rows)
+
+    def rows(self, extract: Extract) -> list[Row]:
+        """Leaves out entries that were settled and compacted away since the extract was made."""
+        with self._segments.reading:
+            segment = self._home(extract.segment)
+            if extract.rows is not None and not (segment and segment.packed):
+                return list(ROW.iter_unpack(extract.rows))
+            return self._indexed_rows(segment, extract.stream_id, extract.offsets) if segment else []
+
+    def entries(self, extracts: Sequence[Extract], bytes_max: int) -> list[Entry]:
+        """Stops after the entry that reaches `bytes_max`, or before damage if it has something to return."""
+        entries: list[Entry] = []
+        for extract in extracts:
+            with self._segments.reading:
+                rows = self.rows(extract)
+                for count, row in enumerate(rows, 1):
+                    bytes_max -= row[3]
+                    if bytes_max <= 0:
+                        del rows[count:]
+                        break
+                try:
+                    entries.extend(self._decode(extract.segment, rows))
+                except DamageError:
+                    if not entries:
+                        raise
+                    break
+            if bytes_max <= 0:
+                break
+        return entries
+
+    def search(self, extract: Extract, needle: bytes) -> list[Entry]:
+        """The entries whose payload contains some bytes."""
+        with self._segments.reading:
+            rows = [
+                row
+                for data, start, span in self._spans(extract.segment, self.rows(extract))
+                if needle in data
+                for row in span
+                if data.find(needle, row[2] - start, row[2] - start + row[3]) >= 0
+            ]
+            return list(self._decode(extract.segment, rows))
+
+    def targets_at(self, position: int) -> Sequence[tuple[int, int]]:
+        """The (stream id, offset) pairs of what looks like a message at a position that anyone may have named."""
+        with self._segments.reading:
+            segment = self._segments.holding(position)
+            if segment is None:
+                return []
+            place = position - segment.base
+            if segment.packed:
+                rows = self._indexed_rows(segment, BY_POSITION, [range(position, position + 1)])
+                if not rows:
+                    return []
+                place = rows[0][2]
+            with closing(self._disk.open(segment.name)) as file:
+                head = file.read(place, records.HEADER.size) if place < file.size() else b""
+                if len(head) < records.HEADER.size:
+                    return []
+                _, length, named, kind = records.HEADER.unpack(head)
+                if (named, kind) != (position, records.Kind.MESSAGE):
+                    return []
+                data = memoryview(file.read(place, min(length, file.size())))
+            try:
+                return records.decode_facts(data, 0)[3] if records.check(data, 0) else []
+            except struct.error:  # a look-alike inside another message
+                return []
+
+    def raw_records(self, base: int, rows: Sequence[Row]) -> Iterator[tuple[memoryview, int, Row]]:
+        """Each row's record, checked, as the bytes around it and its place in them."""
+        for data, start, span in self._spans(base, rows):
+            view = memoryview(data)
+            for row in span:
+                if records.check(view, row[2] - start) != (row[3], row[1], records.Kind.MESSAGE):
+                    segment = self._home(base)
+                    assert segment is not None
+                    what = f"the message at position {row[1]} fails its checksum"
+                    raise DamageError(self._disk.path(segment.name), row[2], what)
+                yield view, row[2] - start, row
+
+    def _home(self, base: int) -> Segment | None:
+        """The file that now holds what was written to the segment that began at `base`."""
+        segment = self._segments.holding(base)
+        return segment if segment is not None and (segment.base == base or base < segment.end) else None
+
+    def _decode(self, base: int, rows: Sequence[Row]) -> Iterator[Entry]:
+        for data, place, row in self.raw_records(base, rows):
+            yield row[0], records.decode_message(data, place, row[3], row[1])
+
+    def _spans(self, base: int, rows: Sequence[Row]) -> Iterator[tuple[bytes, int, Sequence[Row]]]:
+        """Read neighbouring records together."""
+        segment = self._home(base)
+        if not rows or segment is None:
+            return
+        with closing(self._disk.open(segment.name)) as file:
+            first = 0
+            start = end = rows[0][2]
+            for at, (_, _, place, length, _, _) in enumerate(rows):
+                if place - end > _GAP_BYTES or end - start > _SPAN_BYTES:
+                    yield file.read(start, end - start), start, rows[first:at]
+                    first, start = at, place
+                end = place + length
+            yield file.read(start, end - start), start, rows[first:]
+
+    def _indexed_rows(self, segment: Segment, stream_id: int, offsets: Sequence[range]) -> list[Row]:
+        try:
+            index = self._indexes.pop(segment, None) or Index.read(self._disk, segment)
+            rows = index.rows(stream_id, offsets)
+        except BadIndexError:
+            index = self._rebuild_index(segment)
+            rows = index.rows(stream_id, offsets)
+        self._indexes[segment] = index
+        if len(self._indexes) > _INDEXES_CACHED:
+            del self._indexes[next(iter(self._indexes))]
+        return rows
+
+    def _rebuild_index(self, segment: Segment) -> Index:
+        with closing(self._disk.open(segment.name)) as file:
+            data = file.read(0, file.size())
+        rows, end = collect_rows(segment, memoryview(data), HEADER_BYTES)
+        if end < len(data):
+            raise DamageError(self._disk.path(segment.name), end, "a record fails its checksum")
+        return Index.write(self._disk, segment, rows)

@@ -1,0 +1,109 @@
+"""The log's records, to bytes and back. Integers are little-endian.
+
+every record   u32 CRC-32 of the rest | u32 length of the whole | u64 position | u8 kind | body
+MESSAGE body   u8 format | u8 priority | i64 time | i64 TTL | u32 body size | u32 n
+               | n times (u64 stream id, u64 offset) | payload
+other bodies   one MessagePack value
+"""
+
+import struct
+from collections.abc import Iterator, Sequence
+from enum import IntEnum
+from typing import Any
+from zlib import crc32
+
+from msgspec import msgpack
+
+from qmesh.broker.message import Message
+
+
+class Kind(IntEnum):
+    MESSAGE = 1
+    SETTLE = 2  # [stream id, [start, end, start, end, ...]]
+    CREATE_STREAM = 3  # [stream id, durable]
+    DROP_STREAM = 4  # [stream id]
+    PUT = 5  # [table, key, value]
+    DELETE = 6  # [table, key]
+    BEGIN = 7  # the records from here to END count all together or not at all
+    END = 8
+    CHECKPOINT = 9  # the catalog, first in each segment
+    SYNCED = 10  # the segment's salt: everything before this record was on disk when it was written
+    CLOSE = 11  # a clean stop, with a note for the next start
+
+
+HEADER = struct.Struct("<IIQB")
+_CRC = struct.Struct("<I")
+_CHECKED_HEADER = struct.Struct("<IQB")
+_FACTS = struct.Struct("<BBqqII")
+_TARGET = struct.Struct("<QQ")
+_CHECKED_MESSAGE_HEAD = struct.Struct("<IQBBBqqII")
+_TARGETS_PLACE = HEADER.size + _FACTS.size
+_MESSAGE = int(Kind.MESSAGE)
+
+pack_target = _TARGET.pack
+
+
+def encode(kind: Kind, position: int, value: object = None) -> bytes:
+    body = msgpack.encode(value)
+    checked = _CHECKED_HEADER.pack(HEADER.size + len(body), position, kind) + body
+    return _CRC.pack(crc32(checked)) + checked
+
+
+SYNCED_BYTES = len(encode(Kind.SYNCED, 0, bytes(8)))
+
+
+def message_length(message: Message, target_count: int) -> int:
+    return _TARGETS_PLACE + _TARGET.size * target_count + len(message.payload)
+
+
+def encode_message_head(message: Message, length: int, target_count: int, targets: bytes) -> bytes:
+    """All of a message's record but the payload, which is not worth copying before the batch is joined."""
+    checked = (
+        _CHECKED_MESSAGE_HEAD.pack(
+            length,
+            message.position,
+            _MESSAGE,
+            message.format,
+            message.priority,
+            message.time_ms,
+            message.ttl_ms,
+            message.body_bytes,
+            target_count,
+        )
+        + targets
+    )
+    return _CRC.pack(crc32(message.payload, crc32(checked))) + checked
+
+
+def check(data: memoryview, place: int) -> tuple[int, int, int] | None:
+    """The (length, position, kind) of the record at `place`, or None if no whole and sound record starts there."""
+    if place + HEADER.size > len(data):
+        return None
+    crc, length, position, kind = HEADER.unpack_from(data, place)
+    if length <= HEADER.size or place + length > len(data) or crc32(data[place + 4 : place + length]) != crc:
+        return None
+    return length, position, kind
+
+
+def walk(data: memoryview, place: int) -> Iterator[tuple[int, int, int, int]]:
+    """The (place, length, position, kind) of each record, up to the first that is not sound."""
+    while (found := check(data, place)) is not None:
+        yield (place, *found)
+        place += found[0]
+
+
+def decode(data: memoryview, place: int, length: int) -> Any:
+    return msgpack.decode(data[place + HEADER.size : place + length])
+
+
+def decode_message(data: memoryview, place: int, length: int, position: int) -> Message:
+    format, priority, time_ms, ttl_ms, body_bytes, count = _FACTS.unpack_from(data, place + HEADER.size)
+    payload = bytes(data[place + _TARGETS_PLACE + _TARGET.size * count : place + length])
+    return Message(format, payload, body_bytes, ttl_ms, priority, time_ms, position)
+
+
+def decode_facts(data: memoryview, place: int) -> tuple[int, int, int, Sequence[tuple[int, int]]]:
+    """A message's time, TTL, body size and (stream id, offset) pairs, without copying its payload."""
+    _, _, time_ms, ttl_ms, body_bytes, count = _FACTS.unpack_from(data, place + HEADER.size)
+    start = place + _TARGETS_PLACE
+    return time_ms, ttl_ms, body_bytes, list(_TARGET.iter_unpack(data[start : start + _TARGET.size * count]))

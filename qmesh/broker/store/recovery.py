@@ -1,0 +1,116 @@
+"""Rebuilds the catalog from the last segment: its checkpoint, then the records after it."""
+
+from contextlib import closing, suppress
+from typing import Any
+
+import attrs
+from twisted.logger import Logger
+
+from qmesh.broker.message import NO_TTL
+from qmesh.broker.store import records
+from qmesh.broker.store.catalog import Catalog
+from qmesh.broker.store.disk import IDisk
+from qmesh.broker.store.errors import DamageError
+from qmesh.broker.store.records import Kind
+from qmesh.broker.store.segments import HEADER_BYTES, Segment, Segments, read_checkpoint
+
+_log = Logger()
+_TAILS_KEPT = 8
+
+
+@attrs.frozen
+class Recovered:
+    catalog: Catalog
+    end: int = 0
+    """The position after the last record."""
+    parting_note: Any = None
+    """What the CLOSE record said, if the last stop was clean."""
+
+
+def recover(segments: Segments) -> Recovered:
+    segments.load()
+    if not segments.all():
+        return Recovered(Catalog())
+    disk, last = segments.disk, segments.all()[-1]
+    catalog = read_checkpoint(disk, last)
+    _check_nothing_is_missing(segments, catalog)
+    with closing(disk.open(last.name, writable=True)) as file:
+        data = file.read(0, file.size())
+        sound_end, whole_end, parting_note = _replay(catalog, last, memoryview(data))
+        if was_synced(last, data, sound_end):
+            raise DamageError(disk.path(last.name), sound_end, "a record that was synced fails its checksum")
+        if whole_end < len(data):
+            _set_aside(disk, last, whole_end, data[whole_end:])
+            file.truncate(whole_end)
+        file.sync()  # after a mere kill, what was just read may be in the page cache only
+    return Recovered(catalog, last.base + whole_end, parting_note)
+
+
+def was_synced(segment: Segment, data: bytes, place: int) -> bool:
+    """Whether a later record vouches for this place. If none does, it is in the write that a crash interrupted."""
+    return data.find(segment.salt, place + records.SYNCED_BYTES) >= 0
+
+
+def _replay(catalog: Catalog, segment: Segment, data: memoryview) -> tuple[int, int, Any]:
+    """Returns where the sound records end, where the last whole atomic group ends, and the parting note."""
+    sound_end = whole_end = HEADER_BYTES
+    parting_note = None
+    group: list[tuple[int, int, int, int]] | None = None
+    for record in records.walk(data, HEADER_BYTES):
+        place, length, position, kind = record
+        if position != segment.base + place:
+            break
+        sound_end = place + length
+        if kind == Kind.BEGIN:
+            group = []
+        elif kind == Kind.END:
+            for each in group or ():
+                _apply(catalog, data, *each)
+            group = None
+        elif group is not None:
+            group.append(record)
+        elif kind == Kind.CLOSE:
+            parting_note = records.decode(data, place, length)
+        elif kind != Kind.CHECKPOINT:
+            _apply(catalog, data, *record)
+        if group is None:
+            whole_end = sound_end
+    return sound_end, whole_end, parting_note
+
+
+def _apply(catalog: Catalog, data: memoryview, place: int, length: int, position: int, kind: int) -> None:
+    if kind == Kind.MESSAGE:
+        time_ms, ttl_ms, body_bytes, targets = records.decode_facts(data, place)
+        for stream_id, _ in targets:
+            stream = catalog.streams[stream_id]
+            stream.has_ttls |= ttl_ms != NO_TTL
+            catalog.add(stream, position, length, length // len(targets), time_ms, body_bytes)
+    else:
+        catalog.apply(kind, records.decode(data, place, length))
+
+
+def _check_nothing_is_missing(segments: Segments, catalog: Catalog) -> None:
+    for base in {run.segment for stream in catalog.streams.values() for run in stream.runs}:
+        segment = segments.holding(base)
+        if segment is None or not (segment.base == base or base < segment.end):
+            raise DamageError(segments.disk.path(Segment(base).name), 0, "the file is missing, and held messages")
+
+
+def _set_aside(disk: IDisk, segment: Segment, place: int, tail: bytes) -> None:
+    name = f"aside/{segment.base + place:020}.torn"
+    kept = f"they are kept in {disk.path(name)}"
+    try:
+        with closing(disk.create(name)) as file:
+            file.append(tail)
+    except OSError as error:  # nothing in it was acknowledged, so a full disk is no reason not to start
+        kept = f"they could not be kept ({error})"
+    with suppress(OSError):
+        for old in [name for name in disk.names("aside") if name.endswith(".torn")][:-_TAILS_KEPT]:
+            disk.delete(old)
+    _log.warn(
+        "Cut {size} bytes of an unfinished, unacknowledged write from {path} at byte {place}; {kept}",
+        size=len(tail),
+        path=disk.path(segment.name),
+        place=place,
+        kept=kept,
+    )

@@ -1,0 +1,163 @@
+"""The log's files. Each starts with
+
+    "QMESHLOG" | u32 format version | u8 packed | u64 epoch | u64 base | u64 end | 8 bytes of salt | u32 CRC-32
+
+In a segment as first written, a record's position is the base plus its place in the file. Compaction writes packed
+segments, which hold the surviving messages from `base` to `end` under their old positions.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import struct
+import threading
+from bisect import bisect_right, insort
+from collections.abc import Iterable, Sequence
+from contextlib import closing, suppress
+from operator import attrgetter
+from zlib import crc32
+
+import attrs
+
+from qmesh.broker.store import records
+from qmesh.broker.store.catalog import Catalog
+from qmesh.broker.store.disk import IDisk
+from qmesh.broker.store.errors import DamageError, FormatError
+
+FORMAT_VERSION = 1
+_MAGIC = b"QMESHLOG"
+_HEADER = struct.Struct("<8sI?QQQ8s")
+HEADER_BYTES = _HEADER.size + 4
+_NAME = re.compile(r"log/\d{20}\.log")
+_base = attrgetter("base")
+
+
+@attrs.frozen
+class Segment:
+    base: int
+    packed: bool = False
+    end: int = 0
+    """Packed segments only: the position after the last segment that it replaces."""
+    salt: bytes = attrs.Factory(lambda: os.urandom(8))
+    """Tells this file from others of the same name, and its own records from look-alikes inside messages."""
+    epoch: int = 0
+
+    @property
+    def name(self) -> str:
+        return f"log/{self.base:020}.log"
+
+    @property
+    def draft_name(self) -> str:
+        return f"log/{self.base:020}.tmp"
+
+    @property
+    def index_name(self) -> str:
+        return f"index/{self.base:020}.index"
+
+    def header(self) -> bytes:
+        fields = _HEADER.pack(_MAGIC, FORMAT_VERSION, self.packed, self.epoch, self.base, self.end, self.salt)
+        return fields + crc32(fields).to_bytes(4, "little")
+
+
+def segment_names(disk: IDisk) -> list[str]:
+    return [name for name in disk.names("log") if _NAME.fullmatch(name)]
+
+
+def read_header(disk: IDisk, name: str) -> Segment:
+    with closing(disk.open(name)) as file:
+        data = file.read(0, HEADER_BYTES)
+    if len(data) < HEADER_BYTES or not data.startswith(_MAGIC):
+        raise DamageError(disk.path(name), 0, "it has no segment header")
+    _, version, packed, epoch, base, end, salt = _HEADER.unpack_from(data)
+    if version > FORMAT_VERSION:
+        raise FormatError(
+            f"{disk.path(name)} is in store format {version}, and this qmesh reads up to format {FORMAT_VERSION}: "
+            "upgrade qmesh"
+        )
+    segment = Segment(base, packed, end, salt, epoch)
+    if segment.header() != data or segment.name != name:
+        raise DamageError(disk.path(name), 0, "its header fails its checksum or belongs to another file")
+    return segment
+
+
+def read_checkpoint(disk: IDisk, segment: Segment) -> Catalog:
+    with closing(disk.open(segment.name)) as file:
+        length = int.from_bytes(file.read(HEADER_BYTES + 4, 4), "little")
+        data = memoryview(file.read(HEADER_BYTES, min(length, file.size())))
+    if records.check(data, 0) != (length, segment.base + HEADER_BYTES, records.Kind.CHECKPOINT):
+        raise DamageError(disk.path(segment.name), HEADER_BYTES, "its checkpoint is missing or fails its checksum")
+    catalog = Catalog.from_checkpoint(records.decode(data, 0, length))
+    catalog.segment = segment.base
+    return catalog
+
+
+def write_draft(disk: IDisk, segment: Segment, contents: Iterable[bytes]) -> None:
+    """Write and sync a segment under a temporary name, so that a `.log` file is never seen half made."""
+    try:
+        with closing(disk.create(segment.draft_name)) as file:
+            file.append(segment.header())
+            for data in contents:
+                file.append(data)
+            file.sync()
+    except BaseException:
+        with suppress(OSError):
+            disk.delete(segment.draft_name)
+        raise
+
+
+class Segments:
+    """The segments on a disk, shared by the writer, the reader and the compactor."""
+
+    def __init__(self, disk: IDisk) -> None:
+        self.disk = disk
+        self.reading = threading.RLock()
+        """Held while a segment is read, so that compaction doesn't replace it midway."""
+        self._changing = threading.Lock()
+        self._all: list[Segment] = []
+
+    def load(self) -> None:
+        """Read the headers, and finish what a crash interrupted."""
+        found = [read_header(self.disk, name) for name in segment_names(self.disk)]
+        self.disk.sync_folder("log")
+        for segment in found:
+            if self._all and segment.base < self._all[-1].end:
+                self.disk.delete(segment.name)
+            else:
+                self._all.append(segment)
+        indexes = {segment.index_name for segment in self._all}
+        drafts = [name for name in self.disk.names("log") if name.endswith(".tmp")]
+        for name in drafts + [name for name in self.disk.names("index") if name not in indexes]:
+            self.disk.delete(name)
+
+    def all(self) -> list[Segment]:
+        with self._changing:
+            return list(self._all)
+
+    def holding(self, position: int) -> Segment | None:
+        """The segment that holds a position, if any still does."""
+        with self._changing:
+            at = bisect_right(self._all, position, key=_base)
+            return self._all[at - 1] if at else None
+
+    def size(self, segment: Segment) -> int:
+        with closing(self.disk.open(segment.name)) as file:
+            return file.size()
+
+    def end(self, segment: Segment) -> int:
+        return segment.end if segment.packed else segment.base + self.size(segment)
+
+    def install(self, segment: Segment) -> None:
+        """Give a draft its real name, in place of the segments that it packs."""
+        self.disk.rename(segment.draft_name, segment.name)
+        with self._changing:
+            self._all = [other for other in self._all if not segment.base <= other.base < segment.end]
+            insort(self._all, segment, key=_base)
+
+    def delete(self, segments: Sequence[Segment]) -> None:
+        with self.reading, self._changing:
+            gone = set(segments)
+            self._all = [segment for segment in self._all if segment not in gone]
+        for segment in segments:
+            self.disk.delete(segment.name)
+            self.disk.delete(segment.index_name)

@@ -1,0 +1,307 @@
+"""The store's face: streams of messages and tables of definitions, kept in one log."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from qmesh.broker.message import NO_TTL, Message
+from qmesh.broker.store.appender import DiskFullError
+from qmesh.broker.store.catalog import Key, Run, Stream
+from qmesh.broker.store.disk import IDisk
+from qmesh.broker.store.errors import DamageError, StoreError
+from qmesh.broker.store.housekeeping import Housekeeper
+from qmesh.broker.store.index import Row
+from qmesh.broker.store.ranges import to_bounds
+from qmesh.broker.store.reader import Entry, Extract, Reader
+from qmesh.broker.store.records import Kind, encode_message_head, message_length, pack_target
+from qmesh.broker.store.recovery import recover
+from qmesh.broker.store.segments import Segment, Segments
+from qmesh.broker.store.workers import Workers
+
+__all__ = ["Entry", "Store"]
+
+T = TypeVar("T")
+Failed = Callable[[Exception], None]
+
+
+class Store:
+    """Building one locks the disk and recovers, blocking. It writes nothing more until `start`, and from then on
+    only the core's loop may call it.
+
+    A change shows at once, and is on disk by the time a later `when_synced` calls back. A crash loses only the
+    newest changes, never one from the middle. No callback is made from inside the call that asked for it.
+    """
+
+    def __init__(self, disk: IDisk, workers: Workers, segment_bytes: int, reserve_bytes: int) -> None:
+        self.disk = disk
+        self.on_pressure: Callable[[], None] = lambda: None
+        """Called when `congested`, `low_on_space` or `failure` may have changed."""
+        self._workers = workers
+        self._atomic_depth = 0
+        self._closing: Callable[[], None] | None = None
+        self._closed = False
+        disk.lock()
+        try:
+            segments = Segments(disk)
+            recovered = recover(segments)
+            self._catalog = catalog = recovered.catalog
+            for stream in [stream for stream in catalog.streams.values() if not stream.durable]:
+                catalog.apply(Kind.DROP_STREAM, (stream.id,))
+            self._reader = Reader(segments)
+            self._housekeeper = Housekeeper(
+                segments, self._reader, workers, catalog, recovered.end, segment_bytes, reserve_bytes, self._changed
+            )
+            self._housekeeper.open()
+        except BaseException as error:
+            disk.unlock()
+            if isinstance(error, DiskFullError):
+                raise StoreError(f"the disk that holds {disk.path('log')} is full: free a little space") from error
+            raise
+        self._log = self._housekeeper.log
+        self.when_synced = self._log.when_synced
+        self.start = self._log.start
+        self.tick = self._housekeeper.tick
+        self.parting_note = recovered.parting_note
+        """What was given to `close`, or None after a crash."""
+        self.streams: Mapping[int, Stream] = catalog.streams
+
+    # Pressure
+
+    @property
+    def batch(self) -> int:
+        """Changes made while this stays the same are synced together."""
+        return self._log.batch
+
+    @property
+    def congested(self) -> bool:
+        """Writes are arriving faster than the disk takes them."""
+        return self._log.congested
+
+    @property
+    def low_on_space(self) -> bool:
+        return self._housekeeper.low or self._log.stalled
+
+    @property
+    def free_bytes(self) -> int:
+        return self._housekeeper.free_bytes
+
+    @property
+    def reserve_bytes(self) -> int:
+        return self._housekeeper.reserve_bytes
+
+    @property
+    def failure(self) -> Exception | None:
+        return self._log.failure
+
+    @property
+    def can_copy(self) -> bool:
+        """Whether there is room to move stored messages, as timers and dead-lettering do."""
+        log = self._log
+        return not (log.congested or log.stalled or log.failure) and self.free_bytes > self.reserve_bytes // 2
+
+    # Changes
+
+    def create_stream(self, durable: bool) -> Stream:
+        """A stream that isn't durable is dropped at the next start."""
+        stream_id = self._catalog.next_stream_id
+        self._change(Kind.CREATE_STREAM, stream_id, durable)
+        return self.streams[stream_id]
+
+    def drop_stream(self, stream: Stream) -> None:
+        self._change(Kind.DROP_STREAM, stream.id)
+
+    def append(self, streams: Sequence[Stream], message: Message, time_ms: int) -> None:
+        """Store a message once, as the last entry of each of some distinct streams."""
+        log = self._log
+        count = len(streams)
+        length = message_length(message, count)
+        position = message.position = log.position
+        message.time_ms = time_ms
+        if count == 1:
+            targets = pack_target(streams[0].id, streams[0].next_offset)
+        else:
+            targets = b"".join([pack_target(stream.id, stream.next_offset) for stream in streams])
+        log.append(encode_message_head(message, length, count, targets), message.payload, length)
+        for stream in streams:
+            self._catalog.add(stream, position, length, length // count, time_ms, message.body_bytes)
+            if message.ttl_ms != NO_TTL:
+                stream.has_ttls = True
+
+    def settle(self, stream: Stream, offsets: Iterable[int]) -> None:
+        self.settle_bounds(stream, to_bounds(offsets))
+
+    def settle_bounds(self, stream: Stream, bounds: list[int]) -> None:
+        """Settle ranges, given as [start, end, start, end, ...]."""
+        if bounds:
+            self._change(Kind.SETTLE, stream.id, bounds)
+
+    def table(self, name: str) -> Mapping[Key, Any]:
+        """A live view. After a restart, tuples in values have become lists."""
+        return self._catalog.tables.setdefault(name, {})
+
+    def put(self, table: str, key: Key, value: object) -> None:
+        """The value is anything that MessagePack can hold, and must not be changed afterwards."""
+        self._change(Kind.PUT, table, key, value)
+
+    def delete(self, table: str, key: Key) -> None:
+        if key in self.table(table):
+            self._change(Kind.DELETE, table, key)
+
+    @contextmanager
+    def atomic(self) -> Iterator[None]:
+        """The changes made inside survive a crash all together or not at all. An exception undoes nothing."""
+        self._atomic_depth += 1
+        if self._atomic_depth == 1:
+            self._log.append_value(Kind.BEGIN)
+        try:
+            yield
+        finally:
+            self._atomic_depth -= 1
+            if self._atomic_depth == 0:
+                self._log.append_value(Kind.END)
+
+    def _change(self, kind: Kind, *fields: object) -> None:
+        if kind in (Kind.SETTLE, Kind.DROP_STREAM):
+            assert fields[0] in self.streams, "a record that recovery couldn't replay"
+        self._log.append_value(kind, fields)
+        self._catalog.apply(kind, fields)
+
+    # Reads
+
+    def read(
+        self,
+        stream: Stream,
+        offsets: Sequence[int],
+        bytes_max: int,
+        done: Callable[[list[Entry]], None],
+        failed: Failed,
+    ) -> None:
+        """Fetch live entries by ascending offset, up to about `bytes_max`. Any settled meanwhile are left out."""
+
+        def start() -> None:
+            self._run(lambda: self._reader.entries(extracts, bytes_max), finish, failed)
+
+        def finish(entries: list[Entry]) -> None:
+            wanted = offsets[: len(entries) or None]
+            if len(wanted) != len(entries) or wanted[-1] != entries[-1][0]:
+                last = entries[-1][0] if entries else offsets[-1]
+                for offset in sorted({each for each in offsets if each <= last} - dict(entries).keys()):
+                    if (run := stream.run_at(offset)) is not None and offset not in run.settled:
+                        path = self.disk.path(Segment(run.segment).name)
+                        return failed(DamageError(path, 0, f"entry {offset} of stream {stream.id} is missing"))
+            if entries and not stream.is_all_live(entries[0][0], entries[-1][0] + 1):
+                entries = [entry for entry in entries if stream.is_live(entry[0])]
+            done(entries)
+
+        extracts = list(self._extracts(stream, offsets))
+        if not extracts:
+            self._workers.core.execute(done, [])
+        elif extracts[-1].reaches(self._log.synced_position):
+            self.when_synced(start)
+        else:
+            start()
+
+    def scan(
+        self, stream: Stream, run: Run, job: Callable[[list[Row]], T], done: Callable[[T], None], failed: Failed
+    ) -> None:
+        """Apply `job`, on another thread, to the index rows of a run's live entries."""
+        extract = Extract.of(stream.id, run, list(run.live_ranges()))
+        self._run(lambda: job(self._reader.rows(extract)), done, failed)
+
+    def body_bytes(self, stream: Stream) -> int:
+        """The size of a stream's live bodies. It blocks, so it is for start-up."""
+        extracts = [Extract.of(stream.id, run, list(run.live_ranges())) for run in stream.runs]
+        return sum(row[5] for extract in extracts for row in self._reader.rows(extract))
+
+    def search(
+        self, stream: Stream, offsets: range, needle: bytes, done: Callable[[list[Entry]], None], failed: Failed
+    ) -> None:
+        """Fetch the live entries in a range whose payload contains some bytes. Keep the range small."""
+        live = [offset for offset in stream.live_offsets(offsets.start, len(offsets)) if offset in offsets]
+        extracts = list(self._extracts(stream, live))
+
+        def job() -> list[Entry]:
+            return [entry for extract in extracts for entry in self._reader.search(extract, needle)]
+
+        self.when_synced(lambda: self._run(job, done, failed))
+
+    def locate(self, position: int, done: Callable[[tuple[Stream, Entry] | None], None], failed: Failed) -> None:
+        """Find a live entry of the synced message at a position, which may be any number at all."""
+
+        def check(targets: Sequence[tuple[int, int]]) -> None:
+            for stream_id, offset in targets:
+                if (stream := self.streams.get(stream_id)) is not None and stream.is_live(offset):
+                    # Read by way of the index, since a message's body can imitate a record.
+                    return self.read(stream, [offset], 1, lambda entries: finish(stream, entries), failed)
+            done(None)
+
+        def finish(stream: Stream, entries: list[Entry]) -> None:
+            done((stream, entries[0]) if entries and entries[0][1].position == position else None)
+
+        if 0 <= position < self._log.synced_position:
+            self._run(lambda: self._reader.targets_at(position), check, failed)
+        else:
+            self._workers.core.execute(done, None)
+
+    def _extracts(self, stream: Stream, offsets: Sequence[int]) -> Iterator[Extract]:
+        by_run: dict[Run, list[range]] = {}
+        bounds = to_bounds(offsets)
+        for start, end in zip(bounds[::2], bounds[1::2], strict=True):
+            while start < end:
+                run = stream.run_at(start)
+                stop = min(end, run.end) if run else start + 1
+                if run:
+                    by_run.setdefault(run, []).append(range(start, stop))
+                start = stop
+        return (Extract.of(stream.id, run, ranges) for run, ranges in by_run.items())
+
+    def _run(self, job: Callable[[], T], done: Callable[[T], None], failed: Failed) -> None:
+        def unless_closing(callback: Callable[[Any], None]) -> Callable[[Any], None]:
+            return lambda result: None if self._closed else callback(result)
+
+        if not self._closed:
+            self._workers.run(self._workers.read, job, unless_closing(done), unless_closing(failed))
+
+    # Stopping
+
+    def close(self, parting_note: object, done: Callable[[], None]) -> None:
+        """Sync, wait for the workers to finish what they have, and unlock the disk. Make no changes after this."""
+        self._closed = True
+        self._closing = done
+        self._housekeeper.stop()
+        self._log.append_value(Kind.CLOSE, parting_note)
+        self.when_synced(self._vouch_and_release)
+        self._log.retry()
+        if self.failure is not None:
+            self._release()
+
+    def abandon(self) -> None:
+        """Let go of the disk at once. Only for a store that isn't writing."""
+        self._housekeeper.close()
+        self.disk.unlock()
+
+    def _vouch_and_release(self) -> None:
+        self._log.request_batch()
+        self.when_synced(self._release)
+
+    def _release(self) -> None:
+        done, self._closing = self._closing, None
+        if done is None:
+            return
+        self._log.stop()
+        workers = [self._workers.sync, self._workers.read, self._workers.background]
+
+        def next_worker(_: object = None) -> None:
+            if workers:
+                self._workers.run(workers.pop(), lambda: None, next_worker, next_worker)
+            else:
+                self.abandon()
+                done()
+
+        next_worker()
+
+    def _changed(self) -> None:
+        if not self._closed:
+            self.on_pressure()
+        elif self._log.stalled or self.failure is not None:
+            self._release()  # what can't be written was never acknowledged

@@ -1,0 +1,41 @@
+"""The threads that a store works on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Protocol, TypeVar
+
+import attrs
+
+T = TypeVar("T")
+
+
+class Executor(Protocol):
+    def execute(self, task: Callable[..., object], *args: Any) -> None: ...
+
+
+@attrs.frozen
+class Workers:
+    """Each runs its tasks one at a time, in order. They may all be the same."""
+
+    core: Executor
+    """Owns the store, and runs every callback."""
+    sync: Executor
+    read: Executor
+    background: Executor
+    """Compaction and searches, which may take long."""
+
+    def run(
+        self, worker: Executor, job: Callable[[], T], done: Callable[[T], None], failed: Callable[[Exception], None]
+    ) -> None:
+        """Run a job on a worker, and hand its result or its error back to the core."""
+
+        def work() -> None:
+            try:
+                result = job()
+            except Exception as error:
+                self.core.execute(failed, error)
+            else:
+                self.core.execute(done, result)
+
+        worker.execute(work)

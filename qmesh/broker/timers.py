@@ -1,0 +1,163 @@
+"""Durable delayed delivery.
+
+A waiting message is an entry in the timers' stream, with its due time as its time and its destination before its
+payload. Releasing it settles that entry and publishes the message in one atomic step, so it happens exactly once.
+Only the soonest are in memory; for each run of the stream, a bookmark says where the others begin.
+"""
+
+import heapq
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import msgspec
+from twisted.logger import Logger
+
+from qmesh.broker.context import READ_RETRY_MS, RETRY_MS, Context
+from qmesh.broker.message import Message
+from qmesh.broker.scheduler import Alarm
+from qmesh.broker.store import Entry, Row, Run, Stream
+
+_log = Logger()
+_IN_MEMORY_MAX = 40_000
+_LOAD_COUNT = 2048
+_LOAD_AHEAD_MS = 1000
+_RELEASE_COUNT_MAX = 512
+_RELEASE_BYTES_MAX = 1 << 20
+
+_Timer = tuple[int, int, int]  # due time, offset, bytes: timers fire in this order
+_BEFORE_ALL: _Timer = (-(2**63), 0, 0)
+
+Destination = Sequence[Any]
+"""Where a message goes when it is due, in values that MessagePack can hold."""
+
+
+class Timers:
+    def __init__(self, context: Context, stream: Stream, release: Callable[[Destination, Message], None]) -> None:
+        self._context = context
+        self.stream = stream
+        self._release = release
+        self._soonest: list[_Timer] = []  # a heap, which may repeat a timer or hold one that has fired
+        self._bookmarks: dict[Run, _Timer] = dict.fromkeys(stream.runs, _BEFORE_ALL)
+        self._loading: _Timer | None = None
+        self._releasing = False
+        self._alarm: Alarm | None = None
+
+    def add(self, due_ms: int, destination: Destination, message: Message) -> None:
+        """Sets the message's position to that of its waiting form."""
+        label = msgspec.msgpack.encode(destination)
+        parcel = msgspec.structs.replace(message, payload=len(label).to_bytes(4, "little") + label + message.payload)
+        self._context.store.append([self.stream], parcel, due_ms)
+        message.position = parcel.position
+        self._remember((due_ms, self.stream.next_offset - 1, len(parcel.payload)))
+        self._wake_at(due_ms)
+
+    def work(self) -> None:
+        now_ms = self._context.scheduler.now_ms()
+        bookmark = min(self._bookmarks.values(), default=None)
+        if bookmark is not None and self._loading is None:
+            if bookmark[0] - _LOAD_AHEAD_MS > now_ms:
+                self._wake_at(bookmark[0] - _LOAD_AHEAD_MS)
+            elif len(self._soonest) < _LOAD_COUNT or bookmark[:2] <= self._soonest[0][:2]:
+                self._load(min(self._bookmarks, key=self._bookmarks.__getitem__))
+        if self._soonest and not self._releasing:
+            self._release_due(now_ms, min(each for each in (bookmark, self._loading, (2**63, 0, 0)) if each))
+
+    def _wake_at(self, due_ms: int) -> None:
+        alarm = self._alarm
+        if alarm is None or alarm.task is None or due_ms < alarm.due_ms:
+            if alarm is not None:
+                alarm.cancel()
+            self._alarm = self._context.scheduler.call_at(due_ms, self.work)
+
+    def _remember(self, timer: _Timer) -> None:
+        heapq.heappush(self._soonest, timer)
+        if len(self._soonest) > _IN_MEMORY_MAX:
+            self._soonest.sort()
+            for later in reversed(self._soonest[_IN_MEMORY_MAX // 2 :]):
+                if (run := self.stream.run_at(later[1])) is not None:
+                    self._bookmark(run, later)
+            del self._soonest[_IN_MEMORY_MAX // 2 :]
+
+    def _bookmark(self, run: Run, timer: _Timer) -> None:
+        self._bookmarks[run] = min(timer, self._bookmarks.get(run, timer))
+
+    def _load(self, run: Run) -> None:
+        start = self._loading = self._bookmarks.pop(run)
+
+        def soonest(rows: list[Row]) -> list[_Timer]:
+            timers = ((due_ms, offset, length) for offset, _, _, length, due_ms, _ in rows)
+            return heapq.nsmallest(_LOAD_COUNT + 1, (timer for timer in timers if timer[:2] >= start[:2]))
+
+        def loaded(timers: list[_Timer]) -> None:
+            if len(timers) > _LOAD_COUNT:
+                self._bookmark(run, timers.pop())
+            for timer in timers:
+                self._remember(timer)
+            go_on()
+
+        def failed(error: Exception) -> None:
+            self._bookmark(run, start)
+            self._report(error, go_on)
+
+        def go_on() -> None:
+            self._loading = None
+            self.work()
+
+        self._context.store.scan(self.stream, run, soonest, loaded, failed)
+
+    def _release_due(self, now_ms: int, before: _Timer) -> None:
+        """Release what is due and comes before anything that is still on disk."""
+        due: list[_Timer] = []
+        size = 0
+        if self._soonest[0][0] <= now_ms and not self._context.store.can_copy:
+            self._wake_at(now_ms + RETRY_MS)
+            return
+        while self._soonest and len(due) < _RELEASE_COUNT_MAX and size < _RELEASE_BYTES_MAX:
+            timer = self._soonest[0]
+            if timer[0] > now_ms:
+                self._wake_at(timer[0])
+            if timer[0] > now_ms or timer[:2] >= before[:2]:
+                break
+            due.append(heapq.heappop(self._soonest))
+            size += timer[2]
+        if not due:
+            return
+
+        def loaded(entries: list[Entry]) -> None:
+            parcels = dict(entries)
+            now_ms = self._context.scheduler.now_ms()
+            for timer in due:
+                if not self.stream.is_live(timer[1]):
+                    continue
+                if timer[0] <= now_ms and timer[1] in parcels:
+                    self._fire(timer[1], parcels[timer[1]])
+                else:  # the clock stepped back, or the read stopped short of damage
+                    self._remember(timer)
+            go_on()
+
+        def failed(error: Exception) -> None:
+            for timer in due:
+                self._remember(timer)
+            self._report(error, go_on)
+
+        def go_on() -> None:
+            self._releasing = False
+            self.work()
+
+        self._releasing = True
+        offsets = sorted({timer[1] for timer in due if self.stream.is_live(timer[1])})
+        self._context.store.read(self.stream, offsets, 2**63, loaded, failed)
+
+    def _fire(self, offset: int, parcel: Message) -> None:
+        with self._context.store.atomic():
+            self._release(*unwrap(parcel))
+            self._context.store.settle(self.stream, [offset])
+
+    def _report(self, error: Exception, retry: Callable[[], None]) -> None:
+        _log.critical("Delayed messages have stopped: {error}", error=error)
+        self._context.scheduler.call_later(READ_RETRY_MS, retry)
+
+
+def unwrap(parcel: Message) -> tuple[Destination, Message]:
+    end = 4 + int.from_bytes(parcel.payload[:4], "little")
+    return msgspec.msgpack.decode(parcel.payload[4:end]), msgspec.structs.replace(parcel, payload=parcel.payload[end:])

@@ -1,0 +1,1 @@
+"""Topics: streams that keep their messages, which groups read by offset."""

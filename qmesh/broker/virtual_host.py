@@ -1,0 +1,223 @@
+"""A virtual host: a name space of queues and exchanges, and the way a published message takes through it."""
+
+import secrets
+from collections.abc import Callable, Container, Mapping, Sequence
+from enum import Enum, auto
+from typing import Any
+
+from qmesh.broker.codecs import Amendment
+from qmesh.broker.context import Context
+from qmesh.broker.errors import (
+    AccessRefusedError,
+    BlockedError,
+    LimitError,
+    NotFoundError,
+    PreconditionFailedError,
+    ResourceLockedError,
+)
+from qmesh.broker.message import Message
+from qmesh.broker.queues.arguments import QueueArguments
+from qmesh.broker.queues.queue import Queue, QueueDefinition
+from qmesh.broker.routing.exchange import Exchange
+from qmesh.broker.routing.router import Route
+from qmesh.broker.routing.topology import Topology, check_equivalent, check_not_reserved
+from qmesh.broker.store import Stream
+from qmesh.broker.timers import Timers
+from qmesh.broker.values import pack_table, unpack_table
+
+QUEUES = "queues"  # (virtual host, name) -> [auto-delete, arguments, [stream id for each priority]]
+
+
+class Outcome(Enum):
+    ROUTED = auto()
+    UNROUTABLE = auto()
+    REJECTED = auto()
+    """A full queue refused it. Other queues may have it all the same."""
+
+
+class VirtualHost:
+    """`owner` arguments stand for a connection: any object, compared by identity."""
+
+    def __init__(self, context: Context, timers: Timers, name: str) -> None:
+        self._context = context
+        self._store = context.store
+        self._gate = context.gate
+        self._now_ms = context.scheduler.now_ms
+        self._timers = timers
+        self.name = name
+        self.queues: dict[str, Queue] = {}
+        self.topology = Topology(context, name, self.queues)
+        self._router = self.topology.router
+        self._owned: dict[int, dict[Queue, None]] = {}
+
+    def restore(self, delivered_below: Callable[[Stream], int]) -> None:
+        saved: Mapping[Any, Any] = self._store.table(QUEUES)
+        for (host, name), (auto_delete, table, stream_ids) in saved.items():
+            if host == self.name:
+                definition = QueueDefinition(name=name, auto_delete=auto_delete, table=unpack_table(table))
+                streams = [self._store.streams[each] for each in stream_ids]
+                self.queues[name] = Queue(
+                    self._context, self, definition, self._parse(definition), streams, delivered_below
+                )
+        self.topology.restore()
+
+    # Publishing
+
+    def publish(self, exchange: str, key: str, message: Message, extra_keys: Sequence[str] = ()) -> Outcome:
+        """Route and store a message. Confirm it only from `Broker.when_synced`."""
+        if self._gate.refusal is not None:
+            raise BlockedError(self._gate.refusal)
+        route = None if extra_keys else self._router.known.get((exchange, key))
+        if route is None:
+            route = self._router.route(self.publishable_exchange(exchange), [key, *extra_keys], message)
+        if not route.streams:
+            return self._follow(route, [key, *extra_keys], message)
+        self._store.append(route.streams, message, self._now_ms())
+        for backlog in route.backlogs:
+            backlog.push(message)
+            backlog.queue.wake()
+        return Outcome.ROUTED
+
+    def publishable_exchange(self, name: str) -> Exchange:
+        exchange = self.topology.exchange(name)
+        if exchange.definition.internal:
+            raise AccessRefusedError(f"cannot publish to internal {exchange}")
+        return exchange
+
+    def forward(self, exchange: str, keys: Sequence[str], message: Message, avoiding: Container[object] = ()) -> bool:
+        """Publish a message that the broker already holds, except to the queues named. False if it went nowhere."""
+        if exchange not in self.topology.exchanges:
+            return False
+        route = self._router.route(self.topology.exchanges[exchange], keys, message)
+        queues = [queue for queue in route.queues if queue.name not in avoiding]
+        return self._follow(Route(queues, route.delays), keys, message) is Outcome.ROUTED
+
+    def _follow(self, route: Route, keys: Sequence[str], message: Message) -> Outcome:
+        for exchange, delay_ms in route.delays:
+            # As in RabbitMQ's plugin, consumers see the delay negated. That also lets it through when it is due.
+            waiting = self._context.codecs.amend(message, Amendment(headers={"x-delay": -delay_ms}))
+            due_ms = self._context.scheduler.due_after(delay_ms)
+            self._timers.add(due_ms, ["exchange", self.name, exchange.name, list(keys)], waiting)
+        refusing = [queue for queue in route.queues if queue.refuses(message)]
+        backlogs = [queue.backlog_for(message) for queue in route.queues if queue not in refusing]
+        if backlogs:
+            self._store.append([backlog.stream for backlog in backlogs], message, self._now_ms())
+        for backlog in backlogs:
+            backlog.push(message)
+            backlog.queue.wake()
+        for backlog in backlogs:
+            if backlog.queue.limited:  # what consumers take at once doesn't count against the limit
+                backlog.queue.dispatch()
+        for queue in refusing:
+            if queue.arguments.overflow == "reject-publish-dlx":
+                queue.dead_letters.forward(message, "maxlen")
+        if refusing:
+            return Outcome.REJECTED
+        return Outcome.ROUTED if backlogs or route.delays else Outcome.UNROUTABLE
+
+    # Queues
+
+    def queue(self, name: str, owner: object) -> Queue:
+        queue = self.queues.get(name)
+        if queue is None:
+            raise NotFoundError(f"no queue {name!r} in vhost {self.name!r}")
+        if queue.definition.owner is not None and queue.definition.owner is not owner:
+            raise _locked(queue)
+        return queue
+
+    def declare_queue(
+        self,
+        name: str,
+        owner: object,
+        *,
+        durable: bool = True,
+        exclusive: bool = False,
+        auto_delete: bool = False,
+        arguments: Mapping[str, Any] | None = None,
+    ) -> Queue:
+        """Make a queue, or check that the one of that name is the same. An empty name asks for a fresh one."""
+        definition = QueueDefinition(
+            name=name or f"amq.gen-{secrets.token_urlsafe(16)}",
+            durable=durable,
+            auto_delete=auto_delete,
+            owner=owner if exclusive else None,
+            table=arguments or {},
+        )
+        if name in self.queues:
+            return self._redeclare(self.queue(name, owner), definition)
+        check_not_reserved("queue", name)
+        parsed = self._parse(definition)
+        if parsed.queue_type == "quorum" and (auto_delete or not definition.survives_restart or not name):
+            raise PreconditionFailedError(
+                f"invalid property for quorum queue {name!r}: it must be named and durable, "
+                "and neither exclusive nor auto-delete"
+            )
+        if len(self.queues) >= self._context.settings.queues_max:
+            raise LimitError(f"vhost {self.name!r} has its limit of {len(self.queues)} queues: delete some")
+        table = pack_table(definition.table)
+        with self._store.atomic():
+            streams = [
+                self._store.create_stream(definition.survives_restart) for _ in range((parsed.max_priority or 0) + 1)
+            ]
+            if definition.survives_restart:
+                self._store.put(
+                    QUEUES, (self.name, definition.name), [auto_delete, table, [each.id for each in streams]]
+                )
+        queue = self.queues[definition.name] = Queue(self._context, self, definition, parsed, streams, lambda _: 0)
+        if exclusive:
+            self._owned.setdefault(id(owner), {})[queue] = None
+        self._router.forget()
+        queue.touch()
+        return queue
+
+    def delete_queue(self, name: str, owner: object, if_unused: bool = False, if_empty: bool = False) -> int:
+        """Returns how many messages were waiting. A missing queue is no error."""
+        if name not in self.queues:
+            return 0
+        queue = self.queue(name, owner)
+        count = queue.message_count()
+        if if_empty and count:
+            raise PreconditionFailedError(f"{queue} not empty")
+        if if_unused and queue.subscriptions:
+            raise PreconditionFailedError(f"{queue} in use")
+        self.remove_queue(queue)
+        return count
+
+    def release(self, owner: object) -> None:
+        """Delete the exclusive queues of a connection that has ended."""
+        for queue in list(self._owned.get(id(owner), ())):
+            self.remove_queue(queue)
+        self._owned.pop(id(owner), None)
+
+    def remove_queue(self, queue: Queue) -> None:
+        if queue.deleted:
+            return
+        del self.queues[queue.name]
+        self._owned.get(id(queue.definition.owner), {}).pop(queue, None)
+        with self._store.atomic():
+            self.topology.unbind_all(queue)
+            self._store.delete(QUEUES, (self.name, queue.name))
+            queue.destroy()
+
+    def _parse(self, definition: QueueDefinition) -> QueueArguments:
+        return QueueArguments.parse(definition.table, f"queue {definition.name!r} in vhost {self.name!r}")
+
+    def _redeclare(self, queue: Queue, new: QueueDefinition) -> Queue:
+        old = queue.definition
+        if new.owner is not old.owner:
+            raise _locked(queue)
+        # An exclusive queue ends with its connection, so its durability means nothing.
+        flags = [
+            ("durable", new.survives_restart, old.survives_restart),
+            ("auto_delete", new.auto_delete, old.auto_delete),
+        ]
+        check_equivalent(queue, flags + self._parse(new).differences(queue.arguments))
+        queue.touch()
+        return queue
+
+
+def _locked(queue: Queue) -> ResourceLockedError:
+    return ResourceLockedError(
+        f"cannot obtain exclusive access to locked {queue}: "
+        "it is another connection's, or was declared with another exclusive flag"
+    )
