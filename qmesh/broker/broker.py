@@ -8,7 +8,7 @@ from twisted.logger import Logger
 from qmesh.broker.cache import Cache
 from qmesh.broker.codecs import Codecs, ICodec
 from qmesh.broker.context import Context
-from qmesh.broker.errors import NotFoundError
+from qmesh.broker.errors import NotFoundError, UnconvertibleError
 from qmesh.broker.gate import Gate
 from qmesh.broker.message import Format, Message
 from qmesh.broker.queues.queue import RETURNS, Queue
@@ -84,7 +84,7 @@ class Broker:
         if name not in self.virtual_hosts:
             if (name,) not in self.store.table(_VIRTUAL_HOSTS):
                 self.store.put(_VIRTUAL_HOSTS, (name,), None)
-            self.virtual_hosts[name] = VirtualHost(self._context, self.timers, name)
+            self.virtual_hosts[name] = VirtualHost(self._context, self.timers, self.topics, name)
             self.virtual_hosts[name].restore(self._delivered_below)
         return self.virtual_hosts[name]
 
@@ -148,7 +148,11 @@ class Broker:
     def _release(self, destination: Destination, message: Message) -> None:
         match destination:
             case ["exchange", host, exchange, keys]:
-                arrived = self.virtual_hosts[host].forward(exchange, keys, message)
+                try:
+                    arrived = self.virtual_hosts[host].forward(exchange, keys, message)
+                except UnconvertibleError as error:
+                    _log.error("A delayed message can't join a topic: {error}", error=error)
+                    arrived = False
             case ["topic", name, index] if topic := self.topics.get(name):
                 topic.partitions[index % len(topic.partitions)].append(message)
                 arrived = True

@@ -79,6 +79,12 @@ class Codecs:
     def decode(self, message: Message) -> NeutralMessage:
         return self[message.format].decode(message)
 
+    def routing_key(self, message: Message) -> str:
+        try:
+            return self.decode(message).routing_key
+        except UnconvertibleError:
+            return ""
+
     def convert(self, message: Message, format: Format) -> Message:
         """The message itself if it is in that format already. Raises `UnconvertibleError`."""
         if message.format == format:

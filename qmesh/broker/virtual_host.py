@@ -15,14 +15,17 @@ from qmesh.broker.errors import (
     PreconditionFailedError,
     ResourceLockedError,
 )
-from qmesh.broker.message import Message
+from qmesh.broker.message import Format, Message
 from qmesh.broker.queues.arguments import QueueArguments
 from qmesh.broker.queues.queue import Queue, QueueDefinition
 from qmesh.broker.routing.exchange import Exchange
 from qmesh.broker.routing.router import Route
+from qmesh.broker.routing.topic_exchange import TOPIC_HOST, TOPIC_PREFIX
 from qmesh.broker.routing.topology import Topology, check_equivalent, check_not_reserved
 from qmesh.broker.store import Stream
 from qmesh.broker.timers import Timers
+from qmesh.broker.topics.partition import Partition
+from qmesh.broker.topics.topics import Topics
 from qmesh.broker.values import pack_table, unpack_table
 
 QUEUES = "queues"  # (virtual host, name) -> [auto-delete, arguments, [stream id for each priority]]
@@ -38,7 +41,7 @@ class Outcome(Enum):
 class VirtualHost:
     """`owner` arguments stand for a connection: any object, compared by identity."""
 
-    def __init__(self, context: Context, timers: Timers, name: str) -> None:
+    def __init__(self, context: Context, timers: Timers, topics: Topics, name: str) -> None:
         self._context = context
         self._store = context.store
         self._gate = context.gate
@@ -46,9 +49,11 @@ class VirtualHost:
         self._timers = timers
         self.name = name
         self.queues: dict[str, Queue] = {}
-        self.topology = Topology(context, name, self.queues)
+        self.topology = Topology(context, name, self.queues, topics)
         self._router = self.topology.router
         self._owned: dict[int, dict[Queue, None]] = {}
+        if name == TOPIC_HOST:
+            topics.attach(self)
 
     def restore(self, delivered_below: Callable[[Stream], int]) -> None:
         saved: Mapping[Any, Any] = self._store.table(QUEUES)
@@ -64,7 +69,10 @@ class VirtualHost:
     # Publishing
 
     def publish(self, exchange: str, key: str, message: Message, extra_keys: Sequence[str] = ()) -> Outcome:
-        """Route and store a message. Confirm it only from `Broker.when_synced`."""
+        """Route and store a message. Confirm it only from `Broker.when_synced`.
+
+        Raises `UnconvertibleError` for one that reaches a topic and holds what RocketMQ can't carry.
+        """
         if self._gate.refusal is not None:
             raise BlockedError(self._gate.refusal)
         route = None if extra_keys else self._router.known.get((exchange, key))
@@ -90,18 +98,32 @@ class VirtualHost:
             return False
         route = self._router.route(self.topology.exchanges[exchange], keys, message)
         queues = [queue for queue in route.queues if queue.name not in avoiding]
-        return self._follow(Route(queues, route.delays), keys, message) is Outcome.ROUTED
+        return self._follow(Route(queues, route.delays, route.topics), keys, message) is Outcome.ROUTED
 
-    def _follow(self, route: Route, keys: Sequence[str], message: Message) -> Outcome:
+    def share(self, partition: Partition, message: Message) -> None:
+        """Store a topic's message in a partition, and wherever the bindings of the topic's exchange lead."""
+        exchange = self.topology.exchanges[TOPIC_PREFIX + partition.topic.name]
+        keys = [self._context.codecs.routing_key(message)]
+        route = self._router.known.get((exchange.name, keys[0])) or self._router.route(exchange, keys, message)
+        self._follow(route, keys, message, partition)
+
+    def _follow(self, route: Route, keys: Sequence[str], message: Message, home: Partition | None = None) -> Outcome:
+        if route.topics and home is None:
+            self._context.codecs.convert(message, Format.ROCKETMQ)  # refuse now what its readers couldn't be given
         for exchange, delay_ms in route.delays:
             # As in RabbitMQ's plugin, consumers see the delay negated. That also lets it through when it is due.
             waiting = self._context.codecs.amend(message, Amendment(headers={"x-delay": -delay_ms}))
             due_ms = self._context.scheduler.due_after(delay_ms)
             self._timers.add(due_ms, ["exchange", self.name, exchange.name, list(keys)], waiting)
+        partitions = [
+            home if home and home.topic is each.topic else each.partition_for(keys[0]) for each in route.topics
+        ]
         refusing = [queue for queue in route.queues if queue.refuses(message)]
         backlogs = [queue.backlog_for(message) for queue in route.queues if queue not in refusing]
-        if backlogs:
-            self._store.append([backlog.stream for backlog in backlogs], message, self._now_ms())
+        if streams := [each.stream for each in backlogs] + [each.stream for each in partitions]:
+            self._store.append(streams, message, self._now_ms())
+        for partition in partitions:
+            partition.push(message, was_read=bool(backlogs))
         for backlog in backlogs:
             backlog.push(message)
             backlog.queue.wake()
@@ -113,7 +135,7 @@ class VirtualHost:
                 queue.dead_letters.forward(message, "maxlen")
         if refusing:
             return Outcome.REJECTED
-        return Outcome.ROUTED if backlogs or route.delays else Outcome.UNROUTABLE
+        return Outcome.ROUTED if streams or route.delays else Outcome.UNROUTABLE
 
     # Queues
 

@@ -1,4 +1,4 @@
-from qmesh.broker import BrokerSettings, LimitError, NotFoundError, TopicSettings
+from qmesh.broker import AccessRefusedError, BrokerSettings, LimitError, NotFoundError, TopicSettings
 from tests.broker.harness import CoreTestCase, body_of, message, numbered
 
 HOUR = 3600
@@ -158,3 +158,41 @@ class HalfMessageTests(TopicTestCase):
         self.commit(half)
         self.pump()
         self.assertEqual(self.read_all(), [b"a"])
+
+
+class TopicExchangeTests(TopicTestCase):
+    def setUp(self):
+        super().setUp()
+        self.broker.topics.declare("t", TopicSettings(partition_count=2))
+        self.host.topology.bind("qmesh.topic.t", self.declare(), "paid", {})
+
+    def test_bound_queues_get_messages_by_tag_when_they_become_visible(self):
+        self.topic.publish_at(self.broker.scheduler.now_ms() + 1000, 0, message(b"late", routing_key="paid"))
+        self.topic.publish(0, message(b"other", routing_key="sent"))
+        self.topic.publish(0, message(b"prompt", routing_key="paid"))
+        self.restart()
+        self.assertEqual(self.drain(), [b"prompt"])
+        self.advance(1)
+        self.assertEqual((self.drain(), self.read_all()), ([b"late"], [b"other", b"prompt", b"late"]))
+
+    def test_publishing_to_the_exchange_keeps_a_key_in_one_partition(self):
+        self.publish(b"a", b"b", exchange="qmesh.topic.t", key="paid")
+        self.assertEqual(sorted(each.end for each in self.topic.partitions), [0, 2])
+        self.assertEqual(self.drain(), [b"a", b"b"])
+
+    def test_a_bound_queue_counts_as_a_reader(self):
+        self.topic.publish(0, message(b"had", routing_key="paid"))
+        self.topic.publish(0, message(b"unread", routing_key="sent"))
+        self.topic.publish(0, message(b"behind it", routing_key="paid"))
+        self.jump(100 * HOUR)
+        self.advance(10)
+        self.assertEqual(self.read_all(), [b"unread", b"behind it"])
+
+    def test_the_exchange_comes_and_goes_with_its_topic(self):
+        self.exchange("qmesh.topic.new", "topic")
+        self.assertRaises(AccessRefusedError, self.exchange, "qmesh.topic.other", "fanout")
+        self.assertRaises(AccessRefusedError, self.host.topology.delete_exchange, "qmesh.topic.t")
+        self.broker.topics.delete("t")
+        self.restart()
+        self.assertEqual([topic.name for topic in self.broker.topics], ["new"])
+        self.assertRaises(NotFoundError, self.host.topology.exchange, "qmesh.topic.t")

@@ -12,6 +12,7 @@ from qmesh.broker.queues.backlog import Backlog
 from qmesh.broker.queues.queue import Queue
 from qmesh.broker.routing.exchange import Exchange
 from qmesh.broker.routing.matchers import Headers
+from qmesh.broker.routing.topic_exchange import TopicExchange
 from qmesh.broker.store import Stream
 
 _CACHED_QUEUES_MAX = 50_000
@@ -22,8 +23,9 @@ class Route:
     queues: Sequence[Queue]
     delays: Sequence[tuple[Exchange, int]] = ()
     """Delaying exchanges that it reached, each with the ms to wait before going on from there."""
+    topics: Sequence[TopicExchange] = ()
     backlogs: Sequence[Backlog] = ()
-    """Set, like `streams`, when the way is the same for every message and no queue has a limit or priorities."""
+    """Set, like `streams`, when the way is the same for every message and ends in queues without limits or priorities."""
     streams: Sequence[Stream] = ()
 
 
@@ -51,6 +53,7 @@ class Router:
 
         queues: dict[Queue, None] = {}
         delays = []
+        topics = []
         seen = {start}
         pending = deque([start])
         while pending:
@@ -58,6 +61,8 @@ class Router:
             if exchange.delays and (delay_ms := _delay_ms(headers().get("x-delay"))) > 0:
                 delays.append((exchange, delay_ms))
                 continue
+            if isinstance(exchange, TopicExchange):
+                topics.append(exchange)
             for destination in self._destinations(exchange, keys, headers):
                 if isinstance(destination, Queue):
                     queues[destination] = None
@@ -66,11 +71,11 @@ class Router:
                     pending.append(destination)
 
         if decoded or len(keys) > 1 or start.definition.internal:
-            return Route(list(queues), delays)
-        route = Route(list(queues))
-        if not any(queue.limited or len(queue.backlogs) > 1 for queue in queues):
+            return Route(list(queues), delays, topics)
+        route = Route(list(queues), topics=topics)
+        if not topics and not any(queue.limited or len(queue.backlogs) > 1 for queue in queues):
             backlogs = [queue.backlogs[0] for queue in queues]
-            route = Route(list(queues), (), backlogs, [backlog.stream for backlog in backlogs])
+            route = Route(list(queues), backlogs=backlogs, streams=[backlog.stream for backlog in backlogs])
         if self._known_size > _CACHED_QUEUES_MAX:
             self.forget()
         self._known_size += len(queues) + 4

@@ -1,18 +1,25 @@
 """One virtual host's exchanges and bindings, kept in memory and in the store."""
 
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
+
+import attrs
 
 from qmesh.broker.context import Context
 from qmesh.broker.errors import AccessRefusedError, LimitError, NotFoundError, PreconditionFailedError
 from qmesh.broker.queues.queue import Queue
 from qmesh.broker.routing.exchange import Binding, Exchange, ExchangeDefinition
 from qmesh.broker.routing.router import Router
+from qmesh.broker.routing.topic_exchange import TOPIC_HOST, TOPIC_PREFIX, TopicExchange
+from qmesh.broker.topics.topic import Topic, TopicSettings
+from qmesh.broker.topics.topics import Topics
 from qmesh.broker.values import pack_table, unpack_table
 
 EXCHANGES = "exchanges"  # (virtual host, name) -> [type, auto-delete, internal, arguments]
 BINDINGS = "bindings"  # (virtual host, source, 1 if to an exchange, destination, key, arguments) -> None
 
+_TOPIC_NAME = re.compile(r"[A-Za-z0-9_-]{1,127}")
 _BUILT_IN = {
     "": "direct",
     "amq.direct": "direct",
@@ -41,11 +48,12 @@ def check_not_reserved(kind: str, name: str) -> None:
 
 
 class Topology:
-    def __init__(self, context: Context, virtual_host_name: str, queues: Mapping[str, Queue]) -> None:
+    def __init__(self, context: Context, virtual_host_name: str, queues: Mapping[str, Queue], topics: Topics) -> None:
         self._context = context
         self._store = context.store
         self._host = virtual_host_name
         self._queues = queues
+        self._topics = topics
         self.exchanges = {
             name: Exchange(virtual_host_name, ExchangeDefinition(name=name, type=type))
             for name, type in _BUILT_IN.items()
@@ -84,6 +92,8 @@ class Topology:
             check_equivalent(existing, fields + arguments[: 1 + existing.delays])
             return existing
         check_not_reserved("exchange", definition.name)
+        if definition.name.startswith(TOPIC_PREFIX):
+            return self._declare_topic(definition)
         if len(self.exchanges) >= self._context.settings.exchanges_max:
             raise LimitError(f"vhost {self._host!r} has its limit of {len(self.exchanges)} exchanges: delete some")
         if definition.survives_restart:
@@ -96,13 +106,19 @@ class Topology:
     def delete_exchange(self, name: str, if_unused: bool = False) -> None:
         """A missing exchange is no error."""
         _check_not_default(name)
-        if name.startswith("amq."):
+        if name.startswith(("amq.", TOPIC_PREFIX)):
             raise AccessRefusedError(f"deletion of system exchange {name!r} in vhost {self._host!r} not allowed")
         if (exchange := self.exchanges.get(name)) is not None:
             if if_unused and exchange.bindings:
                 raise PreconditionFailedError(f"{exchange} in use")
             with self._store.atomic():
                 self._remove([], [exchange])
+
+    def add_topic(self, topic: Topic) -> None:
+        topic.exchange = self.exchanges[TOPIC_PREFIX + topic.name] = TopicExchange(topic)
+
+    def remove_topic(self, topic: Topic) -> None:
+        self._remove([], [self.exchanges[TOPIC_PREFIX + topic.name]])
 
     def bind(self, source: str, destination: Queue | Exchange, key: str, table: Mapping[str, Any]) -> None:
         binding = self._binding(source, destination, key, table)
@@ -128,6 +144,19 @@ class Topology:
 
     def unbind_all(self, queue: Queue) -> None:
         self._remove(self.bindings_to(queue), [])
+
+    def _declare_topic(self, definition: ExchangeDefinition) -> Exchange:
+        """Lets a consumer bind before any producer has made the topic."""
+        name = definition.name.removeprefix(TOPIC_PREFIX)
+        plain = attrs.evolve(definition, table={}) == ExchangeDefinition(name=definition.name, type="topic")
+        if self._host != TOPIC_HOST or not plain or "alternate-exchange" in definition.table:
+            raise AccessRefusedError(
+                f"exchanges called '{TOPIC_PREFIX}*' are topics: plain durable topic exchanges in vhost {TOPIC_HOST!r}"
+            )
+        if not _TOPIC_NAME.fullmatch(name):
+            raise PreconditionFailedError(f"a topic's name is 1 to 127 letters, digits, '_' and '-', not {name!r}")
+        self._topics.declare(name, TopicSettings())
+        return self.exchanges[definition.name]
 
     def _binding(self, source: str, destination: Queue | Exchange, key: str, table: Mapping[str, Any]) -> Binding:
         _check_not_default(source)

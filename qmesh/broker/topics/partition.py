@@ -40,8 +40,19 @@ class Partition:
 
     def append(self, message: Message) -> int:
         """Returns its offset. For the core: protocols call `Topic.publish`."""
+        offset = self.stream.next_offset
+        if self.topic.exchange.bindings:
+            self.topic.host.share(self, message)
+        else:
+            self._store.append(self._streams, message, self._context.scheduler.now_ms())
+            self.push(message)
+        return offset
+
+    def push(self, message: Message, was_read: bool = False) -> None:
+        """Take in the message that was just appended to the stream. A bound queue that got it too has read it."""
         store, cache = self._store, self._context.cache
-        store.append(self._streams, message, self._context.scheduler.now_ms())
+        if was_read and max(self.read_below, self.first) == self.stream.next_offset - 1:
+            self.read_below = self.stream.next_offset
         self._recent.append(message)
         cache.holders[self] = None
         cache.charge(len(message.payload) + OVERHEAD_BYTES)
@@ -50,7 +61,6 @@ class Partition:
             batch_end = self._batch_end = [0]
             store.when_synced(lambda: self._reveal(batch_end[0]))
         self._batch_end[0] = self.stream.next_offset
-        return self.stream.next_offset - 1
 
     def wait(self, callback: Callable[[], object]) -> None:
         """Call back once, when `end` next moves or the topic is deleted."""

@@ -1,7 +1,9 @@
 """A topic: its partitions, its settings, and the offsets that groups have stored."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import attrs
 
@@ -11,6 +13,10 @@ from qmesh.broker.message import Message
 from qmesh.broker.store import Stream
 from qmesh.broker.timers import Timers
 from qmesh.broker.topics.partition import Partition
+
+if TYPE_CHECKING:
+    from qmesh.broker.routing.topic_exchange import TopicExchange
+    from qmesh.broker.virtual_host import VirtualHost
 
 CURSORS = "cursors"  # (topic, group, partition) -> the next offset that the group needs
 
@@ -27,6 +33,10 @@ class TopicSettings:
 
 
 class Topic:
+    host: VirtualHost
+    exchange: TopicExchange
+    """These two are set when it joins its virtual host."""
+
     def __init__(self, context: Context, timers: Timers, name: str, settings: TopicSettings) -> None:
         self._context = context
         self._store = context.store

@@ -1,7 +1,9 @@
 """All of a broker's topics."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import attrs
 
@@ -12,6 +14,9 @@ from qmesh.broker.timers import Timers
 from qmesh.broker.topics.partition import Failed, Partition
 from qmesh.broker.topics.retention import READ_MARKS, enforce_retention
 from qmesh.broker.topics.topic import CURSORS, Topic, TopicSettings
+
+if TYPE_CHECKING:
+    from qmesh.broker.virtual_host import VirtualHost
 
 TOPICS = "topics"  # (name,) -> [the fields of its settings, [stream id for each partition]]
 
@@ -36,6 +41,12 @@ class Topics:
         for (name, group, index), offset in cursors.items():
             self._topics[name].cursors.setdefault(group, {})[index] = offset
 
+    def attach(self, host: VirtualHost) -> None:
+        """Give each topic an exchange in a virtual host, from now on."""
+        self._host = host
+        for topic in self:
+            self._join_host(topic)
+
     def __iter__(self) -> Iterator[Topic]:
         return iter(self._topics.values())
 
@@ -52,6 +63,7 @@ class Topics:
             if len(self._topics) >= limits.topics_max:
                 raise LimitError(f"the broker has its limit of {len(self._topics)} topics: delete some")
             topic = self._topics[name] = Topic(self._context, self._timers, name, settings)
+            self._join_host(topic)
         elif topic.settings == settings:
             return topic
         topic.settings = settings
@@ -69,6 +81,7 @@ class Topics:
             return
         topic.deleted = True
         with self._store.atomic():
+            self._host.topology.remove_topic(topic)
             for group in list(topic.cursors):
                 topic.forget_group(group)
             for partition in topic.partitions:
@@ -89,6 +102,10 @@ class Topics:
     def enforce_retention(self) -> None:
         for topic in self:
             enforce_retention(self._context, topic)
+
+    def _join_host(self, topic: Topic) -> None:
+        topic.host = self._host
+        self._host.topology.add_topic(topic)
 
     def _add_partition(self, topic: Topic, stream: Stream) -> Partition:
         self._partitions[stream] = topic.add_partition(stream)
