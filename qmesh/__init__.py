@@ -1,3 +1,37 @@
-"""The message broker you pip install."""
+"""The message broker you pip install. Names load on first use, so importing this package costs nothing."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from qmesh.client import *  # noqa: F403
+    from qmesh.service import *  # noqa: F403
 
 __version__ = "0.1.0"
+
+_EXPORTS = {
+    "qmesh.client": (
+        "ClientError",
+        "Message",
+        "Producer",
+        "PullConsumer",
+        "PushConsumer",
+        "ReceivedMessage",
+        "Reject",
+        "Retry",
+        "SendResult",
+        "Sql",
+    ),
+    "qmesh.service": ("BrokerInstance", "BrokerOptions", "VmBroker"),
+}
+_HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'qmesh' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return [*_HOMES, "__version__"]
