@@ -77,8 +77,13 @@ class EventBus(Service):
         with self._backend_lock:
             if self._backend is None:
                 self._backend = self._open_backend(self.name)
-                atexit.register(self.close)
+                self._close_first_at_exit()
             return self._backend
+
+    def _close_first_at_exit(self) -> None:
+        """The last hook to be registered runs first, and the clients that we just started have their own."""
+        atexit.unregister(self.close)
+        atexit.register(self.close)
 
     # Publishing
 
@@ -171,6 +176,7 @@ class EventBus(Service):
                 raise HandlerError(f"two handlers are called {handler.name}, and would split its events: name one")
             if self._worker:
                 self._worker.run([handler])
+                self._close_first_at_exit()
             self._handlers[handler.name] = handler
 
     def _subscriptions(self) -> list[Subscription]:
@@ -207,6 +213,7 @@ class EventBus(Service):
                     worker.stop(0)
                     raise
                 self._worker = worker
+                self._close_first_at_exit()
 
     def stop(self) -> None:
         """Let running handlers finish, for up to `grace` seconds, and leave the other events to other workers."""

@@ -76,6 +76,23 @@ class ServerTests(ServerCase):
         bus.drain(PATIENCE)
         self.assertCountEqual(seen, ["before", "child", "after"])
 
+    def test_script_that_exits_finishes_the_event_in_hand(self):
+        script = f"""if True:
+            import threading, time
+            from qmesh.events import Event, EventBus
+            bus, started = EventBus({self.url!r}, "exit"), threading.Event()
+            bus.start()
+            bus.handler("like", name="record")(lambda event: (started.set(), time.sleep(0.3), print("done")))
+            bus.publish(Event("like"))
+            started.wait()
+        """
+        self.assertEqual(run(sys.executable, "-c", script, timeout=PATIENCE), "done\n")
+        self.name = "exit"
+        bus = self.make_bus()
+        seen = self.record(bus, "like")
+        bus.drain(PATIENCE)
+        self.assertEqual(seen, [])
+
 
 class ExampleTests(ServerCase):
     def start_in_example(self, command, ports=()):

@@ -52,7 +52,7 @@ class DeadLetterTopic:
 
 
 def _dead_letter(message: ReceivedMessage) -> DeadLetter:
-    place = f"{message.queue.broker}:{message.queue.id}:{message.offset}"
+    place = f"{message.queue.broker_name}:{message.queue.queue_id}:{message.offset}"
     return DeadLetter(
         place, time=message.stored_at, body=message.body, **msgspec.json.decode(message.properties[ABOUT])
     )

@@ -50,7 +50,7 @@ class Topics:
 
     def catch_up(self, queues: Iterable[MessageQueue]) -> None:
         """Wait until readers can see all that these queues' brokers have stored. A broker indexes in order."""
-        one_per_broker = {queue.broker: queue for queue in queues}
+        one_per_broker = {queue.broker_name: queue for queue in queues}
         self.send_visibly((Message(queue.topic, b"-", tag=MARKER), queue) for queue in one_per_broker.values())
 
 
