@@ -1,0 +1,124 @@
+"""Questions and changes that need no place in a group."""
+
+import contextlib
+from collections.abc import Callable, Mapping
+from datetime import datetime
+from typing import TypeVar
+
+from qmesh.client.errors import BrokerError, NoRouteCause, NoRouteError, RequestTimeoutError, require_positive
+from qmesh.client.rocketmq.brokers import Brokers
+from qmesh.client.rocketmq.encoding import check_group, check_topic
+from qmesh.client.rocketmq.filters import Filter, subscribe, subscribe_all
+from qmesh.client.rocketmq.instance import RocketMQClient
+from qmesh.client.rocketmq.message import ReceivedMessage, epoch_ms
+from qmesh.client.rocketmq.routes import NEW_TOPIC_QUEUES
+from qmesh.client.tasks import Backoff, Work, gather, sleep
+from qmesh.net import ChannelFuture
+from qmesh.protocols.rocketmq.wire.bodies import MessageQueue
+from qmesh.protocols.rocketmq.wire.codes import Perm, Request, Response
+from qmesh.protocols.rocketmq.wire.names import DEFAULT_TOPIC
+
+T = TypeVar("T")
+
+_READER_GROUP = "TOOLS_CONSUMER"  # Apache brokers have it from the start, for their own tools.
+_ROUTE_SECONDS = 10.0
+
+
+class Admin(RocketMQClient):
+    """Every method returns a future: call `result()` on it, or await it. A forked child may go on using it."""
+
+    def queues(self, topic: str) -> ChannelFuture[list[MessageQueue]]:
+        """The readable queues, which are none if the topic doesn't exist."""
+
+        async def read_route() -> list[MessageQueue]:
+            return list((await self._instance.routes.for_reading(check_topic(topic))).readable)
+
+        return self._submit(read_route)
+
+    def min_offset(self, queue: MessageQueue) -> ChannelFuture[int]:
+        return self._about(queue, lambda brokers: brokers.min_offset(queue))
+
+    def max_offset(self, queue: MessageQueue) -> ChannelFuture[int]:
+        """The offset that the next message will get."""
+        return self._about(queue, lambda brokers: brokers.max_offset(queue))
+
+    def offset_at(self, queue: MessageQueue, time: datetime) -> ChannelFuture[int]:
+        return self._about(queue, lambda brokers: brokers.offset_at(queue, epoch_ms(time)))
+
+    def committed_offset(self, group: str, queue: MessageQueue) -> ChannelFuture[int | None]:
+        return self._about(queue, lambda brokers: brokers.committed_offset(check_group(group), queue))
+
+    def commit_offset(self, group: str, queue: MessageQueue, offset: int) -> ChannelFuture[None]:
+        """A running member that holds the queue will overwrite it."""
+
+        async def commit(brokers: Brokers) -> None:
+            try:
+                await brokers.commit_offset(check_group(group), queue, offset)
+            except BrokerError as error:
+                if error.code != Response.SUBSCRIPTION_GROUP_NOT_EXIST:
+                    raise
+                # An Apache broker creates a group at its first pull, but not at its first commit.
+                await brokers.pull(group, queue, offset, subscribe(queue.topic, "*"), 1)
+                await brokers.commit_offset(group, queue, offset)
+
+        return self._about(queue, commit)
+
+    def read(
+        self, queue: MessageQueue, offset: int, filter: Filter = "*", max_messages: int = 32
+    ) -> ChannelFuture[tuple[list[ReceivedMessage], int]]:
+        """Messages from `offset` on, without waiting for any, and the offset to go on from."""
+
+        async def pull(brokers: Brokers) -> tuple[list[ReceivedMessage], int]:
+            require_positive(max_messages=max_messages)
+            pulled = await brokers.pull(_READER_GROUP, queue, offset, subscribe(queue.topic, filter), max_messages)
+            return pulled.messages, pulled.next_offset
+
+        return self._about(queue, pull)
+
+    def lag(self, group: str, topics: Mapping[str, Filter]) -> ChannelFuture[int]:
+        """As a consumer's `lag`. To count due retries, name `retry_topic(group)` too."""
+        return self._submit(lambda: self._instance.brokers.lag(check_group(group), subscribe_all(topics), {}))
+
+    def create_topic(self, topic: str, queues: int = NEW_TOPIC_QUEUES) -> ChannelFuture[None]:
+        """Give every broker that lacks the topic this many queues of it, and wait until its route says so."""
+
+        async def create() -> None:
+            require_positive(queues=queues)
+            routes, loop = self._instance.routes, self._loop
+            if not (brokers := set(await routes.discover_brokers(check_topic(topic))) & routes.masters.keys()):
+                raise NoRouteError(topic, NoRouteCause.NO_BROKER, "start one, and give it this name server's address")
+            fields = {"topic": topic, "defaultTopic": DEFAULT_TOPIC, "perm": Perm.READ_WRITE, "order": "false"}
+            fields |= {"readQueueNums": queues, "writeQueueNums": queues, "topicFilterType": "SINGLE_TAG"}
+            lacking = brokers.difference((await routes.for_reading(topic)).brokers)
+            await gather(self._instance.brokers.ask(name, Request.UPDATE_AND_CREATE_TOPIC, fields) for name in lacking)
+            deadline, backoff = loop.clock.seconds() + _ROUTE_SECONDS, Backoff(0.01)
+            while not brokers.issubset((await routes.for_reading(topic)).brokers):
+                if loop.clock.seconds() > deadline:
+                    raise RequestTimeoutError(f"the topic {topic!r} was created, but the name server doesn't list it")
+                await sleep(loop, backoff.next())
+
+        return self._submit(create)
+
+    def delete_group(self, group: str) -> ChannelFuture[None]:
+        """Forget a consumer group and its offsets on every broker, which then keeps no messages for it."""
+
+        async def delete() -> None:
+            fields = {"groupName": check_group(group), "cleanOffset": "true"}
+            brokers = await self._instance.routes.discover_brokers()
+            await gather(self._instance.brokers.ask(name, Request.DELETE_SUBSCRIPTIONGROUP, fields) for name in brokers)
+
+        return self._submit(delete)
+
+    def _open(self, resources: contextlib.ExitStack, wait: bool) -> None:
+        self._join(resources, None)
+
+    def _submit(self, make_work: Callable[[], Work[T]]) -> ChannelFuture[T]:
+        self._check_running_or_restart()
+        return self._tasks.submit(make_work())
+
+    def _about(self, queue: MessageQueue, ask: Callable[[Brokers], Work[T]]) -> ChannelFuture[T]:
+        async def find_and_ask() -> T:
+            await self._instance.routes.for_reading(check_topic(queue.topic), _ROUTE_SECONDS)
+            return await ask(self._instance.brokers)
+
+        return self._submit(find_and_ask)

@@ -1,0 +1,153 @@
+"""Requests about one queue or group, addressed to a broker by name."""
+
+from collections.abc import Container, Mapping
+from typing import NamedTuple
+
+from qmesh.client.errors import UnreachableError
+from qmesh.client.rocketmq.connections import (
+    REQUEST_SECONDS,
+    Connection,
+    Connections,
+    body_of,
+    integer_of,
+    read_response,
+)
+from qmesh.client.rocketmq.filters import is_hash_collision
+from qmesh.client.rocketmq.message import ReceivedMessage
+from qmesh.client.rocketmq.routes import Routes
+from qmesh.client.tasks import gather
+from qmesh.protocols.rocketmq.wire.bodies import ConsumerList, LockedQueues, MessageQueue, QueueLocks, Subscription
+from qmesh.protocols.rocketmq.wire.codes import PullFlag, Request, Response
+from qmesh.protocols.rocketmq.wire.fastjson import encode_body
+from qmesh.protocols.rocketmq.wire.frames import Command
+from qmesh.protocols.rocketmq.wire.names import retry_topic
+from qmesh.protocols.rocketmq.wire.properties import Property
+from qmesh.protocols.rocketmq.wire.records import decode_records
+
+_PULL_OUTCOMES = (
+    Response.SUCCESS,
+    Response.PULL_NOT_FOUND,
+    Response.PULL_RETRY_IMMEDIATELY,
+    Response.PULL_OFFSET_MOVED,
+)
+
+
+class Pulled(NamedTuple):
+    code: int
+    messages: list[ReceivedMessage]
+    next_offset: int
+
+
+class Brokers:
+    def __init__(self, routes: Routes, connections: Connections) -> None:
+        self._routes = routes
+        self._connections = connections
+
+    def connection(self, broker: str) -> Connection:
+        if broker not in self._routes.sources:
+            raise UnreachableError(f"no name server lists the broker {broker!r}: check that it is running")
+        return self._connections.to(self._routes.sources[broker])
+
+    async def ask(
+        self,
+        broker: str,
+        code: int,
+        fields: Mapping[str, object],
+        body: object = None,
+        accept: Container[int] = (Response.SUCCESS,),
+        timeout: float = REQUEST_SECONDS,
+    ) -> Command:
+        request = Command(code, {name: str(value) for name, value in fields.items()})
+        if body is not None:
+            request.body = encode_body(body)
+        return await self.connection(broker).ask(request, timeout, accept)
+
+    async def min_offset(self, queue: MessageQueue) -> int:
+        return integer_of(await self.ask(queue.broker_name, Request.GET_MIN_OFFSET, _naming(queue)), "offset")
+
+    async def max_offset(self, queue: MessageQueue) -> int:
+        return integer_of(await self.ask(queue.broker_name, Request.GET_MAX_OFFSET, _naming(queue)), "offset")
+
+    async def offset_at(self, queue: MessageQueue, epoch_ms: int) -> int:
+        fields = _naming(queue, timestamp=epoch_ms)
+        return integer_of(await self.ask(queue.broker_name, Request.SEARCH_OFFSET_BY_TIMESTAMP, fields), "offset")
+
+    async def committed_offset(self, group: str, queue: MessageQueue) -> int | None:
+        fields = _naming(queue, consumerGroup=group, setZeroIfNotFound="false")
+        accept = (Response.SUCCESS, Response.QUERY_NOT_FOUND)
+        response = await self.ask(queue.broker_name, Request.QUERY_CONSUMER_OFFSET, fields, accept=accept)
+        return integer_of(response, "offset") if response.code == Response.SUCCESS else None
+
+    async def commit_offset(self, group: str, queue: MessageQueue, offset: int) -> None:
+        fields = _naming(queue, consumerGroup=group, commitOffset=offset)
+        await self.ask(queue.broker_name, Request.UPDATE_CONSUMER_OFFSET, fields)
+
+    async def pull(
+        self, group: str, queue: MessageQueue, offset: int, subscription: Subscription, count: int, wait: float = 0.0
+    ) -> Pulled:
+        """The filter goes with each pull, so that no other member's heartbeat can change it."""
+        fields = _naming(
+            queue,
+            consumerGroup=group,
+            queueOffset=offset,
+            maxMsgNums=count,
+            sysFlag=PullFlag.SUBSCRIPTION | (PullFlag.SUSPEND if wait else 0),
+            commitOffset=0,
+            suspendTimeoutMillis=int(wait * 1000),
+            subscription=subscription.sub_string,
+            subVersion=subscription.sub_version,
+            expressionType=subscription.expression_type,
+        )
+        # An Apache broker looks for expired pulls only every 5 seconds.
+        timeout = REQUEST_SECONDS + 2 * wait
+        response = await self.ask(queue.broker_name, Request.PULL_MESSAGE, fields, None, _PULL_OUTCOMES, timeout)
+        records = read_response(decode_records, response.body)
+        topic = queue.topic
+        if topic == retry_topic(group):
+            messages = [ReceivedMessage(r, queue, r.properties.get(Property.RETRY_TOPIC, topic)) for r in records]
+        else:
+            messages = [ReceivedMessage(record, queue, topic) for record in records]
+        if subscription.tags_set:
+            messages = [message for message in messages if not is_hash_collision(subscription, message.tag)]
+        return Pulled(response.code, messages, integer_of(response, "nextBeginOffset"))
+
+    async def members(self, broker: str, group: str) -> list[str]:
+        response = await self.ask(broker, Request.GET_CONSUMER_LIST_BY_GROUP, {"consumerGroup": group})
+        return body_of(response, ConsumerList).consumer_id_list
+
+    async def lock(self, broker: str, locks: QueueLocks) -> list[MessageQueue]:
+        """Take or renew locks, and return those that were granted."""
+        return body_of(await self.ask(broker, Request.LOCK_BATCH_MQ, {}, locks), LockedQueues).queues
+
+    async def unlock(self, broker: str, locks: QueueLocks) -> None:
+        await self.ask(broker, Request.UNLOCK_BATCH_MQ, {}, locks)
+
+    async def lag(self, group: str, subscriptions: Mapping[str, Subscription], own: Mapping[MessageQueue, int]) -> int:
+        """How far the queues' ends are from the first message that the group wants and has not finished.
+
+        `own` holds offsets that the brokers don't keep.
+        """
+
+        async def lag_of(queue: MessageQueue) -> int:
+            offset = own[queue] if queue in own else await self.committed_offset(group, queue)
+            end = await self.max_offset(queue)
+            offset = max(offset or 0, await self.min_offset(queue))
+            subscription = subscriptions[queue.topic]
+            while offset < end and subscription.sub_string != "*":
+                pulled = await self.pull(group, queue, offset, subscription, 1)
+                if pulled.messages:
+                    return max(0, end - pulled.messages[0].offset)
+                if pulled.next_offset <= offset:
+                    break
+                offset = pulled.next_offset
+            return max(0, end - offset)
+
+        # One topic after another, retries last: a message that fails meanwhile moves in that direction.
+        lag = 0
+        for topic in subscriptions:
+            lag += sum(await gather(map(lag_of, (await self._routes.for_reading(topic)).readable)))
+        return lag
+
+
+def _naming(queue: MessageQueue, **fields: object) -> dict[str, object]:
+    return {"topic": queue.topic, "queueId": queue.queue_id, **fields}

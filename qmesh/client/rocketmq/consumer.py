@@ -1,0 +1,132 @@
+"""What all consumers share, and the plainest of them, which leaves the running of handlers to its user."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from qmesh.client.errors import ConfigurationError, require_positive
+from qmesh.client.rocketmq.consumer_member import ConsumerMember
+from qmesh.client.rocketmq.filters import Filter, subscribe_all
+from qmesh.client.rocketmq.inbox import Inbox
+from qmesh.client.rocketmq.instance import RocketMQClient
+from qmesh.client.rocketmq.message import ReceivedMessage
+from qmesh.client.rocketmq.offsets import LocalOffsets
+from qmesh.client.rocketmq.terms import Place, Terms
+from qmesh.client.tasks import log
+from qmesh.net import ChannelFuture
+from qmesh.protocols.rocketmq.wire.bodies import MessageQueue
+
+PREFETCH = 1024
+PREFETCH_BYTES = 64 * 2**20
+
+GRACE_SECONDS_AT_EXIT = 3.0
+"""The most that a consumer which nobody shut down holds up the interpreter's exit for its handlers."""
+
+
+class Consumer(RocketMQClient):
+    _member: ConsumerMember
+
+    def __init__(
+        self,
+        url: str | None,
+        terms: Terms,
+        prefetch: int,
+        prefetch_bytes: int,
+        offsets_file: str | os.PathLike[str] | None,
+        client_id: str | None,
+    ) -> None:
+        super().__init__(url, client_id)
+        require_positive(prefetch=prefetch, prefetch_bytes=prefetch_bytes, commit_interval=terms.commit_interval)
+        if offsets_file is not None and not terms.broadcast:
+            raise ConfigurationError("offsets_file is for broadcast=True: the brokers keep a shared group's offsets")
+        self.group = terms.group
+        self._terms = terms
+        self._offsets_file = None if offsets_file is None else Path(offsets_file)
+        self._inbox = Inbox(int(prefetch), prefetch_bytes, terms.ordered)
+
+    @property
+    def assignment(self) -> list[MessageQueue]:
+        """The queues that this consumer reads at the moment."""
+        self._check_running()
+        return sorted(self._member.holdings.readers.copy())
+
+    def lag(self) -> int:
+        """How many messages the whole group has yet to finish. Those still waiting out a delay are not counted.
+
+        With a filter it can count too many, but it is zero only when the group has caught up.
+        """
+        return self.lag_async().result()
+
+    def lag_async(self) -> ChannelFuture[int]:
+        self._check_running()
+        return self._tasks.submit(self._member.lag())
+
+    def _open(self, resources: contextlib.ExitStack, wait: bool) -> None:
+        local = LocalOffsets(self._offsets_file) if self._terms.broadcast else None
+        member = self._member = ConsumerMember(self._terms, self._inbox, local, self._messages_arrived)
+        self._join(resources, member)
+        self._loop.submit(member.prepare).result()
+        resources.callback(self._stop_consuming)
+        self._tasks.submit(member.start(wait)).result()
+
+    def _stop_consuming(self) -> None:
+        self._inbox.close()
+        grace = min(self._terms.grace, GRACE_SECONDS_AT_EXIT) if self._is_exiting else self._terms.grace
+        self._tasks.submit(self._member.stop(grace)).result()
+
+    def _messages_arrived(self) -> None:
+        """Called on the loop."""
+
+
+class CallbackConsumer(Consumer):
+    """Hands each batch to `on_messages`, on the client's loop, which it must not block.
+
+    A message counts against `prefetch`, and holds back its queue's offset, until it is passed to `done`. Nothing is
+    retried. This is the base for frameworks with workers of their own.
+    """
+
+    def __init__(
+        self,
+        url: str | None = None,
+        *,
+        group: str,
+        topics: Mapping[str, Filter],
+        on_messages: Callable[[list[ReceivedMessage]], object],
+        start_from: Place = "first",
+        commit_interval: float = 1.0,
+        prefetch: int = PREFETCH,
+        prefetch_bytes: int = PREFETCH_BYTES,
+        client_id: str | None = None,
+    ) -> None:
+        terms = Terms(
+            group=group, subscriptions=subscribe_all(topics), start_from=start_from, commit_interval=commit_interval
+        )
+        super().__init__(url, terms, prefetch, prefetch_bytes, None, client_id)
+        self._on_messages = on_messages
+        self._is_paused = False
+
+    def done(self, *messages: ReceivedMessage) -> None:
+        """Any thread may call this, in any order of messages."""
+        self._inbox.finish(messages)
+
+    def holds(self, message: ReceivedMessage) -> bool:
+        """False once the message is done, or its queue has gone to another member, who will get it again."""
+        return self._inbox.holds(message)
+
+    def pause(self) -> None:
+        """Hand over no more until `resume`. The consumer keeps its queues."""
+        self._is_paused = True
+
+    def resume(self) -> None:
+        self._check_running()
+        self._is_paused = False
+        self._loop.execute(self._messages_arrived)
+
+    def _messages_arrived(self) -> None:
+        if not self._is_paused and (messages := self._inbox.take(sys.maxsize)):
+            try:
+                self._on_messages(messages)
+            except Exception:
+                log.exception("on_messages failed, and the group %r won't get past what isn't done", self.group)

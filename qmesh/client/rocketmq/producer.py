@@ -1,0 +1,303 @@
+"""The producer. Its methods check and encode on the caller's thread, and hand over to a `Sender` on the loop."""
+
+import contextlib
+import inspect
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from typing import Any, Literal, TypeVar, cast
+
+from qmesh.client.errors import (
+    BrokerError,
+    ClientError,
+    ConfigurationError,
+    InvalidMessageError,
+    require_positive,
+)
+from qmesh.client.lifecycle import State
+from qmesh.client.rocketmq.connections import read_response
+from qmesh.client.rocketmq.encoding import check_group, encode_message, is_delayed
+from qmesh.client.rocketmq.instance import RocketMQClient
+from qmesh.client.rocketmq.message import Message, ReceivedMessage, SendResult, SendStatus
+from qmesh.client.rocketmq.producer_member import ProducerMember
+from qmesh.client.rocketmq.sends import BatchSend, ReplySend, Send
+from qmesh.client.rocketmq.transactions import Check, Checker, Verdict, end_request, require_verdict
+from qmesh.client.tasks import log
+from qmesh.net import ChannelFuture
+from qmesh.net.future import refuse_to_block
+from qmesh.protocols.rocketmq.wire.bodies import MessageQueue, java_hash
+from qmesh.protocols.rocketmq.wire.codes import SysFlag
+from qmesh.protocols.rocketmq.wire.compression import Codec, compress
+from qmesh.protocols.rocketmq.wire.ids import decode_offset_id, new_unique_key
+from qmesh.protocols.rocketmq.wire.names import RETRY_PREFIX, reply_topic
+from qmesh.protocols.rocketmq.wire.properties import Property
+from qmesh.protocols.rocketmq.wire.records import BODY_BYTES_MAX
+
+S = TypeVar("S", bound=Send)
+
+Selector = Callable[[Sequence[MessageQueue], Message], MessageQueue]
+"""Picks a message's queue. It runs on the client's loop, so it must not block."""
+
+_CODECS = {None: None, "zlib": Codec.ZLIB, "lz4": Codec.LZ4, "zstd": Codec.ZSTD}
+
+
+class Producer(RocketMQClient):
+    """Sends messages. Any thread may use it, and so may a forked child.
+
+    A send that names an `order_key`, a `selector` or a `queue` is ordered: it is stored after this producer's earlier
+    ordered sends to the same queue, and it never moves to another. Other sends take the queues in turn.
+    """
+
+    _member: ProducerMember
+
+    def __init__(
+        self,
+        url: str | None = None,
+        *,
+        group: str = "default",
+        timeout: float = 3.0,
+        compression: Literal["zlib", "lz4", "zstd"] | None = "zlib",
+        compress_from: int = 4096,
+        pending_max: int = 1024,
+        pending_bytes_max: int = 64 * 2**20,
+        check_transaction: Check | None = None,
+        client_id: str | None = None,
+    ) -> None:
+        super().__init__(url, client_id)
+        require_positive(
+            timeout=timeout, compress_from=compress_from, pending_max=pending_max, pending_bytes_max=pending_bytes_max
+        )
+        if compression not in _CODECS:
+            raise ConfigurationError(f'compression is "zlib", "lz4", "zstd" or None, not {compression!r}')
+        self.group = check_group(group)
+        self._timeout = timeout
+        self._codec = _CODECS[compression]
+        self._compress_from = compress_from
+        self._bounds = pending_max, pending_bytes_max
+        self._check_transaction = check_transaction
+
+    def send(
+        self,
+        message: Message,
+        *,
+        order_key: str | int | None = None,
+        selector: Selector | None = None,
+        queue: MessageQueue | None = None,
+        timeout: float | None = None,
+    ) -> SendResult:
+        """Return once a broker has stored the message. After an error it may have been stored, or not."""
+        refuse_to_block("send()")
+        send = self._ordering(self._encode(Send, message, timeout), message, order_key, selector, queue)
+        send.is_watched = True
+        return cast(SendResult, self._submit(send).result())
+
+    def send_async(
+        self,
+        message: Message,
+        *,
+        order_key: str | int | None = None,
+        selector: Selector | None = None,
+        queue: MessageQueue | None = None,
+        timeout: float | None = None,
+    ) -> ChannelFuture[SendResult]:
+        """Return at once, unless `pending_max` sends are unanswered: then wait for room, for up to the timeout."""
+        return self._submit(self._ordering(self._encode(Send, message, timeout), message, order_key, selector, queue))
+
+    def send_oneway(self, message: Message, *, order_key: str | int | None = None) -> None:
+        """Like `send_async`, but the broker gives no answer, so a loss goes unnoticed."""
+        send = self._ordering(self._encode(Send, message, None), message, order_key, None, None)
+        send.future = None
+        self._running_member().sender.backlog.put(send, send.size, send.timeout)
+
+    def send_batch(
+        self,
+        messages: Iterable[Message],
+        *,
+        order_key: str | int | None = None,
+        queue: MessageQueue | None = None,
+        timeout: float | None = None,
+    ) -> list[SendResult]:
+        """Store messages of one topic next to each other in one queue, all or none."""
+        refuse_to_block("send_batch()")
+        return self.send_batch_async(messages, order_key=order_key, queue=queue, timeout=timeout).result()
+
+    def send_batch_async(
+        self,
+        messages: Iterable[Message],
+        *,
+        order_key: str | int | None = None,
+        queue: MessageQueue | None = None,
+        timeout: float | None = None,
+    ) -> ChannelFuture[list[SendResult]]:
+        batch = list(messages)
+        message_ids = [new_unique_key() for _ in batch]
+        entries = [encode_message(message, message_id) for message, message_id in zip(batch, message_ids, strict=True)]
+        if len({message.topic for message in batch}) != 1 or not all(map(_fits_a_batch, batch)):
+            raise InvalidMessageError("a batch takes one or more messages of one topic, with no delay")
+        send = BatchSend(batch[0].topic, entries, message_ids, self._time_allowed(timeout), ChannelFuture())
+        if send.size > BODY_BYTES_MAX:
+            raise InvalidMessageError(f"the batch has {send.size} bytes, over the limit of {BODY_BYTES_MAX}: split it")
+        return self._submit(self._ordering(send, batch[0], order_key, None, queue))
+
+    def room(self) -> ChannelFuture[None]:
+        """Completes when the next send would not wait. Await it where the calling thread must never block."""
+        return self._running_member().sender.backlog.room()
+
+    def flush(self) -> None:
+        """Wait until every send made so far has succeeded or failed. Each one's future says which."""
+        self.flush_async().result()
+
+    def flush_async(self) -> ChannelFuture[None]:
+        return self._flush(self._running_member())
+
+    def request(self, message: Message, *, timeout: float | None = None) -> ReceivedMessage:
+        """Send, and return what a consumer passes to `reply`."""
+        refuse_to_block("request()")
+        return self.request_async(message, timeout=timeout).result()
+
+    def request_async(self, message: Message, *, timeout: float | None = None) -> ChannelFuture[ReceivedMessage]:
+        member, correlation_id = self._running_member(), new_unique_key()
+        system = {
+            Property.CORRELATION_ID: correlation_id,
+            Property.REPLY_TO_CLIENT: member.instance.client_id,
+            Property.TTL: str(int(1000 * self._time_allowed(timeout))),
+        }
+        send = self._encode(Send, message, timeout, system)
+        send.is_watched = True
+        return self._tasks.submit(member.request(send, correlation_id))
+
+    def reply(self, request: ReceivedMessage, body: bytes | str, *, properties: Mapping[str, str] = {}) -> None:
+        """Answer a message that was sent with `request`. Raises `BrokerError` if the requester has gone."""
+        refuse_to_block("reply()")
+        self.reply_async(request, body, properties=properties).result()
+
+    def reply_async(
+        self, request: ReceivedMessage, body: bytes | str, *, properties: Mapping[str, str] = {}
+    ) -> ChannelFuture[None]:
+        asked = request.record.properties
+        if not {Property.CLUSTER, Property.CORRELATION_ID, Property.REPLY_TO_CLIENT} <= asked.keys():
+            raise InvalidMessageError(f"{request!r} expects no reply: send it with request()")
+        system = {n: asked[n] for n in (Property.CORRELATION_ID, Property.REPLY_TO_CLIENT, Property.TTL) if n in asked}
+        message = Message(reply_topic(asked[Property.CLUSTER]), body, properties=properties)
+        send = self._encode(ReplySend, message, None, system | {Property.MESSAGE_TYPE: "reply"})
+        send.pick = lambda _: MessageQueue(message.topic, request.queue.broker_name, 0)
+        return self._submit(send)
+
+    def send_in_transaction(
+        self, message: Message, action: Callable[[SendResult], Verdict], *, order_key: str | int | None = None
+    ) -> SendResult:
+        """Store the message unseen, run `action`, and deliver or drop the message as it says.
+
+        If `action` raises, or its verdict is lost, the broker later asks the group's `check_transaction`.
+        """
+        refuse_to_block("send_in_transaction()")
+        half = _require_stored(self._send_half(message, order_key).result())
+        self._tasks.submit(self._end_transaction(half, require_verdict(action(half)))).result()
+        return half
+
+    async def send_in_transaction_async(
+        self,
+        message: Message,
+        action: Callable[[SendResult], Verdict | Awaitable[Verdict]],
+        *,
+        order_key: str | int | None = None,
+    ) -> SendResult:
+        """`action` runs in the caller's own task, and may be `async`."""
+        half = _require_stored(await self._send_half(message, order_key))
+        verdict = action(half)
+        verdict = require_verdict(await verdict if inspect.isawaitable(verdict) else verdict)
+        await self._tasks.submit(self._end_transaction(half, verdict))
+        return half
+
+    def _open(self, resources: contextlib.ExitStack, wait: bool) -> None:
+        checker = None
+        if self._check_transaction is not None:
+            checker = Checker(self.group, self._check_transaction, self._host_loop)
+            resources.callback(checker.stop, self._timeout)
+        member = self._member = ProducerMember(self.group, checker, *self._bounds)
+        self._join(resources, member)
+        self._loop.submit(member.start, self._tasks).result()
+        resources.callback(lambda: self._flush(member).result())
+        resources.callback(member.sender.backlog.close)
+
+    def _running_member(self) -> ProducerMember:
+        if self.state is not State.RUNNING:
+            self._check_running_or_restart()
+        return self._member
+
+    def _time_allowed(self, timeout: float | None) -> float:
+        if timeout is None:
+            return self._timeout
+        require_positive(timeout=timeout)
+        return timeout
+
+    def _encode(
+        self, kind: type[S], message: Message, timeout: float | None, system: Mapping[str, str] | None = None
+    ) -> S:
+        message_id = new_unique_key()
+        entry, sys_flag = encode_message(message, message_id, system), 0
+        if len(entry.body) >= self._compress_from and self._codec is not None:
+            compressed = compress(entry.body, self._codec)
+            if len(compressed) < len(entry.body):
+                entry, sys_flag = entry._replace(body=compressed), self._codec.value
+        send = kind(message.topic, entry, [message_id], self._time_allowed(timeout), ChannelFuture())
+        send.sys_flag = sys_flag
+        return send
+
+    def _ordering(
+        self, send: S, message: Message, key: str | int | None, selector: Selector | None, queue: MessageQueue | None
+    ) -> S:
+        match key, selector, queue:
+            case None, None, None:
+                return send
+            case str() | int(), None, None:
+                # As Java's SelectMessageQueueByHash does it, for a String or an Integer.
+                number = abs(java_hash(key) if isinstance(key, str) else key)
+                send.pick = lambda queues: queues[number % len(queues)]
+            case None, _, None if callable(selector):
+                send.pick = lambda queues: selector(queues, message)
+            case None, None, MessageQueue():
+                send.pick = lambda _: queue
+            case _:
+                raise ConfigurationError("give only one of order_key (a str or an int), selector and queue")
+        send.is_ordered = True
+        send.may_merge = type(send) is Send and not send.sys_flag and _fits_a_batch(message)
+        return send
+
+    def _submit(self, send: Send) -> ChannelFuture[Any]:
+        self._running_member().sender.backlog.put(send, send.size, send.timeout)
+        return cast(ChannelFuture[Any], send.future)
+
+    def _flush(self, member: ProducerMember) -> ChannelFuture[None]:
+        flushed: ChannelFuture[None] = ChannelFuture(self._loop)
+        self._loop.execute(member.sender.flush, flushed)
+        return flushed
+
+    def _send_half(self, message: Message, order_key: str | int | None) -> ChannelFuture[SendResult]:
+        if self._check_transaction is None:
+            raise ConfigurationError("give the Producer a check_transaction, which decides when a verdict is lost")
+        system = {Property.TRANSACTION_PREPARED: "true", Property.PRODUCER_GROUP: self.group}
+        send = self._encode(Send, message, None, system)
+        if is_delayed(message):
+            raise InvalidMessageError("a message in a transaction can't have a delay")
+        send.sys_flag |= SysFlag.TRANSACTION_PREPARED
+        send.is_watched = True
+        return self._submit(self._ordering(send, message, order_key, None, None))
+
+    async def _end_transaction(self, half: SendResult, verdict: Verdict) -> None:
+        if verdict is Verdict.UNKNOWN:
+            return
+        try:
+            _, position = read_response(decode_offset_id, half.offset_id)
+            request = end_request(self.group, half.queue.topic, half.message_id, position, half.offset, verdict, False)
+            await self._instance.brokers.connection(half.queue.broker_name).ask(request, self._timeout)
+        except ClientError as error:
+            log.warning("The verdict on message %s was lost, so the broker will ask for it: %s", half.message_id, error)
+
+
+def _fits_a_batch(message: Message) -> bool:
+    return not is_delayed(message) and not message.topic.startswith(RETRY_PREFIX)
+
+
+def _require_stored(half: SendResult) -> SendResult:
+    if half.status is not SendStatus.OK:
+        raise BrokerError(f"the action was not run, as the message isn't safe: {half.status.name}", half.status.value)
+    return half

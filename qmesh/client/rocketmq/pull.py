@@ -1,0 +1,121 @@
+"""The consumer that is asked for messages."""
+
+import contextlib
+import math
+import os
+import time
+from collections.abc import AsyncIterator, Generator, Iterator, Mapping
+
+from qmesh.client.errors import ConfigurationError, require_positive
+from qmesh.client.rocketmq.consumer import PREFETCH, PREFETCH_BYTES, Consumer
+from qmesh.client.rocketmq.filters import Filter, subscribe_all
+from qmesh.client.rocketmq.message import ReceivedMessage
+from qmesh.client.rocketmq.terms import Place, Terms, check_place
+from qmesh.net import ChannelFuture, RejectedError
+from qmesh.protocols.rocketmq.wire.bodies import MessageQueue
+
+
+class PullConsumer(Consumer):
+    """Fetches ahead in the background, and commits only when told to. What was not committed comes again."""
+
+    def __init__(
+        self,
+        url: str | None = None,
+        *,
+        group: str,
+        topics: Mapping[str, Filter],
+        start_from: Place = "first",
+        broadcast: bool = False,
+        offsets_file: str | os.PathLike[str] | None = None,
+        prefetch: int = PREFETCH,
+        prefetch_bytes: int = PREFETCH_BYTES,
+        client_id: str | None = None,
+    ) -> None:
+        terms = Terms(
+            group=group,
+            subscriptions=subscribe_all(topics),
+            start_from=start_from,
+            broadcast=broadcast,
+            commits_by_hand=True,
+        )
+        super().__init__(url, terms, prefetch, prefetch_bytes, offsets_file, client_id)
+
+    def poll(self, timeout: float | None = None, max_messages: int = 256) -> list[ReceivedMessage]:
+        """Return as soon as there are any messages, and none after `timeout` seconds or at shutdown."""
+        self._check_running()
+        return self._poll(timeout, max_messages)
+
+    async def poll_async(self, timeout: float | None = None, max_messages: int = 256) -> list[ReceivedMessage]:
+        """A coroutine and not a future, so that cancelling it leaves the messages where they are."""
+        self._check_running()
+        return await self._poll_async(timeout, max_messages)
+
+    def __iter__(self) -> Iterator[ReceivedMessage]:
+        """Messages until shutdown. They are polled singly, so `commit` covers exactly those given so far."""
+        self._check_running()
+        while messages := self._poll(None, 1):
+            yield messages[0]
+
+    async def __aiter__(self) -> AsyncIterator[ReceivedMessage]:
+        self._check_running()
+        while messages := await self._poll_async(None, 1):
+            yield messages[0]
+
+    def commit(self) -> None:
+        """Store that everything polled so far is done, in the queues that are still this consumer's."""
+        self.commit_async().result()
+
+    def commit_async(self) -> ChannelFuture[None]:
+        self._check_running()
+        for reader in self._member.holdings.readers.copy().values():
+            reader.approved = reader.position
+        return self._tasks.submit(self._member.holdings.commit())
+
+    def seek(self, place: Place | int, queue: MessageQueue | None = None) -> None:
+        """Go on from a place in one queue of the `assignment`, or in all of them. An offset needs its queue."""
+        self.seek_async(place, queue).result()
+
+    def seek_async(self, place: Place | int, queue: MessageQueue | None = None) -> ChannelFuture[None]:
+        self._check_running()
+        if not isinstance(place, int):
+            check_place(place)
+        elif place < 0 or queue is None:
+            raise ConfigurationError("to seek to an offset, give one that is not negative, and its queue")
+        return self._tasks.submit(self._member.seek(place, queue))
+
+    def _poll(self, timeout: float | None, count: int) -> list[ReceivedMessage]:
+        for attempt in self._attempts(timeout, count):
+            if isinstance(attempt, list):
+                return attempt
+            attempt.result()
+        return []
+
+    async def _poll_async(self, timeout: float | None, count: int) -> list[ReceivedMessage]:
+        with contextlib.closing(self._attempts(timeout, count)) as attempts:
+            for attempt in attempts:
+                if isinstance(attempt, list):
+                    return attempt
+                await attempt
+        return []
+
+    def _attempts(
+        self, timeout: float | None, count: int
+    ) -> Generator[list[ReceivedMessage] | ChannelFuture[None], None, None]:
+        """Gives futures to wait for, until it can give messages or the time is up."""
+        require_positive(max_messages=count)
+        inbox = self._inbox
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        while not (messages := inbox.take_finished(count)):
+            left = deadline - time.monotonic()
+            if left <= 0 or inbox.is_closed:
+                return
+            arrival, timer = inbox.arrival(), None
+            try:
+                with contextlib.suppress(RejectedError):  # The consumer has just been shut down.
+                    timer = None if left == math.inf else self._loop.schedule(left, inbox.stop_waiting, arrival)
+                yield arrival
+            finally:
+                inbox.stop_waiting(arrival)
+                if timer is not None:
+                    timer.cancel()
+        yield messages

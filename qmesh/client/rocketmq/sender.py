@@ -1,0 +1,314 @@
+"""Takes a producer's sends to their queues, and retries them until their time is up. Lives on the loop.
+
+A send has no timer of its own unless it must wait for a route or for a retry.
+
+An Apache broker stores the requests of one connection on several threads, and a retry can be overtaken anywhere. So
+ordered sends wait in a lane for each queue, and a lane has one request under way: all that has gathered, as a batch.
+"""
+
+import copy
+import functools
+import random
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+from qmesh.client.backlog import Backlog
+from qmesh.client.errors import (
+    BrokerError,
+    ClientError,
+    ConfigurationError,
+    NoRouteCause,
+    NoRouteError,
+    RequestTimeoutError,
+    UnreachableError,
+)
+from qmesh.client.rocketmq.connections import explain
+from qmesh.client.rocketmq.instance import ClientInstance
+from qmesh.client.rocketmq.message import SendResult
+from qmesh.client.rocketmq.routes import Route
+from qmesh.client.rocketmq.sends import STORED, BatchSend, Send, send_request
+from qmesh.client.tasks import Backoff, Complaints, Tasks, sleep
+from qmesh.net import ChannelFuture, ScheduledTask
+from qmesh.protocols.rocketmq.wire.bodies import MessageQueue
+from qmesh.protocols.rocketmq.wire.codes import Response
+from qmesh.protocols.rocketmq.wire.frames import ONEWAY, Command
+
+AVOID_SECONDS = 5.0
+"""How long new sends keep away from a broker that failed, if there is another."""
+
+_MERGE_BYTES_MAX = 256 * 1024
+_ROUTE_AGE_MAX = 0.2
+_PASSING = {Response.SYSTEM_BUSY, Response.SERVICE_NOT_AVAILABLE, Response.FLOW_CONTROL, Response.GO_AWAY}
+_PARTICULAR_TO_A_BROKER = {Response.SYSTEM_ERROR, Response.NO_PERMISSION, Response.TOPIC_NOT_EXIST}
+
+
+class _Topic:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.route = Route()
+        self.rotation: list[MessageQueue] = []
+        self.turn = random.randrange(2**16)  # Or producers that send once would all use the same queue.
+        self.turn_when_refreshed = -1
+        self.keyed_queues: tuple[MessageQueue, ...] = ()
+        """Fixed by the first ordered send. The route shrinks while a broker is down, which would move keys."""
+        self.lanes: dict[MessageQueue, deque[Send]] = {}
+        self.unrouted: dict[Send, ScheduledTask] = {}
+        self.is_resolving = False
+        self.route_error: ClientError | None = None
+
+
+class Sender:
+    def __init__(
+        self,
+        instance: ClientInstance,
+        tasks: Tasks,
+        group: str,
+        on_route: Callable[[], None],
+        count_max: int,
+        bytes_max: int,
+    ) -> None:
+        self.backlog: Backlog[Send] = Backlog(instance.loop, self._accept, count_max, bytes_max)
+        self._instance = instance
+        self._loop = instance.loop
+        self._now = instance.loop.clock.seconds
+        self._tasks = tasks
+        self._group = group
+        self._on_route = on_route
+        self._topics: dict[str, _Topic] = {}
+        self._avoided_until: dict[str, float] = {}
+        self._unfinished: set[Send] = set()
+        self._flushes: list[tuple[set[Send], ChannelFuture[None]]] = []
+        self._complaints = Complaints(instance.loop)
+
+    @property
+    def brokers(self) -> set[str]:
+        return {broker for topic in self._topics.values() for broker in topic.route.brokers}
+
+    def flush(self, flushed: ChannelFuture[None]) -> None:
+        """Complete the future once every send accepted so far has succeeded or failed."""
+        if self._unfinished:
+            self._flushes.append((set(self._unfinished), flushed))
+        else:
+            flushed.set_result(None)
+
+    def refresh_routes(self) -> None:
+        """Renew the routes in use, and forget the rest."""
+        for topic in list(self._topics.values()):
+            if topic.turn != topic.turn_when_refreshed or topic.keyed_queues or topic.unrouted:
+                topic.turn_when_refreshed = topic.turn
+                self._start_resolving(topic)
+            else:
+                del self._topics[topic.name]
+
+    def _topic(self, name: str) -> _Topic:
+        if name not in self._topics:
+            self._topics[name] = _Topic(name)
+        return self._topics[name]
+
+    def _accept(self, sends: list[Send]) -> None:
+        self._unfinished.update(sends)
+        now = self._now()
+        for send in sends:
+            send.deadline = now + send.timeout
+            self._dispatch(send, now)
+
+    def _dispatch(self, send: Send, now: float) -> None:
+        topic = self._topics.get(send.topic) or self._topic(send.topic)
+        if not topic.rotation:
+            topic.unrouted[send] = self._loop.schedule(send.deadline - now, self._give_up_routing, topic, send)
+            self._start_resolving(topic)
+        elif send.pick is None:
+            send.queue = self._next_queue(topic, send, now)
+            self._transmit(send, now)
+        else:
+            topic.keyed_queues = topic.keyed_queues or topic.route.ordered
+            try:
+                send.queue = send.pick(topic.keyed_queues)
+                if not isinstance(send.queue, MessageQueue) or send.queue.topic != topic.name:
+                    raise ConfigurationError(f"{send.queue!r} is not a queue of the topic {topic.name!r}")
+            except Exception as error:
+                self._fail(send, error)
+            else:
+                if send.is_ordered:
+                    self._enter_lane(topic, send)
+                else:
+                    self._transmit(send, now)
+
+    def _next_queue(self, topic: _Topic, send: Send, now: float) -> MessageQueue:
+        topic.turn += 1
+        queues = topic.rotation
+        if self._avoided_until or send.failed_at:
+            self._avoided_until = {name: until for name, until in self._avoided_until.items() if until > now}
+            untried = [queue for queue in queues if queue.broker_name not in send.failed_at] or queues
+            queues = [queue for queue in untried if queue.broker_name not in self._avoided_until] or untried
+        return queues[topic.turn % len(queues)]
+
+    def _transmit(self, send: Send, now: float) -> None:
+        address = self._instance.routes.masters.get(send.queue.broker_name)
+        if address is None:
+            self._retry(send, UnreachableError(f"no master of the broker {send.queue.broker_name!r} is registered"))
+            return
+        send.address = address
+        request = send_request(self._group, send.queue, send.entry, send.sys_flag, send.code)
+        if send.future is None:
+            request.flag = ONEWAY
+        connection = self._instance.connections.to(address)
+        connection.submit(request, functools.partial(self._answered, send), send.deadline - now)
+
+    def _answered(self, send: Send, outcome: Command | Exception) -> None:
+        if not isinstance(outcome, Command) or outcome.code not in STORED:
+            self._retry(send, explain(send.address, outcome))
+            return
+        try:
+            results = [] if send.future is None else send.results(outcome)
+        except BrokerError as error:
+            self._fail(send, error)
+        else:
+            self._succeed(send, results)
+
+    def _retry(self, send: Send, error: ClientError) -> None:
+        """Go to another broker at once. When all have failed, pause, unless waiting can't help."""
+        code = error.code if isinstance(error, BrokerError) else None
+        may_pass = code is None or code in _PASSING
+        if not may_pass and code not in _PARTICULAR_TO_A_BROKER:
+            self._fail(send, error)
+            return
+        now, topic, broker = self._now(), self._topic(send.topic), send.queue.broker_name
+        self._start_resolving(topic)
+        if may_pass:
+            self._avoided_until[broker] = now + AVOID_SECONDS
+        send.failed_at |= {broker}
+        send.backoff = send.backoff or Backoff()
+        if isinstance(error, RequestTimeoutError):
+            self._fail(send, error)
+        elif send.pick is None and any(queue.broker_name not in send.failed_at for queue in topic.rotation):
+            self._resend(send, error)
+        elif may_pass:
+            send.failed_at = frozenset({broker})
+            self._loop.schedule(min(send.backoff.next(), send.deadline - now), self._resend, send, error)
+        else:
+            self._fail(send, error)
+
+    def _resend(self, send: Send, error: ClientError) -> None:
+        now = self._now()
+        if send.deadline - now < min(0.02, send.timeout / 2):
+            self._fail(send, error)
+        elif send.pick is None:
+            self._dispatch(send, now)
+        else:
+            self._transmit(send, now)
+
+    def _succeed(self, send: Send, results: list[SendResult]) -> None:
+        send.succeed(results)
+        self._retire(send)
+
+    def _fail(self, send: Send, error: BaseException) -> None:
+        if not send.is_watched:
+            self._complaints.warn("A message could not be sent", error)
+        send.fail(error)
+        self._retire(send)
+
+    def _retire(self, send: Send) -> None:
+        if send not in self._unfinished:
+            return  # It only carried the sends of a lane.
+        self._unfinished.remove(send)
+        self.backlog.release(send.size)
+        for flush in self._flushes[:]:
+            flush[0].discard(send)
+            if not flush[0]:
+                self._flushes.remove(flush)
+                flush[1].set_result(None)
+
+    def _enter_lane(self, topic: _Topic, send: Send) -> None:
+        if send.queue in topic.lanes:
+            topic.lanes[send.queue].append(send)
+        else:
+            topic.lanes[send.queue] = deque([send])
+            self._loop.execute(self._advance_lane, topic, send.queue, send.deadline)
+
+    def _advance_lane(self, topic: _Topic, queue: MessageQueue, deadline: float | None = None) -> None:
+        """A send's time starts when it reaches the head of its lane."""
+        lane = topic.lanes[queue]
+        if not lane:
+            del topic.lanes[queue]
+            return
+        head = lane.popleft()
+        parts, size = [head], head.size
+        while head.may_merge and lane and lane[0].may_merge and (size := size + lane[0].size) <= _MERGE_BYTES_MAX:
+            parts.append(lane.popleft())
+        carrier, now = _carrier(parts), self._now()
+        carrier.deadline = deadline or now + carrier.timeout
+        assert carrier.future is not None
+        carrier.future.add_done_callback(functools.partial(self._lane_answered, topic, parts))
+        self._transmit(carrier, now)
+
+    def _lane_answered(self, topic: _Topic, parts: list[Send], done: Future[Any]) -> None:
+        queue = parts[0].queue
+        if (error := done.exception()) is not None:
+            # What waits behind a failed send fails with it, or a second try of the first would arrive after the rest.
+            for send in [*parts, *topic.lanes.pop(queue)]:
+                self._fail(send, error)
+            return
+        results = outcome if isinstance(outcome := done.result(), list) else [outcome]
+        for number, send in enumerate(parts):
+            self._succeed(send, results if len(parts) == 1 else [results[number]])
+        self._advance_lane(topic, queue)
+
+    def _start_resolving(self, topic: _Topic) -> None:
+        if not topic.is_resolving:
+            topic.is_resolving = True
+            self._tasks.spawn(self._resolve(topic))
+
+    async def _resolve(self, topic: _Topic) -> None:
+        """If the name servers fail, the last route stays in use."""
+        backoff = Backoff(longest=0.5)
+        while True:
+            try:
+                route = await self._instance.routes.for_sending(topic.name, _ROUTE_AGE_MAX if topic.rotation else 0)
+            except ClientError as error:
+                topic.route_error = error
+                if not isinstance(error, NoRouteError) or error.cause is NoRouteCause.NO_TOPIC:
+                    for send in list(topic.unrouted):
+                        self._give_up_routing(topic, send)
+                if topic.unrouted:
+                    await sleep(self._loop, backoff.next())
+                if topic.unrouted:
+                    continue
+                if not topic.rotation:
+                    self._topics.pop(topic.name, None)
+            else:
+                self._adopt(topic, route)
+            topic.is_resolving = False
+            return
+
+    def _adopt(self, topic: _Topic, route: Route) -> None:
+        topic.route_error = None
+        if route != topic.route:
+            topic.route = route
+            # Brokers alternate, so that a new topic's first messages create it on all of them.
+            topic.rotation = sorted(route.writable, key=lambda queue: queue.queue_id)
+            self._on_route()
+        unrouted, topic.unrouted, now = topic.unrouted, {}, self._now()
+        for send, timer in unrouted.items():
+            timer.cancel()
+            self._dispatch(send, now)
+
+    def _give_up_routing(self, topic: _Topic, send: Send) -> None:
+        topic.unrouted.pop(send).cancel()
+        silence = NoRouteError(topic.name, NoRouteCause.NO_NAME_SERVER, f"waited for {send.timeout:g} s")
+        self._fail(send, topic.route_error or silence)
+
+
+def _carrier(parts: list[Send]) -> Send:
+    """One request for the sends at the head of a lane. It is never one-way, since the lane waits for its answer."""
+    head, timeout = parts[0], max(send.timeout for send in parts)
+    if len(parts) > 1:
+        message_ids = [send.message_ids[0] for send in parts]
+        carrier: Send = BatchSend(head.topic, [send.entry for send in parts], message_ids, timeout, ChannelFuture())
+    else:
+        carrier = copy.copy(head)
+        carrier.future = ChannelFuture()
+    carrier.pick, carrier.queue, carrier.is_watched = head.pick, head.queue, True
+    return carrier

@@ -1,0 +1,127 @@
+"""One send, and its request and response on the wire."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from qmesh.client.errors import BrokerError
+from qmesh.client.rocketmq.message import SendResult, SendStatus
+from qmesh.client.rocketmq.routes import NEW_TOPIC_QUEUES
+from qmesh.client.tasks import Backoff
+from qmesh.net import Address, ChannelFuture
+from qmesh.protocols.rocketmq.wire.bodies import MessageQueue
+from qmesh.protocols.rocketmq.wire.codes import Request
+from qmesh.protocols.rocketmq.wire.frames import Command
+from qmesh.protocols.rocketmq.wire.names import DEFAULT_TOPIC
+from qmesh.protocols.rocketmq.wire.records import BatchEntry, encode_batch
+
+Pick = Callable[[Sequence[MessageQueue]], MessageQueue]
+
+STORED: dict[int, SendStatus] = {status.value: status for status in SendStatus}
+"""The response codes that mean the broker has the message."""
+
+_NEW_TOPIC_QUEUES = str(NEW_TOPIC_QUEUES)
+
+
+class Send:
+    """A message or a batch on its way. With no `future` it is one-way.
+
+    With a `pick`, it goes to the queue picked and to no other.
+    """
+
+    code: int = Request.SEND_MESSAGE_V2
+    sys_flag = 0
+    pick: Pick | None = None
+    is_ordered = False
+    may_merge = False
+    is_watched = False
+    """Whether a caller is waiting, so that a failure needs no log line."""
+
+    deadline = 0.0
+    queue: MessageQueue
+    address: Address
+    failed_at: frozenset[str] = frozenset()
+    backoff: Backoff | None = None
+
+    def __init__(
+        self, topic: str, entry: BatchEntry, message_ids: list[str], timeout: float, future: ChannelFuture[Any] | None
+    ) -> None:
+        self.topic = topic
+        self.entry = entry
+        self.message_ids = message_ids
+        self.timeout = timeout
+        self.future = future
+        self.size = len(entry.body) + len(entry.properties)
+
+    def results(self, response: Command) -> list[SendResult]:
+        status, queue = STORED[response.code], self.queue
+        try:
+            fields = response.fields
+            offset, offset_ids = int(fields["queueOffset"]), fields["msgId"]
+            if (queue_id := int(fields["queueId"])) != queue.queue_id:
+                queue = MessageQueue(queue.topic, queue.broker_name, queue_id)
+            if len(self.message_ids) == 1:
+                return [SendResult(self.message_ids[0], queue, offset, offset_ids, status)]
+            pairs = enumerate(zip(self.message_ids, offset_ids.split(","), strict=True), offset)
+            return [SendResult(message_id, queue, at, offset_id, status) for at, (message_id, offset_id) in pairs]
+        except (KeyError, ValueError):
+            raise BrokerError(f"{self.address} answered a send without saying where it is", response.code) from None
+
+    def succeed(self, results: list[SendResult]) -> None:
+        if self.future is not None:
+            self.future.set_result(results[0])
+
+    def fail(self, error: BaseException) -> None:
+        if self.future is not None:
+            self.future.set_exception(error)
+
+
+class BatchSend(Send):
+    code = Request.SEND_BATCH_MESSAGE
+
+    def __init__(
+        self,
+        topic: str,
+        entries: Sequence[BatchEntry],
+        message_ids: list[str],
+        timeout: float,
+        future: ChannelFuture[Any],
+    ) -> None:
+        super().__init__(topic, BatchEntry(encode_batch(entries), ""), message_ids, timeout, future)
+
+    def succeed(self, results: list[SendResult]) -> None:
+        if self.future is not None:
+            self.future.set_result(results)
+
+
+class ReplySend(Send):
+    """A broker may pass a reply on without storing it."""
+
+    code = Request.SEND_REPLY_MESSAGE_V2
+
+    def results(self, response: Command) -> list[SendResult]:
+        return []
+
+    def succeed(self, results: list[SendResult]) -> None:
+        if self.future is not None:
+            self.future.set_result(None)
+
+
+def send_request(
+    group: str, queue: MessageQueue, entry: BatchEntry, sys_flag: int, code: int = Request.SEND_MESSAGE_V2
+) -> Command:
+    """The fields have the one-letter names of `SEND_FIELDS`."""
+    fields = {
+        "a": group,
+        "b": queue.topic,
+        "c": DEFAULT_TOPIC,
+        "d": _NEW_TOPIC_QUEUES,
+        "e": str(queue.queue_id),
+        "f": str(sys_flag),
+        "g": str(time.time_ns() // 1_000_000),
+        "h": str(entry.flag),
+        "i": entry.properties,
+    }
+    if code == BatchSend.code:
+        fields["m"] = "true"
+    return Command(code, fields, entry.body)
