@@ -1,6 +1,7 @@
 """What happens before a connection has a protocol version or a user."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from qmesh.net import ByteToMessageDecoder, ChannelPipeline, Handler, HandlerContext
@@ -33,10 +34,15 @@ class VersionNegotiator(ByteToMessageDecoder):
 
 
 class LoginDeadline(Handler):
-    """Drops the connection unless it is removed in time, so that strangers cannot hold sockets open."""
+    """Drops the connection unless it is lifted in time, so that strangers cannot hold sockets open."""
 
     NAME = "login-deadline"
     SECONDS = 10
+
+    @classmethod
+    def lift(cls, pipeline: ChannelPipeline) -> None:
+        with suppress(KeyError):  # the connection has just ended, on another loop
+            pipeline.remove(cls.NAME)
 
     def handler_added(self, ctx: HandlerContext) -> None:
         self._timer = ctx.loop.schedule(self.SECONDS, ctx.channel.abort)

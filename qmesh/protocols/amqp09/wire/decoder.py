@@ -87,7 +87,7 @@ class _Assembly:
     def __init__(self, method: Route | m.Method) -> None:
         self.method = method
         self.header = b""
-        self.summary: Summary = (False, 0, False)
+        self.summary: Summary = (0, False)
         self.body: bytearray | None = bytearray()  # None while skipping
         self.missing = 0
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any, get_type_hints
 from msgspec import Struct
 
 from qmesh.protocols.amqp09.wire.errors import malformed
-from qmesh.protocols.amqp09.wire.tables import Table, decode_table, encode_table, long_string, short_string, to_text
+from qmesh.protocols.amqp09.wire.tables import Table, decode_table, encode_table, long_string, short_string
 
 
 class Reader:
@@ -36,6 +36,10 @@ class Reader:
 
     def long_bytes(self) -> bytes:
         return self.take(self.number(4))
+
+    def text(self) -> str:
+        """A short string that may hold any bytes, which are written back unchanged."""
+        return self.short_bytes().decode(errors="surrogateescape")
 
     def name(self) -> str:
         data = self.short_bytes()
@@ -70,7 +74,7 @@ Short = Annotated[int, _unsigned(2)]
 Long = Annotated[int, _unsigned(4)]
 LongLong = Annotated[int, _unsigned(8)]
 Name = Annotated[str, FieldType(Reader.name, short_string)]
-Text = Annotated[str, FieldType(lambda reader: to_text(reader.short_bytes()), short_string)]
+Text = Annotated[str, FieldType(Reader.text, short_string)]
 Blob = Annotated[bytes, FieldType(Reader.long_bytes, long_string)]
 Fields = Annotated[Table, FieldType(_read_table, _write_table)]
 

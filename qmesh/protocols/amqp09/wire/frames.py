@@ -27,3 +27,9 @@ def content_frames(channel: int, header: bytes, body: bytes, frame_bytes_max: in
 
 
 HEARTBEAT_FRAME = frame(HEARTBEAT, 0, b"")
+_ACK_FRAME = struct.Struct(">BHIHHQ?B")
+
+
+def ack_frame(channel: int, delivery_tag: int, multiple: bool) -> bytes:
+    """A basic.ack, which is the same in every dialect and too frequent to go through a method object."""
+    return _ACK_FRAME.pack(METHOD, channel, 13, 60, 80, delivery_tag, multiple, FRAME_END)

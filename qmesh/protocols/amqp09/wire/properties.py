@@ -13,11 +13,11 @@ from qmesh.protocols.amqp09.wire.tables import SIZE, check_table
 
 BASIC_CLASS = 60
 HEADER_START = struct.Struct(">HHQH")
-PERSISTENT = 2
+TRANSIENT, PERSISTENT = 1, 2
 DIRECT_REPLY_TO = "amq.rabbitmq.reply-to"
 
-Summary = tuple[bool, int, bool]
-"""Whether a message is persistent, its priority, and whether it is notable: see `summarize`."""
+Summary = tuple[int, bool]
+"""A message's priority, and whether it is notable: see `summarize`."""
 
 _DIRECT_REPLY_TO = DIRECT_REPLY_TO.encode()
 _size_at = SIZE.unpack_from
@@ -66,7 +66,7 @@ def summarize(header: bytes, flags: int) -> Summary:
     or may have a CC or BCC header. This runs for each publish, so it is spelled out instead of following the layout.
     """
     at = 14
-    persistent = notable = False
+    notable = False
     priority = 0
     try:
         if flags & 0x8000:  # content_type
@@ -80,7 +80,6 @@ def summarize(header: bytes, flags: int) -> Summary:
                 check_table(header, at - size, at)
                 notable = header.find(b"\x02CC", 14, at) >= 0 or header.find(b"\x03BCC", 14, at) >= 0
         if flags & 0x1000:  # delivery_mode
-            persistent = header[at] == PERSISTENT
             at += 1
         if flags & 0x0800:  # priority
             priority = header[at]
@@ -113,4 +112,4 @@ def summarize(header: bytes, flags: int) -> Summary:
         raise malformed("a property runs past the end of its content header") from None
     if at != len(header):
         raise malformed("a content header's size does not match its properties")
-    return persistent, priority, notable
+    return priority, notable

@@ -2,8 +2,7 @@
 
     table: size (4) | entry...        entry: name size (1) | name | type letter (1) | value
 
-Functions here take and return a table's entries without the size in front. Text that is not UTF-8 survives a round
-trip as surrogate escapes.
+Functions here take and return a table's entries without the size in front. A string that is not UTF-8 is read as bytes.
 """
 
 import functools
@@ -23,7 +22,7 @@ SIZE = struct.Struct(">I")
 
 _NUMBERS = {
     ord(letter): struct.Struct(">" + code)
-    for letter, code in zip("tbBsuIilLfdT", "?bBhHiIqqfdQ", strict=True)  # py-amqp writes L, and means it signed
+    for letter, code in zip("tbBsuIilLfdT", "?bBhHiIqqfdq", strict=True)  # py-amqp writes L, and means it signed
 }
 _DECIMAL = struct.Struct(">Bi")
 _WIDTHS = {letter: number.size for letter, number in _NUMBERS.items()} | {ord("D"): _DECIMAL.size, ord("V"): 0}
@@ -31,16 +30,8 @@ _TEXT, _BYTES, _ARRAY, _TABLE = _SIZED = b"SxAF"
 _YEAR_10000 = 253_402_300_800
 
 
-def to_text(data: bytes) -> str:
-    return data.decode("utf-8", "surrogateescape")
-
-
-def to_bytes(text: str) -> bytes:
-    return text.encode("utf-8", "surrogateescape")
-
-
 def short_string(text: str) -> bytes:
-    data = to_bytes(text)
+    data = text.encode(errors="surrogateescape")
     if len(data) > 255:
         raise ValueError(f"{text[:40]!r}... is {len(data)} bytes long, and AMQP allows 255 here")
     return len(data).to_bytes() + data
@@ -66,7 +57,7 @@ def _encode_value(value: Any) -> bytes:
         case float():
             return b"d" + struct.pack(">d", value)
         case str():
-            return b"S" + long_string(to_bytes(value))
+            return b"S" + long_string(value.encode())
         case bytes() | bytearray():
             return b"x" + long_string(bytes(value))
         case datetime() if value.timestamp() >= 0:
@@ -91,7 +82,7 @@ def _decode_value(data: bytes, at: int, end: int, depth: int) -> Any:
     if letter in _NUMBERS:
         (number,) = _NUMBERS[letter].unpack_from(data, at + 1)
         # Some publishers put milliseconds in a timestamp, which no datetime can hold.
-        return datetime.fromtimestamp(number, UTC) if letter == ord("T") and number < _YEAR_10000 else number
+        return datetime.fromtimestamp(number, UTC) if letter == ord("T") and 0 <= number < _YEAR_10000 else number
     if letter == ord("V"):
         return None
     if letter == ord("D"):
@@ -99,7 +90,10 @@ def _decode_value(data: bytes, at: int, end: int, depth: int) -> Any:
         return Decimal(digits).scaleb(-scale)
     content = data[at + 5 : end]
     if letter == _TEXT:
-        return to_text(content)
+        try:
+            return content.decode()
+        except UnicodeDecodeError:
+            return content
     if letter == _BYTES:
         return content
     _check_depth(depth + 1)
@@ -158,7 +152,7 @@ def _entries(data: bytes) -> Iterator[tuple[str, int, int, int]]:
     while at < len(data):
         value_at = at + 1 + data[at]
         end = _value_end(data, value_at, len(data))
-        yield to_text(data[at + 1 : value_at]), at, value_at, end
+        yield data[at + 1 : value_at].decode(errors="replace"), at, value_at, end
         at = end
 
 

@@ -20,7 +20,7 @@ class PropertiesTests(TestCase):
             header = encode_header(properties, 7)
             self.assertEqual(decode_header(header), properties, f"seed {seed}")
             notable = properties.expiration is not None or properties.user_id is not None
-            self.assertEqual(summary(header), (properties.delivery_mode == 2, properties.priority or 0, notable))
+            self.assertEqual(summary(header), (properties.priority or 0, notable))
 
     def test_agrees_with_pika(self):
         values = {name: name for name in Properties.__struct_fields__}
@@ -36,7 +36,7 @@ class PropertiesTests(TestCase):
             (Properties(reply_to="amq.rabbitmq.reply-to"), True),
             (Properties(headers=encode_table({"id": "ACCA"}), reply_to="answers"), False),
         ]:
-            self.assertEqual(summary(encode_header(properties, 0))[2], notable, properties)
+            self.assertEqual(summary(encode_header(properties, 0))[1], notable, properties)
 
     def test_whatever_is_summarized_can_be_decoded(self):
         refused = 0

@@ -52,9 +52,8 @@ class TableTests(TestCase):
     def test_timestamp_in_milliseconds_reads_as_a_number(self):
         self.assertEqual(decode_table(b"\x01tT" + (1_700_000_000_000).to_bytes(8)), {"t": 1_700_000_000_000})
 
-    def test_text_that_is_not_utf8_survives(self):
-        data = b"\x01\xffS" + long_string(b"\xfe\xfd")
-        self.assertEqual(encode_table(decode_table(data)), data)
+    def test_a_string_that_is_not_utf8_reads_as_bytes(self):
+        self.assertEqual(decode_table(b"\x01kS" + long_string(b"\xfe\xfd")), {"k": b"\xfe\xfd"})
 
     def test_checking_accepts_exactly_what_decodes(self):
         verdicts = set()

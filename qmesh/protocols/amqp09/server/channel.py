@@ -1,0 +1,254 @@
+"""One AMQP channel: carries out its commands strictly in order, holding them while an earlier one has to wait."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable
+from enum import Enum, auto
+from typing import TYPE_CHECKING, Any
+
+from twisted.logger import Logger
+
+from qmesh.broker import BrokerError
+from qmesh.protocols.amqp09.server.definitions import Definitions
+from qmesh.protocols.amqp09.server.deliveries import Deliveries
+from qmesh.protocols.amqp09.server.errors import as_amqp_error, precondition_failed
+from qmesh.protocols.amqp09.server.get import Get
+from qmesh.protocols.amqp09.server.publisher import Publisher
+from qmesh.protocols.amqp09.server.transaction import Transaction
+from qmesh.protocols.amqp09.wire import methods as m
+from qmesh.protocols.amqp09.wire.decoder import Acks, Call, Command, Content, Oversized, Publishes
+from qmesh.protocols.amqp09.wire.errors import AmqpError, ReplyCode
+
+if TYPE_CHECKING:
+    from qmesh.protocols.amqp09.server.connection import Connection
+
+_log = Logger()
+_OBJECT_BYTES = 200
+
+
+class Wait(Enum):
+    """What a channel's next command waits for."""
+
+    CORE = auto()
+    DISK_SPACE = auto()
+    READER = auto()
+
+
+class AmqpChannel:
+    def __init__(self, connection: Connection, number: int) -> None:
+        self.connection = connection
+        self.number = number
+        self.broker = connection.broker
+        self.terms = connection.terms
+        self.flow = connection.flow
+        self.is_open = True
+        self.transaction: Transaction | None = None
+        self.definitions = definitions = Definitions(self)
+        self.deliveries = deliveries = Deliveries(self)
+        self.publisher = Publisher(self)
+        self._wait: Wait | None = None
+        self._held: deque[tuple[Command, int]] = deque()
+        self._handlers: dict[type[m.Method], Callable[[Any], None]] = {
+            m.ChannelOpen: self._open_again,
+            m.ChannelFlow: deliveries.set_flow,
+            m.ChannelClose: self._close,
+            m.AccessRequest: lambda _: self.send(m.AccessRequestOk(ticket=1)),
+            m.ExchangeDeclare: definitions.declare_exchange,
+            m.ExchangeDelete: definitions.delete_exchange,
+            m.ExchangeBound: definitions.check_bound,
+            m.ExchangeBind: definitions.bind_exchange,
+            m.ExchangeUnbind: definitions.unbind_exchange,
+            m.QueueDeclare: definitions.declare_queue,
+            m.QueueBind: definitions.bind_queue,
+            m.QueueUnbind: definitions.unbind_queue,
+            m.QueuePurge: definitions.purge_queue,
+            m.QueueDelete: definitions.delete_queue,
+            m.BasicQos: deliveries.set_prefetch,
+            m.BasicConsume: deliveries.consume,
+            m.BasicCancel: deliveries.cancel,
+            m.BasicCancelOk: lambda _: None,  # some clients answer a cancel notification
+            m.BasicGet: lambda method: Get(self, method).start(),
+            m.BasicNack: lambda nack: deliveries.refuse(nack.delivery_tag, nack.multiple, nack.requeue),
+            m.BasicReject: lambda reject: deliveries.refuse(reject.delivery_tag, False, reject.requeue),
+            m.BasicRecover: deliveries.recover,
+            m.BasicRecoverAsync: deliveries.recover,
+            m.ConfirmSelect: self.publisher.select_confirms,
+            m.TxSelect: self._select_transactions,
+            m.TxCommit: lambda _: self._current_transaction().commit(),
+            m.TxRollback: lambda _: self._current_transaction().roll_back(),
+        }
+
+    @property
+    def is_waiting(self) -> bool:
+        return self._wait is not None
+
+    def receive(self, command: Command) -> None:
+        if not self.is_open:
+            self._await_close_ok(command)
+        elif self._wait is None:
+            if not self._try(command):
+                self._hold(command)
+        elif self._wait is Wait.DISK_SPACE and self._may_overtake(command):
+            self._try(command)
+        else:
+            self._hold(command)
+
+    def retry(self) -> None:
+        """The disk may have room now, or the client may have read its output."""
+        if self._wait in (Wait.DISK_SPACE, Wait.READER):
+            self._go_on()
+
+    # For the parts of the channel
+
+    def send(self, method: m.Method) -> None:
+        self.connection.send(self.number, method)
+
+    def answer(self, reply: m.Method, nowait: bool = False, once_synced: bool = False) -> None:
+        if nowait:
+            return
+        if once_synced:
+            self.pause()
+            self.broker.when_synced(lambda: self.finish(lambda: self.send(reply)))
+        else:
+            self.send(reply)
+
+    def pause(self) -> None:
+        """Hold later commands until `finish`."""
+        self._wait = Wait.CORE
+
+    def finish(self, last_step: Callable[[], None]) -> None:
+        if self.is_open:
+            last_step()
+            self._go_on()
+            self.connection.catch_up()
+
+    def fail(self, error: AmqpError | BrokerError, cause: type[m.Method]) -> None:
+        error = as_amqp_error(error)
+        if error.code.closes_connection:
+            self.connection.fail(error, cause)
+        elif self.is_open:
+            _log.info(
+                "Closing channel {number} of the AMQP client at {peer}: {reason!r}",
+                number=self.number,
+                peer=self.flow.link.remote_address,
+                reason=str(error),
+            )
+            closes = [command for command, _ in self._held if _is_close(command)]
+            self.release()
+            self.send(m.ChannelClose(error.code, error.reply_text, *self.connection.dialect.ids[cause]))
+            for command in closes:
+                self._await_close_ok(command)
+
+    def release(self, stopping: bool = False) -> None:
+        if not self.is_open:
+            return
+        self.is_open = False
+        self._wait = None
+        if dropped := sum(len(command.messages) for command, _ in self._held if isinstance(command, Publishes)):
+            peer = self.flow.link.remote_address
+            _log.warn("{count} unconfirmed messages from {peer} went with their channel", count=dropped, peer=peer)
+        self.flow.held_bytes -= sum(size for _, size in self._held)
+        self._held.clear()
+        if self.transaction is not None:
+            self.transaction.abandon()
+        self.deliveries.release(stopping)
+
+    # Commands
+
+    def _try(self, command: Command) -> bool:
+        """Carry out a command, or note what it must wait for and return False."""
+        try:
+            if isinstance(command, Publishes):
+                if self._is_blocked():
+                    return False
+                self.publisher.publish(command.messages)
+            elif isinstance(command, Acks):
+                self.deliveries.acknowledge(command.tags, command.multiple)
+            elif isinstance(command, Oversized):
+                limit = self.broker.settings.message_bytes_max
+                raise precondition_failed(f"message size {command.body_size} is larger than the limit, {limit} bytes")
+            else:
+                return self._try_method(command.method)
+        except (AmqpError, BrokerError) as error:
+            self.fail(error, _method_type(command))
+        return True
+
+    def _try_method(self, method: m.Method) -> bool:
+        if isinstance(method, m.BasicGet) and not self.flow.link.is_writable:
+            self._wait = Wait.READER
+            return False
+        if isinstance(method, m.TxCommit) and self._current_transaction().has_messages and self._is_blocked():
+            return False
+        handle = self._handlers.get(type(method))
+        if handle is None:
+            raise AmqpError(ReplyCode.COMMAND_INVALID, f"a client may not send {type(method).__name__} on a channel")
+        handle(method)
+        return True
+
+    def _is_blocked(self) -> bool:
+        refusal = self.broker.gate.refusal
+        if refusal is None:
+            return False
+        self._wait = Wait.DISK_SPACE
+        self.connection.tell_blocked(refusal)
+        return True
+
+    def _may_overtake(self, command: Command) -> bool:
+        """Settling is how a full disk gets its space back, and a close must always finish."""
+        settles = _method_type(command) in (m.BasicAck, m.BasicNack, m.BasicReject) and self.transaction is None
+        return settles or _is_close(command)
+
+    def _hold(self, command: Command) -> None:
+        if isinstance(command, Publishes):
+            size = sum(_OBJECT_BYTES + len(payload) for _, payload, _, _ in command.messages)
+        else:
+            size = _OBJECT_BYTES + len(repr(command))
+        self._held.append((command, size))
+        self.flow.held_bytes += size
+
+    def _go_on(self) -> None:
+        self._wait = None
+        while self._held and self._wait is None:
+            command, size = self._held.popleft()
+            self.flow.held_bytes -= size
+            if not self._try(command):
+                behind, self._held = self._held, deque([(command, size)])
+                self.flow.held_bytes += size - sum(each for _, each in behind)
+                for command, _ in behind:  # some may overtake, now that the wait is for something else
+                    self.receive(command)
+
+    def _open_again(self, method: m.ChannelOpen) -> None:
+        raise AmqpError(ReplyCode.CHANNEL_ERROR, f"channel {self.number} is open already")
+
+    def _close(self, method: m.ChannelClose) -> None:
+        self.release()
+        del self.connection.channels[self.number]
+        self.send(m.ChannelCloseOk())
+
+    def _await_close_ok(self, command: Command) -> None:
+        if _is_close(command):
+            self.send(m.ChannelCloseOk())
+        elif _method_type(command) is m.ChannelCloseOk:
+            self.connection.channels.pop(self.number, None)
+
+    def _select_transactions(self, method: m.TxSelect) -> None:
+        if self.publisher.confirms is not None:
+            raise precondition_failed("cannot switch from confirm to tx mode: use another channel")
+        self.transaction = self.transaction or Transaction(self)
+        self.send(m.TxSelectOk())
+
+    def _current_transaction(self) -> Transaction:
+        if self.transaction is None:
+            raise precondition_failed("channel is not transactional: send tx.select first")
+        return self.transaction
+
+
+def _method_type(command: Command) -> type[m.Method]:
+    if isinstance(command, Call | Content):
+        return type(command.method)
+    return m.BasicAck if isinstance(command, Acks) else m.BasicPublish
+
+
+def _is_close(command: Command) -> bool:
+    return _method_type(command) is m.ChannelClose

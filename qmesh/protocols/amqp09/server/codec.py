@@ -1,0 +1,99 @@
+"""Between stored AMQP 0-9-1 payloads and the core's neutral form."""
+
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import Any
+
+from zope.interface import implementer
+
+from qmesh.broker import NO_TTL, Amendment, Format, IAmendingCodec, Message, NeutralMessage, UnconvertibleError
+from qmesh.protocols.amqp09.wire.errors import AmqpError
+from qmesh.protocols.amqp09.wire.payloads import address_of, body_of, build_payload, properties_of
+from qmesh.protocols.amqp09.wire.properties import PERSISTENT, TRANSIENT, Properties
+from qmesh.protocols.amqp09.wire.tables import amend_table, check_table, decode_table, encode_table
+
+FORMAT = Format.AMQP_0_9_1.value
+
+_SHARED_TEXT = (
+    "content_type",
+    "content_encoding",
+    "message_id",
+    "correlation_id",
+    "reply_to",
+    "type",
+    "user_id",
+    "app_id",
+)
+
+
+@implementer(IAmendingCodec)
+class AmqpCodec:
+    def decode(self, message: Message) -> NeutralMessage:
+        exchange, routing_key = address_of(message.payload)
+        properties = properties_of(message.payload)
+        headers = decode_table(properties.headers or b"")
+        texts: dict[str, Any] = {name: _unicode(getattr(properties, name)) for name in _SHARED_TEXT}
+        return NeutralMessage(
+            body=body_of(message.payload),
+            exchange=exchange,
+            routing_key=routing_key,
+            extra_keys=tuple(routing_keys_in(headers.get("CC"))),
+            headers=headers,
+            persistent=properties.delivery_mode == PERSISTENT,
+            priority=properties.priority,
+            ttl_ms=None if message.ttl_ms == NO_TTL else message.ttl_ms,
+            timestamp=_moment(properties.timestamp),
+            **texts,
+        )
+
+    def encode(self, neutral: NeutralMessage) -> Message:
+        priority = None if neutral.priority is None else min(max(neutral.priority, 0), 255)
+        try:
+            headers = encode_table(neutral.headers)
+            check_table(headers, 0, len(headers))
+            properties = Properties(
+                headers=headers or None,
+                delivery_mode=PERSISTENT if neutral.persistent else TRANSIENT,
+                priority=priority,
+                expiration=None if neutral.ttl_ms is None else str(neutral.ttl_ms),
+                timestamp=None if neutral.timestamp is None else int(neutral.timestamp.timestamp()),
+                **{name: getattr(neutral, name) for name in _SHARED_TEXT},
+            )
+            payload = build_payload(neutral.exchange, neutral.routing_key, properties, neutral.body)
+        except (AmqpError, OverflowError, ValueError) as error:
+            raise UnconvertibleError(f"AMQP 0-9-1 can't carry this message: {error}") from error
+        ttl_ms = NO_TTL if neutral.ttl_ms is None else neutral.ttl_ms
+        return Message(FORMAT, payload, len(neutral.body), ttl_ms, priority or 0)
+
+    def amend(self, message: Message, amendment: Amendment) -> Message:
+        exchange, routing_key = address_of(message.payload)
+        properties = properties_of(message.payload)
+        removals = []
+        if amendment.exchange is not None:
+            exchange = amendment.exchange
+        if amendment.routing_key is not None:
+            routing_key = amendment.routing_key
+            removals.append("CC")
+        if amendment.clears_ttl:
+            properties.expiration = None
+        properties.headers = amend_table(properties.headers or b"", amendment.headers, removals)
+        payload = build_payload(exchange, routing_key, properties, body_of(message.payload))
+        ttl_ms = NO_TTL if amendment.clears_ttl else message.ttl_ms
+        return Message(FORMAT, payload, message.body_bytes, ttl_ms, message.priority)
+
+
+def routing_keys_in(header: object) -> list[str]:
+    """The keys of a CC or BCC header. As in RabbitMQ, items that aren't strings are passed over."""
+    return [key for key in header if isinstance(key, str)] if isinstance(header, list) else []
+
+
+def _unicode(text: str | None) -> str | None:
+    """Bytes that aren't UTF-8 become visible escapes, since other protocols can't carry them."""
+    return text and text.encode(errors="surrogateescape").decode(errors="backslashreplace")
+
+
+def _moment(seconds: int | None) -> datetime | None:
+    with suppress(OverflowError, OSError, ValueError):
+        if seconds is not None:
+            return datetime.fromtimestamp(seconds, UTC)
+    return None

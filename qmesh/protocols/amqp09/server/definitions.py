@@ -1,0 +1,192 @@
+"""Declaring, binding and deleting. A change to something durable is answered once it is on disk."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from qmesh.broker import AccessRefusedError, Exchange, ExchangeDefinition, NotFoundError, Queue
+from qmesh.protocols.amqp09.server.errors import precondition_failed
+from qmesh.protocols.amqp09.wire import methods as m
+from qmesh.protocols.amqp09.wire.errors import AmqpError, ReplyCode
+from qmesh.protocols.amqp09.wire.properties import DIRECT_REPLY_TO
+from qmesh.protocols.amqp09.wire.tables import Table
+
+if TYPE_CHECKING:
+    from qmesh.protocols.amqp09.server.channel import AmqpChannel
+
+# Ignoring one of these would give a consumer messages that it didn't ask for, or take those it only meant to look at.
+_UNBUILT_ARGUMENTS = ("x-filter-jms-selector", "x-filter-no-consume", "x-stream-offset", "x-stream-filter")
+
+
+def check_implemented(arguments: Table) -> None:
+    for name in _UNBUILT_ARGUMENTS:
+        value = arguments.get(name, "")
+        if value != "" and value is not False:
+            raise precondition_failed(f"invalid arg '{name}': qmesh does not implement it")
+
+
+class Definitions:
+    def __init__(self, channel: AmqpChannel) -> None:
+        self._channel = channel
+        self._owner = channel.connection
+        self._host = channel.terms.host
+        self._topology = self._host.topology
+        self._follows_qpid = channel.terms.follows_qpid
+        self._last_queue = ""
+
+    def queue(self, name: str) -> Queue:
+        return self._host.queue(self._queue_name(name), self._owner)
+
+    def _queue_name(self, name: str) -> str:
+        """An empty name stands for the last queue declared on this channel."""
+        if not (name or self._last_queue):
+            raise NotFoundError("no previously declared queue")
+        return name or self._last_queue
+
+    # Exchanges
+
+    def declare_exchange(self, method: m.ExchangeDeclare) -> None:
+        if self._follows_qpid and self._is_declared_for_qpid(method):
+            self._channel.answer(m.ExchangeDeclareOk(), method.nowait)
+            return
+        if method.passive:
+            self._topology.exchange(_not_default(method.exchange))
+        else:
+            definition = ExchangeDefinition(
+                name=method.exchange,
+                type=method.type,
+                durable=method.durable,
+                auto_delete=method.auto_delete,
+                internal=method.internal,
+                table=method.arguments,
+            )
+            self._topology.declare_exchange(definition)
+        self._channel.answer(m.ExchangeDeclareOk(), method.nowait, once_synced=method.durable and not method.passive)
+
+    def _is_declared_for_qpid(self, method: m.ExchangeDeclare) -> bool:
+        """Qpid compares nothing but the type, and closes the connection where RabbitMQ closes the channel."""
+        existing = self._topology.exchanges.get(method.exchange)
+        if existing is None:
+            if method.exchange.startswith("amq.") and not method.passive:
+                raise AmqpError(
+                    ReplyCode.NOT_ALLOWED, f"exchange name {method.exchange!r} has the reserved prefix 'amq.'"
+                )
+            return False
+        if method.type != existing.definition.type and not method.passive:
+            raise AmqpError(ReplyCode.NOT_ALLOWED, f"{existing} is of type {existing.definition.type!r}")
+        return True
+
+    def delete_exchange(self, method: m.ExchangeDelete) -> None:
+        if self._follows_qpid:
+            self._topology.exchange(method.exchange)
+        self._topology.delete_exchange(method.exchange, method.if_unused)
+        self._channel.answer(m.ExchangeDeleteOk(), method.nowait, once_synced=True)
+
+    # Queues
+
+    def declare_queue(self, method: m.QueueDeclare) -> None:
+        if method.queue.startswith(DIRECT_REPLY_TO):
+            if method.queue != DIRECT_REPLY_TO and (self._host, method.queue) not in self._owner.requesters:
+                raise NotFoundError(f"no queue {method.queue!r}: whoever wanted that reply has gone")
+            self._channel.answer(m.QueueDeclareOk(method.queue, 0, 1), method.nowait)
+            return
+        if method.passive:
+            queue = self.queue(method.queue)
+            queue.touch()
+        else:
+            queue = self._host.declare_queue(
+                method.queue,
+                self._owner,
+                durable=method.durable,
+                exclusive=method.exclusive,
+                auto_delete=method.auto_delete,
+                arguments=method.arguments,
+            )
+        self._last_queue = queue.name
+        reply = m.QueueDeclareOk(queue.name, queue.message_count(), len(queue.subscriptions))
+        self._channel.answer(reply, method.nowait, once_synced=queue.definition.survives_restart and not method.passive)
+
+    def purge_queue(self, method: m.QueuePurge) -> None:
+        queue = self.queue(method.queue)
+        self._channel.answer(m.QueuePurgeOk(queue.purge()), method.nowait, queue.definition.survives_restart)
+
+    def delete_queue(self, method: m.QueueDelete) -> None:
+        name = self.queue(method.queue).name if self._follows_qpid else self._queue_name(method.queue)
+        durable = name in self._host.queues and self._host.queues[name].definition.survives_restart
+        count = self._host.delete_queue(name, self._owner, method.if_unused, method.if_empty)
+        self._channel.answer(m.QueueDeleteOk(count), method.nowait, once_synced=durable)
+
+    # Bindings
+
+    def bind_queue(self, method: m.QueueBind) -> None:
+        name, key = self._binding_names(method)
+        if self._follows_qpid and not method.exchange and key == name:
+            self.queue(name)  # every queue has this binding already
+            self._channel.answer(m.QueueBindOk(), method.nowait)
+            return
+        source = self._topology.exchange(_not_default(method.exchange))
+        self._bind(source, self.queue(name), key, method, m.QueueBindOk())
+
+    def bind_exchange(self, method: m.ExchangeBind) -> None:
+        source, destination = map(
+            self._topology.exchange, [_not_default(method.source), _not_default(method.destination)]
+        )
+        self._bind(source, destination, method.routing_key, method, m.ExchangeBindOk())
+
+    def _bind(
+        self,
+        source: Exchange,
+        destination: Queue | Exchange,
+        key: str,
+        method: m.QueueBind | m.ExchangeBind,
+        reply: m.Method,
+    ) -> None:
+        check_implemented(method.arguments)
+        self._topology.bind(source.name, destination, key, method.arguments)
+        durable = source.definition.survives_restart and destination.definition.survives_restart
+        self._channel.answer(reply, method.nowait, once_synced=durable)
+
+    def unbind_queue(self, method: m.QueueUnbind) -> None:
+        name, key = self._binding_names(method)
+        if _not_default(method.exchange) in self._topology.exchanges and name in self._host.queues:
+            self._topology.unbind(method.exchange, self.queue(name), key, method.arguments)
+        self._channel.answer(m.QueueUnbindOk(), once_synced=True)
+
+    def unbind_exchange(self, method: m.ExchangeUnbind) -> None:
+        source, destination = (
+            _not_default(method.source),
+            self._topology.exchanges.get(_not_default(method.destination)),
+        )
+        if destination is not None:
+            self._topology.unbind(source, destination, method.routing_key, method.arguments)
+        self._channel.answer(m.ExchangeUnbindOk(), method.nowait, once_synced=True)
+
+    def _binding_names(self, method: m.QueueBind | m.QueueUnbind) -> tuple[str, str]:
+        """The queue and the key. If both are empty, the last queue's name stands for both."""
+        name = self._queue_name(method.queue)
+        return name, method.routing_key if method.queue else method.routing_key or name
+
+    def check_bound(self, method: m.ExchangeBound) -> None:
+        """The reply codes are Qpid's. An empty key or queue name matches any."""
+        exchange, queue = self._topology.exchanges.get(method.exchange), self._host.queues.get(method.queue)
+        if exchange is None:
+            reply = m.ExchangeBoundOk(1, "no such exchange")
+        elif method.queue and queue is None:
+            reply = m.ExchangeBoundOk(2, "no such queue")
+        elif self._is_bound(exchange, queue, method.routing_key):
+            reply = m.ExchangeBoundOk(0)
+        else:
+            reply = m.ExchangeBoundOk(3 + bool(method.queue) + 2 * bool(method.routing_key), "no such binding")
+        self._channel.send(reply)
+
+    def _is_bound(self, exchange: Exchange, queue: Queue | None, key: str) -> bool:
+        if not exchange.name:
+            return key in ("", queue.name) if queue else key == "" or key in self._host.queues
+        bindings = self._topology.bindings_to(queue) if queue else exchange.bindings
+        return any(each.source is exchange and key in ("", each.key) for each in bindings)
+
+
+def _not_default(exchange: str) -> str:
+    if not exchange:
+        raise AccessRefusedError("operation not permitted on the default exchange")
+    return exchange

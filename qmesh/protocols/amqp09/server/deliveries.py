@@ -1,0 +1,187 @@
+"""What a channel receives: its consumers, their prefetch windows, and the deliveries that it has yet to settle."""
+
+from __future__ import annotations
+
+import secrets
+from functools import partial
+from itertools import takewhile
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from qmesh.broker import reject, requeue, settle
+from qmesh.protocols.amqp09.server.consumer import UNLIMITED, Consumer, Unsettled, Verdict
+from qmesh.protocols.amqp09.server.definitions import check_implemented
+from qmesh.protocols.amqp09.server.direct_replies import Requester
+from qmesh.protocols.amqp09.server.errors import precondition_failed
+from qmesh.protocols.amqp09.wire import methods as m
+from qmesh.protocols.amqp09.wire.errors import AmqpError, ReplyCode
+from qmesh.protocols.amqp09.wire.properties import DIRECT_REPLY_TO
+
+if TYPE_CHECKING:
+    from qmesh.protocols.amqp09.server.channel import AmqpChannel
+
+CONSUMERS_MAX = 10_000  # on one connection
+UNLIMITED_BYTES = 2**62
+
+
+class Deliveries:
+    def __init__(self, channel: AmqpChannel) -> None:
+        self._channel = channel
+        self.consumers: dict[str, Consumer | Requester] = {}
+        self.unsettled: dict[int, Unsettled] = {}
+        """By rising tag."""
+        self.last_tag = 0
+        self.is_flowing = True
+        self.consumer_prefetch = self.channel_prefetch = UNLIMITED
+        self.prefetched = 0
+        self.byte_credit = self._prefetch_bytes = UNLIMITED_BYTES
+        self._requester: Requester | None = None
+
+    # Consumers
+
+    def consume(self, method: m.BasicConsume) -> None:
+        channel = self._channel
+        tag = method.consumer_tag or f"amq.ctag-{secrets.token_urlsafe(16)}"
+        if tag in self.consumers:
+            raise AmqpError(ReplyCode.NOT_ALLOWED, f"attempt to reuse consumer tag {tag!r}")
+        if channel.connection.consumer_count >= CONSUMERS_MAX:
+            raise precondition_failed(f"a connection may have {CONSUMERS_MAX} consumers: open another")
+        check_implemented(method.arguments)
+        if method.queue != DIRECT_REPLY_TO:
+            queue = channel.definitions.queue(method.queue)
+            self.consumers[tag] = Consumer(channel, queue, replace(method, consumer_tag=tag))
+        elif self._requester is not None or not method.no_ack:
+            raise precondition_failed("a channel may have one reply consumer, and it must be no-ack")
+        else:
+            self.consumers[tag] = self._requester = Requester(channel, tag)
+        channel.connection.consumer_count += 1
+        channel.answer(m.BasicConsumeOk(tag), method.nowait)
+
+    def cancel(self, method: m.BasicCancel) -> None:
+        if (consumer := self.consumers.get(method.consumer_tag)) is not None:
+            if isinstance(consumer, Consumer):
+                consumer.subscription.queue.dispatch()  # it gets what was published before the cancel
+            self.forget(consumer)
+            consumer.stop()
+        self._channel.answer(m.BasicCancelOk(method.consumer_tag), method.nowait)
+
+    def forget(self, consumer: Consumer | Requester) -> bool:
+        """False if it had gone already."""
+        if self.consumers.get(consumer.tag) is not consumer:
+            return False
+        del self.consumers[consumer.tag]
+        self._channel.connection.consumer_count -= 1
+        if consumer is self._requester:
+            self._requester = None
+        return True
+
+    def reply_address(self) -> str:
+        if self._requester is None:
+            raise precondition_failed(f"fast reply consumer does not exist: consume {DIRECT_REPLY_TO} first")
+        return self._requester.address
+
+    def release(self, broker_is_stopping: bool) -> None:
+        self.is_flowing = False
+        for consumer in list(self.consumers.values()):
+            self.forget(consumer)
+            consumer.stop(broker_is_stopping)
+        self.conclude(partial(requeue, counted=not broker_is_stopping), self._take(0, multiple=True))
+
+    # Windows
+
+    def set_prefetch(self, method: m.BasicQos) -> None:
+        follows_qpid = self._channel.terms.follows_qpid
+        if method.prefetch_size and not follows_qpid:
+            raise AmqpError(ReplyCode.NOT_IMPLEMENTED, "prefetch_size!=0: limit the count instead")
+        if method.global_ or follows_qpid:
+            self.channel_prefetch = method.prefetch_count or UNLIMITED
+        else:
+            # Unlike RabbitMQ, this reaches running consumers. Celery relies on that of a broker with any other name.
+            self.consumer_prefetch = method.prefetch_count or UNLIMITED
+        prefetch_bytes = method.prefetch_size or UNLIMITED_BYTES
+        self.byte_credit += prefetch_bytes - self._prefetch_bytes
+        self._prefetch_bytes = prefetch_bytes
+        self._channel.send(m.BasicQosOk())
+        self.resume()
+
+    def set_flow(self, method: m.ChannelFlow) -> None:
+        self.is_flowing = method.active
+        self._channel.send(m.ChannelFlowOk(method.active))
+        self.resume()
+
+    def resume(self) -> None:
+        """Let every consumer try again. They take turns to go first, since that one may use up a shared window."""
+        if self.consumers:
+            first = next(iter(self.consumers))
+            self.consumers[first] = self.consumers.pop(first)
+        for consumer in self.consumers.values():
+            if isinstance(consumer, Consumer):
+                consumer.subscription.resume()
+
+    # Settling
+
+    def acknowledge(self, tags: list[int], multiple: bool) -> None:
+        entries: list[Unsettled] = []
+        try:
+            if multiple:
+                for tag in tags:
+                    entries += self._take(tag, multiple)
+            else:
+                entries.extend(map(self.unsettled.pop, tags))
+        except KeyError as error:
+            raise _unknown_tag(error.args[0]) from None
+        finally:
+            self._decide(settle, entries)
+
+    def refuse(self, tag: int, multiple: bool, should_requeue: bool) -> None:
+        self._decide(requeue if should_requeue else reject, self._take(tag, multiple))
+
+    def recover(self, method: m.BasicRecover | m.BasicRecoverAsync) -> None:
+        self.requeue_all()
+        self._channel.answer(m.BasicRecoverOk(), nowait=isinstance(method, m.BasicRecoverAsync))
+
+    def requeue_all(self) -> None:
+        self.conclude(requeue, self._take(0, multiple=True))
+
+    def restore(self, entries: list[Unsettled]) -> None:
+        """Undo the settlements of a transaction."""
+        if entries:
+            self.unsettled = dict(sorted([*self.unsettled.items(), *((entry[0], entry) for entry in entries)]))
+
+    def conclude(self, verdict: Verdict, entries: list[Unsettled]) -> None:
+        """Tell the core, and reopen the windows."""
+        if self.channel_prefetch != UNLIMITED or self._prefetch_bytes != UNLIMITED_BYTES:
+            self.resume()
+        deliveries = []
+        latest = None
+        for _, delivery, consumer in entries:
+            deliveries.append(delivery)
+            if consumer is not None:
+                consumer.unsettled_count -= 1
+                self.prefetched -= 1
+                self.byte_credit += delivery.message.body_bytes
+                if consumer is not latest:
+                    latest = consumer
+                    consumer.subscription.resume()
+        verdict(deliveries)
+
+    def _decide(self, verdict: Verdict, entries: list[Unsettled]) -> None:
+        transaction = self._channel.transaction
+        if transaction is None or (self._channel.terms.follows_qpid and verdict is not settle):
+            self.conclude(verdict, entries)
+        elif entries:
+            transaction.add_settlement(verdict, entries)
+
+    def _take(self, tag: int, multiple: bool) -> list[Unsettled]:
+        if multiple and not tag:
+            tags = list(self.unsettled)
+        elif tag not in self.unsettled:
+            raise _unknown_tag(tag)
+        else:
+            tags = list(takewhile(tag.__ge__, self.unsettled)) if multiple else [tag]
+        return list(map(self.unsettled.pop, tags))
+
+
+def _unknown_tag(tag: int) -> AmqpError:
+    return precondition_failed(f"unknown delivery tag {tag}")

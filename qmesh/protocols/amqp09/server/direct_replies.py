@@ -1,0 +1,45 @@
+"""RabbitMQ's direct reply-to: answers go straight to the channel that asked, at most once and with no queue."""
+
+from __future__ import annotations
+
+import secrets
+from typing import TYPE_CHECKING
+
+from qmesh.broker import Message, VirtualHost
+from qmesh.protocols.amqp09.wire.errors import AmqpError
+from qmesh.protocols.amqp09.wire.payloads import DeliveryEncoder
+from qmesh.protocols.amqp09.wire.properties import DIRECT_REPLY_TO
+
+if TYPE_CHECKING:
+    from qmesh.protocols.amqp09.server.channel import AmqpChannel
+
+UNREAD_BYTES_MAX = 16 * 2**20
+
+Requesters = dict[tuple[VirtualHost, str], "Requester"]
+
+
+class Requester:
+    """A consumer of the reply pseudo-queue. Only those who get its requests can know its address."""
+
+    def __init__(self, channel: AmqpChannel, tag: str) -> None:
+        self._channel = channel
+        self._encoder = DeliveryEncoder(channel.number, tag, channel.terms.frame_bytes_max)
+        self.tag = tag
+        self.address = f"{DIRECT_REPLY_TO}.{secrets.token_urlsafe(18)}"
+        channel.connection.requesters[channel.terms.host, self.address] = self
+
+    def stop(self, broker_is_stopping: bool = False) -> None:
+        del self._channel.connection.requesters[self._channel.terms.host, self.address]
+
+    def offer(self, reply: Message) -> bool:
+        """False if the reply is dropped, because the requester isn't reading or can't be sent its properties."""
+        flow, deliveries = self._channel.flow, self._channel.deliveries
+        if flow.link.buffered_bytes > UNREAD_BYTES_MAX:
+            return False
+        try:
+            flow.write(self._encoder.encode(deliveries.last_tag + 1, False, reply.payload))
+        except AmqpError:
+            return False
+        deliveries.last_tag += 1
+        flow.flush()
+        return True

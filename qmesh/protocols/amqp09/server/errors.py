@@ -1,0 +1,34 @@
+"""The core's refusals, as reply codes."""
+
+from qmesh.broker import (
+    AccessRefusedError,
+    BrokerError,
+    LimitError,
+    NotFoundError,
+    PreconditionFailedError,
+    ResourceLockedError,
+    UnconvertibleError,
+    UnknownExchangeTypeError,
+)
+from qmesh.protocols.amqp09.wire.errors import AmqpError, ReplyCode
+
+_CODES = {
+    AccessRefusedError: ReplyCode.ACCESS_REFUSED,
+    NotFoundError: ReplyCode.NOT_FOUND,
+    ResourceLockedError: ReplyCode.RESOURCE_LOCKED,
+    PreconditionFailedError: ReplyCode.PRECONDITION_FAILED,
+    LimitError: ReplyCode.PRECONDITION_FAILED,
+    UnconvertibleError: ReplyCode.PRECONDITION_FAILED,
+    UnknownExchangeTypeError: ReplyCode.COMMAND_INVALID,
+}
+
+
+def as_amqp_error(error: AmqpError | BrokerError) -> AmqpError:
+    if isinstance(error, AmqpError):
+        return error
+    code = next((code for kind, code in _CODES.items() if isinstance(error, kind)), ReplyCode.INTERNAL_ERROR)
+    return AmqpError(code, str(error))
+
+
+def precondition_failed(detail: str) -> AmqpError:
+    return AmqpError(ReplyCode.PRECONDITION_FAILED, detail)

@@ -1,0 +1,68 @@
+"""Flow control for one connection: batches its output, and stops reading before anything piles up."""
+
+from qmesh.broker import Broker
+from qmesh.net import HandlerContext, ScheduledTask
+from qmesh.protocols.amqp09.wire.frames import HEARTBEAT_FRAME
+
+BATCH_BYTES = 128 * 1024
+HELD_BYTES_MAX = 1024 * 1024
+UNREAD_REPLY_BYTES_MAX = 4 * 1024 * 1024
+PROBE_SECONDS = 5
+
+
+class Flow:
+    """Reading goes on for as long as it safely can, since acks and a close may lie behind what has to wait."""
+
+    def __init__(self, ctx: HandlerContext, broker: Broker) -> None:
+        self._ctx = ctx
+        self._gate = broker.gate
+        self.link = ctx.channel
+        self.held_bytes = 0
+        """The size of the commands that wait in channels."""
+        self.is_publishing = False
+        """Whether the peer has published since the disk last kept up."""
+        self._chunks: list[bytes] = []
+        self._room = BATCH_BYTES
+        self._unread_reply_bytes = 0
+        self._probe: ScheduledTask | None = None
+
+    def write(self, frames: bytes) -> None:
+        """For deliveries, which stop by themselves when `link` isn't writable."""
+        self._chunks.append(frames)
+        self._room -= len(frames)
+        if self._room < 0:
+            self.flush()
+
+    def reply(self, frames: bytes) -> None:
+        """For what the peer's own commands cause."""
+        if not self.link.is_writable:
+            self._unread_reply_bytes += len(frames)
+        self.write(frames)
+
+    def flush(self) -> None:
+        if self._chunks:
+            chunks, self._chunks, self._room = self._chunks, [], BATCH_BYTES
+            self._ctx.write_and_flush(chunks)
+
+    def review(self) -> None:
+        """Flush, and decide whether to read on."""
+        self.flush()
+        self.is_publishing &= self._gate.congested
+        if self.link.is_writable:
+            self._unread_reply_bytes = 0
+        if self.is_publishing or self.held_bytes > HELD_BYTES_MAX or self._unread_reply_bytes > UNREAD_REPLY_BYTES_MAX:
+            self._stop_reading()
+        else:
+            self.read_on()
+
+    def read_on(self) -> None:
+        if self._probe is not None:
+            self._probe.cancel()
+            self._probe = None
+            self.link.auto_read = True
+
+    def _stop_reading(self) -> None:
+        if self._probe is None:
+            # While nothing is read, only a write can show that the peer is gone.
+            self._probe = self._ctx.loop.schedule_periodic(PROBE_SECONDS, self._ctx.write_and_flush, HEARTBEAT_FRAME)
+            self.link.auto_read = False

@@ -1,0 +1,71 @@
+"""One basic.get. The core answers at once if the message is in memory, and otherwise after reading it."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from qmesh.broker import BrokerError, Delivery, UnconvertibleError, requeue, settle
+from qmesh.protocols.amqp09.server.consumer import payload_for
+from qmesh.protocols.amqp09.wire import methods as m
+from qmesh.protocols.amqp09.wire.errors import AmqpError
+from qmesh.protocols.amqp09.wire.payloads import address_of, content_of
+
+if TYPE_CHECKING:
+    from qmesh.protocols.amqp09.server.channel import AmqpChannel
+
+PASSED_OVER_MAX = 1000
+
+
+class Get:
+    def __init__(self, channel: AmqpChannel, method: m.BasicGet) -> None:
+        self._channel = channel
+        self._queue = channel.definitions.queue(method.queue)
+        self._no_ack = method.no_ack
+        self._passed_over: list[Delivery] = []  # messages of other protocols that AMQP can't carry
+
+    def start(self) -> None:
+        self._channel.pause()
+        self._queue.get(self._got, self._failed)
+
+    def _got(self, delivery: Delivery | None) -> None:
+        # The queue is in the middle of dispatching, and may empty the payload afterwards.
+        channel = self._channel
+        try:
+            payload = payload_for(delivery, channel.broker.codecs) if delivery else b""
+        except UnconvertibleError as error:
+            assert delivery is not None
+            self._passed_over.append(delivery)
+            if len(self._passed_over) < PASSED_OVER_MAX:
+                self._queue.get(self._got, self._failed)
+            else:
+                self._failed(error)
+        else:
+            channel.broker.loop.execute(self._answer, delivery, payload)
+
+    def _answer(self, delivery: Delivery | None, payload: bytes) -> None:
+        channel = self._channel
+        if delivery is not None and not channel.is_open:
+            self._passed_over.append(delivery)
+        requeue(self._passed_over, counted=False)
+        channel.finish(lambda: self._send(delivery, payload) if delivery else channel.send(m.BasicGetEmpty()))
+
+    def _send(self, delivery: Delivery, payload: bytes) -> None:
+        channel, deliveries = self._channel, self._channel.deliveries
+        try:
+            content = content_of(payload, channel.number, channel.terms.frame_bytes_max)
+        except AmqpError as error:
+            requeue([delivery], counted=False)
+            channel.fail(error, m.BasicGet)
+            return
+        deliveries.last_tag = tag = deliveries.last_tag + 1
+        channel.send(m.BasicGetOk(tag, delivery.redelivered, *address_of(payload), self._queue.waiting_count))
+        channel.flow.write(content)
+        if self._no_ack:
+            settle([delivery])
+        else:
+            deliveries.unsettled[tag] = (tag, delivery, None)
+
+    def _failed(self, error: BrokerError) -> None:
+        channel = self._channel
+        requeue(self._passed_over, counted=False)
+        channel.broker.loop.execute(channel.finish, lambda: channel.fail(error, m.BasicGet))

@@ -1,0 +1,148 @@
+"""What a channel publishes: checks, routing, returns and confirms."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+from qmesh.broker import NO_TTL, Message, Outcome
+from qmesh.protocols.amqp09.server.codec import FORMAT, routing_keys_in
+from qmesh.protocols.amqp09.server.confirms import Confirms
+from qmesh.protocols.amqp09.server.errors import precondition_failed
+from qmesh.protocols.amqp09.wire import methods as m
+from qmesh.protocols.amqp09.wire.decoder import Published, Route
+from qmesh.protocols.amqp09.wire.errors import AmqpError, ReplyCode
+from qmesh.protocols.amqp09.wire.payloads import body_of, build_payload, content_of, properties_of
+from qmesh.protocols.amqp09.wire.properties import DIRECT_REPLY_TO
+from qmesh.protocols.amqp09.wire.tables import amend_table, decode_table
+
+if TYPE_CHECKING:
+    from qmesh.protocols.amqp09.server.channel import AmqpChannel
+
+Checked = tuple[Route, Message, Sequence[str]]
+"""A message that is fit to route, with the keys of its CC and BCC headers."""
+
+EXPIRATION_MS_MAX = 315_360_000_000  # ten years, as in RabbitMQ
+_ROUTED = Outcome.ROUTED
+
+
+class Publisher:
+    def __init__(self, channel: AmqpChannel) -> None:
+        self._channel = channel
+        self._host = channel.terms.host
+        self.confirms: Confirms | None = None
+
+    def select_confirms(self, method: m.ConfirmSelect) -> None:
+        if self._channel.transaction is not None:
+            raise precondition_failed("cannot switch from tx to confirm mode: use another channel")
+        self.confirms = self.confirms or Confirms(self._channel)
+        self._channel.answer(m.ConfirmSelectOk(), method.nowait)
+
+    def publish(self, messages: list[Published]) -> None:
+        channel = self._channel
+        checked = (
+            self._inspect(route, Message(FORMAT, payload, body_size, NO_TTL, priority))
+            if notable or route.immediate
+            else (route, Message(FORMAT, payload, body_size, NO_TTL, priority), ())
+            for route, payload, body_size, (priority, notable) in messages
+        )
+        if channel.transaction is not None:
+            channel.transaction.add_messages(checked)
+            return
+        rejected = self.store(checked)
+        if self.confirms is not None:
+            self.confirms.add(len(messages), rejected)
+
+    def store(self, messages: Iterable[Checked]) -> list[int]:
+        """Route messages, and return the indexes of those that a full queue refused."""
+        channel, publish = self._channel, self._host.publish
+        channel.flow.is_publishing = True
+        own_messages = channel.connection.own_messages if channel.terms.follows_qpid else None
+        rejected = []
+        for index, (route, message, extra_keys) in enumerate(messages):
+            if route.immediate and not self._has_taker(route, message, extra_keys):
+                self._return(route, message, ReplyCode.NO_CONSUMERS)
+                continue
+            if own_messages is not None:
+                own_messages.expect(message)
+            outcome = publish(route.exchange, route.routing_key, message, extra_keys)
+            if outcome is Outcome.REJECTED:
+                rejected.append(index)
+            elif outcome is not _ROUTED:
+                self.handle_unroutable(route, message)
+        return rejected
+
+    def handle_unroutable(self, route: Route, message: Message) -> None:
+        requester = None if route.exchange else self._channel.connection.requesters.get((self._host, route.routing_key))
+        if not (requester and requester.offer(message)) and route.mandatory:
+            self._return(route, message, ReplyCode.NO_ROUTE)
+
+    def _return(self, route: Route, message: Message, code: ReplyCode) -> None:
+        channel = self._channel
+        content = content_of(message.payload, channel.number, channel.terms.frame_bytes_max)
+        channel.send(m.BasicReturn(code, code.name, route.exchange, route.routing_key))
+        channel.flow.reply(content)
+
+    def _has_taker(self, route: Route, message: Message, extra_keys: Sequence[str]) -> bool:
+        exchange = self._host.publishable_exchange(route.exchange)
+        queues = self._host.topology.router.route(exchange, [route.routing_key, *extra_keys], message).queues
+        return any(not queue.message_count() and queue.subscriptions.has_taker() for queue in queues)
+
+    def _inspect(self, route: Route, message: Message) -> Checked:
+        """Act on the properties that mean something to a broker."""
+        terms = self._channel.terms
+        if route.immediate and not terms.follows_qpid:
+            raise AmqpError(ReplyCode.NOT_IMPLEMENTED, "immediate=true: use an expiration of 0 instead")
+        self._host.publishable_exchange(route.exchange)
+        properties = properties_of(message.payload)
+        if properties.user_id not in (None, terms.user.name):
+            raise precondition_failed(
+                f"user_id property set to {properties.user_id!r} but authenticated user was {terms.user.name!r}"
+            )
+        if properties.expiration is not None:
+            message.ttl_ms = _milliseconds(properties.expiration)
+        changed = properties.reply_to == DIRECT_REPLY_TO
+        if changed:
+            properties.reply_to = self._channel.deliveries.reply_address()
+        extra_keys = []
+        if properties.headers and b"CC" in properties.headers:
+            headers = decode_table(properties.headers)
+            for name in ("CC", "BCC"):
+                if not isinstance(headers.get(name, []), list):
+                    raise precondition_failed(f"invalid message: the {name} header must be an array of routing keys")
+                extra_keys += routing_keys_in(headers.get(name))
+            if "BCC" in headers:
+                properties.headers, changed = amend_table(properties.headers, {}, ["BCC"]), True
+        if changed:
+            message.payload = build_payload(route.exchange, route.routing_key, properties, body_of(message.payload))
+        return route, message, extra_keys
+
+
+def _milliseconds(expiration: str) -> int:
+    if not (expiration.isascii() and expiration.isdigit() and int(expiration) <= EXPIRATION_MS_MAX):
+        raise precondition_failed(f"invalid expiration {expiration!r}: expected milliseconds, 0 to {EXPIRATION_MS_MAX}")
+    return int(expiration)
+
+
+class OwnMessages:
+    """Recognises a connection's latest messages by their log positions, for `no-local`."""
+
+    COUNT_MAX = 100_000
+
+    def __init__(self) -> None:
+        self._positions: list[int] = []
+        self._latest: Message | None = None
+
+    def expect(self, message: Message) -> None:
+        """Call this before publishing, since a consumer may be offered the message before that returns."""
+        if self._latest is not None and self._latest.position:
+            self._positions.append(self._latest.position)
+            if len(self._positions) == 2 * self.COUNT_MAX:
+                del self._positions[: self.COUNT_MAX]
+        self._latest = message
+
+    def __contains__(self, message: Message) -> bool:
+        after = bisect_right(self._positions, message.position)
+        is_latest = self._latest is not None and self._latest.position == message.position
+        return is_latest or (after > 0 and self._positions[after - 1] == message.position)
