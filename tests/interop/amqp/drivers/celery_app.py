@@ -18,8 +18,7 @@ MODES = {
 
 
 def make_app(url, mode):
-    # Celery reads the path as the virtual host's name, and an empty one as the default.
-    app = Celery("shop", broker=url.removesuffix("%2F"), backend="rpc://", set_as_current=False)
+    app = Celery("shop", broker=url, backend="rpc://", set_as_current=False)
     app.conf.update(MODES[mode], task_default_queue=mode)
     for task in (add, note, wait_for_file):
         app.task(task, name=task.__name__, shared=False)

@@ -1,0 +1,31 @@
+"""The settings as flags, for `qmesh serve` and the twistd plugins alike."""
+
+import os
+from typing import Any
+
+import click
+
+from qmesh.service.errors import OptionError
+from qmesh.service.options import SETTINGS, BrokerOptions, Role, Setting
+from qmesh.service.sources import server_options
+
+
+def flags_for(role: Role) -> list[click.Parameter]:
+    config = click.Option(["--config"], metavar="FILE", help="A TOML file of settings. Flags and QMESH_* win over it.")
+    return [config, *(_flag(setting) for setting in SETTINGS.values() if role in setting.roles)]
+
+
+def options_from(role: Role, config: str | None, **flags: Any) -> BrokerOptions:
+    """The options that the parsed `flags_for(role)` lead to."""
+    given = {name: value for name, value in flags.items() if value not in (None, ())}
+    try:
+        return server_options(role, given, os.environ, config)
+    except OptionError as error:
+        raise SystemExit(f"qmesh: {error}") from None
+
+
+def _flag(setting: Setting) -> click.Option:
+    text = f"{setting.help}  [default: {setting.shown_default}]" if setting.shown_default else setting.help
+    if setting.is_switch:
+        return click.Option([f"{setting.flag}/--no-{setting.flag[2:]}"], default=None, help=text)
+    return click.Option([setting.flag], metavar=setting.kind, multiple=setting.is_list, help=text)

@@ -1,0 +1,241 @@
+"""Every setting, declared once. Flags, TOML keys, variables, `vm://` queries and the manual derive from this."""
+
+import enum
+import functools
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import attrs
+
+from qmesh.broker import BrokerSettings
+from qmesh.protocols.rocketmq.server.settings import RocketMQSettings
+from qmesh.service import values
+from qmesh.service.errors import OptionError
+
+
+class Role(enum.Enum):
+    """What a server process runs, named after its twistd plugin."""
+
+    ALL_IN_ONE = "qmesh"
+    BROKER = "qmesh-broker"
+    NAME_SERVER = "qmesh-nameserver"
+
+
+_BROKERS = (Role.ALL_IN_ONE, Role.BROKER)
+_NAME_SERVERS = (Role.ALL_IN_ONE, Role.NAME_SERVER)
+_CORE = BrokerSettings()
+_ROCKETMQ = RocketMQSettings()
+_SEGMENT_BYTES_MIN = 64 * 1024
+
+
+@attrs.frozen
+class Setting:
+    """A field of `BrokerOptions`, as people meet it.
+
+    `server_default` replaces `default` in a server process, which opens its listeners without being asked.
+    """
+
+    name: str
+    default: Any
+    convert: Callable[[Any], Any]
+    help: str
+    roles: tuple[Role, ...]
+    server_default: str | None
+
+    @property
+    def flag(self) -> str:
+        return "--" + self.name.replace("_", "-")
+
+    @property
+    def kind(self) -> str:
+        return values.KINDS[self.convert]
+
+    @property
+    def is_switch(self) -> bool:
+        return isinstance(self.default, bool)
+
+    @property
+    def is_list(self) -> bool:
+        return isinstance(self.default, tuple)
+
+    @property
+    def shown_default(self) -> str:
+        return self.server_default or values.show(self.default, self.convert)
+
+    def parse(self, value: Any, label: str) -> Any:
+        """Convert a value. `label` is what the user called the setting, for the error."""
+        try:
+            return None if value is None and self.default is None else self.convert(value)
+        except ValueError as error:
+            raise OptionError(f"{label}: {error}") from None
+
+
+SETTINGS: dict[str, Setting] = {}
+
+
+def _about(help: str, roles: tuple[Role, ...] = _BROKERS, server_default: str | None = None) -> dict[str, Any]:
+    return {"help": help, "roles": roles, "server_default": server_default}
+
+
+def _declare(_: type, fields: list[Any]) -> list[Any]:
+    """Fill `SETTINGS`, and have each field's errors name it."""
+    SETTINGS.update({each.name: Setting(each.name, each.default, each.converter, **each.metadata) for each in fields})
+    return [each.evolve(converter=functools.partial(SETTINGS[each.name].parse, label=each.name)) for each in fields]
+
+
+@attrs.frozen(kw_only=True, field_transformer=_declare)
+class BrokerOptions:
+    """A broker's settings, each in any form that a flag or the configuration file takes. See docs/configuration.md."""
+
+    data: str = attrs.field(
+        default="./qmesh-data/server",
+        converter=values.folder,
+        metadata=_about("The folder that holds the messages, or 'memory' to keep nothing after a stop."),
+    )
+    amqp: tuple[str, ...] = attrs.field(
+        default=(), converter=values.listeners, metadata=_about("Where AMQP clients connect.", server_default="5672")
+    )
+    rocketmq: tuple[str, ...] = attrs.field(
+        default=(),
+        converter=values.listeners,
+        metadata=_about("Where RocketMQ clients send and consume.", server_default="10911"),
+    )
+    nameserver: tuple[str, ...] = attrs.field(
+        default=(),
+        converter=values.listeners,
+        metadata=_about("Where RocketMQ clients ask for routes.", _NAME_SERVERS, server_default="9876"),
+    )
+    allow_anonymous: bool = attrs.field(
+        default=False,
+        converter=values.switch,
+        metadata=_about("Allow listeners beyond loopback, open to anyone who can reach them.", tuple(Role)),
+    )
+    exclude: tuple[str, ...] = attrs.field(
+        default=(), converter=values.amqp_versions, metadata=_about("AMQP versions to refuse.")
+    )
+    workers: int = attrs.field(
+        default=1, converter=values.count, metadata=_about("Event loops that serve connections.", tuple(Role))
+    )
+    name: str = attrs.field(
+        default=_ROCKETMQ.broker_name,
+        converter=values.name,
+        metadata=_about("This broker's name, unique in its cluster."),
+    )
+    cluster: str = attrs.field(
+        default=_ROCKETMQ.cluster, converter=values.name, metadata=_about("The name of this broker's cluster.")
+    )
+    register: tuple[str, ...] = attrs.field(
+        default=(), converter=values.peers, metadata=_about("Name servers to register with.")
+    )
+    advertise: str | None = attrs.field(
+        default=None,
+        converter=values.advertised,
+        metadata=_about("Where clients reach the RocketMQ listener, if not at the address it is bound to."),
+    )
+    virtual_hosts: tuple[str, ...] = attrs.field(
+        default=(), converter=values.items, metadata=_about("AMQP virtual hosts to make, beside '/'.")
+    )
+    retention: timedelta = attrs.field(
+        default=timedelta(milliseconds=_CORE.retention_ms),
+        converter=values.duration,
+        metadata=_about("How long a topic keeps messages that everyone has read."),
+    )
+    auto_create_topics: bool = attrs.field(
+        default=_ROCKETMQ.auto_create_topics,
+        converter=values.switch,
+        metadata=_about("Make a topic when a RocketMQ client first sends to it."),
+    )
+    delay_levels: tuple[timedelta, ...] = attrs.field(
+        default=tuple(timedelta(seconds=level) for level in _ROCKETMQ.delay_levels),
+        converter=values.durations,
+        metadata=_about("RocketMQ's delay levels, which also space out retries."),
+    )
+    transaction_check_after: timedelta = attrs.field(
+        default=timedelta(seconds=_ROCKETMQ.transaction_check_after),
+        converter=values.duration,
+        metadata=_about("When a producer is first asked about an open transaction."),
+    )
+    transaction_check_interval: timedelta = attrs.field(
+        default=timedelta(seconds=_ROCKETMQ.transaction_check_interval),
+        converter=values.duration,
+        metadata=_about("How often it is asked again."),
+    )
+    transaction_checks_max: int = attrs.field(
+        default=_ROCKETMQ.transaction_checks_max,
+        converter=values.count,
+        metadata=_about("How many times it is asked before the message is set aside."),
+    )
+    message_bytes_max: int = attrs.field(
+        default=_CORE.message_bytes_max, converter=values.size, metadata=_about("The largest message body.")
+    )
+    cache_bytes: int = attrs.field(
+        default=_CORE.cache_bytes,
+        converter=values.size,
+        metadata=_about("About how much of the waiting messages is also kept in memory."),
+    )
+    segment_bytes: int = attrs.field(
+        default=_CORE.segment_bytes,
+        converter=values.size,
+        metadata=_about("The size of a log file, but at most a 32nd of the disk."),
+    )
+    disk_reserve_bytes: int = attrs.field(
+        default=_CORE.disk_reserve_bytes,
+        converter=values.size,
+        metadata=_about("Publishers stop when less is free. At most a quarter of the disk."),
+    )
+    unsettled_max: int = attrs.field(
+        default=_CORE.unsettled_max,
+        converter=values.count,
+        metadata=_about("Unacknowledged deliveries of a queue, for each priority."),
+    )
+    queues_max: int = attrs.field(
+        default=_CORE.queues_max, converter=values.count, metadata=_about("Queues in a virtual host.")
+    )
+    exchanges_max: int = attrs.field(
+        default=_CORE.exchanges_max, converter=values.count, metadata=_about("Exchanges in a virtual host.")
+    )
+    bindings_max: int = attrs.field(
+        default=_CORE.bindings_max, converter=values.count, metadata=_about("Bindings in a virtual host.")
+    )
+    topics_max: int = attrs.field(default=_CORE.topics_max, converter=values.count, metadata=_about("Topics."))
+    auto_created_topics_max: int = attrs.field(
+        default=_ROCKETMQ.auto_created_topics_max,
+        converter=values.count,
+        metadata=_about("Topics beyond which a send makes no new one."),
+    )
+    groups_max: int = attrs.field(
+        default=_ROCKETMQ.groups_max, converter=values.count, metadata=_about("RocketMQ consumer groups.")
+    )
+    partitions_max: int = attrs.field(
+        default=_CORE.partitions_max, converter=values.count, metadata=_about("Queues in a topic.")
+    )
+    half_messages_max: int = attrs.field(
+        default=_CORE.half_messages_max, converter=values.count, metadata=_about("Open RocketMQ transactions.")
+    )
+
+    def __attrs_post_init__(self) -> None:
+        if self.register and not self.rocketmq:
+            raise OptionError("register: only a RocketMQ listener can be registered: set rocketmq to a port")
+        if self.amqp and set(self.exclude) >= set(values.AMQP_VERSIONS):
+            raise OptionError("exclude: no AMQP version is left: keep one, or set amqp to off")
+        if self.segment_bytes < _SEGMENT_BYTES_MIN:
+            raise OptionError(f"segment_bytes: {self.segment_bytes} bytes is too small: give 64KiB or more")
+        if not self.transaction_check_interval:
+            raise OptionError("transaction_check_interval: checks cannot follow each other at once: give 1ms or more")
+
+    def core_settings(self) -> BrokerSettings:
+        return BrokerSettings(retention_ms=self.retention // timedelta(milliseconds=1), **self._shared(BrokerSettings))
+
+    def rocketmq_settings(self, advertised: str | None) -> RocketMQSettings:
+        return RocketMQSettings(broker_name=self.name, advertised=advertised, **self._shared(RocketMQSettings))
+
+    def _shared(self, part: type) -> dict[str, Any]:
+        """The settings that a part knows by the same name."""
+        return {name: _in_seconds(getattr(self, name)) for name in attrs.fields_dict(part) if name in SETTINGS}
+
+
+def _in_seconds(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple(map(_in_seconds, value))
+    return value.total_seconds() if isinstance(value, timedelta) else value

@@ -1,0 +1,166 @@
+"""Values of settings, as people write them.
+
+Each parser takes text from a flag, a variable or a URL, a TOML value, or its own result, and raises `ValueError` with
+an example of what it wants.
+"""
+
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+from datetime import timedelta
+from typing import Any
+
+from qmesh.net import Address
+
+MEMORY = "memory"
+AMQP_VERSIONS = ("0-8", "0-9", "0-9-1")
+
+_BYTES_PER_UNIT = {"": 1, "b": 1} | {
+    prefix + suffix: base**power
+    for power, prefix in enumerate("kmgt", 1)
+    for suffix, base in [("b", 1000), ("ib", 1024), ("i", 1024), ("", 1024)]
+}
+_SECONDS_PER_UNIT = {
+    unit: seconds
+    for units, seconds in [
+        ("ms millisecond milliseconds", 0.001),
+        ("s sec secs second seconds", 1),
+        ("m min mins minute minutes", 60),
+        ("h hr hrs hour hours", 3600),
+        ("d day days", 86400),
+    ]
+    for unit in units.split()
+}
+_SECONDS_MAX = 1000 * 365 * 86400  # As good as for ever, and it fits a timedelta.
+_SWITCHES = dict.fromkeys(["true", "yes", "on", "1"], True) | dict.fromkeys(["false", "no", "off", "0"], False)
+_QUANTITY = re.compile(r"([0-9]{1,18}(?:\.[0-9]+)?)\s*([a-z]*)")
+_HOST = re.compile(r"(\[[0-9a-fA-F:.]+\]|[\w.-]+)(?P<port>:[0-9]+)?")
+_NAME = re.compile(r"\w[\w.-]{0,63}", re.ASCII)
+
+
+def name(value: str) -> str:
+    if not isinstance(value, str) or not _NAME.fullmatch(value.strip()):
+        raise ValueError(f"{value!r} is not a name: use up to 64 letters, digits, and _ . - after the first")
+    return value.strip()
+
+
+def folder(value: str | os.PathLike[str]) -> str:
+    """A path, or `MEMORY`. A `Path` is always a folder, even one named so."""
+    if isinstance(value, os.PathLike):
+        return os.path.abspath(value)
+    if not isinstance(value, str) or not value.strip() or "\0" in value:
+        raise ValueError(f"{value!r} is not a folder: give a path, or {MEMORY}")
+    return MEMORY if value.strip().lower() in (MEMORY, ":memory:") else os.path.expanduser(value.strip())
+
+
+def switch(value: bool | str) -> bool:
+    try:
+        return _SWITCHES[str(value).strip().lower()]
+    except KeyError:
+        raise ValueError(f"{value!r} is not a switch: write true or false") from None
+
+
+def count(value: int | str) -> int:
+    digits = str(value).strip()
+    if not digits.isdecimal() or int(digits) < 1:
+        raise ValueError(f"{value!r} is not a count: write a whole number, 1 or more")
+    return int(digits)
+
+
+def size(value: int | str) -> int:
+    """Bytes. `MB` is a million; `MiB`, `Mi` and `M` are 2**20."""
+    return round(_quantity(value, _BYTES_PER_UNIT, "a size: write it like 64MB, 64 MiB or a number of bytes"))
+
+
+def duration(value: str | timedelta) -> timedelta:
+    """A bare number is refused, since brokers disagree on whether it means milliseconds, seconds or hours."""
+    if isinstance(value, timedelta) and value >= timedelta():
+        return value
+    seconds = _quantity(value, _SECONDS_PER_UNIT, "a duration: write it with a unit, like 500ms, 30s, 5m, 72h or 7d")
+    return timedelta(seconds=min(seconds, _SECONDS_MAX))
+
+
+def durations(value: str | Iterable[str | timedelta]) -> tuple[timedelta, ...]:
+    """RocketMQ's own files put spaces between them."""
+    found: list[str | timedelta] = []
+    for part in value if isinstance(value, list | tuple) and value else [value]:
+        found += [part] if isinstance(part, timedelta) else re.split(r"(?<=[a-zA-Z])[\s,]+", str(part).strip())
+    return tuple(map(duration, found))
+
+
+def _quantity(value: object, units: Mapping[str, float], wanted: str) -> float:
+    match = _QUANTITY.fullmatch(str(value).strip().lower())
+    if match is None or match[2] not in units:
+        raise ValueError(f"{value!r} is not {wanted}")
+    return float(match[1]) * units[match[2]]
+
+
+def listeners(value: int | str | Iterable[int | str] | None) -> tuple[str, ...]:
+    """Addresses to listen on. `off` gives none."""
+    addresses = items(value)
+    if value is False or [address.lower() for address in addresses] == ["off"]:
+        return ()
+    for address in addresses:
+        Address.parse(address)
+    return addresses
+
+
+def peers(value: str | Iterable[str] | None) -> tuple[str, ...]:
+    """Servers to connect to. RocketMQ's own files put semicolons between them."""
+    addresses = items(";".join(items(value)).split(";"))
+    for item in addresses:
+        if not (match := _HOST.fullmatch(item)) or not match["port"] or not Address.parse(item).port:
+            raise ValueError(f"{item!r} is not a server's address: write HOST:PORT, like localhost:9876")
+    return addresses
+
+
+def advertised(value: str | None) -> str:
+    """A host, with a port if that differs from the listener's."""
+    if not isinstance(value, str) or not (match := _HOST.fullmatch(value.strip())):
+        raise ValueError(f"{value!r} is not a host: write HOST or HOST:PORT, with brackets around an IPv6 address")
+    if match["port"]:
+        Address.parse(match[0])
+    return match[0]
+
+
+def amqp_versions(value: str | Iterable[str] | None) -> tuple[str, ...]:
+    versions = tuple(item.replace(".", "-") for item in items(value))
+    for version in versions:
+        if version not in AMQP_VERSIONS:
+            raise ValueError(f"{version!r} is not an AMQP version that qmesh serves: use {', '.join(AMQP_VERSIONS)}")
+    return versions
+
+
+def items(value: object) -> tuple[str, ...]:
+    """The items of a list, or of text with commas between them."""
+    parts = value if isinstance(value, list | tuple | set) else [] if value is None else [value]
+    return tuple(item.strip() for part in parts for item in str(part).split(",") if item.strip())
+
+
+def show(value: object, parser: Callable[[Any], Any]) -> str:
+    """A default, as a person would write it."""
+    if isinstance(value, timedelta):
+        unit = next(unit for unit in "hms" if unit == "s" or not value.total_seconds() % _SECONDS_PER_UNIT[unit])
+        return f"{value.total_seconds() / _SECONDS_PER_UNIT[unit]:g}{unit}"
+    if isinstance(value, tuple):
+        return " ".join(show(item, parser) for item in value)
+    if isinstance(value, int) and parser is size:
+        return f"{value / 2**20:g}MiB"
+    return "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+
+
+KINDS: dict[Callable[[Any], Any], str] = {
+    advertised: "HOST[:PORT]",
+    amqp_versions: "VERSION",
+    count: "N",
+    duration: "DURATION",
+    durations: "DURATION",
+    folder: "DIR",
+    items: "TEXT",
+    listeners: "ADDRESS",
+    name: "NAME",
+    peers: "HOST:PORT",
+    size: "SIZE",
+    switch: "SWITCH",
+}
+"""What the help and the manual call each parser's values."""

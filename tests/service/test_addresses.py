@@ -1,0 +1,31 @@
+from qmesh.net import Address
+from qmesh.service import addresses
+from qmesh.testing import TestCase
+
+
+def bound(*texts):
+    return [Address.parse(text) for text in texts]
+
+
+def route(listeners, asked_at, advertise=None):
+    return addresses.for_route(bound(*listeners), advertise, Address.parse(asked_at))
+
+
+class AddressTests(TestCase):
+    def test_a_url_names_loopback_for_a_wildcard(self):
+        self.assertEqual(addresses.amqp_url(*bound("0.0.0.0:1")), "amqp://guest:guest@127.0.0.1:1/%2F")
+        self.assertEqual(addresses.rocketmq_url(*bound("[::]:1")), "rocketmq://[::1]:1")
+
+    def test_a_route_names_the_address_that_the_client_reached(self):
+        self.assertEqual(route(["127.0.0.1:1", "[::1]:1"], "[::1]:9"), "[::1]:1")
+        self.assertEqual(route(["0.0.0.0:1"], "192.0.2.7:9"), "192.0.2.7:1")
+        self.assertEqual(route(["127.0.0.1:1", "vm://shop/rocketmq"], "vm://shop/nameserver"), "vm://shop/rocketmq")
+
+    def test_a_route_falls_back_on_the_first_listener(self):
+        self.assertEqual(route(["192.0.2.7:1"], "127.0.0.1:9"), "192.0.2.7:1")
+        self.assertEqual(route(["0.0.0.0:1"], "[::1]:9"), "127.0.0.1:1")
+
+    def test_the_advertised_address_wins(self):
+        self.assertEqual(route(["0.0.0.0:1"], "192.0.2.7:9", "broker.example"), "broker.example:1")
+        self.assertEqual(route(["0.0.0.0:1"], "192.0.2.7:9", "broker.example:2"), "broker.example:2")
+        self.assertEqual(addresses.advertised(bound("[::]:1"), "[2001:db8::1]"), "[2001:db8::1]:1")
