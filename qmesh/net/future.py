@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 from twisted.internet.defer import Deferred
 from twisted.internet.interfaces import IReactorFromThreads
 
-from qmesh.net.errors import BlockingCallError, RejectedError
+from qmesh.net.errors import BlockingCallError
 
 if TYPE_CHECKING:
     from qmesh.net.loops.base import EventLoop
@@ -99,12 +99,17 @@ class ChannelFuture(concurrent.futures.Future[T]):
             else:
                 deferred.callback(self.result())
 
+        def fire_on(loop: EventLoop) -> None:
+            if not loop.try_execute(fire):  # The loop has stopped, which may be the very thing that is awaited.
+                fire()
+
         if self.done():
             fire()
-        elif reactor is None and (loop := self._calling_loop()) is not None:
-            self._call_when_done(loop.execute, fire, RejectedError)
+        elif reactor is None and (calling := self._calling_loop()) is not None:
+            self.add_done_callback(lambda _: fire_on(calling))
         else:
-            self._call_when_done((reactor or _global_reactor()).callFromThread, fire, RejectedError)
+            call = (reactor or _global_reactor()).callFromThread
+            self.add_done_callback(lambda _: call(fire))
         return deferred
 
     def as_asyncio(self) -> asyncio.Future[T]:
@@ -120,20 +125,17 @@ class ChannelFuture(concurrent.futures.Future[T]):
             else:
                 waiter.set_result(self.result())
 
-        self._call_when_done(loop.call_soon_threadsafe, fire, RuntimeError)
+        def done(_: object) -> None:
+            with contextlib.suppress(RuntimeError):  # The asyncio loop has closed, so nobody is waiting.
+                loop.call_soon_threadsafe(fire)
+
+        self.add_done_callback(done)
         return waiter
 
     def __await__(self) -> Generator[Any, None, T]:
         if self.done():
             return self.result()
         return (yield from (self.as_asyncio() if _in_asyncio_task() else self.as_deferred()).__await__())
-
-    def _call_when_done(self, call: Callable[..., object], fire: Callable[[], None], gone: type[Exception]) -> None:
-        def done(_: object) -> None:
-            with contextlib.suppress(gone):  # The waiter's loop has stopped, so nobody is listening.
-                call(fire)
-
-        self.add_done_callback(done)
 
     def _calling_loop(self) -> EventLoop | None:
         if self.loop is not None and self.loop.in_event_loop():

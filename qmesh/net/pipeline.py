@@ -12,7 +12,7 @@ from twisted.python.failure import Failure
 from zope.interface import implementer
 
 from qmesh.net.context import HandlerContext
-from qmesh.net.errors import NetError, RejectedError
+from qmesh.net.errors import NetError
 from qmesh.net.handler import Handler
 from qmesh.net.interfaces import IChannelPipeline, IHandler
 
@@ -124,7 +124,7 @@ class ChannelPipeline:
                 if not self._contexts:
                     break
                 ctx = self._contexts[0]
-                if ctx.loop is not loop and ctx._added and _try_execute(ctx.loop, self.stop, ctx.loop, stopped):
+                if ctx.loop is not loop and ctx._added and ctx.loop.try_execute(self.stop, ctx.loop, stopped):
                     return
                 self._contexts = self._contexts[1:]
             if ctx._added:
@@ -194,7 +194,7 @@ class ChannelPipeline:
         for call, ctx in calls:
             if ctx.loop is loop:
                 call(ctx)
-            elif not _try_execute(ctx.loop, call, ctx):
+            elif not ctx.loop.try_execute(call, ctx):
                 self.channel.abort()
 
     def _relink(self) -> None:
@@ -224,11 +224,3 @@ class ChannelPipeline:
             ctx.handler.handler_removed(ctx)
         except Exception as error:
             ctx.fire_exception_caught(error)
-
-
-def _try_execute(loop: EventLoop, task: Callable[..., object], *args: Any) -> bool:
-    try:
-        loop.execute(task, *args)
-    except RejectedError:
-        return False
-    return True

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -27,6 +26,9 @@ TASK_SECONDS_MIN = 0.001
 
 ABORT_SECONDS = 1.0
 """How long shutdown waits for aborted channels, whose pinned handlers may be stuck on another loop."""
+
+WIND_DOWN_SECONDS = 1.0
+"""How long shutdown waits for tasks that keep adding tasks."""
 
 _log = Logger("qmesh.net")
 
@@ -86,13 +88,20 @@ class EventLoop:
                 self._asleep = False
             self._tasks.append((task, args))
 
+    def try_execute(self, task: Callable[..., object], *args: Any) -> bool:
+        """`execute`, but return False instead of raising after shutdown."""
+        try:
+            self.execute(task, *args)
+        except RejectedError:
+            return False
+        return True
+
     def run(self, task: Callable[..., object], *args: Any) -> None:
         """Call `task` now if this is the loop's thread, and else `execute` it. Does nothing after shutdown."""
         if self.in_event_loop():
             task(*args)
         else:
-            with contextlib.suppress(RejectedError):
-                self.execute(task, *args)
+            self.try_execute(task, *args)
 
     def submit(self, task: Callable[..., T], *args: Any) -> ChannelFuture[T]:
         future: ChannelFuture[T] = ChannelFuture(self)
@@ -145,9 +154,16 @@ class EventLoop:
         raise NotImplementedError
 
     def _stop(self) -> None:
-        """Refuse new tasks, and have the loop finish the accepted ones and terminate."""
+        self.try_execute(self._wind_down, monotonic() + WIND_DOWN_SECONDS)
+
+    def _wind_down(self, deadline: float) -> None:
+        """Refuse new tasks once the queue has run dry, since the last tasks may need to add a few more."""
         with self._lock:
-            if self._refusal is None:
+            if self._refusal is not None:
+                return
+            if monotonic() < deadline and any(task != self._wind_down for task, _ in self._tasks):
+                self.execute(self._wind_down, deadline)
+            else:
                 self.execute(self._terminate)
                 self._refusal = f"the event loop {self.name} has shut down"
 

@@ -6,7 +6,6 @@ they leave descriptors behind when they stop. This one sits on `selectors`, so o
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import selectors
 import socket
@@ -21,7 +20,7 @@ from twisted.logger import Logger
 from twisted.python.threadpool import ThreadPool
 from zope.interface import implementer
 
-from qmesh.net.errors import NetError, RejectedError
+from qmesh.net.errors import NetError
 from qmesh.net.fork import close_in_child
 
 Ready = list[tuple[selectors.SelectorKey, int]]
@@ -33,7 +32,7 @@ _log = Logger("qmesh.net")
 class SelectorReactor(PosixReactorBase):
     _registerAsIOThread = False
 
-    def __init__(self, selector: selectors.BaseSelector, execute: Callable[..., None]) -> None:
+    def __init__(self, selector: selectors.BaseSelector, execute: Callable[..., object]) -> None:
         self._selector = selector
         self._execute = execute
         self._readers: dict[Any, int] = {}
@@ -68,8 +67,7 @@ class SelectorReactor(PosixReactorBase):
             self.waker = None
 
     def callFromThread(self, f: Callable[..., Any], *args: object, **kwargs: object) -> None:
-        with contextlib.suppress(RejectedError):
-            self._execute(functools.partial(f, *args, **kwargs))
+        self._execute(functools.partial(f, *args, **kwargs))
 
     def getThreadPool(self) -> ThreadPool:
         pool = super().getThreadPool()
@@ -136,7 +134,7 @@ class SelectorReactor(PosixReactorBase):
 class TaskReactor(SelectorReactor):
     """Runs timers and tasks, and holds no descriptor."""
 
-    def __init__(self, execute: Callable[..., None]) -> None:
+    def __init__(self, execute: Callable[..., object]) -> None:
         self._woken = threading.Event()
         super().__init__(selectors.SelectSelector(), execute)
 

@@ -83,7 +83,7 @@ class ThreadEventLoop(EventLoop):
         if self._refusal is not None:
             raise RejectedError(self._refusal)
         selector = _SELECTORS.get(self.kind)
-        reactor = SelectorReactor(selector(), self.execute) if selector else TaskReactor(self.execute)
+        reactor = SelectorReactor(selector(), self.try_execute) if selector else TaskReactor(self.try_execute)
         thread = threading.Thread(target=self._run, args=(reactor,), name=self.name, daemon=True)
         thread.start()
         self._reactor, self._thread = reactor, thread

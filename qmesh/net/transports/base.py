@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Sequence
 
 from zope.interface import implementer
 
 from qmesh.net.address import Address
-from qmesh.net.errors import RejectedError
 from qmesh.net.future import ChannelFuture
 from qmesh.net.interfaces import INetworkConnection, INetworkTransport, IReceiver, ISender
 from qmesh.net.loops.base import EventLoop
@@ -91,8 +89,7 @@ class BaseConnection:
         self.is_reading = False
         self._release()
         if self.is_started:
-            with contextlib.suppress(RejectedError):
-                self.loop.execute(self._report_end, error)
+            self.loop.try_execute(self._report_end, error)
 
     def _report_end(self, error: Exception | None) -> None:
         if error is not None:

@@ -16,6 +16,7 @@ from twisted.internet import endpoints
 from twisted.internet.defer import Deferred, maybeDeferred
 from twisted.internet.interfaces import IPushProducer
 from twisted.internet.protocol import Factory, Protocol, connectionDone
+from twisted.protocols.tls import TLSMemoryBIOProtocol
 from twisted.python.failure import Failure
 from zope.interface import implementer
 
@@ -115,7 +116,11 @@ class _Bridge(Protocol):
         self._end.close()
 
     def received(self, data: bytes) -> None:
-        self.transport.write(data)
+        if isinstance(self.transport, TLSMemoryBIOProtocol):
+            # Its own `write` waits for a timer, which a `tls:` string sets on the global reactor instead of ours.
+            TLSMemoryBIOProtocol.write(self.transport, data)
+        else:
+            self.transport.write(data)
 
     def sent(self) -> None:
         if not self._end.pending_bytes and not self._lost:

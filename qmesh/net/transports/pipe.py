@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
 from collections import deque
 from collections.abc import Sequence
 
 from qmesh.net.address import Address
-from qmesh.net.errors import RejectedError
 from qmesh.net.transports.base import BaseConnection
 
 WINDOW_BYTES = 256 * 1024
@@ -57,8 +55,7 @@ class PipeEnd(BaseConnection):
             if self._poked or not self.is_started:
                 return
             self._poked = True
-        with contextlib.suppress(RejectedError):
-            self.loop.execute(self._pump)
+        self.loop.try_execute(self._pump)
 
     def _push(self) -> int:
         """Move as much of the backlog to the peer as it has room for."""

@@ -33,6 +33,7 @@ class TlsConnection(BaseConnection):
         self._timer: ScheduledTask | None = None
         self._unread = b""
         self._plain_bytes = 0
+        self._dropped_bytes = 0
         self._inner_closed = False
         self._error: Exception | None = None
 
@@ -58,10 +59,10 @@ class TlsConnection(BaseConnection):
         data = b"".join(chunks)
         self._plain_bytes += len(data)
         if self.is_closing:
-            self.pending_bytes += len(data)
+            self._dropped_bytes += len(data)
         else:
             self._session.encrypt(data)
-            self._send_output()
+        self._send_output()
 
     def close(self) -> None:
         self.pause_reading()
@@ -75,6 +76,8 @@ class TlsConnection(BaseConnection):
         self.is_closing = True
         self.pause_reading()
         self._inner.abort()
+        if self._inner_closed:
+            self._end(self._error)
 
     def received(self, data: bytes) -> None:
         session = self._session
@@ -143,9 +146,8 @@ class TlsConnection(BaseConnection):
         self._count()
 
     def _count(self) -> None:
-        if self._error is None:
-            self.pending_bytes = self._session.held_bytes + self._inner.sender.pending_bytes
-            self.bytes_written = max(self.bytes_written, self._plain_bytes - self.pending_bytes)
+        self.pending_bytes = self._session.held_bytes + self._inner.sender.pending_bytes + self._dropped_bytes
+        self.bytes_written = max(self.bytes_written, self._plain_bytes - self.pending_bytes)
 
     def _fail(self, error: TlsError) -> None:
         self._error = self._error or error

@@ -18,7 +18,7 @@ import attrs
 from zope.interface import implementer
 
 from qmesh.net.address import Address
-from qmesh.net.errors import AddressError, BindError, ConnectError, RejectedError
+from qmesh.net.errors import AddressError, BindError, ConnectError
 from qmesh.net.fork import abandon_in_child
 from qmesh.net.future import ChannelFuture, refuse_to_block
 from qmesh.net.interfaces import IIncomingNetworkTransport, INetworkConnection, IOutgoingNetworkTransport, IVmProvider
@@ -158,8 +158,8 @@ class VmListener(BaseTransport):
             if _table.listeners.get(self.address) is self:
                 del _table.listeners[self.address]
 
-    def offer(self, end: PipeEnd) -> None:
-        self._loop.execute(self._take, end)
+    def offer(self, end: PipeEnd) -> bool:
+        return self._loop.try_execute(self._take, end)
 
     def _take(self, end: PipeEnd) -> None:
         if _table.listeners.get(self.address) is self:
@@ -205,17 +205,13 @@ class VmConnector(BaseTransport):
             raise _nothing_listens(server)
         near, far = _LeasedEnd(client, server), PipeEnd(server, client)
         near.join(far)
-        try:
-            listener.offer(far)
-        except RejectedError:
-            raise _nothing_listens(server) from None
+        if not listener.offer(far):
+            raise _nothing_listens(server)
         near.lease = lease
         return near
 
     def _return_to(self, loop: EventLoop, dialed: ChannelFuture[INetworkConnection]) -> None:
-        try:
-            loop.execute(self._dialed, dialed)
-        except RejectedError:
+        if not loop.try_execute(self._dialed, dialed):
             self._dialed(dialed)
 
     def _dialed(self, dialed: ChannelFuture[INetworkConnection]) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import attrs
 from twisted.internet import error, interfaces
-from twisted.internet.defer import Deferred, execute, succeed
+from twisted.internet.defer import CancelledError, Deferred, execute, succeed
 from twisted.logger import Logger
 from twisted.plugin import IPlugin
 from twisted.python.failure import Failure
@@ -182,10 +182,15 @@ class VmEndpoint:
 
     def connect(self, protocolFactory: Any) -> Deferred[Any]:
         loop = ReactorEventLoop(self.reactor)
-        dialing = VmConnector(self.address, DEFAULT_OPTIONS)
-        connected: Deferred[Any] = Deferred(lambda _: dialing.close())
+        dialed = VmConnector(self.address, DEFAULT_OPTIONS).connect(loop)
+
+        def discard(_: object) -> None:
+            if dialed.exception() is None:
+                dialed.result().abort()
 
         def refused(failure: Failure) -> None:
+            if failure.check(CancelledError):
+                dialed.add_done_callback(discard)
             failure.trap(ConnectError)
             raise error.ConnectionRefusedError(string=str(failure.value))
 
@@ -194,8 +199,7 @@ class VmEndpoint:
                 raise error.NoProtocol()
             return protocol
 
-        dialing.connect(loop).as_deferred().addCallbacks(serve, refused).chainDeferred(connected)
-        return connected
+        return dialed.as_deferred().addCallbacks(serve, refused)
 
 
 @implementer(

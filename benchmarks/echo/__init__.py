@@ -1,0 +1,1 @@
+"""The network layer against Netty and plain Twisted, and how it scales without the GIL."""
