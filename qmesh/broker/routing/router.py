@@ -25,7 +25,7 @@ class Route:
     """Delaying exchanges that it reached, each with the ms to wait before going on from there."""
     topics: Sequence[TopicExchange] = ()
     backlogs: Sequence[Backlog] = ()
-    """Set, like `streams`, when the way is the same for every message and ends in queues without limits or priorities."""
+    """Set, like `streams`, for a way that is the same for every message and ends in plain queues."""
     streams: Sequence[Stream] = ()
 
 
