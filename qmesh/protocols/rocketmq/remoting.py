@@ -47,7 +47,7 @@ class CommandDecoder(ByteToMessageDecoder):
 
 
 class Remoting(InboundHandler):
-    """One end of a connection. Only `request` and `close` may be called from outside its `loop`.
+    """One end of a connection. Only `request` and `hang_up` may be called from outside its `loop`.
 
     Whatever is sent in one turn of the loop leaves in one write. A `server` end takes no request while the peer isn't
     reading its responses. A client end always reads, or the two could wait for each other.
@@ -88,14 +88,14 @@ class Remoting(InboundHandler):
 
     def send(self, command: Command) -> None:
         if not self._outbox:
-            self.loop.execute(self.flush)
+            self.loop.execute(self.write_out)
         frame = encode_command(command)
         self._outbox.append(frame)
         self._outbox_bytes += len(frame)
         if self._outbox_bytes > _FLUSH_BYTES:
-            self.flush()
+            self.write_out()
 
-    def flush(self) -> None:
+    def write_out(self) -> None:
         if self._outbox:
             frames, self._outbox, self._outbox_bytes = self._outbox, [], 0
             self._ctx.write_and_flush(b"".join(frames))
@@ -139,7 +139,7 @@ class Remoting(InboundHandler):
         self.loop.execute(self.call, request, complete, timeout)
         return future
 
-    def close(self) -> ChannelFuture[None]:
+    def hang_up(self) -> ChannelFuture[None]:
         """Close after what has been sent so far."""
         self.loop.run(self._flush_and_close)
         return self.channel.close_future
@@ -171,9 +171,9 @@ class Remoting(InboundHandler):
         if isinstance(error, Malformed):
             _log.warn("Closing the connection with {peer}: {error}", peer=self.channel.remote_address, error=error)
             self.refuse(Command(0), error)
-            self.close()
+            self.hang_up()
         else:
-            self.flush()
+            self.write_out()
             ctx.fire_exception_caught(error)
 
     def channel_inactive(self, ctx: HandlerContext) -> None:
@@ -211,7 +211,7 @@ class Remoting(InboundHandler):
             self._is_reading = channel.auto_read = not inbox
 
     def _flush_and_close(self) -> None:
-        self.flush()
+        self.write_out()
         self._ctx.close()
 
     def _set_timer(self, due: float) -> None:

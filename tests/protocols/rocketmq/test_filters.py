@@ -1,4 +1,4 @@
-from qmesh.protocols.rocketmq.server.filters import any_of, compile_filter
+from qmesh.protocols.rocketmq.server.filters import compile_filter
 from qmesh.protocols.rocketmq.wire.errors import Refusal
 from qmesh.protocols.rocketmq.wire.properties import encode_properties
 from qmesh.testing import TestCase
@@ -16,12 +16,6 @@ class FilterTests(TestCase):
         self.assertFalse(compile_filter("TAG", "pai")(MESSAGE))
         self.assertFalse(compile_filter("TAG", "paid")("OLD_TAGS\x01paid\x02"))
         self.assertFalse(compile_filter("TAG", "paid")("paid\x02"))
-
-    def test_a_union_matches_what_any_part_does(self):
-        new, paid, old = (compile_filter("TAG", tag) for tag in ("new", "paid", "old"))
-        self.assertTrue(any_of([new, paid])(MESSAGE))
-        self.assertFalse(any_of([new, old])(MESSAGE))
-        self.assertIsNone(any_of([new, None]))
 
     def test_sql_that_matches(self):
         for expression in (

@@ -73,3 +73,9 @@ class RemotingTests(TestCase):
         self.assertFalse(self.remoting.is_closed)
         self.channel.advance(1)
         self.assertTrue(self.remoting.is_closed)
+
+    def test_the_channel_can_be_flushed_and_closed_from_outside(self):
+        self.channel.flush()
+        self.channel.close()
+        self.channel.run_pending_tasks()
+        self.assertEqual(self.closed, [self.remoting])

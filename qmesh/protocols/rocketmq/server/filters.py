@@ -1,7 +1,7 @@
 """Which messages a subscription wants."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Final
 
 from qmesh.protocols.rocketmq.wire.bodies import parse_tags
@@ -31,11 +31,3 @@ def compile_filter(kind: str | None, expression: str) -> Filter:
         raise Refusal(Response.SUBSCRIPTION_PARSE_FAILED, f"a filter is TAG or SQL92, not {quoted(kind)}")
     tags = frozenset(parse_tags(expression))
     return (lambda properties: find_property(properties, Property.TAGS) in tags) if tags else None
-
-
-def any_of(filters: Iterable[Filter]) -> Filter:
-    distinct = set(filters)
-    if len(distinct) == 1:
-        return distinct.pop()
-    tests = [test for test in distinct if test]
-    return None if None in distinct else lambda properties: any(test(properties) for test in tests)

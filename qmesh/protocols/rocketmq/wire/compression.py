@@ -2,7 +2,7 @@
 
 import zlib
 from enum import IntEnum
-from typing import Final
+from typing import Any, Final
 
 from qmesh.protocols.rocketmq.wire.codes import SysFlag
 from qmesh.protocols.rocketmq.wire.errors import IllegalMessage
@@ -19,25 +19,20 @@ class Codec(IntEnum):
 
 
 def compress(body: bytes, codec: Codec = Codec.ZLIB) -> bytes:
-    if codec is Codec.LZ4:
-        import lz4.frame
-
-        return bytes(lz4.frame.compress(body))
-    if codec is Codec.ZSTD:
-        import zstandard
-
-        return zstandard.compress(body)
-    return zlib.compress(body, 5)
+    return zlib.compress(body, 5) if codec is Codec.ZLIB else bytes(_library(codec).compress(body))
 
 
 def decompress(body: bytes, sys_flag: int, bytes_max: int = DECOMPRESSED_BYTES_MAX) -> bytes:
     """The plain body, whether or not it was compressed. Raise `IllegalMessage` if it is damaged or too large."""
     if not sys_flag & SysFlag.COMPRESSED:
         return body
-    inflate = _INFLATERS.get(sys_flag & (SysFlag.CODEC_MASK | SysFlag.COMPRESSED))
-    if inflate is None:
+    codec = sys_flag & (SysFlag.CODEC_MASK | SysFlag.COMPRESSED)
+    if codec in (Codec.ZLIB, SysFlag.COMPRESSED):  # Producers older than the choice of codec name none.
+        plain = _inflate_zlib(body, bytes_max)
+    elif codec in (Codec.LZ4, Codec.ZSTD):
+        plain = _inflate(Codec(codec), body, bytes_max)
+    else:
         raise IllegalMessage(f"the body is compressed in an unknown way (sysFlag {sys_flag:#x})")
-    plain = inflate(body, bytes_max)
     if plain is None:
         raise IllegalMessage(f"the compressed body is damaged, or holds more than {bytes_max} bytes")
     return plain
@@ -52,32 +47,22 @@ def _inflate_zlib(body: bytes, bytes_max: int) -> bytes | None:
     return plain if inflater.eof and len(plain) <= bytes_max else None
 
 
-def _inflate_lz4(body: bytes, bytes_max: int) -> bytes | None:
-    import lz4.frame
+def _inflate(codec: Codec, body: bytes, bytes_max: int) -> bytes | None:
+    """cramjam's only bound is the buffer that it fills, so try ever larger ones."""
+    import cramjam
 
-    inflater = lz4.frame.LZ4FrameDecompressor()
-    try:
-        plain: bytes = inflater.decompress(body, bytes_max + 1)
-    except RuntimeError:
-        return None
-    return plain if inflater.eof and len(plain) <= bytes_max else None
-
-
-def _inflate_zstd(body: bytes, bytes_max: int) -> bytes | None:
-    import zstandard
-
-    try:
-        # The output limit applies only to a frame that doesn't declare its size.
-        if zstandard.frame_content_size(body) > bytes_max:
-            return None
-        return zstandard.decompress(body, bytes_max)
-    except zstandard.ZstdError:
-        return None
+    size = len(body) + 1024
+    while True:
+        size = min(8 * size, bytes_max)
+        buffer = bytearray(size)
+        try:
+            return bytes(memoryview(buffer)[: _library(codec).decompress_into(body, buffer)])
+        except cramjam.DecompressionError:
+            if size == bytes_max:
+                return None
 
 
-_INFLATERS: Final = {
-    SysFlag.COMPRESSED: _inflate_zlib,  # Producers older than the choice of codec set no bits.
-    Codec.ZLIB: _inflate_zlib,
-    Codec.LZ4: _inflate_lz4,
-    Codec.ZSTD: _inflate_zstd,
-}
+def _library(codec: Codec) -> Any:
+    import cramjam
+
+    return cramjam.lz4 if codec is Codec.LZ4 else cramjam.zstd

@@ -28,8 +28,9 @@ BODY_BYTES_MAX: Final = 4 * 1024 * 1024
 MAGIC: Final = 0xDAA320A7
 MAGIC_LONG_TOPIC: Final = 0xDAA320AB  # The topic's length is an i16. Only 5.x Java clients know it.
 
-_HOST_BITS: Final = SysFlag.BORN_HOST_V6 | SysFlag.STORE_HOST_V6
-_HEADS: Final = {
+HOST_BITS: Final = SysFlag.BORN_HOST_V6 | SysFlag.STORE_HOST_V6
+# Everything before the body, by the host bits of sysFlag.
+RECORD_HEADS: Final = {
     born_bit | store_bit: struct.Struct(f">IIIiiqqiq{born_size}sq{store_size}siqI")
     for born_bit, born_size in ((0, 8), (SysFlag.BORN_HOST_V6, 20))
     for store_bit, store_size in ((0, 8), (SysFlag.STORE_HOST_V6, 20))
@@ -96,7 +97,7 @@ def sized_properties(text: str) -> bytes:
 def encode_record(record: Record) -> bytes:
     born_host, store_host = pack_host(record.born_host), pack_host(record.store_host)
     host_bits = (len(born_host) > 8) * SysFlag.BORN_HOST_V6 | (len(store_host) > 8) * SysFlag.STORE_HOST_V6
-    layout = _HEADS[host_bits]
+    layout = RECORD_HEADS[host_bits]
     topic = record.topic.encode()
     is_long = len(topic) > 127
     tail = len(topic).to_bytes(1 + is_long) + topic + sized_properties(encode_properties(record.properties))
@@ -108,7 +109,7 @@ def encode_record(record: Record) -> bytes:
         record.flag,
         record.queue_offset,
         record.position,
-        record.sys_flag & ~_HOST_BITS | host_bits,
+        record.sys_flag & ~HOST_BITS | host_bits,
         record.born_time,
         born_host,
         record.store_time,
@@ -133,7 +134,7 @@ def decode_records(data: bytes) -> list[Record]:
 
 
 def _decode_record(data: bytes, start: int) -> tuple[Record, int]:
-    layout = _HEADS[data[start + _SYS_FLAG_LOW_BYTE] & _HOST_BITS]
+    layout = RECORD_HEADS[data[start + _SYS_FLAG_LOW_BYTE] & HOST_BITS]
     (
         size, magic, _, queue_id, flag, queue_offset, position, sys_flag,
         born_time, born_host, store_time, store_host, reconsume_times, prepared_position, body_size,

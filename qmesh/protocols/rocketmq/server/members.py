@@ -1,0 +1,180 @@
+"""Who is in which producer and consumer group, as heartbeats tell it.
+
+The members of a group divide its queues among themselves, and each moves the group's offset past whatever its own
+filter rejects. Members with different filters would therefore skip each other's messages. So the member that has been
+there longest sets the group's filters, and one that disagrees stands by: it is left out of the member list, and gets
+no queue, until those before it have gone. That is also how a rolling change of filters takes effect.
+"""
+
+from collections.abc import Callable
+from typing import Final
+
+import attrs
+from twisted.logger import Logger
+
+from qmesh.protocols.rocketmq.server.connection import Connection
+from qmesh.protocols.rocketmq.wire.bodies import ConsumerData, Subscription, parse_tags
+from qmesh.protocols.rocketmq.wire.codes import Request, Response
+from qmesh.protocols.rocketmq.wire.errors import Refusal, quoted
+from qmesh.protocols.rocketmq.wire.frames import Command
+from qmesh.protocols.rocketmq.wire.names import check_group
+
+EXPIRY_SECONDS: Final = 120.0
+PRODUCER_GROUPS_MAX: Final = 10_000
+
+_log = Logger("qmesh.rocketmq")
+
+
+@attrs.define
+class Member:
+    connection: Connection
+    client_id: str
+    data: ConsumerData
+    heard_at: float
+    subscriptions: dict[str, Subscription] = attrs.field(init=False)
+    filters: dict[str, object] = attrs.field(init=False)
+    conflict: str | None = None
+    """Why it stands by, if it does."""
+
+    def __attrs_post_init__(self) -> None:
+        self.subscriptions = {each.topic: each for each in self.data.subscription_data_set}
+        self.filters = {
+            topic: each.sub_string.strip() if each.expression_type == "SQL92" else parse_tags(each.sub_string)
+            for topic, each in self.subscriptions.items()
+        }
+
+    def __str__(self) -> str:
+        return f"{quoted(self.client_id)} at {self.connection.address}"
+
+    @property
+    def shares_queues(self) -> bool:
+        return self.data.message_model != "BROADCASTING"
+
+
+class ConsumerGroup:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.members: dict[Connection, Member] = {}
+        self.subscribers: dict[str, Member] = {}
+        """By topic, the member whose filter is the group's."""
+
+    def client_ids(self) -> list[str]:
+        """Those that divide the queues. An id listed twice would be given queues that nobody takes."""
+        return sorted({member.client_id for member in self.members.values() if member.conflict is None})
+
+    def join(self, member: Member) -> None:
+        before = self.members.get(member.connection)
+        if before and (before.client_id, before.filters) == (member.client_id, member.filters):
+            before.data, before.subscriptions, before.heard_at = member.data, member.subscriptions, member.heard_at
+            return
+        self.members[member.connection] = member
+        self._report_oddities(member)
+        self._rebalance()
+
+    def leave(self, connection: Connection) -> None:
+        if self.members.pop(connection, None):
+            self._rebalance()
+
+    def _rebalance(self) -> None:
+        self.subscribers = {}
+        for member in self.members.values():
+            conflict = self._find_conflict(member)
+            if conflict and conflict != member.conflict:
+                _log.warn("{conflict}", conflict=conflict)
+            member.conflict = conflict
+            if conflict is None:
+                self.subscribers = dict.fromkeys(member.filters, member) | self.subscribers
+            member.connection.notify(Command(Request.NOTIFY_CONSUMER_IDS_CHANGED, {"consumerGroup": self.name}))
+
+    def _find_conflict(self, member: Member) -> str | None:
+        for topic, wanted in member.filters.items():
+            first = self.subscribers.get(topic)
+            if first and first.shares_queues and member.shares_queues and first.filters[topic] != wanted:
+                return (
+                    f"In the group {self.name}, {member} filters the topic {quoted(topic)} by "
+                    f"{quoted(member.subscriptions[topic].sub_string)}, but {first} came first with "
+                    f"{quoted(first.subscriptions[topic].sub_string)}. It gets no messages until the members with that "
+                    "filter have left. To consume both at once, give each filter a group of its own"
+                )
+        return None
+
+    def _report_oddities(self, member: Member) -> None:
+        others = [other for other in self.members.values() if other is not member]
+        if twin := next((other for other in others if other.client_id == member.client_id), None):
+            _log.warn(
+                "In the group {group}, {member} has the same client id as the connection from {twin}. Unless it has "
+                "just reconnected, both will consume the same queues: give each its own instance name",
+                group=self.name,
+                member=str(member),
+                twin=twin.connection.address,
+            )
+        if others and member.shares_queues and others[0].filters.keys() != member.filters.keys():
+            _log.warn(
+                "In the group {group}, {member} and {other} subscribe to different topics. Some queues of a topic "
+                "wait until every member subscribes to it",
+                group=self.name,
+                member=str(member),
+                other=str(others[0]),
+            )
+
+
+class Members:
+    def __init__(self, now: Callable[[], float]) -> None:
+        self.consumer_groups: dict[str, ConsumerGroup] = {}
+        self._now = now
+        self._producer_groups: dict[str, dict[Connection, float]] = {}
+        self._clients: dict[str, Connection] = {}
+
+    def identify(self, connection: Connection, client_id: str) -> None:
+        self._forget_id(connection)
+        connection.client_id = client_id
+        self._clients[client_id] = connection
+
+    def client(self, client_id: str) -> Connection | None:
+        return self._clients.get(client_id)
+
+    def producers(self, group: str) -> list[Connection]:
+        return list(self._producer_groups.get(group, ()))
+
+    def add_producer(self, connection: Connection, group: str) -> None:
+        check_group(group)
+        if group not in self._producer_groups and len(self._producer_groups) >= PRODUCER_GROUPS_MAX:
+            raise Refusal(Response.SYSTEM_ERROR, f"{PRODUCER_GROUPS_MAX} producer groups are connected: share one")
+        self._producer_groups.setdefault(group, {})[connection] = self._now()
+
+    def add_consumer(self, connection: Connection, data: ConsumerData) -> Member:
+        group = self.consumer_groups.setdefault(data.group_name, ConsumerGroup(data.group_name))
+        group.join(Member(connection, connection.client_id, data, self._now()))
+        return group.members[connection]
+
+    def remove_producer(self, connection: Connection, name: str) -> None:
+        if producers := self._producer_groups.get(name):
+            producers.pop(connection, None)
+            if not producers:
+                del self._producer_groups[name]
+
+    def remove_consumer(self, connection: Connection, name: str) -> None:
+        if group := self.consumer_groups.get(name):
+            group.leave(connection)
+            if not group.members:
+                del self.consumer_groups[name]
+
+    def disconnect(self, connection: Connection) -> None:
+        self._forget_id(connection)
+        for name in list(self._producer_groups):
+            self.remove_producer(connection, name)
+        for name in list(self.consumer_groups):
+            self.remove_consumer(connection, name)
+
+    def expire(self) -> None:
+        limit = self._now() - EXPIRY_SECONDS
+        for name, producers in list(self._producer_groups.items()):
+            for connection in [connection for connection, heard_at in producers.items() if heard_at <= limit]:
+                self.remove_producer(connection, name)
+        for name, group in list(self.consumer_groups.items()):
+            for member in [member for member in group.members.values() if member.heard_at <= limit]:
+                self.remove_consumer(member.connection, name)
+
+    def _forget_id(self, connection: Connection) -> None:
+        if self._clients.get(connection.client_id) is connection:
+            del self._clients[connection.client_id]

@@ -1,0 +1,117 @@
+"""Offsets: a queue's bounds, what groups have stored, and resetting that."""
+
+from collections.abc import Callable
+
+from qmesh.broker import Broker, Partition
+from qmesh.protocols.rocketmq.server.catalog import Catalog
+from qmesh.protocols.rocketmq.server.connection import Connection
+from qmesh.protocols.rocketmq.server.members import Members
+from qmesh.protocols.rocketmq.server.requests import Handlers, result_of, synced
+from qmesh.protocols.rocketmq.server.settings import RocketMQSettings
+from qmesh.protocols.rocketmq.wire.bodies import MessageQueue
+from qmesh.protocols.rocketmq.wire.codes import Request, Response
+from qmesh.protocols.rocketmq.wire.errors import Malformed, Refusal, quoted
+from qmesh.protocols.rocketmq.wire.fastjson import encode_body
+from qmesh.protocols.rocketmq.wire.frames import Command
+
+
+class Offsets:
+    """A live group learns of a reset at its next pull. Until then its commits are stale, and are ignored."""
+
+    def __init__(self, broker: Broker, settings: RocketMQSettings, catalog: Catalog, members: Members) -> None:
+        self._broker = broker
+        self._broker_name = settings.broker_name
+        self._catalog = catalog
+        self._members = members
+        self.resets: dict[tuple[str, Partition], int] = {}
+        self.on_reset: Callable[[], None] = lambda: None
+        self.handlers: Handlers = {
+            Request.QUERY_CONSUMER_OFFSET: self._query,
+            Request.UPDATE_CONSUMER_OFFSET: self._update,
+            Request.GET_MIN_OFFSET: self._bound,
+            Request.GET_MAX_OFFSET: self._bound,
+            Request.SEARCH_OFFSET_BY_TIMESTAMP: self._search,
+            Request.INVOKE_BROKER_TO_RESET_OFFSET: self._reset,
+        }
+
+    def commit(self, group: str, partition: Partition, offset: int) -> None:
+        # An offset past the end is from before the topic was made anew, and storing it would skip messages.
+        if 0 <= offset <= partition.end and not self._awaits_reset(group, partition):
+            partition.topic.commit(group, partition.index, offset)
+
+    def forget_idle_resets(self) -> None:
+        self.resets = {
+            (group, partition): offset
+            for (group, partition), offset in self.resets.items()
+            if self._awaits_reset(group, partition) and not partition.topic.deleted
+        }
+
+    def _awaits_reset(self, group: str, partition: Partition) -> bool:
+        return (group, partition) in self.resets and group in self._members.consumer_groups
+
+    def _find(self, request: Command) -> Partition | None:
+        return self._catalog.partition(request.text("topic"), request.integer("queueId"))
+
+    def _query(self, connection: Connection, request: Command) -> Command:
+        """As upstream, a new group starts at 0 while the queue still has its first message.
+
+        Otherwise a consumer that starts together with its topic would miss the first sends.
+        """
+        group, partition = request.text("consumerGroup"), self._find(request)
+        offset = partition.topic.committed(group, partition.index) if partition else None
+        if offset is None and request.boolean("setZeroIfNotFound", True) and not (partition and partition.first):
+            offset = 0
+        if offset is None:
+            raise Refusal(Response.QUERY_NOT_FOUND, f"the group {quoted(group)} has stored no offset for this queue")
+        return request.reply(fields={"offset": str(offset)})
+
+    async def _update(self, connection: Connection, request: Command) -> Command:
+        partition = self._catalog.topic(request.text("topic")).partition(request.integer("queueId"))
+        offset = request.integer("commitOffset")
+        self.commit(self._catalog.group(request.text("consumerGroup")).group_name, partition, offset)
+        if not request.is_oneway:
+            await synced(self._broker)
+        return request.reply()
+
+    def _bound(self, connection: Connection, request: Command) -> Command:
+        partition = self._find(request)
+        first, end = (partition.first, partition.end) if partition else (0, 0)
+        return request.reply(fields={"offset": str(first if request.code == Request.GET_MIN_OFFSET else end)})
+
+    async def _search(self, connection: Connection, request: Command) -> Command:
+        partition, time_ms = self._find(request), request.integer("timestamp")
+        if partition is None:
+            offset = 0
+        elif request.fields.get("boundaryType", "").upper() == "UPPER":
+            offset = max(await result_of(partition.offset_at, time_ms + 1) - 1, partition.first)
+        else:
+            offset = await result_of(partition.offset_at, time_ms)
+        return request.reply(fields={"offset": str(offset)})
+
+    async def _reset(self, connection: Connection, request: Command) -> Command:
+        topic, group = self._catalog.topic(request.text("topic")), request.text("group")
+        if group not in self._catalog.groups:
+            raise Refusal(Response.SUBSCRIPTION_GROUP_NOT_EXIST, f"the group {quoted(group)} does not exist")
+        queue_id = request.integer("queueId", -1)
+        partitions = [topic.partition(queue_id)] if queue_id >= 0 else list(topic.partitions)
+        offsets = {partition: await self._reset_target(request, partition) for partition in partitions}
+        table = {}
+        for partition, offset in offsets.items():
+            stored = topic.committed(group, partition.index)
+            if stored is not None and queue_id < 0 and not request.boolean("isForce"):
+                offset = min(offset, stored)
+            topic.commit(group, partition.index, offset)
+            if group in self._members.consumer_groups:
+                self.resets[group, partition] = offset
+            table[MessageQueue(topic.name, self._broker_name, partition.index)] = offset
+        self.on_reset()
+        await synced(self._broker)
+        return request.reply(body=encode_body({"offsetTable": table}))
+
+    async def _reset_target(self, request: Command, partition: Partition) -> int:
+        offset, time_ms = request.integer("offset", -1), request.integer("timestamp")
+        if offset == -1:
+            return partition.end if time_ms < 0 else await result_of(partition.offset_at, time_ms)
+        if not partition.first <= offset <= partition.end:
+            raise Malformed(f"the offset {offset} is outside the queue, which has {partition.first} to {partition.end}")
+        return offset

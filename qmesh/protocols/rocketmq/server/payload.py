@@ -1,0 +1,133 @@
+"""How a RocketMQ message is stored.
+
+    | i32 body CRC | i32 flag | i32 sysFlag | i64 born time | i32 reconsume times | u32 body size |
+    | u16 properties size | u8 + born host, in 21 bytes | body | properties | topic |
+
+These are the parts of a record that only the producer knows, ready encoded. The core knows the others (queue, offset,
+position and store time), so a pull packs one head for each message and joins.
+"""
+
+import struct
+from collections.abc import Iterable
+from typing import Final
+
+from qmesh.broker import Entry, Format, Message
+from qmesh.protocols.rocketmq.wire.codes import SysFlag
+from qmesh.protocols.rocketmq.wire.errors import IllegalMessage
+from qmesh.protocols.rocketmq.wire.names import TOPIC_LENGTH_MAX
+from qmesh.protocols.rocketmq.wire.properties import (
+    PROPERTIES_BYTES_MAX,
+    Property,
+    decode_properties,
+    encode_properties,
+    find_property,
+)
+from qmesh.protocols.rocketmq.wire.records import (
+    BODY_BYTES_MAX,
+    HOST_BITS,
+    MAGIC,
+    RECORD_HEADS,
+    Record,
+    body_crc,
+    pack_host,
+    unpack_host,
+)
+
+# A new message leaves room for the properties that a retry adds, so that whatever is accepted can be retried.
+NEW_PROPERTIES_BYTES_MAX: Final = PROPERTIES_BYTES_MAX - 511
+
+_HEAD = struct.Struct(">IiiqiIH21p")
+_BODY_START: Final = _HEAD.size
+_FORMAT: Final = int(Format.ROCKETMQ)
+
+
+def pack_message(
+    topic: str,
+    body: bytes,
+    properties: str,
+    flag: int,
+    sys_flag: int,
+    born_time: int,
+    born_host: bytes,
+    reconsume_times: int,
+    properties_bytes_max: int,
+) -> Message:
+    """Raises `IllegalMessage`."""
+    encoded, size = properties.encode(), len(body)
+    if not 0 < size <= BODY_BYTES_MAX:
+        raise IllegalMessage(f"a message's body must have 1 to {BODY_BYTES_MAX} bytes, and this one has {size}")
+    if len(encoded) > properties_bytes_max:
+        raise IllegalMessage(
+            f"a message's properties take {len(encoded)} bytes, over the limit of {properties_bytes_max}: "
+            "move large values into the body"
+        )
+    sys_flag = sys_flag & ~HOST_BITS | (SysFlag.BORN_HOST_V6 if len(born_host) > 8 else 0)
+    try:
+        head = _HEAD.pack(body_crc(body), flag, sys_flag, born_time, reconsume_times, size, len(encoded), born_host)
+    except struct.error:
+        raise IllegalMessage("a message's flag, sysFlag, bornTimestamp or reconsumeTimes is out of range") from None
+    return Message(_FORMAT, b"".join((head, body, encoded, topic.encode())), size)
+
+
+def to_message(record: Record, properties_bytes_max: int = PROPERTIES_BYTES_MAX) -> Message:
+    """Raises `IllegalMessage`."""
+    return pack_message(
+        record.topic,
+        record.body,
+        encode_properties(record.properties),
+        record.flag,
+        record.sys_flag,
+        record.born_time,
+        pack_host(record.born_host),
+        record.reconsume_times,
+        properties_bytes_max,
+    )
+
+
+def to_record(message: Message) -> Record:
+    """All but its queue, offset and store host."""
+    _, flag, sys_flag, born_time, reconsume_times, size, properties_size, born_host = _HEAD.unpack_from(message.payload)
+    return Record(
+        topic=message.payload[_BODY_START + size + properties_size :].decode(),
+        body=message.payload[_BODY_START : _BODY_START + size],
+        properties=decode_properties(properties_of(message)),
+        position=message.position,
+        flag=flag,
+        sys_flag=sys_flag,
+        born_time=born_time,
+        born_host=unpack_host(born_host),
+        store_time=message.time_ms,
+        reconsume_times=reconsume_times,
+    )
+
+
+def properties_of(message: Message) -> str:
+    size, properties_size = _HEAD.unpack_from(message.payload)[5:7]
+    return message.payload[_BODY_START + size : _BODY_START + size + properties_size].decode()
+
+
+def join_records(entries: Iterable[Entry], topic: str, queue_id: int, store_host: bytes) -> bytes:
+    """The records of one queue's messages, as a pull's body."""
+    store_bit = SysFlag.STORE_HOST_V6 if len(store_host) > 8 else 0
+    is_long, name = len(topic) > TOPIC_LENGTH_MAX, _sized_topic(topic)
+    parts: list[bytes] = []
+    for offset, message in entries:
+        payload = message.payload
+        crc, flag, sys_flag, born_time, reconsume_times, size, properties_size, born_host = _HEAD.unpack_from(payload)
+        if is_long:
+            # Only 5.x Java clients read a longer name. Every client shows a retry under its first topic anyway.
+            name = _sized_topic(find_property(properties_of(message), Property.RETRY_TOPIC) or topic)
+        sys_flag |= store_bit
+        layout, body_end = RECORD_HEADS[sys_flag & HOST_BITS], _BODY_START + size
+        head = layout.pack(
+            layout.size + size + len(name) + 2 + properties_size, MAGIC, crc, queue_id, flag, offset, message.position,
+            sys_flag, born_time, born_host, message.time_ms, store_host, reconsume_times, 0, size,
+        )  # fmt: skip
+        properties = payload[body_end : body_end + properties_size]
+        parts += head, payload[_BODY_START:body_end], name, properties_size.to_bytes(2), properties
+    return b"".join(parts)
+
+
+def _sized_topic(topic: str) -> bytes:
+    name = topic.encode()[:TOPIC_LENGTH_MAX]
+    return len(name).to_bytes() + name

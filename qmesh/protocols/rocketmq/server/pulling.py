@@ -1,0 +1,201 @@
+"""Pulls, which wait at the end of a queue until a message comes."""
+
+from typing import Final
+
+from qmesh.broker import Alarm, Broker, Entry, Format, Partition
+from qmesh.protocols.rocketmq.server.catalog import Catalog, check_perm
+from qmesh.protocols.rocketmq.server.connection import Connection
+from qmesh.protocols.rocketmq.server.filters import Filter, compile_filter
+from qmesh.protocols.rocketmq.server.members import Member, Members
+from qmesh.protocols.rocketmq.server.offsets import Offsets
+from qmesh.protocols.rocketmq.server.payload import join_records, properties_of
+from qmesh.protocols.rocketmq.server.requests import LOADING_BYTES, Handlers, as_refusal
+from qmesh.protocols.rocketmq.wire.codes import Perm, PullFlag, Request, Response
+from qmesh.protocols.rocketmq.wire.errors import Refusal, quoted
+from qmesh.protocols.rocketmq.wire.frames import Command
+
+PULLS_MAX: Final = 10_000
+WAIT_MS_MAX: Final = 60_000
+COUNT_MAX: Final = 1024
+BYTES_MAX: Final = 1024 * 1024
+
+_FILTERED_COUNT: Final = 256
+# Once a pull has passed over messages it ends soon, so that the group's offset can pass them too.
+_PASSED_WAIT_MS: Final = 100
+_FORMAT: Final = Format.ROCKETMQ
+
+
+class Pulling:
+    def __init__(self, broker: Broker, catalog: Catalog, members: Members, offsets: Offsets) -> None:
+        self.broker = broker
+        self.offsets = offsets
+        self._catalog = catalog
+        self._members = members
+        self.pulls: dict[Connection, set[Pull]] = {}
+        self.message_count = 0
+        self.handlers: Handlers = {Request.PULL_MESSAGE: self._pull, Request.LITE_PULL_MESSAGE: self._pull}
+        offsets.on_reset = self._wake_reset
+
+    def disconnect(self, connection: Connection) -> None:
+        for pull in list(self.pulls.get(connection, ())):
+            pull.end()
+        self.pulls.pop(connection, None)
+
+    def _wake_reset(self) -> None:
+        for pull in [pull for pulls in self.pulls.values() for pull in pulls]:
+            if (pull.group, pull.partition) in self.offsets.resets:
+                pull.advance()
+
+    def _pull(self, connection: Connection, request: Command) -> None:
+        group, topic = self._catalog.group(request.text("consumerGroup")), self._catalog.topic(request.text("topic"))
+        partition, flags = topic.partition(request.integer("queueId")), request.integer("sysFlag")
+        check_perm(topic, Perm.READ)
+        live = self._members.consumer_groups.get(group.group_name)
+        member = live.members.get(connection) if live else None
+        is_broadcast = member is not None and not member.shares_queues
+        if not group.consume_enable or (is_broadcast and not group.consume_broadcast_enable):
+            raise Refusal(
+                Response.NO_PERMISSION, f"the group {group.group_name} may not consume: enable it with updateSubGroup"
+            )
+        if member and member.conflict:
+            raise Refusal(Response.SUBSCRIPTION_NOT_LATEST, member.conflict)
+        if flags & PullFlag.SUBSCRIPTION:
+            wanted = compile_filter(request.fields.get("expressionType"), request.fields.get("subscription", ""))
+        else:
+            wanted = _filter_of(member or (live.subscribers.get(topic.name) if live else None), topic.name, request)
+        pulls = self.pulls.setdefault(connection, set())
+        if len(pulls) >= PULLS_MAX:
+            raise Refusal(Response.SYSTEM_BUSY, f"this connection has {PULLS_MAX} pulls waiting, which is the limit")
+        wait_ms = min(request.integer("suspendTimeoutMillis"), WAIT_MS_MAX) if flags & PullFlag.SUSPEND else 0
+        pull = Pull(self, connection, request, group.group_name, partition, wanted, wait_ms)
+        if flags & PullFlag.COMMIT_OFFSET:
+            self.offsets.commit(group.group_name, partition, request.integer("commitOffset"))
+        if is_broadcast and pull.offset <= partition.end:
+            partition.mark_read(pull.offset)
+        pulls.add(pull)
+        pull.advance()
+
+
+def _filter_of(member: Member | None, topic: str, request: Command) -> Filter:
+    subscription = member.subscriptions.get(topic) if member else None
+    if subscription is None:
+        raise Refusal(
+            Response.SUBSCRIPTION_NOT_EXIST, f"no heartbeat has told the group's subscription to {quoted(topic)} yet"
+        )
+    if subscription.sub_version < request.integer("subVersion", 0):
+        raise Refusal(Response.SUBSCRIPTION_NOT_LATEST, "no heartbeat has told the newest subscription yet")
+    return compile_filter(subscription.expression_type, subscription.sub_string)
+
+
+class Pull:
+    """One request, from its arrival to its answer."""
+
+    def __init__(
+        self,
+        pulling: Pulling,
+        connection: Connection,
+        request: Command,
+        group: str,
+        partition: Partition,
+        wanted: Filter,
+        wait_ms: int,
+    ) -> None:
+        self._pulling = pulling
+        self._connection = connection
+        self._request = request
+        self.group = group
+        self.partition = partition
+        self._wanted = wanted
+        self._wait_ms = wait_ms
+        self.offset = self._asked_offset = request.integer("queueOffset")
+        self._count_max = min(max(request.integer("maxMsgNums"), 1), COUNT_MAX)
+        self._bytes_max = min(max(request.integer("maxMsgBytes", BYTES_MAX), 1), BYTES_MAX)
+        self._alarm: Alarm | None = None
+        self._is_reading = self._has_ended = False
+
+    def advance(self) -> None:
+        """Answer, read or wait, whichever is next."""
+        if self._is_reading or self._has_ended:
+            return
+        partition, connection, resets = self.partition, self._connection, self._pulling.offsets.resets
+        if not connection.channel.is_writable:
+            connection.waiters[self.advance] = None
+        elif resets and (offset := resets.pop((self.group, partition), self._asked_offset)) != self._asked_offset:
+            self._answer(Response.PULL_OFFSET_MOVED, offset)
+        elif partition.topic.deleted:
+            self._fail(Refusal(Response.TOPIC_NOT_EXIST, f"{partition.topic} was deleted"))
+        elif self.offset < partition.first:
+            self._answer(Response.PULL_OFFSET_MOVED, partition.first)
+        elif self.offset > partition.end:
+            # A queue that still has its first message may have been made anew, and all of it is unread.
+            self._answer(Response.PULL_OFFSET_MOVED, partition.end if partition.first else 0)
+        elif self.offset < partition.end:
+            self._is_reading = True
+            connection.begin_work(LOADING_BYTES)
+            count = max(self._count_max, _FILTERED_COUNT) if self._wanted else self._count_max
+            partition.read(self.offset, count, self._bytes_max, self._loaded, self._not_loaded)
+        elif self._wait_ms > 0:
+            partition.wait(self.advance)
+            self._alarm = self._alarm or self._pulling.broker.scheduler.call_later(self._wait_ms, self._stop_waiting)
+        else:
+            has_moved = self.offset != self._asked_offset
+            self._answer(Response.PULL_RETRY_IMMEDIATELY if has_moved else Response.PULL_NOT_FOUND, self.offset)
+
+    def end(self) -> None:
+        self._has_ended = True
+        self._pulling.pulls[self._connection].discard(self)
+        self._connection.waiters.pop(self.advance, None)
+        if self._alarm:
+            self._alarm.cancel()
+            self.partition.stop_waiting(self.advance)
+
+    def _stop_waiting(self) -> None:
+        self._wait_ms = 0
+        self.advance()
+
+    def _loaded(self, entries: list[Entry]) -> None:
+        self._is_reading = False
+        self._connection.end_work(LOADING_BYTES)
+        if self._has_ended:
+            return
+        partition, wanted = self.partition, self._wanted
+        # Nothing comes back where retention or a repair has just removed messages.
+        self.offset = entries[-1][0] + 1 if entries else max(self.offset + 1, partition.first)
+        if any(message.format != _FORMAT for _, message in entries):
+            entries = [(offset, self._pulling.broker.codecs.convert(message, _FORMAT)) for offset, message in entries]
+        if wanted:
+            entries = [entry for entry in entries if wanted(properties_of(entry[1]))]
+            if len(entries) > self._count_max:
+                self.offset = entries[self._count_max][0]
+                del entries[self._count_max :]
+        if entries:
+            self._pulling.message_count += len(entries)
+            body = join_records(entries, partition.topic.name, partition.index, self._connection.packed_store_host)
+            self._answer(Response.SUCCESS, self.offset, body)
+        elif self.offset < partition.end:
+            self._answer(Response.PULL_RETRY_IMMEDIATELY, self.offset)
+        else:
+            if self._wait_ms > _PASSED_WAIT_MS:
+                if self._alarm:
+                    self._alarm.cancel()
+                self._alarm, self._wait_ms = None, _PASSED_WAIT_MS
+            self.advance()
+
+    def _not_loaded(self, error: Exception) -> None:
+        self._connection.end_work(LOADING_BYTES)
+        if not self._has_ended:
+            self._fail(error)
+
+    def _fail(self, error: Exception) -> None:
+        self.end()
+        self._connection.refuse(self._request, as_refusal(error))
+
+    def _answer(self, code: int, next_offset: int, body: bytes = b"") -> None:
+        self.end()
+        fields = {
+            "nextBeginOffset": str(next_offset),
+            "minOffset": str(self.partition.first),
+            "maxOffset": str(self.partition.end),
+            "suggestWhichBrokerId": "0",
+        }
+        self._connection.answer(self._request, self._request.reply(code, fields, body))

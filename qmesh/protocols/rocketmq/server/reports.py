@@ -1,0 +1,186 @@
+"""What `mqadmin` asks about the state of the broker, its topics and its clients."""
+
+from collections.abc import Callable
+from typing import Final
+
+from twisted.internet.defer import Deferred
+
+import qmesh
+from qmesh.broker import Broker, Partition
+from qmesh.protocols.rocketmq.server.catalog import Catalog
+from qmesh.protocols.rocketmq.server.connection import Connection
+from qmesh.protocols.rocketmq.server.lookups import locate, record_of
+from qmesh.protocols.rocketmq.server.members import ConsumerGroup, Members
+from qmesh.protocols.rocketmq.server.requests import Handlers, result_of
+from qmesh.protocols.rocketmq.server.settings import RocketMQSettings
+from qmesh.protocols.rocketmq.wire.bodies import KeyValues, MessageQueue, TopicList
+from qmesh.protocols.rocketmq.wire.codes import VERSION, Request, Response
+from qmesh.protocols.rocketmq.wire.errors import Refusal, quoted
+from qmesh.protocols.rocketmq.wire.fastjson import encode_body
+from qmesh.protocols.rocketmq.wire.frames import Command
+from qmesh.protocols.rocketmq.wire.ids import decode_offset_id
+
+_FORWARD_SECONDS: Final = 10.0
+# `clusterList` prints these. No request here waits for a thread or a lock.
+_ALWAYS_ZERO: Final = (
+    *("sendThreadPoolQueueSize", "sendThreadPoolQueueHeadWaitTimeMills", "pageCacheLockTimeMills"),
+    *("pullThreadPoolQueueSize", "pullThreadPoolQueueHeadWaitTimeMills"),
+)
+
+
+class Rate:
+    """Messages a second, between the last two samples of a count."""
+
+    def __init__(self, count: Callable[[], int]) -> None:
+        self.count = count
+        self.per_second = 0.0
+        self._last_count = 0
+
+    def sample(self, seconds: float) -> None:
+        count = self.count()
+        self.per_second, self._last_count = (count - self._last_count) / seconds, count
+
+
+class Reports:
+    def __init__(
+        self, broker: Broker, settings: RocketMQSettings, catalog: Catalog, members: Members, sent: Rate, pulled: Rate
+    ) -> None:
+        self._broker = broker
+        self._broker_name = settings.broker_name
+        self._catalog = catalog
+        self._members = members
+        self._sent = sent
+        self._pulled = pulled
+        self._started_ms = broker.scheduler.now_ms()
+        self.handlers: Handlers = {
+            Request.GET_BROKER_RUNTIME_INFO: self._broker_status,
+            Request.GET_EARLIEST_MSG_STORETIME: self._earliest_time,
+            Request.GET_TOPIC_STATS_INFO: self._topic_status,
+            Request.GET_CONSUME_STATS: self._progress,
+            Request.QUERY_TOPIC_CONSUME_BY_WHO: self._groups_of_topic,
+            Request.QUERY_TOPICS_BY_CONSUMER: self._topics_of_group,
+            Request.GET_CONSUMER_CONNECTION_LIST: self._consumers,
+            Request.GET_PRODUCER_CONNECTION_LIST: self._producers,
+            Request.GET_CONSUMER_RUNNING_INFO: self._ask_consumer,
+            Request.CONSUME_MESSAGE_DIRECTLY: self._ask_consumer,
+        }
+
+    def _broker_status(self, connection: Connection, request: Command) -> Command:
+        runs = [each.stream.runs[0] for topic in self._broker.topics for each in topic.partitions if each.stream.runs]
+        status = dict.fromkeys(_ALWAYS_ZERO, 0) | {
+            "brokerActive": "true",
+            "brokerVersion": VERSION,
+            "brokerVersionDesc": f"qmesh-{qmesh.__version__}",
+            "bootTimestamp": self._started_ms,
+            "earliestMessageTimeStamp": min((run.oldest_ms for run in runs), default=self._broker.scheduler.now_ms()),
+            "msgPutTotalTodayNow": self._sent.count(),
+            "msgGetTotalTodayNow": self._pulled.count(),
+            "putTps": self._sent.per_second,
+            "getTransferedTps": self._pulled.per_second,  # As 4.9 spells it.
+            "getTransferredTps": self._pulled.per_second,
+            "delayedMessages": sum(run.live_count for run in self._broker.timers.stream.runs),
+            "openTransactions": len(self._broker.half_messages.pending),
+        }
+        return request.reply(body=encode_body(KeyValues({name: str(value) for name, value in status.items()})))
+
+    async def _earliest_time(self, connection: Connection, request: Command) -> Command:
+        partition = self._catalog.topic(request.text("topic")).partition(request.integer("queueId"))
+        return request.reply(fields={"timestamp": str(await _store_time(partition, partition.first) or -1)})
+
+    async def _topic_status(self, connection: Connection, request: Command) -> Command:
+        table = {
+            self._queue(partition): {
+                "minOffset": partition.first,
+                "maxOffset": partition.end,
+                "lastUpdateTimestamp": await _store_time(partition, partition.end - 1),
+            }
+            for partition in list(self._catalog.topic(request.text("topic")).partitions)
+        }
+        return request.reply(body=encode_body({"offsetTable": table}))
+
+    async def _progress(self, connection: Connection, request: Command) -> Command:
+        group, wanted = request.text("consumerGroup"), request.fields.get("topic")
+        topics = [
+            topic for topic in self._broker.topics if (topic.name == wanted if wanted else group in topic.cursors)
+        ]
+        table = {}
+        for partition in [partition for topic in topics for partition in topic.partitions]:
+            offset = partition.topic.committed(group, partition.index) or 0
+            table[self._queue(partition)] = {
+                "brokerOffset": partition.end,
+                "consumerOffset": offset,
+                "pullOffset": offset,
+                "lastTimestamp": await _store_time(partition, offset - 1),
+            }
+        return request.reply(body=encode_body({"offsetTable": table}))
+
+    def _groups_of_topic(self, connection: Connection, request: Command) -> Command:
+        name = request.text("topic")
+        groups = {group.name for group in self._members.consumer_groups.values() if name in group.subscribers}
+        if topic := self._broker.topics.get(name):
+            groups |= topic.cursors.keys()
+        return request.reply(body=encode_body({"groupList": sorted(groups)}))
+
+    def _topics_of_group(self, connection: Connection, request: Command) -> Command:
+        group = request.text("group")
+        topics = [topic.name for topic in self._broker.topics if group in topic.cursors]
+        return request.reply(body=encode_body(TopicList(topics)))
+
+    def _consumers(self, connection: Connection, request: Command) -> Command:
+        group = self._live_group(request)
+        first = next(iter(group.members.values())).data
+        body = {
+            "connectionSet": [_describe(member) for member in group.members],
+            "subscriptionTable": {topic: member.subscriptions[topic] for topic, member in group.subscribers.items()},
+            "consumeType": first.consume_type,
+            "messageModel": first.message_model,
+            "consumeFromWhere": first.consume_from_where,
+        }
+        return request.reply(body=encode_body(body))
+
+    def _producers(self, connection: Connection, request: Command) -> Command:
+        group = request.text("producerGroup")
+        producers = self._members.producers(group)
+        if not producers:
+            raise Refusal(Response.SYSTEM_ERROR, f"no producer of the group {quoted(group)} is connected")
+        return request.reply(body=encode_body({"connectionSet": [_describe(producer) for producer in producers]}))
+
+    async def _ask_consumer(self, connection: Connection, request: Command) -> Command:
+        group, client_id = self._live_group(request), request.text("clientId")
+        consumer = next((each for each, member in group.members.items() if member.client_id == client_id), None)
+        if consumer is None:
+            raise Refusal(Response.SYSTEM_ERROR, f"{quoted(client_id)} is not a connected member of {group.name}")
+        question = Command(request.code, request.fields | {"brokerName": self._broker_name})
+        if request.code == Request.CONSUME_MESSAGE_DIRECTLY:
+            partition, entry = await locate(self._broker, decode_offset_id(request.text("msgId"))[1])
+            question.body = record_of(self._broker, consumer, partition, entry)
+        answered: Deferred[Command | Exception] = Deferred()
+        consumer.call(question, answered.callback, _FORWARD_SECONDS)
+        answer = await answered
+        if isinstance(answer, Exception):
+            raise Refusal(Response.CONSUME_MSG_TIMEOUT, str(answer))
+        return request.reply(answer.code, answer.fields, answer.body, answer.remark)
+
+    def _live_group(self, request: Command) -> ConsumerGroup:
+        name = request.text("consumerGroup")
+        if name not in self._members.consumer_groups:
+            raise Refusal(Response.CONSUMER_NOT_ONLINE, f"the consumer group {quoted(name)} is not online")
+        return self._members.consumer_groups[name]
+
+    def _queue(self, partition: Partition) -> MessageQueue:
+        return MessageQueue(partition.topic.name, self._broker_name, partition.index)
+
+
+async def _store_time(partition: Partition, offset: int) -> int:
+    """Zero if there is no such message."""
+    entries = await result_of(partition.read, offset, 1, 1) if offset >= partition.first else []
+    return entries[0][1].time_ms if entries else 0
+
+
+def _describe(connection: Connection) -> dict[str, object]:
+    return {
+        "clientId": connection.client_id,
+        "clientAddr": connection.address,
+        "language": connection.language,
+        "version": connection.version,
+    }

@@ -1,0 +1,75 @@
+"""Adapts the front's request handlers, plain or `async`, to a connection."""
+
+import inspect
+from collections.abc import Callable, Coroutine
+from typing import Any, Final
+
+from twisted.internet.defer import Deferred
+from twisted.logger import Logger
+
+from qmesh.broker import AccessRefusedError, BlockedError, Broker, BrokerError, NotFoundError, StoreError
+from qmesh.protocols.rocketmq.remoting import RequestHandler
+from qmesh.protocols.rocketmq.server.connection import Connection
+from qmesh.protocols.rocketmq.wire.codes import Response
+from qmesh.protocols.rocketmq.wire.errors import Refusal
+from qmesh.protocols.rocketmq.wire.frames import Command
+
+# What a request that may load messages counts for against its connection's limit: 64 run at once.
+LOADING_BYTES: Final = 256 * 1024
+
+Handlers = dict[int, Callable[[Connection, Command], Command | Coroutine[Any, Any, Command | None] | None]]
+
+_CODES: Final[dict[type[Exception], int]] = {
+    NotFoundError: Response.TOPIC_NOT_EXIST,
+    AccessRefusedError: Response.NO_PERMISSION,
+    BlockedError: Response.SERVICE_NOT_AVAILABLE,
+}
+_log = Logger("qmesh.rocketmq")
+
+
+def as_refusal(error: Exception) -> Refusal:
+    if isinstance(error, Refusal):
+        return error
+    return Refusal(_CODES.get(type(error), Response.SYSTEM_ERROR), str(error))
+
+
+def adapt(handler: Callable[[Connection, Command], Any]) -> RequestHandler:
+    """Turn the core's errors into refusals, and answer for a coroutine when it ends."""
+
+    def serve(connection: Connection, request: Command) -> Any:
+        try:
+            return handler(connection, request)
+        except BrokerError as error:
+            raise as_refusal(error) from None
+
+    async def finish(connection: Connection, request: Command) -> None:
+        connection.begin_work(LOADING_BYTES)
+        try:
+            if response := await handler(connection, request):
+                connection.answer(request, response)
+        except (Refusal, BrokerError, StoreError, OSError) as error:
+            connection.refuse(request, as_refusal(error))
+        except Exception:
+            # Not a refusal, which some clients take for success.
+            _log.failure("Request {code} from {peer} failed", code=request.code, peer=connection.address)
+            connection.hang_up()
+        finally:
+            connection.end_work(LOADING_BYTES)
+
+    def start(connection: Connection, request: Command) -> None:
+        Deferred.fromCoroutine(finish(connection, request))
+
+    return start if inspect.iscoroutinefunction(handler) else serve
+
+
+def result_of(call: Callable[..., None], *args: object) -> Deferred[Any]:
+    """Await a call to the core that ends with `done` and `failed` callbacks."""
+    result: Deferred[Any] = Deferred()
+    call(*args, result.callback, result.errback)
+    return result
+
+
+def synced(broker: Broker) -> Deferred[None]:
+    result: Deferred[None] = Deferred()
+    broker.when_synced(lambda: result.callback(None))
+    return result

@@ -1,0 +1,219 @@
+"""Sends. Each is answered once its message is on disk, together with the others of that sync."""
+
+import functools
+from collections.abc import Mapping
+from typing import Final
+
+from qmesh.broker import Broker, Message, Topic
+from qmesh.protocols.rocketmq.server.catalog import GROUP_TOPIC_PREFIXES, Catalog, check_perm
+from qmesh.protocols.rocketmq.server.connection import Connection
+from qmesh.protocols.rocketmq.server.payload import NEW_PROPERTIES_BYTES_MAX, pack_message
+from qmesh.protocols.rocketmq.server.requests import Handlers
+from qmesh.protocols.rocketmq.server.retries import Retries
+from qmesh.protocols.rocketmq.server.settings import RocketMQSettings
+from qmesh.protocols.rocketmq.server.transactions import Transactions
+from qmesh.protocols.rocketmq.wire.codes import SEND_FIELDS, Perm, Request, SysFlag
+from qmesh.protocols.rocketmq.wire.errors import IllegalMessage, Malformed, quoted
+from qmesh.protocols.rocketmq.wire.frames import Command
+from qmesh.protocols.rocketmq.wire.ids import encode_offset_id, new_unique_key
+from qmesh.protocols.rocketmq.wire.properties import (
+    PROPERTIES_BYTES_MAX,
+    Property,
+    decode_properties,
+    encode_properties,
+)
+from qmesh.protocols.rocketmq.wire.records import BODY_BYTES_MAX, decode_batch
+
+DELAY_MS_MAX: Final = 3650 * 86_400_000
+
+_PRODUCER_BITS: Final = SysFlag.COMPRESSED | SysFlag.MULTI_TAGS | SysFlag.CODEC_MASK
+_SHORT_NAMES: Final = {name: letter for letter, name in SEND_FIELDS.items()}
+
+_Answer = tuple[Connection, Command, dict[str, str]]
+
+
+class Sending:
+    def __init__(
+        self, broker: Broker, settings: RocketMQSettings, catalog: Catalog, retries: Retries, transactions: Transactions
+    ) -> None:
+        self._broker = broker
+        self._settings = settings
+        self._catalog = catalog
+        self._retries = retries
+        self._transactions = transactions
+        self._cluster_stamp = encode_properties({Property.CLUSTER: settings.cluster})
+        self._batch = -1
+        self._answers: list[_Answer] = []
+        self.message_count = 0
+        self.handlers: Handlers = {
+            Request.SEND_MESSAGE: self._send_with_long_names,
+            Request.SEND_MESSAGE_V2: self._send,
+            Request.SEND_BATCH_MESSAGE: self._send,
+        }
+
+    def _send_with_long_names(self, connection: Connection, request: Command) -> None:
+        request.fields = {_SHORT_NAMES.get(name, name): value for name, value in request.fields.items()}
+        self._send(connection, request)
+
+    def _send(self, connection: Connection, request: Command) -> None:
+        fields = request.fields
+        try:
+            name, queue_id, born_time = fields["b"], int(fields["e"]), int(fields["g"])
+            sys_flag, flag, retries = int(fields["f"]) & _PRODUCER_BITS, int(fields["h"]), int(fields.get("j", 0))
+        except (KeyError, ValueError):
+            raise _header_fault(request) from None
+        topic = self._broker.topics.get(name) or self._catalog.topic_for_send(name, _field(request, "d", 4))
+        check_perm(topic, Perm.WRITE)
+        if queue_id < 0:
+            queue_id = self.message_count % topic.settings.partition_count
+        properties, host = fields.get("i", ""), connection.packed_born_host
+        if request.code == Request.SEND_BATCH_MESSAGE or fields.get("m") == "true":
+            offset, messages = self._store_batch(connection, request, topic, queue_id, sys_flag, born_time)
+            message_id = ",".join([encode_offset_id(connection.store_host, each.position) for each in messages])
+            self.message_count += len(messages)
+        else:
+            if name.startswith(GROUP_TOPIC_PREFIXES) or _may_be_held_back(properties):
+                offset, message = self._store_special(connection, request, topic, queue_id, sys_flag)
+            else:
+                message = pack_message(
+                    name, request.body, self._stamped(properties), flag, sys_flag, born_time, host, retries,
+                    NEW_PROPERTIES_BYTES_MAX,
+                )  # fmt: skip
+                offset = topic.publish(queue_id, message)
+            message_id = encode_offset_id(connection.store_host, message.position)
+            self.message_count += 1
+        answer = {"msgId": message_id, "queueId": str(queue_id), "queueOffset": str(offset), "TRACE_ON": "true"}
+        if self._batch != self._broker.store.batch:
+            self._batch, self._answers = self._broker.store.batch, []
+            self._broker.when_synced(functools.partial(_answer_all, self._answers))
+        self._answers.append((connection, request, answer))
+        connection.begin_work(len(request.body))
+        if self._broker.gate.congested:
+            connection.pause()  # Until its answers are out.
+
+    def _store_batch(
+        self, connection: Connection, request: Command, topic: Topic, queue_id: int, sys_flag: int, born_time: int
+    ) -> tuple[int, list[Message]]:
+        """All of it, or none."""
+        if not 0 < len(request.body) <= BODY_BYTES_MAX:
+            raise IllegalMessage(f"a batch must have 1 to {BODY_BYTES_MAX} bytes, and this has {len(request.body)}")
+        host, messages = connection.packed_born_host, []
+        for body, properties, flag in decode_batch(request.body):
+            if _may_be_held_back(properties):
+                decoded = decode_properties(properties)
+                if _is_transactional(decoded) or self._due_ms(decoded) is not None:
+                    raise IllegalMessage("a batch can't hold a delayed or transactional message: send it on its own")
+            stamped = self._stamped(properties)
+            messages.append(
+                pack_message(topic.name, body, stamped, flag, sys_flag, born_time, host, 0, NEW_PROPERTIES_BYTES_MAX)
+            )
+        with self._broker.atomic():
+            offsets = [topic.publish(queue_id, message) for message in messages]
+        return offsets[0], messages
+
+    def _store_special(
+        self, connection: Connection, request: Command, topic: Topic, queue_id: int, sys_flag: int
+    ) -> tuple[int, Message]:
+        """A delayed or transactional message, or one that a consumer sends to its own retry or dead-letter topic."""
+        properties = decode_properties(request.fields.get("i", ""))
+        due_ms, is_half = self._due_ms(properties), _is_transactional(properties)
+        # Left in, these would act again on a consumer that passes the message on.
+        properties.pop(Property.DELAY_LEVEL, None)
+        properties.pop(Property.TRANSACTION_PREPARED, None)
+        retries, is_retry = _field(request, "j", 0), topic.name.startswith(GROUP_TOPIC_PREFIXES)
+        if is_retry:
+            retries_max = _field(request, "l") if "l" in request.fields else None
+            if dead_letters := self._retries.dead_letters_instead(topic, retries, retries_max):
+                topic, queue_id, due_ms = dead_letters, 0, None
+            queue_id %= len(topic.partitions)
+        elif is_half:
+            sys_flag |= SysFlag.TRANSACTION_COMMIT  # As consumers will see it.
+        message = pack_message(
+            topic.name, request.body, self._stamped(encode_properties(properties)), _field(request, "h"), sys_flag,
+            _field(request, "g"), connection.packed_born_host, retries,
+            PROPERTIES_BYTES_MAX if is_retry else NEW_PROPERTIES_BYTES_MAX,
+        )  # fmt: skip
+        offset = topic.partition(queue_id).stream.next_offset
+        if is_retry:
+            topic.republish(queue_id, message, due_ms)
+        elif is_half:
+            if due_ms is not None:
+                raise IllegalMessage("a transactional message can't be delayed")
+            group = properties.get(Property.PRODUCER_GROUP) or request.fields.get("a", "")
+            check_after = _property(properties, Property.CHECK_IMMUNITY_SECONDS)
+            check_after_ms = None if check_after is None or check_after < 0 else min(1000 * check_after, DELAY_MS_MAX)
+            offset = self._transactions.prepare(connection, message, group, topic, queue_id, check_after_ms)
+        elif due_ms is not None:
+            topic.publish_at(due_ms, queue_id, message)
+        else:
+            topic.publish(queue_id, message)
+        return offset, message
+
+    def _due_ms(self, properties: Mapping[str, str]) -> int | None:
+        """When a message is to be delivered, or None for now."""
+        scheduler = self._broker.scheduler
+        if (level := _property(properties, Property.DELAY_LEVEL)) and level > 0:
+            delay_ms = self._settings.level_delay_ms(level)
+        elif (seconds := _property(properties, Property.TIMER_DELAY_SEC)) is not None:
+            delay_ms = 1000 * seconds
+        elif (given_ms := _property(properties, Property.TIMER_DELAY_MS)) is not None:
+            delay_ms = given_ms
+        elif (due_ms := _property(properties, Property.TIMER_DELIVER_MS)) is not None:
+            return due_ms if _checked_delay(due_ms - scheduler.now_ms()) > 0 else None
+        else:
+            return None
+        return scheduler.due_after(delay_ms) if _checked_delay(delay_ms) > 0 else None
+
+    def _stamped(self, properties: str) -> str:
+        """A consumer needs the cluster's name to reply, and an id to tell repeats."""
+        if properties and properties[-1] != "\x02":
+            properties += "\x02"
+        if "UNIQ_KEY\x01" not in properties:
+            properties += encode_properties({Property.UNIQUE_KEY: new_unique_key()})
+        return properties if self._cluster_stamp in properties else properties + self._cluster_stamp
+
+
+def _answer_all(answers: list[_Answer]) -> None:
+    for connection, request, fields in answers:
+        connection.answer(request, request.reply(0, fields))
+        connection.end_work(len(request.body))
+    answers.clear()
+
+
+def _may_be_held_back(properties: str) -> bool:
+    """A quick look that spares most messages the decoding of their properties."""
+    return "DELAY" in properties or "TIMER_DELIVER_MS" in properties or "TRAN_MSG" in properties
+
+
+def _is_transactional(properties: Mapping[str, str]) -> bool:
+    return properties.get(Property.TRANSACTION_PREPARED, "").lower() == "true"
+
+
+def _checked_delay(delay_ms: int) -> int:
+    if delay_ms > DELAY_MS_MAX:
+        raise IllegalMessage("a message can be delayed by ten years at most: check the unit of its time")
+    return delay_ms
+
+
+def _property(properties: Mapping[str, str], name: str) -> int | None:
+    try:
+        return int(properties[name]) if name in properties else None
+    except ValueError:
+        raise IllegalMessage(f"the property {name} must be an integer, not {quoted(properties[name])}") from None
+
+
+def _field(request: Command, letter: str, default: int | None = None) -> int:
+    """An integer field, whose fault is told by its long name."""
+    name = SEND_FIELDS[letter]
+    fields = {name: request.fields[letter]} if letter in request.fields else {}
+    return Command(request.code, fields).integer(name, default)
+
+
+def _header_fault(request: Command) -> Malformed:
+    try:
+        for letter in "efgh":
+            _field(request, letter)
+        _field(request, "j", 0)
+    except Malformed as fault:
+        return fault
+    return Malformed("the header of a send lacks the field topic")

@@ -1,0 +1,107 @@
+"""Puts the parts of the broker front together."""
+
+import ipaddress
+from collections.abc import Callable
+from typing import Final
+
+from qmesh.broker import AccessRefusedError, Broker
+from qmesh.net import Address, Channel
+from qmesh.protocols.rocketmq.remoting import RequestHandler
+from qmesh.protocols.rocketmq.server.admin import Admin
+from qmesh.protocols.rocketmq.server.catalog import Catalog
+from qmesh.protocols.rocketmq.server.clients import Clients
+from qmesh.protocols.rocketmq.server.connection import Connection
+from qmesh.protocols.rocketmq.server.locks import QueueLeases
+from qmesh.protocols.rocketmq.server.lookups import Lookups
+from qmesh.protocols.rocketmq.server.members import Members
+from qmesh.protocols.rocketmq.server.offsets import Offsets
+from qmesh.protocols.rocketmq.server.pulling import Pulling
+from qmesh.protocols.rocketmq.server.replies import Replies
+from qmesh.protocols.rocketmq.server.reports import Rate, Reports
+from qmesh.protocols.rocketmq.server.requests import adapt
+from qmesh.protocols.rocketmq.server.retries import Retries
+from qmesh.protocols.rocketmq.server.sending import Sending
+from qmesh.protocols.rocketmq.server.settings import RocketMQSettings
+from qmesh.protocols.rocketmq.server.transactions import Transactions
+from qmesh.protocols.rocketmq.wire.bodies import TopicConfigs
+from qmesh.protocols.rocketmq.wire.codes import Response
+from qmesh.protocols.rocketmq.wire.records import Host
+
+_SWEEP_SECONDS: Final = 10
+
+
+class RocketMQServer:
+    """Build it on any thread, before anything else uses the broker. It then lives on the broker's loop."""
+
+    def __init__(self, broker: Broker, settings: RocketMQSettings | None = None) -> None:
+        settings = settings or RocketMQSettings()
+        now = broker.loop.clock.seconds
+        self._broker = broker
+        self._advertised = _as_host(settings.advertised)
+        self._catalog = catalog = Catalog(broker, settings)
+        self._members = members = Members(now)
+        self._leases = leases = QueueLeases(now)
+        self._offsets = offsets = Offsets(broker, settings, catalog, members)
+        self._pulling = pulling = Pulling(broker, catalog, members, offsets)
+        self._transactions = transactions = Transactions(broker, settings, catalog, members)
+        retries = Retries(broker, settings, catalog, leases)
+        sending = Sending(broker, settings, catalog, retries, transactions)
+        self._rates = Rate(lambda: sending.message_count), Rate(lambda: pulling.message_count)
+        tables = (
+            sending.handlers,
+            pulling.handlers,
+            offsets.handlers,
+            retries.handlers,
+            transactions.handlers,
+            Replies(broker, members).handlers,
+            Clients(catalog, members, leases).handlers,
+            Lookups(broker, catalog).handlers,
+            Admin(broker, catalog).handlers,
+            Reports(broker, settings, catalog, members, *self._rates).handlers,
+        )
+        self._handlers = {int(code): adapt(handler) for table in tables for code, handler in table.items()}
+        broker.loop.execute(self._start)
+
+    def initialize(self, channel: Channel) -> None:
+        """Fill the pipeline of a new connection."""
+        handlers = self._handlers
+        try:
+            self._broker.users.anonymous(channel.remote_address.is_loopback)
+        except AccessRefusedError as error:
+            handlers = dict.fromkeys(handlers, _refusing(str(error)))
+        Connection(channel, self._broker.loop, handlers, self._disconnect, self._advertised)
+
+    def topic_configs(self) -> TopicConfigs:
+        """What to tell name servers."""
+        return TopicConfigs(self._catalog.topic_configs())
+
+    def watch_topics(self, changed: Callable[[], object]) -> None:
+        self._broker.topics.watchers.append(changed)
+
+    def _start(self) -> None:
+        self._transactions.start()
+        self._broker.scheduler.call_every(1000 * _SWEEP_SECONDS, self._sweep)
+
+    def _sweep(self) -> None:
+        self._members.expire()
+        self._leases.expire()
+        self._offsets.forget_idle_resets()
+        for rate in self._rates:
+            rate.sample(_SWEEP_SECONDS)
+
+    def _disconnect(self, connection: Connection) -> None:
+        self._pulling.disconnect(connection)
+        self._members.disconnect(connection)
+
+
+def _refusing(remark: str) -> RequestHandler:
+    return lambda _, request: request.reply(Response.NO_PERMISSION, remark=remark)
+
+
+def _as_host(advertised: str | None) -> Host | None:
+    """A message id has room for an IP address, and not for a name."""
+    try:
+        address = Address.parse(advertised or "")
+        return str(ipaddress.ip_address(address.host)), address.port
+    except ValueError:
+        return None

@@ -1,0 +1,59 @@
+from qmesh.protocols.rocketmq.server.payload import NEW_PROPERTIES_BYTES_MAX
+from qmesh.protocols.rocketmq.wire.codes import Request
+from qmesh.protocols.rocketmq.wire.records import BODY_BYTES_MAX, MAGIC
+from tests.protocols.rocketmq.harness import FrontTestCase
+
+
+class RetryTests(FrontTestCase):
+    def send_back(self, position, group="g", **fields):
+        return self.client.ask(
+            Request.CONSUMER_SEND_MSG_BACK, group=group, offset=position, **{"delayLevel": 0} | fields
+        )
+
+    def fail_until_dead(self, topic="t", group="g"):
+        """Fail the topic's message three times, checking each back-off, and return the dead letter."""
+        [record] = self.client.records(topic=topic, group=group)
+        for offset, seconds in enumerate((10, 30)):
+            self.assertEqual(self.send_back(record.position, group, maxReconsumeTimes=2).code, 0)
+            self.advance(seconds - 0.1)
+            self.assertEqual(self.client.records(offset, f"%RETRY%{group}", group), [])
+            self.advance(0.2)
+            [record] = self.client.records(offset, f"%RETRY%{group}", group)
+            self.assertEqual((record.reconsume_times, record.properties["RETRY_TOPIC"]), (offset + 1, topic))
+        self.assertEqual(self.send_back(record.position, group, maxReconsumeTimes=2).code, 0)
+        [dead] = self.client.records(0, f"%DLQ%{group}", group)
+        return dead
+
+    def test_a_message_backs_off_and_ends_as_a_dead_letter(self):
+        sent = self.client.send(b"poison", {"TAGS": "a"})
+        dead = self.fail_until_dead()
+        self.assertEqual((dead.topic, dead.body, dead.reconsume_times), ("%DLQ%g", b"poison", 3))
+        self.assertEqual((dead.properties["TAGS"], dead.properties["ORIGIN_MESSAGE_ID"]), ("a", sent.fields["msgId"]))
+
+    def test_the_largest_message_is_retried_and_dead_lettered(self):
+        self.client = self.connect("::1")
+        padding = NEW_PROPERTIES_BYTES_MAX - len("UNIQ_KEY.u.pad..CLUSTER.DefaultCluster.")
+        properties = {"UNIQ_KEY": "u", "pad": "x" * padding}
+        self.assertEqual(self.client.send(bytes(BODY_BYTES_MAX), properties, "t" * 127).code, 0)
+        self.assertEqual(len(self.fail_until_dead("t" * 127).body), BODY_BYTES_MAX)
+
+    def test_the_longest_group_name_gets_records_that_every_client_can_read(self):
+        self.client.send()
+        group = "g" * 255
+        self.assertEqual(self.fail_until_dead(group=group).topic, "t")
+        self.assertEqual(self.client.pull(0, f"%RETRY%{group}", group).body[4:8], MAGIC.to_bytes(4))
+
+    def test_a_consumer_may_send_its_own_retries(self):
+        self.client.send(b"again", {"TIMER_DELAY_MS": "500"}, "%RETRY%g", j=2, l=2)
+        self.client.send(b"spent", {"TIMER_DELAY_MS": "500"}, "%RETRY%g", j=3, l=2)
+        self.assertEqual(self.client.records(topic="%RETRY%g"), [])
+        self.assertEqual(self.client.records(topic="%DLQ%g")[0].body, b"spent")
+        self.advance(0.6)
+        self.assertEqual(
+            [(each.body, each.reconsume_times) for each in self.client.records(0, "%RETRY%g")], [(b"again", 2)]
+        )
+
+    def test_a_failure_is_not_answered_to_go_which_would_take_it_for_success(self):
+        self.assert_refused(self.send_back(12345), 1, "no topic has a message at 12345")
+        self.client.language = "GO"
+        self.assertIsNone(self.send_back(12345))

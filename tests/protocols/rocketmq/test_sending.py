@@ -1,0 +1,154 @@
+import struct
+import zlib
+
+from qmesh.broker import BrokerSettings, MemoryDisk
+from qmesh.broker.store import Workers
+from qmesh.net import EmbeddedEventLoop
+from qmesh.protocols.rocketmq.wire.codes import Request
+from qmesh.protocols.rocketmq.wire.frames import ONEWAY, Command
+from qmesh.protocols.rocketmq.wire.ids import decode_offset_id
+from qmesh.protocols.rocketmq.wire.records import BODY_BYTES_MAX, BatchEntry, decode_records, encode_batch
+from tests.protocols.rocketmq.harness import FrontTestCase, bodies_of
+
+
+class SendTests(FrontTestCase):
+    def test_a_message_comes_back_whole_after_a_crash(self):
+        self.client.send()
+        body, port = zlib.compress(b"hello"), self.client.port
+        sent = self.client.send(body, {"TAGS": "é", "UNIQ_KEY": "u"}, f=0x301, h=7)
+        self.crash()
+        [record] = self.client.records(1)
+        self.assertEqual(record.properties, {"TAGS": "é", "UNIQ_KEY": "u", "CLUSTER": "DefaultCluster"})
+        self.assertEqual((record.topic, record.body, record.sys_flag, record.flag), ("t", body, 0x301, 7))
+        self.assertEqual((record.born_time, record.born_host), (1234, ("127.0.0.1", port)))
+        self.assertEqual((record.queue_offset, sent.fields["queueOffset"]), (1, "1"))
+        self.assertEqual(decode_offset_id(sent.fields["msgId"]), (record.store_host, record.position))
+
+    def test_ids_carry_an_address_that_the_client_can_reach(self):
+        six = self.connect("::1")
+        self.assertEqual(decode_offset_id(six.send().fields["msgId"])[0], ("::1", 10911))
+        self.assertEqual(six.records()[0].store_host, ("::1", 10911))
+        self.assertEqual(self.client.records()[0].born_host, ("::1", six.port))
+        self.restart(advertised="192.0.2.1:7")
+        self.assertEqual(self.client.records()[0].store_host, ("192.0.2.1", 7))
+
+    def test_long_field_names_and_one_way(self):
+        fields = {"topic": "t", "queueId": "0", "sysFlag": "0", "bornTimestamp": "1", "flag": "0", "properties": "a\1b"}
+        self.client.write(Command(Request.SEND_MESSAGE, fields, b"hi", flag=ONEWAY))
+        self.assertIsNone(self.client.response(0))
+        self.assertEqual(self.client.records()[0].properties.keys(), {"a", "UNIQ_KEY", "CLUSTER"})
+
+    def test_a_send_makes_its_topic_and_tells_watchers(self):
+        changes = []
+        self.server.watch_topics(lambda: changes.append(self.server.topic_configs().topic_config_table["t"]))
+        self.client.send(d=100)
+        self.assertEqual([(each.write_queue_nums, each.perm) for each in changes], [(8, 6)])
+
+    def test_automatic_creation_can_be_off_and_is_bounded(self):
+        self.restart(auto_created_topics_max=1)
+        self.client.send()
+        self.assert_refused(self.client.send(topic="other"), 17, "once the broker has 1")
+        self.restart(auto_create_topics=False)
+        self.assert_refused(self.client.send(topic="other"), 17, "automatic creation is off")
+        self.assertNotIn("TBW102", self.server.topic_configs().topic_config_table)
+
+    def test_bad_sends_are_refused_with_the_cause_and_store_nothing(self):
+        for fields, code, cause in (
+            ({"topic": "../x"}, 1, "illegal"),
+            ({"b": None}, 1, "lacks the field topic"),
+            ({"e": "first"}, 1, "queueId"),
+            ({"e": 4}, 17, "no queue 4"),
+            ({"g": 2**64}, 13, "out of range"),
+            ({"body": b""}, 13, "body"),
+            ({"body": bytes(BODY_BYTES_MAX + 1)}, 13, "body"),
+            ({"properties": {"a": "x" * 32767}}, 13, "properties"),
+            ({"properties": {"DELAY": "soon"}}, 13, "DELAY"),
+            ({"properties": {"TIMER_DELAY_SEC": "9" * 30}}, 13, "ten years"),
+            ({"properties": {"TRAN_MSG": "true", "DELAY": "1"}}, 13, "can't be delayed"),
+        ):
+            self.assert_refused(self.client.send(**fields), code, cause)
+        self.assertEqual(self.client.records(), [])
+
+    def test_a_read_only_topic(self):
+        self.client.update_topic(perm=4)
+        self.assert_refused(self.client.send(), 16, "may not be written")
+
+    def test_only_loopback_is_trusted(self):
+        self.assert_refused(self.connect("192.0.2.1").send(), 16, "--allow-anonymous")
+
+    def test_a_batch(self):
+        batch = encode_batch([BatchEntry(b"one", "TAGS\1a\2", 1), BatchEntry(b"two", "", 2)])
+        sent = self.client.send(batch, code=Request.SEND_BATCH_MESSAGE)
+        records = self.client.records()
+        self.assertEqual([(each.body, each.flag) for each in records], [(b"one", 1), (b"two", 2)])
+        positions = [decode_offset_id(each)[1] for each in sent.fields["msgId"].split(",")]
+        self.assertEqual(positions, [each.position for each in records])
+
+    def test_one_bad_entry_refuses_the_whole_batch_and_the_topic_stays_readable(self):
+        def overlong(size):  # As Java writes it, with the length cut to 16 bits.
+            return struct.pack(">I12xI1sH", 23 + size, 1, b"x", size & 0xFFFF) + b"a\1".ljust(size, b"x")
+
+        self.client.send(b"before")
+        for bad in (overlong(32700), overlong(40000), overlong(70000), encode_batch([BatchEntry(b"x", "DELAY\0011")])):
+            batch = encode_batch([BatchEntry(b"good", "")]) + bad
+            self.assertEqual(self.client.send(batch, code=Request.SEND_BATCH_MESSAGE).code, 13)
+        self.client.send(b"after")
+        self.assertEqual(bodies_of(self.client.records()), [b"before", b"after"])
+
+    def test_delays_of_every_kind_survive_a_crash_and_are_never_early(self):
+        self.client.send(b"level", {"DELAY": "2", "TIMER_DELAY_MS": "1"})
+        self.client.send(b"seconds", {"TIMER_DELAY_SEC": "3"})
+        self.client.send(b"ms", {"TIMER_DELAY_MS": "1500"})
+        self.client.send(b"at", {"TIMER_DELIVER_MS": str(int(self.now() * 1000) + 4000)})
+        self.client.send(b"past", {"TIMER_DELIVER_MS": "5", "DELAY": "0"})
+        self.crash()
+        for count, seconds in enumerate((1.49, 1.5, 1, 1), 1):
+            self.advance(seconds)
+            self.assertEqual(len(self.client.records()), count)
+        self.advance(0.1)
+        records = self.client.records()
+        self.assertEqual(bodies_of(records), [b"past", b"ms", b"seconds", b"at", b"level"])
+        self.assertNotIn("DELAY", records[-1].properties)
+
+
+class SlowDiskTests(FrontTestCase):
+    def make_workers(self):
+        self.sync = EmbeddedEventLoop()
+        return Workers(self.loop, self.sync, self.loop, self.loop)
+
+    def finish_syncs(self):
+        for _ in range(5):
+            self.sync.run_pending_tasks()
+            self.pump()
+
+    def test_a_send_is_answered_and_seen_only_after_its_sync(self):
+        other = self.connect()
+        first, second = self.client.start_send(b"one"), other.start_send(b"two")
+        self.assertEqual((self.client.response(first), other.response(second), other.records()), (None, None, []))
+        self.finish_syncs()
+        self.assertEqual((self.client.response(first).code, other.response(second).code), (0, 0))
+        self.assertEqual(bodies_of(other.records()), [b"one", b"two"])
+
+    def test_a_sender_that_outruns_the_disk_is_not_read(self):
+        sends = [self.client.start_send(bytes(BODY_BYTES_MAX)) for _ in range(6)]
+        self.assertFalse(self.client.channel.auto_read)
+        self.finish_syncs()
+        self.finish_syncs()
+        self.assertEqual([self.client.response(each).code for each in sends], [0] * 6)
+
+
+class FullDiskTests(FrontTestCase):
+    settings = BrokerSettings(disk_reserve_bytes=4 << 20)
+
+    def make_disk(self):
+        return MemoryDisk(16 << 20)
+
+    def test_sends_stop_while_consumers_go_on(self):
+        for _ in range(200):
+            if (response := self.client.send(bytes(100_000))).code:
+                break
+            self.advance(1)
+        self.assert_refused(response, 14, "nearly full")
+        record = decode_records(self.client.pull().body)[0]
+        back = self.client.ask(Request.CONSUMER_SEND_MSG_BACK, group="g", offset=record.position, delayLevel=-1)
+        self.assertEqual((back.code, self.client.commit(1).code), (0, 0))
