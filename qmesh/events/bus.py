@@ -279,10 +279,10 @@ class EventBus(Service):
 
     def startService(self) -> None:
         self._start_or_close(None)
-        super().startService()
+        self.running = True
 
     def stopService(self) -> Deferred[None]:
-        super().stopService()
+        self.running = False
         return ChannelFuture.in_thread("qmesh-events-close", self.close).as_deferred()
 
     def _start_or_close(self, loop: asyncio.AbstractEventLoop | None) -> None:

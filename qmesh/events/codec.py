@@ -69,7 +69,7 @@ def decode(body: bytes, event_type: EventType | None = None) -> Event:
     try:
         envelope = _decode_envelope(body)
         if isinstance(event_type, type):
-            data = msgspec.json.decode(envelope.data, type=event_type)
+            data: Any = msgspec.json.decode(envelope.data, type=event_type)
         else:
             data = msgspec.json.decode(envelope.data)
     except Exception as error:  # The user's validators run here, and may raise anything.

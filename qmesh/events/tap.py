@@ -5,7 +5,7 @@ import os
 import re
 import sys
 
-from twisted.application.service import IService, MultiService
+from twisted.application.service import IService, Service
 from twisted.internet.defer import Deferred
 from twisted.logger import Logger
 from twisted.python import usage
@@ -21,33 +21,32 @@ class Options(usage.Options):
     longdesc = "Run the handlers of the EventBus called BUS in MODULE, which may be in the current folder."
     optParameters = (("grace", None, None, "Seconds to wait for running handlers on shutdown.", float),)
 
-    def parseArgs(self, target: str | None = None) -> None:  # type: ignore[override]
+    def parseArgs(self, target: str | None = None) -> None:
         if target is None or not re.fullmatch(r"\w+(\.\w+)*:\w+", target):
             raise usage.UsageError("name the bus as MODULE:BUS, such as app:bus")
         self["target"] = target
 
 
-class WorkerService(MultiService):
+class WorkerService(Service):
     """A bus that reports to the server's log."""
 
     def __init__(self, bus: EventBus) -> None:
-        super().__init__()
         self._bus = bus
-        bus.setServiceParent(self)
 
     def startService(self) -> None:
         try:
-            super().startService()
+            self._bus.startService()
         except EventBusError as error:
             raise SystemExit(f"qmesh-worker: {error}") from None
+        self.running = True
         for name, types in self._bus.handlers.items():
             log.info("{name} handles {types}", name=name, types=", ".join(types))
         log.info("Worker ready on bus {name}", name=self._bus.name)
 
-    def stopService(self) -> Deferred[object]:
+    def stopService(self) -> Deferred[None]:
+        self.running = False
         log.info("Waiting up to {grace:g} s for running handlers", grace=self._bus.grace)
-        stopped: Deferred[object] = super().stopService()
-        return stopped
+        return self._bus.stopService()
 
 
 def makeService(options: Options) -> IService:

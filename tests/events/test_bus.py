@@ -8,6 +8,7 @@ from twisted.application.service import IService, MultiService
 from zope.interface.verify import verifyObject
 
 from qmesh.events import BackendError, DrainTimeout, Event, EventBus, EventBusError, InvalidEvent
+from qmesh.events.backends.rocketmq import backend
 from qmesh.testing import TestCase
 from tests.events.contract import BusCase
 from tests.support.processes import PATIENCE, free_port, wait_until
@@ -24,6 +25,7 @@ class BusTests(BusCase, TestCase):
             self.assertRaises(InvalidEvent, self.make_bus().publish_async, Event("like"), delay=delay)
 
     def test_unreachable_broker_is_named(self):
+        self.patch(backend, "TIMEOUT_SECONDS", 0.3)
         port = free_port()
         self.url = f"rocketmq://127.0.0.1:{port}"
         bus = self.make_bus()

@@ -102,8 +102,9 @@ class EncodeTests(TestCase):
             self.assert_refused(bad, "pass an Event")
 
     def test_json_values_survive(self):
+        text = st.text('a \\"\x00\né€😀')
         scalars = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False)
-        values = st.recursive(scalars | st.text(), lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner))
+        values = st.recursive(scalars | text, lambda inner: st.lists(inner) | st.dictionaries(text, inner))
 
         @settings(
             derandomize=True, max_examples=40, deadline=None, database=None, suppress_health_check=list(HealthCheck)

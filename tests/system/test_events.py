@@ -1,5 +1,7 @@
 """The event bus across processes: a qmesh server, `twistd` workers, forks and the documented application."""
 
+import atexit
+import functools
 import shutil
 import subprocess
 import sys
@@ -17,10 +19,17 @@ DOCS = Path(__file__).resolve().parents[2] / "docs"
 EXAMPLE = DOCS / "examples" / "social"
 
 
+@functools.cache
+def shared_server():
+    """One for the whole run, since trial has no set-up for a class."""
+    server = QmeshProcess(off=["amqp"])
+    atexit.register(server.close)
+    return server.start()
+
+
 class ServerCase(BusCase, TestCase):
     def setUp(self):
-        self.server = self.enterContext(QmeshProcess(off=["amqp"]))
-        self.url = self.server.rocketmq_url
+        self.url = shared_server().rocketmq_url
 
 
 class VmContractTests(ProcessContract, TestCase):
@@ -34,6 +43,8 @@ class ServerContractTests(InProcessContract, ProcessContract, ServerCase):
 
 class ServerTests(ServerCase):
     def test_worker_retries_and_dead_letters_outlast_a_killed_broker(self):
+        server = self.enterContext(QmeshProcess(off=["amqp"]))
+        self.url = server.rocketmq_url
         bus, gate, attempts = self.make_bus(retries=1), self.make_gate(), []
         bus.handler("poison", name="fail")(lambda event: 1 / 0)
 
@@ -48,10 +59,10 @@ class ServerTests(ServerCase):
         bus.publish(Event("poison"))
         bus.publish(Event("like", 1))
         wait_until(lambda: attempts and bus.dead_letters(), "an attempt and a dead letter")
-        self.server.kill()
+        server.kill()
         gate.set()
         self.assertRaises(BackendError, bus.publish, Event("other"))
-        self.server.start()
+        server.start()
         bus.publish(Event("like", 2))
         bus.drain(PATIENCE)
         self.assertEqual((attempts.count(1), attempts.count(2)), (2, 1))
@@ -94,7 +105,10 @@ class ServerTests(ServerCase):
         self.assertEqual(seen, [])
 
 
-class ExampleTests(ServerCase):
+class ExampleTests(TestCase):
+    def setUp(self):
+        self.url = self.enterContext(QmeshProcess(off=["amqp"])).rocketmq_url  # The example's bus has a fixed name.
+
     def start_in_example(self, command, ports=()):
         process = ServerProcess(command, ports=ports, env={"BUS_URL": self.url})
         shutil.copytree(EXAMPLE, process.folder, dirs_exist_ok=True)
