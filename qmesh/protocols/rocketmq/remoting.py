@@ -87,9 +87,11 @@ class Remoting(InboundHandler):
         return self
 
     def send(self, command: Command) -> None:
+        self.send_frame(encode_command(command))
+
+    def send_frame(self, frame: bytes) -> None:
         if not self._outbox:
             self.loop.execute(self.write_out)
-        frame = encode_command(command)
         self._outbox.append(frame)
         self._outbox_bytes += len(frame)
         if self._outbox_bytes > _FLUSH_BYTES:

@@ -131,11 +131,12 @@ class FrontTestCase(CoreTestCase):
 
     def start(self, **settings):
         self.front_settings = attrs.evolve(self.front_settings, **settings)
-        self.broker = Broker(
-            self.loop, self.disk, lambda _: RocketMQCodec(), self.settings, self.now, self.make_workers()
-        )
+        self.broker = Broker(self.loop, self.disk, self.load_codec, self.settings, self.now, self.make_workers())
         self.server = RocketMQServer(self.broker, self.front_settings)
         self.client = self.connect()
+
+    def load_codec(self, format):
+        return RocketMQCodec()
 
     def make_workers(self):
         return None

@@ -3,12 +3,15 @@ from decimal import Decimal
 
 from zope.interface.verify import verifyObject
 
-from qmesh.broker import ICodec, NeutralMessage, UnconvertibleError
+from qmesh.broker import Format, ICodec, NeutralMessage, UnconvertibleError
 from qmesh.protocols.rocketmq.server.codec import RocketMQCodec
 from qmesh.protocols.rocketmq.server.payload import to_message, to_record
+from qmesh.protocols.rocketmq.wire.codes import Request
 from qmesh.protocols.rocketmq.wire.compression import Codec, compress
 from qmesh.protocols.rocketmq.wire.records import Record
 from qmesh.testing import TestCase
+from tests.broker.harness import PlainCodec, message
+from tests.protocols.rocketmq.harness import FrontTestCase
 
 CODEC = RocketMQCodec()
 WHEN = datetime(2030, 1, 2, tzinfo=UTC)
@@ -56,3 +59,21 @@ class CodecTests(TestCase):
             self.assertIn(cause, str(error))
         damaged = to_message(Record("t", b"not zlib", sys_flag=Codec.ZLIB))
         self.assertRaises(UnconvertibleError, CODEC.decode, damaged)
+
+
+class CrossingTests(FrontTestCase):
+    def load_codec(self, format):
+        return CODEC if format is Format.ROCKETMQ else PlainCodec()
+
+    def test_another_protocols_message_is_filtered_pulled_alike_each_time_and_retried(self):
+        self.client.update_topic(queues=1)
+        for key in ("new", "paid"):
+            foreign = message(key.encode(), exchange="qmesh.topic.t", routing_key=key, headers={"n": 1})
+            self.broker.virtual_host("/").publish("qmesh.topic.t", key, foreign)
+        self.pump()
+        [record] = self.client.records(expression="paid")
+        self.assertEqual((record.body, record.properties), (b"paid", {"TAGS": "paid", "n": "1"}))
+        self.advance(1)
+        self.assertEqual(self.client.records(1), [record])
+        self.client.ask(Request.CONSUMER_SEND_MSG_BACK, group="g", offset=record.position, delayLevel=-1)
+        self.assertEqual(self.client.records(topic="%DLQ%g")[0].body, b"paid")

@@ -8,7 +8,7 @@ from qmesh.protocols.rocketmq.wire import bodies, names
 from qmesh.protocols.rocketmq.wire.compression import Codec, compress, decompress
 from qmesh.protocols.rocketmq.wire.errors import IllegalMessage, Malformed
 from qmesh.protocols.rocketmq.wire.fastjson import decode_body, encode_body
-from qmesh.protocols.rocketmq.wire.frames import Command, decode_commands, encode_command
+from qmesh.protocols.rocketmq.wire.frames import Command, decode_commands, encode_command, encode_send_response
 from qmesh.protocols.rocketmq.wire.ids import decode_offset_id, encode_offset_id, new_unique_key
 from qmesh.protocols.rocketmq.wire.properties import decode_properties, encode_properties
 from qmesh.protocols.rocketmq.wire.records import (
@@ -48,6 +48,11 @@ class FrameTests(TestCase):
         header = bytes.fromhex("0069 00 01df 00000005 00000000 00000000 00000008 0001 61 00000001 62")
         expected = Command(105, {"a": "b"}, opaque=5, language="JAVA", version=479, binary=True)
         self.assertEqual(decode(frame(header, kind=1)), [expected])
+
+    def test_the_response_to_a_send(self):
+        fields = {"msgId": "AB,CD", "queueId": "1", "queueOffset": "2", "TRACE_ON": "true"}
+        for request in (Command(310, opaque=-5), Command(310, opaque=5, binary=True)):
+            self.assertEqual(decode(encode_send_response(request, "AB,CD", 1, 2)), [request.reply(fields=fields)])
 
     def test_a_partial_frame_says_how_much_it_needs(self):
         whole = encode_command(Command(10, body=b"hello"))

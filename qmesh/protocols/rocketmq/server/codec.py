@@ -1,7 +1,6 @@
 """RocketMQ messages to and from the core's neutral form. docs/rocketmq.md has the table."""
 
 import contextlib
-import time
 from datetime import UTC, datetime
 from typing import Final
 
@@ -12,7 +11,6 @@ from qmesh.broker import ICodec, Message, NeutralMessage, UnconvertibleError
 from qmesh.protocols.rocketmq.server.payload import NEW_PROPERTIES_BYTES_MAX, to_message, to_record
 from qmesh.protocols.rocketmq.wire.compression import decompress
 from qmesh.protocols.rocketmq.wire.errors import IllegalMessage, quoted
-from qmesh.protocols.rocketmq.wire.ids import new_unique_key
 from qmesh.protocols.rocketmq.wire.properties import Property
 from qmesh.protocols.rocketmq.wire.records import Record
 
@@ -47,13 +45,14 @@ class RocketMQCodec:
         return neutral
 
     def encode(self, neutral: NeutralMessage) -> Message:
+        """It runs for each pull, so it makes up no id or time, which would differ between deliveries."""
         fields = {name: getattr(neutral, name) for name in _SHARED_FIELDS + _INCOMING_FIELDS} | {
-            Property.UNIQUE_KEY: neutral.message_id or new_unique_key(),
+            Property.UNIQUE_KEY: neutral.message_id,
             Property.CORRELATION_ID: neutral.correlation_id,
         }
         values = neutral.headers | {name: value for name, value in fields.items() if value is not None}
         values[Property.TAGS] = neutral.routing_key
-        born_at = neutral.timestamp.timestamp() if neutral.timestamp else time.time()
+        born_at = neutral.timestamp.timestamp() if neutral.timestamp else 0
         try:
             properties = {name: text for name, value in values.items() if (text := _as_text(name, value))}
             topic = neutral.exchange.removeprefix(_EXCHANGE_PREFIX)

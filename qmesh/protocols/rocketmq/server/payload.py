@@ -121,7 +121,7 @@ def join_records(entries: Iterable[Entry], topic: str, queue_id: int, store_host
         layout, body_end = RECORD_HEADS[sys_flag & HOST_BITS], _BODY_START + size
         head = layout.pack(
             layout.size + size + len(name) + 2 + properties_size, MAGIC, crc, queue_id, flag, offset, message.position,
-            sys_flag, born_time, born_host, message.time_ms, store_host, reconsume_times, 0, size,
+            sys_flag, born_time or message.time_ms, born_host, message.time_ms, store_host, reconsume_times, 0, size,
         )  # fmt: skip
         properties = payload[body_end : body_end + properties_size]
         parts += head, payload[_BODY_START:body_end], name, properties_size.to_bytes(2), properties

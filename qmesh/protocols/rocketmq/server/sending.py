@@ -14,7 +14,7 @@ from qmesh.protocols.rocketmq.server.settings import RocketMQSettings
 from qmesh.protocols.rocketmq.server.transactions import Transactions
 from qmesh.protocols.rocketmq.wire.codes import SEND_FIELDS, Perm, Request, SysFlag
 from qmesh.protocols.rocketmq.wire.errors import IllegalMessage, Malformed, quoted
-from qmesh.protocols.rocketmq.wire.frames import Command
+from qmesh.protocols.rocketmq.wire.frames import ONEWAY, Command, encode_send_response
 from qmesh.protocols.rocketmq.wire.ids import encode_offset_id, new_unique_key
 from qmesh.protocols.rocketmq.wire.properties import (
     PROPERTIES_BYTES_MAX,
@@ -27,9 +27,10 @@ from qmesh.protocols.rocketmq.wire.records import BODY_BYTES_MAX, decode_batch
 DELAY_MS_MAX: Final = 3650 * 86_400_000
 
 _PRODUCER_BITS: Final = SysFlag.COMPRESSED | SysFlag.MULTI_TAGS | SysFlag.CODEC_MASK
+_BATCH: Final = int(Request.SEND_BATCH_MESSAGE)
 _SHORT_NAMES: Final = {name: letter for letter, name in SEND_FIELDS.items()}
 
-_Answer = tuple[Connection, Command, dict[str, str]]
+_Answer = tuple[Connection, bytes, int]  # The response, and the size of the request.
 
 
 class Sending:
@@ -67,7 +68,7 @@ class Sending:
         if queue_id < 0:
             queue_id = self.message_count % topic.settings.partition_count
         properties, host = fields.get("i", ""), connection.packed_born_host
-        if request.code == Request.SEND_BATCH_MESSAGE or fields.get("m") == "true":
+        if request.code == _BATCH or fields.get("m") == "true":
             offset, messages = self._store_batch(connection, request, topic, queue_id, sys_flag, born_time)
             message_id = ",".join([encode_offset_id(connection.store_host, each.position) for each in messages])
             self.message_count += len(messages)
@@ -82,11 +83,11 @@ class Sending:
                 offset = topic.publish(queue_id, message)
             message_id = encode_offset_id(connection.store_host, message.position)
             self.message_count += 1
-        answer = {"msgId": message_id, "queueId": str(queue_id), "queueOffset": str(offset), "TRACE_ON": "true"}
+        frame = b"" if request.flag & ONEWAY else encode_send_response(request, message_id, queue_id, offset)
         if self._batch != self._broker.store.batch:
             self._batch, self._answers = self._broker.store.batch, []
             self._broker.when_synced(functools.partial(_answer_all, self._answers))
-        self._answers.append((connection, request, answer))
+        self._answers.append((connection, frame, len(request.body)))
         connection.begin_work(len(request.body))
         if self._broker.gate.congested:
             connection.pause()  # Until its answers are out.
@@ -174,9 +175,10 @@ class Sending:
 
 
 def _answer_all(answers: list[_Answer]) -> None:
-    for connection, request, fields in answers:
-        connection.answer(request, request.reply(0, fields))
-        connection.end_work(len(request.body))
+    for connection, frame, size in answers:
+        if frame:
+            connection.send_frame(frame)
+        connection.end_work(size)
     answers.clear()
 
 

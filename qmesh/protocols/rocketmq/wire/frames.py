@@ -25,6 +25,7 @@ _LANGUAGES: Final = (
     *("JAVA", "CPP", "DOTNET", "PYTHON", "DELPHI", "ERLANG", "RUBY"),
     *("OTHER", "HTTP", "GO", "PHP", "OMS", "RUST", "NODE_JS"),
 )
+_SEND_RESPONSE_START: Final = f'{{"code":0,"language":"PYTHON","version":{VERSION},"flag":{RESPONSE},"opaque":'
 _BINARY: Final = 1 << 24
 _PREFIX = struct.Struct(">II")
 _BINARY_HEAD = struct.Struct(">hBhii")
@@ -120,6 +121,18 @@ def encode_command(command: Command) -> bytes:
         )
     size = len(header)
     return b"".join((_PREFIX.pack(4 + size + len(command.body), kind | size), header, command.body))
+
+
+def encode_send_response(request: Command, message_id: str, queue_id: int, queue_offset: int) -> bytes:
+    """The frame that confirms a send. A broker makes one for each message, so the usual header is a template."""
+    if request.binary:
+        fields = {"msgId": message_id, "queueId": str(queue_id), "queueOffset": str(queue_offset), "TRACE_ON": "true"}
+        return encode_command(request.reply(fields=fields))
+    header = (
+        f'{_SEND_RESPONSE_START}{request.opaque},"extFields":{{"msgId":"{message_id}","queueId":"{queue_id}",'
+        f'"queueOffset":"{queue_offset}","TRACE_ON":"true"}}}}'
+    ).encode()
+    return _PREFIX.pack(4 + len(header), len(header)) + header
 
 
 def decode_commands(data: bytes, commands: list[Command], frame_bytes_max: int = FRAME_BYTES_MAX) -> tuple[int, int]:

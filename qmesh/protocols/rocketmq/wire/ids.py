@@ -8,7 +8,7 @@ from qmesh.protocols.rocketmq.wire.records import Host, pack_host, unpack_host
 
 
 def encode_offset_id(store_host: Host, position: int) -> str:
-    return f"{pack_host(store_host).hex().upper()}{position:016X}"
+    return (pack_host(store_host) + position.to_bytes(8)).hex().upper()
 
 
 def decode_offset_id(offset_id: str) -> tuple[Host, int]:
