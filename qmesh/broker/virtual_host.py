@@ -86,6 +86,14 @@ class VirtualHost:
             backlog.queue.wake()
         return Outcome.ROUTED
 
+    def queues_for(self, exchange: str, key: str, message: Message, extra_keys: Sequence[str] = ()) -> Sequence[Queue]:
+        """Where `publish` would put a message now. It stores nothing, and raises what `publish` would of the route."""
+        route = None if extra_keys else self._router.known.get((exchange, key))
+        route = route or self._router.route(self.publishable_exchange(exchange), [key, *extra_keys], message)
+        if route.topics:
+            self._context.codecs.convert(message, Format.ROCKETMQ)
+        return route.queues
+
     def publishable_exchange(self, name: str) -> Exchange:
         exchange = self.topology.exchange(name)
         if exchange.definition.internal:

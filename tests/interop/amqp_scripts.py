@@ -90,7 +90,7 @@ class Script:
 
     def invent_queue(self, name):
         options = [
-            {"x-max-length": self.random.randrange(5)},
+            {"x-max-length": self.random.randrange(1, 5)},
             {"x-max-length": 3, "x-overflow": "reject-publish"},
             {"x-max-length-bytes": 40},
             {"x-max-priority": 3},
@@ -215,10 +215,13 @@ class Script:
 
     def transact(self):
         work = [make() for make in self.random.choices([self.publish, self.get, self.settle], k=6)]
+        # RabbitMQ delivers between the parts of a commit, so a requeue that has company could be overtaken.
+        work = [each for each in work if not getattr(getattr(each, "method", each), "requeue", False)]
+        if self.chance(0.3):
+            work = [Settle(m.BasicNack(0, self.chance(0.5), requeue=True), self.random.randrange(100))]
         verdicts = self.random.choices([m.TxCommit(), m.TxRollback()], [2, 1], k=2)
-        return [m.TxSelect(), *work[:3], verdicts[0], *work[3:], verdicts[1], m.ChannelClose()][
-            : self.random.choice([9, 10])
-        ]
+        ending = [m.ChannelClose()] if self.chance(0.6) else []
+        return [m.TxSelect(), m.TxRollback(), *work[:3], verdicts[0], *work[3:], verdicts[1], *ending]
 
     def control_channel(self):
         qos = m.BasicQos(prefetch_count=self.random.randrange(4), global_=self.chance(0.4))

@@ -140,6 +140,8 @@ class Client:
                 pass
             case m.BasicQos(global_=False) if channel.consumer:
                 pass  # a deliberate difference: qmesh applies it to running consumers
+            case m.BasicQos(global_=True) if channel.unsettled or channel.uncommitted:
+                pass  # another: RabbitMQ would count what basic.get took against the window, for ever
             case _:
                 self.heard[number, "reply"].append(self.request(number, action))
 

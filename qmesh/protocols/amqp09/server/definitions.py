@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from qmesh.broker import AccessRefusedError, Exchange, ExchangeDefinition, NotFoundError, Queue
+from qmesh.broker import AccessRefusedError, Binding, Exchange, ExchangeDefinition, NotFoundError, Queue
 from qmesh.protocols.amqp09.server.errors import precondition_failed
 from qmesh.protocols.amqp09.wire import methods as m
 from qmesh.protocols.amqp09.wire.errors import AmqpError, ReplyCode
@@ -148,7 +148,8 @@ class Definitions:
 
     def unbind_queue(self, method: m.QueueUnbind) -> None:
         name, key = self._binding_names(method)
-        if _not_default(method.exchange) in self._topology.exchanges and name in self._host.queues:
+        source, queue = self._topology.exchanges.get(_not_default(method.exchange)), self._host.queues.get(name)
+        if source and queue and Binding(source, queue, key, method.arguments) in source.bindings:
             self._topology.unbind(method.exchange, self.queue(name), key, method.arguments)
         self._channel.answer(m.QueueUnbindOk(), once_synced=True)
 

@@ -99,6 +99,7 @@ class Deliveries:
         else:
             # Unlike RabbitMQ, this reaches running consumers. Celery relies on that of a broker with any other name.
             self.consumer_prefetch = method.prefetch_count or UNLIMITED
+            self.channel_prefetch = UNLIMITED  # as in RabbitMQ
         prefetch_bytes = method.prefetch_size or UNLIMITED_BYTES
         self.byte_credit += prefetch_bytes - self._prefetch_bytes
         self._prefetch_bytes = prefetch_bytes

@@ -85,8 +85,7 @@ class Publisher:
         channel.flow.reply(content)
 
     def _has_taker(self, route: Route, message: Message, extra_keys: Sequence[str]) -> bool:
-        exchange = self._host.publishable_exchange(route.exchange)
-        queues = self._host.topology.router.route(exchange, [route.routing_key, *extra_keys], message).queues
+        queues = self._host.queues_for(route.exchange, route.routing_key, message, extra_keys)
         return any(not queue.message_count() and queue.subscriptions.has_taker() for queue in queues)
 
     def _inspect(self, route: Route, message: Message) -> Checked:

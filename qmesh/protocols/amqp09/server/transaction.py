@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from qmesh.broker import AccessRefusedError, NotFoundError
@@ -50,11 +49,12 @@ class Transaction:
 
     def commit(self) -> None:
         channel = self._channel
-        messages, settlements = self._take()
+        messages = [each for each in self._messages if self._is_routable(each)]
         with channel.broker.atomic():
-            rejected = channel.publisher.store([each for each in messages if self._still_has_exchange(each)])
-            for verdict, entries in settlements:
+            rejected = channel.publisher.store(messages)
+            for verdict, entries in self._settlements:
                 channel.deliveries.conclude(verdict, entries)
+        self._clear()
         if rejected:
             raise precondition_failed("partial tx completion: a full queue refused some of the messages")
         channel.answer(m.TxCommitOk(), once_synced=True)
@@ -66,20 +66,19 @@ class Transaction:
         self._channel.send(m.TxRollbackOk())
 
     def abandon(self) -> None:
-        _, settlements = self._take()
-        self._channel.deliveries.restore([entry for _, entries in settlements for entry in entries])
+        self._channel.deliveries.restore([entry for _, entries in self._settlements for entry in entries])
+        self._clear()
 
-    def _take(self) -> tuple[list[Checked], list[tuple[Verdict, list[Unsettled]]]]:
-        work = self._messages, self._settlements
+    def _clear(self) -> None:
         self._channel.connection.uncommitted_bytes -= self._bytes
         self._messages, self._settlements, self._bytes = [], [], 0
-        return work
 
-    def _still_has_exchange(self, checked: Checked) -> bool:
-        """The core can't undo half a commit, so a message whose exchange has gone counts as unroutable."""
-        route, message, _ = checked
-        with suppress(AccessRefusedError, NotFoundError):
-            self._host.publishable_exchange(route.exchange)
-            return True
-        self._channel.publisher.handle_unroutable(route, message)
-        return False
+    def _is_routable(self, checked: Checked) -> bool:
+        """The core can't undo half a commit, so whatever it would refuse must be found first."""
+        route, message, extra_keys = checked
+        try:
+            self._host.queues_for(route.exchange, route.routing_key, message, extra_keys)
+        except (AccessRefusedError, NotFoundError):  # its exchange has gone since it was published
+            self._channel.publisher.handle_unroutable(route, message)
+            return False
+        return True
