@@ -90,7 +90,7 @@ class Connection(Remoting):
         if not self.is_open:
             self._end(UnreachableError(f"gave up connecting to {self.address}"))
         elif politely:
-            self.close()
+            self.hang_up()
         else:
             self.channel.abort()
 

@@ -25,7 +25,7 @@ def encode_message(message: Message, message_id: str, system: Mapping[str, str] 
     if message.keys:
         properties[Property.KEYS] = _join_keys(message)
     for name, value in message.properties.items():
-        if _text("a property's name", name) in SYSTEM_PROPERTIES:
+        if (name := _text("a property's name", name)) in SYSTEM_PROPERTIES:
             raise InvalidMessageError(f"the property name {name} is reserved: use another, or the Message's own field")
         properties[name] = value if value and type(value) is str else _text(f"the property {quoted(name)}", value)
     if is_delayed(message):

@@ -181,8 +181,9 @@ class Sender:
             self._avoided_until[broker] = now + AVOID_SECONDS
         send.failed_at |= {broker}
         send.backoff = send.backoff or Backoff()
+        earlier, send.last_error = send.last_error, error
         if isinstance(error, RequestTimeoutError):
-            self._fail(send, error)
+            self._fail(send, RequestTimeoutError(f"{error}. Before that, {earlier}") if earlier else error)
         elif send.pick is None and any(queue.broker_name not in send.failed_at for queue in topic.rotation):
             self._resend(send, error)
         elif may_pass:

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from qmesh.client.errors import BrokerError
+from qmesh.client.errors import BrokerError, ClientError
 from qmesh.client.rocketmq.message import SendResult, SendStatus
 from qmesh.client.rocketmq.routes import NEW_TOPIC_QUEUES
 from qmesh.client.tasks import Backoff
@@ -42,6 +42,7 @@ class Send:
     address: Address
     failed_at: frozenset[str] = frozenset()
     backoff: Backoff | None = None
+    last_error: ClientError | None = None
 
     def __init__(
         self, topic: str, entry: BatchEntry, message_ids: list[str], timeout: float, future: ChannelFuture[Any] | None

@@ -69,19 +69,29 @@ class CapturedLog(logging.Handler):
 
 
 class Clients:
-    """Makes clients that are shut down after the test, on a topic and in a group of its own."""
+    """Shuts clients down after the test. Handlers can wait at `gate`, which opens before that."""
 
-    url = None
     timeout = 240
 
     def setUp(self):
         self.log = CapturedLog(self)
-        self.topic, self.group = f"topic-{uuid.uuid4().hex}", f"group-{uuid.uuid4().hex}"
-        self.admin = self.started(Admin(self.url))
+        self.gate = threading.Event()
 
     def started(self, client):
         self.addCleanup(client.shutdown)
+        self.addCleanup(self.gate.set)
         return client.start()
+
+
+class OwnTopic(Clients):
+    """Makes clients for the broker at `url`, on a topic and in a group of the test's own."""
+
+    url = None
+
+    def setUp(self):
+        super().setUp()
+        self.topic, self.group = f"topic-{uuid.uuid4().hex}", f"group-{uuid.uuid4().hex}"
+        self.admin = self.started(Admin(self.url))
 
     def create_topic(self, queues=2):
         self.admin.create_topic(self.topic, queues).result()
@@ -117,14 +127,8 @@ class Clients:
         wait_until(lambda: all(now := shares()) and sorted(itertools.chain(*now)) == queues, "the queues to be split")
         return shares()
 
-    def gate(self):
-        """An event for handlers to wait at, which opens before the test's consumers are shut down."""
-        gate = threading.Event()
-        self.tearDown = gate.set
-        return gate
 
-
-class Sending(Clients):
+class Sending(OwnTopic):
     def test_a_message_arrives_as_it_was_sent(self):
         before = datetime.now(UTC) - timedelta(seconds=1)
         properties = {"städt": "Köln", "n": "1"}
@@ -233,7 +237,7 @@ class Sending(Clients):
         self.assertEqual(consumer.lag(), 0)
 
 
-class Pulling(Clients):
+class Pulling(OwnTopic):
     def test_a_consumer_may_start_before_its_topic_exists(self):
         consumers = [self.pull(), self.pull(group=f"{self.group}-last", start_from="last")]
         self.send(["first"])
@@ -337,7 +341,7 @@ class Pulling(Clients):
         self.assertIsNone(self.committed(queue))
 
 
-class Pushing(Clients):
+class Pushing(OwnTopic):
     def test_handlers_run_side_by_side(self):
         self.send(numbers(4), order_key="one queue")
         barrier, got = threading.Barrier(4, timeout=PATIENCE), []
@@ -347,7 +351,7 @@ class Pushing(Clients):
 
     def test_the_offset_never_passes_an_unfinished_message(self):
         queue = self.send(numbers(10), order_key="k")[0].queue
-        gate, done = self.gate(), []
+        gate, done = self.gate, []
         consumer = self.push(lambda message: done.append(message.body != b"3" or gate.wait()))
         wait_until(lambda: len(done) == 9 and consumer.lag() == 7, "all but one message")
         self.assertEqual(self.committed(queue), 3)
@@ -356,7 +360,7 @@ class Pushing(Clients):
 
     def test_shutdown_finishes_running_handlers_and_starts_no_more(self):
         queue = self.send(numbers(10), order_key="k")[0].queue
-        gate, started = self.gate(), []
+        gate, started = self.gate, []
         consumer = self.push(lambda message: (started.append(message), gate.wait()), concurrency=2)
         wait_until(lambda: len(started) == 2, "two handlers")
         stopped = consumer.shutdown_async()
@@ -367,7 +371,7 @@ class Pushing(Clients):
 
     def test_a_handler_that_outlasts_the_grace_gets_its_message_again(self):
         self.send(["slow"])
-        gate, started = self.gate(), []
+        gate, started = self.gate, []
         consumer = self.push(lambda message: (started.append(message), gate.wait()), grace=0.1)
         wait_until(lambda: started, "the handler")
         consumer.shutdown()
