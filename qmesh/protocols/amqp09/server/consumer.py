@@ -120,6 +120,12 @@ class Consumer:
             settle(done_with)
 
     def cancelled(self) -> None:
+        if self._channel.is_waiting:  # perhaps to answer the delete, and py-amqp fails if the cancel comes first
+            self._channel.broker.when_synced(self._announce_cancel)
+        else:
+            self._announce_cancel()
+
+    def _announce_cancel(self) -> None:
         channel = self._channel
         if self._deliveries.forget(self) and channel.terms.understands("consumer_cancel_notify"):
             channel.send(m.BasicCancel(self.tag, nowait=True))

@@ -92,7 +92,7 @@ class Publisher:
         """Act on the properties that mean something to a broker."""
         terms = self._channel.terms
         if route.immediate and not terms.follows_qpid:
-            raise AmqpError(ReplyCode.NOT_IMPLEMENTED, "immediate=true: use an expiration of 0 instead")
+            raise AmqpError(ReplyCode.NOT_IMPLEMENTED, "immediate=true")  # some clients match this very text
         self._host.publishable_exchange(route.exchange)
         properties = properties_of(message.payload)
         if properties.user_id not in (None, terms.user.name):

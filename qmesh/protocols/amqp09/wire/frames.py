@@ -19,11 +19,14 @@ def frame(kind: int, channel: int, payload: bytes) -> bytes:
     return FRAME_START.pack(kind, channel, len(payload)) + payload + b"\xce"
 
 
-def content_frames(channel: int, header: bytes, body: bytes, frame_bytes_max: int) -> bytes:
+def content_frames(channel: int, header: bytes, body: bytes | memoryview, frame_bytes_max: int) -> bytes:
     """The frames that follow a message's method. A header cannot be split, so the caller checks that it fits."""
     step = frame_bytes_max - FRAME_OVERHEAD
-    bodies = [frame(BODY, channel, body[at : at + step]) for at in range(0, len(body), step)]
-    return b"".join([frame(HEADER, channel, header), *bodies])
+    pieces: list[bytes | memoryview] = [frame(HEADER, channel, header)]
+    for at in range(0, len(body), step):
+        part = memoryview(body)[at : at + step]
+        pieces += (FRAME_START.pack(BODY, channel, len(part)), part, b"\xce")
+    return b"".join(pieces)
 
 
 HEARTBEAT_FRAME = frame(HEARTBEAT, 0, b"")

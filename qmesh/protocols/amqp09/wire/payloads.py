@@ -50,12 +50,12 @@ def properties_of(payload: bytes) -> Properties:
 
 
 def body_of(payload: bytes) -> bytes:
-    return payload[SIZES.size + sum(_sizes_of(payload)) :]
+    return payload[_body_start(payload) :]
 
 
-def body_size_of(payload: bytes) -> int:
+def _body_start(payload: bytes) -> int:
     sizes: tuple[int, int] = _sizes_of(payload)
-    return len(payload) - SIZES.size - sum(sizes)
+    return SIZES.size + sum(sizes)
 
 
 def content_of(payload: bytes, channel: int, frame_bytes_max: int) -> bytes:
@@ -67,7 +67,7 @@ def content_of(payload: bytes, channel: int, frame_bytes_max: int) -> bytes:
             f"the next message's properties need a frame of {len(header) + FRAME_OVERHEAD} bytes, and this connection"
             f" allows {frame_bytes_max}: reconnect with a larger frame_max",
         )
-    return content_frames(channel, header, body_of(payload), frame_bytes_max)
+    return content_frames(channel, header, memoryview(payload)[_body_start(payload) :], frame_bytes_max)
 
 
 class DeliveryEncoder:

@@ -20,6 +20,7 @@ Summary = tuple[int, bool]
 """A message's priority, and whether it is notable: see `summarize`."""
 
 _DIRECT_REPLY_TO = DIRECT_REPLY_TO.encode()
+_C = ord("C")  # one byte is much quicker to look for than several
 _size_at = SIZE.unpack_from
 
 
@@ -78,7 +79,7 @@ def summarize(header: bytes, flags: int) -> Summary:
             at += 4 + size
             if size and at <= len(header):
                 check_table(header, at - size, at)
-                notable = header.find(b"\x02CC", 14, at) >= 0 or header.find(b"\x03BCC", 14, at) >= 0
+                notable = _C in header and (b"\x02CC" in header or b"\x03BCC" in header)
         if flags & 0x1000:  # delivery_mode
             at += 1
         if flags & 0x0800:  # priority

@@ -84,6 +84,10 @@ class SettlementTests(ServerTestCase):
         self.peer.send(m.BasicCancelOk("c"), m.BasicAck(1))
         self.assertEqual(self.peer.heard(), [])
 
+    def test_a_channel_that_deletes_its_own_queue_hears_the_answer_first(self):
+        self.peer.send(m.QueueDelete(0, "q"))
+        self.assertEqual(self.peer.heard(), [m.QueueDeleteOk(0), m.BasicCancel("c", nowait=True)])
+
 
 class ConsumerTests(ServerTestCase):
     settings = BrokerSettings(cache_bytes=100_000)
