@@ -26,6 +26,7 @@ class QmeshProcess(ServerProcess):
     def __init__(self, *flags, plugin="qmesh", off=(), scripts=SCRIPTS, env=None):
         self.port_of = {listener: free_port() for listener in LISTENERS[plugin] if listener not in off}
         listeners = [f"--{listener}={self.port_of.get(listener, 'off')}" for listener in LISTENERS[plugin]]
+        env = {"PYTHONDONTWRITEBYTECODE": ""} | (env or {})  # Restarts should not each compile qmesh again.
         super().__init__([scripts / "twistd", "-n", "--pidfile=", plugin, *listeners, *flags], env=env)
         self.data = self.folder / "qmesh-data" / "server"
 

@@ -1,0 +1,56 @@
+import os
+from unittest import mock
+
+from click.testing import CliRunner
+from twisted.application.service import IServiceMaker
+from twisted.plugin import getPlugins
+
+from qmesh import __version__
+from qmesh.cli import main
+from qmesh.service import BrokerOptions
+from qmesh.service.options import SETTINGS
+from qmesh.testing import TestCase
+
+
+def options_of(plugin, *arguments):
+    [maker] = [maker for maker in getPlugins(IServiceMaker) if maker.tapname == plugin]
+    flags = maker.options()
+    flags.parseOptions(arguments)
+    return flags.options
+
+
+class FlagTests(TestCase):
+    def setUp(self):
+        self.enterContext(mock.patch.dict(os.environ, clear=True))
+
+    def test_flags_of_every_kind(self):
+        flags = "--amqp 1 --amqp=2 --rocketmq off --exclude 0-8 --no-auto-create-topics --allow-anonymous --workers 3"
+        self.assertEqual(
+            options_of("qmesh-broker", *flags.split()),
+            BrokerOptions(amqp=[1, 2], exclude="0-8", auto_create_topics=False, allow_anonymous=True, workers=3),
+        )
+
+    def test_a_switch_that_is_not_given_leaves_the_file_in_force(self):
+        config = self.make_folder() / "qmesh.toml"
+        config.write_text("allow_anonymous = true")
+        self.assertTrue(options_of("qmesh", "--config", str(config)).allow_anonymous)
+        self.assertFalse(options_of("qmesh", "--config", str(config), "--no-allow-anonymous").allow_anonymous)
+
+    def test_a_mistake_takes_one_line(self):
+        for plugin, arguments, expected in [
+            ("qmesh", ["--ampq", "1"], "--amqp"),
+            ("qmesh", ["--amqp"], "requires an argument"),
+            ("qmesh", ["--workers", "0"], "--workers: '0' is not a count"),
+            ("qmesh-broker", ["--nameserver", "1"], "twistd qmesh-broker --help"),
+            ("qmesh-nameserver", ["--data", "x"], "twistd qmesh-nameserver --help"),
+        ]:
+            message = self.assertRaises(SystemExit, options_of, plugin, *arguments).code
+            self.assertIn(expected, message)
+            self.assertNotIn("\n", message)
+
+    def test_help_lists_every_setting(self):
+        words = CliRunner().invoke(main, ["serve", "--help"]).output.split()
+        self.assertEqual([setting.flag for setting in SETTINGS.values() if setting.flag not in words], [])
+
+    def test_version(self):
+        self.assertEqual(CliRunner().invoke(main, ["--version"]).output, f"qmesh, version {__version__}\n")
