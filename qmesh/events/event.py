@@ -3,8 +3,10 @@
 import dataclasses
 import enum
 import functools
+import os
+import random
 import re
-import uuid
+import time
 from datetime import UTC, datetime
 from typing import Any, TypeAlias
 
@@ -19,6 +21,13 @@ EventType: TypeAlias = str | enum.Enum | type
 NAME = re.compile(r"[\w.:/-]{1,200}")
 NAME_RULE = "1 to 200 letters, digits and _ . : / -"
 
+_random = random.Random()
+
+
+def _new_id() -> str:
+    """Unique, also after a fork. `uuid4` would give up the GIL at each event, which breaks up batches of sends."""
+    return f"{time.time_ns():016x}{_random.getrandbits(64) ^ os.getpid():016x}"
+
 
 @attrs.frozen
 class Event:
@@ -28,7 +37,7 @@ class Event:
     actor: Any = None
     owner: Any = None
     data: Any = attrs.Factory(dict)
-    id: str = attrs.field(factory=lambda: uuid.uuid4().hex, kw_only=True)
+    id: str = attrs.field(factory=_new_id, kw_only=True)
     time: datetime = attrs.field(factory=functools.partial(datetime.now, UTC), kw_only=True)
 
 

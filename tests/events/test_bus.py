@@ -3,12 +3,15 @@
 import asyncio
 import threading
 from datetime import timedelta
+from types import SimpleNamespace
 
 from twisted.application.service import IService, MultiService
 from zope.interface.verify import verifyObject
 
+from qmesh.client import Producer, SendStatus
 from qmesh.events import BackendError, DrainTimeout, Event, EventBus, EventBusError, InvalidEvent
 from qmesh.events.backends.rocketmq import backend
+from qmesh.net import ChannelFuture
 from qmesh.testing import TestCase
 from tests.events.contract import BusCase
 from tests.support.processes import PATIENCE, free_port, wait_until
@@ -33,6 +36,13 @@ class BusTests(BusCase, TestCase):
         self.assertIn(str(port), str(self.assertRaises(BackendError, bus.publish, Event("like"))))
         self.assertRaises(BackendError, bus.startService)
         self.assertFalse(bus.running)
+
+    def test_send_that_the_broker_could_not_sync_is_not_reported_as_stored(self):
+        sent = ChannelFuture()
+        sent.set_result(SimpleNamespace(status=SendStatus.FLUSH_DISK_TIMEOUT))
+        self.patch(Producer, "send_async", lambda producer, message: sent)
+        error = self.assertRaises(BackendError, self.make_bus().publish, Event("like"))
+        self.assertIn("FLUSH_DISK_TIMEOUT", str(error))
 
     def test_handler_added_to_a_running_bus_starts_at_once(self):
         with self.make_bus() as bus:

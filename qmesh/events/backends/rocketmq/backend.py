@@ -2,17 +2,18 @@
 
 import concurrent.futures
 import contextlib
+import functools
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any
 
 from zope.interface import implementer
 
-from qmesh.client import Admin, Message, Producer
+from qmesh.client import Admin, Message, Producer, SendResult, SendStatus
 from qmesh.events.backends.rocketmq.dead import DeadLetterTopic
 from qmesh.events.backends.rocketmq.feed import RocketMQFeed
 from qmesh.events.backends.rocketmq.layout import Layout
 from qmesh.events.backends.rocketmq.progress import Progress
 from qmesh.events.backends.rocketmq.topics import TIMEOUT_SECONDS, Topics, backend_error, backend_errors
+from qmesh.events.errors import BackendError
 from qmesh.events.interfaces import IBackend, IFeed
 from qmesh.events.parcels import DeadLetter, Parcel, Subscription
 from qmesh.net import ChannelFuture
@@ -74,15 +75,21 @@ class RocketMQBackend:
     def _send(self, message: Message, promise: Message | None = None) -> ChannelFuture[None]:
         """Done once both are answered. Only `drain` reads a promise, so its failure is not the event's."""
         stored: ChannelFuture[None] = ChannelFuture()
-
-        def report(_: concurrent.futures.Future[Any]) -> None:
-            if error := sent.exception():
-                stored.set_exception(backend_error(error))
-            else:
-                stored.set_result(None)
-
+        report = functools.partial(_report, stored)
         with backend_errors():
             sent = self._producer.send_async(message)
-            answered = ChannelFuture.all_done([sent, self._producer.send_async(promise)]) if promise else sent
-        answered.add_done_callback(report)
+            if promise is None:
+                sent.add_done_callback(report)
+            else:
+                self._producer.send_async(promise).add_done_callback(lambda _: sent.add_done_callback(report))
         return stored
+
+
+def _report(stored: ChannelFuture[None], sent: concurrent.futures.Future[SendResult]) -> None:
+    if error := sent.exception():
+        stored.set_exception(backend_error(error))
+    elif (status := sent.result().status) is not SendStatus.OK:
+        complaint = f"the broker took the event but cannot vouch for it ({status.name}): check its disk and replicas"
+        stored.set_exception(BackendError(complaint))
+    else:
+        stored.set_result(None)
