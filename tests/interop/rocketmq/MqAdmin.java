@@ -10,11 +10,10 @@ import org.apache.rocketmq.tools.command.MQAdminStartup;
  * consumer to look at: `consume TOPIC GROUP` starts one, and `consumed` prints the bodies that it has had.
  */
 public class MqAdmin {
-    public static void main(String[] none) throws Exception {
+    public static void main(String[] none) {
         Queue<MessageExt> inbox = new ConcurrentLinkedQueue<>();
         ScheduledExecutorService timer = Executors.newSingleThreadScheduledExecutor();
-        for (Scanner lines = new Scanner(System.in); lines.hasNextLine(); System.out.println("\nEND OF COMMAND")) {
-            String[] words = lines.nextLine().split(" ");
+        Scenario.serve(words -> {
             switch (words[0]) {
                 case "consume" -> {
                     DefaultMQPushConsumer consumer = Scenario.configured(new DefaultMQPushConsumer(words[2]));
@@ -28,8 +27,7 @@ public class MqAdmin {
                 case "consumed" -> Scenario.texts(inbox).forEach(System.out::println);
                 default -> runAfresh(words);
             }
-        }
-        System.exit(0);
+        });
     }
 
     /** Some of the command objects that mqadmin keeps in a static list work only once. */

@@ -41,6 +41,22 @@ public class Scenario {
         System.exit(0);
     }
 
+    interface Commands {
+        void answer(String... words) throws Exception;
+    }
+
+    /** Answers each line of input in turn, and exits at the end of input or on a failure. */
+    static void serve(Commands commands) {
+        try {
+            for (Scanner lines = new Scanner(System.in); lines.hasNextLine(); System.out.println("\nEND OF COMMAND")) {
+                commands.answer(lines.nextLine().split(" "));
+            }
+        } catch (Throwable error) {
+            error.printStackTrace();
+        }
+        System.exit(0);
+    }
+
     static <C extends ClientConfig> C configured(C client) {
         client.setInstanceName(UUID.randomUUID().toString());
         client.setMqClientApiTimeout(30_000);

@@ -214,7 +214,8 @@ public class Scenarios extends Scenario {
         responder.subscribe(topic, "ask");
         responder.registerMessageListener((MessageListenerConcurrently) (messages, context) -> {
             try {
-                producer.send(MessageUtil.createReplyMessage(messages.get(0), ("re " + text(messages.get(0))).getBytes()));
+                Message request = messages.get(0);
+                producer.send(MessageUtil.createReplyMessage(request, ("re " + text(request)).getBytes()));
             } catch (Exception error) {
                 error.printStackTrace();
             }
@@ -282,7 +283,7 @@ public class Scenarios extends Scenario {
         DefaultMQPushConsumer first = consumer();
         first.start();
         expect(inbox, numbered("old", 8));
-        OffsetStore stored = new RemoteBrokerOffsetStore(first.getDefaultMQPushConsumerImpl().getmQClientFactory(), group);
+        var stored = new RemoteBrokerOffsetStore(first.getDefaultMQPushConsumerImpl().getmQClientFactory(), group);
         for (MessageQueue queue : queues) {
             await("a stored offset", () ->
                 stored.readOffset(queue, ReadOffsetType.READ_FROM_STORE) == producer.maxOffset(queue));
@@ -333,7 +334,8 @@ public class Scenarios extends Scenario {
         equal(List.of("woken"), texts(found.getMsgFoundList()));
         equal(List.of(1L, 0L, 1L), List.of(found.getNextBeginOffset(), found.getMinOffset(), found.getMaxOffset()));
         PullResult unmatched = reader.pull(queue, "blue", 0, 32);
-        equal(List.of(PullStatus.NO_MATCHED_MSG, 1L), List.of(unmatched.getPullStatus(), unmatched.getNextBeginOffset()));
+        equal(PullStatus.NO_MATCHED_MSG, unmatched.getPullStatus());
+        equal(1L, unmatched.getNextBeginOffset());
         equal(PullStatus.OFFSET_ILLEGAL, reader.pull(queue, "*", 99, 32).getPullStatus());
     }
 
@@ -343,7 +345,8 @@ public class Scenarios extends Scenario {
         producer.send(new Message(topic, "tag", "order-3", "other".getBytes()));
         equal("wanted", text(producer.viewMessage(topic, sent.getOffsetMsgId())));
         await("the unique key", () -> text(producer.viewMessage(topic, sent.getMsgId())).equals("wanted"));
-        equal(List.of("wanted"), texts(producer.queryMessage(topic, "customer-2", 8, 0, Long.MAX_VALUE).getMessageList()));
+        List<MessageExt> found = producer.queryMessage(topic, "customer-2", 8, 0, Long.MAX_VALUE).getMessageList();
+        equal(List.of("wanted"), texts(found));
         refused(MQClientException.class, () -> producer.queryMessage(topic, "order-4", 8, 0, Long.MAX_VALUE));
     }
 

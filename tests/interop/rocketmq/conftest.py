@@ -20,5 +20,5 @@ def server(request):
         with apache_rocketmq(transactionCheckInterval=3000) as (name_server, broker):
             yield Server(request.param, name_server.address, broker.address)
     else:
-        with QmeshProcess(off=["amqp"]) as qmesh:
+        with QmeshProcess("--transaction-check-interval", "3s", off=["amqp"]) as qmesh:
             yield Server(request.param, qmesh.nameserver_address, qmesh.broker_address)

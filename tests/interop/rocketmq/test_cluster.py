@@ -17,6 +17,7 @@ BROKERS = ("broker-a", "broker-b")
 class Traffic(Console):
     def __init__(self, *name_servers):
         super().__init__(DRIVERS / "Cluster.java", name_servers=name_servers)
+        self.ask("send")
 
     def counts(self):
         """How many sends each broker has acknowledged, and how many "failed"."""

@@ -81,7 +81,7 @@ def saved_body(output):
 def test_cluster_list(mqadmin, server):
     # Apache 5 renamed a figure, so the 4.9 tool prints an exception before its row. qmesh sends both names.
     output = mqadmin.ask("clusterList") if server.kind == "apache" else mqadmin("clusterList")
-    assert re.search(rf"^{CLUSTER} +broker-a +0 +{server.broker} +V\d", output, re.MULTILINE), output
+    assert re.search(rf"^{CLUSTER} +broker-a +0 +{server.broker} +\S+ +\d+\.\d+\(", output, re.MULTILINE), output
 
 
 def test_broker_status(mqadmin, server):
