@@ -72,7 +72,7 @@ class CrossingTests(FrontTestCase):
             self.broker.virtual_host("/").publish("qmesh.topic.t", key, foreign)
         self.pump()
         [record] = self.client.records(expression="paid")
-        self.assertEqual((record.body, record.properties), (b"paid", {"TAGS": "paid", "n": "1"}))
+        self.assertEqual((record.body, record.properties), (b"paid", {"TAGS": "paid", "n": "1", "priority": "0"}))
         self.advance(1)
         self.assertEqual(self.client.records(1), [record])
         self.client.ask(Request.CONSUMER_SEND_MSG_BACK, group="g", offset=record.position, delayLevel=-1)
