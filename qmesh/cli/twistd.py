@@ -29,7 +29,7 @@ class Flags(usage.Options):
     options: BrokerOptions
 
     def __init__(self, role: Role) -> None:
-        super().__init__()
+        usage.Options.__init__(self)
         self._role = role
 
     def parseOptions(self, options: Sequence[str] | None = None) -> None:

@@ -1,10 +1,12 @@
 """A broker that has a process to itself."""
 
 import os
+from contextlib import suppress
 from typing import Any
 
 from twisted.application.service import Service
 from twisted.internet.defer import Deferred
+from twisted.internet.error import ReactorNotRunning
 from twisted.logger import Logger
 
 from qmesh import __version__
@@ -31,13 +33,13 @@ class Server(Service):
             self._instance.start()
         except StartupError as error:
             raise CannotServe(f"qmesh: {error}") from None
-        super().startService()
+        self.running = True
         for label, place in self._instance.describe():
             _log.info("{label:<12} {place}", label=label, place=place)
         _log.info("{role} {version} is ready", role=self._role.value, version=__version__)
 
     def stopService(self) -> Deferred[None]:
-        super().stopService()
+        self.running = False
         _log.info("Stopping")
         return self._instance.stopService().addCallback(lambda _: _log.info("Stopped"))
 
@@ -55,6 +57,7 @@ class Server(Service):
         def stop() -> None:
             # A reactor swallows SystemExit, and twistd has no other way to set the status.
             reactor.addSystemEventTrigger("after", "shutdown", os._exit, 1)
-            reactor.stop()
+            with suppress(ReactorNotRunning):  # It was the final sync that failed.
+                reactor.stop()
 
         reactor.callFromThread(stop)

@@ -38,8 +38,7 @@ class Registry:
 
     def brokers(self) -> dict[str, BrokerInstance]:
         """Those that run now, by name."""
-        with self._lock:
-            return {name: running.instance for name, running in self._running.items()}
+        return {name: running.instance for name, running in self._running.copy().items()}
 
     def hold(self, name: str, settings: Mapping[str, Any], **world: Any) -> tuple[BrokerInstance, Callable[[], None]]:
         """Start a broker, or join the one that runs if `settings` agree with it. Returns it and the way to let go.
