@@ -10,6 +10,8 @@ import contextlib
 import socket
 from pathlib import Path
 
+import psutil
+
 from tests.support.maven import QUICK_START, compile_driver, java_command, resolve
 from tests.support.processes import LOOPBACK, ServerProcess, free_port
 
@@ -70,6 +72,8 @@ class _ApacheServer(ServerProcess):
 
     def wait_until_ready(self):
         self.wait_for_log("boot success", timeout=240)
+        listening = [each.laddr for each in psutil.Process(self.pid).net_connections() if each.status == "LISTEN"]
+        assert all(address.ip.endswith(LOOPBACK) for address in listening), f"not all on loopback: {listening}"
 
 
 class ApacheNameServer(_ApacheServer):
