@@ -40,6 +40,8 @@ class Client(Service):
     """A context manager of both kinds, and a Twisted service. Building one opens nothing."""
 
     _loop: EventLoop
+    _survives_fork = False
+    """Whether a forked child may use it, which starts it again there."""
 
     def __init__(self) -> None:
         self.state = State.CREATED
@@ -111,15 +113,11 @@ class Client(Service):
         refuse_to_block("shutdown()")
 
     def _check_running(self) -> None:
-        if self.state is not State.RUNNING:
-            raise self._wrong_state()
-
-    def _check_running_or_restart(self) -> None:
-        """For a client that holds nothing a forked child can't acquire afresh."""
-        if self.state is State.INHERITED:
+        if self.state is State.INHERITED and self._survives_fork:
             with contextlib.suppress(ClientStateError):  # Another of the child's threads came first.
                 self._start(State.INHERITED, wait=False)
-        self._check_running()
+        if self.state is not State.RUNNING:
+            raise self._wrong_state()
 
     def _wrong_state(self) -> ClientStateError:
         return ClientStateError(f"this {type(self).__name__} {self.state.value}")

@@ -27,6 +27,8 @@ _ROUTE_SECONDS = 10.0
 class Admin(RocketMQClient):
     """Every method returns a future: call `result()` on it, or await it. A forked child may go on using it."""
 
+    _survives_fork = True
+
     def queues(self, topic: str) -> ChannelFuture[list[MessageQueue]]:
         """The readable queues, which are none if the topic doesn't exist."""
 
@@ -113,7 +115,7 @@ class Admin(RocketMQClient):
         self._join(resources, None)
 
     def _submit(self, make_work: Callable[[], Work[T]]) -> ChannelFuture[T]:
-        self._check_running_or_restart()
+        self._check_running()
         return self._tasks.submit(make_work())
 
     def _about(self, queue: MessageQueue, ask: Callable[[Brokers], Work[T]]) -> ChannelFuture[T]:

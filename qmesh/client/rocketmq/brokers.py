@@ -16,7 +16,14 @@ from qmesh.client.rocketmq.filters import is_hash_collision
 from qmesh.client.rocketmq.message import ReceivedMessage
 from qmesh.client.rocketmq.routes import Routes
 from qmesh.client.tasks import gather
-from qmesh.protocols.rocketmq.wire.bodies import ConsumerList, LockedQueues, MessageQueue, QueueLocks, Subscription
+from qmesh.protocols.rocketmq.wire.bodies import (
+    Body,
+    ConsumerList,
+    LockedQueues,
+    MessageQueue,
+    QueueLocks,
+    Subscription,
+)
 from qmesh.protocols.rocketmq.wire.codes import PullFlag, Request, Response
 from qmesh.protocols.rocketmq.wire.fastjson import encode_body
 from qmesh.protocols.rocketmq.wire.frames import Command
@@ -30,6 +37,10 @@ _PULL_OUTCOMES = (
     Response.PULL_RETRY_IMMEDIATELY,
     Response.PULL_OFFSET_MOVED,
 )
+
+
+class _GroupConnections(Body):
+    subscription_table: dict[str, Subscription]
 
 
 class Pulled(NamedTuple):
@@ -114,6 +125,10 @@ class Brokers:
     async def members(self, broker: str, group: str) -> list[str]:
         response = await self.ask(broker, Request.GET_CONSUMER_LIST_BY_GROUP, {"consumerGroup": group})
         return body_of(response, ConsumerList).consumer_id_list
+
+    async def subscriptions(self, broker: str, group: str) -> dict[str, Subscription]:
+        response = await self.ask(broker, Request.GET_CONSUMER_CONNECTION_LIST, {"consumerGroup": group})
+        return body_of(response, _GroupConnections).subscription_table
 
     async def lock(self, broker: str, locks: QueueLocks) -> list[MessageQueue]:
         """Take or renew locks, and return those that were granted."""

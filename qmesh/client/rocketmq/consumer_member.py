@@ -11,16 +11,18 @@ from typing import NamedTuple
 from qmesh.client.errors import ClientError, RequestTimeoutError, UnreachableError
 from qmesh.client.rocketmq.allocation import allocate
 from qmesh.client.rocketmq.connections import Connection
+from qmesh.client.rocketmq.filters import are_alike
 from qmesh.client.rocketmq.holdings import Holdings
 from qmesh.client.rocketmq.inbox import Inbox
 from qmesh.client.rocketmq.instance import Member
 from qmesh.client.rocketmq.offsets import BrokerOffsets, LocalOffsets
 from qmesh.client.rocketmq.routes import Route
 from qmesh.client.rocketmq.terms import Place, Terms
-from qmesh.client.tasks import Backoff, Complaints, Tasks, Wakeup, attempt_all, gather, sleep
+from qmesh.client.tasks import Backoff, Complaints, Tasks, Wakeup, attempt_all, gather, log, sleep
 from qmesh.net import Address
 from qmesh.protocols.rocketmq.wire.bodies import CheckClient, MessageQueue, ResetOffsets, Subscription, by_queue
 from qmesh.protocols.rocketmq.wire.codes import Request
+from qmesh.protocols.rocketmq.wire.errors import quoted
 from qmesh.protocols.rocketmq.wire.fastjson import decode_body, encode_body
 from qmesh.protocols.rocketmq.wire.frames import Command
 from qmesh.protocols.rocketmq.wire.names import retry_topic
@@ -49,6 +51,7 @@ class ConsumerMember(Member):
         self._on_fill = on_fill
         self._routes: dict[str, Route] = {}
         self._first_routes: dict[str, Route] = {}
+        self._members_seen: set[str] = set()
         self._is_started = False
 
     def prepare(self) -> None:
@@ -71,6 +74,7 @@ class ConsumerMember(Member):
 
     async def stop(self, grace: float) -> None:
         await self.holdings.release_all(grace)
+        self._is_started = False
         self._rounds.cancel()
 
     async def seek(self, place: Place | int, queue: MessageQueue | None) -> None:
@@ -133,7 +137,7 @@ class ConsumerMember(Member):
 
     async def _go_round(self) -> None:
         backoff = Backoff(0.1, ROUND_SECONDS_MAX)
-        while True:
+        while self._is_started:
             routes = dict(self._routes)
             is_settled = await self._round()
             if routes != self._routes or not is_settled:
@@ -172,7 +176,7 @@ class ConsumerMember(Member):
         if self._terms.broadcast or not route.readable:
             return _Share(list(route.readable), 1)
         client_id = self.instance.client_id
-        fault = ClientError("no broker lists this consumer as a member yet")
+        fault = ClientError(quoted(self.notice) if self.notice else "no broker lists this consumer as a member yet")
         for broker in route.brokers:
             try:
                 members = await self._brokers.members(broker, self.group)
@@ -180,10 +184,21 @@ class ConsumerMember(Member):
                 fault = error
                 continue
             if client_id in members:
+                await self._compare_filters(broker, members)
                 return _Share(allocate(route.readable, members, client_id), len(members))
             # The broker has dropped this member, as it does after a long pause.
             self._brokers.connection(broker).announced.pop(self, None)
         raise fault
+
+    async def _compare_filters(self, broker: str, members: list[str]) -> None:
+        """An Apache broker lets members differ, and each then skips what the others wanted from its queues."""
+        newcomers, self._members_seen = set(members) - self._members_seen, set(members)
+        if not newcomers or len(members) == 1:
+            return
+        with contextlib.suppress(ClientError):
+            theirs = await self._brokers.subscriptions(broker, self.group)
+            if not are_alike(theirs.values(), self._terms.subscriptions.values()):
+                log.error("Members of the group %r differ in topics or filters, so messages are skipped", self.group)
 
     def _start_of(self, queue: MessageQueue) -> Place:
         """Starting last skips what came before this consumer. A queue that has appeared since holds none of that."""

@@ -1,13 +1,14 @@
 """Which of a topic's messages a consumer wants: `"*"`, tags such as `"paid || shipped"`, or `Sql("total > 100")`."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import attrs
 
 from qmesh.client.errors import ConfigurationError
 from qmesh.client.rocketmq.encoding import check_topic
-from qmesh.protocols.rocketmq.wire.bodies import Subscription, java_hash, tag_subscription
+from qmesh.protocols.rocketmq.wire.bodies import Subscription, java_hash, parse_tags, tag_subscription
+from qmesh.protocols.rocketmq.wire.names import RETRY_PREFIX
 
 
 @attrs.frozen
@@ -33,6 +34,13 @@ def subscribe_all(topics: Mapping[str, Filter]) -> dict[str, Subscription]:
     if not isinstance(topics, Mapping) or not topics:
         raise ConfigurationError('topics must map at least one topic to its filter, as in {"orders": "*"}')
     return {topic: subscribe(topic, wanted) for topic, wanted in topics.items()}
+
+
+def are_alike(these: Iterable[Subscription], those: Iterable[Subscription]) -> bool:
+    def meaning(subscriptions: Iterable[Subscription]) -> dict[str, object]:
+        return {s.topic: parse_tags(s.sub_string) for s in subscriptions if not s.topic.startswith(RETRY_PREFIX)}
+
+    return meaning(these) == meaning(those)
 
 
 def is_hash_collision(subscription: Subscription, tag: str | None) -> bool:

@@ -31,6 +31,8 @@ class Member:
     """A producer's or consumer's place in its group. It lives on the loop."""
 
     instance: "ClientInstance"
+    notice: str | None = None
+    """What a broker said of its latest heartbeat. A qmesh broker says why a consumer must stand by."""
 
     def __init__(self, identity: ProducerData | ConsumerData) -> None:
         self.identity = identity
@@ -101,11 +103,11 @@ class ClientInstance:
         else:
             heartbeat = Heartbeat(self.client_id, consumer_data_set=[member.identity])
         try:
-            await connection.ask(Command(Request.HEART_BEAT, body=encode_body(heartbeat)))
+            response = await connection.ask(Command(Request.HEART_BEAT, body=encode_body(heartbeat)))
         except RequestTimeoutError:
             connection.disconnect(politely=False)  # A host that lost power leaves a connection that looks open.
             raise
-        connection.announced[member] = now
+        connection.announced[member], member.notice = now, response.remark
 
     async def _unregister(self, member: Member, connection: Connection) -> None:
         del connection.announced[member]

@@ -12,7 +12,6 @@ from qmesh.client.errors import (
     InvalidMessageError,
     require_positive,
 )
-from qmesh.client.lifecycle import State
 from qmesh.client.rocketmq.connections import read_response
 from qmesh.client.rocketmq.encoding import check_group, encode_message, is_delayed
 from qmesh.client.rocketmq.instance import RocketMQClient
@@ -47,6 +46,7 @@ class Producer(RocketMQClient):
     """
 
     _member: ProducerMember
+    _survives_fork = True
 
     def __init__(
         self,
@@ -219,8 +219,7 @@ class Producer(RocketMQClient):
         resources.callback(member.sender.backlog.close)
 
     def _running_member(self) -> ProducerMember:
-        if self.state is not State.RUNNING:
-            self._check_running_or_restart()
+        self._check_running()
         return self._member
 
     def _time_allowed(self, timeout: float | None) -> float:

@@ -310,6 +310,14 @@ class Pulling(OwnTopic):
         self.wait_for_split(queues, second)
         second.commit()
         self.assertEqual(second.lag(), 0)
+        self.assertFalse(self.log.has("filter"))
+
+    def test_members_with_different_filters_are_told(self):
+        self.create_topic()
+        self.pull("red")
+        time.sleep(0.002)  # Apache's broker goes by the filter with the later time in milliseconds.
+        self.pull("blue")
+        wait_until(lambda: self.log.has("filter"), "a line in the log")
 
     def test_under_asyncio_a_cancelled_poll_loses_nothing(self):
         self.create_topic()

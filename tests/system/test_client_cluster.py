@@ -1,0 +1,59 @@
+"""The client on two qmesh brokers behind a name server, each a process of its own."""
+
+import atexit
+import contextlib
+import functools
+from pathlib import Path
+
+from qmesh.client import Admin
+from qmesh.testing import TestCase
+from tests.client.rocketmq.contract import ClientContract, OwnTopic
+from tests.client.rocketmq.restarts import Restarts
+from tests.support.processes import ServerProcess, wait_until
+from tests.support.server import SCRIPTS, QmeshProcess
+
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+@functools.cache
+def cluster():
+    """Started once, since trial has no class fixtures."""
+    servers = contextlib.ExitStack()
+    atexit.register(servers.close)
+    name_server = servers.enter_context(QmeshProcess(plugin="qmesh-nameserver"))
+    flags = ["--register", name_server.nameserver_address, "--transaction-check-interval", "1s"]
+    brokers = [
+        servers.enter_context(QmeshProcess("--name", name, *flags, plugin="qmesh-broker", off=["amqp"]))
+        for name in ("broker-a", "broker-b")
+    ]
+    return name_server, brokers
+
+
+class OnCluster(OwnTopic):
+    def setUp(self):
+        self.name_server, self.brokers = cluster()
+        self.url = self.name_server.rocketmq_url
+        with Admin(self.url) as admin:
+            wait_until(lambda: len({q.broker_name for q in admin.queues("TBW102").result()}) == 2, "both brokers")
+        super().setUp()
+
+
+class ContractTests(OnCluster, ClientContract, TestCase):
+    pass
+
+
+class RestartTests(OnCluster, Restarts, TestCase):
+    pass
+
+
+class ManualTests(OnCluster, TestCase):
+    def test_the_tac_file_uses_both_brokers_and_stops_cleanly(self):
+        tac = DOCS / "examples" / "client.tac"
+        self.assertIn(tac.read_text(), (DOCS / "client.md").read_text(encoding="utf-8"))
+        command = [SCRIPTS / "twistd", "-n", "--pidfile=", "-y", tac]
+        with ServerProcess(command, env={"NAMESRV_ADDR": self.name_server.nameserver_address}) as twistd:
+            twistd.wait_for_log("tick from broker-a")
+            twistd.wait_for_log("tick from broker-b")
+            twistd.stop()
+            self.assertIn("Server Shut Down", twistd.log)
+            self.assertNotIn("Traceback", twistd.log)
