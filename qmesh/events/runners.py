@@ -109,7 +109,8 @@ class Runner(abc.ABC):
             is_dead, error = True, error.__cause__
         delay = policy.delay_after(parcel.failures)
         level, outcome = (logging.ERROR, "dead-lettered") if is_dead else (logging.WARNING, f"next in {delay:g} s")
-        log.log(level, "%s failed on %r, attempt %d; %s", name, parcel.type, parcel.failures, outcome, exc_info=error)
+        what = _identify(parcel)
+        log.log(level, "%s failed on %s, attempt %d; %s", name, what, parcel.failures, outcome, exc_info=error)
         while not self._abandoned.is_set():
             try:
                 stored = self._backend.bury(parcel, _describe(error)) if is_dead else self._backend.store(parcel, delay)
@@ -224,6 +225,13 @@ async def _await(awaitable: Awaitable[object]) -> None:
         await awaitable
     except (SystemExit, KeyboardInterrupt) as error:
         raise RuntimeError("the handler tried to end the loop") from error
+
+
+def _identify(parcel: Parcel) -> str:
+    try:
+        return f"{parcel.type} {codec.decode(parcel.body).id!r:.100}"
+    except UndecodableEvent:
+        return f"an unreadable {parcel.type}"
 
 
 def _describe(error: BaseException) -> str:

@@ -76,16 +76,20 @@ class RunnerCases:
         worker.stop(grace)
 
     def deliver(self, *actors, failures=0):
-        self.backend.deliver([Delivery("like", codec.encode(Event("like", each)), failures, each) for each in actors])
+        self.backend.deliver(
+            [Delivery("like", codec.encode(Event("like", each, id=each)), failures, each) for each in actors]
+        )
 
     def expect(self, *calls):
         self.assertEqual([self.backend.calls.get(timeout=PATIENCE) for _ in calls], list(calls))
 
     def test_failure_is_stored_before_the_delivery_is_finished(self):
         self.run_handler(lambda event: 1 / 0)
-        self.deliver("a", failures=1)
+        with self.assertLogs("qmesh.events") as logs:
+            self.deliver("a", failures=1)
+            self.expect(("retry", "mail", 2, 10), ("finish", "a"))
+        self.assertIn("mail failed on like 'a', attempt 2; next in 10 s", "".join(logs.output))
         self.deliver("b", failures=2)
-        self.expect(("retry", "mail", 2, 10), ("finish", "a"))
         self.expect(("bury", 3, "ZeroDivisionError: division by zero"), ("finish", "b"))
 
     def test_failure_that_cannot_be_stored_is_offered_again(self):
@@ -151,10 +155,10 @@ class AsyncHandlerTests(RunnerCases, TestCase):
         running, peaks, full = set(), [], asyncio.Barrier(50)
 
         async def handler(event):
-            running.add(event.id)
+            running.add(asyncio.current_task())
             peaks.append(len(running))
             await full.wait()
-            running.remove(event.id)
+            running.remove(asyncio.current_task())
 
         self.run_handler(handler, concurrency=50, shape=lambda same: same)
         self.deliver(*"a" * 200)
