@@ -29,6 +29,13 @@ _PASS_ON = {name: getattr(DuplexHandler, name) for name in _INBOUND | _OUTBOUND}
 _log = Logger("qmesh.net")
 
 
+def _methods_of(handler: IHandler) -> set[str]:
+    """A handler of one direction may use the other's names, such as `close`, for its own ends."""
+    inbound, outbound = IInboundHandler.providedBy(handler), IOutboundHandler.providedBy(handler)
+    names = _PASS_ON if inbound == outbound else _INBOUND if inbound else _OUTBOUND
+    return {name for name in names if hasattr(handler, name)}
+
+
 @implementer(IHandlerContext)
 class HandlerContext:
     def __init__(self, pipeline: ChannelPipeline, name: str, handler: IHandler, pinned: EventLoop | None) -> None:
@@ -42,7 +49,7 @@ class HandlerContext:
         self._listed = True
         self._added = False
         self._write_error: Exception | None = None
-        self._present = {name for name in _PASS_ON if hasattr(handler, name)}
+        self._present = _methods_of(handler)
         self._overridden = {
             name for name in self._present if getattr(getattr(handler, name), "__func__", None) is not _PASS_ON[name]
         }

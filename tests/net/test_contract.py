@@ -179,6 +179,15 @@ class Contract:
         self.assertIsInstance(sent.exception(PATIENCE), net.ClosedChannelError)
         self.assertIsInstance(accepted.send(b"late").exception(PATIENCE), net.ClosedChannelError)
 
+    def test_a_peer_that_vanishes_is_noticed_while_both_directions_are_full(self):
+        far = Flood()
+        self.serve(far, auto_read=False)
+        near = Flood()
+        client, accepted = self.dial(near, auto_read=False), far.channel()
+        eventually(lambda: not client.is_writable and not accepted.is_writable)
+        client.abort()
+        accepted.close_future.result(PATIENCE)
+
     def test_abort_reaches_the_peer(self):
         far = Probe()
         self.serve(far)

@@ -231,6 +231,7 @@ class IdleTests(NetTestCase):
             self.addCleanup(peers[-1][0].close)
         (slow, slow_channel), (_, stopped_channel) = peers
         for _ in range(10):
+            eventually(lambda: loop.submit(lambda: slow_channel.buffered_bytes).result(PATIENCE))
             self.assertEqual(len(slow.read(2**20)), 2**20)
             eventually(lambda: slow_channel.last_drain_at > loop.clock.seconds() - 500)
             skew[0] += 1000

@@ -41,6 +41,15 @@ class PipelineTests(NetTestCase):
         channel.pipeline.context("Tag#1").write_and_flush(b"mid")
         self.assertEqual((channel.inbound, channel.outbound), ([b">ab"], [b"<ba", b"mida"]))
 
+    def test_an_inbound_handler_may_have_a_close_method_of_its_own(self):
+        class Session(net.InboundHandler):
+            def close(self):
+                raise AssertionError("this is no outbound operation")
+
+        channel = net.EmbeddedChannel(Session())
+        channel.close()
+        self.assertFalse(channel.is_active)
+
     def test_nothing_leaves_before_a_flush(self):
         channel = net.EmbeddedChannel()
         buffer = bytearray(b"b")

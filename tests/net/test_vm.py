@@ -1,5 +1,6 @@
 import io
 import threading
+from unittest.mock import Mock
 
 from twisted.internet import error, interfaces
 from twisted.internet.defer import Deferred
@@ -13,6 +14,7 @@ from zope.interface.verify import verifyObject
 
 from qmesh import net
 from qmesh.net.transports import vm
+from qmesh.net.transports.pipe import WINDOW_BYTES, PipeEnd
 from tests.net.support import PATIENCE, Echo, NetTestCase, Probe, eventually, unique_name
 
 
@@ -97,6 +99,21 @@ class OnDemandTests(NetTestCase):
         self.assert_refused(net.BindError, "already", self.listen, Echo(), f"{self.url}/")
         self.assertRaises(net.AddressError, self.listen, Echo(), "vm://")
         self.assertRaises(net.AddressError, net.hold_vm, "tcp://localhost:1")
+
+
+class PipeTests(NetTestCase):
+    def test_a_send_does_not_hide_that_the_backlog_has_moved(self):
+        loops = net.EmbeddedEventLoop(), net.EmbeddedEventLoop()
+        near, far = (PipeEnd(None, None) for _ in loops)
+        near.join(far)
+        receiver = Mock()
+        near.start(loops[0], receiver)
+        far.start(loops[1], Mock())
+        near.send([bytes(WINDOW_BYTES + 1)])
+        loops[1].run_pending_tasks()
+        near.send([b"x"])
+        loops[0].run_pending_tasks()
+        self.assertEqual((near.pending_bytes, receiver.sent.call_count), (0, 1))
 
 
 class Collector(Protocol):

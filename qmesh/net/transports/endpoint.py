@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import attrs
 from twisted.internet import endpoints
@@ -103,27 +103,41 @@ class _Bridge(Protocol):
         self._lost = True
         if self._timer is not None:
             self._timer.cancel()
-        self._end.close()
         self._loop.detach(self)
+        self._end.resume_reading()
+        self.sent()
 
     def pauseProducing(self) -> None:
-        self._end.pause_reading()
+        if not self._lost:
+            self._end.pause_reading()
 
     def resumeProducing(self) -> None:
         self._end.resume_reading()
+        if (
+            isinstance(self.transport, TLSMemoryBIOProtocol)
+            and (wire := cast(Any, self.transport.transport)).disconnecting
+        ):
+            # The peer ended TLS while we were paused. The socket now waits for a write that TLS would drop.
+            wire.unregisterProducer()
 
     def stopProducing(self) -> None:
-        self._end.close()
+        """`connectionLost` follows."""
 
     def received(self, data: bytes) -> None:
-        if isinstance(self.transport, TLSMemoryBIOProtocol):
+        if self._lost:  # As on a socket, writing to a peer that has gone ends the connection.
+            self._end.abort()
+        elif isinstance(self.transport, TLSMemoryBIOProtocol):
             # Its own `write` waits for a timer, which a `tls:` string sets on the global reactor instead of ours.
             TLSMemoryBIOProtocol.write(self.transport, data)
         else:
             self.transport.write(data)
 
     def sent(self) -> None:
-        if not self._end.pending_bytes and not self._lost:
+        if self._end.pending_bytes:
+            return
+        if self._lost:
+            self._end.close()
+        else:
             self.transport.resumeProducing()
 
     def exception(self, error: Exception) -> None:

@@ -36,7 +36,8 @@ class PipeEnd(BaseConnection):
             self.pending_bytes += len(data)
             if not self.is_closing:
                 self._backlog.append(data)
-                self._push()
+                if len(self._backlog) == 1:  # An older backlog moves in `_pump` only, which tells the receiver.
+                    self._push()
 
     def _reading_changed(self) -> None:
         if self.is_reading:
