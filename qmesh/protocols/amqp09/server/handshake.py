@@ -11,6 +11,8 @@ from qmesh.protocols.amqp09.wire.errors import AmqpError, ReplyCode
 from qmesh.protocols.amqp09.wire.frames import FRAME_BYTES_MAX, FRAME_BYTES_MIN
 from qmesh.protocols.amqp09.wire.tables import Table, decode_table
 
+# Qpid's JMS client finds no exchange by its address unless the product mentions Qpid.
+PRODUCT = "qmesh (Qpid compatible)"
 CHANNELS_MAX = 2047
 HEARTBEAT_SECONDS = 60
 
@@ -48,7 +50,7 @@ class Handshake:
         return isinstance(capabilities, dict) and capabilities.get(capability) is True
 
     def start(self) -> m.ConnectionStart:
-        properties: Table = {"product": "qmesh", "version": __version__}
+        properties: Table = {"product": PRODUCT, "version": __version__}
         properties["platform"] = f"Python {platform.python_version()}"
         if self._dialect is AMQP_0_9_1:  # Qpid's older clients can't read a nested table
             properties["capabilities"] = dict.fromkeys(_CAPABILITIES, True)

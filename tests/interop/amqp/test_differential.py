@@ -19,7 +19,7 @@ from qmesh.protocols.amqp09.wire.dialects import AMQP_0_9_1
 from qmesh.protocols.amqp09.wire.frames import FRAME_BYTES_MAX, content_frames
 from qmesh.protocols.amqp09.wire.properties import decode_header, encode_header
 from qmesh.protocols.amqp09.wire.tables import decode_table
-from tests.interop.amqp_scripts import CHANNELS, Publish, Script, Settle
+from tests.interop.amqp.scripts import CHANNELS, Publish, Script, Settle
 
 SEEDS = range(int(os.environ.get("QMESH_SEEDS", 20)))
 STEPS = 300
