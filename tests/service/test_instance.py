@@ -1,4 +1,5 @@
 import socket
+import sys
 import threading
 import time
 
@@ -88,6 +89,19 @@ class LifeCycleTests(TestCase):
         with broker, connect(broker) as connection:
             delivery, _, body = connection.channel().basic_get("jobs")
         self.assertEqual((delivery.redelivered, body), (True, b"held"))
+
+    def test_a_consumer_that_stopped_reading_does_not_hold_up_the_stop(self):
+        self.patch(sys.modules[BrokerInstance.__module__], "GOODBYE_SECONDS", 0.1)
+        broker = instance(amqp=0, disk=MemoryDisk())
+        with broker:
+            with connect(broker) as connection:
+                channel = open_queue(connection)
+                for _ in range(4):
+                    channel.basic_publish("", "jobs", bytes(4_000_000), PERSISTENT)
+            stalled = connect(broker).channel()
+            stalled.basic_consume("jobs", lambda *_: None)
+        with broker, connect(broker) as connection:
+            self.assertEqual(connection.channel().queue_declare("jobs", passive=True).method.message_count, 4)
 
     def test_a_second_start_is_refused_and_a_second_stop_is_harmless(self):
         with instance() as broker:

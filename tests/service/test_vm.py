@@ -1,4 +1,5 @@
 import contextlib
+import queue
 
 from twisted.application.service import IService
 from twisted.plugin import getPlugins
@@ -6,7 +7,7 @@ from zope.interface.verify import verifyObject
 
 from qmesh.broker import MemoryDisk
 from qmesh.client import Message, Producer, PullConsumer
-from qmesh.net import ConnectError, IVmProvider, hold_vm
+from qmesh.net import Bootstrap, ConnectError, EventLoopGroup, InboundHandler, IVmProvider, hold_vm
 from qmesh.service import OptionError, VmBroker, registry
 from qmesh.testing import TestCase
 from tests.support.processes import PATIENCE
@@ -69,7 +70,21 @@ class VmTests(TestCase):
             self.assertTrue(service.instance.running)
         self.assertFalse(service.instance.running)
 
-    def test_other_protocols_reach_it_over_a_listener(self):
+    def test_an_amqp_connection_alone_starts_and_stops_it(self):
+        received = queue.SimpleQueue()
+
+        class Receiver(InboundHandler):
+            def channel_read(self, ctx, data):
+                received.put(data)
+
+        group = self.enterContext(EventLoopGroup(1))
+        channel = Bootstrap(group, handler=Receiver()).connect("vm://shop/amqp?data=memory").result(PATIENCE)
+        channel.write_and_flush(b"AMQP\0\0\x09\x01")
+        self.assertIn(b"PLAIN", received.get(timeout=PATIENCE))
+        channel.close().result(PATIENCE)
+        self.assertNotIn("shop", registry.brokers())
+
+    def test_tcp_clients_share_it_through_listeners(self):
         with VmBroker("vm://shop?data=memory&rocketmq=0&nameserver=0") as shop:
             send(shop.instance.rocketmq_url, b"over TCP")
             self.assertEqual(receive(shop.url), [b"over TCP"])
