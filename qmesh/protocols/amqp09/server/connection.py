@@ -18,7 +18,7 @@ from qmesh.protocols.amqp09.server.publisher import OwnMessages
 from qmesh.protocols.amqp09.wire import methods as m
 from qmesh.protocols.amqp09.wire.decoder import Call, Command, Decoder, Limits
 from qmesh.protocols.amqp09.wire.dialects import Dialect
-from qmesh.protocols.amqp09.wire.errors import AmqpError, ReplyCode
+from qmesh.protocols.amqp09.wire.errors import AmqpError, ReplyCode, shortened
 
 STRANGER_LIMITS = Limits(frame_bytes_max=16384, body_bytes_max=16384)
 CLOSE_SECONDS = 3
@@ -128,9 +128,10 @@ class Connection(DuplexHandler):
             self.flow.flush()
 
     def tell_blocked(self, reason: str) -> None:
-        if not self._told_blocked and self.terms.understands("connection.blocked") and self._can_block:
+        understood = self.terms.understands("connection.blocked") and m.ConnectionBlocked in self.dialect.ids
+        if understood and not self._told_blocked:
             self._told_blocked = True
-            self.send(0, m.ConnectionBlocked(reason.encode()[:255].decode(errors="ignore")))
+            self.send(0, m.ConnectionBlocked(shortened(reason)))
 
     def fail(self, error: AmqpError, cause: type[m.Method] | None = None) -> None:
         if self._state in (State.CLOSING, State.CLOSED):
@@ -209,10 +210,6 @@ class Connection(DuplexHandler):
         self.send(number, m.ChannelOpenOk())
 
     # Waiting and ending
-
-    @property
-    def _can_block(self) -> bool:
-        return m.ConnectionBlocked in self.dialect.ids
 
     def _gate_changed(self) -> None:
         if self._told_blocked and self.broker.gate.refusal is None:

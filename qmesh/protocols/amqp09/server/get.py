@@ -28,7 +28,7 @@ class Get:
         self._queue.get(self._got, self._failed)
 
     def _got(self, delivery: Delivery | None) -> None:
-        # The queue is in the middle of dispatching, and may empty the payload afterwards.
+        """The queue is in the middle of dispatching, so take the payload now and let the channel go on afterwards."""
         channel = self._channel
         try:
             payload = payload_for(delivery, channel.broker.codecs) if delivery else b""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from array import array
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
@@ -130,7 +131,7 @@ class OwnMessages:
     COUNT_MAX = 100_000
 
     def __init__(self) -> None:
-        self._positions: list[int] = []
+        self._positions = array("q")
         self._latest: Message | None = None
 
     def expect(self, message: Message) -> None:

@@ -39,8 +39,12 @@ class AmqpError(Exception):
 
     @property
     def reply_text(self) -> str:
-        """The message, cut to fit a short string."""
-        return str(self).encode(errors="replace")[:255].decode(errors="ignore")
+        return shortened(str(self))
+
+
+def shortened(text: str) -> str:
+    """Cut text to fit a short string."""
+    return text.encode(errors="replace")[:255].decode(errors="ignore")
 
 
 def malformed(detail: str) -> AmqpError:
