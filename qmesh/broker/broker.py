@@ -1,7 +1,8 @@
 """The core of one broker."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 from twisted.logger import Logger
 
@@ -23,8 +24,9 @@ from qmesh.broker.virtual_host import VirtualHost
 from qmesh.net import ChannelFuture, EventLoop, ThreadEventLoop
 
 _log = Logger()
-_SYSTEM_STREAMS = "system streams"  # (name,) -> stream id
-_VIRTUAL_HOSTS = "virtual hosts"  # (name,) -> None
+SYSTEM_STREAMS = "system streams"  # (name,) -> stream id
+SYSTEM_STREAM_NAMES = ("timers", "half messages")  # made first, so a repair knows that their ids are 1 and 2
+VIRTUAL_HOSTS = "virtual hosts"  # (name,) -> None
 _RETENTION_INTERVAL_MS = 10_000
 
 
@@ -62,11 +64,12 @@ class Broker:
         cache = Cache(settings.cache_bytes, loop.execute)
         self._context = Context(loop, settings, self.store, self.scheduler, cache, self.codecs, self.gate)
         try:
-            self.timers = Timers(self._context, self._system_stream("timers"), self._release)
-            self.half_messages = HalfMessages(self._context, self._system_stream("half messages"))
+            timers, half_messages = map(self._system_stream, SYSTEM_STREAM_NAMES)
+            self.timers = Timers(self._context, timers, self._release)
+            self.half_messages = HalfMessages(self._context, half_messages)
             self.topics = Topics(self._context, self.timers)
             self.virtual_hosts: dict[str, VirtualHost] = {}
-            for name in ["/", *settings.virtual_hosts, *(str(name) for (name,) in self.store.table(_VIRTUAL_HOSTS))]:
+            for name in ["/", *settings.virtual_hosts, *(str(name) for (name,) in self.store.table(VIRTUAL_HOSTS))]:
                 self.add_virtual_host(name)
         except BaseException:
             self.store.abandon()
@@ -82,8 +85,8 @@ class Broker:
 
     def add_virtual_host(self, name: str) -> VirtualHost:
         if name not in self.virtual_hosts:
-            if (name,) not in self.store.table(_VIRTUAL_HOSTS):
-                self.store.put(_VIRTUAL_HOSTS, (name,), None)
+            if (name,) not in self.store.table(VIRTUAL_HOSTS):
+                self.store.put(VIRTUAL_HOSTS, (name,), None)
             self.virtual_hosts[name] = VirtualHost(self._context, self.timers, self.topics, name)
             self.virtual_hosts[name].restore(self._delivered_below)
         return self.virtual_hosts[name]
@@ -123,10 +126,10 @@ class Broker:
         return Workers(self.loop, *self._threads)
 
     def _system_stream(self, name: str) -> Stream:
-        table = self.store.table(_SYSTEM_STREAMS)
+        table = self.store.table(SYSTEM_STREAMS)
         if (name,) not in table:
             with self.store.atomic():
-                self.store.put(_SYSTEM_STREAMS, (name,), self.store.create_stream(durable=True).id)
+                self.store.put(SYSTEM_STREAMS, (name,), self.store.create_stream(durable=True).id)
         return self.store.streams[table[name,]]
 
     def _delivered_below(self, stream: Stream) -> int:
@@ -136,8 +139,10 @@ class Broker:
 
     def _start(self) -> None:
         self.store.start()
-        for key in [key for key in self.store.table(RETURNS) if key[0] not in self.store.streams]:
-            self.store.delete(RETURNS, key)
+        returns: Mapping[Any, int] = self.store.table(RETURNS)
+        for stream_id, offset in list(returns):  # a crash may have come between settling and deleting these
+            if stream_id not in self.store.streams or not self.store.streams[stream_id].is_live(offset):
+                self.store.delete(RETURNS, (stream_id, offset))
         for queue in self.queues():
             queue.touch()
             queue.wake()
@@ -147,7 +152,7 @@ class Broker:
 
     def _release(self, destination: Destination, message: Message) -> None:
         match destination:
-            case ["exchange", host, exchange, keys]:
+            case ["exchange", host, exchange, keys] if host in self.virtual_hosts:
                 try:
                     arrived = self.virtual_hosts[host].forward(exchange, keys, message)
                 except UnconvertibleError as error:

@@ -1,5 +1,6 @@
 """Help for testing programs that use qmesh."""
 
 from qmesh.testing.case import TestCase
+from qmesh.testing.disk import SimulatedDisk
 
-__all__ = ["TestCase"]
+__all__ = ["SimulatedDisk", "TestCase"]

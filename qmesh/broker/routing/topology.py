@@ -20,7 +20,7 @@ EXCHANGES = "exchanges"  # (virtual host, name) -> [type, auto-delete, internal,
 BINDINGS = "bindings"  # (virtual host, source, 1 if to an exchange, destination, key, arguments) -> None
 
 _TOPIC_NAME = re.compile(r"[A-Za-z0-9_-]{1,127}")
-_BUILT_IN = {
+BUILT_IN_EXCHANGES = {
     "": "direct",
     "amq.direct": "direct",
     "amq.fanout": "fanout",
@@ -56,7 +56,7 @@ class Topology:
         self._topics = topics
         self.exchanges = {
             name: Exchange(virtual_host_name, ExchangeDefinition(name=name, type=type))
-            for name, type in _BUILT_IN.items()
+            for name, type in BUILT_IN_EXCHANGES.items()
         }
         self.router = Router(self.exchanges, queues, context.codecs)
         self._leading_to: dict[Queue | Exchange, dict[Binding, None]] = {}

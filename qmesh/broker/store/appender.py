@@ -29,7 +29,7 @@ class Appender:
 
     def start_segment(self, segment: Segment, checkpoint: bytes) -> None:
         self._insist(lambda: write_draft(self._disk, segment, [checkpoint]))
-        self._segments.install(segment)
+        self._insist(lambda: self._segments.install(segment))  # a longer folder may need a block
         self._disk.sync_folder("log")
         self.close()
         self._file = self._disk.open(segment.name, writable=True)

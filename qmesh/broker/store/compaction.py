@@ -120,6 +120,7 @@ class Compactor:
         write_draft(self._disk, packed, self._survivors(group, live))
         with self._segments.reading:
             self._segments.install(packed)
+            self._disk.delete(packed.index_name)
         self._disk.sync_folder("log")
         self._segments.delete(group[1:])
 

@@ -23,10 +23,16 @@ class IFile(Interface):
     def append(data: bytes) -> None:
         """A failed append may leave part of the data behind."""
 
+    def overwrite(place: int, data: bytes) -> None:
+        """Write over bytes that the file has already."""
+
     def truncate(size: int) -> None: ...
 
     def sync() -> None:
-        """Make the contents survive power loss. The name does so only after `IDisk.sync_folder`."""
+        """Make the contents survive power loss. The name does so only after `IDisk.sync_folder`.
+
+        After a failure, what was to be synced may still read back, though no later sync will store it.
+        """
 
     def close() -> None: ...
 

@@ -37,7 +37,10 @@ class _File:
         return self._file.read(size)
 
     def append(self, data: bytes) -> None:
-        self._file.seek(0, os.SEEK_END)
+        self.overwrite(self.size(), data)
+
+    def overwrite(self, place: int, data: bytes) -> None:
+        self._file.seek(place)
         rest = memoryview(data)
         while rest:
             rest = rest[self._file.write(rest) :]

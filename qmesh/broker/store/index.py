@@ -59,10 +59,10 @@ class Index:
         self._disk = disk
         self._segment = segment
         self._pages = pages
-        self._source = source  # where the pages start in the file, or the pages themselves if it couldn't be written
+        self._source = source  # where the pages start in the file, or the pages themselves until they are saved
 
     @classmethod
-    def write(cls, disk: IDisk, segment: Segment, rows: Mapping[int, bytearray]) -> Index:
+    def build(cls, disk: IDisk, segment: Segment, rows: Mapping[int, bytearray]) -> Index:
         pages: dict[int, list[_Page]] = {}
         place = 0
         for stream_id, data in rows.items():
@@ -71,17 +71,7 @@ class Index:
                 page = data[start : start + _PAGE_BYTES]
                 pages[stream_id].append((ROW.unpack_from(page)[0], place, len(page), crc32(page)))
                 place += len(page)
-        directory = msgspec.msgpack.encode((segment.salt, pages))
-        contents = b"".join(rows.values())
-        try:
-            with closing(disk.create(segment.index_name)) as file:
-                file.append(_PREFIX.pack(len(directory), crc32(directory)) + directory)
-                file.append(contents)
-        except OSError:  # on a full disk consumers must still be served
-            with suppress(OSError):
-                disk.delete(segment.index_name)
-            return cls(disk, segment, pages, contents)
-        return cls(disk, segment, pages, _PREFIX.size + len(directory))
+        return cls(disk, segment, pages, b"".join(rows.values()))
 
     @classmethod
     def read(cls, disk: IDisk, segment: Segment) -> Index:
@@ -89,12 +79,32 @@ class Index:
             with closing(disk.open(segment.index_name)) as file:
                 length, crc = _PREFIX.unpack(file.read(0, _PREFIX.size))
                 directory = file.read(_PREFIX.size, min(length, file.size()))
+            if crc32(directory) != crc:
+                raise BadIndexError
             salt, pages = _directory.decode(directory)
         except (OSError, struct.error, msgspec.DecodeError) as error:
             raise BadIndexError from error
-        if crc32(directory) != crc or salt != segment.salt:
+        if salt != segment.salt:
             raise BadIndexError
         return cls(disk, segment, pages, _PREFIX.size + length)
+
+    @property
+    def in_memory(self) -> bool:
+        return isinstance(self._source, bytes)
+
+    def save(self) -> None:
+        """Move a built index from memory to its file, if the disk has room: consumers must be served either way."""
+        assert isinstance(self._source, bytes)
+        directory = msgspec.msgpack.encode((self._segment.salt, self._pages))
+        try:
+            with closing(self._disk.create(self._segment.index_name)) as file:
+                file.append(_PREFIX.pack(len(directory), crc32(directory)) + directory)
+                file.append(self._source)
+        except OSError:
+            with suppress(OSError):
+                self._disk.delete(self._segment.index_name)
+        else:
+            self._source = _PREFIX.size + len(directory)
 
     def rows(self, stream_id: int, wanted: Iterable[range]) -> list[Row]:
         """The rows that exist within ascending ranges of offsets."""

@@ -27,6 +27,9 @@ class MemoryFile:
         self._claim(len(data))
         self.data += data
 
+    def overwrite(self, place: int, data: bytes) -> None:
+        self.data[place : place + len(data)] = data
+
     def truncate(self, size: int) -> None:
         del self.data[size:]
 

@@ -17,6 +17,7 @@ Entry = tuple[int, Message]
 """A message and its offset in a stream."""
 
 _INDEXES_CACHED = 64
+_UNSAVED_INDEXES_CACHED = 3  # these are whole, since a full disk had no room for them
 _SPAN_BYTES = 1 << 20
 _GAP_BYTES = 16 << 10  # reading this much in vain is cheaper than another system call
 
@@ -52,15 +53,15 @@ class Reader:
     def write_index(self, base: int, rows: Mapping[int, bytearray]) -> None:
         """Save the rows that were collected while a segment was written."""
         with self._segments.reading:
-            segment = self._home(base)
+            segment = self._segments.home(base)
             if segment is not None and not segment.packed:
                 self._indexes.pop(segment, None)
-                Index.write(self._disk, segment, rows)
+                Index.build(self._disk, segment, rows).save()
 
     def rows(self, extract: Extract) -> list[Row]:
         """Leaves out entries that were settled and compacted away since the extract was made."""
         with self._segments.reading:
-            segment = self._home(extract.segment)
+            segment = self._segments.home(extract.segment)
             if extract.rows is not None and not (segment and segment.packed):
                 return list(ROW.iter_unpack(extract.rows))
             return self._indexed_rows(segment, extract.stream_id, extract.offsets) if segment else []
@@ -129,16 +130,11 @@ class Reader:
             view = memoryview(data)
             for row in span:
                 if records.check(view, row[2] - start) != (row[3], row[1], records.Kind.MESSAGE):
-                    segment = self._home(base)
+                    segment = self._segments.home(base)
                     assert segment is not None
                     what = f"the message at position {row[1]} fails its checksum"
                     raise DamageError(self._disk.path(segment.name), row[2], what)
                 yield view, row[2] - start, row
-
-    def _home(self, base: int) -> Segment | None:
-        """The file that now holds what was written to the segment that began at `base`."""
-        segment = self._segments.holding(base)
-        return segment if segment is not None and (segment.base == base or base < segment.end) else None
 
     def _decode(self, base: int, rows: Sequence[Row]) -> Iterator[Entry]:
         for data, place, row in self.raw_records(base, rows):
@@ -146,7 +142,7 @@ class Reader:
 
     def _spans(self, base: int, rows: Sequence[Row]) -> Iterator[tuple[bytes, int, Sequence[Row]]]:
         """Read neighbouring records together."""
-        segment = self._home(base)
+        segment = self._segments.home(base)
         if not rows or segment is None:
             return
         with closing(self._disk.open(segment.name)) as file:
@@ -166,6 +162,10 @@ class Reader:
         except BadIndexError:
             index = self._rebuild_index(segment)
             rows = index.rows(stream_id, offsets)
+            index.save()
+            unsaved = [each for each, cached in self._indexes.items() if cached.in_memory]
+            if len(unsaved) >= _UNSAVED_INDEXES_CACHED:
+                del self._indexes[unsaved[0]]
         self._indexes[segment] = index
         if len(self._indexes) > _INDEXES_CACHED:
             del self._indexes[next(iter(self._indexes))]
@@ -177,4 +177,4 @@ class Reader:
         rows, end = collect_rows(segment, memoryview(data), HEADER_BYTES)
         if end < len(data):
             raise DamageError(self._disk.path(segment.name), end, "a record fails its checksum")
-        return Index.write(self._disk, segment, rows)
+        return Index.build(self._disk, segment, rows)

@@ -33,17 +33,28 @@ def recover(segments: Segments) -> Recovered:
         return Recovered(Catalog())
     disk, last = segments.disk, segments.all()[-1]
     catalog = read_checkpoint(disk, last)
-    _check_nothing_is_missing(segments, catalog)
-    with closing(disk.open(last.name, writable=True)) as file:
+    with closing(disk.open(last.name)) as file:
         data = file.read(0, file.size())
-        sound_end, whole_end, parting_note = _replay(catalog, last, memoryview(data))
-        if was_synced(last, data, sound_end):
-            raise DamageError(disk.path(last.name), sound_end, "a record that was synced fails its checksum")
-        if whole_end < len(data):
-            _set_aside(disk, last, whole_end, data[whole_end:])
-            file.truncate(whole_end)
-        file.sync()  # after a mere kill, what was just read may be in the page cache only
+    sound_end, whole_end, parting_note = _replay(catalog, last, memoryview(data))
+    if was_synced(last, data, sound_end):
+        raise DamageError(disk.path(last.name), sound_end, "a record that was synced fails its checksum")
+    for stream in [stream for stream in catalog.streams.values() if not stream.durable]:
+        catalog.apply(Kind.DROP_STREAM, (stream.id,))
+    _check_nothing_is_missing(segments, catalog)
+    secure_tail(disk, last, data, whole_end)
     return Recovered(catalog, last.base + whole_end, parting_note)
+
+
+def secure_tail(disk: IDisk, segment: Segment, data: bytes, end: int) -> None:
+    """Cut the last segment at `end`, and make sure that what is left is on disk and not just in the page cache."""
+    last_write = max(data.rfind(segment.salt, 0, end) + len(segment.salt) - records.SYNCED_BYTES, 0)
+    with closing(disk.open(segment.name, writable=True)) as file:
+        if end < len(data):
+            _set_aside(disk, segment, end, data[end:])
+            file.truncate(end)
+        # After a failed sync Linux counts the pages as written, so another sync alone would not store them.
+        file.overwrite(last_write, data[last_write:end])
+        file.sync()
 
 
 def was_synced(segment: Segment, data: bytes, place: int) -> bool:
@@ -91,8 +102,7 @@ def _apply(catalog: Catalog, data: memoryview, place: int, length: int, position
 
 def _check_nothing_is_missing(segments: Segments, catalog: Catalog) -> None:
     for base in {run.segment for stream in catalog.streams.values() for run in stream.runs}:
-        segment = segments.holding(base)
-        if segment is None or not (segment.base == base or base < segment.end):
+        if segments.home(base) is None:
             raise DamageError(segments.disk.path(Segment(base).name), 0, "the file is missing, and held messages")
 
 
@@ -102,8 +112,12 @@ def _set_aside(disk: IDisk, segment: Segment, place: int, tail: bytes) -> None:
     try:
         with closing(disk.create(name)) as file:
             file.append(tail)
+            file.sync()
+        disk.sync_folder("aside")
     except OSError as error:  # nothing in it was acknowledged, so a full disk is no reason not to start
         kept = f"they could not be kept ({error})"
+        with suppress(OSError):
+            disk.delete(name)
     with suppress(OSError):
         for old in [name for name in disk.names("aside") if name.endswith(".torn")][:-_TAILS_KEPT]:
             disk.delete(old)

@@ -26,6 +26,7 @@ from qmesh.broker.store.disk import IDisk
 from qmesh.broker.store.errors import DamageError, FormatError
 
 FORMAT_VERSION = 1
+_VERSION_MAX = 255  # no format will pass this, so a higher number is damage
 _MAGIC = b"QMESHLOG"
 _HEADER = struct.Struct("<8sI?QQQ8s")
 HEADER_BYTES = _HEADER.size + 4
@@ -55,6 +56,10 @@ class Segment:
     def index_name(self) -> str:
         return f"index/{self.base:020}.index"
 
+    def holds(self, base: int) -> bool:
+        """Whether this is the file for what was written to the segment that began at `base`."""
+        return self.base == base or self.base < base < self.end
+
     def header(self) -> bytes:
         fields = _HEADER.pack(_MAGIC, FORMAT_VERSION, self.packed, self.epoch, self.base, self.end, self.salt)
         return fields + crc32(fields).to_bytes(4, "little")
@@ -64,18 +69,23 @@ def segment_names(disk: IDisk) -> list[str]:
     return [name for name in disk.names("log") if _NAME.fullmatch(name)]
 
 
+def base_of(name: str) -> int:
+    return int(name.removeprefix("log/").removesuffix(".log"))
+
+
 def read_header(disk: IDisk, name: str) -> Segment:
     with closing(disk.open(name)) as file:
         data = file.read(0, HEADER_BYTES)
     if len(data) < HEADER_BYTES or not data.startswith(_MAGIC):
         raise DamageError(disk.path(name), 0, "it has no segment header")
     _, version, packed, epoch, base, end, salt = _HEADER.unpack_from(data)
-    if version > FORMAT_VERSION:
+    segment = Segment(base, packed, end, salt, epoch)
+    # A header that would be sound but for its version number is damaged, not new.
+    if FORMAT_VERSION < version <= _VERSION_MAX and segment.header()[_HEADER.size :] != data[_HEADER.size :]:
         raise FormatError(
             f"{disk.path(name)} is in store format {version}, and this qmesh reads up to format {FORMAT_VERSION}: "
             "upgrade qmesh"
         )
-    segment = Segment(base, packed, end, salt, epoch)
     if segment.header() != data or segment.name != name:
         raise DamageError(disk.path(name), 0, "its header fails its checksum or belongs to another file")
     return segment
@@ -133,6 +143,11 @@ class Segments:
     def all(self) -> list[Segment]:
         with self._changing:
             return list(self._all)
+
+    def home(self, base: int) -> Segment | None:
+        """The file that now holds what was written to the segment that began at `base`."""
+        segment = self.holding(base)
+        return segment if segment is not None and segment.holds(base) else None
 
     def holding(self, position: int) -> Segment | None:
         """The segment that holds a position, if any still does."""

@@ -1,6 +1,6 @@
 """The store's face: streams of messages and tables of definitions, kept in one log."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -45,8 +45,6 @@ class Store:
             segments = Segments(disk)
             recovered = recover(segments)
             self._catalog = catalog = recovered.catalog
-            for stream in [stream for stream in catalog.streams.values() if not stream.durable]:
-                catalog.apply(Kind.DROP_STREAM, (stream.id,))
             self._reader = Reader(segments)
             self._housekeeper = Housekeeper(
                 segments, self._reader, workers, catalog, recovered.end, segment_bytes, reserve_bytes, self._changed
@@ -225,12 +223,18 @@ class Store:
 
         self.when_synced(lambda: self._run(job, done, failed))
 
-    def locate(self, position: int, done: Callable[[tuple[Stream, Entry] | None], None], failed: Failed) -> None:
-        """Find a live entry of the synced message at a position, which may be any number at all."""
+    def locate(
+        self,
+        position: int,
+        among: Container[Stream],
+        done: Callable[[tuple[Stream, Entry] | None], None],
+        failed: Failed,
+    ) -> None:
+        """Find in some streams a live entry of the synced message at a position, which may be any number at all."""
 
         def check(targets: Sequence[tuple[int, int]]) -> None:
             for stream_id, offset in targets:
-                if (stream := self.streams.get(stream_id)) is not None and stream.is_live(offset):
+                if (stream := self.streams.get(stream_id)) is not None and stream in among and stream.is_live(offset):
                     # Read by way of the index, since a message's body can imitate a record.
                     return self.read(stream, [offset], 1, lambda entries: finish(stream, entries), failed)
             done(None)

@@ -97,7 +97,7 @@ class Topics:
         def located(found: tuple[Stream, Entry] | None) -> None:
             done((self._partitions[found[0]], found[1]) if found and found[0] in self._partitions else None)
 
-        self._store.locate(position, located, failed)
+        self._store.locate(position, self._partitions, located, failed)
 
     def enforce_retention(self) -> None:
         for topic in self:

@@ -1,0 +1,65 @@
+"""Checks and repairs the disk of a broker that isn't running. Both block, and raise `StoreError` or `OSError`."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import attrs
+
+from qmesh.broker.mending import mend, stream_owners
+from qmesh.broker.store import IDisk
+from qmesh.broker.store.rebuild import rebuild
+from qmesh.broker.store.survey import Survey, Track, take_survey
+
+_RANGES_SHOWN = 10
+
+
+@attrs.frozen
+class Report:
+    message_count: int
+    """How many can be read. One that is in several queues counts for each."""
+    torn_bytes: int
+    """The size of a last write that a crash interrupted. It was never acknowledged, and is no damage."""
+    damage: list[str]
+    losses: list[str]
+    """What a repair can't bring back. Damage to what nobody needs any more loses nothing."""
+
+    def lines(self) -> list[str]:
+        return [*(f"Damaged: {each}" for each in self.damage), *(f"Lost: {each}" for each in self.losses)]
+
+
+def verify(disk: IDisk, track: Track = lambda names, _: names) -> Report:
+    """Read every record, and change nothing."""
+    with _surveyed(disk, track) as (_, report):
+        return report
+
+
+def repair(disk: IDisk, track: Track = lambda names, _: names) -> Report:
+    """Leave a store that opens and holds all that could be read. A sound one is left as it is."""
+    with _surveyed(disk, track) as (survey, report):
+        if report.damage:
+            rebuild(disk, survey, "".join(f"{line}\n" for line in report.lines()), track)
+        return report
+
+
+@contextmanager
+def _surveyed(disk: IDisk, track: Track) -> Iterator[tuple[Survey, Report]]:
+    disk.lock()
+    try:
+        survey = take_survey(disk, track)
+        mended = mend(survey.catalog)
+        owners = stream_owners(survey.catalog)
+        losses = [
+            *(_describe(offsets, owners.get(key, "an unknown queue or topic")) for key, offsets in survey.lost.items()),
+            *(f"any messages, acknowledgements and definitions in {where}" for where in survey.lost_changes),
+            *mended,
+        ]
+        message_count = sum(stream.live_count for stream in survey.catalog.streams.values())
+        yield survey, Report(message_count, len(survey.torn or ()), survey.damage, losses)
+    finally:
+        disk.unlock()
+
+
+def _describe(lost: list[range], owner: str) -> str:
+    shown = [f"{each.start}" if len(each) == 1 else f"{each.start} to {each[-1]}" for each in lost[:_RANGES_SHOWN]]
+    more = " and others" if len(lost) > _RANGES_SHOWN else ""
+    return f"{sum(map(len, lost))} of the messages in {owner} (offsets {', '.join(shown)}{more})"

@@ -1,0 +1,60 @@
+"""Makes a damaged store hold what a survey found in it.
+
+It is safe to interrupt. The survey's catalog becomes the newest checkpoint in one atomic step, before which nothing
+that a survey reads has changed. Only then is each damaged segment replaced, by a packed one with the same messages.
+"""
+
+from contextlib import closing
+from zlib import crc32
+
+from qmesh.broker.store import records
+from qmesh.broker.store.disk import IDisk
+from qmesh.broker.store.records import Kind
+from qmesh.broker.store.recovery import secure_tail
+from qmesh.broker.store.salvage import Salvage, salvage
+from qmesh.broker.store.segments import HEADER_BYTES, Segment, write_draft
+from qmesh.broker.store.survey import Survey, Track
+
+_POSITIONS_SKIPPED = 1 << 32  # more than a segment spans, so that no new message gets the position of a lost one
+
+
+def rebuild(disk: IDisk, survey: Survey, report: str, track: Track) -> None:
+    """The damaged files and the report are kept in `aside/`."""
+    last = survey.last
+    newest = Segment(max(last.base, last.end) + _POSITIONS_SKIPPED, epoch=last.epoch)
+    for name in track(survey.damaged_names, "Keeping originals"):
+        found = salvage(disk, name)
+        _keep(disk, f"aside/{found.segment.base:020}-{crc32(found.data):08x}.damaged", found.data)
+    _keep(disk, f"aside/{newest.base:020}.report", report.encode())
+    disk.sync_folder("aside")
+    for name in disk.names("index"):  # they leave out streams that were settled, and may now be live again
+        disk.delete(name)
+    disk.sync_folder("index")
+    disk.sync_folder("log")
+    if not last.packed:
+        data = salvage(disk, last.name).data
+        secure_tail(disk, last, data, survey.torn.start if survey.torn else len(data))
+
+    checkpoint = records.encode(Kind.CHECKPOINT, newest.base + HEADER_BYTES, survey.catalog.to_checkpoint())
+    _install(disk, newest, checkpoint)
+    for name in track(survey.damaged_names, "Rewriting"):
+        _pack(disk, salvage(disk, name))
+
+
+def _keep(disk: IDisk, name: str, data: bytes) -> None:
+    with closing(disk.create(name)) as file:
+        file.append(data)
+        file.sync()
+
+
+def _pack(disk: IDisk, found: Salvage) -> None:
+    old = found.segment
+    messages = [found.data[place : place + length] for place, length, _, kind in found.records if kind == Kind.MESSAGE]
+    end = max(old.end, (found.records[-1][2] if found.records else old.base) + 1)
+    _install(disk, Segment(old.base, packed=True, end=end, epoch=old.epoch), b"".join(messages))
+
+
+def _install(disk: IDisk, segment: Segment, contents: bytes) -> None:
+    write_draft(disk, segment, [contents])
+    disk.rename(segment.draft_name, segment.name)
+    disk.sync_folder("log")

@@ -1,0 +1,229 @@
+"""Reads a whole store, changing nothing, to learn what is damaged and what can be kept.
+
+First the newest sound checkpoint and the readable records after it say which entries should be live. Then every
+segment is read, and the entries that are really there make up a new catalog.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+
+import attrs
+
+from qmesh.broker.message import NO_TTL
+from qmesh.broker.store import records
+from qmesh.broker.store.catalog import Catalog, Run, Stream
+from qmesh.broker.store.disk import IDisk
+from qmesh.broker.store.errors import DamageError, StoreError
+from qmesh.broker.store.ranges import RangeSet
+from qmesh.broker.store.records import Kind
+from qmesh.broker.store.salvage import Salvage, salvage
+from qmesh.broker.store.segments import HEADER_BYTES, Segment, base_of, read_checkpoint, segment_names
+
+Track = Callable[[Sequence[str], str], Iterable[str]]
+"""Yields the names that it is given, and may show progress under a description."""
+
+
+@attrs.define
+class Survey:
+    catalog: Catalog = attrs.Factory(Catalog)
+    """Holds only entries that can be read."""
+    last: Segment = attrs.Factory(lambda: Segment(0))
+    torn: range | None = None
+    """The places in the last segment of a write that a crash interrupted. That is no damage."""
+    damage: list[str] = attrs.Factory(list)
+    damaged_names: list[str] = attrs.Factory(list)
+    lost: dict[int, list[range]] = attrs.Factory(dict)
+    """Offsets that should be live and can't be read, by stream id."""
+    lost_changes: list[str] = attrs.Factory(list)
+    """Parts of the log that can't be read and that no checkpoint sums up. Nobody knows what they held."""
+
+
+def take_survey(disk: IDisk, track: Track) -> Survey:
+    names = segment_names(disk)
+    if not names:
+        raise StoreError(f"{disk.path('log')} holds no segments: name the data folder of a broker")
+    survey = Survey()
+    history = _History(disk, survey)
+    start = history.start_from_checkpoint(names)
+    for found in _salvages(disk, track(names[start:], "Replaying"), names[-1]):
+        history.replay(found)
+    history.drop_transient_streams()
+
+    segments = []
+    for found in _salvages(disk, track(names, "Checking"), names[-1]):
+        segment = survey.last = found.segment
+        segments.append(segment)
+        survey.torn = None if found.torn_at is None else range(found.torn_at, len(found.data))
+        survey.damage += [f"{disk.path(segment.name)}: {_describe(gap)}" for gap in found.gaps]
+        if found.gaps:
+            survey.damaged_names.append(segment.name)
+        _collect_entries(found, survey.catalog, history.settled)
+    if survey.last.packed:
+        survey.damage.append(f"{disk.path('log')}: the segments after {survey.last.name} are missing")
+        survey.lost_changes.append(f"everything after {disk.path(survey.last.name)}")
+
+    survey.lost = history.unaccounted_for()
+    for base in sorted(history.homes_of(survey.lost)):
+        home = next((each for each in segments if each.holds(base)), Segment(base))
+        what = f"{disk.path(home.name)}: the file is {'cut short' if home in segments else 'missing'}"
+        if home.name not in survey.damaged_names and what not in survey.damage:
+            survey.damage.append(what)
+    return survey
+
+
+def _describe(gap: range) -> str:
+    if gap.start == 0:
+        return "its header, at byte 0, is damaged"
+    return f"{len(gap)} bytes at byte {gap.start} are damaged" if gap else f"it ends at byte {gap.start}"
+
+
+def _salvages(disk: IDisk, names: Iterable[str], last_name: str) -> Iterator[Salvage]:
+    packed_end = 0
+    for name in names:
+        if base_of(name) >= packed_end:  # else a crash kept compaction from deleting it
+            found = salvage(disk, name)
+            packed_end = found.segment.end
+            if name == last_name and not found.segment.packed:
+                found.leave_out_torn_tail()
+            yield found
+
+
+class _History:
+    """Replays like recovery, but expects any record to be missing."""
+
+    def __init__(self, disk: IDisk, survey: Survey) -> None:
+        self._disk = disk
+        self._survey = survey
+        self._catalog = survey.catalog
+        self._checkpoint = Catalog()
+        self._dropped: set[int] = set()
+        self._end = 0
+        self.settled: dict[int, RangeSet] = {}
+
+    def start_from_checkpoint(self, names: Sequence[str]) -> int:
+        """Returns which of the segments holds the newest that is sound, or 0 if none does."""
+        for at in reversed(range(len(names))):
+            with suppress(DamageError, OSError):
+                self._checkpoint = read_checkpoint(self._disk, Segment(base_of(names[at])))
+                break
+        self._end = self._checkpoint.segment
+        self._catalog.tables = self._checkpoint.tables
+        self._catalog.next_stream_id = self._checkpoint.next_stream_id
+        for old in self._checkpoint.streams.values():
+            self._catalog.streams[old.id] = Stream(old.id, old.durable, old.next_offset, old.has_ttls)
+            settled = self.settled[old.id] = RangeSet()
+            for gone in _live(old).gaps(0, old.next_offset):
+                settled.add(gone.start, gone.stop)
+        return at
+
+    def replay(self, found: Salvage) -> None:
+        segment, data = found.segment, memoryview(found.data)
+        self._note_lost_changes(found)
+        in_group = group_is_broken = False
+        end = HEADER_BYTES
+        for place, length, _, kind in found.records:
+            group_is_broken |= in_group and place != end
+            end = place + length
+            if kind == Kind.MESSAGE:
+                for stream_id, offset in records.decode_facts(data, place)[3]:
+                    self._extend(stream_id, offset + 1)
+            elif kind in (Kind.BEGIN, Kind.END, Kind.SYNCED):
+                in_group, group_is_broken = kind == Kind.BEGIN, False
+            elif not group_is_broken or kind in (Kind.CREATE_STREAM, Kind.PUT):  # half a move must not lose a message
+                self._apply(kind, records.decode(data, place, length))
+        self._end = segment.end if segment.packed else segment.base + len(data)
+
+    def _note_lost_changes(self, found: Salvage) -> None:
+        segment, path = found.segment, self._disk.path(found.segment.name)
+        if segment.packed or segment.base != self._end:
+            end = segment.end if segment.packed else segment.base
+            self._survey.lost_changes.append(f"the log from position {self._end} to {end}, which is gone")
+        checkpoint_bytes = int.from_bytes(found.data[HEADER_BYTES + 4 : HEADER_BYTES + 8], "little")
+        harmless = range(HEADER_BYTES), range(HEADER_BYTES, HEADER_BYTES + checkpoint_bytes)
+        if len(found.data) <= HEADER_BYTES:
+            self._survey.lost_changes.append(f"all of {path}")
+        elif not segment.packed:
+            gaps = [gap for gap in found.gaps if gap not in harmless]
+            self._survey.lost_changes += [f"{len(gap)} bytes at byte {gap.start} of {path}" for gap in gaps]
+
+    def _extend(self, stream_id: int, next_offset: int) -> Stream | None:
+        catalog = self._catalog
+        if stream_id not in catalog.streams:
+            if stream_id < self._checkpoint.next_stream_id or stream_id in self._dropped:
+                return None
+            catalog.streams[stream_id], self.settled[stream_id] = Stream(stream_id, durable=True), RangeSet()
+            catalog.next_stream_id = max(catalog.next_stream_id, stream_id + 1)
+        stream = catalog.streams[stream_id]
+        stream.next_offset = max(stream.next_offset, next_offset)
+        return stream
+
+    def _apply(self, kind: int, fields: Sequence[object]) -> None:
+        match kind, fields:
+            case Kind.SETTLE, (int(stream_id), list(bounds)) if self._extend(stream_id, bounds[-1]):
+                for start, end in zip(bounds[::2], bounds[1::2], strict=True):
+                    self.settled[stream_id].add(start, end)
+            case Kind.CREATE_STREAM, (int(stream_id), bool(durable)) if stream := self._extend(stream_id, 0):
+                stream.durable = durable
+            case Kind.DROP_STREAM, (int(stream_id),) if self._extend(stream_id, 0):
+                del self._catalog.streams[stream_id]
+                self._dropped.add(stream_id)
+            case Kind.PUT | Kind.DELETE, _:
+                with suppress(KeyError):
+                    self._catalog.apply(kind, fields)
+
+    def drop_transient_streams(self) -> None:
+        self._catalog.streams = {key: stream for key, stream in self._catalog.streams.items() if stream.durable}
+
+    def unaccounted_for(self) -> dict[int, list[range]]:
+        """The offsets that were neither settled nor found."""
+        lost = {}
+        for stream in self._catalog.streams.values():
+            found = _live(stream)
+            wanted = self.settled[stream.id].gaps(0, stream.next_offset)
+            if gaps := [gap for offsets in wanted for gap in found.gaps(offsets.start, offsets.stop)]:
+                lost[stream.id] = gaps
+        return lost
+
+    def homes_of(self, lost: dict[int, list[range]]) -> set[int]:
+        """The bases of the segments that some entries were written to, as far as the checkpoint knows."""
+        return {
+            run.segment
+            for stream_id in lost.keys() & self._checkpoint.streams.keys()
+            for run in self._checkpoint.streams[stream_id].runs
+            if any(gap.start < run.end and run.first < gap.stop for gap in lost[stream_id])
+        }
+
+
+def _live(stream: Stream) -> RangeSet:
+    live = RangeSet()
+    for offsets in stream.live_ranges():
+        live.add(offsets.start, offsets.stop)
+    return live
+
+
+def _collect_entries(found: Salvage, catalog: Catalog, settled: dict[int, RangeSet]) -> None:
+    """Give each stream a run of its live entries in one segment."""
+    data = memoryview(found.data)
+    runs: dict[int, Run] = {}
+    for place, length, _, kind in found.records:
+        if kind != Kind.MESSAGE:
+            continue
+        time_ms, ttl_ms, _, targets = records.decode_facts(data, place)
+        for stream_id, offset in targets:
+            stream = catalog.streams.get(stream_id)
+            if stream is None or offset >= stream.next_offset or offset in settled[stream_id]:
+                continue
+            if stream.runs and offset < stream.runs[-1].end:  # from a file that was put back after an earlier repair
+                continue
+            run = runs.get(stream_id)
+            if run is None:
+                run = runs[stream_id] = Run(found.segment.base, offset, offset, time_ms, time_ms)
+                stream.runs.append(run)
+            if offset > run.end:
+                run.settled_count += run.settled.add(run.end, offset)
+            run.end = offset + 1
+            run.record_bytes += length // len(targets)
+            run.newest_ms = max(run.newest_ms, time_ms)
+            stream.has_ttls |= ttl_ms != NO_TTL
+    for run in runs.values():
+        run.record_bytes = run.record_bytes * (run.end - run.first) // run.live_count

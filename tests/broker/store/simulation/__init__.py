@@ -1,0 +1,1 @@
+"""The real core and store on a simulated machine that crashes, checked against a model. See docs/storage.md."""

@@ -1,0 +1,63 @@
+"""Reads everything that a disk holds, in the model's terms."""
+
+from qmesh.broker import Broker
+from qmesh.broker.queues.queue import RETURNS
+from qmesh.broker.store import Workers
+from qmesh.broker.timers import unwrap
+from qmesh.testing import SimulatedDisk
+from tests.broker.harness import CODEC, body_of
+from tests.broker.store.simulation.machine import Thread
+from tests.broker.store.simulation.model import HALVES, TIMERS, Violation
+
+
+class AtOnce:
+    def execute(self, task, *args):
+        task(*args)
+
+
+def copy_log(disk):
+    """A disk with the same log and no index."""
+    copy = SimulatedDisk()
+    for name, data in disk.contents().items():
+        if name.startswith("log/"):
+            copy.plant(name, data)
+    return copy
+
+
+def streams_by_place(broker):
+    streams = {TIMERS: broker.timers.stream, HALVES: broker.half_messages.stream}
+    for queue in broker.queues():
+        streams |= {(queue.name, index): backlog.stream for index, backlog in enumerate(queue.backlogs)}
+    for topic in broker.topics:
+        streams |= {(topic.name, partition.index): partition.stream for partition in topic.partitions}
+    return streams
+
+
+def unreadable(error):
+    raise Violation(f"a read failed: {error!r}")
+
+
+def audit(disk):
+    """The facts, according to a broker that is opened on the disk and never started."""
+    broker = Broker(Thread("core"), disk, lambda _: CODEC, workers=Workers(*[AtOnce()] * 4))
+    facts = {("queue", queue.name): True for queue in broker.queues()}
+    for exchange in broker.virtual_host("/").topology.exchanges.values():
+        if exchange.name and not exchange.name.startswith(("amq.", "qmesh.")):
+            facts["exchange", exchange.name] = True
+        facts |= {("binding", binding.destination.name, exchange.name): True for binding in exchange.bindings}
+    for topic in broker.topics:
+        facts["topic", topic.name] = True
+        for group, offsets in topic.cursors.items():
+            facts |= {("cursor", topic.name, index, group): offset for index, offset in offsets.items()}
+    facts |= {("checks", *HALVES, half.offset): half.check_count for half in broker.half_messages.pending.values()}
+    for place, stream in streams_by_place(broker).items():
+        if place not in (TIMERS, HALVES) or stream.next_offset:
+            facts["end", *place] = stream.next_offset
+        entries = []
+        broker.store.read(stream, stream.live_offsets(0, 10**6), 2**63, entries.extend, unreadable)
+        for offset, message in entries:
+            facts["entry", *place, offset] = body_of(unwrap(message)[1] if place == TIMERS else message)
+            if count := broker.store.table(RETURNS).get((stream.id, offset)):
+                facts["returns", *place, offset] = count
+    broker.store.abandon()
+    return facts

@@ -1,0 +1,103 @@
+"""One run of a broker's process: its threads, taking turns at random, and the faults that strike it."""
+
+from collections import deque
+
+from qmesh.broker import Alarm, Broker
+from qmesh.broker.store import Workers
+from tests.broker.harness import CODEC
+from tests.broker.store.simulation.model import require
+
+CRASH_CHANCES = {"recovery": 0.006, "sync": 0.012, "read": 0.002, "compaction": 0.008}
+"""Before each disk operation, and three times as much before a sync, when most is at stake."""
+FAILED_SYNC_CHANCES = {"recovery": 0.03, "sync": 0.005, "compaction": 0.03}
+PREEMPTION_CHANCE = 0.2
+
+
+class Crash(BaseException):
+    """The process ends here. The argument says what it was doing."""
+
+
+class Thread:
+    """A worker, or the core's loop. Time passes only by `Scheduler.ring`."""
+
+    def __init__(self, name):
+        self.name = name
+        self.tasks = deque()
+
+    def execute(self, task, *args):
+        self.tasks.append((task, args))
+
+    def schedule(self, delay, task):
+        return Alarm(0, task)
+
+
+class Machine:
+    def __init__(self, random, disk, trace, faulty):
+        self.random = random
+        self.disk = disk
+        self.faulty = faulty
+        self.broker = None
+        self.client = None
+        """Called on the core's loop, at random moments."""
+        self.failed_syncs = set()
+        """The names of the threads that had one."""
+        self._ending = None
+        self._trace = trace
+        self._threads = [Thread(name) for name in ("core", "sync", "read", "compaction")]
+        self._speeds = {thread: random.choice([1, 3, 9]) for thread in self._threads}
+        self.core = self._threads[0]
+        self._speeds[self.core] *= 2
+        self._client_share = random.choice([0.1, 0.2, 0.4])
+        self._running = []  # each was interrupted by the next, in the middle of a disk operation
+        disk.before_operation = self._before_operation
+
+    def boot(self, settings, wall_clock):
+        self.broker = Broker(self.core, self.disk, lambda _: CODEC, settings, wall_clock, Workers(*self._threads))
+
+    def step(self):
+        """Let the client or one thread do one thing. False if none can."""
+        # A real thread would wait for this lock, but all of these are one thread, which it lets through.
+        locked = self.broker.store._reader._segments.reading._is_owned()
+        ready = [each for each in self._threads[: 2 if locked else 4] if each.tasks and each not in self._running]
+        if self.client is not None and (not ready or self.random.random() < self._client_share):
+            self._run(self.core, self.client, ())
+        elif ready:
+            (thread,) = self.random.choices(ready, [self._speeds[each] for each in ready])
+            self._run(thread, *thread.tasks.popleft())
+        else:
+            return False
+        return True
+
+    def run_until_idle(self):
+        self.client = None
+        for _ in range(100_000):
+            if not self.step():
+                return
+        require(False, "the broker never comes to rest")
+
+    def _run(self, thread, task, args):
+        self._running.append(thread)
+        try:
+            task(*args)
+        except BaseException as ending:
+            self._ending = ending
+            raise
+        self._running.pop()
+
+    def _before_operation(self, operation, name):
+        if self._ending is not None:  # no clean-up reaches the disk after a crash
+            raise self._ending
+        who = self._running[-1].name if self._running else "recovery"
+        require(who != "core", f"the core's loop waited for the disk, to {operation} {name}")
+        if self._running and self.random.random() < PREEMPTION_CHANCE:
+            for _ in range(self.random.randint(1, 4)):
+                self.step()
+        self._trace(who, operation, name)
+        if self.faulty and self.random.random() < CRASH_CHANCES[who] * (3 if operation == "sync" else 1):
+            in_checkpoint = who == "sync" and (name == "log" or name.endswith(".tmp"))
+            self._ending = Crash("checkpoint" if in_checkpoint else who)
+            raise self._ending
+        self.disk.fails_syncs = self.faulty and operation == "sync" and self.random.random() < FAILED_SYNC_CHANCES[who]
+        if self.disk.fails_syncs:
+            self._trace(who, "fails to sync", name)
+            self.failed_syncs.add(who)

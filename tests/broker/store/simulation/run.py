@@ -1,0 +1,239 @@
+"""One seed: a broker is used, crashed and restarted many times, and at last drained on a healthy machine."""
+
+import errno
+from collections import Counter
+from contextlib import ExitStack
+from random import Random
+from unittest import mock
+
+import attrs
+from twisted.logger import LogLevel, formatEvent, globalLogPublisher
+
+from qmesh.broker import BrokerSettings, StoreError, timers
+from qmesh.broker.queues.queue import RETURNS
+from qmesh.broker.repair import verify
+from qmesh.broker.store import DamageError, index
+from qmesh.broker.store.segments import segment_names
+from qmesh.testing import SimulatedDisk
+from tests.broker.store.simulation.audit import audit, copy_log
+from tests.broker.store.simulation.clients import CONSUMED, LIFE_MS, TOPICS, Clients, World
+from tests.broker.store.simulation.machine import Crash, Machine
+from tests.broker.store.simulation.model import Model, Violation, require
+
+ACTION_COUNT = 160
+ACTIONS = {
+    "publish": 20,
+    "transact": 3,
+    "consume": 8,
+    "get": 3,
+    "acknowledge": 12,
+    "requeue": 6,
+    "reject": 2,
+    "purge": 1,
+    "send": 6,
+    "pull": 3,
+    "locate": 2,
+    "commit": 4,
+    "forget_group": 0.5,
+    "prepare": 2,
+    "decide": 3,
+    "delay": 6,
+    "wait": 10,
+    "step_clock": 1.5,
+    "declare": 2,
+    "unbind": 0.5,
+    "delete": 1,
+    "crash": 0.2,
+    "stop": 0.3,
+    "fill_disk": 0.5,
+    "spoil_index": 1,
+}
+
+
+class SeedFailed(Exception):
+    pass
+
+
+def simulate(seed, trace=lambda *words: None):
+    """Returns how often each thing of interest happened."""
+    simulation = Simulation(seed, trace)
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch.multiple(timers, _IN_MEMORY_MAX=6, _LOAD_COUNT=2))
+        stack.enter_context(mock.patch.object(index, "_PAGE_BYTES", 2 * index.ROW.size))
+        globalLogPublisher.addObserver(simulation.observe_log)
+        stack.callback(globalLogPublisher.removeObserver, simulation.observe_log)
+        try:
+            simulation.run()
+        except (Violation, Exception) as error:
+            raise SeedFailed(
+                f"seed {seed}: {error!r}. Replay it with `python -m {__package__} --replay {seed}`"
+            ) from error
+    return simulation.counts
+
+
+class Simulation:
+    def __init__(self, seed, trace):
+        self.random = random = Random(seed)
+        self.trace = trace
+        self.counts = Counter()
+        self.disk = SimulatedDisk(random.choice([48_000, 1_000_000]), seed)
+        self.settings = BrokerSettings(
+            segment_bytes=random.choice([1000, 4000, 8000]),
+            cache_bytes=random.choice([1, 3000, 50_000]),
+            disk_reserve_bytes=12_000,
+            retention_ms=LIFE_MS,
+        )
+        self.model, self.world = Model(), World()
+        # Each seed has its own mix, so that rare actions are sometimes common.
+        weights = [weight * random.choice([0.3, 1, 1, 3]) for weight in ACTIONS.values()]
+        self.actions = [*random.choices(list(ACTIONS), weights, k=ACTION_COUNT), "declare"]
+        self.complaints = []
+        self.machine = self.clients = self.closed = None
+
+    def count(self, what, times=1):
+        self.counts[what] += times
+
+    def run(self):
+        while self.actions:
+            try:
+                self.boot(faulty=True)
+                self.machine.client = self.act
+                while self.machine.step():
+                    pass
+                require(self.closed.done(), "the broker never finished stopping")
+                self.restart("clean stops")
+            except Crash as crash:
+                self.restart(f"crashes in {crash}")
+            require(not self.complaints, f"the broker logged {self.complaints}")
+        self.disk.foreign_bytes = 0
+        self.disk.capacity_bytes *= 2
+        self.settings = attrs.evolve(self.settings, cache_bytes=200_000)
+        self.boot(faulty=False)
+        self.drain()
+        require(not self.complaints, f"the broker logged {self.complaints}")
+
+    def boot(self, faulty):
+        self.machine = machine = Machine(self.random, self.disk, self.trace_disk, faulty)
+        try:
+            machine.boot(self.settings, self.world.seconds)
+        except DamageError:
+            raise
+        except (StoreError, OSError) as error:
+            require(machine.failed_syncs or "is full" in str(error), f"the broker didn't start: {error!r}")
+            if self.disk.foreign_bytes == 0 and not machine.failed_syncs:
+                self.disk.capacity_bytes += 4000
+            self.disk.foreign_bytes = 0
+            raise Crash("starts that failed") from None
+        self.count("unacknowledged steps lost", self.model.recover(audit(copy_log(self.disk))))
+        self.model.when_synced = self.when_synced
+        self.clients = Clients(machine.broker, self.model, self.world, self.random, self.count)
+
+    def when_synced(self, callback):
+        after_failure = "sync" in self.machine.failed_syncs
+
+        def synced():
+            require(not after_failure, "something was acknowledged after a failed sync")
+            callback()
+
+        self.machine.broker.when_synced(synced)
+
+    def act(self):
+        action = self.actions.pop() if self.actions else "crash"
+        self.trace("client", action)
+        if self.machine.broker.store.failure is not None and self.random.random() < 0.3:
+            action = self.random.choice(["crash", "stop"])
+        if hasattr(self, action):
+            getattr(self, action)()
+        else:
+            self.clients.act(action)
+        if self.disk.foreign_bytes and self.random.random() < 0.05:
+            self.disk.foreign_bytes = 0
+
+    # Faults
+
+    def crash(self):
+        raise Crash("the core")
+
+    def stop(self):
+        self.machine.client = None
+        self.closed = self.machine.broker.close()
+
+    def fill_disk(self):
+        self.disk.fill(self.random.choice([0, 500, 9000]))
+        self.count("disks filled")
+
+    def spoil_index(self):
+        for name, data in self.disk.contents().items():
+            if name.startswith("index/") and self.random.random() < 0.7:
+                at = self.random.randint(0, len(data))
+                self.disk.plant(name, data[:at] + self.random.choice([b"", self.random.randbytes(3) + data[at + 3 :]]))
+                self.count("indexes spoiled")
+
+    def restart(self, reason):
+        how = self.random.choice(["cut_power", "cut_power", "kill"])
+        self.trace("machine", how, reason)
+        self.count(reason)
+        self.disk = getattr(self.disk, how)()
+        if self.random.random() < 0.2:
+            self.verify()
+        if self.random.random() < 0.2:
+            for name in self.disk.names("index"):
+                self.disk.delete(name)
+                self.count("indexes deleted")
+
+    def verify(self):
+        if segment_names(self.disk):
+            report = verify(self.disk)
+            require(not report.lines(), f"verify blames a mere crash: {report.lines()}")
+            self.count("stores verified")
+
+    def drain(self):
+        """Everything that is left can be had, and then its space comes back."""
+        clients, machine = self.clients, self.machine
+        clients.wait(2 * 10**10)
+        for _ in range(1000):
+            machine.run_until_idle()
+            if not [key for key in self.model.keys("entry") if key[1] not in TOPICS]:
+                break
+            for name in [*CONSUMED, "idle"]:
+                if name in clients.host.queues and self.model.keys("entry", name):
+                    clients.consume([name])
+            while clients.held:
+                clients.acknowledge()
+            clients.act("decide")
+            clients.wait(200)
+        else:
+            raise Violation(f"these never came: {self.model.keys('entry')}")
+        require(not machine.broker.store.table(RETURNS), "delivery counts outlived their messages")
+        for name in TOPICS:
+            machine.broker.topics.delete(name)
+            self.model.forget(name)
+        for _ in range(16):
+            clients.wait(1000)
+            machine.run_until_idle()
+        kept_bytes = sum(len(data) for name, data in self.disk.contents().items() if name.startswith("log/"))
+        require(kept_bytes < 2000 + self.settings.segment_bytes * 2, f"an empty broker keeps {kept_bytes} bytes")
+
+    # Watching
+
+    def trace_disk(self, who, operation, name):
+        self.trace(who, operation, name)
+        if operation == "fails to sync":
+            self.count("failed syncs")
+        elif who == "compaction" and operation in ("rename", "delete") and name.startswith("log/"):
+            self.count("segments packed" if operation == "rename" else "segments deleted")
+
+    def observe_log(self, event):
+        text = formatEvent(event)
+        self.trace("log", text)
+        error = event.get("error")
+        injected = isinstance(error, OSError) and error.errno in (errno.EIO, errno.ENOSPC)
+        if text.startswith("Cut "):
+            self.count("torn tails cut")
+        elif text.startswith("Publishers are stopped"):
+            self.count("times publishers were stopped")
+        elif text.startswith("Nothing more will be acknowledged"):
+            if "sync" not in self.machine.failed_syncs:
+                self.complaints.append(text)
+        elif event["log_level"] >= LogLevel.error and not injected:
+            self.complaints.append((text, event.get("log_failure")))

@@ -1,0 +1,37 @@
+from collections import Counter
+
+from qmesh.testing import SimulatedDisk, TestCase, disk
+from tests.broker.store.simulation.run import SeedFailed, simulate
+
+SEED_COUNT = 300
+MUST_HAPPEN = [
+    *(f"crashes in {what}" for what in ("the core", "sync", "read", "checkpoint", "compaction", "recovery")),
+    *("clean stops", "failed syncs", "torn tails cut", "unacknowledged steps lost", "times publishers were stopped"),
+    *("segments packed", "segments deleted", "indexes deleted", "indexes spoiled", "stores verified"),
+    *("deliveries", "dead letters", "timers released", "half messages committed", "messages dropped by retention"),
+]
+
+
+class SimulationTests(TestCase):
+    def first_failure(self):
+        return str(self.assertRaises(SeedFailed, lambda: [simulate(seed) for seed in range(30)]))
+
+    def test_seeds(self):
+        counts = sum(map(simulate, range(SEED_COUNT)), Counter())
+        self.assertEqual([what for what in MUST_HAPPEN if counts[what] < 20], [])
+
+    def test_a_seed_replays_exactly(self):
+        first, second = [], []
+        simulate(1, lambda *words: first.append(words))
+        simulate(1, lambda *words: second.append(words))
+        self.assertEqual(first, second)
+
+    def test_it_reports_loss_without_the_sync_of_appends(self):
+        sync = disk._File.sync
+        self.patch(disk._File, "sync", lambda file: None if file._name.endswith(".log") else sync(file))
+        self.patch(disk, "_SECTOR_BYTES", 10**6)  # so that what is lost is a clean tail, which only the model can miss
+        self.assertRegex(self.first_failure(), r"seed \d+: .*after a restart: lost .*--replay")
+
+    def test_it_fails_without_the_sync_of_folders(self):
+        self.patch(SimulatedDisk, "sync_folder", lambda disk, folder: None)
+        self.assertRegex(self.first_failure(), "after a restart|missing")

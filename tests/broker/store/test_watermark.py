@@ -1,0 +1,111 @@
+from qmesh.broker import BlockedError, BrokerSettings, TopicSettings
+from qmesh.broker.store import reader
+from tests.broker.harness import message, numbered
+from tests.broker.store.support import StoreTestCase
+
+RESERVE_BYTES = 100_000
+
+
+class WatermarkTests(StoreTestCase):
+    capacity_bytes = 500_000
+    settings = BrokerSettings(disk_reserve_bytes=RESERVE_BYTES, cache_bytes=20_000)
+
+    def setUp(self):
+        super().setUp()
+        self.declare()
+
+    def publish_until_refused(self, publish):
+        """Returns the bodies that were taken, and the refusal."""
+        bodies = numbered(1000, size=1000)
+        for count, body in enumerate(bodies):
+            try:
+                publish(body)
+            except BlockedError as refusal:
+                return bodies[:count], str(refusal)
+            self.pump()
+        self.fail("the broker took twice what its disk holds")
+
+    def test_publishers_stop_at_the_reserve_and_go_on_once_consumers_have_freed_it(self):
+        changes = []
+        self.broker.gate.watch(lambda: changes.append(self.broker.gate.refusal is None))
+        self.declare("small")
+        self.publish(b"a", key="small")
+        bodies, refusal = self.publish_until_refused(self.publish)
+        self.assertRegex(refusal, r"nearly full: consume or delete queue 'q' in vhost '/' \(0.[34] MiB\)")
+        self.assertIn(refusal, self.logged)
+        self.assertApproximates(self.disk.space().free_bytes, RESERVE_BYTES, 5000)
+        self.assertEqual(self.drain(), bodies)
+        self.advance(3)
+        self.assertEqual(changes, [False, True])
+        self.publish(b"again")
+        self.assertEqual(self.drain(), [b"again"])
+
+    def test_read_topic_messages_go_early_and_the_slowest_group_is_named(self):
+        topic = self.broker.topics.declare("t", TopicSettings(partition_count=1))
+        topic.commit("slow", 0, 0)
+        bodies, _ = self.publish_until_refused(lambda body: topic.publish(0, message(body)))
+        topic.commit("quick", 0, len(bodies))
+        self.advance(3)
+        self.assertIn("topic 't', waiting for group 'slow'", self.broker.gate.refusal)
+        self.assertEqual(topic.partitions[0].first, 0)
+        topic.commit("slow", 0, 200)
+        self.advance(4)
+        self.assertEqual((self.broker.gate.refusal, topic.partitions[0].first), (None, 200))
+
+    def test_a_broker_that_starts_below_the_reserve_refuses_at_once(self):
+        bodies, _ = self.publish_until_refused(self.publish)
+        self.stop()
+        self.start()
+        self.assertRaises(BlockedError, self.publish, b"a")
+        self.assertEqual(self.drain(), bodies)
+
+    def test_the_ballast_makes_room_to_drain_when_another_program_takes_every_byte(self):
+        self.publish_singly(bodies := numbered(200, size=1000))
+        self.disk.fill()
+        self.advance(1)
+        self.assertRaises(BlockedError, self.publish, b"a")
+        consumer = self.consume()
+        self.host.queues["q"].settle(consumer.deliveries)
+        self.advance(4)
+        self.assertEqual((consumer.bodies, self.broker.gate.refusal), (bodies, None))
+
+    def test_a_write_that_does_not_fit_is_confirmed_only_once_it_does(self):
+        confirms = []
+        self.disk.fill(leaving_bytes=500)
+        self.host.publish("", "q", message(body := bytes(1000)))
+        self.broker.when_synced(lambda: confirms.append(1))
+        self.advance(3)
+        self.assertRaises(BlockedError, self.publish, b"a")
+        self.assertEqual(confirms, [])
+        self.disk.foreign_bytes = 0
+        self.advance(1)
+        self.assertEqual((confirms, self.broker.gate.refusal), ([1], None))
+        self.cut_power()
+        self.start()
+        self.assertEqual(self.drain(), [body])
+
+    def test_a_stop_does_not_wait_for_room(self):
+        self.publish(b"kept")
+        self.disk.fill()
+        self.publish(b"never confirmed")
+        self.stop()
+        self.disk.foreign_bytes = 0
+        self.start()
+        self.assertEqual(self.drain(), [b"kept"])
+
+    def test_few_indexes_stay_in_memory_when_none_can_be_saved(self):
+        self.publish_singly(bodies := numbered(200, size=1000))
+        self.restart()
+        for name in self.disk.names("index"):
+            self.disk.delete(name)
+        self.disk.fill()
+        self.assertEqual(self.consume().bodies, bodies)
+        self.assertEqual(len(self.broker.store._reader._indexes), reader._UNSAVED_INDEXES_CACHED)
+
+    def test_publishers_that_outrun_the_disk_are_slowed(self):
+        changes = []
+        self.broker.gate.watch(lambda: changes.append(self.broker.gate.congested))
+        self.host.publish("", "q", message(b"a"))
+        self.loop.execute(self.publish, *numbered(20, size=1000))
+        self.pump()
+        self.assertEqual(changes, [True, False])
