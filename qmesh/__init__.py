@@ -1,11 +1,6 @@
 """The message broker you pip install. Names load on first use, so importing this package costs nothing."""
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from qmesh.client import *  # noqa: F403
-    from qmesh.service import *  # noqa: F403
 
 __version__ = "0.1.0"
 
@@ -27,7 +22,7 @@ _EXPORTS = {
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module 'qmesh' has no attribute {name!r}")
     return getattr(import_module(_HOMES[name]), name)
