@@ -1,7 +1,8 @@
 """What the client costs: `python -m benchmarks.client`.
 
 First, 1 KiB messages per second of the client's own CPU time, beside Apache's Java client. Both use the same qmesh
-server, and keep the same number of sends open. Then the latency of `vm://`, alone and beside a busy thread.
+server, and keep the same number of sends open. Both run on their defaults, so qmesh's merges waiting sends into batches
+and Java's doesn't. Then the latency of `vm://`, alone and beside a busy thread.
 """
 
 import argparse

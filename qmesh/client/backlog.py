@@ -53,9 +53,9 @@ class Backlog(Generic[T]):
                 self._room = ChannelFuture(self._loop)
             return self._room
 
-    def release(self, size: int) -> None:
+    def release(self, count: int, size: int) -> None:
         with self._lock:
-            self._count -= 1
+            self._count -= count
             self._bytes -= size
             if self._room is None or 2 * self._count > self._count_max or 2 * self._bytes > self._bytes_max:
                 return

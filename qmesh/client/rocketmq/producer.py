@@ -1,6 +1,7 @@
 """The producer. Its methods check and encode on the caller's thread, and hand over to a `Sender` on the loop."""
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeVar, cast
@@ -12,12 +13,13 @@ from qmesh.client.errors import (
     InvalidMessageError,
     require_positive,
 )
+from qmesh.client.lean_future import LeanFuture
 from qmesh.client.rocketmq.connections import read_response
 from qmesh.client.rocketmq.encoding import check_group, encode_message, is_delayed
 from qmesh.client.rocketmq.instance import RocketMQClient
 from qmesh.client.rocketmq.message import Message, ReceivedMessage, SendResult, SendStatus
 from qmesh.client.rocketmq.producer_member import ProducerMember
-from qmesh.client.rocketmq.sends import BatchSend, ReplySend, Send
+from qmesh.client.rocketmq.sends import BatchSend, Pick, ReplySend, Send
 from qmesh.client.rocketmq.transactions import Check, Checker, Verdict, end_request, require_verdict
 from qmesh.client.tasks import log
 from qmesh.net import ChannelFuture
@@ -104,7 +106,7 @@ class Producer(RocketMQClient):
     def send_oneway(self, message: Message, *, order_key: str | int | None = None) -> None:
         """Like `send_async`, but the broker gives no answer, so a loss goes unnoticed."""
         send = self._ordering(self._encode(Send, message, None), message, order_key, None, None)
-        send.future = None
+        send.is_oneway, send.future = True, None
         self._running_member().sender.backlog.put(send, send.size, send.timeout)
 
     def send_batch(
@@ -237,20 +239,19 @@ class Producer(RocketMQClient):
             compressed = compress(entry.body, self._codec)
             if len(compressed) < len(entry.body):
                 entry, sys_flag = entry._replace(body=compressed), self._codec.value
-        send = kind(message.topic, entry, [message_id], self._time_allowed(timeout), ChannelFuture())
+        send = kind(message.topic, entry, (message_id,), self._time_allowed(timeout), LeanFuture())
         send.sys_flag = sys_flag
+        send.may_merge = not sys_flag and not system and _fits_a_batch(message)
         return send
 
     def _ordering(
         self, send: S, message: Message, key: str | int | None, selector: Selector | None, queue: MessageQueue | None
     ) -> S:
+        if key is None and selector is None and queue is None:
+            return send
         match key, selector, queue:
-            case None, None, None:
-                return send
             case str() | int(), None, None:
-                # As Java's SelectMessageQueueByHash does it, for a String or an Integer.
-                number = abs(java_hash(key) if isinstance(key, str) else key)
-                send.pick = lambda queues: queues[number % len(queues)]
+                send.pick = _pick_by_key(key)
             case None, _, None if callable(selector):
                 send.pick = lambda queues: selector(queues, message)
             case None, None, MessageQueue():
@@ -258,7 +259,6 @@ class Producer(RocketMQClient):
             case _:
                 raise ConfigurationError("give only one of order_key (a str or an int), selector and queue")
         send.is_ordered = True
-        send.may_merge = type(send) is Send and not send.sys_flag and _fits_a_batch(message)
         return send
 
     def _submit(self, send: Send) -> ChannelFuture[Any]:
@@ -290,6 +290,13 @@ class Producer(RocketMQClient):
             await self._instance.brokers.connection(half.queue.broker_name).ask(request, self._timeout)
         except ClientError as error:
             log.warning("The verdict on message %s was lost, so the broker will ask for it: %s", half.message_id, error)
+
+
+@functools.lru_cache(maxsize=1024)
+def _pick_by_key(key: str | int) -> Pick:
+    """As Java's SelectMessageQueueByHash does it, for a String or an Integer."""
+    number = abs(java_hash(key) if isinstance(key, str) else key)
+    return lambda queues: queues[number % len(queues)]
 
 
 def _fits_a_batch(message: Message) -> bool:

@@ -1,18 +1,16 @@
 """Takes a producer's sends to their queues, and retries them until their time is up. Lives on the loop.
 
-A send has no timer of its own unless it must wait for a route or for a retry.
+A send has no timer of its own unless it must wait for a route or for a retry. Small sends that have gathered for the
+same queue travel as one batch, in a carrier. Nothing ever waits for company.
 
 An Apache broker stores the requests of one connection on several threads, and a retry can be overtaken anywhere. So
-ordered sends wait in a lane for each queue, and a lane has one request under way: all that has gathered, as a batch.
+ordered sends wait in a lane for each queue, and a lane has one carrier under way.
 """
 
-import copy
 import functools
 import random
-from collections import deque
-from collections.abc import Callable
-from concurrent.futures import Future
-from typing import Any
+from collections import defaultdict, deque
+from collections.abc import Callable, Sequence
 
 from qmesh.client.backlog import Backlog
 from qmesh.client.errors import (
@@ -28,7 +26,7 @@ from qmesh.client.rocketmq.connections import explain
 from qmesh.client.rocketmq.instance import ClientInstance
 from qmesh.client.rocketmq.message import SendResult
 from qmesh.client.rocketmq.routes import Route
-from qmesh.client.rocketmq.sends import STORED, BatchSend, Send, send_request
+from qmesh.client.rocketmq.sends import STORED, Send, board, send_request
 from qmesh.client.tasks import Backoff, Complaints, Tasks, sleep
 from qmesh.net import ChannelFuture, ScheduledTask
 from qmesh.protocols.rocketmq.wire.bodies import MessageQueue
@@ -38,7 +36,6 @@ from qmesh.protocols.rocketmq.wire.frames import ONEWAY, Command
 AVOID_SECONDS = 5.0
 """How long new sends keep away from a broker that failed, if there is another."""
 
-_MERGE_BYTES_MAX = 256 * 1024
 _ROUTE_AGE_MAX = 0.2
 _PASSING = {Response.SYSTEM_BUSY, Response.SERVICE_NOT_AVAILABLE, Response.FLOW_CONTROL, Response.GO_AWAY}
 _PARTICULAR_TO_A_BROKER = {Response.SYSTEM_ERROR, Response.NO_PERMISSION, Response.TOPIC_NOT_EXIST}
@@ -110,9 +107,17 @@ class Sender:
     def _accept(self, sends: list[Send]) -> None:
         self._unfinished.update(sends)
         now = self._now()
+        gathered: defaultdict[MessageQueue, deque[Send]] = defaultdict(deque)
         for send in sends:
             send.deadline = now + send.timeout
-            self._dispatch(send, now)
+            if send.may_merge and send.pick is None and (topic := self._topics.get(send.topic)) and topic.rotation:
+                send.queue = self._next_queue(topic, send, now)
+                gathered[send.queue].append(send)
+            else:
+                self._dispatch(send, now)
+        for waiting in gathered.values():
+            while waiting:
+                self._transmit(board(waiting) if len(waiting) > 1 else waiting.pop(), now)
 
     def _dispatch(self, send: Send, now: float) -> None:
         topic = self._topics.get(send.topic) or self._topic(send.topic)
@@ -152,7 +157,7 @@ class Sender:
             return
         send.address = address
         request = send_request(self._group, send.queue, send.entry, send.sys_flag, send.code)
-        if send.future is None:
+        if send.is_oneway:
             request.flag = ONEWAY
         connection = self._instance.connections.to(address)
         connection.submit(request, functools.partial(self._answered, send), send.deadline - now)
@@ -162,7 +167,7 @@ class Sender:
             self._retry(send, explain(send.address, outcome))
             return
         try:
-            results = [] if send.future is None else send.results(outcome)
+            results = [] if send.is_oneway else send.results(outcome)
         except BrokerError as error:
             self._fail(send, error)
         else:
@@ -173,7 +178,10 @@ class Sender:
         code = error.code if isinstance(error, BrokerError) else None
         may_pass = code is None or code in _PASSING
         if not may_pass and code not in _PARTICULAR_TO_A_BROKER:
-            self._fail(send, error)
+            if len(send.passengers) > 1:
+                self._send_singly(send)
+            else:
+                self._fail(send, error)
             return
         now, topic, broker = self._now(), self._topic(send.topic), send.queue.broker_name
         self._start_resolving(topic)
@@ -201,23 +209,44 @@ class Sender:
         else:
             self._transmit(send, now)
 
+    def _send_singly(self, carrier: Send) -> None:
+        """A broker that refuses a batch, for its size perhaps, may take its messages."""
+        topic, now = self._topic(carrier.topic), self._now()
+        for send in carrier.passengers:
+            send.may_merge = False
+        if carrier.is_ordered:
+            topic.lanes[carrier.queue].extendleft(reversed(carrier.passengers))
+            self._advance_lane(topic, carrier.queue)
+        else:
+            for send in carrier.passengers:
+                self._dispatch(send, now)
+
     def _succeed(self, send: Send, results: list[SendResult]) -> None:
-        send.succeed(results)
-        self._retire(send)
+        if len(send.passengers) > 1:
+            for passenger, result in zip(send.passengers, results, strict=True):
+                passenger.succeed([result])
+        else:
+            (send.passengers[0] if send.passengers else send).succeed(results)
+        self._retire(send.passengers or [send])
+        if send.passengers and send.is_ordered:
+            self._advance_lane(self._topics[send.topic], send.queue)
 
     def _fail(self, send: Send, error: BaseException) -> None:
-        if not send.is_watched:
-            self._complaints.warn("A message could not be sent", error)
-        send.fail(error)
-        self._retire(send)
+        failed = list(send.passengers or [send])
+        if send.passengers and send.is_ordered:
+            # What waits behind a failed send fails with it, or a second try of the first would arrive after the rest.
+            failed += self._topics[send.topic].lanes.pop(send.queue)
+        for each in failed:
+            if not each.is_watched:
+                self._complaints.warn("A message could not be sent", error)
+            each.fail(error)
+        self._retire(failed)
 
-    def _retire(self, send: Send) -> None:
-        if send not in self._unfinished:
-            return  # It only carried the sends of a lane.
-        self._unfinished.remove(send)
-        self.backlog.release(send.size)
+    def _retire(self, sends: Sequence[Send]) -> None:
+        self._unfinished.difference_update(sends)
+        self.backlog.release(len(sends), sum([send.size for send in sends]))
         for flush in self._flushes[:]:
-            flush[0].discard(send)
+            flush[0].difference_update(sends)
             if not flush[0]:
                 self._flushes.remove(flush)
                 flush[1].set_result(None)
@@ -231,31 +260,12 @@ class Sender:
 
     def _advance_lane(self, topic: _Topic, queue: MessageQueue, deadline: float | None = None) -> None:
         """A send's time starts when it reaches the head of its lane."""
-        lane = topic.lanes[queue]
-        if not lane:
+        if not topic.lanes[queue]:
             del topic.lanes[queue]
             return
-        head = lane.popleft()
-        parts, size = [head], head.size
-        while head.may_merge and lane and lane[0].may_merge and (size := size + lane[0].size) <= _MERGE_BYTES_MAX:
-            parts.append(lane.popleft())
-        carrier, now = _carrier(parts), self._now()
+        carrier, now = board(topic.lanes[queue]), self._now()
         carrier.deadline = deadline or now + carrier.timeout
-        assert carrier.future is not None
-        carrier.future.add_done_callback(functools.partial(self._lane_answered, topic, parts))
         self._transmit(carrier, now)
-
-    def _lane_answered(self, topic: _Topic, parts: list[Send], done: Future[Any]) -> None:
-        queue = parts[0].queue
-        if (error := done.exception()) is not None:
-            # What waits behind a failed send fails with it, or a second try of the first would arrive after the rest.
-            for send in [*parts, *topic.lanes.pop(queue)]:
-                self._fail(send, error)
-            return
-        results = outcome if isinstance(outcome := done.result(), list) else [outcome]
-        for number, send in enumerate(parts):
-            self._succeed(send, results if len(parts) == 1 else [results[number]])
-        self._advance_lane(topic, queue)
 
     def _start_resolving(self, topic: _Topic) -> None:
         if not topic.is_resolving:
@@ -300,16 +310,3 @@ class Sender:
         topic.unrouted.pop(send).cancel()
         silence = NoRouteError(topic.name, NoRouteCause.NO_NAME_SERVER, f"waited for {send.timeout:g} s")
         self._fail(send, topic.route_error or silence)
-
-
-def _carrier(parts: list[Send]) -> Send:
-    """One request for the sends at the head of a lane. It is never one-way, since the lane waits for its answer."""
-    head, timeout = parts[0], max(send.timeout for send in parts)
-    if len(parts) > 1:
-        message_ids = [send.message_ids[0] for send in parts]
-        carrier: Send = BatchSend(head.topic, [send.entry for send in parts], message_ids, timeout, ChannelFuture())
-    else:
-        carrier = copy.copy(head)
-        carrier.future = ChannelFuture()
-    carrier.pick, carrier.queue, carrier.is_watched = head.pick, head.queue, True
-    return carrier

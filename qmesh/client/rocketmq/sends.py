@@ -1,6 +1,7 @@
 """One send, and its request and response on the wire."""
 
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,20 +21,22 @@ Pick = Callable[[Sequence[MessageQueue]], MessageQueue]
 STORED: dict[int, SendStatus] = {status.value: status for status in SendStatus}
 """The response codes that mean the broker has the message."""
 
+MERGE_BYTES_MAX = 128 * 1024
+
 _NEW_TOPIC_QUEUES = str(NEW_TOPIC_QUEUES)
 
 
 class Send:
-    """A message or a batch on its way. With no `future` it is one-way.
-
-    With a `pick`, it goes to the queue picked and to no other.
-    """
+    """A message or a batch on its way. With a `pick`, it goes to the queue picked and to no other."""
 
     code: int = Request.SEND_MESSAGE_V2
     sys_flag = 0
     pick: Pick | None = None
     is_ordered = False
+    is_oneway = False
     may_merge = False
+    passengers: Sequence["Send"] = ()
+    """The sends that this one carries, if it is a carrier."""
     is_watched = False
     """Whether a caller is waiting, so that a failure needs no log line."""
 
@@ -45,7 +48,12 @@ class Send:
     last_error: ClientError | None = None
 
     def __init__(
-        self, topic: str, entry: BatchEntry, message_ids: list[str], timeout: float, future: ChannelFuture[Any] | None
+        self,
+        topic: str,
+        entry: BatchEntry,
+        message_ids: Sequence[str],
+        timeout: float,
+        future: ChannelFuture[Any] | None,
     ) -> None:
         self.topic = topic
         self.entry = entry
@@ -84,9 +92,9 @@ class BatchSend(Send):
         self,
         topic: str,
         entries: Sequence[BatchEntry],
-        message_ids: list[str],
+        message_ids: Sequence[str],
         timeout: float,
-        future: ChannelFuture[Any],
+        future: ChannelFuture[Any] | None,
     ) -> None:
         super().__init__(topic, BatchEntry(encode_batch(entries), ""), message_ids, timeout, future)
 
@@ -106,6 +114,25 @@ class ReplySend(Send):
     def succeed(self, results: list[SendResult]) -> None:
         if self.future is not None:
             self.future.set_result(None)
+
+
+def board(waiting: deque[Send]) -> Send:
+    """A carrier for the first of one queue's sends, and for those behind it that can share a batch with it."""
+    head = waiting.popleft()
+    passengers, size = [head], head.size
+    while head.may_merge and waiting and waiting[0].may_merge and waiting[0].timeout == head.timeout:
+        if (size := size + waiting[0].size) > MERGE_BYTES_MAX:
+            break
+        passengers.append(waiting.popleft())
+    if len(passengers) == 1:
+        carrier = Send(head.topic, head.entry, head.message_ids, head.timeout, None)
+        carrier.code, carrier.sys_flag = head.code, head.sys_flag
+    else:
+        message_ids = [send.message_ids[0] for send in passengers]
+        carrier = BatchSend(head.topic, [send.entry for send in passengers], message_ids, head.timeout, None)
+    carrier.passengers, carrier.queue, carrier.deadline = passengers, head.queue, head.deadline
+    carrier.pick, carrier.is_ordered = head.pick, head.is_ordered
+    return carrier
 
 
 def send_request(

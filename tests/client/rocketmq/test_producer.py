@@ -15,9 +15,9 @@ from qmesh.client import (
 from qmesh.net import BlockingCallError
 from qmesh.protocols.rocketmq.wire.codes import Request, Response
 from tests.client.rocketmq.fakes import SENDS, FakeClusterCase, ignore, refuse
-from tests.support.processes import wait_until
+from tests.support.processes import PATIENCE, wait_until
 
-SEND = Request.SEND_MESSAGE_V2
+SEND, BATCH = SENDS
 ORDER = Message("orders", b"order")
 ON_A, ON_B = 0, 1  # Order keys.
 
@@ -135,6 +135,32 @@ class OrderTests(FakeClusterCase):
         self.assertRaises(BlockingCallError, producer.send, ORDER, selector=lambda *_: producer.send(ORDER))
 
 
+class MergeTests(FakeClusterCase):
+    def burst(self, producer, messages, **ordering):
+        """Sends that reach the loop in one turn."""
+        producer.send(ORDER), producer.send(ORDER)
+        return producer._loop.submit(lambda: [producer.send_async(m, **ordering) for m in messages]).result()
+
+    def test_a_burst_travels_in_one_batch_for_each_queue_and_fails_over_whole(self):
+        self.a.once[BATCH] = [self.a.hang_up]
+        results = [future.result() for future in self.burst(self.producer(), numbered(100))]
+        self.assertEqual([self.b.stored[result.offset] for result in results], [b"%d" % n for n in range(100)])
+        self.assertEqual((len(self.a.requests[BATCH]), len(self.b.requests[BATCH])), (1, 2))
+
+    def test_what_a_batch_cannot_carry_goes_alone(self):
+        messages = [Message("orders", "x", delay=1), Message("orders", bytes(5000))] * 4
+        for future in self.burst(self.producer(), messages):
+            future.result()
+        self.assertEqual(self.a.requests[BATCH] + self.b.requests[BATCH], [])
+
+    def test_a_refused_batch_is_sent_again_one_by_one(self):
+        self.a.answers[BATCH] = self.b.answers[BATCH] = refuse(Response.MESSAGE_ILLEGAL)
+        producer = self.producer()
+        self.assertEqual(len({future.result().message_id for future in self.burst(producer, numbered(10))}), 10)
+        offsets = [future.result().offset for future in self.burst(producer, numbered(10), order_key=ON_A)]
+        self.assertEqual(offsets, list(range(7, 17)))
+
+
 class BoundTests(FakeClusterCase):
     def setUp(self):
         super().setUp()
@@ -148,7 +174,7 @@ class BoundTests(FakeClusterCase):
     def test_room_comes_with_the_answers(self):
         self.a.answers[SEND] = ignore
         producer = self.producer(pending_max=2)
-        producer.send_async(ORDER), producer.send_async(ORDER)
+        producer.send_async(ORDER), producer.send_async(ORDER, timeout=PATIENCE + 1)  # Which keeps them apart.
         self.assertIn("raise pending_max", str(self.assertRaises(BacklogFullError, producer.send, ORDER, timeout=0.02)))
         room, flushed = producer.room(), producer.flush_async()
         waiting = threading.Thread(target=producer.send, args=[ORDER])
