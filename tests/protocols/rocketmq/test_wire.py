@@ -124,6 +124,9 @@ class MessageTests(TestCase):
         self.assertEqual(decompress(zlib.compress(plain), 1), plain)
         self.assertEqual(decompress(plain, 0x300), plain)
 
+    def test_lz4_blocks_are_independent_as_java_needs(self):
+        self.assertTrue(compress(bytes(1_000_000), Codec.LZ4)[4] & 0x20)
+
     def test_names(self):
         names.check_topic(names.retry_topic("g" * 255))
         for name in ("", "a b", "a\n", "../x", "t" * 128):

@@ -19,7 +19,13 @@ class Codec(IntEnum):
 
 
 def compress(body: bytes, codec: Codec = Codec.ZLIB) -> bytes:
-    return zlib.compress(body, 5) if codec is Codec.ZLIB else bytes(_library(codec).compress(body))
+    if codec is Codec.ZLIB:
+        return zlib.compress(body, 5)
+    if codec is Codec.ZSTD:
+        return bytes(_library(codec).compress(body))
+    compressor = _library(codec).Compressor(block_linked=False)  # Java can't read linked blocks.
+    compressor.compress(body)
+    return bytes(compressor.finish())
 
 
 def decompress(body: bytes, sys_flag: int, bytes_max: int = DECOMPRESSED_BYTES_MAX) -> bytes:
