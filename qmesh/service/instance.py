@@ -7,11 +7,14 @@ import pkgutil
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import TYPE_CHECKING
 
 from qmesh.broker import Broker, FileDisk, Format, ICodec, IDisk, MemoryDisk, StoreError
 from qmesh.net import Address, Channel, EventLoopGroup
+from qmesh.protocols.amqp.negotiation import negotiate
 from qmesh.service import addresses
+from qmesh.service.amqp import SERVERS, AmqpServers
 from qmesh.service.errors import StartupError
 from qmesh.service.lifecycle import BlockingService
 from qmesh.service.listeners import Listeners
@@ -150,10 +153,10 @@ class BrokerInstance(BlockingService):
         self._listeners.bind(front, self._wanted[front], initialize)
 
     def _serve_amqp(self) -> None:
-        from qmesh.protocols.amqp09.server import AmqpServer
-
-        server = AmqpServer(self.core, exclude=self.options.exclude)
-        self._bind("amqp", server.initialize)
+        servers = AmqpServers(self.core)
+        for listener in self._wanted["amqp"]:
+            offered = [version for version in self.options.amqp_versions(listener) if version in SERVERS]
+            self._listeners.bind("amqp", [listener], partial(negotiate, offered, servers.server_for))
 
     def _serve_rocketmq(self) -> TopicSource:
         from qmesh.protocols.rocketmq.server.server import RocketMQServer

@@ -9,6 +9,7 @@ from typing import Any
 import attrs
 
 from qmesh.broker import BrokerSettings
+from qmesh.protocols.amqp.versions import VERSIONS
 from qmesh.protocols.rocketmq.server.settings import RocketMQSettings
 from qmesh.service import values
 from qmesh.service.errors import OptionError
@@ -112,7 +113,9 @@ class BrokerOptions:
         metadata=_about("Allow listeners beyond loopback, open to anyone who can reach them.", tuple(Role)),
     )
     exclude: tuple[str, ...] = attrs.field(
-        default=(), converter=values.amqp_versions, metadata=_about("AMQP versions to refuse.")
+        default=(),
+        converter=values.amqp_versions,
+        metadata=_about("AMQP versions to refuse, everywhere or, as in 0-10@5673, on one listener."),
     )
     workers: int = attrs.field(
         default=1, converter=values.count, metadata=_about("Event loops that serve connections.", tuple(Role))
@@ -217,12 +220,19 @@ class BrokerOptions:
     def __attrs_post_init__(self) -> None:
         if self.register and not self.rocketmq:
             raise OptionError("register: only a RocketMQ listener can be registered: set rocketmq to a port")
-        if self.amqp and set(self.exclude) >= set(values.AMQP_VERSIONS):
-            raise OptionError("exclude: no AMQP version is left: keep one, or set amqp to off")
+        for _, at, listener in (item.partition("@") for item in self.exclude):
+            if at and listener not in self.amqp:
+                raise OptionError(f"exclude: {listener!r} is not an AMQP listener: write it just as it is in amqp")
+        if not all(map(self.amqp_versions, self.amqp or [""])):
+            raise OptionError("exclude: no AMQP version is left: keep one, or set amqp to off and exclude none")
         if self.segment_bytes < _SEGMENT_BYTES_MIN:
             raise OptionError(f"segment_bytes: {self.segment_bytes} bytes is too small: give 64KiB or more")
         if not self.transaction_check_interval:
             raise OptionError("transaction_check_interval: checks cannot follow each other at once: give 1ms or more")
+
+    def amqp_versions(self, listener: str) -> list[str]:
+        """Those that a listener offers, best first."""
+        return [version for version in VERSIONS if not {version, f"{version}@{listener}"} & set(self.exclude)]
 
     def core_settings(self) -> BrokerSettings:
         return BrokerSettings(retention_ms=self.retention // timedelta(milliseconds=1), **self._shared(BrokerSettings))

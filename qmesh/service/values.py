@@ -11,9 +11,9 @@ from datetime import timedelta
 from typing import Any
 
 from qmesh.net import Address
+from qmesh.protocols.amqp.versions import VERSIONS
 
 MEMORY = "memory"
-AMQP_VERSIONS = ("0-8", "0-9", "0-9-1")
 
 _BYTES_PER_UNIT = {"": 1, "b": 1} | {
     prefix + suffix: base**power
@@ -124,11 +124,15 @@ def advertised(value: str | None) -> str:
 
 
 def amqp_versions(value: str | Iterable[str] | None) -> tuple[str, ...]:
-    versions = tuple(item.replace(".", "-") for item in items(value))
-    for version in versions:
-        if version not in AMQP_VERSIONS:
-            raise ValueError(f"{version!r} is not an AMQP version that qmesh serves: use {', '.join(AMQP_VERSIONS)}")
-    return versions
+    """Each is a version, or `VERSION@LISTENER` to speak of one listener only."""
+    by_spelling = {version.replace(".", "-"): version for version in VERSIONS}
+    found = []
+    for item in items(value):
+        written, at, listener = item.partition("@")
+        if (version := by_spelling.get(written.replace(".", "-"))) is None:
+            raise ValueError(f"{written!r} is not an AMQP version that qmesh serves: use {', '.join(VERSIONS)}")
+        found.append(version + at + listener)
+    return tuple(found)
 
 
 def items(value: object) -> tuple[str, ...]:
@@ -151,7 +155,7 @@ def show(value: object, parser: Callable[[Any], Any]) -> str:
 
 KINDS: dict[Callable[[Any], Any], str] = {
     advertised: "HOST[:PORT]",
-    amqp_versions: "VERSION",
+    amqp_versions: "VERSION[@LISTENER]",
     count: "N",
     duration: "DURATION",
     durations: "DURATION",

@@ -62,12 +62,14 @@ class ValueTests(TestCase):
 
     def test_versions(self):
         self.assert_reads("exclude", ("0-8", "0-9"), "0-8,0.9")
+        self.assert_reads("exclude", ("1.0", "0-10"), "1-0,0.10")
         self.assert_refuses("exclude", "0-9-1", "0-7")
 
     def test_settings_that_contradict_each_other(self):
         self.assert_refuses("register", "set rocketmq", "localhost:9876")
         self.assert_refuses("segment_bytes", "64KiB", 32)
-        self.assertRaises(OptionError, BrokerOptions, amqp=0, exclude="0-8,0-9,0-9-1")
+        self.assertRaises(OptionError, BrokerOptions, amqp=0, exclude="0-8,0-9,0-9-1,0-10,1.0@0")
+        self.assertRaises(OptionError, BrokerOptions, amqp=0, exclude="0-8@5673")
 
     def test_every_default_reads_back_as_it_is_shown(self):
         for name, setting in SETTINGS.items():

@@ -7,18 +7,19 @@ from twisted.python.failure import Failure
 
 from qmesh.broker import Broker, BrokerError
 from qmesh.net import DuplexHandler, HandlerContext, NetError, ScheduledTask
-from qmesh.protocols.amqp09.handlers import Heartbeats
+from qmesh.protocols.amqp.flow import Flow
+from qmesh.protocols.amqp.heartbeats import Heartbeats
+from qmesh.protocols.amqp.negotiation import LoginDeadline
+from qmesh.protocols.amqp.own_messages import OwnMessages
 from qmesh.protocols.amqp09.server.channel import AmqpChannel
 from qmesh.protocols.amqp09.server.direct_replies import Requesters
 from qmesh.protocols.amqp09.server.errors import as_amqp_error
-from qmesh.protocols.amqp09.server.flow import Flow
 from qmesh.protocols.amqp09.server.handshake import Handshake
-from qmesh.protocols.amqp09.server.negotiation import LoginDeadline
-from qmesh.protocols.amqp09.server.publisher import OwnMessages
 from qmesh.protocols.amqp09.wire import methods as m
 from qmesh.protocols.amqp09.wire.decoder import Call, Command, Decoder, Limits
 from qmesh.protocols.amqp09.wire.dialects import Dialect
 from qmesh.protocols.amqp09.wire.errors import AmqpError, ReplyCode, shortened
+from qmesh.protocols.amqp09.wire.frames import HEARTBEAT_FRAME
 
 STRANGER_LIMITS = Limits(frame_bytes_max=16384, body_bytes_max=16384)
 CLOSE_SECONDS = 3
@@ -63,7 +64,7 @@ class Connection(DuplexHandler):
 
     def handler_added(self, ctx: HandlerContext) -> None:
         self._ctx = ctx
-        self.flow = Flow(ctx, self.broker)
+        self.flow = Flow(ctx, self.broker, HEARTBEAT_FRAME)
         self.send(0, self.terms.start())
         self.flow.flush()
 
@@ -192,7 +193,7 @@ class Connection(DuplexHandler):
         self._apply_limits()
         self._state = State.OPENING
         if method.heartbeat:
-            self._ctx.pipeline.add_before(self, Heartbeats(method.heartbeat))
+            self._ctx.pipeline.add_before(self, Heartbeats(HEARTBEAT_FRAME, method.heartbeat))
 
     def _apply_limits(self) -> None:
         self._decoder.limits = Limits(self.terms.frame_bytes_max, self.broker.settings.message_bytes_max)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from array import array
-from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
@@ -25,7 +23,7 @@ Checked = tuple[Route, Message, Sequence[str]]
 """A message that is fit to route, with the keys of its CC and BCC headers."""
 
 EXPIRATION_MS_MAX = 315_360_000_000  # ten years, as in RabbitMQ
-_ROUTED = Outcome.ROUTED
+_ROUTED = Outcome.ROUTED  # looking up an enum's member is slow
 
 
 class Publisher:
@@ -68,9 +66,11 @@ class Publisher:
             if own_messages is not None:
                 own_messages.expect(message)
             outcome = publish(route.exchange, route.routing_key, message, extra_keys)
+            if outcome is _ROUTED:
+                continue
             if outcome is Outcome.REJECTED:
                 rejected.append(index)
-            elif outcome is not _ROUTED:
+            else:
                 self.handle_unroutable(route, message)
         return rejected
 
@@ -123,26 +123,3 @@ def _milliseconds(expiration: str) -> int:
     if not (expiration.isascii() and expiration.isdigit() and int(expiration) <= EXPIRATION_MS_MAX):
         raise precondition_failed(f"invalid expiration {expiration!r}: expected milliseconds, 0 to {EXPIRATION_MS_MAX}")
     return int(expiration)
-
-
-class OwnMessages:
-    """Recognises a connection's latest messages by their log positions, for `no-local`."""
-
-    COUNT_MAX = 100_000
-
-    def __init__(self) -> None:
-        self._positions = array("q")
-        self._latest: Message | None = None
-
-    def expect(self, message: Message) -> None:
-        """Call this before publishing, since a consumer may be offered the message before that returns."""
-        if self._latest is not None and self._latest.position:
-            self._positions.append(self._latest.position)
-            if len(self._positions) == 2 * self.COUNT_MAX:
-                del self._positions[: self.COUNT_MAX]
-        self._latest = message
-
-    def __contains__(self, message: Message) -> bool:
-        after = bisect_right(self._positions, message.position)
-        is_latest = self._latest is not None and self._latest.position == message.position
-        return is_latest or (after > 0 and self._positions[after - 1] == message.position)

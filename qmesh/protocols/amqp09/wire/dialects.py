@@ -6,6 +6,7 @@ Each dialect includes RabbitMQ's and Qpid's extensions, whose numbers do not cla
 import struct
 from collections.abc import Mapping
 
+from qmesh.protocols.amqp.versions import HEADERS
 from qmesh.protocols.amqp09.wire import methods as m
 from qmesh.protocols.amqp09.wire.errors import AmqpError, ReplyCode, malformed
 from qmesh.protocols.amqp09.wire.fields import BIT, Reader, layout
@@ -22,7 +23,6 @@ class Dialect:
     def __init__(
         self,
         name: str,
-        header: bytes,
         version: tuple[int, int],
         ids: Mapping[type[m.Method], MethodId],
         late_fields: Mapping[type[m.Method], str] = {},
@@ -32,7 +32,7 @@ class Dialect:
         Some peers send such a field anyway, so it is read if present, and written only if it is not empty.
         """
         self.name = name
-        self.header = header
+        self.header = HEADERS[name][0]
         self.version = version
         self.ids = ids
         self._types = {method_id: method_type for method_type, method_id in ids.items()}
@@ -147,14 +147,9 @@ _IDS_0_8 = (
     | _numbered(60, {100: m.BasicRecover})
 )
 
-AMQP_0_9_1 = Dialect("0-9-1", b"AMQP\x00\x00\x09\x01", (0, 9), _IDS_0_9_1)
-AMQP_0_9 = Dialect("0-9", b"AMQP\x01\x01\x00\x09", (0, 9), _IDS_0_9)
-AMQP_0_8 = Dialect(
-    "0-8", b"AMQP\x01\x01\x08\x00", (8, 0), _IDS_0_8, {m.ChannelOpenOk: "channel_id", m.BasicConsume: "arguments"}
-)
+AMQP_0_9_1 = Dialect("0-9-1", (0, 9), _IDS_0_9_1)
+AMQP_0_9 = Dialect("0-9", (0, 9), _IDS_0_9)
+AMQP_0_8 = Dialect("0-8", (8, 0), _IDS_0_8, {m.ChannelOpenOk: "channel_id", m.BasicConsume: "arguments"})
 
 DIALECTS = (AMQP_0_9_1, AMQP_0_9, AMQP_0_8)  # best first
-HEADER_BYTES = 8
-
-# Old py-amqplib announces 9-1 and then speaks 0-8.
-DIALECT_BY_HEADER = {dialect.header: dialect for dialect in DIALECTS} | {b"AMQP\x01\x01\x09\x01": AMQP_0_8}
+DIALECT_BY_HEADER = {header: dialect for dialect in DIALECTS for header in HEADERS[dialect.name]}

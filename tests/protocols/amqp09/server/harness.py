@@ -3,6 +3,7 @@
 from qmesh.broker import Broker, BrokerSettings, Format, MemoryDisk
 from qmesh.broker.store import Workers
 from qmesh.net import EmbeddedChannel, EmbeddedEventLoop
+from qmesh.protocols.amqp.negotiation import negotiate
 from qmesh.protocols.amqp09.server import AmqpCodec, AmqpServer
 from qmesh.protocols.amqp09.wire import methods as m
 from qmesh.protocols.amqp09.wire.decoder import Acks, Call, Content, Decoder, Limits
@@ -154,7 +155,7 @@ class ServerTestCase(TestCase):
 
     def dial(self, dialect=None, **options):
         link = EmbeddedChannel(loop=self.loop, **options)
-        self.server.initialize(link)
+        negotiate(["0-9-1", "0-9", "0-8"], lambda _: self.server, link)
         self.links.append(link)
         return Peer(link, dialect or self.dialect)
 

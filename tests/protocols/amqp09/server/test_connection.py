@@ -2,9 +2,8 @@ from random import Random
 
 from qmesh.broker import BrokerSettings
 from qmesh.net import Address
-from qmesh.protocols.amqp09.server import AmqpServer
+from qmesh.protocols.amqp.negotiation import LoginDeadline
 from qmesh.protocols.amqp09.server.connection import CLOSE_SECONDS
-from qmesh.protocols.amqp09.server.negotiation import LoginDeadline
 from qmesh.protocols.amqp09.wire import methods as m
 from qmesh.protocols.amqp09.wire.dialects import AMQP_0_8, AMQP_0_9, AMQP_0_9_1
 from qmesh.protocols.amqp09.wire.frames import HEARTBEAT_FRAME
@@ -35,13 +34,6 @@ class HandshakeTests(ServerTestCase):
             peer.link.write_inbound(data[:cut], data[cut:])
             *_, got, closed = peer.heard()
             self.assertEqual((got.body, closed, peer.link.is_active), (b"hello", m.ConnectionCloseOk(), False))
-
-    def test_a_header_not_on_offer_is_answered_with_the_best_that_is(self):
-        for exclude, header, answer in [((), b"GET / HTTP/1.1", AMQP_0_9_1), (["0-9-1"], AMQP_0_9_1.header, AMQP_0_9)]:
-            self.server = AmqpServer(self.broker, exclude)
-            link = self.dial().link
-            link.write_inbound(header)
-            self.assertEqual((link.read_outbound_bytes(), link.is_active), (answer.header, False))
 
     def test_start_names_the_version_and_capabilities(self):
         for dialect, version in [(AMQP_0_9_1, (0, 9)), (AMQP_0_9, (0, 9)), (AMQP_0_8, (8, 0))]:

@@ -1,4 +1,4 @@
-from qmesh.protocols.amqp09.server.flow import PROBE_SECONDS
+from qmesh.protocols.amqp.flow import PROBE_SECONDS
 from qmesh.protocols.amqp09.wire import methods as m
 from qmesh.protocols.amqp09.wire.frames import HEARTBEAT_FRAME
 from tests.broker.harness import numbered

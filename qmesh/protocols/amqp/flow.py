@@ -2,7 +2,6 @@
 
 from qmesh.broker import Broker
 from qmesh.net import HandlerContext, ScheduledTask
-from qmesh.protocols.amqp09.wire.frames import HEARTBEAT_FRAME
 
 BATCH_BYTES = 128 * 1024
 HELD_BYTES_MAX = 1024 * 1024
@@ -13,9 +12,10 @@ PROBE_SECONDS = 5
 class Flow:
     """Reading goes on for as long as it safely can, since acks and a close may lie behind what has to wait."""
 
-    def __init__(self, ctx: HandlerContext, broker: Broker) -> None:
+    def __init__(self, ctx: HandlerContext, broker: Broker, heartbeat_frame: bytes) -> None:
         self._ctx = ctx
         self._gate = broker.gate
+        self._heartbeat = heartbeat_frame
         self.link = ctx.channel
         self.held_bytes = 0
         """The size of the commands that wait in channels."""
@@ -64,5 +64,5 @@ class Flow:
     def _stop_reading(self) -> None:
         if self._probe is None:
             # While nothing is read, only a write can show that the peer is gone.
-            self._probe = self._ctx.loop.schedule_periodic(PROBE_SECONDS, self._ctx.write_and_flush, HEARTBEAT_FRAME)
+            self._probe = self._ctx.loop.schedule_periodic(PROBE_SECONDS, self._ctx.write_and_flush, self._heartbeat)
             self.link.auto_read = False

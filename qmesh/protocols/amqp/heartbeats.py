@@ -1,0 +1,25 @@
+"""Heartbeats, for either end of a connection."""
+
+from typing import Any
+
+from qmesh.net import HandlerContext, IdleState, IdleStateHandler, InboundHandler
+
+
+class Heartbeats(InboundHandler):
+    """Sends `frame` to keep a quiet connection alive, and fails one whose peer has been silent for two intervals."""
+
+    def __init__(self, frame: bytes, interval_seconds: float) -> None:
+        self._frame = frame
+        self._interval = interval_seconds
+
+    def handler_added(self, ctx: HandlerContext) -> None:
+        ctx.pipeline.add_first(IdleStateHandler(reader_idle=2 * self._interval, writer_idle=self._interval / 2))
+
+    def user_event_triggered(self, ctx: HandlerContext, event: Any) -> None:
+        if event is IdleState.WRITER_IDLE:
+            ctx.write_and_flush(self._frame)
+        elif event is IdleState.READER_IDLE:
+            ctx.fire_exception_caught(TimeoutError(f"the peer sent no heartbeat for {2 * self._interval} seconds"))
+            ctx.channel.abort()
+        else:
+            ctx.fire_user_event_triggered(event)

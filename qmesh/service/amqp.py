@@ -1,0 +1,29 @@
+"""Every version of AMQP on one port."""
+
+import pkgutil
+import threading
+
+from qmesh.broker import Broker
+from qmesh.protocols.amqp.negotiation import IVersionServer
+
+SERVERS = {
+    "0-9-1": "qmesh.protocols.amqp09.server:AmqpServer",
+    "0-9": "qmesh.protocols.amqp09.server:AmqpServer",
+    "0-8": "qmesh.protocols.amqp09.server:AmqpServer",
+}
+
+
+class AmqpServers:
+    """One broker's servers, shared by its listeners. Each is imported when a client first asks for it."""
+
+    def __init__(self, broker: Broker) -> None:
+        self._broker = broker
+        self._lock = threading.Lock()  # clients arrive on any loop
+        self._built: dict[str, IVersionServer] = {}
+
+    def server_for(self, version: str) -> IVersionServer:
+        name = SERVERS[version]
+        with self._lock:
+            if name not in self._built:
+                self._built[name] = pkgutil.resolve_name(name)(self._broker)
+            return self._built[name]
