@@ -10,15 +10,22 @@ import struct
 
 from qmesh.protocols.amqp09.wire.errors import AmqpError, ReplyCode
 from qmesh.protocols.amqp09.wire.fields import Reader
-from qmesh.protocols.amqp09.wire.frames import BODY, FRAME_OVERHEAD, HEADER, METHOD, content_frames
+from qmesh.protocols.amqp09.wire.frames import (
+    BODY,
+    FRAME_END,
+    FRAME_OVERHEAD,
+    FRAME_START,
+    HEADER,
+    METHOD,
+    content_frames,
+)
 from qmesh.protocols.amqp09.wire.properties import Properties, decode_header, encode_header
 from qmesh.protocols.amqp09.wire.tables import short_string
 
 SIZES = struct.Struct(">HI")
 
+_ADDRESS_AT = SIZES.size
 _sizes_of = SIZES.unpack_from
-_deliver_start = struct.Struct(">BHI").pack
-_tag_and_redelivered = struct.Struct(">Q?").pack
 _next_frame = struct.Struct(">BBHI").pack  # the end of one frame and the start of another
 
 
@@ -35,13 +42,13 @@ def build_payload(exchange: str, routing_key: str, properties: Properties, body:
 
 
 def address_of(payload: bytes) -> tuple[str, str]:
-    reader = Reader(payload, SIZES.size)
+    reader = Reader(payload, _ADDRESS_AT)
     return reader.name(), reader.name()
 
 
 def header_of(payload: bytes) -> bytes:
     address_size, header_size = _sizes_of(payload)
-    start = SIZES.size + address_size
+    start = _ADDRESS_AT + address_size
     return payload[start : start + header_size]
 
 
@@ -55,7 +62,7 @@ def body_of(payload: bytes) -> bytes:
 
 def _body_start(payload: bytes) -> int:
     sizes: tuple[int, int] = _sizes_of(payload)
-    return SIZES.size + sum(sizes)
+    return _ADDRESS_AT + sum(sizes)
 
 
 def content_of(payload: bytes, channel: int, frame_bytes_max: int) -> bytes:
@@ -76,36 +83,31 @@ class DeliveryEncoder:
     def __init__(self, channel: int, consumer_tag: str, frame_bytes_max: int) -> None:
         self._channel = channel
         self._frame_bytes_max = frame_bytes_max
-        self._method_start = b"\x00\x3c\x00\x3c" + short_string(consumer_tag)
-        self._fixed_size = len(self._method_start) + 9
+        self._method_and_consumer = b"\x00\x3c\x00\x3c" + short_string(consumer_tag)
+        start = struct.Struct(f">BHI{len(self._method_and_consumer)}sQ?")  # the method frame, up to the address
+        self._pack_start = start.pack
+        self._fixed_size = start.size - FRAME_START.size
 
     def encode(self, delivery_tag: int, redelivered: bool, payload: bytes) -> bytes:
         address_size, header_size = _sizes_of(payload)
-        header_at = 6 + address_size
+        header_at = _ADDRESS_AT + address_size
         body_at = header_at + header_size
         size = len(payload)
         channel = self._channel
-        if body_at < size <= self._frame_bytes_max:  # one body frame will do, and the header fits too
-            return b"".join(
-                (
-                    _deliver_start(METHOD, channel, self._fixed_size + address_size),
-                    self._method_start,
-                    _tag_and_redelivered(delivery_tag, redelivered),
-                    payload[6:header_at],
-                    _next_frame(0xCE, HEADER, channel, header_size),
-                    payload[header_at:body_at],
-                    _next_frame(0xCE, BODY, channel, size - body_at),
-                    payload[body_at:],
-                    b"\xce",
-                )
-            )
+        start = self._pack_start(
+            METHOD, channel, self._fixed_size + address_size, self._method_and_consumer, delivery_tag, redelivered
+        )
+        address = payload[_ADDRESS_AT:header_at]
+        if not body_at < size <= self._frame_bytes_max:  # the body may need no frame, or several
+            return b"".join((start, address, b"\xce", content_of(payload, channel, self._frame_bytes_max)))
         return b"".join(
             (
-                _deliver_start(METHOD, channel, self._fixed_size + address_size),
-                self._method_start,
-                _tag_and_redelivered(delivery_tag, redelivered),
-                payload[6:header_at],
+                start,
+                address,
+                _next_frame(FRAME_END, HEADER, channel, header_size),
+                payload[header_at:body_at],
+                _next_frame(FRAME_END, BODY, channel, size - body_at),
+                payload[body_at:],
                 b"\xce",
-                content_of(payload, channel, self._frame_bytes_max),
             )
         )
