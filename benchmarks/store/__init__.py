@@ -1,0 +1,1 @@
+"""What a backlog costs a real broker, and what a full disk does to it."""

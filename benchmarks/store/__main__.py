@@ -1,0 +1,40 @@
+"""Measure the store in a real `twistd -n qmesh` process with default settings, over AMQP on loopback."""
+
+import argparse
+
+from benchmarks.measure import print_table
+from benchmarks.store.backlog import queued, timers
+from benchmarks.store.full import full
+from benchmarks.store.space import space
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    commands = parser.add_subparsers(required=True)
+
+    def command(name, function, about, **defaults):
+        sub = commands.add_parser(name, help=about, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+        sub.set_defaults(function=function)
+        for option, default in defaults.items():
+            sub.add_argument(f"--{option}", type=type(default), default=default, help=MEANINGS[option])
+        return sub
+
+    command("queued", queued, "memory and restart with a million messages of 1 KiB", count=1_000_000, size=1024)
+    command("small", queued, "the same with ten million of 100 bytes", count=10_000_000, size=100)
+    command("timers", timers, "the same with a million delayed messages", count=1_000_000, size=1024)
+    command("space", space, "the data folder's size after 5 GiB of traffic", gib=5.0, size=1024).add_argument(
+        "--backlog", action="store_true", help="publish everything before consuming"
+    )
+    command("full", full, "four ways to fill a small file system; needs root", mib=256).add_argument(
+        "--file-system", choices=["tmpfs", "ext4"], default="tmpfs", help="ext4 is on a loop device"
+    )
+    options = vars(parser.parse_args())
+    figures = options.pop("function")(**options)
+    print(", ".join(f"{name} {value}" for name, value in options.items()), end="\n\n")
+    print_table({name: {"measured": value} for name, value in figures.items()})
+
+
+MEANINGS = {"count": "messages", "size": "body bytes", "gib": "of bodies in all", "mib": "the file system's size"}
+
+if __name__ == "__main__":
+    main()
