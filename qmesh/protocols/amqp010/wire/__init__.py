@@ -1,0 +1,1 @@
+"""Between bytes and values, in both directions. No I/O, and nothing of the broker."""
