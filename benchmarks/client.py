@@ -96,7 +96,7 @@ def throughput(count, rounds):
             "Java, async send": lambda: java_run("send", new_topic()),
             "Java, push consumer": lambda: java_run("consume", topics[-1]),
         }
-        for _ in range(2):  # Lets the JIT warm up.
+        for _ in range(4):  # Lets the JIT warm up.
             java_run("send", new_topic())
             java_run("consume", topics[-1])
         return alternate(contenders, rounds)

@@ -5,11 +5,10 @@ import contextlib
 import functools
 from pathlib import Path
 
-from qmesh.client import Admin
 from qmesh.testing import TestCase
 from tests.client.rocketmq.contract import ClientContract, OwnTopic
 from tests.client.rocketmq.restarts import Restarts
-from tests.support.processes import ServerProcess, wait_until
+from tests.support.processes import ServerProcess
 from tests.support.server import SCRIPTS, QmeshProcess
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -30,11 +29,11 @@ def cluster():
 
 
 class OnCluster(OwnTopic):
+    broker_count = 2
+
     def setUp(self):
         self.name_server, self.brokers = cluster()
         self.url = self.name_server.rocketmq_url
-        with Admin(self.url) as admin:
-            wait_until(lambda: len({q.broker_name for q in admin.queues("TBW102").result()}) == 2, "both brokers")
         super().setUp()
 
 

@@ -149,8 +149,10 @@ class ConsumerMember(Member):
         outcomes: list[object] = []
         outcomes += await attempt_all(map(self._refresh_route, self._terms.subscriptions))
         brokers = {broker for route in self._routes.values() for broker in route.brokers}
-        outcomes += await attempt_all(self.instance.announce(self, broker) for broker in brokers)
-        outcomes += (shares := await attempt_all(map(self._share_of, self._routes.values())))
+        heartbeats = await attempt_all(self.instance.announce(self, broker) for broker in brokers)
+        failing = {broker for broker, fault in zip(brokers, heartbeats, strict=True) if fault is not None}
+        shares = await attempt_all(self._share_of(route, failing) for route in self._routes.values())
+        outcomes += [*heartbeats, *shares]
 
         wanted: dict[MessageQueue, Place] = {}
         for topic, share in zip(self._routes, shares, strict=True):
@@ -172,12 +174,12 @@ class ConsumerMember(Member):
         self._routes[topic] = await self.instance.routes.for_reading(topic, _ROUTE_AGE_MAX)
         self._first_routes.setdefault(topic, self._routes[topic])
 
-    async def _share_of(self, route: Route) -> _Share:
+    async def _share_of(self, route: Route, failing: set[str]) -> _Share:
         if self._terms.broadcast or not route.readable:
             return _Share(list(route.readable), 1)
         client_id = self.instance.client_id
         fault = ClientError(quoted(self.notice) if self.notice else "no broker lists this consumer as a member yet")
-        for broker in route.brokers:
+        for broker in sorted(route.brokers, key=failing.__contains__):
             try:
                 members = await self._brokers.members(broker, self.group)
             except ClientError as error:

@@ -87,11 +87,16 @@ class OwnTopic(Clients):
     """Makes clients for the broker at `url`, on a topic and in a group of the test's own."""
 
     url = None
+    broker_count = 1
 
     def setUp(self):
         super().setUp()
         self.topic, self.group = f"topic-{uuid.uuid4().hex}", f"group-{uuid.uuid4().hex}"
         self.admin = self.started(Admin(self.url))
+        wait_until(lambda: len(self.registered_brokers()) == self.broker_count, "the brokers to register")
+
+    def registered_brokers(self):
+        return {queue.broker_name for queue in self.admin.queues("TBW102").result()}
 
     def create_topic(self, queues=2):
         self.admin.create_topic(self.topic, queues).result()
@@ -160,6 +165,14 @@ class Sending(OwnTopic):
         producer.shutdown()
         self.assertEqual(len({future.result(0).message_id for future in futures}), 100)
         self.assertCountEqual(bodies(poll(self.pull(), 200)), numbers(200))
+
+    def test_each_send_of_a_burst_gets_its_own_result(self):
+        self.create_topic()
+        producer = self.producer()
+        futures = [producer.send_async(Message(self.topic, str(n), tag=f"t{n}", flag=n)) for n in range(500)]
+        got = {m.message_id: (m.body, m.tag, m.flag, m.queue, m.offset, m.offset_id) for m in poll(self.pull(), 500)}
+        for n, sent in enumerate(future.result() for future in futures):
+            self.assertEqual(got[sent.message_id], (b"%d" % n, f"t{n}", n, sent.queue, sent.offset, sent.offset_id))
 
     def test_a_batch_is_stored_together(self):
         results = self.producer().send_batch(Message(self.topic, text, tag=f"t{text}") for text in numbers(5))

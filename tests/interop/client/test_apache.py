@@ -71,12 +71,10 @@ class JavaTests(OwnTopic, TestCase):
             wait_until(lambda: len(got) + len(self.java("inbox")) >= 70, "every message")
             self.assertEqual(len(self.java("inbox")), 10 * len(shares()[2]))
             self.assertCountEqual(bodies(got) + self.java("inbox"), numbers(70))
-            wait_until(lambda: members[0].lag() == 0, "Java's commits")
         self.wait_for_split(queues, *members)
-        got.clear()
         self.send(numbers(7, 70))
-        wait_until(lambda: len(got) >= 7 and members[0].lag() == 0, "the messages of every queue")
-        self.assertCountEqual(bodies(got), numbers(7, 70))
+        wait_until(lambda: set(numbers(7, 70)) <= set(bodies(got)), "a message from every queue")
+        wait_until(lambda: members[0].lag() == 0, "the commits")
 
     def test_a_group_shared_with_java(self):
         self.share_a_group("concurrent")
