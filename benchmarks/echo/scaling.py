@@ -1,6 +1,6 @@
 """Two loops against one on a CPU-bound handler: `python -m benchmarks.echo.scaling [--python FREE_THREADED_PYTHON]`.
 
-The interpreter must have qmesh's dependencies. It needs two idle cores.
+The interpreter must have qmesh's dependencies. It needs two idle cores: "cores used" shows whether it had them.
 """
 
 import argparse
@@ -35,6 +35,7 @@ def main():
     }
     results = alternate(runs, arguments.rounds)
     for figures in results.values():
+        figures["cores used"] = figures["frames/s"] / figures["frames/CPU-s"]
         figures["x one loop"] = figures["frames/s"] / results["one loop"]["frames/s"]
     print(run(arguments.python, "-VV").strip(), "(aim: 1.7 x without the GIL)")
     print_table(results)
