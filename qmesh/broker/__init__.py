@@ -15,6 +15,7 @@ from qmesh.broker.errors import (
 )
 from qmesh.broker.message import NO_TTL, Format, Message
 from qmesh.broker.queues.backlog import Delivery
+from qmesh.broker.queues.browser import Browser
 from qmesh.broker.queues.queue import Queue, reject, requeue, settle
 from qmesh.broker.queues.subscriptions import Declined, IConsumer, Subscription
 from qmesh.broker.routing.exchange import Binding, Exchange, ExchangeDefinition
@@ -24,6 +25,7 @@ from qmesh.broker.store import Entry, FileDisk, IDisk, MemoryDisk, StoreError
 from qmesh.broker.topics.half_messages import HalfMessage
 from qmesh.broker.topics.partition import Partition
 from qmesh.broker.topics.topic import Topic, TopicSettings
+from qmesh.broker.transaction import Allowance, Uncommitted
 from qmesh.broker.users import User
 from qmesh.broker.virtual_host import Outcome, VirtualHost
 
@@ -31,12 +33,14 @@ __all__ = [
     "NO_TTL",
     "AccessRefusedError",
     "Alarm",
+    "Allowance",
     "Amendment",
     "Binding",
     "BlockedError",
     "Broker",
     "BrokerError",
     "BrokerSettings",
+    "Browser",
     "Codecs",
     "Declined",
     "Delivery",
@@ -64,6 +68,7 @@ __all__ = [
     "Subscription",
     "Topic",
     "TopicSettings",
+    "Uncommitted",
     "UnconvertibleError",
     "UnknownExchangeTypeError",
     "User",

@@ -8,7 +8,7 @@ While consumers keep up, the last two parts are empty and nothing is ever read b
 
 from __future__ import annotations
 
-from bisect import bisect_left, insort
+from bisect import bisect_left, bisect_right, insort
 from collections import deque
 from operator import attrgetter
 from typing import TYPE_CHECKING
@@ -64,6 +64,7 @@ class Backlog:
         """Since the dispatcher last saw when the head expires."""
         self._ready: deque[Delivery] = deque()
         self._returned: list[int] = []  # sorted offsets of requeued messages that are on disk only
+        self._unseen: set[int] = set()  # offsets below `delivered_below` that nobody has had after all
         self._tail: list[Delivery] = []
         self._next_load = self._taken_below = stream.first_offset
         self._loading = False
@@ -99,10 +100,39 @@ class Backlog:
         if offset >= self._taken_below:
             self._taken_below = offset + 1
         if offset < self.delivered_below:
-            delivery.redelivered = True
+            delivery.redelivered = self.was_seen(offset)
+            self._unseen.discard(offset)
         else:
             self.delivered_below = offset + 1
         return delivery
+
+    def take_out_of_turn(self, delivery: Delivery) -> bool:
+        """Move any waiting message into flight. False if it doesn't wait, or too many would have been passed over."""
+        offset, passed_max = delivery.offset, self._context.settings.unsettled_max
+        if offset in self.in_flight or not self.stream.is_live(offset):
+            return False
+        if offset >= self._taken_below:
+            passed = self.stream.live_offsets(self._taken_below, min(offset - self._taken_below, passed_max) + 1)
+            del passed[bisect_left(passed, offset) :]
+            if passed and len(passed) + max(len(self._returned), len(self._unseen)) > passed_max:
+                return False
+            self._unseen.update(passed[bisect_left(passed, self.delivered_below) :])
+            self._returned += passed[bisect_left(passed, self._next_load) :]
+            self._taken_below = offset + 1
+        if offset >= self._next_load:
+            del self._tail[: bisect_right(self._tail, offset, key=_offset)]
+            self._next_load = offset + 1
+        elif (at := bisect_left(self._returned, offset)) < len(self._returned) and self._returned[at] == offset:
+            del self._returned[at]
+        else:
+            del self._ready[bisect_left(self._ready, offset, key=_offset)]
+        self._shed_in_flight()  # it may come without its payload, and those that have theirs must be the newest
+        self._ready.appendleft(delivery)
+        self.take()
+        return True
+
+    def was_seen(self, offset: int) -> bool:
+        return offset < self.delivered_below and offset not in self._unseen
 
     def land(self, delivery: Delivery) -> bool:
         """Take a delivery out of flight. False if it isn't in flight, say because its queue is gone."""
@@ -111,8 +141,10 @@ class Backlog:
         del self.in_flight[delivery.offset]
         return True
 
-    def put_back(self, delivery: Delivery) -> None:
+    def put_back(self, delivery: Delivery, seen: bool) -> None:
         """Return a landed delivery to its place in the order."""
+        if not (seen or delivery.redelivered):
+            self._unseen.add(delivery.offset)
         self.head_changed = True
         self.count += 1
         self.body_bytes += delivery.message.body_bytes
@@ -141,6 +173,7 @@ class Backlog:
     def _forget_waiting(self) -> None:
         self._ready.clear()
         self._returned.clear()
+        self._unseen.clear()
         self._tail.clear()
         self._next_load = self.stream.next_offset
         self.count = self.body_bytes = 0
@@ -219,9 +252,12 @@ class Backlog:
     def weigh(self) -> int:
         return weight(each.message for part in (self._ready, self._tail, self._unshed_in_flight()) for each in part)
 
-    def shed(self) -> None:
+    def _shed_in_flight(self) -> None:
         for delivery in self._unshed_in_flight():
             delivery.message = msgspec.structs.replace(delivery.message, payload=b"")
+
+    def shed(self) -> None:
+        self._shed_in_flight()
         offsets = [delivery.offset for delivery in self._ready]
         fresh = bisect_left(offsets, self._taken_below)
         if fresh < len(offsets):

@@ -51,6 +51,10 @@ class Dispatcher:
         backlog = self._first_backlog()
         return backlog is not None and backlog.head() is None
 
+    @property
+    def has_more_to_do(self) -> bool:
+        return self._woken_ms is not None or self.head_is_on_disk
+
     def fail_getters(self, error: BrokerError) -> None:
         while self._getters:
             self._getters.popleft()[1](error)
@@ -78,6 +82,8 @@ class Dispatcher:
             self._trim(self._context.scheduler.now_ms() + 1)
         finally:
             self._running = False
+        for browser in list(self._queue.browsers):
+            browser.resume()
 
     def _first_backlog(self) -> Backlog | None:
         for backlog in self._backlogs:
@@ -85,7 +91,7 @@ class Dispatcher:
                 return backlog
         return None
 
-    def _deadline_ms(self, message: Message) -> int:
+    def deadline_ms(self, message: Message) -> int:
         ttl_ms = self._ttl_ms
         if message.ttl_ms != NO_TTL and (ttl_ms is None or message.ttl_ms < ttl_ms):
             ttl_ms = message.ttl_ms
@@ -109,7 +115,7 @@ class Dispatcher:
             if self._ttl_ms is not None or delivery.message.ttl_ms != NO_TTL or queue.limited:
                 # A lone message that fits no limit may still go straight to a waiting consumer.
                 overflowing = queue.drops_head and queue.waiting_count > 1 and queue.exceeds_limit()
-                if overflowing or self._deadline_ms(delivery.message) < expired_before_ms:
+                if overflowing or self.deadline_ms(delivery.message) < expired_before_ms:
                     if not queue.dead_letters.can_take:
                         break
                     queue.dead_letters.bury([backlog.take()], "maxlen" if overflowing else "expired")
@@ -156,11 +162,11 @@ class Dispatcher:
         if not self._queue.dead_letters.can_take:
             return
         expired = []
-        while (head := backlog.head()) is not None and self._deadline_ms(head.message) < expired_before_ms:
+        while (head := backlog.head()) is not None and self.deadline_ms(head.message) < expired_before_ms:
             expired.append(backlog.take())
         alarm = self._alarms.get(backlog)
         if head is not None:
-            deadline_ms = self._deadline_ms(head.message)
+            deadline_ms = self.deadline_ms(head.message)
             backlog.head_changed = False
             if alarm is None or alarm.task is None or deadline_ms < alarm.due_ms:
                 if alarm is not None:

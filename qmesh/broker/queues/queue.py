@@ -15,6 +15,7 @@ from qmesh.broker.errors import AccessRefusedError, BrokerError, NotFoundError
 from qmesh.broker.message import Message
 from qmesh.broker.queues.arguments import QueueArguments
 from qmesh.broker.queues.backlog import Backlog, Delivery
+from qmesh.broker.queues.browser import Browser
 from qmesh.broker.queues.dead_letters import DeadLetters
 from qmesh.broker.queues.dispatcher import Dispatcher
 from qmesh.broker.queues.subscriptions import IConsumer, Subscription, Subscriptions
@@ -65,6 +66,7 @@ class Queue:
         self.backlogs = [Backlog(context, self, stream, delivered_below(stream)) for stream in streams]
         """By rising priority."""
         self.subscriptions = Subscriptions(bool(arguments.single_active_consumer))
+        self.browsers: dict[Browser, None] = {}
         self.dead_letters = DeadLetters(context, self)
         self._dispatcher = Dispatcher(context, self)
         self.wake = self._dispatcher.wake
@@ -128,6 +130,31 @@ class Queue:
         self.wake()
         return subscription
 
+    def browse(self, consumer: IConsumer, sees_returns: bool = False) -> Browser:
+        """Show messages without taking them. If it `sees_returns`, it goes back to each one that is requeued."""
+        browser = Browser(self._context, self, consumer, sees_returns)
+        self.browsers[browser] = None
+        self.touch()
+        self.wake()
+        return browser
+
+    def acquire(self, delivery: Delivery) -> bool:
+        """Put what a browser was shown in flight, if it still waits."""
+        if self.deleted or self.has_expired(delivery.message) or not delivery.backlog.take_out_of_turn(delivery):
+            return False
+        self.wake()
+        return True
+
+    def has_expired(self, message: Message) -> bool:
+        return self._dispatcher.deadline_ms(message) < self._context.scheduler.now_ms()
+
+    @property
+    def has_more_coming(self) -> bool:
+        return self.waiting_count > 0 and self._dispatcher.has_more_to_do
+
+    def would_deliver_at_once(self) -> bool:
+        return not self.message_count() and self.subscriptions.has_taker()
+
     def unsubscribe(self, subscription: Subscription) -> None:
         self.subscriptions.remove(subscription)
         if self.definition.auto_delete and not self.subscriptions:
@@ -169,8 +196,11 @@ class Queue:
             if was_full:
                 self.wake()
 
-    def requeue(self, deliveries: Iterable[Delivery], counted: bool = True) -> None:
-        """Put messages back in their old places. If not `counted`, it brings them no nearer to a delivery limit."""
+    def requeue(self, deliveries: Iterable[Delivery], counted: bool = True, seen: bool = True) -> None:
+        """Put messages back in their old places.
+
+        If not `counted`, it brings them no nearer to a delivery limit. If not `seen`, it doesn't make them redelivered.
+        """
         limit = self.arguments.delivery_limit
         exhausted = []
         for delivery in sorted(self._in_flight(deliveries), key=attrgetter("offset"), reverse=True):
@@ -181,7 +211,9 @@ class Queue:
                     continue
                 self._store.put(RETURNS, (delivery.backlog.stream.id, delivery.offset), returns)
             delivery.backlog.land(delivery)
-            delivery.backlog.put_back(delivery)
+            delivery.backlog.put_back(delivery, seen)
+            for browser in self.browsers:
+                browser.note_return(delivery)
         self.dead_letters.bury(exhausted[::-1], "delivery_limit")
         self.wake()
 
@@ -226,6 +258,9 @@ class Queue:
         for subscription in list(self.subscriptions):
             self.subscriptions.remove(subscription)
             self._context.loop.execute(subscription.consumer.cancelled)
+        for browser in list(self.browsers):
+            browser.cancel()
+            self._context.loop.execute(browser.consumer.cancelled)
 
     def stop(self) -> None:
         self.deleted = True
@@ -256,9 +291,9 @@ def settle(deliveries: Iterable[Delivery]) -> None:
         queue.settle(group)
 
 
-def requeue(deliveries: Iterable[Delivery], counted: bool = True) -> None:
+def requeue(deliveries: Iterable[Delivery], counted: bool = True, seen: bool = True) -> None:
     for queue, group in _by_queue(deliveries):
-        queue.requeue(group, counted)
+        queue.requeue(group, counted, seen)
 
 
 def reject(deliveries: Iterable[Delivery]) -> None:

@@ -51,6 +51,11 @@ class Subscription:
             self.queue.subscriptions.enter(self)
             self.queue.wake()
 
+    @property
+    def is_owed_more(self) -> bool:
+        """Asked after `Queue.dispatch`: whether messages that it could take are still on their way."""
+        return self.active and self.in_rotation and self.queue.has_more_coming
+
     def cancel(self) -> None:
         """End deliveries. Those already made stay unsettled."""
         if self.active:

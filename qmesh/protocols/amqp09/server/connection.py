@@ -5,7 +5,7 @@ from enum import Enum, auto
 from twisted.logger import Logger
 from twisted.python.failure import Failure
 
-from qmesh.broker import Broker, BrokerError
+from qmesh.broker import Allowance, Broker, BrokerError
 from qmesh.net import DuplexHandler, HandlerContext, NetError, ScheduledTask
 from qmesh.protocols.amqp.flow import Flow
 from qmesh.protocols.amqp.heartbeats import Heartbeats
@@ -54,7 +54,7 @@ class Connection(DuplexHandler):
         self.channels: dict[int, AmqpChannel] = {}
         self.own_messages = OwnMessages()
         self.consumer_count = 0
-        self.uncommitted_bytes = 0
+        self.allowance = Allowance()
         self._decoder = decoder
         self._state = State.STARTING
         self._told_blocked = False

@@ -87,7 +87,7 @@ class Publisher:
 
     def _has_taker(self, route: Route, message: Message, extra_keys: Sequence[str]) -> bool:
         queues = self._host.queues_for(route.exchange, route.routing_key, message, extra_keys)
-        return any(not queue.message_count() and queue.subscriptions.has_taker() for queue in queues)
+        return any(queue.would_deliver_at_once() for queue in queues)
 
     def _inspect(self, route: Route, message: Message) -> Checked:
         """Act on the properties that mean something to a broker."""

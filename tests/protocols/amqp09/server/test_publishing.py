@@ -1,5 +1,4 @@
-from qmesh.broker import BrokerSettings, UnconvertibleError
-from qmesh.protocols.amqp09.server import transaction
+from qmesh.broker import BrokerSettings, UnconvertibleError, transaction
 from qmesh.protocols.amqp09.wire import methods as m
 from qmesh.protocols.amqp09.wire.properties import DIRECT_REPLY_TO, decode_header
 from tests.broker.harness import CODEC as FOREIGN_CODEC
