@@ -36,6 +36,9 @@ from qmesh.protocols.rocketmq.wire.frames import ONEWAY, Command
 AVOID_SECONDS = 5.0
 """How long new sends keep away from a broker that failed, if there is another."""
 
+AVOID_SILENT_SECONDS = 30.0
+"""Longer for one that timed out, since each try there costs a send."""
+
 _ROUTE_AGE_MAX = 0.2
 _PASSING = {Response.SYSTEM_BUSY, Response.SERVICE_NOT_AVAILABLE, Response.FLOW_CONTROL, Response.GO_AWAY}
 _PARTICULAR_TO_A_BROKER = {Response.SYSTEM_ERROR, Response.NO_PERMISSION, Response.TOPIC_NOT_EXIST}
@@ -186,7 +189,8 @@ class Sender:
         now, topic, broker = self._now(), self._topic(send.topic), send.queue.broker_name
         self._start_resolving(topic)
         if may_pass:
-            self._avoided_until[broker] = now + AVOID_SECONDS
+            is_silent = isinstance(error, RequestTimeoutError)
+            self._avoided_until[broker] = now + (AVOID_SILENT_SECONDS if is_silent else AVOID_SECONDS)
         send.failed_at |= {broker}
         send.backoff = send.backoff or Backoff()
         earlier, send.last_error = send.last_error, error
