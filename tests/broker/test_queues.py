@@ -106,6 +106,16 @@ class DeliveryTests(CoreTestCase):
         self.publish(b"a")
         self.assertEqual((picky.bodies, other.bodies), ([], [b"a"]))
 
+    def test_a_declined_message_blocks_nothing_while_the_other_consumer_is_busy(self):
+        picky, busy = self.consume(declines=[b"a", b"c"]), self.consume(credit=0)
+        self.publish(b"a", b"b", b"c", b"d")
+        self.assertEqual((picky.bodies, self.queue.message_count()), ([b"b", b"d"], 2))
+        for expected in ([b"a"], [b"a", b"c"]):
+            busy.grant(1)
+            self.loop.advance(0)
+            self.assertEqual(busy.bodies, expected)
+        self.assertEqual([each.redelivered for each in busy.deliveries], [False, False])
+
     def test_priorities(self):
         self.declare("p", max_priority=2)
         for body, priority in [(b"none", None), (b"one", 1), (b"nine", 9), (b"two", 2)]:

@@ -36,6 +36,7 @@ class Delivery(msgspec.Struct, eq=False):
     """Use the payload at once: it is emptied if memory runs short while the delivery is unsettled."""
     redelivered: bool = False
     declined_by: tuple[object, ...] = ()
+    counted_returns: int = 0
 
     @property
     def queue(self) -> Queue:
@@ -43,8 +44,8 @@ class Delivery(msgspec.Struct, eq=False):
 
     @property
     def returns(self) -> int:
-        """How often it was requeued. Only quorum queues and those with a delivery limit count."""
-        return self.backlog.queue.returns(self)
+        """How often it was requeued. Unless its queue `counts_returns`, that is forgotten if it leaves memory."""
+        return self.queue.returns(self) if self.queue.counts_returns else self.counted_returns
 
 
 class Backlog:
@@ -149,7 +150,7 @@ class Backlog:
         self.count += 1
         self.body_bytes += delivery.message.body_bytes
         if delivery.message.payload:
-            self._insert(Delivery(self, delivery.offset, delivery.message, declined_by=delivery.declined_by))
+            self._insert(msgspec.structs.replace(delivery, redelivered=False))
         else:
             insort(self._returned, delivery.offset)
 

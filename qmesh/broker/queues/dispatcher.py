@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable
+from itertools import chain
 from typing import TYPE_CHECKING
 
 from qmesh.broker.context import Context
@@ -27,8 +28,8 @@ class Dispatcher:
         self._backlogs = queue.backlogs[::-1]
         self._ttl_ms = queue.arguments.message_ttl
         self._getters: deque[tuple[Callable[[Delivery | None], None], Callable[[BrokerError], None]]] = deque()
-        self.declined: list[Delivery] = []
-        """Messages that no present consumer can be given. They wait aside, in flight, for a new one."""
+        self._declined: dict[tuple[object, ...], deque[Delivery]] = {}
+        """By who declined them. They wait aside, in flight, until someone else can take a message."""
         self._woken_ms: int | None = None
         self._running = False
         self._alarms: dict[Backlog, Alarm] = {}  # for when each head expires
@@ -59,13 +60,27 @@ class Dispatcher:
         while self._getters:
             self._getters.popleft()[1](error)
 
+    @property
+    def declined_count(self) -> int:
+        return sum(map(len, self._declined.values()))
+
     def offer_declined_again(self) -> None:
-        if self.declined:
-            declined, self.declined = self.declined, []
-            self._queue.requeue(declined, counted=False)
+        if self._declined:
+            declined, self._declined = self._declined, {}
+            self._queue.requeue(chain.from_iterable(declined.values()), counted=False, seen=False)
+
+    def _recall_declined(self) -> bool:
+        """Return one message to the head, if a consumer that hasn't declined it can take it now."""
+        for decliners, deliveries in self._declined.items():
+            if self._queue.subscriptions.next_besides(decliners) is not None:
+                self._queue.requeue([deliveries.popleft()], counted=False, seen=False)
+                if not deliveries:
+                    del self._declined[decliners]
+                return True
+        return False
 
     def stop(self) -> None:
-        self.declined = []
+        self._declined = {}
         for alarm in self._alarms.values():
             alarm.cancel()
 
@@ -101,7 +116,9 @@ class Dispatcher:
         queue = self._queue
         subscriptions, unsettled_max = queue.subscriptions, self._context.settings.unsettled_max
         served: dict[Subscription, None] = {}
+        is_recalling = bool(self._declined)
         for _ in range(_BURST_MAX):
+            is_recalling = is_recalling and self._recall_declined()
             backlog = self._first_backlog()
             if backlog is None or len(backlog.in_flight) >= unsettled_max:
                 while self._getters:
@@ -127,16 +144,16 @@ class Dispatcher:
                 subscriptions.next_besides(delivery.declined_by) if delivery.declined_by else subscriptions.next()
             )
             if subscription is None:
-                if not (delivery.declined_by and all(each in delivery.declined_by for each in subscriptions)):
+                if not delivery.declined_by:
                     break
-                self.declined.append(backlog.take())
+                self._declined.setdefault(delivery.declined_by, deque()).append(backlog.take())
                 continue
             served[subscription] = None
             try:
                 subscription.consumer.deliver(backlog.take())
             except Declined:
                 delivery.declined_by = (*(each for each in delivery.declined_by if each in subscriptions), subscription)
-                queue.requeue([delivery], counted=False)
+                queue.requeue([delivery], counted=False, seen=False)
         else:
             self.wake()
         for subscription in served:

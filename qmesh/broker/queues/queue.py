@@ -80,7 +80,7 @@ class Queue:
 
     @property
     def waiting_count(self) -> int:
-        return sum(backlog.count for backlog in self.backlogs) + len(self._dispatcher.declined)
+        return sum(backlog.count for backlog in self.backlogs) + self._dispatcher.declined_count
 
     def message_count(self) -> int:
         """How many wait once consumers have had their share and the expired are gone: the figure to tell clients."""
@@ -89,7 +89,7 @@ class Queue:
 
     @property
     def unsettled_count(self) -> int:
-        return sum(len(backlog.in_flight) for backlog in self.backlogs) - len(self._dispatcher.declined)
+        return sum(len(backlog.in_flight) for backlog in self.backlogs) - self._dispatcher.declined_count
 
     @property
     def stored_bytes(self) -> int:
@@ -210,6 +210,7 @@ class Queue:
                     exhausted.append(delivery)
                     continue
                 self._store.put(RETURNS, (delivery.backlog.stream.id, delivery.offset), returns)
+            delivery.counted_returns += counted
             delivery.backlog.land(delivery)
             delivery.backlog.put_back(delivery, seen)
             for browser in self.browsers:

@@ -56,9 +56,11 @@ class Subscription:
         """Asked after `Queue.dispatch`: whether messages that it could take are still on their way."""
         return self.active and self.in_rotation and self.queue.has_more_coming
 
-    def cancel(self) -> None:
+    def cancel(self, broker_is_stopping: bool = False) -> None:
         """End deliveries. Those already made stay unsettled."""
-        if self.active:
+        if self.active and broker_is_stopping:  # which must not cost an auto-delete queue its messages
+            self.queue.subscriptions.remove(self)
+        elif self.active:
             self.queue.unsubscribe(self)
 
 
@@ -111,8 +113,13 @@ class Subscriptions:
         return None
 
     def next_besides(self, decliners: tuple[object, ...]) -> Subscription | None:
-        candidates = (each for _, rotation in self._rotations for each in rotation if each not in decliners)
-        return next((each for each in candidates if each.consumer.can_take()), None)
+        for _, rotation in self._rotations:
+            for subscription in [each for each in rotation if each not in decliners]:
+                if subscription.consumer.can_take():
+                    return subscription
+                rotation.remove(subscription)  # so that its `resume` wakes the queue
+                subscription.in_rotation = False
+        return None
 
     def _rotation(self, priority: int) -> deque[Subscription]:
         for each, rotation in self._rotations:

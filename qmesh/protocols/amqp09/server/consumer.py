@@ -66,10 +66,7 @@ class Consumer:
         self.subscription = queue.subscribe(self, priority, method.exclusive)
 
     def stop(self, broker_is_stopping: bool = False) -> None:
-        if not broker_is_stopping:
-            self.subscription.cancel()
-        elif self.subscription.active:  # which must not cost an auto-delete queue its messages
-            self.subscription.queue.subscriptions.remove(self.subscription)
+        self.subscription.cancel(broker_is_stopping)
 
     def can_take(self) -> bool:
         deliveries = self._deliveries

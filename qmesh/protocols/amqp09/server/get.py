@@ -46,7 +46,7 @@ class Get:
         channel = self._channel
         if delivery is not None and not channel.is_open:
             self._passed_over.append(delivery)
-        requeue(self._passed_over, counted=False)
+        requeue(self._passed_over, counted=False, seen=False)
         channel.finish(lambda: self._send(delivery, payload) if delivery else channel.send(m.BasicGetEmpty()))
 
     def _send(self, delivery: Delivery, payload: bytes) -> None:
@@ -67,5 +67,5 @@ class Get:
 
     def _failed(self, error: BrokerError) -> None:
         channel = self._channel
-        requeue(self._passed_over, counted=False)
+        requeue(self._passed_over, counted=False, seen=False)
         channel.broker.loop.execute(channel.finish, lambda: channel.fail(error, m.BasicGet))
