@@ -7,6 +7,8 @@ from qmesh.broker import Broker
 from qmesh.protocols.amqp.negotiation import IVersionServer
 
 SERVERS = {
+    "1.0": "qmesh.protocols.amqp10.server:Amqp10Server",
+    "0-10": "qmesh.protocols.amqp010.server.server:Amqp010Server",
     "0-9-1": "qmesh.protocols.amqp09.server:AmqpServer",
     "0-9": "qmesh.protocols.amqp09.server:AmqpServer",
     "0-8": "qmesh.protocols.amqp09.server:AmqpServer",

@@ -29,6 +29,8 @@ GOODBYE_SECONDS = 5.0
 
 _CODECS = {
     Format.AMQP_0_9_1: "qmesh.protocols.amqp09.server.codec:AmqpCodec",
+    Format.AMQP_0_10: "qmesh.protocols.amqp010.server.codec:Amqp010Codec",
+    Format.AMQP_1_0: "qmesh.protocols.amqp10.server.codec:Amqp10Codec",
     Format.ROCKETMQ: "qmesh.protocols.rocketmq.server.codec:RocketMQCodec",
 }
 

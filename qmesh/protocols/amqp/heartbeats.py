@@ -6,20 +6,24 @@ from qmesh.net import HandlerContext, IdleState, IdleStateHandler, InboundHandle
 
 
 class Heartbeats(InboundHandler):
-    """Sends `frame` to keep a quiet connection alive, and fails one whose peer has been silent for two intervals."""
+    """Sends `frame` to keep a quiet connection alive, and fails one whose peer has been silent for too long.
 
-    def __init__(self, frame: bytes, interval_seconds: float) -> None:
+    That is two intervals, unless each end has its own, as in AMQP 1.0. An interval of zero sends nothing.
+    """
+
+    def __init__(self, frame: bytes, interval_seconds: float, silence_seconds: float | None = None) -> None:
         self._frame = frame
         self._interval = interval_seconds
+        self._silence = silence_seconds or 2 * interval_seconds
 
     def handler_added(self, ctx: HandlerContext) -> None:
-        ctx.pipeline.add_first(IdleStateHandler(reader_idle=2 * self._interval, writer_idle=self._interval / 2))
+        ctx.pipeline.add_first(IdleStateHandler(reader_idle=self._silence, writer_idle=self._interval / 2))
 
     def user_event_triggered(self, ctx: HandlerContext, event: Any) -> None:
         if event is IdleState.WRITER_IDLE:
             ctx.write_and_flush(self._frame)
         elif event is IdleState.READER_IDLE:
-            ctx.fire_exception_caught(TimeoutError(f"the peer sent no heartbeat for {2 * self._interval} seconds"))
+            ctx.fire_exception_caught(TimeoutError(f"the peer sent no heartbeat for {self._silence} seconds"))
             ctx.channel.abort()
         else:
             ctx.fire_user_event_triggered(event)

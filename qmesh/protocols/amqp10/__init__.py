@@ -1,0 +1,1 @@
+"""AMQP 1.0. See docs/amqp10.md."""

@@ -1,0 +1,244 @@
+"""The handler that joins one client's frames to the core. It runs on the core's loop.
+
+A breach of the protocol closes the connection. A refusal ends only the link or the message that it concerns.
+"""
+
+from enum import Enum, auto
+
+from twisted.logger import Logger
+from twisted.python.failure import Failure
+
+from qmesh.broker import AccessRefusedError, Broker, BrokerError
+from qmesh.net import DuplexHandler, HandlerContext, NetError, ScheduledTask
+from qmesh.protocols.amqp.flow import Flow
+from qmesh.protocols.amqp.heartbeats import Heartbeats
+from qmesh.protocols.amqp.negotiation import LoginDeadline
+from qmesh.protocols.amqp10.server.errors import Refusal, as_error
+from qmesh.protocols.amqp10.server.handshake import IDLE_SECONDS, MECHANISMS, OPEN, Handshake
+from qmesh.protocols.amqp10.server.session import Session
+from qmesh.protocols.amqp10.wire import performatives as p
+from qmesh.protocols.amqp10.wire.composites import Composite
+from qmesh.protocols.amqp10.wire.decoder import Command, Frame, ProtocolHeader
+from qmesh.protocols.amqp10.wire.errors import AmqpError, Condition
+from qmesh.protocols.amqp10.wire.frames import AMQP_HEADER, HEARTBEAT_FRAME, SASL_HEADER, encode_frame
+
+CLOSE_SECONDS = 3
+
+_log = Logger()
+
+
+class State(Enum):
+    LOGGING_IN = auto()
+    CHALLENGED = auto()
+    LOGGED_IN = auto()
+    OPENING = auto()
+    OPEN = auto()
+    CLOSING = auto()
+    """We have sent a close, and ignore all but the answer."""
+    CLOSED = auto()
+
+
+class Connection(DuplexHandler):
+    NAME = "amqp"
+    sharable = False
+
+    flow: Flow
+    _ctx: HandlerContext
+
+    def __init__(self, broker: Broker, header: bytes) -> None:
+        self.broker = broker
+        self.terms = Handshake(broker)
+        self.link_count = 0
+        self.assembling_bytes = 0
+        """The size of the messages that have partly arrived."""
+        self.withheld_bytes = 0
+        """The size of the messages that are partly sent, and wait for a session's window."""
+        self._header = header
+        self._sessions: dict[int, Session] = {}
+        self._state = State.LOGGING_IN
+        self._close_timer: ScheduledTask | None = None
+
+    # The pipeline's events
+
+    def handler_added(self, ctx: HandlerContext) -> None:
+        self._ctx = ctx
+        self.flow = Flow(ctx, self.broker, HEARTBEAT_FRAME)
+        if self._header == SASL_HEADER:
+            self.flow.reply(SASL_HEADER)
+            self.send(0, MECHANISMS)
+        elif self._log_in("ANONYMOUS", b""):
+            self._await_open()
+        else:
+            self.flow.reply(SASL_HEADER)
+            self._hang_up()
+        self.flow.flush()
+
+    def channel_read(self, ctx: HandlerContext, commands: list[Command]) -> None:
+        for command in commands:
+            try:
+                if isinstance(command, ProtocolHeader):
+                    self._take_header(command.header)
+                elif isinstance(command, Frame) and isinstance(command.performative, p.Begin | p.End | p.Close):
+                    self._handle(command.channel, command.performative)
+                elif (session := self._sessions.get(command.channel)) is not None:
+                    session.receive(command)
+                else:
+                    self._handle(command.channel, command.performative if isinstance(command, Frame) else None)
+            except (AmqpError, BrokerError) as error:
+                self._fail(error)
+        self._catch_up()
+
+    def channel_writability_changed(self, ctx: HandlerContext) -> None:
+        if ctx.channel.is_writable:
+            self.resume()
+
+    def exception_caught(self, ctx: HandlerContext, error: Exception) -> None:
+        if isinstance(error, AmqpError):
+            self._fail(error)
+        elif isinstance(error, TimeoutError):
+            self._fail(AmqpError(Condition.RESOURCE_LIMIT_EXCEEDED, str(error)))
+        elif isinstance(error, NetError | OSError):
+            _log.warn("Lost the AMQP client at {peer}: {error}", peer=ctx.channel.remote_address, error=error)
+            self._hang_up()
+        else:
+            _log.failure("Failed to serve the AMQP client at {peer}", Failure(error), peer=ctx.channel.remote_address)
+            self._fail(AmqpError(Condition.INTERNAL_ERROR, "the broker's log has the cause"))
+
+    def close(self, ctx: HandlerContext) -> None:
+        if self._state is State.OPEN:
+            self._release(broker_is_stopping=True)
+            self.send(0, p.Close(p.Error(Condition.CONNECTION_FORCED, "the broker is stopping")))
+        self._hang_up()
+
+    def handler_removed(self, ctx: HandlerContext) -> None:
+        self._release()
+        self._state = State.CLOSED
+        if self._close_timer is not None:
+            self._close_timer.cancel()
+
+    # For sessions
+
+    def send(self, channel: int, performative: Composite) -> None:
+        frame = encode_frame(channel, performative)
+        if len(frame) > self.terms.frame_bytes_max:
+            raise AmqpError(
+                Condition.FRAME_SIZE_TOO_SMALL, f"an answer needs {len(frame)} bytes: raise max-frame-size to that"
+            )
+        self.flow.reply(frame)
+
+    def resume(self) -> None:
+        """Let every link go on that may have been waiting for the disk or for the peer to read."""
+        for session in list(self._sessions.values()):
+            session.resume()
+        self._catch_up()
+
+    # Frames that are for no session
+
+    def _take_header(self, header: bytes) -> None:
+        if self._state is not State.LOGGED_IN:
+            raise AmqpError(Condition.FRAMING_ERROR, "a protocol header came in the place of a frame")
+        self._await_open()
+        if header != AMQP_HEADER:
+            self._hang_up()
+
+    def _handle(self, channel: int, performative: Composite | None) -> None:
+        match self._state, performative:
+            case State.CLOSING, p.Close():
+                self._hang_up()
+            case State.CLOSING | State.CLOSED, _:
+                pass
+            case State.LOGGING_IN, p.SaslInit("PLAIN", None):
+                self._state = State.CHALLENGED
+                self.send(0, p.SaslChallenge(b""))
+            case State.LOGGING_IN, p.SaslInit(mechanism, response):
+                self._conclude_sasl(mechanism, response or b"")
+            case State.CHALLENGED, p.SaslResponse(response):
+                self._conclude_sasl("PLAIN", response)
+            case State.OPENING, p.Open() as request:
+                self._open(request)
+            case State.OPEN, p.Begin() as begin if channel not in self._sessions:
+                if channel > self.terms.channel_max:
+                    raise AmqpError(
+                        Condition.FRAMING_ERROR, f"channel {channel} is above channel-max, {self.terms.channel_max}"
+                    )
+                self._sessions[channel] = Session(self, channel, begin)
+            case State.OPEN, p.End() if channel in self._sessions:
+                self._sessions.pop(channel).release()
+                self.send(channel, p.End())
+            case State.OPEN, p.Close():
+                self._release()
+                self.send(0, p.Close())
+                self._hang_up()
+            case _:
+                name = type(performative).__name__ if performative else "a transfer or a disposition"
+                where = "which has a session" if channel in self._sessions else "which has no session"
+                raise AmqpError(Condition.ILLEGAL_STATE, f"{name} is out of place on channel {channel}, {where}")
+
+    def _log_in(self, mechanism: str, response: bytes) -> bool:
+        peer = self.flow.link.remote_address
+        try:
+            self.terms.log_in(mechanism, response, peer.is_loopback)
+        except AccessRefusedError as error:
+            _log.warn("Refused the AMQP client at {peer}: {error}", peer=peer, error=error)
+            return False
+        return True
+
+    def _conclude_sasl(self, mechanism: str, response: bytes) -> None:
+        if self._log_in(mechanism, response):
+            self._state = State.LOGGED_IN
+            self.send(0, p.SaslOutcome(p.SASL_OK))
+        else:
+            self.send(0, p.SaslOutcome(p.SASL_REFUSED))
+            self._hang_up()
+
+    def _await_open(self) -> None:
+        self._state = State.OPENING
+        self.flow.reply(AMQP_HEADER)
+
+    def _open(self, request: p.Open) -> None:
+        self.terms.open(request)
+        self._state = State.OPEN
+        self.send(0, OPEN)
+        heartbeats = Heartbeats(HEARTBEAT_FRAME, request.idle_time_out / 1000, silence_seconds=2 * IDLE_SECONDS)
+        self._ctx.pipeline.add_before(self, heartbeats)
+        LoginDeadline.lift(self._ctx.pipeline)
+        self.broker.gate.watch(self.resume)
+
+    # Waiting and ending
+
+    def _catch_up(self) -> None:
+        if self._state is State.OPEN:
+            self.flow.review()
+        else:
+            self.flow.flush()
+
+    def _fail(self, refusal: Refusal) -> None:
+        if self._state in (State.CLOSING, State.CLOSED):
+            return
+        peer = self.flow.link.remote_address
+        _log.warn("Closing the AMQP connection from {peer}: {reason!r}", peer=peer, reason=str(refusal))
+        if self._state not in (State.OPENING, State.OPEN):  # SASL has no frame for an error
+            self._hang_up()
+            return
+        if self._state is State.OPENING:  # a close may only follow an open
+            self.send(0, p.Open(OPEN.container_id))
+        self._release()
+        self._state = State.CLOSING
+        self._close_timer = self._ctx.loop.schedule(CLOSE_SECONDS, self._hang_up)
+        self.send(0, p.Close(as_error(refusal)))
+        self.flow.flush()
+
+    def _release(self, broker_is_stopping: bool = False) -> None:
+        self.broker.gate.unwatch(self.resume)
+        self.flow.read_on()
+        sessions, self._sessions = self._sessions, {}
+        for session in sessions.values():
+            session.release(broker_is_stopping)
+        if self.terms.is_complete:
+            self.terms.host.release(self)
+
+    def _hang_up(self) -> None:
+        self._release()
+        self._state = State.CLOSED
+        self.flow.flush()
+        self._ctx.close()

@@ -1,0 +1,181 @@
+"""A link on which a client receives: the core's deliveries as transfers, within the link's credit (2.6.7)."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+from twisted.logger import Logger
+from zope.interface import implementer
+
+from qmesh.broker import Browser, Declined, Delivery, Format, IConsumer, Subscription, UnconvertibleError, settle
+from qmesh.net import ScheduledTask
+from qmesh.protocols.amqp10.server.nodes import echoed, open_source
+from qmesh.protocols.amqp10.server.outbox import WITHHELD_BYTES_MAX
+from qmesh.protocols.amqp10.server.payloads import FORMAT, sections_of
+from qmesh.protocols.amqp10.server.unsettled import bare
+from qmesh.protocols.amqp10.wire import performatives as p
+from qmesh.protocols.amqp10.wire.errors import AmqpError, Condition
+from qmesh.protocols.amqp10.wire.frames import TransferEncoder
+from qmesh.protocols.amqp10.wire.sections import HEADER, Header, Sections
+
+if TYPE_CHECKING:
+    from qmesh.protocols.amqp10.server.session import Session
+
+SHUNNED_MAX = 10_000
+DRAIN_RETRY_SECONDS = 0.02
+
+_OUTCOMES = tuple(f"amqp:{name}:list" for name in ("accepted", "rejected", "released", "modified"))
+_log = Logger()
+
+
+@implementer(IConsumer)
+class OutboundLink:
+    def __init__(self, session: Session, attach: p.Attach) -> None:
+        self._session = session
+        self._connection = connection = session.connection
+        self._peer = connection.flow.link
+        self._outbox = session.outbox
+        self._unsettled = session.unsettled.by_id
+        self.handle = attach.handle
+        self._is_presettled = attach.snd_settle_mode == p.SETTLED
+        self._encoder = TransferEncoder(
+            session.channel, self.handle, self._is_presettled, connection.terms.frame_bytes_max
+        )
+        self._message_bytes_max = attach.max_message_size or 2**64
+        self._delivery_count = self._credit = 0
+        self._is_draining = False
+        self._drain_timer: ScheduledTask | None = None
+        self._done_with: list[Delivery] = []
+        self._shunned: set[int] = set()
+        priority = (attach.properties or {}).get("priority", 0)
+        if type(priority) is not int:
+            raise AmqpError(Condition.INVALID_FIELD, "the link property 'priority' must be a whole number")
+        self._node = open_source(connection, attach.source)
+        queue = self._node.queue
+        assert queue is not None
+        self._browses = attach.source.distribution_mode == "copy" and not self._node.is_temporary
+        self._subscription: Subscription | Browser = (
+            queue.browse(self, sees_returns=False) if self._browses else queue.subscribe(self, priority)
+        )
+        asked = attach.source.default_outcome
+        self.default_outcome = bare(asked) if isinstance(asked, p.Outcome) else p.Modified(delivery_failed=True)
+
+    def describe(self, attach: p.Attach, answer: p.Attach) -> None:
+        is_copy = self._browses or (self._node.is_temporary and not attach.source.dynamic)
+        answer.target = echoed(attach.target)
+        answer.source = p.Source(
+            self._node.name,
+            dynamic=attach.source.dynamic,
+            distribution_mode="copy" if is_copy else "move",
+            default_outcome=self.default_outcome,
+            outcomes=_OUTCOMES,
+        )
+
+    def take_flow(self, flow: p.Flow) -> None:
+        if flow.link_credit is not None:
+            on_their_way = max(p.serial_distance(flow.delivery_count or 0, self._delivery_count), 0)
+            self._credit = max(flow.link_credit - on_their_way, 0)
+        self._is_draining = flow.drain
+        if flow.echo and not flow.drain:
+            self._session.send_flow(self.handle, self._delivery_count, self._credit)
+        self.resume()
+
+    def resume(self) -> None:
+        self._subscription.resume()
+        if self._is_draining:
+            self._drain()
+
+    def shun(self, deliveries: list[Delivery]) -> None:
+        """Never send these again."""
+        self._shunned.update(delivery.message.position for delivery in deliveries)
+        if len(self._shunned) > SHUNNED_MAX:
+            reason = f"a link may find {SHUNNED_MAX} messages undeliverable-here: reject them, or attach a new link"
+            self._session.detach(self, AmqpError(Condition.RESOURCE_LIMIT_EXCEEDED, reason))
+
+    def stop(self, broker_is_stopping: bool = False) -> None:
+        self._is_draining = False
+        if self._outbox.withheld_for is self._encoder:
+            self._outbox.drop_withheld()
+        if isinstance(self._subscription, Subscription):
+            self._subscription.cancel(broker_is_stopping)
+        else:
+            self._subscription.cancel()
+        self._node.release()
+
+    # IConsumer
+
+    def can_take(self) -> bool:
+        return (
+            self._credit > 0
+            and self._outbox.window > 0
+            and self._peer.is_writable
+            and self._connection.withheld_bytes <= WITHHELD_BYTES_MAX
+        )
+
+    def deliver(self, delivery: Delivery) -> None:
+        message = delivery.message
+        if message.format == FORMAT and not delivery.redelivered and len(message.payload) <= self._message_bytes_max:
+            sections = sections_of(message.payload)
+        else:
+            sections = self._prepare(delivery)
+        self._credit -= 1
+        self._delivery_count += 1
+        delivery_id = self._outbox.send(self._encoder, sections)
+        if self._browses:
+            return
+        if self._is_presettled:
+            self._done_with.append(delivery)
+        else:
+            self._unsettled[delivery_id] = (delivery, self)
+
+    def flush(self) -> None:
+        self._connection.flow.flush()
+        if self._done_with:
+            done_with, self._done_with = self._done_with, []
+            settle(done_with)
+
+    def cancelled(self) -> None:
+        self._session.detach(self, AmqpError(Condition.RESOURCE_DELETED, f"{self._node.queue} was deleted"))
+        self._connection.flow.flush()
+
+    def _prepare(self, delivery: Delivery) -> bytes:
+        """The sections of a message that can't be sent just as it is stored, or `Declined`."""
+        if delivery.message.position in self._shunned:
+            raise Declined
+        try:
+            message = sections_of(self._connection.broker.codecs.convert(delivery.message, Format.AMQP_1_0).payload)
+            if delivery.redelivered:
+                sections = Sections(message)
+                header = sections.fields(Header)
+                count = min(header.delivery_count + delivery.returns, p.SERIAL_MASK)
+                message = sections.replacing(
+                    HEADER, replace(header, first_acquirer=False, delivery_count=count).encode()
+                )
+            if len(message) > self._message_bytes_max:
+                raise UnconvertibleError(f"it takes {len(message)} bytes, which is over a link's max-message-size")
+        except (AmqpError, UnconvertibleError) as error:
+            _log.warn("A message in {queue} waits for another consumer: {error}", queue=delivery.queue, error=error)
+            raise Declined from None
+        return message
+
+    def _drain(self) -> None:
+        """Give back the credit that is left once all that is available has been sent."""
+        self._subscription.queue.dispatch()
+        if not self._is_draining or self._outbox.withheld_for is self._encoder:
+            return
+        if self._credit and not self.can_take():
+            if self._subscription.queue.waiting_count:
+                return  # until a window opens
+        elif self._credit and self._subscription.is_owed_more:
+            if self._drain_timer is None:
+                self._drain_timer = self._connection.broker.loop.schedule(DRAIN_RETRY_SECONDS, self._drain_again)
+            return
+        self._delivery_count += self._credit
+        self._credit, self._is_draining = 0, False
+        self._session.send_flow(self.handle, self._delivery_count, 0, drain=True)
+
+    def _drain_again(self) -> None:
+        self._drain_timer = None
+        self._drain()
+        self._connection.flow.flush()

@@ -1,0 +1,68 @@
+"""A session's outgoing transfers, within the window of frames that the client has opened (2.5.6)."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from qmesh.protocols.amqp10.wire.frames import TransferEncoder
+from qmesh.protocols.amqp10.wire.performatives import SERIAL_MASK, serial_distance
+
+if TYPE_CHECKING:
+    from qmesh.protocols.amqp10.server.connection import Connection
+
+WITHHELD_BYTES_MAX = 16 * 2**20
+"""No delivery begins on a connection while more than this waits for windows to open."""
+
+
+class Outbox:
+    """A delivery may begin while `window` is positive. If that shuts before its last frame, the rest is withheld."""
+
+    def __init__(self, connection: Connection, window: int) -> None:
+        self._connection = connection
+        self._write = connection.flow.write
+        self.window = window
+        self.next_frame_id = 0
+        self.withheld_for: TransferEncoder | None = None
+        self._withheld: Iterator[bytes] = iter(())
+        self._withheld_count = self._withheld_bytes = 0
+        self._next_delivery_id = 0
+
+    def send(self, encoder: TransferEncoder, message: bytes) -> int:
+        """Returns the delivery's id."""
+        delivery_id = self._next_delivery_id
+        self._next_delivery_id = (delivery_id + 1) & SERIAL_MASK
+        if len(message) <= encoder.room:
+            self.window -= 1
+            self.next_frame_id += 1
+            self._write(encoder.frame(delivery_id, message))
+        else:
+            self.withheld_for, self._withheld = encoder, encoder.frames(delivery_id, message)
+            self._withheld_count, self._withheld_bytes = -(-len(message) // encoder.room), len(message)
+            self._connection.withheld_bytes += len(message)
+            self.send_withheld()
+        return delivery_id
+
+    def set_window(self, next_incoming_id: int, incoming_window: int) -> None:
+        self.window = incoming_window - serial_distance(next_incoming_id, self.next_frame_id)
+
+    def send_withheld(self) -> None:
+        while self._withheld_count and self.window > 0:
+            self._withheld_count -= 1
+            self.window -= 1
+            self.next_frame_id += 1
+            self._write(next(self._withheld))
+        if not self._withheld_count:
+            self.drop_withheld()
+
+    def drop_withheld(self) -> None:
+        connection = self._connection
+        if connection.withheld_bytes > WITHHELD_BYTES_MAX >= connection.withheld_bytes - self._withheld_bytes:
+            connection.broker.loop.execute(connection.resume)
+        connection.withheld_bytes -= self._withheld_bytes
+        self.withheld_for, self._withheld = None, iter(())
+        self._withheld_count = self._withheld_bytes = 0
+
+    def close(self) -> None:
+        self.drop_withheld()
+        self.window = 0

@@ -1,0 +1,113 @@
+"""Checks a link's messages and hands them to the core, decoding no more of each than the broker must act on."""
+
+from __future__ import annotations
+
+from datetime import datetime
+from typing import TYPE_CHECKING
+
+from qmesh.broker import NO_TTL, Message, Outcome
+from qmesh.protocols.amqp10.server.addresses import checked_name, parse_address
+from qmesh.protocols.amqp10.server.nodes import Node
+from qmesh.protocols.amqp10.server.payloads import DEFAULT_PRIORITY, FORMAT, route_prefix
+from qmesh.protocols.amqp10.wire.errors import AmqpError, Condition
+from qmesh.protocols.amqp10.wire.sections import (
+    DATA,
+    DELIVERY_ANNOTATIONS,
+    FOOTER,
+    HEADER,
+    PROPERTIES,
+    Header,
+    Properties,
+    Sections,
+    find_sections,
+    has_user_or_expiry,
+)
+from qmesh.protocols.amqp10.wire.values import epoch_ms
+
+if TYPE_CHECKING:
+    from qmesh.protocols.amqp10.server.connection import Connection
+
+_Route = tuple[str, str, bytes]
+"""An exchange, a routing key, and the start of a payload that says so."""
+
+_TTL_MS_MAX = 315_360_000_000  # ten years, as for queues
+_HEADER_BYTES_KEPT = 64
+_ROUTED = Outcome.ROUTED  # looking up an enum's member is slow
+
+
+class Publisher:
+    def __init__(self, connection: Connection, node: Node) -> None:
+        self._node = node
+        self._terms = connection.terms
+        self._publish = connection.terms.host.publish
+        self._now_ms = connection.broker.scheduler.now_ms
+        address = node.address
+        self._fixed_route = _route(address.exchange, address.key) if address and address.key is not None else None
+        self._header, self._ttl_and_priority = b"", (NO_TTL, DEFAULT_PRIORITY)  # the latest, since most are alike
+
+    def publish(self, message: bytes) -> bool:
+        """False if no queue or topic is there for it. Raises `AmqpError` or `BrokerError` if it is refused."""
+        ttl_ms, priority, body_bytes = NO_TTL, DEFAULT_PRIORITY, 0
+        route = self._fixed_route
+        is_notable = False
+        for kind, start, value_at, content_at, end in find_sections(message):
+            if kind >= DATA:
+                if kind != FOOTER:
+                    body_bytes += end - content_at
+            elif kind == HEADER:
+                is_known = message[start:end] == self._header
+                ttl_ms, priority = self._ttl_and_priority if is_known else self._read_header(message[start:end])
+            elif kind == PROPERTIES:
+                is_notable = is_notable or has_user_or_expiry(message, value_at, end)
+            elif kind == DELIVERY_ANNOTATIONS:
+                is_notable = True
+        if is_notable or route is None:
+            sections = Sections(message)
+            properties = sections.fields(Properties)
+            self._check_user(properties.user_id)
+            ttl_ms = self._shorter_ttl(ttl_ms, properties.absolute_expiry_time)
+            route = route or self._route_by(properties)
+            message = sections.replacing(DELIVERY_ANNOTATIONS, b"")  # they are for this hop alone
+        queue = self._node.queue
+        if queue is not None and queue.deleted:
+            raise AmqpError(Condition.RESOURCE_DELETED, f"{queue} was deleted")
+        exchange, key, prefix = route
+        outcome = self._publish(exchange, key, Message(FORMAT, prefix + message, body_bytes, ttl_ms, priority))
+        if outcome is _ROUTED:
+            return True
+        if outcome is Outcome.REJECTED:
+            raise AmqpError(Condition.RESOURCE_LIMIT_EXCEEDED, "a queue is full: send again when it has been consumed")
+        return False
+
+    def _read_header(self, section: bytes) -> tuple[int, int]:
+        header = Sections(section).fields(Header)
+        found = (
+            NO_TTL if header.ttl is None else header.ttl,
+            DEFAULT_PRIORITY if header.priority is None else header.priority,
+        )
+        if len(section) <= _HEADER_BYTES_KEPT:
+            self._header, self._ttl_and_priority = section, found
+        return found
+
+    def _check_user(self, user_id: bytes | None) -> None:
+        name = self._terms.user.name
+        if user_id and user_id != name.encode():
+            raise AmqpError(Condition.UNAUTHORIZED_ACCESS, f"user-id is {user_id[:40]!r}, but the login was {name!r}")
+
+    def _shorter_ttl(self, ttl_ms: int, expiry: datetime | int | None) -> int:
+        expiry_ms = epoch_ms(expiry) if isinstance(expiry, datetime) else expiry
+        if not expiry_ms:  # some clients write 0 for none
+            return ttl_ms
+        return min(max(expiry_ms - self._now_ms(), 0), _TTL_MS_MAX if ttl_ms == NO_TTL else ttl_ms)
+
+    def _route_by(self, properties: Properties) -> _Route:
+        address = self._node.address
+        if address is None:
+            if not properties.to:
+                raise AmqpError(Condition.INVALID_FIELD, "this link's target has no address, so a message needs a 'to'")
+            address = parse_address(properties.to)
+        return _route(address.exchange, checked_name(properties.subject or "") if address.key is None else address.key)
+
+
+def _route(exchange: str, key: str) -> _Route:
+    return exchange, key, route_prefix(exchange, key)

@@ -1,0 +1,85 @@
+"""The deliveries that a session's receivers have yet to settle, and what each outcome (3.4) means to the core."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from qmesh.broker import Delivery, reject, requeue, settle
+from qmesh.protocols.amqp10.server.errors import no_transactions, not_implemented
+from qmesh.protocols.amqp10.wire import performatives as p
+
+if TYPE_CHECKING:
+    from qmesh.protocols.amqp10.server.outbound import OutboundLink
+    from qmesh.protocols.amqp10.server.session import Session
+
+Entry = tuple[Delivery, "OutboundLink"]
+
+
+def bare(outcome: p.Outcome) -> p.Outcome:
+    """Without the error or the annotations, which qmesh doesn't keep."""
+    if isinstance(outcome, p.Modified):
+        return p.Modified(outcome.delivery_failed, outcome.undeliverable_here)
+    return type(outcome)()
+
+
+class Unsettled:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self.by_id: dict[int, Entry] = {}
+        """Each queue bounds its share, by `unsettled_max`."""
+
+    def accept(self, ranges: list[tuple[int, int]]) -> None:
+        entries: list[Entry] = []
+        for first, last in ranges:
+            if first != last:
+                entries += self._take(first, last)
+            elif (entry := self.by_id.pop(first, None)) is not None:
+                entries.append(entry)
+        settle([delivery for delivery, _ in entries])
+
+    def dispose(self, disposition: p.Disposition) -> None:
+        state = disposition.state
+        if not isinstance(state, p.Outcome | p.Received | None):
+            raise no_transactions()
+        outcome = state if isinstance(state, p.Outcome) else None
+        if outcome is None and not disposition.settled:
+            return
+        last = disposition.first if disposition.last is None else disposition.last
+        self._conclude(self._take(disposition.first, last), outcome)
+        if outcome is not None and not disposition.settled:  # the receiver settles second
+            self._session.send(p.Disposition(p.SENDER, disposition.first, last, settled=True, state=bare(outcome)))
+
+    def abandon(self, link: OutboundLink | None = None, broker_is_stopping: bool = False) -> None:
+        """Give up on one link's deliveries, or on all."""
+        ids = [each for each, (_, holder) in self.by_id.items() if link in (None, holder)]
+        self._conclude(list(map(self.by_id.pop, ids)), p.Released() if broker_is_stopping else None)
+
+    def _take(self, first: int, last: int) -> list[Entry]:
+        """Ids that name nothing are passed over, in a time that doesn't depend on how many those are."""
+        by_id, span = self.by_id, p.serial_distance(first, last)
+        if span < len(by_id):
+            ids = [each & p.SERIAL_MASK for each in range(first, first + span + 1)]
+        else:
+            ids = [each for each in by_id if (each - first) & p.SERIAL_MASK <= span]
+        return [by_id.pop(each) for each in ids if each in by_id]
+
+    def _conclude(self, entries: list[Entry], outcome: p.Outcome | None) -> None:
+        """With no outcome, each link's default applies."""
+        by_link: dict[OutboundLink, list[Delivery]] = {}
+        for delivery, link in entries:
+            by_link.setdefault(link, []).append(delivery)
+        for link, deliveries in by_link.items():
+            match outcome or link.default_outcome:
+                case p.Accepted():
+                    settle(deliveries)
+                case p.Rejected():
+                    reject(deliveries)
+                case p.Released():
+                    requeue(deliveries, counted=False)
+                case p.Modified(delivery_failed, undeliverable_here, annotations):
+                    if undeliverable_here:
+                        link.shun(deliveries)
+                    requeue(deliveries, counted=delivery_failed)
+                    if annotations:
+                        feature = "message-annotations in the modified outcome"
+                        self._session.detach(link, not_implemented(feature, "the message was requeued without them"))
