@@ -53,7 +53,7 @@ class _Contents:
         versions = [self._stored, *self._truncated, bytes(self.data)]
         sizes = [len(version) for version in versions]
         size = random.choice([random.choice(sizes), sizes[-1], random.randint(min(sizes), max(sizes))])
-        blank = random.choice([bytes, random.randbytes])(size)
+        blank = random.choice([bytes(size), random.randbytes(size)])
         versions = [version + blank[len(version) :] for version in versions]
         written_share = random.choice([0.5, 0.9, 1])
         sectors = [

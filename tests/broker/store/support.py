@@ -7,6 +7,21 @@ from qmesh.broker.store.salvage import salvage
 from qmesh.broker.store.segments import segment_names
 from qmesh.testing import SimulatedDisk
 from tests.broker.harness import CoreTestCase
+from tests.broker.store.simulation.machine import Crash
+
+
+def crashing(disk, changes_allowed, first_name=None):
+    """Have every change to a disk after a few raise `Crash`, counting from the first change to some file."""
+    changes = []
+
+    def crash(operation, name):
+        if operation not in ("open", "read") and (changes or first_name in (None, name)):
+            changes.append(operation)
+        if len(changes) > changes_allowed:
+            raise Crash
+
+    disk.before_operation = crash
+    return disk
 
 
 class StoreTestCase(CoreTestCase):

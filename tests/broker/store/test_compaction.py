@@ -1,7 +1,12 @@
+import contextlib
+from itertools import product
+
 from qmesh.broker import TopicSettings
-from qmesh.broker.store.segments import read_header
+from qmesh.broker.store.segments import Segment, read_header, segment_names
 from tests.broker.harness import body_of, message, numbered
-from tests.broker.store.support import StoreTestCase
+from tests.broker.store.simulation.audit import audit, copy_log
+from tests.broker.store.simulation.machine import Crash
+from tests.broker.store.support import StoreTestCase, crashing
 
 
 class CompactionTests(StoreTestCase):
@@ -76,6 +81,26 @@ class CompactionTests(StoreTestCase):
         self.drain()
         self.advance(15)
         self.assertLess(sum(len(self.disk.contents()[name]) for name in self.disk.names("index")), 1000)
+
+    def test_a_crash_anywhere_in_packing_loses_nothing(self):
+        for body in numbered(4):
+            self.publish(body, key="idle")
+            self.restart()
+        self.stop()
+        unpacked, expected = self.disk, audit(copy_log(self.disk))
+        for changes_allowed, seed in product(range(4, 14), range(20)):
+            self.kill()
+            self.disk = copy_log(unpacked, seed)
+            self.start()
+            crashing(self.disk, changes_allowed, Segment(0).draft_name)
+            with contextlib.suppress(Crash):
+                self.advance(5)
+            if seed % 2:  # a kill first, and the power cut while the next start is tidying up
+                self.disk = crashing(self.disk.kill(), 3)
+                with contextlib.suppress(Crash):
+                    audit(self.disk)
+            self.assertEqual(audit(self.disk.cut_power()), expected)
+        self.assertLess(len(self.segments()), len(segment_names(unpacked)))
 
     def test_a_damaged_segment_is_left_as_it_is_and_the_rest_is_freed(self):
         self.publish(b"damaged", key="idle")

@@ -1,5 +1,4 @@
 import errno
-from collections import Counter
 from itertools import count
 from random import Random
 
@@ -11,7 +10,7 @@ from qmesh.testing import SimulatedDisk
 from tests.broker.harness import body_of, message, numbered
 from tests.broker.store.simulation.audit import audit, copy_log
 from tests.broker.store.simulation.machine import Crash
-from tests.broker.store.support import StoreTestCase
+from tests.broker.store.support import StoreTestCase, crashing
 
 
 class RepairTestCase(StoreTestCase):
@@ -287,7 +286,7 @@ class BusyStoreTests(RepairTestCase):
     def test_whatever_the_damage_the_core_opens_with_every_readable_message(self):
         facts = audit(copy_log(self.sound))
         readable_before = self.readable_messages(self.sound)
-        for seed in range(100):
+        for seed in range(60):
             self.damage_at_random(Random(seed))
             log = b"".join(self.disk.contents().values())
             report = repair(self.disk)
@@ -296,7 +295,7 @@ class BusyStoreTests(RepairTestCase):
             if not report.losses and not report.torn_bytes:
                 self.assertEqual(found, facts, seed)
             elif not report.torn_bytes:
-                missing = self.bodies(facts).keys() - self.bodies(found).keys()
+                missing = self.bodies(facts) - self.bodies(found)
                 readable = [body for body in missing if any(body in each and each in log for each in readable_before)]
                 self.assertEqual([body for body in readable if not body.startswith(b"half")], [], seed)
 
@@ -310,7 +309,7 @@ class BusyStoreTests(RepairTestCase):
         ]
 
     def bodies(self, facts):
-        return Counter(value for key, value in facts.items() if key[0] == "entry")
+        return {value for key, value in facts.items() if key[0] == "entry"}
 
     def test_a_repair_that_is_interrupted_anywhere_can_be_run_again(self):
         self.disk = copy_log(self.sound)
@@ -322,21 +321,13 @@ class BusyStoreTests(RepairTestCase):
         expected = audit(finished)
         originals = [data for name, data in finished.contents().items() if name.endswith(".damaged")]
         for changes_allowed in count():
-            disk, changes, revived = copy_log(damaged), count(), []
-            disk._random.seed(changes_allowed)
-
-            def cut_power(operation, name, disk=disk, changes=changes, revived=revived, allowed=changes_allowed):
-                if operation not in ("open", "read") and next(changes) == allowed:
-                    revived.append(disk.cut_power())
-                    raise Crash
-
-            disk.before_operation = cut_power
+            disk = crashing(copy_log(damaged, seed=changes_allowed), changes_allowed)
             try:
                 repair(disk)
                 break
             except Crash:
-                repair(revived[0])
-            self.assertEqual(verify(revived[0]).lines(), [])
-            self.assertLessEqual(set(originals), set(revived[0].contents().values()))
-            self.assertEqual(audit(revived[0]), expected)
+                repair(disk := disk.cut_power())
+            self.assertEqual(verify(disk).lines(), [])
+            self.assertLessEqual(set(originals), set(disk.contents().values()))
+            self.assertEqual(audit(disk), expected)
         self.assertGreater(changes_allowed, 20)

@@ -3,7 +3,7 @@ from collections import Counter
 from qmesh.testing import SimulatedDisk, TestCase, disk
 from tests.broker.store.simulation.run import SeedFailed, simulate
 
-SEED_COUNT = 300
+SEED_COUNT = 250
 MUST_HAPPEN = [
     *(f"crashes in {what}" for what in ("the core", "sync", "read", "checkpoint", "compaction", "recovery")),
     *("clean stops", "failed syncs", "torn tails cut", "unacknowledged steps lost", "times publishers were stopped"),

@@ -15,9 +15,9 @@ class AtOnce:
         task(*args)
 
 
-def copy_log(disk):
+def copy_log(disk, seed=0):
     """A disk with the same log and no index."""
-    copy = SimulatedDisk()
+    copy = SimulatedDisk(seed=seed)
     for name, data in disk.contents().items():
         if name.startswith("log/"):
             copy.plant(name, data)

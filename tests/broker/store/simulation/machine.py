@@ -1,5 +1,6 @@
 """One run of a broker's process: its threads, taking turns at random, and the faults that strike it."""
 
+import math
 from collections import deque
 
 from qmesh.broker import Alarm, Broker
@@ -7,9 +8,11 @@ from qmesh.broker.store import Workers
 from tests.broker.harness import CODEC
 from tests.broker.store.simulation.model import require
 
-CRASH_CHANCES = {"recovery": 0.006, "sync": 0.012, "read": 0.002, "compaction": 0.008}
+CRASH_CHANCES = {"recovery": 0.006, "sync": 0.008, "read": 0.002, "compaction": 0.005}
 """Before each disk operation, and three times as much before a sync, when most is at stake."""
 FAILED_SYNC_CHANCES = {"recovery": 0.03, "sync": 0.005, "compaction": 0.03}
+CRASH_CHANCE_AFTER_A_MOVE = 0.15
+"""For the sync of a message's move, and for the first steps after compaction has moved some."""
 PREEMPTION_CHANCE = 0.2
 
 
@@ -41,6 +44,11 @@ class Machine:
         """Called on the core's loop, at random moments."""
         self.failed_syncs = set()
         """The names of the threads that had one."""
+        self.moved = False
+        """Whether the core has moved a message since the last sync."""
+        self.interrupted_sync = None
+        """The segment whose sync a crash prevented."""
+        self._steps_since_packing = math.inf
         self._ending = None
         self._trace = trace
         self._threads = [Thread(name) for name in ("core", "sync", "read", "compaction")]
@@ -93,7 +101,9 @@ class Machine:
             for _ in range(self.random.randint(1, 4)):
                 self.step()
         self._trace(who, operation, name)
-        if self.faulty and self.random.random() < CRASH_CHANCES[who] * (3 if operation == "sync" else 1):
+        syncs_log = (who, operation) == ("sync", "sync") and name.endswith(".log")
+        if self.faulty and self.random.random() < self._crash_chance(who, operation, syncs_log):
+            self.interrupted_sync = name if syncs_log else None
             in_checkpoint = who == "sync" and (name == "log" or name.endswith(".tmp"))
             self._ending = Crash("checkpoint" if in_checkpoint else who)
             raise self._ending
@@ -101,3 +111,9 @@ class Machine:
         if self.disk.fails_syncs:
             self._trace(who, "fails to sync", name)
             self.failed_syncs.add(who)
+
+    def _crash_chance(self, who, operation, syncs_log):
+        after_a_move = (syncs_log and self.moved) or 1 < self._steps_since_packing < 6
+        self.moved &= not syncs_log
+        self._steps_since_packing = 0 if (who, operation) == ("compaction", "rename") else self._steps_since_packing + 1
+        return CRASH_CHANCE_AFTER_A_MOVE if after_a_move else CRASH_CHANCES[who] * (3 if operation == "sync" else 1)

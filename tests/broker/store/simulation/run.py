@@ -12,8 +12,8 @@ from twisted.logger import LogLevel, formatEvent, globalLogPublisher
 from qmesh.broker import BrokerSettings, StoreError, timers
 from qmesh.broker.queues.queue import RETURNS
 from qmesh.broker.repair import verify
-from qmesh.broker.store import DamageError, index
-from qmesh.broker.store.segments import segment_names
+from qmesh.broker.store import DamageError, index, records
+from qmesh.broker.store.segments import HEADER_BYTES, segment_names
 from qmesh.testing import SimulatedDisk
 from tests.broker.store.simulation.audit import audit, copy_log
 from tests.broker.store.simulation.clients import CONSUMED, LIFE_MS, TOPICS, Clients, World
@@ -21,6 +21,7 @@ from tests.broker.store.simulation.machine import Crash, Machine
 from tests.broker.store.simulation.model import Model, Violation, require
 
 ACTION_COUNT = 160
+MOVES = ("timers released", "dead letters", "half messages committed")
 ACTIONS = {
     "publish": 20,
     "transact": 3,
@@ -92,6 +93,7 @@ class Simulation:
 
     def count(self, what, times=1):
         self.counts[what] += times
+        self.machine.moved |= what in MOVES
 
     def run(self):
         while self.actions:
@@ -123,7 +125,7 @@ class Simulation:
             if self.disk.foreign_bytes == 0 and not machine.failed_syncs:
                 self.disk.capacity_bytes += 4000
             self.disk.foreign_bytes = 0
-            raise Crash("starts that failed") from None
+            raise Crash("recovery") from None
         self.count("unacknowledged steps lost", self.model.recover(audit(copy_log(self.disk))))
         self.model.when_synced = self.when_synced
         self.clients = Clients(machine.broker, self.model, self.world, self.random, self.count)
@@ -173,13 +175,23 @@ class Simulation:
         how = self.random.choice(["cut_power", "cut_power", "kill"])
         self.trace("machine", how, reason)
         self.count(reason)
+        unsynced = self.disk.contents().get(self.machine.interrupted_sync)
         self.disk = getattr(self.disk, how)()
+        if unsynced and self.random.random() < 0.6:
+            self.tear_between_records(self.machine.interrupted_sync, unsynced)
         if self.random.random() < 0.2:
             self.verify()
         if self.random.random() < 0.2:
             for name in self.disk.names("index"):
                 self.disk.delete(name)
                 self.count("indexes deleted")
+
+    def tear_between_records(self, name, data):
+        """The disk alone would seldom hit the few bytes that part the records of one move."""
+        places = []
+        for place, _, _, kind in records.walk(memoryview(data), HEADER_BYTES):
+            places = [place] if kind == records.Kind.SYNCED else [*places, place]
+        self.disk.plant(name, data[: self.random.choice(places)])
 
     def verify(self):
         if segment_names(self.disk):
