@@ -6,6 +6,7 @@ __version__ = "0.1.0"
 
 _EXPORTS = {
     "qmesh.client": (
+        "AmqpMessage",
         "ClientError",
         "Message",
         "Producer",
@@ -16,6 +17,7 @@ _EXPORTS = {
         "Retry",
         "SendResult",
         "Sql",
+        "amqp_connect",
     ),
     "qmesh.service": ("BrokerInstance", "BrokerOptions", "VmBroker"),
 }

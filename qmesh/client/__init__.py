@@ -1,5 +1,8 @@
-"""Producers and consumers for vm://, qmesh and Apache RocketMQ. See docs/client.md."""
+"""Clients for RocketMQ's protocol and for AMQP. See docs/client.md and docs/amqp-client.md."""
 
+from qmesh.client.amqp.connection import AmqpConnection, amqp_connect
+from qmesh.client.amqp.consumer import AmqpConsumer
+from qmesh.client.amqp.message import AmqpMessage, Delivery, UnroutableError
 from qmesh.client.errors import (
     BacklogFullError,
     BrokerError,
@@ -27,12 +30,16 @@ from qmesh.protocols.rocketmq.wire.names import dead_letter_topic, retry_topic
 
 __all__ = [
     "Admin",
+    "AmqpConnection",
+    "AmqpConsumer",
+    "AmqpMessage",
     "BacklogFullError",
     "BrokerError",
     "CallbackConsumer",
     "ClientError",
     "ClientStateError",
     "ConfigurationError",
+    "Delivery",
     "InvalidMessageError",
     "Message",
     "MessageQueue",
@@ -50,7 +57,9 @@ __all__ = [
     "Sql",
     "State",
     "UnreachableError",
+    "UnroutableError",
     "Verdict",
+    "amqp_connect",
     "dead_letter_topic",
     "retry_topic",
 ]

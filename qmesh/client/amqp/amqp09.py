@@ -1,0 +1,266 @@
+"""AMQP 0-8, 0-9 and 0-9-1."""
+
+from collections.abc import Sequence
+from itertools import takewhile
+from typing import Any
+
+from qmesh.client.amqp.definitions import Binding, Definition, Exchange, Queue
+from qmesh.client.amqp.link import CLIENT_PROPERTIES, Link, Session, Terms, encoding, encoding_message
+from qmesh.client.amqp.message import AmqpMessage, Conclude, Delivery, Publication, Settlement
+from qmesh.client.errors import BrokerError, ConfigurationError
+from qmesh.net import Address, EventLoop, InboundHandler
+from qmesh.protocols.amqp010.wire.properties import moment_of
+from qmesh.protocols.amqp09.handlers import CommandDecoder
+from qmesh.protocols.amqp09.wire import frames
+from qmesh.protocols.amqp09.wire import methods as m
+from qmesh.protocols.amqp09.wire.decoder import Acks, Call, Content, Limits, Oversized
+from qmesh.protocols.amqp09.wire.dialects import DIALECTS
+from qmesh.protocols.amqp09.wire.properties import PERSISTENT, TRANSIENT, Properties, decode_header, encode_header
+from qmesh.protocols.amqp09.wire.tables import decode_table, encode_table
+
+_CAPABILITIES = ("authentication_failure_close", "basic.nack", "connection.blocked", "consumer_cancel_notify")
+_CHANNELS_MAX = 65535
+_SAME_NAMES = (
+    *("content_type", "content_encoding", "priority", "correlation_id", "reply_to"),
+    *("message_id", "type", "user_id", "app_id"),
+)
+
+
+class Link09(Link):
+    def __init__(self, loop: EventLoop, address: Address, version: str, terms: Terms) -> None:
+        super().__init__(loop, address, version, terms)
+        self.dialect = next(dialect for dialect in DIALECTS if dialect.name == version)
+        self.has_confirms = False
+
+    def decoder(self) -> InboundHandler:
+        return CommandDecoder(self.dialect, Limits())
+
+    async def log_in(self) -> None:
+        frame, target, heartbeat = self.dialect.frame, self.terms.target, self.terms.heartbeat
+        start: m.ConnectionStart = await self._ask(self.dialect.header, m.ConnectionStart)
+        self._require_plain(start.mechanisms.decode(errors="replace").split())
+        offered = start.server_properties.get("capabilities")
+        self.has_confirms = isinstance(offered, dict) and offered.get("publisher_confirms") is True
+        properties = {**CLIENT_PROPERTIES, "capabilities": dict.fromkeys(_CAPABILITIES, True)}
+        start_ok = m.ConnectionStartOk(properties, "PLAIN", target.plain_response)
+        tune: m.ConnectionTune = await self._ask(frame(0, start_ok), m.ConnectionTune)
+        self._sessions_max = tune.channel_max or _CHANNELS_MAX
+        frame_max = max(tune.frame_max or frames.FRAME_BYTES_MAX, frames.FRAME_BYTES_MIN)
+        self.frame_bytes_max = min(frame_max, frames.FRAME_BYTES_MAX)
+        self.transmit(frame(0, m.ConnectionTuneOk(self._sessions_max, self.frame_bytes_max, heartbeat)))
+        self._start_heartbeats(frames.HEARTBEAT_FRAME, heartbeat)
+        await self._ask(frame(0, m.ConnectionOpen(target.virtual_host)), m.ConnectionOpenOk)
+
+    def _new_session(self, number: int) -> Session:
+        return Session09(self, number)
+
+    def _receive(self, method: m.Method) -> None:
+        match method:
+            case m.ConnectionClose():
+                cause = method.class_id, method.method_id
+                asking = (each for each in self.sessions.values() if isinstance(each, Session09) and each.asks(cause))
+                close_ok = self.dialect.frame(0, m.ConnectionCloseOk())
+                self._closed_by_broker(close_ok, method.reply_code, method.reply_text, next(asking, None))
+            case m.ConnectionBlocked():
+                self.blocked_reason = method.reason
+            case m.ConnectionUnblocked():
+                self.blocked_reason = None
+            case _:
+                self.answer(method)
+
+    def _say_goodbye(self) -> None:
+        self.transmit(self.dialect.frame(0, m.ConnectionClose()))
+
+
+class Session09(Session):
+    """Where the broker has no confirms, each batch of messages is a transaction, and its commit stands for them."""
+
+    link: Link09
+
+    def __init__(self, link: Link09, number: int) -> None:
+        super().__init__(link, number)
+        self._request: type[m.Method] = m.ChannelOpen
+        self._conclude: Conclude | None = None
+        self._published = 0
+        self._unconfirmed: dict[int, Publication] = {}
+        self._returnable: dict[Publication, bytes] = {}
+
+    def asks(self, method_id: tuple[int, int]) -> bool:
+        """Whether it is waiting for the answer to that method."""
+        return self._waiting is not None and self.link.dialect.ids[self._request] == method_id
+
+    async def open(self) -> None:
+        await self._call(m.ChannelOpen())
+
+    async def declare(self, definition: Definition) -> None:
+        match definition:
+            case Exchange(name, kind, durable, arguments):
+                await self._call(m.ExchangeDeclare(0, name, kind, durable=durable, arguments=arguments))
+            case Queue(name, durable, exclusive, auto_delete, arguments):
+                await self._call(m.QueueDeclare(0, name, False, durable, exclusive, auto_delete, arguments=arguments))
+            case Binding(queue, exchange, key, arguments):
+                await self._call(m.QueueBind(0, queue, exchange, key, arguments=arguments))
+
+    async def unbind(self, binding: Binding) -> None:
+        if m.QueueUnbind not in self.link.dialect.ids:
+            raise ConfigurationError(f"AMQP {self.link.version} can't unbind: delete the queue, or use a later version")
+        await self._call(m.QueueUnbind(0, binding.queue, binding.exchange, binding.key, binding.arguments))
+
+    async def delete_exchange(self, name: str) -> None:
+        await self._call(m.ExchangeDelete(0, name))
+
+    async def delete_queue(self, name: str) -> None:
+        await self._call(m.QueueDelete(0, name))
+
+    async def purge(self, queue: str) -> None:
+        await self._call(m.QueuePurge(0, queue))
+
+    async def count(self, queue: str) -> int:
+        declared: m.QueueDeclareOk = await self._call(m.QueueDeclare(0, queue, passive=True))
+        return declared.message_count
+
+    async def get(self, queue: str) -> Delivery | None:
+        answer = await self._call(m.BasicGet(0, queue))
+        return answer if isinstance(answer, Delivery) else None
+
+    async def subscribe(self, queue: str, tag: str, prefetch: int) -> None:
+        await self._call(m.BasicQos(prefetch_count=prefetch))
+        await self._call(m.BasicConsume(0, queue, tag))
+
+    async def unsubscribe(self, tag: str) -> None:
+        await self._call(m.BasicCancel(tag))
+
+    async def publish(self, batch: Sequence[Publication], conclude: Conclude) -> None:
+        if self._conclude is None:
+            await self._call(m.ConfirmSelect() if self.link.has_confirms else m.TxSelect())
+        self._conclude, self._request = conclude, m.BasicPublish
+        for publication in batch:
+            with encoding_message(self.link.version, publication, conclude):
+                self._write_message(publication)
+        if self._unconfirmed:
+            if not self.link.has_confirms:
+                self._send(m.TxCommit())
+            await self.next_answer(None)
+
+    def receive(self, incoming: Any) -> None:
+        match incoming:
+            case Call(_, m.ChannelClose() as close):
+                self._send(m.ChannelCloseOk())
+                if self.failure is None:  # Otherwise our own close has crossed it, and is still to be answered.
+                    del self.link.sessions[self.number]
+                    self.end(self.link.refusal(close.reply_code, close.reply_text))
+            case Call(_, m.ChannelCloseOk()):
+                del self.link.sessions[self.number]
+            case _ if self.failure is not None:
+                pass
+            case Content(_, m.BasicDeliver() as deliver):
+                self.receivers[deliver.consumer_tag].deliver(self._delivery(deliver, deliver.consumer_tag, incoming))
+            case Content(_, m.BasicGetOk() as got):
+                self.answer(self._delivery(got, "", incoming))
+            case Content(_, m.BasicReturn() as returned):
+                self._returned(returned, incoming)
+            case Acks(_, multiple, tags):
+                for tag in tags:
+                    self._confirmed(tag, multiple, is_stored=True)
+            case Oversized(_, body_size):
+                self.refuse_oversized(body_size)
+            case Call(_, method):
+                self._receive_method(method)
+
+    def _receive_method(self, method: m.Method) -> None:
+        match method:
+            case m.BasicNack():
+                self._confirmed(method.delivery_tag, method.multiple, is_stored=False)
+            case m.TxCommitOk():
+                self._confirmed(self._published, True, is_stored=True)
+            case m.BasicCancel():
+                if (receiver := self.receivers.pop(method.consumer_tag, None)) is not None:
+                    receiver.cut_off(BrokerError("the broker cancelled it, as when its queue is deleted", 404))
+            case m.ChannelFlow():
+                self._send(m.ChannelFlowOk(method.active))
+            case _:
+                self.answer(method)
+
+    async def _call(self, method: m.Method) -> Any:
+        with encoding(self.link.version):
+            self._send(method)
+        self._request = type(method)
+        return await self.next_answer(self.link.terms.timeout)
+
+    def _send(self, method: m.Method) -> None:
+        self.link.transmit(self.link.dialect.frame(self.number, method))
+
+    def _write_message(self, publication: Publication) -> None:
+        link, body = self.link, publication.message.body
+        header = encode_header(_properties_of(publication.message), len(body))
+        if len(header) + frames.FRAME_OVERHEAD > link.frame_bytes_max:
+            raise ValueError(f"together they take {len(header)} bytes, and must fit in {link.frame_bytes_max}")
+        self._send(m.BasicPublish(0, publication.exchange, publication.routing_key, publication.mandatory))
+        link.transmit(frames.content_frames(self.number, header, body, link.frame_bytes_max))
+        self._published += 1
+        self._unconfirmed[self._published] = publication
+        if publication.mandatory:
+            self._returnable[publication] = header
+
+    def _confirmed(self, last: int, multiple: bool, is_stored: bool) -> None:
+        for tag in list(takewhile(lambda tag: tag <= (last or tag), self._unconfirmed)) if multiple else [last]:
+            if self._conclude is not None and (publication := self._unconfirmed.pop(tag, None)) is not None:
+                self._returnable.pop(publication, None)
+                self._conclude(publication, None if is_stored else publication.refused("its queue may be full"))
+        if not self._unconfirmed:
+            self.answer()
+
+    def _returned(self, method: m.BasicReturn, content: Content) -> None:
+        """A return names no tag, so it is known by its content. A broker may have changed the properties."""
+        returned, found = (method.exchange, method.routing_key, content.body), None
+        for publication, header in self._returnable.items():
+            if (publication.exchange, publication.routing_key, publication.message.body) == returned:
+                if header == content.header:
+                    found = publication
+                    break
+                found = found or publication
+        if found is not None and self._conclude is not None:
+            del self._returnable[found]
+            self._conclude(found, found.unroutable())
+
+    def _delivery(self, method: m.BasicDeliver | m.BasicGetOk, consumer_tag: str, content: Content) -> Delivery:
+        self.unsettled[method.delivery_tag] = consumer_tag
+        return Delivery(
+            message=_message_of(decode_header(content.header), content.body),
+            exchange=method.exchange,
+            routing_key=method.routing_key,
+            redelivered=method.redelivered,
+            source=self,
+            tag=method.delivery_tag,
+        )
+
+    def _settle(self, tag: int, consumer_tag: str, settlement: Settlement) -> None:
+        if settlement is Settlement.ACK:
+            self.link.transmit(frames.ack_frame(self.number, tag, False))
+        else:
+            self._send(m.BasicReject(tag, requeue=settlement is Settlement.REQUEUE))
+
+    def _leave(self) -> None:
+        self._send(m.ChannelClose())
+
+
+def _properties_of(message: AmqpMessage) -> Properties:
+    return Properties(
+        headers=encode_table(message.headers) or None,
+        delivery_mode=PERSISTENT if message.persistent else TRANSIENT,
+        expiration=None if message.ttl is None else str(round(message.ttl * 1000)),
+        timestamp=None if message.timestamp is None else int(message.timestamp.timestamp()),
+        **{name: getattr(message, name) for name in _SAME_NAMES},
+    )
+
+
+def _message_of(properties: Properties, body: bytes) -> AmqpMessage:
+    expiration = properties.expiration or ""
+    return AmqpMessage(
+        body,
+        headers=decode_table(properties.headers or b""),
+        persistent=properties.delivery_mode == PERSISTENT,
+        ttl=int(expiration) / 1000 if expiration.isdecimal() else None,
+        timestamp=moment_of(properties.timestamp),
+        **{name: getattr(properties, name) for name in _SAME_NAMES},
+    )

@@ -1,0 +1,292 @@
+"""The client's public face. Its methods check on the caller's thread, and hand over to the loop."""
+
+import contextlib
+import functools
+import math
+import uuid
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+import attrs
+
+from qmesh.client.amqp.consumer import AmqpConsumer
+from qmesh.client.amqp.definitions import Binding, Definition, Exchange, Queue, check_names
+from qmesh.client.amqp.dialer import LINKS
+from qmesh.client.amqp.failover import Failover, Listener, declare, unless_missing
+from qmesh.client.amqp.link import Link, Session, Terms
+from qmesh.client.amqp.message import AmqpMessage, Delivery, Publication
+from qmesh.client.amqp.publisher import Publisher
+from qmesh.client.amqp.url import Target
+from qmesh.client.errors import ClientStateError, ConfigurationError, InvalidMessageError, require_positive
+from qmesh.client.lean_future import LeanFuture
+from qmesh.client.lifecycle import Client, State
+from qmesh.client.tasks import Tasks, sleep
+from qmesh.net import ChannelFuture, hold_vm
+from qmesh.net.future import refuse_to_block
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+Arguments = Mapping[str, Any] | None
+
+_SHORT_MAX = 65535
+
+
+def _blocking(
+    twin: Callable[Concatenate["AmqpConnection", P], ChannelFuture[T]],
+) -> Callable[Concatenate["AmqpConnection", P], T]:
+    """The method that waits for what its `_async` twin begins."""
+    name = twin.__name__.removesuffix("_async")
+
+    @functools.wraps(twin)
+    def wait(self: "AmqpConnection", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        refuse_to_block(f"{name}()")
+        self._start_if_new(wait=True)
+        return twin(self, *args, **kwargs).result()
+
+    wait.__name__ = name
+    return wait
+
+
+class AmqpConnection(Client):
+    """A connection that fails over among the hosts of `url`. It opens in a `with` block, or else on first use.
+
+    It speaks the best version that the broker has, unless `version` names one. `on_error` hears of lost connections,
+    failed attempts, and whatever could not be restored. It runs on the client's loop, so it must not block.
+    Any thread may use the connection.
+    """
+
+    _failover: Failover | None = None
+    _publisher: Publisher
+
+    def __init__(
+        self,
+        url: str,
+        *,
+        version: str | None = None,
+        on_error: Listener | None = None,
+        timeout: float = 30.0,
+        connect_timeout: float = 10.0,
+        heartbeat: int = 10,
+        pending_max: int = 1024,
+        pending_bytes_max: int = 64 * 2**20,
+    ) -> None:
+        super().__init__()
+        if version is not None and version not in LINKS:
+            raise ConfigurationError(f"version is one of {', '.join(LINKS)}, or None to negotiate, not {version!r}")
+        if on_error is not None and not callable(on_error):
+            raise ConfigurationError(f"on_error is a function that takes an exception, not {on_error!r}")
+        require_positive(timeout=timeout, connect_timeout=connect_timeout)
+        require_positive(pending_max=pending_max, pending_bytes_max=pending_bytes_max)
+        _require_short(heartbeat=heartbeat)
+        versions = tuple(LINKS) if version is None else (version,)
+        self._terms = Terms(Target.parse(url), versions, timeout, connect_timeout, heartbeat)
+        self._on_error = on_error
+        self._bounds = pending_max, pending_bytes_max
+
+    @property
+    def version(self) -> str | None:
+        """The version in use, or None while there is no connection."""
+        link = self._failover and self._failover.link
+        return link.version if link else None
+
+    @property
+    def address(self) -> str | None:
+        """The broker in use, or None while there is no connection."""
+        link = self._failover and self._failover.link
+        return str(link.address) if link else None
+
+    def declare_exchange_async(
+        self, name: str, type: str = "direct", *, durable: bool = True, arguments: Arguments = None
+    ) -> ChannelFuture[None]:
+        check_names(name=name, type=type)
+        return self._declare(Exchange(name, type, durable, arguments), None)
+
+    def declare_queue_async(
+        self,
+        name: str = "",
+        *,
+        durable: bool = True,
+        exclusive: bool = False,
+        auto_delete: bool = False,
+        arguments: Arguments = None,
+    ) -> ChannelFuture[str]:
+        """Gives the queue's name. With none given it is exclusive, and gets a name that it keeps through failovers.
+
+        An exclusive queue is this connection's alone and ends with it, so it is never durable.
+        """
+        check_names(name=name)
+        exclusive = exclusive or not name
+        name = name or f"qmesh.gen-{uuid.uuid4().hex}"
+        return self._declare(Queue(name, durable and not exclusive, exclusive, auto_delete, arguments), name)
+
+    def bind_async(
+        self, queue: str, exchange: str, key: str = "", *, arguments: Arguments = None
+    ) -> ChannelFuture[None]:
+        check_names(queue=_named(queue), exchange=exchange, key=key)
+        return self._declare(Binding(queue, exchange, key, arguments), None)
+
+    def unbind_async(
+        self, queue: str, exchange: str, key: str = "", *, arguments: Arguments = None
+    ) -> ChannelFuture[None]:
+        check_names(queue=_named(queue), exchange=exchange, key=key)
+        binding = Binding(queue, exchange, key, arguments)
+
+        async def unbind(link: Link) -> None:
+            with unless_missing():
+                await (await link.session_for(queue)).unbind(binding)
+            failover.definitions.forget(binding)
+
+        return _request(failover := self._running(), unbind)
+
+    def delete_exchange_async(self, name: str) -> ChannelFuture[None]:
+        check_names(name=name)
+
+        async def delete(link: Link) -> None:
+            with unless_missing():
+                await (await link.session_for()).delete_exchange(name)
+            failover.definitions.exchange_deleted(name)
+
+        return _request(failover := self._running(), delete)
+
+    def delete_queue_async(self, name: str) -> ChannelFuture[None]:
+        """Its messages go with it, and this connection's consumers of it are cancelled."""
+        check_names(name=_named(name))
+
+        async def delete(link: Link) -> None:
+            for consumer in [consumer for consumer in failover.consumers if consumer.queue == name]:
+                consumer.end()
+                await consumer.detach()
+            with unless_missing():
+                await (await link.session_for(name)).delete_queue(name)
+            failover.definitions.queue_deleted(name)
+
+        return _request(failover := self._running(), delete)
+
+    def purge_async(self, queue: str) -> ChannelFuture[None]:
+        """Drop the messages that wait in a queue."""
+        return self._ask_about(queue, lambda session: session.purge(queue))
+
+    def message_count_async(self, queue: str) -> ChannelFuture[int]:
+        """How many messages wait in a queue."""
+        return self._ask_about(queue, lambda session: session.count(queue))
+
+    def get_async(self, queue: str) -> ChannelFuture[Delivery | None]:
+        """One message, to be settled, or None if the queue is empty."""
+        return self._ask_about(queue, lambda session: session.get(queue), to_fetch=True)
+
+    def consume_async(self, queue: str, *, prefetch: int = 64) -> ChannelFuture[AmqpConsumer]:
+        check_names(queue=_named(queue))
+        _require_short(prefetch=prefetch)
+        consumer = AmqpConsumer(failover := self._running(), queue, prefetch)
+
+        async def consume(link: Link) -> AmqpConsumer:
+            await consumer.attach(link)
+            failover.consumers[consumer] = None
+            return consumer
+
+        return _request(failover, consume)
+
+    def publish_async(
+        self, exchange: str, routing_key: str, message: AmqpMessage | bytes | str, *, mandatory: bool = True
+    ) -> ChannelFuture[None]:
+        """Completes once the broker has the message. The exchange "" leads to the queue that `routing_key` names.
+
+        It waits for room while `pending_max` are unconfirmed. After a timeout the message may be stored, or not.
+        """
+        check_names(exchange=exchange, routing_key=routing_key)
+        message = message if isinstance(message, AmqpMessage) else AmqpMessage(message)
+        if message.ttl is not None and not 0 <= message.ttl < math.inf:
+            raise InvalidMessageError(f"ttl is a number of seconds, not {message.ttl!r}")
+        message = attrs.evolve(message, message_id=message.message_id or str(uuid.uuid4()))
+        timeout = self._terms.timeout
+        deadline = self._running().loop.clock.seconds() + timeout
+        publication = Publication(exchange, routing_key, message, mandatory, deadline, LeanFuture())
+        self._publisher.backlog.put(publication, len(message.body), timeout)
+        return publication.future
+
+    def flush_async(self) -> ChannelFuture[None]:
+        """Completes when everything published so far has succeeded or failed. Each one's future says which."""
+        return self._running().tasks.submit(self._publisher.flush())
+
+    def room(self) -> ChannelFuture[None]:
+        """Completes when the next publish would not wait. Await it where the calling thread must never block."""
+        self._running()
+        return self._publisher.backlog.room()
+
+    declare_exchange = _blocking(declare_exchange_async)
+    declare_queue = _blocking(declare_queue_async)
+    bind = _blocking(bind_async)
+    unbind = _blocking(unbind_async)
+    delete_exchange = _blocking(delete_exchange_async)
+    delete_queue = _blocking(delete_queue_async)
+    purge = _blocking(purge_async)
+    message_count = _blocking(message_count_async)
+    get = _blocking(get_async)
+    consume = _blocking(consume_async)
+    publish = _blocking(publish_async)
+    flush = _blocking(flush_async)
+
+    def _open(self, resources: contextlib.ExitStack, wait: bool) -> None:
+        if self._terms.target.vm is not None:
+            resources.enter_context(hold_vm(self._terms.target.vm))
+        failover = self._failover = Failover(self._loop, self._terms, self._on_error)
+        self._publisher = Publisher(failover, *self._bounds)
+        resources.callback(lambda: Tasks(self._loop).submit(self._finish(failover)).result())
+        failover.tasks.submit(failover.start(wait)).result()
+        self._loop.execute(failover.tasks.spawn, self._publisher.run())
+
+    async def _finish(self, failover: Failover) -> None:
+        self._publisher.backlog.close()
+        await sleep(self._loop, 0)  # The last messages may still be on their way from other threads.
+        await self._publisher.flush()
+        await failover.stop()
+
+    def _start_if_new(self, wait: bool) -> None:
+        if self.state is State.CREATED:
+            with contextlib.suppress(ClientStateError):  # Another thread came first.
+                self._start(State.CREATED, wait)
+
+    def _running(self) -> Failover:
+        self._start_if_new(wait=False)
+        self._check_running()
+        assert self._failover is not None
+        return self._failover
+
+    def _declare(self, definition: Definition, result: T) -> ChannelFuture[T]:
+        async def declare_and_record(link: Link) -> T:
+            await declare(link, definition)
+            failover.definitions.add(definition)
+            return result
+
+        return _request(failover := self._running(), declare_and_record)
+
+    def _ask_about(
+        self, queue: str, ask: Callable[[Session], Awaitable[T]], to_fetch: bool = False
+    ) -> ChannelFuture[T]:
+        check_names(queue=_named(queue))
+
+        async def ask_session(link: Link) -> T:
+            return await ask(await link.session_for(queue, to_fetch))
+
+        return _request(self._running(), ask_session)
+
+
+amqp_connect = AmqpConnection
+
+
+def _request(failover: Failover, request: Callable[[Link], Awaitable[T]]) -> ChannelFuture[T]:
+    return failover.tasks.submit(failover.perform(request))
+
+
+def _named(queue: str) -> str:
+    """Brokers take an empty name for the queue that a channel declared last, which could be any."""
+    if not queue:
+        raise ConfigurationError("a queue's name can't be empty: use the one that declare_queue() returned")
+    return queue
+
+
+def _require_short(**settings: int) -> None:
+    for name, value in settings.items():
+        if not isinstance(value, int) or not 0 < value <= _SHORT_MAX:
+            raise ConfigurationError(f"{name} must be a whole number from 1 to {_SHORT_MAX}, not {value!r}")

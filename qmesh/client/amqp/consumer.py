@@ -1,0 +1,177 @@
+"""A subscription to a queue, which outlives connections."""
+
+import contextlib
+import math
+import threading
+import time
+from collections import deque
+from collections.abc import AsyncIterator, Generator, Iterator
+from typing import Self
+
+from qmesh.client.amqp.failover import Failover
+from qmesh.client.amqp.link import Link, Session
+from qmesh.client.amqp.message import Delivery
+from qmesh.client.errors import BrokerError, ClientError
+from qmesh.net import ChannelFuture, RejectedError
+from qmesh.net.future import refuse_to_block
+
+
+class AmqpConsumer:
+    """Made by `consume`. Any thread may take deliveries from it, and `prefetch` of them may be unsettled at a time.
+
+    If the broker ends it, taking a delivery raises the reason.
+    """
+
+    def __init__(self, failover: Failover, queue: str, prefetch: int) -> None:
+        self.queue = queue
+        self._failover = failover
+        self._prefetch = prefetch
+        self._session: Session | None = None
+        self._tag = ""
+        self._lock = threading.Lock()
+        self._deliveries: deque[Delivery] = deque()
+        self._waiters: set[ChannelFuture[None]] = set()
+        self._is_ended = False
+        self._error: ClientError | None = None
+
+    def receive(self, timeout: float | None = None) -> Delivery | None:
+        """The next delivery, or None after `timeout` seconds or once it is cancelled or shut down."""
+        for attempt in self._attempts(timeout):
+            if isinstance(attempt, Delivery):
+                return attempt
+            attempt.result()
+        return None
+
+    async def receive_async(self, timeout: float | None = None) -> Delivery | None:
+        """A coroutine and not a future, so that cancelling it leaves the delivery where it is."""
+        with contextlib.closing(self._attempts(timeout)) as attempts:
+            for attempt in attempts:
+                if isinstance(attempt, Delivery):
+                    return attempt
+                await attempt
+        return None
+
+    def __iter__(self) -> Iterator[Delivery]:
+        while (delivery := self.receive()) is not None:
+            yield delivery
+
+    async def __aiter__(self) -> AsyncIterator[Delivery]:
+        while (delivery := await self.receive_async()) is not None:
+            yield delivery
+
+    def cancel(self) -> None:
+        """Stop, and requeue what was fetched ahead. Deliveries that were taken can still be settled."""
+        refuse_to_block("cancel()")
+        self.cancel_async().result()
+
+    def cancel_async(self) -> ChannelFuture[None]:
+        return ChannelFuture.all_done([] if self._is_ended else [self._failover.tasks.submit(self._cancel())])
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.cancel()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.cancel_async()
+
+    # The rest runs on the loop, apart from the last three methods.
+
+    async def attach(self, link: Link) -> None:
+        session = await link.session_for(self.queue)
+        if self._is_ended:
+            return
+        with self._lock:
+            self._deliveries.clear()
+        self._session, self._tag = session, link.new_tag()
+        session.receivers[self._tag] = self
+        await session.subscribe(self.queue, self._tag, self._prefetch)
+
+    async def detach(self) -> None:
+        """After `end`. A session that fails meanwhile has done the same."""
+        session, self._session = self._session, None
+        if session is not None and session.failure is None:
+            with contextlib.suppress(ClientError):
+                await session.unsubscribe(self._tag)
+            session.receivers.pop(self._tag, None)
+        self._requeue_all()
+
+    def deliver(self, delivery: Delivery) -> None:
+        with self._lock:
+            self._deliveries.append(delivery)
+        self._wake_all()
+
+    def cut_off(self, error: ClientError) -> None:
+        if not self._is_ended:
+            code = error.code if isinstance(error, BrokerError) else 0
+            self._error = BrokerError(f"the consumer of {self.queue!r} has ended: {error}", code)
+            self.end()
+            self._requeue_all()
+            self._failover.report(self._error)
+
+    def end(self) -> None:
+        with self._lock:
+            self._is_ended = True
+        consumers, definitions = self._failover.consumers, self._failover.definitions
+        consumers.pop(self, None)
+        queue = definitions.queues.get(self.queue)
+        if queue is not None and queue.auto_delete and all(other.queue != self.queue for other in consumers):
+            definitions.queue_deleted(self.queue)
+        self._wake_all()
+
+    async def _cancel(self) -> None:
+        self.end()
+        if self._session is not None and self._session.failure is None:
+            await self._failover.perform(lambda _: self.detach())
+
+    def _requeue_all(self) -> None:
+        with self._lock:
+            deliveries, self._deliveries = self._deliveries, deque()
+        for delivery in deliveries:
+            delivery.requeue()
+
+    def _wake_all(self) -> None:
+        with self._lock:
+            waiters, self._waiters = self._waiters, set()
+        for waiter in waiters:
+            waiter.set_result(None)
+
+    def _stop_waiting(self, waiter: ChannelFuture[None]) -> None:
+        with self._lock:
+            if waiter not in self._waiters:
+                return
+            self._waiters.remove(waiter)
+        waiter.set_result(None)
+
+    def _attempts(self, timeout: float | None) -> Generator[Delivery | ChannelFuture[None], None, None]:
+        """Gives futures to wait for, until it can give a delivery or the time is up."""
+        loop = self._failover.loop
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        while isinstance(attempt := self._take(left := deadline - time.monotonic()), ChannelFuture):
+            timer = None
+            try:
+                with contextlib.suppress(RejectedError):  # The connection has just been shut down.
+                    timer = None if left == math.inf else loop.schedule(left, self._stop_waiting, attempt)
+                yield attempt
+            finally:
+                self._stop_waiting(attempt)
+                if timer is not None:
+                    timer.cancel()
+        if attempt is not None:
+            yield attempt
+
+    def _take(self, seconds_left: float) -> Delivery | ChannelFuture[None] | None:
+        with self._lock:
+            if self._error is not None:
+                raise self._error
+            while self._deliveries and not self._is_ended:
+                if not (delivery := self._deliveries.popleft()).is_stale:
+                    return delivery
+            if self._is_ended or seconds_left <= 0:
+                return None
+            self._waiters.add(waiter := ChannelFuture[None](self._failover.loop))
+            return waiter

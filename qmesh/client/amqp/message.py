@@ -1,0 +1,137 @@
+"""Messages as they are published and as they are delivered, the same in every version."""
+
+import enum
+from collections.abc import Callable, Mapping
+from datetime import datetime
+from typing import Any, Protocol
+
+import attrs
+
+from qmesh.client.errors import BrokerError, ClientError, ClientStateError, InvalidMessageError
+from qmesh.net import ChannelFuture
+
+NO_ROUTE = 312
+
+
+class UnroutableError(BrokerError):
+    """No queue was bound to take a message, so the broker did not keep it."""
+
+
+def _to_bytes(body: bytes | bytearray | memoryview | str) -> bytes:
+    if not isinstance(body, bytes | bytearray | memoryview | str):
+        raise InvalidMessageError(f"a body is bytes or text, not {type(body).__name__}: encode it first")
+    return body.encode() if isinstance(body, str) else bytes(body)
+
+
+def _copied(headers: Mapping[str, Any]) -> dict[str, Any]:
+    return dict(headers)
+
+
+@attrs.define(eq=False)
+class AmqpMessage:
+    """Text is sent as UTF-8. A message with no `message_id` gets a new UUID each time it is published."""
+
+    body: bytes = attrs.field(converter=_to_bytes, repr=lambda body: f"<{len(body)} bytes>")
+    headers: dict[str, Any] = attrs.field(factory=dict, converter=_copied, kw_only=True)
+    persistent: bool = attrs.field(default=True, kw_only=True)
+    priority: int | None = attrs.field(default=None, kw_only=True)
+    ttl: float | None = attrs.field(default=None, kw_only=True)
+    """Seconds."""
+    content_type: str | None = attrs.field(default=None, kw_only=True)
+    content_encoding: str | None = attrs.field(default=None, kw_only=True)
+    message_id: str | None = attrs.field(default=None, kw_only=True)
+    correlation_id: str | None = attrs.field(default=None, kw_only=True)
+    reply_to: str | None = attrs.field(default=None, kw_only=True)
+    timestamp: datetime | None = attrs.field(default=None, kw_only=True)
+    type: str | None = attrs.field(default=None, kw_only=True)
+    user_id: str | None = attrs.field(default=None, kw_only=True)
+    app_id: str | None = attrs.field(default=None, kw_only=True)
+
+
+class Settlement(enum.Enum):
+    ACK = enum.auto()
+    REQUEUE = enum.auto()
+    REJECT = enum.auto()
+
+
+class Source(Protocol):
+    """The session that a delivery came on, and the only one that can settle it."""
+
+    failure: ClientError | None
+
+    def settle_soon(self, tag: int, settlement: Settlement) -> None: ...
+
+
+@attrs.define(eq=False, kw_only=True)
+class Delivery:
+    """A message that the broker keeps until it is settled, once, by `ack`, `requeue` or `reject`.
+
+    Those never block, and any thread may call them. They return False, and do nothing, if the delivery is stale.
+    """
+
+    message: AmqpMessage
+    exchange: str
+    routing_key: str
+    redelivered: bool
+    _source: Source = attrs.field(repr=False)
+    _tag: int = attrs.field(repr=False)
+    _is_settled: bool = attrs.field(default=False, init=False, repr=False)
+
+    @property
+    def body(self) -> bytes:
+        return self.message.body
+
+    @property
+    def is_stale(self) -> bool:
+        """Whether the connection or channel that it came on has ended, which puts it back in its queue."""
+        return self._source.failure is not None
+
+    def ack(self) -> bool:
+        """The message is done with."""
+        return self._settle(Settlement.ACK)
+
+    def requeue(self) -> bool:
+        """Have it delivered again."""
+        return self._settle(Settlement.REQUEUE)
+
+    def reject(self) -> bool:
+        """Make it a dead letter, or drop it if its queue has no place for those."""
+        return self._settle(Settlement.REJECT)
+
+    def _settle(self, settlement: Settlement) -> bool:
+        if self._is_settled:
+            raise ClientStateError("this delivery is settled already: call one of ack, requeue and reject, once")
+        self._is_settled = True
+        if self.is_stale:
+            return False
+        self._source.settle_soon(self._tag, settlement)
+        return True
+
+
+@attrs.define(eq=False)
+class Publication:
+    """A message from `publish` until the broker has answered for it."""
+
+    exchange: str
+    routing_key: str
+    message: AmqpMessage
+    mandatory: bool
+    deadline: float
+    future: ChannelFuture[None]
+    is_suspect: bool = False
+    """Whether it was in a batch that the broker refused for the sake of one message."""
+
+    def unroutable(self) -> UnroutableError:
+        cure = "declare a queue of that name" if not self.exchange else "bind a queue"
+        text = f"no queue takes {self._describe()}: {cure}, or publish with mandatory=False to let it be dropped"
+        return UnroutableError(text, NO_ROUTE)
+
+    def refused(self, reason: str) -> BrokerError:
+        return BrokerError(f"the broker refused {self._describe()}: {reason}", 0)
+
+    def _describe(self) -> str:
+        return f"the message with the key {self.routing_key!r} on the exchange {self.exchange!r}"
+
+
+Conclude = Callable[[Publication, ClientError | None], None]
+"""Gives a publication its outcome. Only the first counts."""

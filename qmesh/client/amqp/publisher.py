@@ -1,0 +1,90 @@
+"""Publishes in order, and holds each message until a broker has answered for it. Used on the loop.
+
+One batch is on its way at a time, while the next gathers. A broker refuses some messages by ending the session, without
+saying which. So the first message for an exchange goes alone, as does what is left of a batch that was refused.
+"""
+
+from itertools import islice, takewhile
+
+from qmesh.client.amqp.failover import Failover, is_final
+from qmesh.client.amqp.link import Link, Session
+from qmesh.client.amqp.message import Publication, UnroutableError
+from qmesh.client.backlog import Backlog
+from qmesh.client.errors import ClientError
+from qmesh.client.tasks import Wakeup
+from qmesh.net import ChannelFuture, ScheduledTask
+
+_EXCHANGES_MAX = 1024
+
+
+class Publisher:
+    def __init__(self, failover: Failover, pending_max: int, pending_bytes_max: int) -> None:
+        self.backlog = Backlog(failover.loop, self._accept, pending_max, pending_bytes_max)
+        self._failover = failover
+        self._pending: dict[Publication, None] = {}
+        self._wakeup = Wakeup(failover.loop)
+        self._session: Session | None = None
+        self._proven_exchanges: set[str] = set()
+        self._timer: ScheduledTask | None = None
+
+    async def run(self) -> None:
+        try:
+            while True:
+                await self._wakeup.wait()
+                while self._pending:
+                    await self._send_batch(await self._failover.next_link())
+        finally:
+            if self._timer is not None:
+                self._timer.cancel()
+
+    async def flush(self) -> None:
+        await ChannelFuture.all_done(publication.future for publication in self._pending)
+
+    def _accept(self, publications: list[Publication]) -> None:
+        self._pending.update(dict.fromkeys(publications))
+        if self._timer is None:
+            self._expire()
+        self._wakeup.set()
+
+    async def _send_batch(self, link: Link) -> None:
+        batch: list[Publication] = []
+        try:
+            if self._session is None or self._session.failure is not None:
+                self._proven_exchanges.clear()
+                batch = self._next_batch()
+                self._session = await link.open_session(is_reserved=True)
+            batch = self._next_batch()
+            await self._session.publish(batch, self._conclude)
+        except ClientError as error:
+            if not is_final(error, link):
+                return
+            for publication in batch:
+                publication.is_suspect = True
+            if len(batch) == 1:
+                self._conclude(batch[0], error)
+
+    def _next_batch(self) -> list[Publication]:
+        safe = takewhile(lambda each: each.exchange in self._proven_exchanges and not each.is_suspect, self._pending)
+        return list(safe) or list(islice(self._pending, 1))
+
+    def _conclude(self, publication: Publication, error: ClientError | None) -> None:
+        if publication not in self._pending:
+            return
+        del self._pending[publication]
+        self.backlog.release(1, len(publication.message.body))
+        if error is None or isinstance(error, UnroutableError):
+            if len(self._proven_exchanges) > _EXCHANGES_MAX:
+                self._proven_exchanges.clear()
+            self._proven_exchanges.add(publication.exchange)
+        if error is None:
+            publication.future.set_result(None)
+        else:
+            publication.future.set_exception(error)
+
+    def _expire(self) -> None:
+        loop = self._failover.loop
+        now = loop.clock.seconds()
+        for publication in list(takewhile(lambda each: each.deadline <= now, self._pending)):
+            self._conclude(publication, self._failover.explain_delay())
+        oldest = next(iter(self._pending), None)
+        self._timer = None if oldest is None else loop.schedule(oldest.deadline - now, self._expire)
