@@ -43,7 +43,7 @@ class Browser:
                 context.store.read(backlog.stream, offsets, context.cache.read_bytes, loaded, self._read_failed)
                 return
 
-    def cancel(self) -> None:
+    def cancel(self, broker_is_stopping: bool = False) -> None:
         self.active = False
         self.queue.browsers.pop(self, None)
 

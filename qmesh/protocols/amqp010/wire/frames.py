@@ -33,7 +33,8 @@ def _command(command: m.Command, sync: bool) -> bytes:
 
 
 def _segment(kind: int, flags: int, channel: int, data: bytes, limit: int) -> bytes:
-    room, parts = limit - FRAME_START.size, []
+    room = limit - FRAME_START.size
+    parts: list[bytes] = []
     for at in range(0, len(data) or 1, room):
         part = data[at : at + room]
         edges = FIRST_FRAME * (at == 0) | LAST_FRAME * (at + room >= len(data))

@@ -1,12 +1,11 @@
 """Between stored AMQP 0-9-1 payloads and the core's neutral form."""
 
-from contextlib import suppress
-from datetime import UTC, datetime
 from typing import Any
 
 from zope.interface import implementer
 
 from qmesh.broker import NO_TTL, Amendment, Format, IAmendingCodec, Message, NeutralMessage, UnconvertibleError
+from qmesh.protocols.amqp.timestamps import moment_of
 from qmesh.protocols.amqp09.wire.errors import AmqpError
 from qmesh.protocols.amqp09.wire.payloads import address_of, body_of, build_payload, properties_of
 from qmesh.protocols.amqp09.wire.properties import PERSISTENT, TRANSIENT, Properties
@@ -42,7 +41,7 @@ class AmqpCodec:
             persistent=properties.delivery_mode == PERSISTENT,
             priority=properties.priority,
             ttl_ms=None if message.ttl_ms == NO_TTL else message.ttl_ms,
-            timestamp=_moment(properties.timestamp),
+            timestamp=moment_of(properties.timestamp),
             **texts,
         )
 
@@ -90,10 +89,3 @@ def routing_keys_in(header: object) -> list[str]:
 def _unicode(text: str | None) -> str | None:
     """Bytes that aren't UTF-8 become visible escapes, since other protocols can't carry them."""
     return text and text.encode(errors="surrogateescape").decode(errors="backslashreplace")
-
-
-def _moment(seconds: int | None) -> datetime | None:
-    with suppress(OverflowError, OSError, ValueError):
-        if seconds is not None:
-            return datetime.fromtimestamp(seconds, UTC)
-    return None

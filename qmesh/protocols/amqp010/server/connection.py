@@ -1,0 +1,261 @@
+"""The handler that joins one client's sessions to the core. It runs on the core's loop."""
+
+from enum import Enum, auto
+from weakref import WeakSet
+
+from twisted.logger import Logger
+from twisted.python.failure import Failure
+
+from qmesh import __version__
+from qmesh.broker import AccessRefusedError, Allowance, Broker, NotFoundError, Queue, User, VirtualHost
+from qmesh.net import DuplexHandler, HandlerContext, NetError, ScheduledTask
+from qmesh.protocols.amqp.flow import Flow
+from qmesh.protocols.amqp.heartbeats import Heartbeats
+from qmesh.protocols.amqp.negotiation import LoginDeadline
+from qmesh.protocols.amqp.own_messages import OwnMessages
+from qmesh.protocols.amqp.versions import HEADERS
+from qmesh.protocols.amqp010.server.definitions import Claims
+from qmesh.protocols.amqp010.server.deliveries import Tally
+from qmesh.protocols.amqp010.server.session import Session
+from qmesh.protocols.amqp010.wire import methods as m
+from qmesh.protocols.amqp010.wire.decoder import Call, Decoder, Incoming, Limits
+from qmesh.protocols.amqp010.wire.errors import CloseCode, DetachCode, ProtocolError
+from qmesh.protocols.amqp010.wire.frames import FRAME_BYTES_MAX, FRAME_BYTES_MIN, HEARTBEAT_FRAME, frame
+
+STRANGER_LIMITS = Limits(frame_bytes_max=16384, body_bytes_max=0, segment_bytes_max=16384)
+SESSIONS_MAX = 2047
+SESSION_NAME_BYTES_MAX = 1024
+HEARTBEAT_SECONDS_MAX = 65535
+CLOSE_SECONDS = 3
+
+_log = Logger()
+
+
+class State(Enum):
+    STARTING = auto()
+    TUNING = auto()
+    OPENING = auto()
+    OPEN = auto()
+    CLOSING = auto()
+    """We have sent a close, and ignore all but the answer."""
+    CLOSED = auto()
+
+
+class Connection(DuplexHandler):
+    sharable = False
+
+    flow: Flow
+    user: User
+    host: VirtualHost
+    _ctx: HandlerContext
+
+    def __init__(self, broker: Broker, decoder: Decoder, claims: Claims) -> None:
+        self.broker = broker
+        self.claims = claims
+        self.sessions: dict[int, Session] = {}
+        """By channel."""
+        self.frame_bytes_max = FRAME_BYTES_MAX
+        self.applies_selectors = False
+        """Qpid's JMS client sends its selectors, but applies them itself unless the broker says that it will."""
+        self.own_messages = OwnMessages()
+        self.allowance = Allowance()
+        self.tally = Tally()
+        self.deleted_queues: WeakSet[Queue] = WeakSet()
+        """Those that this client deleted itself, and so needn't hear about."""
+        self._decoder = decoder
+        self._state = State.STARTING
+        self._close_timer: ScheduledTask | None = None
+
+    # The pipeline's events
+
+    def handler_added(self, ctx: HandlerContext) -> None:
+        self._ctx = ctx
+        self.flow = Flow(ctx, self.broker, HEARTBEAT_FRAME)
+        self.flow.reply(HEADERS["0-10"][0])
+        self.send(0, m.ConnectionStart({"product": "qmesh", "version": __version__}, ["PLAIN", "ANONYMOUS"], ["en_US"]))
+        self.flow.flush()
+
+    def channel_read(self, ctx: HandlerContext, items: list[Incoming]) -> None:
+        sessions = self.sessions
+        active: dict[Session | None, None] = {}
+        try:
+            for item in items:
+                session = sessions.get(item.channel)
+                if type(item) is Call and isinstance(item.method, m.Control):
+                    self._control(item.channel, item.method, session)
+                elif session is None:
+                    self._control(item.channel, None, None)
+                else:
+                    session.receive(item)
+                active[session] = None
+        except ProtocolError as error:
+            self.fail(error)
+        for session in active:
+            if session is not None:
+                session.catch_up()
+        self.review()
+
+    def channel_writability_changed(self, ctx: HandlerContext) -> None:
+        if ctx.channel.is_writable:
+            self.resume_deliveries()
+            self._retry_sessions()
+
+    def exception_caught(self, ctx: HandlerContext, error: Exception) -> None:
+        peer = ctx.channel.remote_address
+        if isinstance(error, NetError | OSError):
+            _log.warn("Lost the AMQP 0-10 client at {peer}: {error}", peer=peer, error=error)
+            self._hang_up()
+        elif isinstance(error, ProtocolError):
+            self.fail(error)
+        else:
+            _log.failure("Failed to serve the AMQP 0-10 client at {peer}", Failure(error), peer=peer)
+            self.fail(ProtocolError("internal error: the broker's log has the cause", CloseCode.CONNECTION_FORCED))
+
+    def close(self, ctx: HandlerContext) -> None:
+        if self._state not in (State.CLOSING, State.CLOSED):
+            self._release(stopping=True)
+            self.send(0, m.ConnectionClose(CloseCode.CONNECTION_FORCED, "the broker is stopping"))
+        self._hang_up()
+
+    def handler_removed(self, ctx: HandlerContext) -> None:
+        self._release()
+        self._state = State.CLOSED
+        if self._close_timer is not None:
+            self._close_timer.cancel()
+
+    # For sessions
+
+    def send(self, channel: int, method: m.Control | m.Command) -> None:
+        self.flow.reply(frame(channel, method, limit=self.frame_bytes_max))
+
+    def review(self) -> None:
+        """The last step of whatever may have sent frames or let a session go on."""
+        if self._state is State.OPEN:
+            self.flow.review()
+        else:
+            self.flow.flush()
+
+    def resume_deliveries(self) -> None:
+        for session in self.sessions.values():
+            session.deliveries.resume()
+
+    def fail(self, error: ProtocolError) -> None:
+        if self._state in (State.CLOSING, State.CLOSED):
+            return
+        peer = self.flow.link.remote_address
+        _log.warn("Closing the AMQP 0-10 connection from {peer}: {reason!r}", peer=peer, reason=str(error))
+        self._release()
+        self._state = State.CLOSING
+        self._decoder.limits = Limits(body_bytes_max=0)
+        self._close_timer = self._ctx.loop.schedule(CLOSE_SECONDS, self._hang_up)
+        self.send(0, m.ConnectionClose(error.code, str(error).encode(errors="replace")[:255].decode(errors="ignore")))
+        self.flow.flush()
+
+    # Controls
+
+    def _control(self, channel: int, control: m.Control | None, session: Session | None) -> None:
+        """None stands for a command on a channel that has no session."""
+        match self._state, control:
+            case State.OPEN, m.SessionAttach(name):
+                self._attach(channel, name, session)
+            case State.OPEN, m.SessionDetach(name):
+                self.send(channel, m.SessionDetached(name, DetachCode.NORMAL if session else DetachCode.NOT_ATTACHED))
+                self._detach(channel)
+            case State.OPEN, m.SessionDetached():
+                self._detach(channel)
+            case State.OPEN, _ if control is None or control.CODE >> 8 == m.SessionAttach.CODE >> 8:
+                if session is None or control is None:
+                    self.send(channel, m.SessionDetached(b"", DetachCode.NOT_ATTACHED))
+                else:
+                    session.control(control)
+            case State.CLOSING, m.ConnectionCloseOk():
+                self._hang_up()
+            case state, m.ConnectionClose() if state is not State.CLOSED:
+                self.send(0, m.ConnectionCloseOk())
+                self._hang_up()
+            case (State.CLOSING | State.CLOSED, _) | (_, m.ConnectionHeartbeat()):
+                pass
+            case State.STARTING, m.ConnectionStartOk() as start_ok:
+                self._log_in(start_ok)
+            case State.TUNING, m.ConnectionTuneOk() as tune_ok:
+                self._tune(tune_ok)
+            case State.OPENING, m.ConnectionOpen(virtual_host):
+                self._open(virtual_host)
+            case _:
+                what = type(control).__name__ if control else "a command"
+                raise ProtocolError(f"{what} on a connection that is {self._state.name.lower()}")
+
+    def _log_in(self, start_ok: m.ConnectionStartOk) -> None:
+        users, from_loopback = self.broker.users, self.flow.link.remote_address.is_loopback
+        try:
+            match start_ok.mechanism, start_ok.response.split(b"\0"):
+                case "PLAIN", [_, name, password]:
+                    self.user = users.log_in(name.decode(errors="replace"), password, from_loopback)
+                case "ANONYMOUS", _:
+                    self.user = users.anonymous(from_loopback)
+                case _:
+                    raise AccessRefusedError("login was refused: send a user name and password by PLAIN")
+        except AccessRefusedError as error:
+            raise ProtocolError(str(error), CloseCode.CONNECTION_FORCED) from None
+        self.applies_selectors = start_ok.client_properties.get("product") == "qpid"
+        self._decoder.limits = Limits(body_bytes_max=self.broker.settings.message_bytes_max)
+        self._state = State.TUNING
+        self.send(0, m.ConnectionTune(SESSIONS_MAX, FRAME_BYTES_MAX, 0, HEARTBEAT_SECONDS_MAX))
+
+    def _tune(self, tune_ok: m.ConnectionTuneOk) -> None:
+        if 0 < tune_ok.max_frame_size < FRAME_BYTES_MIN:
+            raise ProtocolError(f"max-frame-size must be at least {FRAME_BYTES_MIN}, not {tune_ok.max_frame_size}")
+        self.frame_bytes_max = tune_ok.max_frame_size or FRAME_BYTES_MAX
+        self._state = State.OPENING
+        if tune_ok.heartbeat:
+            self._ctx.pipeline.add_before(self, Heartbeats(HEARTBEAT_FRAME, tune_ok.heartbeat))
+
+    def _open(self, name: str) -> None:
+        try:
+            self.host = self.broker.virtual_hosts.get(name) or self.broker.virtual_host(name.removeprefix("/") or "/")
+        except NotFoundError as error:
+            raise ProtocolError(str(error), CloseCode.INVALID_PATH) from None
+        self._state = State.OPEN
+        LoginDeadline.lift(self._ctx.pipeline)
+        self.broker.gate.watch(self._retry_sessions)
+        self.send(0, m.ConnectionOpenOk())
+
+    def _attach(self, channel: int, name: bytes, session: Session | None) -> None:
+        if channel > SESSIONS_MAX or len(name) > SESSION_NAME_BYTES_MAX:
+            raise ProtocolError(
+                f"channels go up to {SESSIONS_MAX}, and session names to {SESSION_NAME_BYTES_MAX} bytes"
+            )
+        if session is not None and session.is_open:
+            self.send(channel, m.SessionDetached(name, DetachCode.TRANSPORT_BUSY))
+        elif any(each.name == name and each.is_open for each in self.sessions.values()):
+            self.send(channel, m.SessionDetached(name, DetachCode.SESSION_BUSY))
+        else:
+            self.sessions[channel] = Session(self, channel, name)
+            self.send(channel, m.SessionAttached(name))
+            self.send(channel, m.SessionCommandPoint(0, 0))
+
+    def _detach(self, channel: int) -> None:
+        if (session := self.sessions.pop(channel, None)) is not None:
+            session.release()
+
+    # Waiting and ending
+
+    def _retry_sessions(self) -> None:
+        for session in list(self.sessions.values()):
+            session.retry()
+        self.review()
+
+    def _release(self, stopping: bool = False) -> None:
+        """Give back all that the client holds. If the broker is `stopping`, that is none of the client's doing."""
+        self.broker.gate.unwatch(self._retry_sessions)
+        self.flow.read_on()
+        while self.sessions:
+            self.sessions.popitem()[1].release(stopping)
+        if self._state is State.OPEN:
+            self.host.release(self)
+
+    def _hang_up(self) -> None:
+        self._release()
+        self._state = State.CLOSED
+        self.flow.flush()
+        self._ctx.close()

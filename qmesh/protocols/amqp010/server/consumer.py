@@ -1,0 +1,174 @@
+"""A message.subscribe: its credit, and the core's deliveries as transfers."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import attrs
+from twisted.logger import Logger
+from zope.interface import implementer
+
+from qmesh.broker import (
+    AccessRefusedError,
+    Browser,
+    Declined,
+    Delivery,
+    Format,
+    IConsumer,
+    PreconditionFailedError,
+    Queue,
+    Subscription,
+    UnconvertibleError,
+    settle,
+)
+from qmesh.protocols.amqp010.server.errors import check_choice
+from qmesh.protocols.amqp010.server.payloads import FORMAT, as_redelivered, split
+from qmesh.protocols.amqp010.wire import methods as m
+from qmesh.protocols.amqp010.wire.errors import ErrorCode, SessionError
+from qmesh.protocols.amqp010.wire.frames import TransferEncoder
+
+if TYPE_CHECKING:
+    from qmesh.protocols.amqp010.server.session import Session
+
+WINDOW_MAX = 250_000  # transfers that one connection has yet to complete
+
+_log = Logger()
+_ENDLESS = 2**62
+
+
+@attrs.define(eq=False)
+class Credit:
+    """In window mode, a transfer gives back what it used when the client completes it."""
+
+    consumer: Consumer
+    is_window: bool
+    messages: int = 0
+    bytes: int = 0
+    used_messages: int = 0
+    used_bytes: int = 0
+    bytes_needed: int = 1
+    """The size of the next message, once that has proved too large."""
+
+    def give_back(self, size: int) -> None:
+        self.used_messages -= 1
+        self.used_bytes -= size
+
+
+@implementer(IConsumer)
+class Consumer:
+    def __init__(self, session: Session, queue: Queue, method: m.MessageSubscribe) -> None:
+        check_choice("accept-mode", method.accept_mode)
+        check_choice("acquire-mode", method.acquire_mode)
+        priority = method.arguments.get("x-priority", 0)
+        if type(priority) is not int:
+            raise PreconditionFailedError(f"x-priority must be a whole number, not {priority!r}")
+        self._session = session
+        self._connection = connection = session.connection
+        self._deliveries = session.deliveries
+        self._tally = connection.tally
+        self._flow = session.flow
+        self._link = session.flow.link
+        command = m.MessageTransfer(method.destination, method.accept_mode, method.acquire_mode)
+        self._encode = TransferEncoder(session.channel, command, limit=connection.frame_bytes_max).encode
+        self._browses = method.acquire_mode == m.NOT_ACQUIRED
+        self._no_local = bool(method.arguments.get("x-qpid-no-local") or queue.definition.table.get("no-local"))
+        self._is_sole_reader = not self._browses and (method.exclusive or queue in connection.claims)
+        self._credit = Credit(self, is_window=True)
+        self._counts_completions = True
+        self._done_with: list[Delivery] = []
+        self.accepts = method.accept_mode == m.ACCEPT_EXPLICIT
+        try:
+            self.source: Subscription | Browser = (
+                queue.browse(self, self.accepts) if self._browses else queue.subscribe(self, priority, method.exclusive)
+            )
+        except AccessRefusedError as error:
+            raise SessionError(ErrorCode.RESOURCE_LOCKED, str(error)) from None
+
+    # Credit
+
+    def set_mode(self, mode: int) -> None:
+        check_choice("flow-mode", mode)
+        self._credit = Credit(self, is_window=mode == m.WINDOW)
+
+    def grant(self, unit: int, amount: int) -> None:
+        check_choice("unit", unit)
+        credit, amount = self._credit, _ENDLESS if amount == m.UNLIMITED else amount
+        if unit == m.MESSAGES:
+            credit.messages = min(credit.messages + amount, _ENDLESS)
+        else:
+            credit.bytes = min(credit.bytes + amount, _ENDLESS)
+        self._counts_completions = credit.is_window and min(credit.messages, credit.bytes) < _ENDLESS
+        self.source.resume()
+
+    def clear_credit(self) -> None:
+        credit = self._credit
+        credit.messages, credit.bytes, credit.bytes_needed = 0, 0, 1
+        if not credit.is_window:
+            credit.used_messages = credit.used_bytes = 0
+
+    def use_up_credit(self) -> bool:
+        """Deliver what there is. False if there may be more, which has to be read from disk or by the client first."""
+        self.source.resume()
+        self.source.queue.dispatch()
+        return not self._has_credit() or (self._link.is_writable and not self.source.is_owed_more)
+
+    def _has_credit(self) -> bool:
+        credit = self._credit
+        return credit.used_messages < credit.messages and credit.used_bytes + credit.bytes_needed <= credit.bytes
+
+    # For the core
+
+    def can_take(self) -> bool:
+        return self._link.is_writable and self._tally.incomplete < WINDOW_MAX and self._has_credit()
+
+    def deliver(self, delivery: Delivery) -> None:
+        message, credit, session = delivery.message, self._credit, self._session
+        if self._no_local and message in self._connection.own_messages:
+            if not self._is_sole_reader:
+                raise Declined
+            self._done_with.append(delivery)
+            return
+        payload = message.payload if message.format == FORMAT else self._convert(delivery)
+        size = len(payload) - 4
+        if credit.used_bytes + size > credit.bytes:
+            self._wait_for_bytes(delivery, size)
+            return
+        credit.used_messages += 1
+        credit.used_bytes += size
+        credit.bytes_needed = 1
+        transfer_id = session.next_id
+        session.next_id = transfer_id + 1
+        if credit.is_window and self._counts_completions:
+            self._deliveries.incomplete[transfer_id] = credit, size
+            self._tally.incomplete += 1
+        if self._browses:
+            self._deliveries.note_browsed(transfer_id, delivery, self)
+        elif self.accepts:
+            self._deliveries.unaccepted[transfer_id] = delivery
+        else:
+            self._done_with.append(delivery)
+        self._flow.write(self._encode(*split(as_redelivered(payload) if delivery.redelivered else payload)))
+
+    def flush(self) -> None:
+        self._flow.flush()
+        done_with, self._done_with = self._done_with, []
+        if done_with:
+            settle(done_with)
+
+    def cancelled(self) -> None:
+        queue = self.source.queue
+        if queue not in self._connection.deleted_queues and self in self._deliveries.consumers.values():
+            self._session.fail(SessionError(ErrorCode.RESOURCE_DELETED, f"{queue} was deleted"))
+
+    def _convert(self, delivery: Delivery) -> bytes:
+        try:
+            return self._session.broker.codecs.convert(delivery.message, Format.AMQP_0_10).payload
+        except UnconvertibleError as error:
+            _log.warn("A message in {queue} is left for another consumer: {error}", queue=delivery.queue, error=error)
+            raise Declined from None
+
+    def _wait_for_bytes(self, delivery: Delivery, size: int) -> None:
+        self._credit.bytes_needed = size
+        if self._browses:
+            raise Declined
+        delivery.queue.requeue([delivery], counted=False, seen=False)

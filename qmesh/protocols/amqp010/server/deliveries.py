@@ -1,0 +1,178 @@
+"""What a session receives: its consumers, and the transfers that it has yet to acquire, accept or complete."""
+
+from __future__ import annotations
+
+from itertools import islice
+from typing import TYPE_CHECKING
+
+import attrs
+from msgspec.structs import replace
+
+from qmesh.broker import Delivery, LimitError, NotFoundError, reject, requeue, settle
+from qmesh.protocols.amqp010.server.consumer import WINDOW_MAX, Consumer, Credit
+from qmesh.protocols.amqp010.wire import methods as m
+from qmesh.protocols.amqp010.wire.errors import ErrorCode, SessionError
+from qmesh.protocols.amqp010.wire.ranges import RANGES_MAX, Ranges, ids_in, ranges_of, unwrap
+
+if TYPE_CHECKING:
+    from qmesh.protocols.amqp010.server.session import Session
+
+CONSUMERS_MAX = 10_000
+BROWSED_MAX = 100_000
+
+
+@attrs.define
+class Tally:
+    """What all the sessions of a connection hold, since the limits are the connection's."""
+
+    consumers: int = 0
+    incomplete: int = 0
+    browsed: int = 0
+
+
+class Deliveries:
+    """Each table is by rising transfer id. Ids that aren't there are ignored, as a set may span other commands."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._tally = session.connection.tally
+        self.consumers: dict[str, Consumer] = {}
+        self.unaccepted: dict[int, Delivery] = {}
+        self.incomplete: dict[int, tuple[Credit, int]] = {}
+        self._browsed: dict[int, tuple[Delivery, Consumer]] = {}
+        self._accepted: dict[int, Delivery] = {}  # since the last commit or, outside a transaction, in this read
+
+    # Consumers
+
+    def subscribe(self, method: m.MessageSubscribe) -> None:
+        definitions = self._session.definitions
+        if method.destination in self.consumers:
+            raise SessionError(ErrorCode.NOT_ALLOWED, f"destination {method.destination!r} is in use: choose another")
+        if self._tally.consumers >= CONSUMERS_MAX:
+            raise LimitError(f"a connection may have {CONSUMERS_MAX} subscriptions: open another")
+        definitions.check_no_selector(method.arguments)
+        self.consumers[method.destination] = Consumer(self._session, definitions.queue(method.queue), method)
+        self._tally.consumers += 1
+
+    def consumer(self, destination: str) -> Consumer:
+        if destination not in self.consumers:
+            raise NotFoundError(f"no destination {destination!r} in this session: subscribe first")
+        return self.consumers[destination]
+
+    def cancel(self, method: m.MessageCancel) -> None:
+        self.consumer(method.destination).source.cancel()
+        del self.consumers[method.destination]
+        self._tally.consumers -= 1
+
+    def resume(self) -> None:
+        """Let every consumer try again. They take turns to go first, since that one may fill the connection."""
+        for consumer in self.consumers.values():
+            consumer.source.resume()
+        if self.consumers:
+            first = next(iter(self.consumers))
+            self.consumers[first] = self.consumers.pop(first)
+
+    def end(self, broker_is_stopping: bool) -> None:
+        self.settle_accepted()
+        self.roll_back()
+        for consumer in self.consumers.values():
+            consumer.source.cancel(broker_is_stopping)
+        self._tally.consumers -= len(self.consumers)
+        self._tally.browsed -= len(self._browsed)
+        self.consumers.clear()
+        self._browsed.clear()
+        self._reopen_windows(list(self.incomplete))
+        unaccepted, self.unaccepted = self.unaccepted, {}
+        requeue(unaccepted.values(), counted=not broker_is_stopping)
+
+    # Windows
+
+    def complete(self, commands: Ranges) -> None:
+        self._reopen_windows(ids_in(commands, self.incomplete, self._session.next_id))
+
+    def _reopen_windows(self, ids: list[int]) -> None:
+        credits: dict[Credit, None] = {}
+        for credit, size in map(self.incomplete.pop, ids):
+            credit.give_back(size)
+            credits[credit] = None
+        was_full = self._tally.incomplete >= WINDOW_MAX
+        self._tally.incomplete -= len(ids)
+        for credit in credits:
+            credit.consumer.source.resume()
+        if was_full and ids:
+            self._session.connection.resume_deliveries()
+
+    # Settling
+
+    def accept(self, method: m.MessageAccept) -> None:
+        ranges = method.transfers
+        if len(ranges) == 1 and ranges[0][0] == ranges[0][1]:
+            transfer_id = unwrap(ranges[0][0], self._session.next_id)
+            if transfer_id in self.unaccepted:
+                self._accepted[transfer_id] = self.unaccepted.pop(transfer_id)
+                return
+        self._accepted |= self._take(ranges)
+
+    def settle_accepted(self) -> None:
+        if self._accepted and not self._session.is_transactional:
+            self.commit()
+
+    def reject(self, method: m.MessageReject) -> None:
+        reject(self._take(method.transfers).values())
+
+    def release(self, method: m.MessageRelease) -> None:
+        requeue(self._take(method.transfers).values(), counted=method.set_redelivered, seen=method.set_redelivered)
+
+    def commit(self) -> None:
+        accepted, self._accepted = self._accepted, {}
+        settle(accepted.values())
+
+    def roll_back(self) -> None:
+        """What was accepted stays acquired, until the client releases it."""
+        accepted, self._accepted = self._accepted, {}
+        self._hold(accepted)
+
+    def _hold(self, deliveries: dict[int, Delivery]) -> None:
+        is_in_order = not self.unaccepted or all(each > next(reversed(self.unaccepted)) for each in deliveries)
+        if is_in_order:
+            self.unaccepted.update(sorted(deliveries.items()))
+        else:
+            self.unaccepted = dict(sorted((self.unaccepted | deliveries).items()))
+
+    def _take(self, ranges: Ranges) -> dict[int, Delivery]:
+        if self._browsed:
+            self._take_browsed(ranges)
+        return {each: self.unaccepted.pop(each) for each in ids_in(ranges, self.unaccepted, self._session.next_id)}
+
+    # Browsing
+
+    def note_browsed(self, transfer_id: int, delivery: Delivery, consumer: Consumer) -> None:
+        """Remember enough to acquire it. At the limit, the oldest are forgotten."""
+        delivery.message = replace(delivery.message, payload=b"")
+        self._browsed[transfer_id] = delivery, consumer
+        self._tally.browsed += 1
+        if self._tally.browsed > BROWSED_MAX:
+            fullest = max((each.deliveries._browsed for each in self._session.connection.sessions.values()), key=len)
+            for oldest in list(islice(fullest, len(fullest) // 8 + 1)):
+                del fullest[oldest]
+                self._tally.browsed -= 1
+
+    def acquire(self, method: m.MessageAcquire) -> m.Acquired:
+        ids = ids_in(method.transfers, self.unaccepted, self._session.next_id)
+        if len(ids) + len(ids_in(method.transfers, self._browsed, self._session.next_id)) > RANGES_MAX:
+            raise LimitError(f"one message.acquire may name {RANGES_MAX} transfers: send several")
+        acquired = {}
+        for transfer_id, (delivery, consumer) in self._take_browsed(method.transfers).items():
+            if delivery.queue.acquire(delivery):
+                ids.append(transfer_id)
+                if consumer.accepts:
+                    acquired[transfer_id] = delivery
+                else:
+                    settle([delivery])
+        self._hold(acquired)
+        return m.Acquired(ranges_of(ids))
+
+    def _take_browsed(self, ranges: Ranges) -> dict[int, tuple[Delivery, Consumer]]:
+        ids = ids_in(ranges, self._browsed, self._session.next_id)
+        self._tally.browsed -= len(ids)
+        return {each: self._browsed.pop(each) for each in ids}

@@ -1,0 +1,24 @@
+"""Assembles the pipeline of each connection."""
+
+from weakref import WeakKeyDictionary
+
+from zope.interface import implementer
+
+from qmesh.broker import Broker
+from qmesh.net import ChannelPipeline
+from qmesh.protocols.amqp.negotiation import IVersionServer
+from qmesh.protocols.amqp010.handlers import SegmentDecoder
+from qmesh.protocols.amqp010.server.connection import STRANGER_LIMITS, Connection
+from qmesh.protocols.amqp010.server.definitions import Claims
+
+
+@implementer(IVersionServer)
+class Amqp010Server:
+    def __init__(self, broker: Broker) -> None:
+        self._broker = broker
+        self._claims: Claims = WeakKeyDictionary()
+
+    def install(self, header: bytes, pipeline: ChannelPipeline) -> None:
+        decoding = SegmentDecoder(STRANGER_LIMITS)
+        connection = Connection(self._broker, decoding.decoder, self._claims)
+        pipeline.add_last(decoding).add_last(connection, loop=self._broker.loop)
