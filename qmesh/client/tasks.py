@@ -1,6 +1,5 @@
 """Coroutines on a client's event loop. Everything here is used on that loop, unless it says otherwise."""
 
-import logging
 from collections.abc import Coroutine, Iterable
 from typing import Any, TypeVar
 
@@ -9,14 +8,14 @@ from twisted.internet.task import deferLater
 from twisted.python.failure import Failure
 
 from qmesh.client.errors import ClientError, ClientStateError
+from qmesh.logs import get_logger
 from qmesh.net import ChannelFuture, EventLoop
 from qmesh.net.errors import RejectedError
 
 T = TypeVar("T")
 Work = Coroutine[Any, Any, T]
 
-# Not Twisted's logger, which shows a plain script nothing. This one reaches stderr, and twistd logs that.
-log = logging.getLogger("qmesh.client")
+log = get_logger("qmesh.client")
 
 
 class Tasks:

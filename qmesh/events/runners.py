@@ -24,9 +24,10 @@ from qmesh.events.handlers import Handler
 from qmesh.events.interfaces import IBackend
 from qmesh.events.parcels import Delivery, Parcel
 from qmesh.events.threads import start_thread
+from qmesh.logs import get_logger
 from qmesh.net import ChannelFuture
 
-log = logging.getLogger("qmesh.events")
+log = get_logger("qmesh.events")
 
 ERROR_BYTES_MAX = 4096
 STORE_AGAIN_SECONDS = 1.0

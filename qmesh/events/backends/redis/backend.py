@@ -1,6 +1,5 @@
 """`IBackend` on Redis."""
 
-import logging
 import math
 from collections.abc import Collection, Iterator, Sequence
 from datetime import UTC, datetime
@@ -17,9 +16,10 @@ from qmesh.events.backends.redis.writer import Writer
 from qmesh.events.errors import EventBusError
 from qmesh.events.interfaces import IBackend, IFeed
 from qmesh.events.parcels import DeadLetter, Parcel, Subscription
+from qmesh.logs import get_logger
 from qmesh.net import ChannelFuture
 
-log = logging.getLogger("qmesh.events")
+log = get_logger("qmesh.events")
 
 TIMEOUT_SECONDS = 5
 CONNECTIONS_MAX = 10_000  # One for each handler, and a few more.

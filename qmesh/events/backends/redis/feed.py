@@ -5,7 +5,6 @@ So a slow handler keeps its event, and the events of a dead worker pass to anoth
 """
 
 import collections
-import logging
 import threading
 import time
 import uuid
@@ -19,8 +18,9 @@ from qmesh.events.backends.redis.streams import Stream, release_due
 from qmesh.events.interfaces import IFeed
 from qmesh.events.parcels import Delivery
 from qmesh.events.threads import start_thread
+from qmesh.logs import get_logger
 
-log = logging.getLogger("qmesh.events")
+log = get_logger("qmesh.events")
 
 Receipt: TypeAlias = tuple[str, bytes]  # A stream's key and an entry's id.
 

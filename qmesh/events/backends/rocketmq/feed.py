@@ -1,7 +1,6 @@
 """One handler's consumers: one for each of its event types."""
 
 import functools
-import logging
 import time
 from collections.abc import Callable, Iterable
 
@@ -12,9 +11,10 @@ from qmesh.events.backends.rocketmq.layout import DUE_MS, FAILURES, Layout, numb
 from qmesh.events.backends.rocketmq.topics import backend_errors
 from qmesh.events.interfaces import IFeed
 from qmesh.events.parcels import Delivery, Subscription
+from qmesh.logs import get_logger
 from qmesh.net import current_loop
 
-log = logging.getLogger("qmesh.events")
+log = get_logger("qmesh.events")
 
 PREFETCH = 1024
 COMMIT_SECONDS = 0.05
