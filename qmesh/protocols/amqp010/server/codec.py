@@ -1,6 +1,5 @@
 """Between stored AMQP 0-10 payloads and the core's neutral form."""
 
-import re
 from typing import Any
 from uuid import UUID
 
@@ -9,6 +8,7 @@ from zope.interface import implementer
 from qmesh.broker import NO_TTL, Amendment, IAmendingCodec, Message, NeutralMessage, UnconvertibleError
 from qmesh.protocols.amqp.timestamps import moment_of, timestamp_of
 from qmesh.protocols.amqp010.server.payloads import build_message, split
+from qmesh.protocols.amqp010.wire.conventions import address_of, put_id_and_type, reply_to_of, take_id_and_type
 from qmesh.protocols.amqp010.wire.errors import ProtocolError
 from qmesh.protocols.amqp010.wire.properties import (
     PERSISTENT,
@@ -17,16 +17,10 @@ from qmesh.protocols.amqp010.wire.properties import (
     DeliveryProperties,
     Header,
     MessageProperties,
-    ReplyTo,
     decode_header,
 )
 from qmesh.protocols.amqp010.wire.values import amend_map, check_map, decode_map, encode_map
 
-TYPE_HEADER = "x-jms-type"  # where Qpid keeps it
-MESSAGE_ID_HEADER = "x-message-id"  # for an id that isn't a UUID
-
-_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
-_EXCHANGE_ADDRESS = re.compile(r"/exchange/([^/]+)/(.*)", re.DOTALL)
 _UNFIT = (ProtocolError, OverflowError, ValueError)
 
 
@@ -37,6 +31,7 @@ class Amqp010Codec:
         header = decode_header(data)
         delivery, properties = header.delivery, header.message
         headers = neutral_value(decode_map(properties.application_headers or b""))
+        message_id, type = take_id_and_type(headers, properties.message_id)
         return NeutralMessage(
             body=body,
             exchange=delivery.exchange or "",
@@ -48,18 +43,16 @@ class Amqp010Codec:
             timestamp=moment_of(delivery.timestamp),
             content_type=_text(properties.content_type),
             content_encoding=_text(properties.content_encoding),
-            message_id=str(properties.message_id) if properties.message_id else _take_text(headers, MESSAGE_ID_HEADER),
+            message_id=message_id,
             correlation_id=_text(properties.correlation_id),
-            reply_to=_text(_address_of(properties.reply_to)),
-            type=_take_text(headers, TYPE_HEADER),
+            reply_to=_text(address_of(properties.reply_to)),
+            type=type,
             user_id=_text(properties.user_id),
             app_id=_text(properties.app_id),
         )
 
     def encode(self, neutral: NeutralMessage) -> Message:
-        uuid = UUID(neutral.message_id) if _UUID.fullmatch(neutral.message_id or "") else None
-        extras = {TYPE_HEADER: neutral.type, MESSAGE_ID_HEADER: None if uuid else neutral.message_id}
-        headers = neutral.headers | {name: text for name, text in extras.items() if text is not None}
+        uuid, headers = put_id_and_type(neutral.headers, neutral.message_id, neutral.type)
         try:
             delivery = DeliveryProperties(
                 priority=None if neutral.priority is None else min(max(neutral.priority, 0), PRIORITY_MAX),
@@ -73,7 +66,7 @@ class Amqp010Codec:
                 content_length=len(neutral.body),
                 message_id=uuid,
                 correlation_id=_bytes(neutral.correlation_id),
-                reply_to=_reply_to(neutral.reply_to),
+                reply_to=reply_to_of(neutral.reply_to),
                 content_type=neutral.content_type,
                 content_encoding=neutral.content_encoding,
                 user_id=_bytes(neutral.user_id),
@@ -119,20 +112,3 @@ def _text(value: str | bytes | None) -> str | None:
 
 def _bytes(text: str | None) -> bytes | None:
     return None if text is None else text.encode()
-
-
-def _take_text(headers: dict[str, Any], name: str) -> str | None:
-    return headers.pop(name) if isinstance(headers.get(name), str) else None
-
-
-def _address_of(reply_to: ReplyTo | None) -> str | None:
-    if reply_to is None:
-        return None
-    return f"/exchange/{reply_to.exchange}/{reply_to.routing_key}" if reply_to.exchange else reply_to.routing_key
-
-
-def _reply_to(address: str | None) -> ReplyTo | None:
-    if address is None:
-        return None
-    match = _EXCHANGE_ADDRESS.fullmatch(address)
-    return ReplyTo(*match.groups()) if match else ReplyTo("", address)

@@ -1,6 +1,10 @@
 import java.util.ArrayList;
+import java.util.Collections;
+import java.util.Enumeration;
 import java.util.List;
+import java.util.stream.IntStream;
 import javax.jms.Connection;
+import javax.jms.DeliveryMode;
 import javax.jms.JMSException;
 import javax.jms.MapMessage;
 import javax.jms.Message;
@@ -12,9 +16,10 @@ import javax.jms.TextMessage;
 import javax.jms.Topic;
 import org.apache.qpid.client.AMQConnection;
 
-/** Works through JMS with Qpid's 0-x client, and prints what it sees, one `name=value` a line. */
+/** `PORT PREFIX STEP...` works through JMS with Qpid's 0-x client, and prints one `name=value` a line. */
 public class QpidJms {
     private static final long PATIENCE_MS = 30_000;
+    private static final String KEPT = "kept; {create: always, node: {durable: true}}";
 
     public static void main(String[] arguments) throws Exception {
         String url = "amqp://guest:guest@client/?brokerlist='tcp://127.0.0.1:" + arguments[0] + "'";
@@ -23,11 +28,24 @@ public class QpidJms {
         try {
             System.out.println("version=" + connection.getProtocolVersion());
             connection.start();
-            queue(connection, arguments[1] + ".queue");
-            transaction(connection, arguments[1] + ".transaction");
-            recover(connection, arguments[1] + ".recover");
-            topic(connection, other, arguments[1] + ".topic");
-            request(connection, arguments[1] + ".request");
+            for (String step : List.of(arguments).subList(2, arguments.length)) {
+                String name = arguments[1] + "." + step;
+                switch (step) {
+                    case "queue" -> queue(connection, name);
+                    case "transaction" -> transaction(connection, name);
+                    case "recover" -> recover(connection, name);
+                    case "topic" -> topic(connection, other, name);
+                    case "request" -> request(connection, name);
+                    case "flood" -> flood(connection, name);
+                    case "browse" -> browse(connection, name);
+                    case "select" -> select(connection, name);
+                    case "durable" -> durable(connection, name);
+                    case "refusals" -> refusals(connection);
+                    case "leave" -> leave(connection, arguments[1]);
+                    case "collect" -> collect(connection);
+                    default -> throw new IllegalArgumentException(step);
+                }
+            }
         } finally {
             other.close();
             connection.close();
@@ -100,6 +118,95 @@ public class QpidJms {
         session.createProducer(requests).send(question);
         send(session, session.createProducer(server.receive(PATIENCE_MS).getJMSReplyTo()), "answer");
         System.out.println("request=" + receive(client, 1));
+        session.close();
+    }
+
+    /** Many times the prefetch, so that the window has to reopen. */
+    private static void flood(Connection connection, String name) throws JMSException {
+        Session session = connection.createSession(false, Session.AUTO_ACKNOWLEDGE);
+        Queue queue = session.createQueue(name + "; {create: always}");
+        List<String> texts = IntStream.range(0, 1500).mapToObj(Integer::toString).toList();
+        MessageConsumer consumer = session.createConsumer(queue);
+        MessageProducer producer = session.createProducer(queue);
+        producer.setDeliveryMode(DeliveryMode.NON_PERSISTENT);
+        send(session, producer, texts.toArray(String[]::new));
+        System.out.println("flood=" + receive(consumer, texts.size()).equals(texts) + " " + consumer.receiveNoWait());
+        session.close();
+    }
+
+    private static void browse(Connection connection, String name) throws JMSException {
+        Session session = connection.createSession(false, Session.AUTO_ACKNOWLEDGE);
+        Queue queue = session.createQueue(name + "; {create: always}");
+        send(session, session.createProducer(queue), "a", "b");
+        List<String> seen = new ArrayList<>();
+        Enumeration<?> messages = session.createBrowser(queue).getEnumeration();
+        for (Object message : Collections.list(messages)) {
+            seen.add(((TextMessage) message).getText());
+        }
+        System.out.println("browse=" + seen + receive(session.createConsumer(queue), 2));
+        session.close();
+    }
+
+    /** The client looks at each message, and acquires those that its selector wants. */
+    private static void select(Connection connection, String name) throws JMSException {
+        Session session = connection.createSession(true, Session.SESSION_TRANSACTED);
+        Queue queue = session.createQueue(name + "; {create: always}");
+        MessageProducer producer = session.createProducer(queue);
+        for (int number = 0; number < 4; number++) {
+            Message message = session.createTextMessage("n" + number);
+            message.setBooleanProperty("odd", number % 2 == 1);
+            producer.send(message);
+        }
+        session.commit();
+        MessageConsumer odd = session.createConsumer(queue, "odd");
+        List<String> first = receive(odd, 2);
+        session.rollback();
+        List<String> second = receive(odd, 2);
+        session.commit();
+        odd.close();
+        System.out.println("select=" + first + second + receive(session.createConsumer(queue), 2));
+        session.close();
+    }
+
+    private static void durable(Connection connection, String name) throws JMSException {
+        Session away = connection.createSession(false, Session.AUTO_ACKNOWLEDGE);
+        away.createDurableSubscriber(away.createTopic("amq.topic/" + name), name);
+        away.close();
+        Session session = connection.createSession(false, Session.AUTO_ACKNOWLEDGE);
+        Topic topic = session.createTopic("amq.topic/" + name);
+        send(session, session.createProducer(topic), "meanwhile");
+        MessageConsumer subscriber = session.createDurableSubscriber(topic, name);
+        System.out.println("durable=" + receive(subscriber, 1));
+        subscriber.close();
+        session.unsubscribe(name);
+        session.close();
+    }
+
+    private static void refusals(Connection connection) throws JMSException {
+        Session session = connection.createSession(false, Session.AUTO_ACKNOWLEDGE);
+        try {
+            session.createProducer(session.createQueue("qmf.default.direct/broker"));
+        } catch (JMSException error) {
+            System.out.println("refusals=" + error.getMessage().contains("does not implement QMF"));
+        }
+    }
+
+    private static void leave(Connection connection, String text) throws JMSException {
+        Session session = connection.createSession(true, Session.SESSION_TRANSACTED);
+        Message message = session.createTextMessage(text);
+        message.setIntProperty("number", 7);
+        message.setJMSCorrelationID("order");
+        session.createProducer(session.createQueue(KEPT)).send(message, DeliveryMode.PERSISTENT, 6, 0);
+        session.commit();
+        session.close();
+    }
+
+    private static void collect(Connection connection) throws JMSException {
+        Session session = connection.createSession(false, Session.AUTO_ACKNOWLEDGE);
+        TextMessage got = (TextMessage) session.createConsumer(session.createQueue(KEPT)).receive(PATIENCE_MS);
+        String properties = got.getObjectProperty("number") + " " + got.getJMSCorrelationID() + " " + got.getJMSPriority();
+        boolean isRecent = Math.abs(got.getJMSTimestamp() - System.currentTimeMillis()) < 3_600_000;
+        System.out.println("collect=" + got.getText() + " " + properties + " " + isRecent);
         session.close();
     }
 
