@@ -5,6 +5,7 @@ import org.apache.rocketmq.client.producer.*;
 /** Sends without a pause to a topic on two brokers, under the commands `send`, `counts` and `consume`. */
 public class Cluster extends Scenario {
     final Queue<String> acknowledged = new ConcurrentLinkedQueue<>();
+    final Queue<Throwable> failures = new ConcurrentLinkedQueue<>();
     final Map<String, Integer> counts = new ConcurrentHashMap<>();
     final List<Thread> senders = numbered("s", 4).stream().map(name -> new Thread(() -> keepSending(name))).toList();
     volatile boolean sending = true;
@@ -26,6 +27,8 @@ public class Cluster extends Scenario {
         await("two brokers", () -> brokersOf("TBW102") == 2);
         producer.createTopic("TBW102", topic, 4, Map.of());
         await("the topic on both", () -> brokersOf(topic) == 2);
+        // The client may overlook a send that is open when its connection closes. This leaves it time to try again.
+        producer.setSendMsgMaxTimeoutPerRequest(10_000);
         senders.forEach(Thread::start);
     }
 
@@ -34,22 +37,21 @@ public class Cluster extends Scenario {
         for (Thread sender : senders) sender.join();
         consumer().start();
         await("all that was acknowledged", () -> new HashSet<>(texts(inbox)).containsAll(acknowledged));
-        System.out.println("consumed " + acknowledged.size());
+        System.out.println("consumed " + acknowledged.size() + ", failures " + failures);
     }
 
     void keepSending(String sender) {
         for (int number = 0; sending && number < 100_000; number++) {
-            String body = sender + "-" + number, outcome = "failed";
+            String body = sender + "-" + number;
             try {
                 SendResult sent = producer.send(message(body));
                 equal(SendStatus.SEND_OK, sent.getSendStatus());
                 acknowledged.add(body);
-                outcome = sent.getMessageQueue().getBrokerName();
+                counts.merge(sent.getMessageQueue().getBrokerName(), 1, Integer::sum);
                 Thread.sleep(10);
             } catch (Exception | AssertionError error) {
-                error.printStackTrace();
+                failures.add(error);
             }
-            counts.merge(outcome, 1, Integer::sum);
         }
     }
 

@@ -20,7 +20,7 @@ class Traffic(Console):
         self.ask("send")
 
     def counts(self):
-        """How many sends each broker has acknowledged, and how many "failed"."""
+        """How many sends each broker has acknowledged."""
         lines = (line.split() for line in self.ask("counts").splitlines() if line.startswith("COUNT "))
         return collections.Counter({outcome: int(count) for _, outcome, count in lines})
 
@@ -31,10 +31,10 @@ class Traffic(Console):
     def ports_in_use(self):
         return {connection.raddr.port for connection in psutil.Process(self.pid).net_connections() if connection.raddr}
 
-    def assert_nothing_lost(self):
+    def assert_nothing_lost_or_failed(self):
         answer = self.ask("consume")
         counts = self.counts()
-        assert f"consumed {sum(counts[name] for name in BROKERS)}\n" in answer
+        assert f"consumed {sum(counts[name] for name in BROKERS)}, failures []\n" in answer
 
 
 def qmesh_broker(name, *name_servers):
@@ -55,8 +55,7 @@ def test_killing_a_name_server_and_a_broker_loses_nothing_and_sending_goes_on():
 
         doomed.start()
         traffic.flows_to(*BROKERS)
-        traffic.assert_nothing_lost()
-        assert traffic.counts()["failed"] == 0
+        traffic.assert_nothing_lost_or_failed()
 
 
 @pytest.fixture(scope="module")
@@ -72,5 +71,4 @@ def mixed_cluster():
 def test_qmesh_serves_beside_an_apache_broker(mixed_cluster, name_server):
     with Traffic(mixed_cluster[name_server]) as traffic:
         traffic.flows_to(*BROKERS)
-        traffic.assert_nothing_lost()
-        assert traffic.counts()["failed"] == 0
+        traffic.assert_nothing_lost_or_failed()
