@@ -12,6 +12,7 @@ from qmesh.client.errors import (
     InvalidMessageError,
     NoRouteCause,
     NoRouteError,
+    OrderStoppedError,
     RequestTimeoutError,
     UnreachableError,
 )
@@ -45,6 +46,7 @@ __all__ = [
     "MessageQueue",
     "NoRouteCause",
     "NoRouteError",
+    "OrderStoppedError",
     "Producer",
     "PullConsumer",
     "PushConsumer",

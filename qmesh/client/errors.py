@@ -23,6 +23,10 @@ class BacklogFullError(ClientError):
     """Too many sends are waiting for their answers. The message was not sent."""
 
 
+class OrderStoppedError(ClientError):
+    """An ordered send was not made, because an earlier one to its queue failed."""
+
+
 class UnreachableError(ClientError, ConnectionError):
     """A server could not be reached, or the connection broke. A request under way may have taken effect."""
 

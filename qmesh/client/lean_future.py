@@ -5,7 +5,7 @@ a send's time, and they are needed only by someone who blocks on a future that i
 """
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from concurrent.futures import Future, InvalidStateError
 from typing import Any, TypeVar, cast
 
@@ -33,6 +33,8 @@ _guard = _Guard()
 class LeanFuture(ChannelFuture[T]):
     """Acquires the state of a standard future when that is first looked for, as `concurrent.futures.wait` does."""
 
+    is_awaited = False
+
     def __init__(self) -> None:
         self.loop = None
         self._is_done = self._is_standard = False
@@ -49,6 +51,10 @@ class LeanFuture(ChannelFuture[T]):
                 vars(self).update(vars(standard))
                 self._is_standard = True
         return object.__getattribute__(self, name)
+
+    def __await__(self) -> Generator[Any, None, T]:
+        self.is_awaited = True
+        return super().__await__()
 
     def done(self) -> bool:
         return self._is_done

@@ -15,10 +15,11 @@ from qmesh.client.errors import (
 )
 from qmesh.client.lean_future import LeanFuture
 from qmesh.client.rocketmq.connections import read_response
-from qmesh.client.rocketmq.encoding import check_group, encode_message, is_delayed
+from qmesh.client.rocketmq.encoding import check_group, check_topic, encode_message, is_delayed
 from qmesh.client.rocketmq.instance import RocketMQClient
 from qmesh.client.rocketmq.message import Message, ReceivedMessage, SendResult, SendStatus
 from qmesh.client.rocketmq.producer_member import ProducerMember
+from qmesh.client.rocketmq.routes import list_queues
 from qmesh.client.rocketmq.sends import BatchSend, Pick, ReplySend, Send
 from qmesh.client.rocketmq.transactions import Check, Checker, Verdict, end_request, require_verdict
 from qmesh.client.tasks import log
@@ -60,6 +61,7 @@ class Producer(RocketMQClient):
         compress_from: int = 4096,
         pending_max: int = 1024,
         pending_bytes_max: int = 64 * 2**20,
+        order_queues: Mapping[str, Mapping[str, int]] = {},
         check_transaction: Check | None = None,
         client_id: str | None = None,
     ) -> None:
@@ -74,6 +76,7 @@ class Producer(RocketMQClient):
         self._codec = _CODECS[compression]
         self._compress_from = compress_from
         self._bounds = pending_max, pending_bytes_max
+        self._order_queues = {topic: list_queues(check_topic(topic), counts) for topic, counts in order_queues.items()}
         self._check_transaction = check_transaction
 
     def send(
@@ -119,7 +122,9 @@ class Producer(RocketMQClient):
     ) -> list[SendResult]:
         """Store messages of one topic next to each other in one queue, all or none."""
         refuse_to_block("send_batch()")
-        return self.send_batch_async(messages, order_key=order_key, queue=queue, timeout=timeout).result()
+        send = self._encode_batch(list(messages), order_key, queue, timeout)
+        send.is_watched = True
+        return cast(list[SendResult], self._submit(send).result())
 
     def send_batch_async(
         self,
@@ -129,15 +134,7 @@ class Producer(RocketMQClient):
         queue: MessageQueue | None = None,
         timeout: float | None = None,
     ) -> ChannelFuture[list[SendResult]]:
-        batch = list(messages)
-        message_ids = [new_unique_key() for _ in batch]
-        entries = [encode_message(message, message_id) for message, message_id in zip(batch, message_ids, strict=True)]
-        if len({message.topic for message in batch}) != 1 or not all(map(_fits_a_batch, batch)):
-            raise InvalidMessageError("a batch takes one or more messages of one topic, with no delay")
-        send = BatchSend(batch[0].topic, entries, message_ids, self._time_allowed(timeout), ChannelFuture())
-        if send.size > BODY_BYTES_MAX:
-            raise InvalidMessageError(f"the batch has {send.size} bytes, over the limit of {BODY_BYTES_MAX}: split it")
-        return self._submit(self._ordering(send, batch[0], order_key, None, queue))
+        return self._submit(self._encode_batch(list(messages), order_key, queue, timeout))
 
     def room(self) -> ChannelFuture[None]:
         """Completes when the next send would not wait. Await it where the calling thread must never block."""
@@ -149,6 +146,16 @@ class Producer(RocketMQClient):
 
     def flush_async(self) -> ChannelFuture[None]:
         return self._flush(self._running_member())
+
+    def resume_order(self) -> None:
+        """Flush, and let ordered sends go again to the queues that an asynchronous send's failure has stopped."""
+        self.resume_order_async().result()
+
+    def resume_order_async(self) -> ChannelFuture[None]:
+        sender = self._running_member().sender
+        resumed: ChannelFuture[None] = ChannelFuture(self._loop)
+        self._loop.execute(sender.resume_order, resumed)
+        return resumed
 
     def request(self, message: Message, *, timeout: float | None = None) -> ReceivedMessage:
         """Send, and return what a consumer passes to `reply`."""
@@ -214,7 +221,7 @@ class Producer(RocketMQClient):
         if self._check_transaction is not None:
             checker = Checker(self.group, self._check_transaction, self._host_loop)
             resources.callback(checker.stop, self._timeout)
-        member = self._member = ProducerMember(self.group, checker, *self._bounds)
+        member = self._member = ProducerMember(self.group, checker, *self._bounds, self._order_queues)
         self._join(resources, member)
         self._loop.submit(member.start, self._tasks).result()
         resources.callback(lambda: self._flush(member).result())
@@ -243,6 +250,18 @@ class Producer(RocketMQClient):
         send.sys_flag = sys_flag
         send.may_merge = not sys_flag and not system and _fits_a_batch(message)
         return send
+
+    def _encode_batch(
+        self, batch: list[Message], key: str | int | None, queue: MessageQueue | None, timeout: float | None
+    ) -> BatchSend:
+        message_ids = [new_unique_key() for _ in batch]
+        entries = [encode_message(message, message_id) for message, message_id in zip(batch, message_ids, strict=True)]
+        if len({message.topic for message in batch}) != 1 or not all(map(_fits_a_batch, batch)):
+            raise InvalidMessageError("a batch takes one or more messages of one topic, with no delay")
+        send = BatchSend(batch[0].topic, entries, message_ids, self._time_allowed(timeout), LeanFuture())
+        if send.size > BODY_BYTES_MAX:
+            raise InvalidMessageError(f"the batch has {send.size} bytes, over the limit of {BODY_BYTES_MAX}: split it")
+        return self._ordering(send, batch[0], key, None, queue)
 
     def _ordering(
         self, send: S, message: Message, key: str | int | None, selector: Selector | None, queue: MessageQueue | None

@@ -1,6 +1,7 @@
 """A producer's side of what brokers start: heartbeats keep it reachable, for replies and transaction checks."""
 
 import contextlib
+from collections.abc import Mapping
 
 from twisted.internet.defer import Deferred
 from twisted.python.failure import Failure
@@ -26,17 +27,27 @@ ROUTE_REFRESH_SECONDS = 30.0
 class ProducerMember(Member):
     sender: Sender
 
-    def __init__(self, group: str, checker: Checker | None, count_max: int, bytes_max: int) -> None:
+    def __init__(
+        self,
+        group: str,
+        checker: Checker | None,
+        count_max: int,
+        bytes_max: int,
+        order_queues: Mapping[str, tuple[MessageQueue, ...]],
+    ) -> None:
         super().__init__(ProducerData(group))
         self._checker = checker
         self._count_max = count_max
         self._bytes_max = bytes_max
+        self._order_queues = order_queues
         self._replies: dict[str, Deferred[ReceivedMessage]] = {}
         self._news: Wakeup | None = None
 
     def start(self, tasks: Tasks) -> None:
         self._news = news = Wakeup(self.instance.loop)
-        self.sender = Sender(self.instance, tasks, self.group, news.set, self._count_max, self._bytes_max)
+        self.sender = Sender(
+            self.instance, tasks, self.group, news.set, self._count_max, self._bytes_max, self._order_queues
+        )
         tasks.spawn(self._stay_known(news))
         tasks.spawn(self._refresh_routes())
 

@@ -1,12 +1,12 @@
 """Which brokers hold a topic's queues."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import attrs
 from twisted.internet.defer import Deferred
 from twisted.python.failure import Failure
 
-from qmesh.client.errors import NoRouteCause, NoRouteError, UnreachableError
+from qmesh.client.errors import ConfigurationError, NoRouteCause, NoRouteError, UnreachableError
 from qmesh.client.rocketmq.connections import body_of
 from qmesh.client.rocketmq.name_servers import NameServers
 from qmesh.client.rocketmq.url import Cluster
@@ -53,6 +53,16 @@ def build_route(topic: str, data: TopicRoute, queues_max: int = _QUEUES_MAX) -> 
     fixed = [item.rpartition(":") for item in (data.order_topic_conf or "").split(";")]
     ordered = [queue for broker, _, count in fixed if count.isdecimal() for queue in queues(broker, int(count))]
     return Route(tuple(readable), tuple(writable), tuple(ordered or writable), tuple(sorted(brokers)))
+
+
+def list_queues(topic: str, counts: Mapping[str, int]) -> tuple[MessageQueue, ...]:
+    """What a route's `ordered` is while these brokers, with these numbers of queues, are all up."""
+    if not (isinstance(counts, Mapping) and counts) or not all(
+        isinstance(broker, str) and isinstance(count, int) and 0 < count <= _QUEUES_MAX
+        for broker, count in counts.items()
+    ):
+        raise ConfigurationError(f'give the queues of {topic!r} as in {{"broker-a": 4, "broker-b": 4}}, not {counts!r}')
+    return tuple(MessageQueue(topic, broker, number) for broker in sorted(counts) for number in range(counts[broker]))
 
 
 class Routes:

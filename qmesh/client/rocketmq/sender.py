@@ -10,7 +10,7 @@ ordered sends wait in a lane for each queue, and a lane has one carrier under wa
 import functools
 import random
 from collections import defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from qmesh.client.backlog import Backlog
 from qmesh.client.errors import (
@@ -23,6 +23,7 @@ from qmesh.client.errors import (
     UnreachableError,
 )
 from qmesh.client.rocketmq.connections import explain
+from qmesh.client.rocketmq.gaps import Gaps, Place
 from qmesh.client.rocketmq.instance import ClientInstance
 from qmesh.client.rocketmq.message import SendResult
 from qmesh.client.rocketmq.routes import Route
@@ -45,14 +46,14 @@ _PARTICULAR_TO_A_BROKER = {Response.SYSTEM_ERROR, Response.NO_PERMISSION, Respon
 
 
 class _Topic:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, keyed_queues: tuple[MessageQueue, ...]) -> None:
         self.name = name
         self.route = Route()
         self.rotation: list[MessageQueue] = []
         self.turn = random.randrange(2**16)  # Or producers that send once would all use the same queue.
         self.turn_when_refreshed = -1
-        self.keyed_queues: tuple[MessageQueue, ...] = ()
-        """Fixed by the first ordered send. The route shrinks while a broker is down, which would move keys."""
+        self.keyed_queues = keyed_queues
+        """Fixed by the user or the first ordered send, as a route shrinks while a broker is down, which moves keys."""
         self.lanes: dict[MessageQueue, deque[Send]] = {}
         self.unrouted: dict[Send, ScheduledTask] = {}
         self.is_resolving = False
@@ -68,6 +69,7 @@ class Sender:
         on_route: Callable[[], None],
         count_max: int,
         bytes_max: int,
+        order_queues: Mapping[str, tuple[MessageQueue, ...]],
     ) -> None:
         self.backlog: Backlog[Send] = Backlog(instance.loop, self._accept, count_max, bytes_max)
         self._instance = instance
@@ -76,6 +78,8 @@ class Sender:
         self._tasks = tasks
         self._group = group
         self._on_route = on_route
+        self._order_queues = order_queues
+        self._gaps = Gaps()
         self._topics: dict[str, _Topic] = {}
         self._avoided_until: dict[str, float] = {}
         self._unfinished: set[Send] = set()
@@ -93,6 +97,12 @@ class Sender:
         else:
             flushed.set_result(None)
 
+    def resume_order(self, resumed: ChannelFuture[None]) -> None:
+        """Only after a flush, or a send that was made before could slip through."""
+        flushed: ChannelFuture[None] = ChannelFuture(self._loop)
+        flushed.add_done_callback(lambda _: resumed.complete_with(self._gaps.clear))
+        self.flush(flushed)
+
     def refresh_routes(self) -> None:
         """Renew the routes in use, and forget the rest."""
         for topic in list(self._topics.values()):
@@ -104,7 +114,7 @@ class Sender:
 
     def _topic(self, name: str) -> _Topic:
         if name not in self._topics:
-            self._topics[name] = _Topic(name)
+            self._topics[name] = _Topic(name, self._order_queues.get(name, ()))
         return self._topics[name]
 
     def _accept(self, sends: list[Send]) -> None:
@@ -123,6 +133,8 @@ class Sender:
                 self._transmit(board(waiting) if len(waiting) > 1 else waiting.pop(), now)
 
     def _dispatch(self, send: Send, now: float) -> None:
+        if send.is_ordered and self._refuse_after_gap(send, send.topic):
+            return
         topic = self._topics.get(send.topic) or self._topic(send.topic)
         if not topic.rotation:
             topic.unrouted[send] = self._loop.schedule(send.deadline - now, self._give_up_routing, topic, send)
@@ -139,10 +151,15 @@ class Sender:
             except Exception as error:
                 self._fail(send, error)
             else:
-                if send.is_ordered:
-                    self._enter_lane(topic, send)
-                else:
+                if not send.is_ordered:
                     self._transmit(send, now)
+                elif not self._refuse_after_gap(send, send.queue):
+                    self._enter_lane(topic, send)
+
+    def _refuse_after_gap(self, send: Send, place: Place) -> bool:
+        if (refusal := self._gaps.refusal(place)) is not None:
+            self._fail(send, refusal)
+        return refusal is not None
 
     def _next_queue(self, topic: _Topic, send: Send, now: float) -> MessageQueue:
         topic.turn += 1
@@ -240,6 +257,7 @@ class Sender:
         if send.passengers and send.is_ordered:
             # What waits behind a failed send fails with it, or a second try of the first would arrive after the rest.
             failed += self._topics[send.topic].lanes.pop(send.queue)
+            self._gaps.note(send.queue, failed, error)
         for each in failed:
             if not each.is_watched:
                 self._complaints.warn("A message could not be sent", error)
@@ -285,8 +303,8 @@ class Sender:
             except ClientError as error:
                 topic.route_error = error
                 if not isinstance(error, NoRouteError) or error.cause is NoRouteCause.NO_TOPIC:
-                    for send in list(topic.unrouted):
-                        self._give_up_routing(topic, send)
+                    while topic.unrouted:
+                        self._give_up_routing(topic, next(iter(topic.unrouted)))
                 if topic.unrouted:
                     await sleep(self._loop, backoff.next())
                 if topic.unrouted:
@@ -311,6 +329,11 @@ class Sender:
             self._dispatch(send, now)
 
     def _give_up_routing(self, topic: _Topic, send: Send) -> None:
-        topic.unrouted.pop(send).cancel()
         silence = NoRouteError(topic.name, NoRouteCause.NO_NAME_SERVER, f"waited for {send.timeout:g} s")
-        self._fail(send, topic.route_error or silence)
+        error, failed = topic.route_error or silence, [send]
+        if send.is_ordered:  # Any of the others may be for the same queue.
+            failed = [each for each in topic.unrouted if each.is_ordered]
+            self._gaps.note(topic.name, failed, error)
+        for each in failed:
+            topic.unrouted.pop(each).cancel()
+            self._fail(each, error)

@@ -6,10 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from qmesh.client.errors import BrokerError, ClientError
+from qmesh.client.lean_future import LeanFuture
 from qmesh.client.rocketmq.message import SendResult, SendStatus
 from qmesh.client.rocketmq.routes import NEW_TOPIC_QUEUES
 from qmesh.client.tasks import Backoff
-from qmesh.net import Address, ChannelFuture
+from qmesh.net import Address
 from qmesh.protocols.rocketmq.wire.bodies import MessageQueue
 from qmesh.protocols.rocketmq.wire.codes import Request
 from qmesh.protocols.rocketmq.wire.frames import Command
@@ -38,7 +39,7 @@ class Send:
     passengers: Sequence["Send"] = ()
     """The sends that this one carries, if it is a carrier."""
     is_watched = False
-    """Whether a caller is waiting, so that a failure needs no log line."""
+    """Whether a caller is waiting, so that a failure needs no log line and leaves no gap."""
 
     deadline = 0.0
     queue: MessageQueue
@@ -53,7 +54,7 @@ class Send:
         entry: BatchEntry,
         message_ids: Sequence[str],
         timeout: float,
-        future: ChannelFuture[Any] | None,
+        future: LeanFuture[Any] | None,
     ) -> None:
         self.topic = topic
         self.entry = entry
@@ -94,7 +95,7 @@ class BatchSend(Send):
         entries: Sequence[BatchEntry],
         message_ids: Sequence[str],
         timeout: float,
-        future: ChannelFuture[Any] | None,
+        future: LeanFuture[Any] | None,
     ) -> None:
         super().__init__(topic, BatchEntry(encode_batch(entries), ""), message_ids, timeout, future)
 

@@ -1,3 +1,4 @@
+import asyncio
 import os
 import threading
 
@@ -7,6 +8,8 @@ from qmesh.client import (
     ConfigurationError,
     InvalidMessageError,
     Message,
+    NoRouteError,
+    OrderStoppedError,
     RequestTimeoutError,
     SendStatus,
     UnreachableError,
@@ -126,6 +129,56 @@ class OrderTests(FakeClusterCase):
         self.loop.execute(self.a.peers[0].send, first.reply(Response.MESSAGE_ILLEGAL))
         self.assertEqual([type(future.exception()) for future in futures], [BrokerError] * 4)
         self.assertEqual(self.a.stored, [])
+
+    def test_an_unawaited_failure_stops_its_queue_until_the_order_is_resumed(self):
+        self.a.once[SEND] = [refuse(Response.MESSAGE_ILLEGAL)]
+        producer, messages = self.producer(), numbered(3)
+        self.assertIsInstance(producer.send_async(messages[0], order_key=ON_A).exception(), BrokerError)
+        self.assertIsInstance(producer.send_async(messages[1], order_key=ON_A).exception(), OrderStoppedError)
+        with self.assertRaisesRegex(OrderStoppedError, "because the test says so.*resume_order"):
+            producer.send(messages[2], order_key=ON_A)
+        producer.send(ORDER, order_key=ON_B)
+        producer.resume_order()
+        for message in messages:
+            producer.send(message, order_key=ON_A)
+        self.assertEqual(self.a.stored, [b"0", b"1", b"2"])
+
+    def test_a_failure_that_its_caller_waits_for_stops_nothing(self):
+        self.a.once[SEND] = [refuse(Response.MESSAGE_ILLEGAL)] * 2
+        self.a.once[BATCH] = [refuse(Response.MESSAGE_ILLEGAL)]
+        producer = self.producer()
+
+        async def send():
+            await producer.send_async(ORDER, order_key=ON_A)
+
+        self.assertRaises(BrokerError, producer.send, ORDER, order_key=ON_A)
+        self.assertRaises(BrokerError, producer.send_batch, [ORDER], order_key=ON_A)
+        self.assertRaises(BrokerError, asyncio.run, send())
+        self.assertEqual(producer.send(ORDER, order_key=ON_A).offset, 0)
+
+    def test_nothing_overtakes_a_send_that_found_no_route(self):
+        self.names.brokers = []
+        producer = self.producer()
+        waiting = producer.send_async(ORDER, order_key=ON_A)
+        impatient = producer.send_async(ORDER, order_key=ON_A, timeout=0.05)
+        self.assertIsInstance(impatient.exception(), NoRouteError)
+        self.names.brokers = [self.a, self.b]
+        self.assertIsInstance(waiting.exception(), NoRouteError)
+        self.assertRaises(OrderStoppedError, producer.send, ORDER, order_key=ON_A)
+        producer.send(ORDER)
+        producer.resume_order()
+        producer.send(ORDER, order_key=ON_A)
+
+    def test_given_queues_keep_keys_in_place_for_a_producer_that_starts_while_a_broker_is_down(self):
+        self.names.brokers = [self.b]
+        producer = self.producer(order_queues={"orders": {"b": 1, "a": 1}})
+        self.assertEqual(producer.send(ORDER, order_key=ON_B).queue.broker_name, "b")
+        with self.assertRaisesRegex(UnreachableError, "no master of the broker 'a'"):
+            producer.send(ORDER, order_key=ON_A, timeout=0.1)
+        self.names.brokers = [self.a, self.b]
+        self.assertEqual(producer.send(ORDER, order_key=ON_A).queue.broker_name, "a")
+        for wrong in 4, {}, {"a": 0}, ["a"]:
+            self.assertRaises(ConfigurationError, self.producer, order_queues={"orders": wrong})
 
     def test_a_faulty_selector_fails_its_send(self):
         producer = self.producer()

@@ -45,6 +45,8 @@ class Topics:
         """Send, and wait until readers can see it. Apache's broker answers first and indexes afterwards."""
         ends: dict[MessageQueue, int] = {}
         for queue, sent in [(queue, self._producer.send_async(message, queue=queue)) for message, queue in messages]:
+            if sent.exception():
+                self._producer.resume_order()  # We want the queue, and have no use for the order.
             ends[queue] = max(ends.get(queue, 0), sent.result().offset + 1)
         _wait_for(lambda: all(end >= ends[queue] for queue, end in self.ends(ends).items()), "a stored message unseen")
 

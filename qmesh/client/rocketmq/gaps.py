@@ -1,0 +1,49 @@
+"""Ordered sends that failed while their caller wasn't looking. Lives on the loop.
+
+That caller may be making more. Were those stored, a second try of the failed one would arrive after them.
+"""
+
+from collections.abc import Iterable
+
+import attrs
+
+from qmesh.client.errors import OrderStoppedError
+from qmesh.client.lean_future import LeanFuture
+from qmesh.client.rocketmq.sends import Send
+from qmesh.protocols.rocketmq.wire.bodies import MessageQueue
+
+Place = MessageQueue | str
+"""A queue or, for sends that failed before they had one, their whole topic."""
+
+
+@attrs.define
+class _Gap:
+    cause: str
+    futures: list[LeanFuture[object]] = attrs.Factory(list)
+    has_refused: bool = False
+
+
+class Gaps:
+    def __init__(self) -> None:
+        self._gaps: dict[Place, _Gap] = {}
+
+    def note(self, place: Place, failed: Iterable[Send], error: BaseException) -> None:
+        if futures := [send.future for send in failed if send.future is not None and not send.is_watched]:
+            self._gaps.setdefault(place, _Gap(str(error))).futures += futures
+
+    def refusal(self, place: Place) -> OrderStoppedError | None:
+        """Why no ordered send may go there, if that is so."""
+        if not self._gaps or (gap := self._gaps.get(place)) is None:
+            return None
+        # Judged only now, because a send can fail before its caller gets as far as the await.
+        if not gap.has_refused and all(future.is_awaited for future in gap.futures):
+            del self._gaps[place]
+            return None
+        gap.has_refused = True
+        return OrderStoppedError(
+            f"an earlier ordered send to {place!r} failed ({gap.cause}), and this one must not overtake it: "
+            "call resume_order(), then send again what failed"
+        )
+
+    def clear(self) -> None:
+        self._gaps.clear()
