@@ -1,7 +1,7 @@
 """The broker's core. It knows no protocol, and runs on one loop with no locks. See docs/architecture.md."""
 
 from qmesh.broker.broker import Broker
-from qmesh.broker.codecs import Amendment, Codecs, IAmendingCodec, ICodec, NeutralMessage
+from qmesh.broker.codecs import Amendment, Codecs, IAmendingCodec, ICodec, IKeyedCodec, NeutralMessage
 from qmesh.broker.errors import (
     AccessRefusedError,
     BlockedError,
@@ -54,6 +54,7 @@ __all__ = [
     "ICodec",
     "IConsumer",
     "IDisk",
+    "IKeyedCodec",
     "LimitError",
     "MemoryDisk",
     "Message",

@@ -64,6 +64,13 @@ class IAmendingCodec(ICodec):
         """A new message that differs in nothing else."""
 
 
+class IKeyedCodec(ICodec):
+    """A codec whose messages are routed after they are stored, so that it must find a key by itself."""
+
+    def routing_key(message: Message) -> str:
+        """Without the cost of decoding, and also of a message that `decode` would refuse."""
+
+
 class Codecs:
     """Loads each codec on first use, since a stored message may be in the format of a listener that is off."""
 
@@ -80,10 +87,17 @@ class Codecs:
         return self[message.format].decode(message)
 
     def routing_key(self, message: Message) -> str:
+        codec = self[message.format]
+        if IKeyedCodec.providedBy(codec):
+            return IKeyedCodec(codec).routing_key(message)
+        return codec.decode(message).routing_key
+
+    def headers(self, message: Message) -> Mapping[str, Any]:
+        """For routing, which goes on without them if they can't be read."""
         try:
-            return self.decode(message).routing_key
+            return self.decode(message).headers
         except UnconvertibleError:
-            return ""
+            return {}
 
     def convert(self, message: Message, format: Format) -> Message:
         """The message itself if it is in that format already. Raises `UnconvertibleError`."""
@@ -94,9 +108,13 @@ class Codecs:
         return converted
 
     def amend(self, message: Message, amendment: Amendment) -> Message:
-        """A message whose format can't be amended moves to the first one that can."""
+        """A message whose format can't be amended moves to the first one that can, and can carry it."""
+        refusal = UnconvertibleError("no protocol can hold the headers of a dead letter")
         for format in (Format(message.format), *Format):
             codec = self[format]
             if IAmendingCodec.providedBy(codec):
-                return IAmendingCodec(codec).amend(self.convert(message, format), amendment)
-        raise UnconvertibleError("no protocol can hold the headers of a dead letter")
+                try:
+                    return IAmendingCodec(codec).amend(self.convert(message, format), amendment)
+                except UnconvertibleError as error:
+                    refusal = error
+        raise refusal

@@ -48,7 +48,7 @@ class Router:
 
         def headers() -> Mapping[str, Any]:
             if not decoded:
-                decoded.append(self._codecs.decode(message).headers)
+                decoded.append(self._codecs.headers(message))
             return decoded[0]
 
         queues: dict[Queue, None] = {}

@@ -7,7 +7,8 @@ from zope.interface import implementer
 from qmesh.broker import NO_TTL, Amendment, Format, IAmendingCodec, Message, NeutralMessage, UnconvertibleError
 from qmesh.protocols.amqp.timestamps import moment_of
 from qmesh.protocols.amqp09.wire.errors import AmqpError
-from qmesh.protocols.amqp09.wire.payloads import address_of, body_of, build_payload, properties_of
+from qmesh.protocols.amqp09.wire.frames import FRAME_BYTES_MAX, FRAME_OVERHEAD
+from qmesh.protocols.amqp09.wire.payloads import address_of, body_of, build_payload, header_of, properties_of
 from qmesh.protocols.amqp09.wire.properties import PERSISTENT, TRANSIENT, Properties
 from qmesh.protocols.amqp09.wire.tables import amend_table, check_table, decode_table, encode_table
 
@@ -59,6 +60,8 @@ class AmqpCodec:
                 **{name: getattr(neutral, name) for name in _SHARED_TEXT},
             )
             payload = build_payload(neutral.exchange, neutral.routing_key, properties, neutral.body)
+            if len(header_of(payload)) + FRAME_OVERHEAD > FRAME_BYTES_MAX:
+                raise ValueError(f"its properties don't fit a frame of {FRAME_BYTES_MAX} bytes")
         except (AmqpError, OverflowError, ValueError) as error:
             raise UnconvertibleError(f"AMQP 0-9-1 can't carry this message: {error}") from error
         ttl_ms = NO_TTL if neutral.ttl_ms is None else neutral.ttl_ms

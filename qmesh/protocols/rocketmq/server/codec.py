@@ -1,4 +1,4 @@
-"""RocketMQ messages to and from the core's neutral form. docs/rocketmq.md has the table."""
+"""RocketMQ messages to and from the core's neutral form. docs/conversion.md has the table."""
 
 import contextlib
 from datetime import UTC, datetime
@@ -7,11 +7,11 @@ from typing import Final
 import msgspec
 from zope.interface import implementer
 
-from qmesh.broker import ICodec, Message, NeutralMessage, UnconvertibleError
-from qmesh.protocols.rocketmq.server.payload import NEW_PROPERTIES_BYTES_MAX, to_message, to_record
+from qmesh.broker import IKeyedCodec, Message, NeutralMessage, UnconvertibleError
+from qmesh.protocols.rocketmq.server.payload import NEW_PROPERTIES_BYTES_MAX, properties_of, to_message, to_record
 from qmesh.protocols.rocketmq.wire.compression import decompress
 from qmesh.protocols.rocketmq.wire.errors import IllegalMessage, quoted
-from qmesh.protocols.rocketmq.wire.properties import Property
+from qmesh.protocols.rocketmq.wire.properties import Property, find_property
 from qmesh.protocols.rocketmq.wire.records import Record
 
 _EXCHANGE_PREFIX: Final = "qmesh.topic."
@@ -20,8 +20,11 @@ _SHARED_FIELDS: Final = ("content_type", "content_encoding", "reply_to", "type",
 _INCOMING_FIELDS: Final = ("user_id", "priority", "ttl_ms")
 
 
-@implementer(ICodec)
+@implementer(IKeyedCodec)
 class RocketMQCodec:
+    def routing_key(self, message: Message) -> str:
+        return find_property(properties_of(message), Property.TAGS) or ""
+
     def decode(self, message: Message) -> NeutralMessage:
         record = to_record(message)
         headers = record.properties
