@@ -54,7 +54,7 @@ class Dispatcher:
 
     @property
     def has_more_to_do(self) -> bool:
-        return self._woken_ms is not None or self.head_is_on_disk
+        return self._running or self._woken_ms is not None or self.head_is_on_disk
 
     def fail_getters(self, error: BrokerError) -> None:
         while self._getters:

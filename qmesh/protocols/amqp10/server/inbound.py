@@ -173,14 +173,15 @@ class InboundLink:
             self._settle(delivery_id, delivery_id, p.Rejected(as_error(refusal)))
 
     def _note_synced(self, count: int, stored: list[list[int]]) -> None:
-        if not self._synced and stored:  # the same sync may have more for us
-            self._broker.loop.execute(self._accept)
-        elif stored and stored[0][0] == self._synced[-1][1] + 1:
+        is_first = not self._synced
+        if stored and self._synced and stored[0][0] == self._synced[-1][1] + 1:
             stored[0][0] = self._synced.pop()[0]
         self._synced += stored
         self._unsynced_count -= count
-        if not (self._unsynced_count and self._synced):
+        if not self._unsynced_count:
             self._accept()
+        elif is_first:  # the same sync may have more for us
+            self._broker.loop.execute(self._accept)
 
     def _accept(self) -> None:
         synced, self._synced = self._synced, []

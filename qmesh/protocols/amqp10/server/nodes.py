@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import attrs
 
-from qmesh.broker import NotFoundError, Queue
+from qmesh.broker import BrokerError, NotFoundError, Queue
 from qmesh.protocols.amqp10.server.addresses import Address, parse_address
 from qmesh.protocols.amqp10.server.errors import no_transactions, not_implemented
 from qmesh.protocols.amqp10.wire import performatives as p
@@ -68,7 +68,7 @@ def open_source(connection: Connection, source: object) -> Node:
     assert node.queue is not None
     try:
         host.topology.bind(address.exchange, node.queue, address.key or "", {})
-    except Exception:
+    except BrokerError:
         node.release()
         raise
     return node

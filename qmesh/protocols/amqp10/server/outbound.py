@@ -121,13 +121,13 @@ class OutboundLink:
             sections = self._prepare(delivery)
         self._credit -= 1
         self._delivery_count += 1
-        delivery_id = self._outbox.send(self._encoder, sections)
         if self._browses:
-            return
-        if self._is_presettled:
+            pass
+        elif self._is_presettled:
             self._done_with.append(delivery)
         else:
-            self._unsettled[delivery_id] = (delivery, self)
+            self._unsettled[self._outbox.next_delivery_id] = (delivery, self)
+        self._outbox.send(self._encoder, sections)  # last, since a failed write may end the session
 
     def flush(self) -> None:
         self._connection.flow.flush()

@@ -22,16 +22,14 @@ class Outbox:
         self._connection = connection
         self._write = connection.flow.write
         self.window = window
-        self.next_frame_id = 0
+        self.next_frame_id = self.next_delivery_id = 0
         self.withheld_for: TransferEncoder | None = None
         self._withheld: Iterator[bytes] = iter(())
         self._withheld_count = self._withheld_bytes = 0
-        self._next_delivery_id = 0
 
-    def send(self, encoder: TransferEncoder, message: bytes) -> int:
-        """Returns the delivery's id."""
-        delivery_id = self._next_delivery_id
-        self._next_delivery_id = (delivery_id + 1) & SERIAL_MASK
+    def send(self, encoder: TransferEncoder, message: bytes) -> None:
+        delivery_id = self.next_delivery_id
+        self.next_delivery_id = (delivery_id + 1) & SERIAL_MASK
         if len(message) <= encoder.room:
             self.window -= 1
             self.next_frame_id += 1
@@ -41,7 +39,6 @@ class Outbox:
             self._withheld_count, self._withheld_bytes = -(-len(message) // encoder.room), len(message)
             self._connection.withheld_bytes += len(message)
             self.send_withheld()
-        return delivery_id
 
     def set_window(self, next_incoming_id: int, incoming_window: int) -> None:
         self.window = incoming_window - serial_distance(next_incoming_id, self.next_frame_id)

@@ -30,6 +30,8 @@ if TYPE_CHECKING:
 _Route = tuple[str, str, bytes]
 """An exchange, a routing key, and the start of a payload that says so."""
 
+BYTES_BEFORE_BODY_MAX = 128 * 1024  # since those may have to be decoded
+
 _TTL_MS_MAX = 315_360_000_000  # ten years, as for queues
 _HEADER_BYTES_KEPT = 64
 _ROUTED = Outcome.ROUTED  # looking up an enum's member is slow
@@ -54,6 +56,11 @@ class Publisher:
             if kind >= DATA:
                 if kind != FOOTER:
                     body_bytes += end - content_at
+            elif end > BYTES_BEFORE_BODY_MAX:
+                raise AmqpError(
+                    Condition.RESOURCE_LIMIT_EXCEEDED,
+                    f"properties and annotations may take {BYTES_BEFORE_BODY_MAX} bytes: move large values to the body",
+                )
             elif kind == HEADER:
                 is_known = message[start:end] == self._header
                 ttl_ms, priority = self._ttl_and_priority if is_known else self._read_header(message[start:end])

@@ -113,8 +113,9 @@ class Session:
         self.outbox.close()
         links, self._links = self._links, {}
         self.connection.link_count -= len(links)
-        for link in filter(None, links.values()):
-            link.stop(broker_is_stopping)
+        for link in links.values():
+            if link is not None:
+                link.stop(broker_is_stopping)
         self.unsettled.abandon(broker_is_stopping=broker_is_stopping)
 
     def _link(self, handle: int) -> Link | None:

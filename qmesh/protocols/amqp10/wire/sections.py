@@ -22,8 +22,6 @@ HEADER, DELIVERY_ANNOTATIONS, ANNOTATIONS, PROPERTIES, APPLICATION_PROPERTIES, D
     0x70, 0x79
 )
 BODY_SECTIONS_MAX = 65_536
-SECTION_BYTES_MAX = 128 * 1024
-"""For those that come before the body, since they may have to be decoded."""
 
 _KINDS = {
     HEADER: ("header:list", LISTS),
@@ -37,7 +35,9 @@ _KINDS = {
     FOOTER: ("footer:map", MAPS + NULL),
 }
 _KIND_BY_DESCRIPTOR = {key: kind for kind, (name, _) in _KINDS.items() for key in (kind, f"amqp:{name}")}
-_USUAL_STARTS = {bytes((0, 0x53, kind, code)): (kind, code) for kind, (_, codes) in _KINDS.items() for code in codes}
+_USUAL_STARTS = {
+    bytes((0, 0x53, kind, code)): (kind, code) for kind, (_, codes) in _KINDS.items() for code in codes if code
+}
 _USER_ID, _ABSOLUTE_EXPIRY_TIME = 1, 8
 
 Span = tuple[int, int, int, int, int]
@@ -79,19 +79,13 @@ def find_sections(message: bytes) -> list[Span]:
     at = previous = 0
     size = len(message)
     while at < size:
-        value_at = at + 3
-        usual = _USUAL_STARTS.get(message[at : at + 4])
-        if usual is not None and usual[1]:
+        if usual := _USUAL_STARTS.get(message[at : at + 4]):
             kind, code = usual
+            value_at = at + 3
             content_at, end = body_span(message, code, at + 4)
         else:
             kind, value_at, content_at, end = _find_unusual(message, at)
         if kind < DATA:
-            if end - at > SECTION_BYTES_MAX:
-                raise AmqpError(
-                    Condition.RESOURCE_LIMIT_EXCEEDED,
-                    f"{_name(kind)} may take {SECTION_BYTES_MAX} bytes, not {end - at}: move large values to the body",
-                )
             is_in_order = kind > previous
         elif previous < DATA:
             is_in_order = True

@@ -12,6 +12,12 @@ from tests.broker.harness import START_SECONDS
 from tests.protocols.amqp10.server.harness import ServerTestCase, accepted, bodies, message
 
 
+class LargePropertiesTests(ServerTestCase):
+    def test_what_may_be_decoded_is_bounded(self):
+        large = message(b"m", encode_section(s.APPLICATION_PROPERTIES, {"a": bytes(128 * 1024)}))
+        self.assert_error(self.peer.transfer(large), p.Rejected, "resource-limit-exceeded", "move large values")
+
+
 class SendingTests(ServerTestCase):
     settings = BrokerSettings(message_bytes_max=10_000)
 

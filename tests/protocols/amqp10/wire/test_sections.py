@@ -33,7 +33,6 @@ class SectionTests(TestCase):
             (DATA + VALUE, "can't follow"),
             (FOOTER + DATA, "can't follow"),
             (DATA * (s.BODY_SECTIONS_MAX + 1), "65536 sections"),
-            (encode_section(s.APPLICATION_PROPERTIES, {"a": bytes(s.SECTION_BYTES_MAX)}), "move large values"),
         ]:
             self.assertIn(text, str(self.assertRaises(AmqpError, find_sections, message)))
 

@@ -1,0 +1,1 @@
+"""Outside clients of AMQP 1.0, and messages that cross protocols."""
