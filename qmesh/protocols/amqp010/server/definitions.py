@@ -153,11 +153,14 @@ class Definitions:
             self._topology.bind(method.exchange, queue, key, _binding_table(method.arguments))
 
     def unbind(self, method: m.ExchangeUnbind) -> None:
-        """It has no arguments, so it takes every binding with that key. To a fanout exchange, all keys are one."""
+        """It has no arguments, so it takes every binding with that key."""
         _check_not_default(method.exchange)
         queue, exchange = self.queue(method.queue), self._topology.exchange(method.exchange)
+        keys = {_key_of(method)}
+        if not method.binding_key and exchange.definition.type in ("fanout", "headers"):
+            keys = {"", queue.name}  # where keys don't route, clients mix up an empty one with none
         for binding in self._topology.bindings_to(queue):
-            if binding.source is exchange and (binding.key == _key_of(method) or exchange.definition.type == "fanout"):
+            if binding.source is exchange and binding.key in keys:
                 self._topology.unbind(exchange.name, queue, binding.key, binding.table)
 
     def query_binding(self, method: m.ExchangeBound) -> m.ExchangeBoundResult:

@@ -14,6 +14,11 @@ class DefinitionTests(ServerTestCase):
         self.assertEqual(self.peer.ask(m.QueueQuery("q")), m.QueueQueryResult("q", durable=True, message_count=1))
         self.assertEqual(self.peer.ask(m.ExchangeQuery("x")), m.ExchangeQueryResult("topic", durable=True))
 
+    def test_an_empty_key_undoes_a_binding_that_had_none(self):
+        self.peer.send(m.ExchangeBind("q", "amq.fanout"), transfer(b"m", exchange="amq.fanout"))
+        self.peer.send(m.ExchangeUnbind("q", "amq.fanout", ""), transfer(b"m", exchange="amq.fanout"))
+        self.assertEqual(self.depth(), 1)
+
     def test_queries(self):
         self.peer.send(m.ExchangeBind("q", "amq.direct", "k"), m.QueueDeclare("other"))
         for query, result in [
