@@ -9,6 +9,7 @@ from twisted.python.failure import Failure
 from qmesh import __version__
 from qmesh.broker import AccessRefusedError, Allowance, Broker, NotFoundError, Queue, User, VirtualHost
 from qmesh.net import DuplexHandler, HandlerContext, NetError, ScheduledTask
+from qmesh.protocols.amqp import sasl
 from qmesh.protocols.amqp.flow import Flow
 from qmesh.protocols.amqp.heartbeats import Heartbeats
 from qmesh.protocols.amqp.negotiation import LoginDeadline
@@ -72,7 +73,7 @@ class Connection(DuplexHandler):
         self._ctx = ctx
         self.flow = Flow(ctx, self.broker, HEARTBEAT_FRAME)
         self.flow.reply(HEADERS["0-10"][0])
-        self.send(0, m.ConnectionStart({"product": "qmesh", "version": __version__}, ["PLAIN", "ANONYMOUS"], ["en_US"]))
+        self.send(0, m.ConnectionStart({"product": "qmesh", "version": __version__}, [*sasl.MECHANISMS], ["en_US"]))
         self.flow.flush()
 
     def channel_read(self, ctx: HandlerContext, items: list[Incoming]) -> None:
@@ -186,15 +187,9 @@ class Connection(DuplexHandler):
                 raise ProtocolError(f"{what} on a connection that is {self._state.name.lower()}")
 
     def _log_in(self, start_ok: m.ConnectionStartOk) -> None:
-        users, from_loopback = self.broker.users, self.flow.link.remote_address.is_loopback
+        from_loopback = self.flow.link.remote_address.is_loopback
         try:
-            match start_ok.mechanism, start_ok.response.split(b"\0"):
-                case "PLAIN", [_, name, password]:
-                    self.user = users.log_in(name.decode(errors="replace"), password, from_loopback)
-                case "ANONYMOUS", _:
-                    self.user = users.anonymous(from_loopback)
-                case _:
-                    raise AccessRefusedError("login was refused: send a user name and password by PLAIN")
+            self.user = sasl.log_in(self.broker, start_ok.mechanism, start_ok.response, from_loopback)
         except AccessRefusedError as error:
             raise ProtocolError(str(error), CloseCode.CONNECTION_FORCED) from None
         self.applies_selectors = start_ok.client_properties.get("product") == "qpid"

@@ -10,6 +10,7 @@ from twisted.python.failure import Failure
 
 from qmesh.broker import AccessRefusedError, Broker, BrokerError
 from qmesh.net import DuplexHandler, HandlerContext, NetError, ScheduledTask
+from qmesh.protocols.amqp import sasl
 from qmesh.protocols.amqp.flow import Flow
 from qmesh.protocols.amqp.heartbeats import Heartbeats
 from qmesh.protocols.amqp.negotiation import LoginDeadline
@@ -177,7 +178,7 @@ class Connection(DuplexHandler):
     def _log_in(self, mechanism: str, response: bytes) -> bool:
         peer = self.flow.link.remote_address
         try:
-            self.terms.log_in(mechanism, response, peer.is_loopback)
+            self.terms.user = sasl.log_in(self.broker, mechanism, response, peer.is_loopback)
         except AccessRefusedError as error:
             _log.warn("Refused the AMQP client at {peer}: {error}", peer=peer, error=error)
             return False

@@ -3,7 +3,8 @@
 import platform
 
 from qmesh import __version__
-from qmesh.broker import AccessRefusedError, Broker, User, VirtualHost
+from qmesh.broker import Broker, User, VirtualHost
+from qmesh.protocols.amqp import sasl
 from qmesh.protocols.amqp10.wire.errors import AmqpError, Condition
 from qmesh.protocols.amqp10.wire.frames import FRAME_BYTES_MAX, FRAME_BYTES_MIN
 from qmesh.protocols.amqp10.wire.performatives import Open, SaslMechanisms
@@ -14,7 +15,7 @@ IDLE_SECONDS = 60
 """What clients are told. They are dropped after twice that, as 2.4.5 advises."""
 CLIENT_IDLE_MS_MIN = 100
 
-MECHANISMS = SaslMechanisms(("PLAIN", "ANONYMOUS"))
+MECHANISMS = SaslMechanisms(sasl.MECHANISMS)
 OPEN = Open(
     container_id="qmesh",
     max_frame_size=FRAME_BYTES_MAX,
@@ -40,15 +41,6 @@ class Handshake:
         self.channel_max = CHANNEL_MAX
         self.frame_bytes_max = FRAME_BYTES_MIN
         """For the frames that we send."""
-
-    def log_in(self, mechanism: str, response: bytes, from_loopback: bool) -> None:
-        if mechanism == "ANONYMOUS":
-            self.user = self._broker.users.anonymous(from_loopback)
-            return
-        if mechanism != "PLAIN" or response.count(b"\0") != 2:
-            raise AccessRefusedError("login was refused: send a user name and password by PLAIN")
-        _, name, password = response.split(b"\0")
-        self.user = self._broker.users.log_in(name.decode(errors="replace"), password, from_loopback)
 
     def open(self, request: Open) -> None:
         if request.max_frame_size < FRAME_BYTES_MIN:
