@@ -30,7 +30,7 @@ T = TypeVar("T")
 class IEventLoop(Interface):
     """One thread that runs I/O, timers and tasks. Any thread may call its methods."""
 
-    clock: IReactorTime = Attribute("The loop's clock and timers, to be used on the loop only.")
+    clock: IReactorTime = Attribute("The loop's clock, which any thread may read, and timers, for the loop only.")
 
     def in_event_loop() -> bool:
         """Whether the caller is on this loop's thread."""

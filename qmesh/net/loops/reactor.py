@@ -12,6 +12,7 @@ import socket
 import threading
 from collections.abc import Callable
 from selectors import EVENT_READ, EVENT_WRITE
+from time import monotonic, time
 from typing import Any
 
 from twisted.internet.interfaces import IReactorFDSet
@@ -24,6 +25,8 @@ from qmesh.net.errors import NetError
 from qmesh.net.fork import close_in_child
 
 Ready = list[tuple[selectors.SelectorKey, int]]
+
+_TIME_AT_ZERO = time() - monotonic()
 
 _log = Logger("qmesh.net")
 
@@ -38,6 +41,11 @@ class SelectorReactor(PosixReactorBase):
         self._readers: dict[Any, int] = {}
         self._writers: dict[Any, int] = {}
         super().__init__()
+
+    @staticmethod
+    def seconds() -> float:
+        """Near the time of day, for stock code that shows it, but a step of the wall clock moves no timer."""
+        return _TIME_AT_ZERO + monotonic()
 
     def poll(self, timeout: float | None) -> Ready:
         return self._selector.select(timeout)
