@@ -10,6 +10,7 @@ from zope.interface import implementer
 
 from qmesh.net.errors import ClosedChannelError, NetError, RejectedError
 from qmesh.net.flow import Inbox, Outbox
+from qmesh.net.fork import abandon_in_child
 from qmesh.net.future import ChannelFuture
 from qmesh.net.interfaces import IChannel, IHandler, INetworkConnection, IReceiver
 from qmesh.net.loops.base import EventLoop, ScheduledTask
@@ -98,9 +99,11 @@ class Channel:
         return self._tail.close() if self.is_registered else self.abort()
 
     def abort(self) -> ChannelFuture[None]:
+        if self.close_future.done():
+            return self.close_future
         if self.is_registered:
             self.loop.run(self._abort)
-        elif not self.close_future.done():
+        else:
             self.connection.abort()
             self.close_future.set_result(None)
         return self.close_future
@@ -112,6 +115,7 @@ class Channel:
             raise ClosedChannelError(f"{self!r} has been closed")
         registered: ChannelFuture[Channel] = ChannelFuture(loop)
         self.loop = self._head.loop = self._tail.loop = self.close_future.loop = loop
+        abandon_in_child(self)
         try:
             loop.attach(self, self._start, registered)
         except (RejectedError, OSError) as error:
@@ -119,6 +123,12 @@ class Channel:
             self.close_future.set_result(None)
             registered.set_exception(error)
         return registered
+
+    def abandon(self) -> None:
+        """A forked child finds the channel closed. Its handlers hear nothing, since it lives on in the parent."""
+        self.is_active = self.is_writable = self.outbox.is_open = False
+        self.close_future = ChannelFuture()
+        self.close_future.set_result(None)
 
     def close_connection(self) -> None:
         """What `close` does when it reaches the head."""

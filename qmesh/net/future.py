@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 from twisted.internet.defer import Deferred
 from twisted.internet.interfaces import IReactorFromThreads
 
-from qmesh.net.errors import BlockingCallError
+from qmesh.net.errors import BlockingCallError, RejectedError
 
 if TYPE_CHECKING:
     from qmesh.net.loops.base import EventLoop
@@ -143,6 +143,8 @@ class ChannelFuture(concurrent.futures.Future[T]):
         return this_thread.loop
 
     def _check_wait(self) -> None:
+        if self.loop is not None and self.loop.stayed_in_parent and not self.done():
+            raise RejectedError("this future's event loop stayed in the parent process: make a new group after a fork")
         if (loop := self._calling_loop()) is not None and not self.done():
             raise BlockingCallError(
                 f"waiting for a future would block the event loop {loop.name}: await it, or use add_done_callback"

@@ -62,6 +62,22 @@ class ProcessTests(TestCase):
             assert threadable.ioThread is None
         """)
 
+    def test_timers_take_no_notice_of_a_step_of_the_wall_clock(self):
+        source = """
+            import time
+            step, real_time = [0], time.time
+            time.time = lambda: real_time() + step[0]
+            from qmesh import net
+            with net.EventLoopGroup(1) as group:
+                loop, soon, late = group.next(), net.ChannelFuture(), net.ChannelFuture()
+                loop.schedule(3600, late.set_result, None)
+                step[0] = 7200
+                loop.submit(lambda: loop.schedule(0.01, soon.set_result, None) and step.insert(0, -7200))
+                soon.result(20)
+                print(late.done())
+        """
+        self.assertEqual(run(sys.executable, "-c", textwrap.dedent(source), cwd=ROOT), "False\n")
+
     def test_the_default_size_follows_the_gil(self):
         self.run_script("""
             import sysconfig, msgspec, OpenSSL.SSL, service_identity
@@ -76,12 +92,20 @@ class ProcessTests(TestCase):
             bootstrap = net.ServerBootstrap(group, child_handler=Echo())
             server, kept, _ = bootstrap.bind(0), bootstrap.bind(0), bootstrap.bind("vm://a")
             assert echoes(group, server.port)
+            channel = net.Bootstrap(group, handler=Echo()).connect(kept.port).result(60)
+            closed = channel.close_future
             here, there = socket.socketpair()
             if (child := os.fork()) == 0:
                 here.close()
                 assert descriptors() == before + 1
                 assert "parent process" in str(net.Bootstrap(group, handler=Echo()).connect("vm://a").exception())
-                server.close()
+                assert not channel.is_active and isinstance(channel.send(b"x").exception(5), net.ClosedChannelError)
+                for closing in (channel.close(), channel.abort(), server.close(), server.close_children()):
+                    closing.result(5)
+                try:
+                    closed.result(5)
+                except net.RejectedError as refusal:
+                    assert "parent process" in str(refusal)
                 group.shutdown()
                 for fresh in (unused, net.EventLoopGroup(1)):
                     with fresh:
@@ -93,7 +117,7 @@ class ProcessTests(TestCase):
                 os._exit(0)
             there.close()
             assert here.recv(1) == b"!"
-            assert echoes(group, kept.port) and echoes(group, "vm://a")
+            assert echoes(group, kept.port) and echoes(group, "vm://a") and channel.is_active
             server.close().result(60)
             bootstrap.bind(server.port)
             here.close()

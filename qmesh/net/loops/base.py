@@ -48,6 +48,7 @@ class EventLoop:
         self.name = name
         self.thread_id: int | None = None
         self.termination_future: ChannelFuture[None] = ChannelFuture(self)
+        self.stayed_in_parent = False
         self._lock = threading.RLock()
         self._tasks: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()
         self._asleep = True

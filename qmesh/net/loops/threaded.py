@@ -68,6 +68,7 @@ class ThreadEventLoop(EventLoop):
             self._thread.join()
 
     def abandon(self) -> None:
+        self.stayed_in_parent = True
         self._lock = threading.RLock()
         self._refusal = f"the event loop {self.name} stayed in the parent process: make a new group after a fork"
         self._thread = self.thread_id = this_thread.loop = self._emptied = None
