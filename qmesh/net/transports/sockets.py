@@ -27,6 +27,8 @@ from qmesh.net.transports.stream import SocketConnection
 ACCEPTS_PER_TURN = 64
 ACCEPT_RETRY_SECONDS = 0.1
 FREE_PORT_TRIES = 16
+SPARE_DESCRIPTORS = 32
+"""Peers never get the process's last descriptors, since it needs some for its own files."""
 UNSENT_BYTES_MAX = 256 * 1024
 """The kernel would take megabytes for a slow peer, and hide from idle detection whether that peer still reads."""
 
@@ -87,6 +89,11 @@ def _open(family: socket.AddressFamily, kind: socket.SocketKind) -> socket.socke
     sock = close_in_child(socket.socket(family, kind))
     sock.setblocking(False)
     return sock
+
+
+def _is_spare(sock: socket.socket) -> bool:
+    """POSIX hands out the lowest free descriptor, so a number near the limit means that all below it are taken."""
+    return os.name == "posix" and 0 < os.sysconf("SC_OPEN_MAX") <= sock.fileno() + SPARE_DESCRIPTORS
 
 
 def _connection(sock: socket.socket, scheme: str, peer: Any, options: ChannelOptions) -> SocketConnection:
@@ -203,13 +210,17 @@ class SocketListener(BaseTransport):
             try:
                 sock, peer = watcher.sock.accept()
             except BlockingIOError:
-                self._starved = False
                 return
             except ConnectionError:
                 continue
             except OSError as error:
                 self._back_off(error)
                 return
+            if _is_spare(sock):
+                sock.close()
+                self._warn_once(os.strerror(errno.EMFILE))
+                continue
+            self._starved = False
             try:
                 close_in_child(sock).setblocking(False)
                 connection = _connection(sock, self.address.scheme, peer, self.options)
@@ -220,15 +231,18 @@ class SocketListener(BaseTransport):
 
     def _back_off(self, error: OSError) -> None:
         """The socket stays readable while descriptors are short, so look away for a moment instead of spinning."""
+        self._warn_once(error.strerror)
+        self._unwatch()
+        self._retry = self._loop.schedule(ACCEPT_RETRY_SECONDS, self._watch)
+
+    def _warn_once(self, cause: str | None) -> None:
         if not self._starved:
             self._starved = True
             _log.warn(
                 "{address} cannot accept connections for now: {cause}. Raise the limit on open files (ulimit -n).",
                 address=self.addresses[0],
-                cause=error.strerror,
+                cause=cause,
             )
-        self._unwatch()
-        self._retry = self._loop.schedule(ACCEPT_RETRY_SECONDS, self._watch)
 
 
 @implementer(IOutgoingNetworkTransport)
