@@ -10,6 +10,16 @@ from qmesh.service.options import SETTINGS, BrokerOptions, Role, Setting
 from qmesh.service.sources import server_options
 
 
+class ServerCommand(click.Command):
+    """Takes one line to refuse a flag, as it does for any other reason not to start."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except click.UsageError as error:
+            raise SystemExit(f"qmesh: {error.format_message()} See `{ctx.command_path} --help`.") from None
+
+
 def flags_for(role: Role) -> list[click.Parameter]:
     config = click.Option(["--config"], metavar="FILE", help="A TOML file of settings. Flags and QMESH_* win over it.")
     return [config, *(_flag(setting) for setting in SETTINGS.values() if role in setting.roles)]

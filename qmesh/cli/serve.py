@@ -5,19 +5,18 @@ from typing import Any
 
 import click
 
-from qmesh.cli.flags import flags_for, options_from
+from qmesh.cli.flags import ServerCommand, flags_for, options_from
 from qmesh.service.options import Role
 
 
-@click.command(params=flags_for(Role.ALL_IN_ONE))
+@click.command(cls=ServerCommand, params=flags_for(Role.ALL_IN_ONE))
 def serve(**flags: Any) -> None:
     """Run a broker and a name server until SIGTERM or Ctrl-C, as `twistd -n qmesh` does."""
     options = options_from(Role.ALL_IN_ONE, **flags)
 
-    from twisted.internet import reactor
     from twisted.logger import globalLogBeginner, textFileLogObserver
 
     from qmesh.service.server import Server
 
     globalLogBeginner.beginLoggingTo([textFileLogObserver(sys.stdout)], redirectStandardIO=False)
-    Server(options, Role.ALL_IN_ONE).run(reactor)
+    Server(options, Role.ALL_IN_ONE).run()

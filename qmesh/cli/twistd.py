@@ -1,13 +1,16 @@
 """What the `qmesh`, `qmesh-broker` and `qmesh-nameserver` plugins of twistd and twist point at."""
 
+import os
 from collections.abc import Sequence
 
 import click
 from twisted.python import usage
 
-from qmesh.cli.flags import flags_for, options_from
+from qmesh.cli.flags import ServerCommand, flags_for, options_from
 from qmesh.service.options import BrokerOptions, Role
 from qmesh.service.server import Server
+
+_STDOUT = (None, "-")
 
 
 class Plugin:
@@ -20,7 +23,12 @@ class Plugin:
         return Flags(self.role)
 
     def makeService(self, flags: "Flags") -> Server:
-        return Server(flags.options, self.role)
+        # Of a daemon's failure, twistd passes on only the first 100 bytes, which leaves out the cure.
+        twistd = flags.parent or {}
+        logs_elsewhere = (
+            not twistd.get("nodaemon", True) or twistd.get("syslog") or twistd.get("logfile") not in _STDOUT
+        )
+        return Server(flags.options, self.role, os.fdopen(os.dup(2), "w") if logs_elsewhere else None)
 
 
 class Flags(usage.Options):
@@ -33,13 +41,11 @@ class Flags(usage.Options):
         self._role = role
 
     def parseOptions(self, options: Sequence[str] | None = None) -> None:
-        command = click.Command(self._role.value, params=flags_for(self._role))
+        command = ServerCommand(self._role.value, params=flags_for(self._role))
         try:
-            context = command.make_context(f"twistd [twistd options] {command.name}", list(options or ()))
+            context = command.make_context(f"twistd {command.name}", list(options or ()))
         except click.exceptions.Exit as finished:
             raise SystemExit(finished.exit_code) from None
-        except click.UsageError as error:
-            raise SystemExit(f"qmesh: {error.format_message()} See `twistd {command.name} --help`.") from None
         self.options = options_from(self._role, **context.params)
 
 

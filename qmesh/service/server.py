@@ -1,8 +1,9 @@
 """A broker that has a process to itself."""
 
 import os
-from contextlib import suppress
-from typing import Any
+import sys
+from contextlib import nullcontext, suppress
+from typing import Any, TextIO
 
 from twisted.application.service import Service
 from twisted.internet.defer import Deferred
@@ -22,37 +23,48 @@ class CannotServe(SystemExit, Exception):
 
 
 class Server(Service):
-    """Says where it serves, and ends the process when it cannot serve."""
+    """Says where it serves, and ends the process when it cannot serve.
 
-    def __init__(self, options: BrokerOptions, role: Role) -> None:
+    `terminal` is for a process whose standard error goes elsewhere. It is told why a start failed, and then closed.
+    """
+
+    def __init__(self, options: BrokerOptions, role: Role, terminal: TextIO | None = None) -> None:
         self._role = role
+        self._terminal = terminal
         self._instance = BrokerInstance(options, on_failure=self._stop_process)
 
     def startService(self) -> None:
-        try:
-            self._instance.start()
-        except StartupError as error:
-            raise CannotServe(f"qmesh: {error}") from None
+        _allow_more_open_files()
+        terminal, self._terminal = self._terminal, None
+        with terminal or nullcontext():
+            try:
+                self._instance.start()
+            except StartupError as error:
+                if terminal is not None:
+                    print(f"qmesh: {error}", file=terminal)
+                raise CannotServe(f"qmesh: {error}") from None
         self.running = True
-        for label, place in self._instance.describe():
-            _log.info("{label:<12} {place}", label=label, place=place)
-        _log.info("{role} {version} is ready", role=self._role.value, version=__version__)
+        _reactor().callWhenRunning(self._announce)  # Until then, a signal would end the process without a last sync.
 
     def stopService(self) -> Deferred[None]:
         self.running = False
         _log.info("Stopping")
         return self._instance.stopService().addCallback(lambda _: _log.info("Stopped"))
 
-    def run(self, reactor: Any) -> None:
+    def run(self) -> None:
         """Serve until a signal stops the reactor, where no twistd does this for us."""
         self.startService()
-        reactor.addSystemEventTrigger("before", "shutdown", self.stopService)
-        reactor.run()
+        _reactor().addSystemEventTrigger("before", "shutdown", self.stopService)
+        _reactor().run()
+
+    def _announce(self) -> None:
+        for label, place in self._instance.describe():
+            _log.info("{label:<12} {place}", label=label, place=place)
+        _log.info("{role} {version} is ready", role=self._role.value, version=__version__)
 
     def _stop_process(self, failure: Exception) -> None:
         """After a failed write only recovery knows what is on disk, so leave it to the supervisor to start us again."""
-        reactor: Any
-        from twisted.internet import reactor
+        reactor = _reactor()
 
         def stop() -> None:
             # A reactor swallows SystemExit, and twistd has no other way to set the status.
@@ -61,3 +73,20 @@ class Server(Service):
                 reactor.stop()
 
         reactor.callFromThread(stop)
+
+
+def _reactor() -> Any:
+    """Imported late, because twistd installs the one that its own flags ask for."""
+    from twisted.internet import reactor
+
+    return reactor
+
+
+def _allow_more_open_files() -> None:
+    """The usual soft limit of 1024 is there for programs that call `select`, and would cap the connections."""
+    if sys.platform != "win32":
+        import resource
+
+        _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        with suppress(ValueError, OSError):  # macOS says that there is no limit, and then refuses that.
+            resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

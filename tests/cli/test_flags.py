@@ -48,6 +48,11 @@ class FlagTests(TestCase):
             self.assertIn(expected, message)
             self.assertNotIn("\n", message)
 
+    def test_serve_refuses_an_unknown_flag_as_the_plugins_do(self):
+        result = CliRunner().invoke(main, ["serve", "--ampq", "1"], prog_name="qmesh")
+        self.assertEqual(result.exit_code, 1)
+        self.assertRegex(result.output, r"\Aqmesh: .*--amqp.*`qmesh serve --help`.\n\Z")
+
     def test_help_lists_every_setting(self):
         words = CliRunner().invoke(main, ["serve", "--help"]).output.split()
         self.assertEqual([setting.flag for setting in SETTINGS.values() if setting.flag not in words], [])

@@ -8,6 +8,7 @@ import sys
 import textwrap
 
 import pika
+import psutil
 
 from qmesh.net import ConnectError, hold_vm
 from qmesh.testing import TestCase
@@ -68,11 +69,39 @@ class ServerTests(TestCase):
             line = self.last_words(*command, *FREE_PORTS[1:], f"--amqp={port}")
             self.assertRegex(line, f"qmesh: amqp: .*{port}.*already in use.*choose another")
 
+    def test_a_twistd_that_logs_elsewhere_still_tells_the_terminal(self):
+        port = self.enterContext(socket.create_server((LOOPBACK, 0))).getsockname()[1]
+        for flags in ([], ["-n", "--logfile=server.log"]):
+            with ServerProcess([SCRIPTS / "twistd", *flags, "qmesh", *FREE_PORTS[1:], f"--amqp={port}"]) as server:
+                self.assertEqual(server.wait(), 1, server.log)
+                self.assertRegex(server.log.splitlines()[0], "^qmesh: amqp: .*already in use.*choose another")
+
+    def test_a_daemon_lets_go_of_the_terminal_and_stops_cleanly(self):
+        folder = self.make_folder()
+        run(SCRIPTS / "twistd", "qmesh", *FREE_PORTS, cwd=folder)  # It returns once nobody holds its output open.
+        wait_until(lambda: " is ready" in (folder / "twistd.log").read_text(), "the daemon")
+        os.kill(int((folder / "twistd.pid").read_text()), signal.SIGTERM)
+        wait_until(lambda: not (folder / "twistd.pid").exists(), "the pid file to go")
+
     def test_a_folder_in_use_names_its_holder_to_servers_and_vm_clients(self):
         with QmeshProcess() as holder:
             expected = f"in use by process {holder.pid}.*qmesh serve"
             self.assertRegex(self.last_words(*TWISTD, *FREE_PORTS, "--data", holder.data), expected)
             self.assertRegex(str(self.assertRaises(ConnectError, hold_vm, f"vm://shop?data={holder.data}")), expected)
+
+    def test_more_connections_than_descriptors_leave_the_store_its_files(self):
+        server = QmeshProcess("--segment-bytes=64KiB")
+        server.command = ["sh", "-c", 'ulimit -Sn 64 && ulimit -Hn 128 && exec "$@"', "sh", *server.command]
+        channel = connect_as_told(self.enterContext(server)).channel()
+        self.assertEqual(psutil.Process(server.pid).rlimit(psutil.RLIMIT_NOFILE), (128, 128))
+        channel.queue_declare("jobs", durable=True)
+        channel.confirm_delivery()
+        for _ in range(128):
+            self.enterContext(socket.create_connection((LOOPBACK, server.port_of["rocketmq"])))
+        server.wait_for_log("ulimit -n")
+        for _ in range(5):
+            channel.basic_publish("", "jobs", bytes(50_000), pika.BasicProperties(delivery_mode=2))
+        self.assertEqual(channel.queue_declare("jobs", passive=True).method.message_count, 5)
 
     def test_a_failed_sync_ends_the_process_and_confirms_nothing(self):
         failing = """
@@ -110,7 +139,7 @@ class EmbeddingTests(TestCase):
             with BrokerInstance(BrokerOptions(amqp=0)):
                 print(*sys.modules, sep="\\n")
         """)
-        self.assertIn("qmesh.protocols.amqp09.server.server", loaded)
+        self.assertIn("qmesh.broker.broker", loaded)
         for unwanted in ("twisted.internet.reactor", "qmesh.protocols.rocketmq.server.server", "qmesh.nameserver"):
             self.assertNotIn(unwanted, loaded)
 
