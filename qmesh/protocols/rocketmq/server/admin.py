@@ -33,14 +33,14 @@ class Admin:
     async def _update_topic(self, connection: Connection, request: Command) -> Command:
         name = request.text("topic")
         topic = self._broker.topics.get(name)
-        attributes = config_of(topic).attributes if topic else {}
+        before = config_of(topic) if topic else self._catalog.built_in.get(name)
         config = TopicConfig(
             name,
             request.integer("readQueueNums"),
             request.integer("writeQueueNums"),
             request.integer("perm"),
             order=request.boolean("order"),
-            attributes=_changed(attributes, request.fields.get("attributes", "")),
+            attributes=_changed(before.attributes if before else {}, request.fields.get("attributes", "")),
         )
         self._catalog.declare_topic(config)
         return await self._when_stored(request)
