@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from qmesh.client.amqp.definitions import Binding, Definition, Exchange, Queue
-from qmesh.client.amqp.link import CLIENT_PROPERTIES, NOT_FOUND, Link, Session, encoding, encoding_message
+from qmesh.client.amqp.link import CLIENT_PROPERTIES, NOT_FOUND, Link, Session, encoding, encoding_message, fitted
 from qmesh.client.amqp.message import AmqpMessage, Conclude, Delivery, Publication, Settlement
 from qmesh.client.errors import UnreachableError
 from qmesh.net import InboundHandler
+from qmesh.protocols.amqp.timestamps import moment_of, timestamp_of
 from qmesh.protocols.amqp.versions import HEADERS
 from qmesh.protocols.amqp010.handlers import SegmentDecoder
 from qmesh.protocols.amqp010.wire import frames
@@ -25,11 +26,9 @@ from qmesh.protocols.amqp010.wire.properties import (
     MessageProperties,
     decode_header,
     encode_header,
-    moment_of,
-    timestamp_of,
 )
 from qmesh.protocols.amqp010.wire.ranges import Ranges, ids_in
-from qmesh.protocols.amqp010.wire.values import decode_map, encode_map
+from qmesh.protocols.amqp010.wire.values import check_map, decode_map, encode_map
 
 _LIMITS = Limits()
 _CHANNELS_MAX = 65535
@@ -249,7 +248,8 @@ class Session010(Session):
         return result
 
     def _send(self, method: m.Control | m.Command, sync: bool = False) -> None:
-        self.link.transmit(frames.frame(self.number, method, sync, self.link.frame_bytes_max))
+        framed = frames.frame(self.number, method, sync, self.link.frame_bytes_max)
+        self.link.transmit(fitted(framed, _LIMITS.segment_bytes_max))
 
     def _command(self, command: m.Command, sync: bool = False) -> int:
         self._send(command, sync)
@@ -257,9 +257,7 @@ class Session010(Session):
         return self._next_id - 1
 
     def _write_message(self, publication: Publication) -> None:
-        header = encode_header(_header_of(publication))
-        if len(header) > _LIMITS.segment_bytes_max:
-            raise ValueError(f"together they take {len(header)} bytes, and must fit in {_LIMITS.segment_bytes_max}")
+        header = fitted(encode_header(_header_of(publication)), _LIMITS.segment_bytes_max)
         transfer = m.MessageTransfer(publication.exchange, m.ACCEPT_EXPLICIT)  # Only then may a broker reject it.
         encoder = frames.TransferEncoder(self.number, transfer, limit=self.link.frame_bytes_max)
         self.link.transmit(encoder.encode(header, publication.message.body))
@@ -314,6 +312,7 @@ def _header_of(publication: Publication) -> Header:
         app_id=_bytes(message.app_id),
         application_headers=encode_map(headers) if headers else None,
     )
+    check_map(properties.application_headers or b"")
     return Header(delivery, properties)
 
 

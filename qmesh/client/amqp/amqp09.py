@@ -5,18 +5,18 @@ from itertools import takewhile
 from typing import Any
 
 from qmesh.client.amqp.definitions import Binding, Definition, Exchange, Queue
-from qmesh.client.amqp.link import CLIENT_PROPERTIES, Link, Session, Terms, encoding, encoding_message
+from qmesh.client.amqp.link import CLIENT_PROPERTIES, Link, Session, Terms, encoding, encoding_message, fitted
 from qmesh.client.amqp.message import AmqpMessage, Conclude, Delivery, Publication, Settlement
 from qmesh.client.errors import BrokerError, ConfigurationError
 from qmesh.net import Address, EventLoop, InboundHandler
-from qmesh.protocols.amqp010.wire.properties import moment_of
+from qmesh.protocols.amqp.timestamps import moment_of
 from qmesh.protocols.amqp09.handlers import CommandDecoder
 from qmesh.protocols.amqp09.wire import frames
 from qmesh.protocols.amqp09.wire import methods as m
 from qmesh.protocols.amqp09.wire.decoder import Acks, Call, Content, Limits, Oversized
 from qmesh.protocols.amqp09.wire.dialects import DIALECTS
 from qmesh.protocols.amqp09.wire.properties import PERSISTENT, TRANSIENT, Properties, decode_header, encode_header
-from qmesh.protocols.amqp09.wire.tables import decode_table, encode_table
+from qmesh.protocols.amqp09.wire.tables import check_table, decode_table, encode_table
 
 _CAPABILITIES = ("authentication_failure_close", "basic.nack", "connection.blocked", "consumer_cancel_notify")
 _CHANNELS_MAX = 65535
@@ -42,6 +42,7 @@ class Link09(Link):
         offered = start.server_properties.get("capabilities")
         self.has_confirms = isinstance(offered, dict) and offered.get("publisher_confirms") is True
         properties = {**CLIENT_PROPERTIES, "capabilities": dict.fromkeys(_CAPABILITIES, True)}
+        properties["qpid.close_when_no_route"] = "false"  # Broker-J's default for a transaction, in place of a return.
         start_ok = m.ConnectionStartOk(properties, "PLAIN", target.plain_response)
         tune: m.ConnectionTune = await self._ask(frame(0, start_ok), m.ConnectionTune)
         self._sessions_max = tune.channel_max or _CHANNELS_MAX
@@ -138,9 +139,7 @@ class Session09(Session):
             with encoding_message(self.link.version, publication, conclude):
                 self._write_message(publication)
         if self._unconfirmed:
-            if not self.link.has_confirms:
-                self._send(m.TxCommit())
-            await self.next_answer(None)
+            await (self.next_answer(None) if self.link.has_confirms else self._commit())
 
     def receive(self, incoming: Any) -> None:
         match incoming:
@@ -171,8 +170,6 @@ class Session09(Session):
         match method:
             case m.BasicNack():
                 self._confirmed(method.delivery_tag, method.multiple, is_stored=False)
-            case m.TxCommitOk():
-                self._confirmed(self._published, True, is_stored=True)
             case m.BasicCancel():
                 if (receiver := self.receivers.pop(method.consumer_tag, None)) is not None:
                     receiver.cut_off(BrokerError("the broker cancelled it, as when its queue is deleted", 404))
@@ -181,6 +178,14 @@ class Session09(Session):
             case _:
                 self.answer(method)
 
+    async def _commit(self) -> None:
+        self._send(m.TxCommit())
+        await self.next_answer(None)
+        if self._returnable:  # Returns may follow the commit's answer, so ask something harmless to see them in.
+            self._send(m.BasicQos())
+            await self.next_answer(None)
+        self._confirmed(self._published, True, is_stored=True)
+
     async def _call(self, method: m.Method) -> Any:
         with encoding(self.link.version):
             self._send(method)
@@ -188,13 +193,12 @@ class Session09(Session):
         return await self.next_answer(self.link.terms.timeout)
 
     def _send(self, method: m.Method) -> None:
-        self.link.transmit(self.link.dialect.frame(self.number, method))
+        self.link.transmit(fitted(self.link.dialect.frame(self.number, method), self.link.frame_bytes_max))
 
     def _write_message(self, publication: Publication) -> None:
         link, body = self.link, publication.message.body
         header = encode_header(_properties_of(publication.message), len(body))
-        if len(header) + frames.FRAME_OVERHEAD > link.frame_bytes_max:
-            raise ValueError(f"together they take {len(header)} bytes, and must fit in {link.frame_bytes_max}")
+        fitted(header, link.frame_bytes_max - frames.FRAME_OVERHEAD)
         self._send(m.BasicPublish(0, publication.exchange, publication.routing_key, publication.mandatory))
         link.transmit(frames.content_frames(self.number, header, body, link.frame_bytes_max))
         self._published += 1
@@ -245,8 +249,10 @@ class Session09(Session):
 
 
 def _properties_of(message: AmqpMessage) -> Properties:
+    headers = encode_table(message.headers)
+    check_table(headers, 0, len(headers))
     return Properties(
-        headers=encode_table(message.headers) or None,
+        headers=headers or None,
         delivery_mode=PERSISTENT if message.persistent else TRANSIENT,
         expiration=None if message.ttl is None else str(round(message.ttl * 1000)),
         timestamp=None if message.timestamp is None else int(message.timestamp.timestamp()),

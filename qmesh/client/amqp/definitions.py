@@ -12,12 +12,17 @@ NAME_BYTES_MAX = 255
 
 def check_names(**names: str) -> None:
     for what, name in names.items():
-        if not isinstance(name, str) or len(name.encode(errors="replace")) > NAME_BYTES_MAX:
+        try:
+            fits = isinstance(name, str) and len(name.encode()) <= NAME_BYTES_MAX
+        except UnicodeEncodeError:
+            fits = False
+        if not fits:
             raise ConfigurationError(f"{what} must be text of {NAME_BYTES_MAX} bytes at most, not {name!r:.60}")
 
 
-def _copied(arguments: Mapping[str, Any] | None) -> dict[str, Any]:
-    return dict(arguments or {})
+def copied(table: Mapping[str, Any] | None) -> dict[str, Any]:
+    """So that what the caller does to it later changes nothing here."""
+    return dict(table or {})
 
 
 @attrs.frozen
@@ -25,7 +30,7 @@ class Exchange:
     name: str
     type: str
     durable: bool
-    arguments: dict[str, Any] = attrs.field(converter=_copied)
+    arguments: dict[str, Any] = attrs.field(converter=copied)
 
 
 @attrs.frozen
@@ -34,7 +39,7 @@ class Queue:
     durable: bool
     exclusive: bool
     auto_delete: bool
-    arguments: dict[str, Any] = attrs.field(converter=_copied)
+    arguments: dict[str, Any] = attrs.field(converter=copied)
 
 
 @attrs.frozen
@@ -42,7 +47,7 @@ class Binding:
     queue: str
     exchange: str
     key: str
-    arguments: dict[str, Any] = attrs.field(converter=_copied, hash=False)
+    arguments: dict[str, Any] = attrs.field(converter=copied, hash=False)
 
 
 Definition = Exchange | Queue | Binding

@@ -30,12 +30,14 @@ from qmesh.client.errors import (
 )
 from qmesh.net import Address, Channel, ChannelFuture, EventLoop, HandlerContext, InboundHandler
 from qmesh.protocols.amqp.heartbeats import Heartbeats
+from qmesh.protocols.amqp010.wire.errors import ProtocolError
+from qmesh.protocols.amqp09.wire.errors import AmqpError
 
 NOT_FOUND, RESOURCE_LOCKED = 404, 405
 CLIENT_PROPERTIES = {"product": "qmesh", "version": __version__, "platform": f"Python {platform.python_version()}"}
 
 _CLOSE_SECONDS = 5.0
-_ENCODING_ERRORS = (ValueError, TypeError, AttributeError, OverflowError, RecursionError)
+_ENCODING_ERRORS = (ValueError, TypeError, AttributeError, OverflowError, RecursionError, AmqpError, ProtocolError)
 
 
 @attrs.frozen
@@ -108,7 +110,8 @@ class Session(Conversation):
         if self.failure is not None:
             return
         self.failure = error
-        if self.owned_queue is not None:  # It is gone, and a new connection brings it back with all that it needs.
+        if self.owned_queue is not None and self.link.failure is None:
+            # The queue is gone, and a new connection brings it back with its bindings and consumers.
             self.link.abort(UnreachableError(f"the exclusive queue {self.owned_queue!r} was lost: {error}"))
         if self.link.failure is None and self._waiting is None:
             for receiver in list(self.receivers.values()):
@@ -323,6 +326,13 @@ class Link(Conversation, InboundHandler):
     def _flush(self) -> None:
         self._will_flush = False
         self.channel.flush()
+
+
+def fitted(data: bytes, bytes_max: int) -> bytes:
+    """A broker would answer a larger header or method by closing the whole connection."""
+    if len(data) > bytes_max:
+        raise ValueError(f"the fields take {len(data)} bytes, and must fit in {bytes_max}")
+    return data
 
 
 @contextlib.contextmanager

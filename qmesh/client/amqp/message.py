@@ -1,12 +1,13 @@
 """Messages as they are published and as they are delivered, the same in every version."""
 
 import enum
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from datetime import datetime
 from typing import Any, Protocol
 
 import attrs
 
+from qmesh.client.amqp.definitions import copied
 from qmesh.client.errors import BrokerError, ClientError, ClientStateError, InvalidMessageError
 from qmesh.net import ChannelFuture
 
@@ -23,16 +24,12 @@ def _to_bytes(body: bytes | bytearray | memoryview | str) -> bytes:
     return body.encode() if isinstance(body, str) else bytes(body)
 
 
-def _copied(headers: Mapping[str, Any]) -> dict[str, Any]:
-    return dict(headers)
-
-
 @attrs.define(eq=False)
 class AmqpMessage:
     """Text is sent as UTF-8. A message with no `message_id` gets a new UUID each time it is published."""
 
     body: bytes = attrs.field(converter=_to_bytes, repr=lambda body: f"<{len(body)} bytes>")
-    headers: dict[str, Any] = attrs.field(factory=dict, converter=_copied, kw_only=True)
+    headers: dict[str, Any] = attrs.field(factory=dict, converter=copied, kw_only=True)
     persistent: bool = attrs.field(default=True, kw_only=True)
     priority: int | None = attrs.field(default=None, kw_only=True)
     ttl: float | None = attrs.field(default=None, kw_only=True)

@@ -6,12 +6,12 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 
 import attrs
 
+from qmesh.client.amqp.definitions import check_names
 from qmesh.client.errors import ConfigurationError
 from qmesh.net import Address
 
 _TRANSPORTS = {"amqp": ("tcp", 5672), "amqps": ("tls", 5671)}
 _TLS_OPTIONS = {"ca", "cert", "key"}
-_NAME_BYTES_MAX = 255
 
 
 @attrs.frozen
@@ -62,8 +62,7 @@ def _address(scheme: str, host: str, options: dict[str, str]) -> Address:
 
 
 def _virtual_host(path: str) -> str:
-    if len((name := unquote(path) or "/").encode()) > _NAME_BYTES_MAX:
-        raise _unusable(f"a virtual host's name has {_NAME_BYTES_MAX} bytes at most")
+    check_names(virtual_host=(name := unquote(path) or "/"))
     return name
 
 

@@ -108,11 +108,11 @@ class AmqpContract(AmqpCase):
         connection, name = self.with_queue(*"abcde")
         consumer = connection.consume(name, prefetch=2)
         first, _ = self.take(consumer, 2)
-        self.wait_for_count(connection, name, 3)
         self.assertIsNone(consumer.receive(0.02))
+        self.assertEqual(connection.get(name).body, b"c")
         first.ack()
-        self.assertEqual(self.take(consumer, 1)[0].body, b"c")
-        self.wait_for_count(connection, name, 2)
+        self.assertEqual(self.take(consumer, 1)[0].body, b"d")
+        self.assertEqual(connection.get(name).body, b"e")
 
     def test_each_kind_of_exchange_routes(self):
         connection, name = self.with_queue()

@@ -1,8 +1,6 @@
 """A message's header segment: its delivery properties and message properties, each a struct32."""
 
 from collections.abc import Iterator
-from contextlib import suppress
-from datetime import UTC, datetime
 from typing import Annotated
 
 from msgspec import Struct, field
@@ -29,8 +27,6 @@ from qmesh.protocols.amqp010.wire.values import sized
 TRANSIENT, PERSISTENT = 1, 2
 PRIORITY_MAX = 9
 
-_MILLISECONDS_FROM = 10**11  # 1973 in milliseconds, and the year 5138 in seconds
-
 
 class DeliveryProperties(Packed):
     CODE = 0x0401
@@ -42,7 +38,7 @@ class DeliveryProperties(Packed):
     ttl: Uint64 | None = None
     """Milliseconds."""
     timestamp: Uint64 | None = None
-    """See `moment_of`."""
+    """See `qmesh.protocols.amqp.timestamps`."""
     expiration: Uint64 | None = None
     exchange: Name | None = None
     routing_key: Name | None = None
@@ -105,19 +101,3 @@ def _structs(data: bytes) -> Iterator[tuple[int, bytes]]:
         seen.add(code)
         yield code, data[at + 6 : end]
         at = end
-
-
-def moment_of(timestamp: int | None) -> datetime | None:
-    """The specification counts seconds, and Qpid's Java client and broker count milliseconds. The size tells which."""
-    with suppress(OverflowError, OSError, ValueError):
-        if timestamp is not None:
-            return datetime.fromtimestamp(timestamp / 1000 if timestamp >= _MILLISECONDS_FROM else timestamp, UTC)
-    return None
-
-
-def timestamp_of(moment: datetime | None) -> int | None:
-    """In milliseconds, unless those would be taken for seconds."""
-    if moment is None:
-        return None
-    milliseconds = round(moment.timestamp() * 1000)
-    return milliseconds if milliseconds >= _MILLISECONDS_FROM else milliseconds // 1000
