@@ -27,7 +27,8 @@ _BROKERS = (Role.ALL_IN_ONE, Role.BROKER)
 _NAME_SERVERS = (Role.ALL_IN_ONE, Role.NAME_SERVER)
 _CORE = BrokerSettings()
 _ROCKETMQ = RocketMQSettings()
-_SEGMENT_BYTES_MIN = 64 * 1024
+# The log measures a record, and the span of a segment, in 32 bits.
+_RANGES = {"message_bytes_max": ("1", "1GiB"), "segment_bytes": ("64KiB", "1GiB"), "workers": ("1", "256")}
 
 
 @attrs.frozen
@@ -170,7 +171,7 @@ class BrokerOptions:
         metadata=_about("How many times it is asked before the message is set aside."),
     )
     message_bytes_max: int = attrs.field(
-        default=_CORE.message_bytes_max, converter=values.size, metadata=_about("The largest message body.")
+        default=_CORE.message_bytes_max, converter=values.size, metadata=_about("The largest message body, up to 1GiB.")
     )
     cache_bytes: int = attrs.field(
         default=_CORE.cache_bytes,
@@ -180,7 +181,7 @@ class BrokerOptions:
     segment_bytes: int = attrs.field(
         default=_CORE.segment_bytes,
         converter=values.size,
-        metadata=_about("The size of a log file, but at most a 32nd of the disk."),
+        metadata=_about("The size of a log file, from 64KiB to 1GiB, but at most a 32nd of the disk."),
     )
     disk_reserve_bytes: int = attrs.field(
         default=_CORE.disk_reserve_bytes,
@@ -225,8 +226,9 @@ class BrokerOptions:
                 raise OptionError(f"exclude: {listener!r} is not an AMQP listener: write it just as it is in amqp")
         if not all(map(self.amqp_versions, self.amqp or [""])):
             raise OptionError("exclude: no AMQP version is left: keep one, or set amqp to off and exclude none")
-        if self.segment_bytes < _SEGMENT_BYTES_MIN:
-            raise OptionError(f"segment_bytes: {self.segment_bytes} bytes is too small: give 64KiB or more")
+        for name, (least, most) in _RANGES.items():
+            if not SETTINGS[name].convert(least) <= (value := getattr(self, name)) <= SETTINGS[name].convert(most):
+                raise OptionError(f"{name}: {value} is out of range: give from {least} to {most}")
         if not self.transaction_check_interval:
             raise OptionError("transaction_check_interval: checks cannot follow each other at once: give 1ms or more")
 

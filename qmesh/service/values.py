@@ -100,6 +100,8 @@ def listeners(value: int | str | Iterable[int | str] | None) -> tuple[str, ...]:
     addresses = items(value)
     if value is False or [address.lower() for address in addresses] == ["off"]:
         return ()
+    if not addresses and value not in (None, (), []):  # Likely a shell variable that isn't set.
+        raise ValueError("the address is empty: write a port, HOST:PORT, or off")
     for address in addresses:
         Address.parse(address)
     return addresses
@@ -137,6 +139,8 @@ def amqp_versions(value: str | Iterable[str] | None) -> tuple[str, ...]:
 
 def items(value: object) -> tuple[str, ...]:
     """The items of a list, or of text with commas between them."""
+    if isinstance(value, Mapping):
+        raise ValueError('a table is not a list: write it like ["a", "b"]')
     parts = value if isinstance(value, list | tuple | set) else [] if value is None else [value]
     return tuple(item.strip() for part in parts for item in str(part).split(",") if item.strip())
 

@@ -44,7 +44,7 @@ class ValueTests(TestCase):
         self.assert_reads("amqp", ("0",), 0, "0", [0])
         self.assert_reads("amqp", (), "off", "OFF", False, None, [])
         self.assert_reads("amqp", ("5672", "[::1]:1"), "5672, [::1]:1", [5672, "[::1]:1"])
-        self.assert_refuses("amqp", "HOST:PORT", "localhost", -1, True, "off,5672")
+        self.assert_refuses("amqp", "HOST:PORT", "localhost", -1, True, "off,5672", "", [""])
         self.assert_refuses("amqp", "65535", 70000)
 
     def test_name_servers(self):
@@ -65,9 +65,17 @@ class ValueTests(TestCase):
         self.assert_reads("exclude", ("1.0", "0-10"), "1-0,0.10")
         self.assert_refuses("exclude", "0-9-1", "0-7")
 
+    def test_a_table_is_not_a_list(self):
+        self.assert_refuses("virtual_hosts", "not a list", {"staging": {}})
+
+    def test_ranges(self):
+        self.assert_reads("message_bytes_max", 2**30, "1GiB")
+        self.assert_refuses("message_bytes_max", "1 to 1GiB", 0, "8GB")
+        self.assert_refuses("segment_bytes", "64KiB to 1GiB", 32, "5GB")
+        self.assert_refuses("workers", "1 to 256", 5672)
+
     def test_settings_that_contradict_each_other(self):
         self.assert_refuses("register", "set rocketmq", "localhost:9876")
-        self.assert_refuses("segment_bytes", "64KiB", 32)
         self.assertRaises(OptionError, BrokerOptions, amqp=0, exclude="0-8,0-9,0-9-1,0-10,1.0@0")
         self.assertRaises(OptionError, BrokerOptions, amqp=0, exclude="0-8@5673")
 
