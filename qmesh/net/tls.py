@@ -69,6 +69,9 @@ class TlsContext:
 def _openssl_context(certificate: File | None, key: File | None, ca: File | None) -> SSL.Context:
     from OpenSSL import SSL
 
+    for file in (certificate, key, ca):
+        if file is not None and not os.access(file, os.R_OK):  # Of which OpenSSL says only "system lib".
+            raise TlsError(f"cannot read {file}: check its path and permissions")
     context = SSL.Context(SSL.TLS_METHOD)
     context.set_min_proto_version(SSL.TLS1_2_VERSION)
     context.set_options(SSL.OP_NO_RENEGOTIATION | SSL.OP_NO_COMPRESSION)

@@ -68,7 +68,7 @@ class TransportTests(NetTestCase):
         self.assert_refused(net.AddressError, "needs a certificate", self.listen, Echo(), ADDRESS)
         self.assert_refused(net.AddressError, "'crt'", self.listen, Echo(), f"{ADDRESS}?crt=x")
         self.assert_refused(net.TlsError, "TlsContext.server", self.listen, Echo(), ADDRESS, tls=self.trusting)
-        self.assert_refused(net.TlsError, "missing.pem", TlsContext.server, "missing.pem")
+        self.assert_refused(net.TlsError, "cannot read missing.pem", TlsContext.server, "missing.pem")
         self.assert_refused(net.TlsError, "PEM key", TlsContext.server, self.files.server, self.files.client)
         self.assert_refused(ValueError, "server's name", net.TlsHandler, self.trusting)
 

@@ -185,6 +185,9 @@ class UnixTests(NetTestCase):
         server.close().result(PATIENCE)
         self.assertFalse(path.exists())
 
+    def test_a_missing_folder_is_named_as_the_cause(self):
+        self.assert_refused(net.BindError, "folder does not", self.listen, Echo(), f"unix://{self.make_folder()}/a/b")
+
     def test_a_relative_path_is_refused(self):
         self.assert_refused(net.AddressError, "ABSOLUTE", self.listen, Echo(), "unix://socket")
 

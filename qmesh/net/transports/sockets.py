@@ -39,6 +39,7 @@ _BIND_CURES = {
     errno.EADDRINUSE: "the address is already in use. Stop the program that has it, or choose another.",
     errno.EACCES: "permission denied. Choose a port above 1023, or a path that you may write.",
     errno.EADDRNOTAVAIL: "this machine has no such address. Use one of its own.",
+    errno.ENOENT: "its folder does not exist. Make that first.",
 }
 
 _log = Logger("qmesh.net")
