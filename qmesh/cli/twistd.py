@@ -24,7 +24,7 @@ class Plugin:
 
     def makeService(self, flags: "Flags") -> Server:
         # Of a daemon's failure, twistd passes on only the first 100 bytes, which leaves out the cure.
-        twistd = flags.parent or {}
+        twistd: dict[str, object] = flags.parent or {}
         logs_elsewhere = (
             not twistd.get("nodaemon", True) or twistd.get("syslog") or twistd.get("logfile") not in _STDOUT
         )
