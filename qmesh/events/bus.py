@@ -3,6 +3,7 @@
 import asyncio
 import atexit
 import itertools
+import math
 import os
 import re
 import threading
@@ -56,7 +57,7 @@ class EventBus(Service):
     ) -> None:
         if not _BUS_NAME.fullmatch(name):
             raise EventBusError(f"{name!r} cannot name a bus: use 1 to 64 ASCII letters, digits, _ and -")
-        if not grace >= 0:
+        if not 0 <= grace < math.inf:
             raise EventBusError(f"grace is {grace!r}: give seconds, from 0 up")
         self.name = name
         self.grace = grace

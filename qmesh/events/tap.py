@@ -1,6 +1,7 @@
 """What `twistd qmesh-worker` runs."""
 
 import importlib
+import math
 import os
 import re
 import sys
@@ -25,6 +26,10 @@ class Options(usage.Options):
         if target is None or not re.fullmatch(r"\w+(\.\w+)*:\w+", target):
             raise usage.UsageError("name the bus as MODULE:BUS, such as app:bus")
         self["target"] = target
+
+    def postOptions(self) -> None:
+        if self["grace"] is not None and not 0 <= self["grace"] < math.inf:
+            raise usage.UsageError("--grace takes seconds, from 0 up")
 
 
 class WorkerService(Service):
