@@ -67,5 +67,11 @@ class IBackend(Interface):
     def discard(letters: Sequence[DeadLetter]) -> None:
         """Remove dead letters. One that is gone already is no error."""
 
+    def get_count(key: str) -> int:
+        """What this worker, or the one that had the event before, set under this key. Zero if none, or if it is old."""
+
+    def set_count(key: str, count: int) -> None:
+        """Blocks until it is stored."""
+
     def close() -> None:
         """Wait for what is being stored, and release every connection and thread. Close the feeds first."""

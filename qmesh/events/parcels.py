@@ -34,12 +34,16 @@ class Parcel:
 
 @attrs.define
 class Delivery:
-    """An event that a feed has lent to its handler. `receipt` is the feed's own."""
+    """An event that a feed has lent to its handler. `receipt` is the feed's own.
+
+    It has a `suspect_key`, the same in every worker, if a worker may have died while it held the event.
+    """
 
     type: str
     body: bytes
     failures: int
     receipt: Any
+    suspect_key: str | None = None
 
 
 @attrs.frozen

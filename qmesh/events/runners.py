@@ -15,9 +15,10 @@ import threading
 import time
 import traceback
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from qmesh.events import codec
+from qmesh.events.crashes import CrashGuard, Trial, WorkerCrashed
 from qmesh.events.errors import BackendError, EventBusError, UndecodableEvent
 from qmesh.events.event import Event
 from qmesh.events.handlers import Handler
@@ -26,6 +27,8 @@ from qmesh.events.parcels import Delivery, Parcel
 from qmesh.events.threads import start_thread
 from qmesh.logs import get_logger
 from qmesh.net import ChannelFuture
+
+T = TypeVar("T")
 
 log = get_logger("qmesh.events")
 
@@ -44,9 +47,12 @@ def current_event() -> Event:
 
 
 class Runner(abc.ABC):
-    def __init__(self, handler: Handler, backend: IBackend, get_loop: Callable[[], asyncio.AbstractEventLoop]) -> None:
+    def __init__(
+        self, handler: Handler, backend: IBackend, guard: CrashGuard, get_loop: Callable[[], asyncio.AbstractEventLoop]
+    ) -> None:
         self._handler = handler
         self._backend = backend
+        self._guard = guard
         self._get_loop = get_loop
         self._feed = backend.subscribe(handler.name, list(handler.types), handler.policy.concurrency)
         self._waiting: collections.deque[Delivery] = collections.deque()
@@ -101,11 +107,19 @@ class Runner(abc.ABC):
         _current_event.set(event)
         return self._handler.function(event.data if isinstance(event_type, type) else event)
 
-    def _fail(self, delivery: Delivery, error: BaseException) -> None:
+    def _begin_trial(self, delivery: Delivery, key: str) -> Trial | None:
+        """None if the suspect is not to run."""
+        try:
+            return self._guard.begin(key)
+        except WorkerCrashed as error:
+            self._fail(delivery, error, is_hopeless=True)
+            return None
+
+    def _fail(self, delivery: Delivery, error: BaseException, is_hopeless: bool = False) -> None:
         """Store a retry or a dead letter, however long the back end takes to accept it."""
         name, policy = self._handler.name, self._handler.policy
         parcel = Parcel(delivery.type, delivery.body, name, delivery.failures + 1)
-        is_dead = parcel.failures > policy.retries
+        is_dead = is_hopeless or parcel.failures > policy.retries
         if isinstance(error, _Hopeless) and error.__cause__:
             is_dead, error = True, error.__cause__
         delay = policy.delay_after(parcel.failures)
@@ -150,19 +164,28 @@ class ThreadRunner(Runner):
         while delivery := self._next():
             if not self._feed.holds(delivery):
                 continue
-            try:
-                result = self._call(delivery)
-                if result is not None and inspect.isawaitable(result):  # A plain decorator around an async handler.
-                    asyncio.run_coroutine_threadsafe(_await(result), self._get_loop()).result()
-            except BaseException as error:
-                self._fail(delivery, error)
-            else:
-                self._feed.finish(delivery)
+            if delivery.suspect_key is None:
+                self._handle(delivery)
+            elif trial := self._begin_trial(delivery, delivery.suspect_key):
+                self._handle(delivery)
+                self._guard.end(trial)
+
+    def _handle(self, delivery: Delivery) -> None:
+        try:
+            result = self._call(delivery)
+            if result is not None and inspect.isawaitable(result):  # A plain decorator around an async handler.
+                asyncio.run_coroutine_threadsafe(_await(result), self._get_loop()).result()
+        except BaseException as error:
+            self._fail(delivery, error)
+        else:
+            self._feed.finish(delivery)
 
 
 class TaskRunner(Runner):
-    def __init__(self, handler: Handler, backend: IBackend, get_loop: Callable[[], asyncio.AbstractEventLoop]) -> None:
-        super().__init__(handler, backend, get_loop)
+    def __init__(
+        self, handler: Handler, backend: IBackend, guard: CrashGuard, get_loop: Callable[[], asyncio.AbstractEventLoop]
+    ) -> None:
+        super().__init__(handler, backend, guard, get_loop)
         self._loop = get_loop()
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -190,24 +213,29 @@ class TaskRunner(Runner):
             return None
 
     async def _run_lane(self) -> None:
-        lane = asyncio.current_task()
-        assert lane is not None
         while delivery := self._next():
             if not self._feed.holds(delivery):
                 continue
             try:
-                # A task each: it has its own context, and yields to the other handlers even if it never awaits.
-                error = await asyncio.create_task(self._attempt(delivery))
-                if lane.cancelling():
-                    raise asyncio.CancelledError
-                if error is None:
-                    self._feed.finish(delivery)
-                else:
-                    await ChannelFuture.in_thread("qmesh-events-failure", self._fail, delivery, error)
+                if delivery.suspect_key is None:
+                    await self._handle(delivery)
+                elif trial := await _in_thread(self._begin_trial, delivery, delivery.suspect_key):
+                    await self._handle(delivery)
+                    await _in_thread(self._guard.end, trial)
             except asyncio.CancelledError:  # We were abandoned, or the application's loop is closing.
                 with self._changed:
                     self._leave_lane()
                 raise
+
+    async def _handle(self, delivery: Delivery) -> None:
+        # A task each: it has its own context, and yields to the other handlers even if it never awaits.
+        error = await asyncio.create_task(self._attempt(delivery))
+        if (lane := asyncio.current_task()) and lane.cancelling():
+            raise asyncio.CancelledError
+        if error is None:
+            self._feed.finish(delivery)
+        else:
+            await _in_thread(self._fail, delivery, error)
 
     async def _attempt(self, delivery: Delivery) -> BaseException | None:
         try:
@@ -219,6 +247,10 @@ class TaskRunner(Runner):
 
 class _Hopeless(Exception):
     """Its cause would only happen again, so no retry is made."""
+
+
+def _in_thread(function: Callable[..., T], *args: object) -> ChannelFuture[T]:
+    return ChannelFuture.in_thread("qmesh-events-store", function, *args)
 
 
 async def _await(awaitable: Awaitable[object]) -> None:

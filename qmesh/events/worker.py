@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Iterable
 
+from qmesh.events.crashes import CrashGuard
 from qmesh.events.handlers import Handler
 from qmesh.events.interfaces import IBackend
 from qmesh.events.runners import Runner, TaskRunner, ThreadRunner
@@ -19,6 +20,7 @@ class Worker:
 
     def __init__(self, backend: IBackend, loop: asyncio.AbstractEventLoop | None = None) -> None:
         self._backend = backend
+        self._guard = CrashGuard(backend)
         self._runners: list[Runner] = []
         self.loop = loop
         self._own_loop: _LoopThread | None = None
@@ -29,7 +31,7 @@ class Worker:
         known = len(self._runners)
         for handler in handlers:
             runner = TaskRunner if handler.is_async else ThreadRunner
-            self._runners.append(runner(handler, self._backend, self._get_loop))
+            self._runners.append(runner(handler, self._backend, self._guard, self._get_loop))
         for started in self._runners[known:]:
             started.start()
 
@@ -37,8 +39,10 @@ class Worker:
         deadline = time.monotonic() + grace
         for runner in self._runners:
             runner.pause()
+        self._guard.pause()
         for runner in self._runners:
             runner.close(deadline)
+        self._guard.close()
         if self._own_loop:
             self._own_loop.stop()
 

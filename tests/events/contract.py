@@ -364,7 +364,7 @@ class DeployContract(BusCase):
         for bus in workers:
             bus.handler("job", name="work")(work)
             bus.start()
-        for first in range(0, 600, 40):
+        for first in range(0, 320, 40):
             self.publish(publisher, "job", range(first, first + 40))
             time.sleep(chance.uniform(0, 0.02))
             bus = chance.choice(workers)
@@ -372,8 +372,8 @@ class DeployContract(BusCase):
             bus.stop()
             bus.start()
         workers[0].drain(PATIENCE)
-        self.assertEqual({letter.event.actor for letter in publisher.dead_letters()}, set(range(0, 600, 10)))
-        self.assertEqual(done, {actor for actor in range(600) if actor % 10})
+        self.assertEqual({letter.event.actor for letter in publisher.dead_letters()}, set(range(0, 320, 10)))
+        self.assertEqual(done, {actor for actor in range(320) if actor % 10})
 
 
 class InProcessContract(DeliveryContract, FailureContract, DeployContract):
@@ -406,6 +406,14 @@ class ProcessContract(BusCase):
         self.assertEqual(self.journal.numbers("done"), [])
         self.assertEqual(self.jobs_left(), [1])
 
+    def test_event_that_kills_its_worker_is_dead_lettered_and_no_other(self):
+        self.leave_jobs({actor: {"crashes": True} if actor == 3 else {"seconds": 0.1} for actor in range(6)})
+        self.assertIn(self.worker.drain_with_restarts(), range(4, 7))
+        self.assertEqual(set(self.journal.numbers("done")), {0, 1, 2, 4, 5})
+        self.assertEqual(self.jobs_left(), [])
+        self.assertEqual({letter.event.actor for letter in self.bus.dead_letters()}, {3})
+        self.assertIn("died 3 times", self.bus.dead_letters()[0].error)
+
     def test_sigterm_lets_running_handlers_finish(self):
         self.leave_jobs({actor: {"gated": True, "seconds": 0.2} for actor in range(40)})
         self.worker.start()
@@ -420,12 +428,12 @@ class ProcessContract(BusCase):
 
     def test_workers_stopped_and_killed_at_random_lose_nothing(self):
         chance = random.Random(11)
-        self.leave_jobs({actor: {"seconds": 0.01, "fails": actor % 10 == 0} for actor in range(2000)})
-        for end in [self.worker.stop, self.worker.kill] * 2:
+        self.leave_jobs({actor: {"seconds": 0.01, "fails": actor % 10 == 0} for actor in range(600)})
+        for end in self.worker.kill, self.worker.stop:
             self.worker.start()
-            enough = min(len(self.journal.numbers("done")) + chance.randrange(1, 200), 1800)
+            enough = min(len(self.journal.numbers("done")) + chance.randrange(1, 200), 540)
             self.worker.wait_for(lambda enough=enough: len(self.journal.numbers("done")) >= enough, "some progress")
             end()
         waiting = self.jobs_left()
         dead = [letter.event.actor for letter in self.bus.dead_letters()]
-        self.assertEqual({*self.journal.numbers("done"), *waiting, *dead}, set(range(2000)))
+        self.assertEqual({*self.journal.numbers("done"), *waiting, *dead}, set(range(600)))

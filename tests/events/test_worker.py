@@ -4,6 +4,7 @@ import asyncio
 import queue
 import sys
 import threading
+from unittest import mock
 
 from zope.interface import implementer
 
@@ -24,6 +25,7 @@ class Recorder:
     def __init__(self):
         self.calls = queue.Queue()
         self.refusals = 0
+        self.counts = {}
 
     def subscribe(self, handler, types, concurrency):
         return self
@@ -33,6 +35,12 @@ class Recorder:
 
     def bury(self, parcel, error):
         return self._write("bury", parcel.failures, error.splitlines()[-1])
+
+    def get_count(self, key):
+        return self.counts.get(key, 0)
+
+    def set_count(self, key, count):
+        self.counts[key] = count
 
     def _write(self, *call):
         stored = ChannelFuture()
@@ -75,9 +83,12 @@ class RunnerCases:
         worker, self.worker = self.worker, None
         worker.stop(grace)
 
-    def deliver(self, *actors, failures=0):
+    def deliver(self, *actors, failures=0, suspects=False):
         self.backend.deliver(
-            [Delivery("like", codec.encode(Event("like", each, id=each)), failures, each) for each in actors]
+            [
+                Delivery("like", codec.encode(Event("like", each, id=each)), failures, each, each if suspects else None)
+                for each in actors
+            ]
         )
 
     def expect(self, *calls):
@@ -120,6 +131,14 @@ class RunnerCases:
         retry = "retry", "mail", 1, 5
         self.expect(retry, ("finish", "exit"), retry, ("finish", "cancel"), ("finish", "fine"))
 
+    def test_suspect_is_counted_while_it_runs_and_buried_after_three_crashes(self):
+        counts = []
+        self.run_handler(lambda event: counts.append(self.backend.counts[event.actor]))
+        self.backend.counts.update(twice=2, thrice=3)
+        self.deliver("never", "twice", "thrice", suspects=True)
+        self.expect(("finish", "never"), ("finish", "twice"), ("bury", 1, mock.ANY), ("finish", "thrice"))
+        self.assertEqual((counts, self.backend.counts), ([1, 3], {"never": 0, "twice": 0, "thrice": 3}))
+
     def test_event_that_moved_to_another_worker_is_not_started(self):
         seen = []
         self.run_handler(lambda event: seen.append(current_event().actor))
@@ -132,6 +151,18 @@ class RunnerCases:
 class PlainHandlerTests(RunnerCases, TestCase):
     def shape(self, function):
         return function
+
+    def test_suspects_with_a_crash_run_alone_and_stopping_is_no_crash(self):
+        started, gate = queue.Queue(), threading.Event()
+        self.addCleanup(gate.set)
+        self.run_handler(lambda event: (started.put(event.actor), event.actor == "a" and gate.wait()), concurrency=3)
+        self.backend.counts.update(a=1, b=1)
+        self.deliver("a", suspects=True)
+        self.assertEqual(started.get(timeout=PATIENCE), "a")
+        self.deliver("b", "c", suspects=True)
+        self.expect(("finish", "c"))
+        self.stop(0)
+        self.assertEqual((list(started.queue), self.backend.counts), (["c"], {"a": 0, "b": 1, "c": 0}))
 
     def test_pool_is_bounded_and_ends_with_the_worker(self):
         threads, three = set(), threading.Barrier(3)

@@ -4,7 +4,7 @@ import signal
 import sys
 from pathlib import Path
 
-from tests.support.processes import ServerProcess
+from tests.support.processes import PATIENCE, ServerProcess, run
 
 APPLICATION = """
 import os, time
@@ -23,9 +23,26 @@ def work(event):
     while event.data.get("gated") and not (folder / "gate").exists():
         time.sleep(0.01)
     time.sleep(event.data.get("seconds", 0))
+    if event.data.get("crashes"):
+        os._exit(9)
     if event.data.get("fails"):
         raise ValueError("as asked")
     os.write(journal, f"done {event.actor}\\n".encode())
+"""
+
+# Forks, since each start of an interpreter would cost more than all the rest.
+SUPERVISOR = f"""
+import os, sys
+import qmesh.events.backends.redis.backend, qmesh.events.backends.rocketmq.backend, qmesh.service.instance
+from jobs import bus
+
+for deaths in range(10):
+    if os.fork() == 0:
+        bus.drain({PATIENCE})
+        sys.exit()
+    if os.wait()[1] == 0:
+        break
+print(deaths)
 """
 
 
@@ -57,6 +74,10 @@ class WorkerProcess(ServerProcess):
 
     def wait_until_ready(self):
         self.wait_for_log("Worker ready")
+
+    def drain_with_restarts(self):
+        """Run the handler without twistd, in a new process after each death, and return how many there were."""
+        return int(run(sys.executable, "-c", SUPERVISOR, cwd=self.folder, env=self.env))
 
     def ask_to_stop(self):
         self._child.send_signal(signal.SIGTERM)

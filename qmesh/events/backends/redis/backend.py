@@ -24,6 +24,7 @@ log = get_logger("qmesh.events")
 TIMEOUT_SECONDS = 5
 CONNECTIONS_MAX = 10_000  # One for each handler, and a few more.
 PAGE = 100
+COUNT_SECONDS = 7 * 24 * 3600
 
 
 @implementer(IBackend)
@@ -81,9 +82,23 @@ class RedisBackend:
             with backend_errors():
                 self._server.xdel(self._dead_key, *(letter.id for letter in letters))
 
+    def get_count(self, key: str) -> int:
+        with backend_errors():
+            return int(self._server.get(self._count_key(key)) or 0)
+
+    def set_count(self, key: str, count: int) -> None:
+        with backend_errors():
+            if count:
+                self._server.eval(scripts.SET_EVEN_IF_FULL, 1, self._count_key(key), count, COUNT_SECONDS)
+            else:
+                self._server.delete(self._count_key(key))
+
     def close(self) -> None:
         self._writer.close()
         self._server.close()
+
+    def _count_key(self, key: str) -> str:
+        return f"{self._prefix}:counts:{key}"
 
     def _check_settings(self) -> None:
         if self._has_checked_settings:

@@ -30,6 +30,7 @@ BUSY_WAIT_MS = 20  # Acknowledgements wait for the read to return.
 IDLE_WAIT_MS = 200
 RECONNECT_SECONDS = 0.5
 NEARLY_FULL = 0.8
+GIVEN_BACK_MS = 10**12  # Only a lease that `close` dated 1970 is so old.
 
 
 @implementer(IFeed)
@@ -141,15 +142,17 @@ class RedisFeed:
             expired = self._server.xpending_range(key, self._group, "-", "+", room, idle=self._lease_ms)
             if ids := [entry["message_id"] for entry in expired if (key, entry["message_id"]) not in self._held]:
                 entries = self._server.xclaim(key, self._group, self._consumer, self._lease_ms, ids)
-                return [self._hold(key, *entry) for entry in entries]
+                lost = {entry["message_id"] for entry in expired if entry["time_since_delivered"] < GIVEN_BACK_MS}
+                return [self._hold(key, entry_id, fields, entry_id in lost) for entry_id, fields in entries]
         return []
 
-    def _hold(self, key: str, entry_id: bytes, fields: dict[bytes, bytes]) -> Delivery:
+    def _hold(self, key: str, entry_id: bytes, fields: dict[bytes, bytes], is_suspect: bool = False) -> Delivery:
         receipt = key, entry_id
         self._held.add(receipt)
         failures = fields.get(b"failures", b"")
         count = int(failures[:9]) if failures.isdigit() else 0
-        return Delivery(self._streams[key].type, fields.get(b"event", b""), count, receipt)
+        suspect_key = f"{self._group} {key} {entry_id.decode()}" if is_suspect else None
+        return Delivery(self._streams[key].type, fields.get(b"event", b""), count, receipt, suspect_key)
 
     def _set_leases(self, lent_at_ms: int | None = None) -> None:
         for key, ids in _by_stream(self._held).items():

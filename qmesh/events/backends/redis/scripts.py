@@ -20,6 +20,9 @@ end
 
 APPEND_EVEN_IF_FULL = _EVEN_IF_FULL + "redis.call('XADD', KEYS[1], '*', unpack(ARGV))"
 
+# ARGV: the value, and the seconds to keep it.
+SET_EVEN_IF_FULL = _EVEN_IF_FULL + "redis.call('SET', KEYS[1], ARGV[1], 'EX', ARGV[2])"
+
 # ARGV: the delay in milliseconds, and "TOKEN FAILURES EVENT".
 SCHEDULE = _PRELUDE + "redis.call('ZADD', KEYS[1], now() + 1 + ARGV[1], ARGV[2])"
 SCHEDULE_EVEN_IF_FULL = _EVEN_IF_FULL + SCHEDULE

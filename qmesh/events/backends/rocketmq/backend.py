@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator, Sequence
 from zope.interface import implementer
 
 from qmesh.client import Admin, Message, Producer, SendResult, SendStatus
+from qmesh.events.backends.rocketmq.counts import Counts
 from qmesh.events.backends.rocketmq.dead import DeadLetterTopic
 from qmesh.events.backends.rocketmq.feed import RocketMQFeed
 from qmesh.events.backends.rocketmq.layout import Layout
@@ -30,6 +31,7 @@ class RocketMQBackend:
             self._clients = clients.pop_all()
         self._progress = Progress(self._layout, self._topics)
         self._dead = DeadLetterTopic(self._layout.dead_topic, self._topics)
+        self._counts = Counts(self._layout.dead_topic, self._topics)
         self._has_topics = False
 
     def store(self, parcel: Parcel, delay: float) -> ChannelFuture[None]:
@@ -38,7 +40,7 @@ class RocketMQBackend:
     def subscribe(self, handler: str, types: Collection[str], concurrency: int) -> IFeed:
         with backend_errors():
             self._create_topics()
-            return RocketMQFeed(self._url, self._layout, [Subscription(handler, name) for name in types])
+            return RocketMQFeed(self._url, self._layout, self._counts, [Subscription(handler, name) for name in types])
 
     def unfinished(self, subscriptions: Collection[Subscription]) -> list[Subscription]:
         with backend_errors():
@@ -60,6 +62,13 @@ class RocketMQBackend:
     def discard(self, letters: Sequence[DeadLetter]) -> None:
         with backend_errors():
             self._dead.discard(letters)
+
+    def get_count(self, key: str) -> int:
+        return self._counts.get(key)
+
+    def set_count(self, key: str, count: int) -> None:
+        with backend_errors():
+            self._counts.set(key, count)
 
     def close(self) -> None:
         with backend_errors():

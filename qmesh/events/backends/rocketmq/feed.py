@@ -1,29 +1,54 @@
-"""One handler's consumers: one for each of its event types."""
+"""One handler's consumers: one for each of its event types.
 
+A broker doesn't say that a message was delivered before. So a worker that takes a queue counts the first message that
+it gets there. If an earlier worker began at the same one, that worker may have died of it, or of one soon after it.
+"""
+
+import contextlib
 import functools
+import itertools
 import time
 from collections.abc import Callable, Iterable
 
+import attrs
 from zope.interface import implementer
 
-from qmesh.client import CallbackConsumer, ReceivedMessage
+from qmesh.client import CallbackConsumer, InvalidMessageError, MessageQueue, ReceivedMessage
+from qmesh.events.backends.rocketmq.counts import Counts
 from qmesh.events.backends.rocketmq.layout import DUE_MS, FAILURES, Layout, number
 from qmesh.events.backends.rocketmq.topics import backend_errors
+from qmesh.events.errors import BackendError
 from qmesh.events.interfaces import IFeed
 from qmesh.events.parcels import Delivery, Subscription
+from qmesh.events.threads import start_thread
 from qmesh.logs import get_logger
-from qmesh.net import current_loop
+from qmesh.net import EventLoop, current_loop
+from qmesh.protocols.rocketmq.wire.records import BODY_BYTES_MAX
 
 log = get_logger("qmesh.events")
 
 PREFETCH = 1024
 COMMIT_SECONDS = 0.05
+SUSPECTS = 64
+"""How many of a queue's events are suspects after one false start. More false starts widen that."""
+
+
+@attrs.define
+class _Tenure:
+    """One spell of holding a queue. Its messages wait until the first has been counted."""
+
+    first: ReceivedMessage
+    buffer: object
+    waiting: list[ReceivedMessage] | None
+    suspects_left: int = 0
 
 
 @implementer(IFeed)
 class RocketMQFeed:
-    def __init__(self, url: str, layout: Layout, subscriptions: Iterable[Subscription]) -> None:
+    def __init__(self, url: str, layout: Layout, counts: Counts, subscriptions: Iterable[Subscription]) -> None:
         self._later_topic = layout.later_topic
+        self._counts = counts
+        self._tenures: dict[tuple[str, MessageQueue], _Tenure] = {}
         self._consumers = {
             subscription.type: CallbackConsumer(
                 url,
@@ -56,18 +81,68 @@ class RocketMQFeed:
         for stopped in [consumer.shutdown_async() for consumer in self._consumers.values()]:
             if error := stopped.exception():
                 log.warning("Could not report to the broker, so the last events will run again: %s", error)
+        with contextlib.suppress(BackendError), backend_errors():
+            for (event_type, _), tenure in self._tenures.items():
+                if tenure.first.buffer is not None:  # Unfinished, but this is no death.
+                    self._counts.set(self._start_key(event_type, tenure), 0)
 
     def _received(self, event_type: str, messages: list[ReceivedMessage]) -> None:
+        for queue, run in itertools.groupby(messages, lambda message: message.queue):
+            batch = list(run)
+            tenure = self._tenures.get((event_type, queue))
+            if tenure is None or tenure.buffer is not batch[0].buffer:
+                tenure = self._tenures[event_type, queue] = _Tenure(batch[0], batch[0].buffer, batch)
+                start_thread("count", self._count_start, current_loop(), event_type, tenure)
+            elif tenure.waiting is not None:
+                tenure.waiting += batch
+            else:
+                self._hand_over(event_type, tenure, batch)
+
+    def _count_start(self, loop: EventLoop, event_type: str, tenure: _Tenure) -> None:
+        key, false_starts = self._start_key(event_type, tenure), 0
+        try:
+            with contextlib.suppress(BackendError), backend_errors():
+                self._counts.refresh()
+                false_starts = self._counts.get(key)
+                self._counts.set(key, false_starts + 1)
+        finally:
+            loop.try_execute(self._begin_tenure, event_type, tenure, SUSPECTS * false_starts**2)
+
+    def _begin_tenure(self, event_type: str, tenure: _Tenure, suspects: int) -> None:
+        messages, tenure.waiting, tenure.suspects_left = tenure.waiting or [], None, suspects
+        self._hand_over(event_type, tenure, messages)
+
+    def _hand_over(self, event_type: str, tenure: _Tenure, messages: list[ReceivedMessage]) -> None:
         due = []
         for message in messages:
-            if message.queue.topic != self._later_topic:
-                due.append(Delivery(event_type, message.body, 0, message))
-                continue
-            delivery = Delivery(event_type, message.body, number(message, FAILURES), message)
-            # Apache's broker rounds a timer down to the second, and before version 5 ignores it.
-            if (early := number(message, DUE_MS) / 1000 - time.time()) > 0 and (loop := current_loop()):
-                loop.clock.callLater(early, self._deliver, [delivery])
-            else:
-                due.append(delivery)
+            delivery = Delivery(event_type, _body(message), 0, message)
+            if tenure.suspects_left:
+                tenure.suspects_left -= 1
+                delivery.suspect_key = self._key(event_type, message)
+            if message.queue.topic == self._later_topic:
+                delivery.failures = number(message, FAILURES)
+                # Apache's broker rounds a timer down to the second, and before version 5 ignores it.
+                if (early := number(message, DUE_MS) / 1000 - time.time()) > 0 and (loop := current_loop()):
+                    loop.clock.callLater(early, self._deliver, [delivery])
+                    continue
+            due.append(delivery)
         if due:
             self._deliver(due)
+
+    def _start_key(self, event_type: str, tenure: _Tenure) -> str:
+        return f"start {self._key(event_type, tenure.first)}"
+
+    def _key(self, event_type: str, message: ReceivedMessage) -> str:
+        queue = message.queue
+        return (
+            f"{self._consumers[event_type].group} {queue.topic} {queue.broker_name} {queue.queue_id} {message.offset}"
+        )
+
+
+def _body(message: ReceivedMessage) -> bytes:
+    """What won't decompress to something that a dead letter can hold stays as it is, and so becomes one."""
+    try:
+        body = message.body
+    except InvalidMessageError:
+        return message.record.body
+    return body if 0 < len(body) <= BODY_BYTES_MAX else message.record.body

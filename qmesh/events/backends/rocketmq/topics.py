@@ -41,6 +41,9 @@ class Topics:
             self._producer.send(Message(topic, b"-", tag=MARKER))
             _wait_for(lambda: self.queues(topic), f"no route to the new topic {topic}")
 
+    def send(self, message: Message, queue: MessageQueue | None) -> None:
+        self._producer.send(message, queue=queue)
+
     def send_visibly(self, messages: Iterable[tuple[Message, MessageQueue]]) -> None:
         """Send, and wait until readers can see it. Apache's broker answers first and indexes afterwards."""
         ends: dict[MessageQueue, int] = {}

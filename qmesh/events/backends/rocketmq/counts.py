@@ -1,0 +1,51 @@
+"""Small counters that outlive a worker: each change is a note in one queue, and a key's latest note holds."""
+
+import threading
+
+from qmesh.client import Message, MessageQueue
+from qmesh.events.backends.rocketmq.layout import COUNT, NOTE, number
+from qmesh.events.backends.rocketmq.topics import Topics
+from qmesh.events.errors import BackendError
+
+NOTES_READ_MAX = 1024
+KEYS_MAX = 4096
+
+
+class Counts:
+    """A count is forgotten once many others have changed since."""
+
+    def __init__(self, topic: str, topics: Topics) -> None:
+        self._topic = topic
+        self._topics = topics
+        self._refreshing = threading.Lock()
+        self._changing = threading.Lock()
+        self._counts: dict[bytes, int] = {}
+        self._queue: MessageQueue | None = None
+        self._read_to = 0
+
+    def refresh(self) -> None:
+        """Learn what other workers have set. Once for each queue taken is enough, since they are done with it."""
+        with self._refreshing:
+            if not (queues := self._topics.queues(self._topic)):
+                raise BackendError(f"no broker has the topic {self._topic}: check that they are running")
+            if queues[0] != self._queue:
+                self._queue, self._read_to = queues[0], 0
+            end = self._topics.admin.max_offset(queues[0]).result()
+            for note in self._topics.read(queues[0], max(self._read_to, end - NOTES_READ_MAX), end, NOTE, page=256):
+                self._remember(note.body, number(note, COUNT))
+            self._read_to = end
+
+    def get(self, key: str) -> int:
+        return self._counts.get(key.encode(), 0)
+
+    def set(self, key: str, count: int) -> None:
+        self._topics.send(Message(self._topic, key, tag=NOTE, properties={COUNT: str(count)}), self._queue)
+        self._remember(key.encode(), count)
+
+    def _remember(self, key: bytes, count: int) -> None:
+        with self._changing:
+            self._counts.pop(key, None)
+            if count:
+                self._counts[key] = count
+            if len(self._counts) > KEYS_MAX:
+                del self._counts[next(iter(self._counts))]

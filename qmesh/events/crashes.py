@@ -1,0 +1,79 @@
+"""Finding the event that takes its whole worker down, and so leaves no failure to count.
+
+A back end marks as suspects the events that a dead worker may have held. A suspect is counted there before its handler
+starts and cleared afterwards, so only a death leaves the count standing. Those with a count run one at a time, which
+parts the cause from what merely ran beside it. Other events cost nothing.
+"""
+
+import contextlib
+import threading
+
+import attrs
+
+from qmesh.events.errors import BackendError, EventBusError
+from qmesh.events.interfaces import IBackend
+
+CRASHES_MAX = 3
+
+
+class WorkerCrashed(EventBusError):
+    """Stands as the error in such an event's dead letter."""
+
+
+@attrs.frozen(eq=False)
+class Trial:
+    key: str
+    is_alone: bool
+
+
+class CrashGuard:
+    """One for all of a worker's handlers. While the back end is down, suspects run uncounted."""
+
+    def __init__(self, backend: IBackend) -> None:
+        self._backend = backend
+        self._changed = threading.Condition()
+        self._trials: set[Trial] = set()
+        self._is_paused = False
+
+    def begin(self, key: str) -> Trial | None:
+        """Block until the suspect may run, or raise `WorkerCrashed`. None means that the worker is stopping."""
+        crashes = 0
+        with contextlib.suppress(BackendError):
+            crashes = self._backend.get_count(key)
+        if crashes >= CRASHES_MAX:
+            raise WorkerCrashed(
+                f"the worker's process died {crashes} times while it ran this event: "
+                "look for os._exit, a fault in an extension module or too little memory"
+            )
+        trial = Trial(key, is_alone=crashes > 0)
+        with self._changed:
+            while trial.is_alone and not self._is_paused and any(other.is_alone for other in self._trials):
+                self._changed.wait()
+            if self._is_paused:
+                return None
+            self._trials.add(trial)
+        self._set_count(key, crashes + 1)
+        return trial
+
+    def end(self, trial: Trial) -> None:
+        self._set_count(trial.key, 0)
+        with self._changed:
+            self._trials.discard(trial)
+            self._changed.notify_all()
+
+    def pause(self) -> None:
+        with self._changed:
+            self._is_paused = True
+            self._changed.notify_all()
+
+    def close(self) -> None:
+        """To outlast the grace period is no crash."""
+        with self._changed:
+            trials = list(self._trials)
+        with contextlib.suppress(BackendError):
+            for trial in trials:
+                self._backend.set_count(trial.key, 0)
+
+    def _set_count(self, key: str, count: int) -> None:
+        with contextlib.suppress(BackendError):
+            self._backend.set_count(key, count)
