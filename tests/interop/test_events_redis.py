@@ -15,13 +15,18 @@ from tests.support.redis import RedisServer
 @pytest.fixture(scope="class")
 def shared_server(request):
     with RedisServer() as server:
-        request.cls.url = f"{server.url}?lease=3"
+        request.cls.url = f"{server.url}?lease={request.cls.lease}"
         yield
 
 
 @pytest.mark.usefixtures("shared_server")
-class ContractTests(InProcessContract, ProcessContract, TestCase):
-    pass
+class ContractTests(InProcessContract, TestCase):
+    lease = 30
+
+
+@pytest.mark.usefixtures("shared_server")
+class ProcessContractTests(ProcessContract, TestCase):
+    lease = 0.3  # Safe on a slow machine too, since one worker runs at a time.
 
 
 class RedisTests(BusCase, TestCase):

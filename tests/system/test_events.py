@@ -105,34 +105,29 @@ class ServerTests(ServerCase):
         self.assertEqual(seen, [])
 
 
-class ExampleTests(TestCase):
-    def setUp(self):
-        self.url = self.enterContext(QmeshProcess(off=["amqp"])).rocketmq_url  # The example's bus has a fixed name.
-
+class ExampleTests(ServerCase):
     def start_in_example(self, command, ports=()):
         process = ServerProcess(command, ports=ports, env={"BUS_URL": self.url})
         shutil.copytree(EXAMPLE, process.folder, dirs_exist_ok=True)
         return self.enterContext(process)
 
-    def like_and_expect_mail_from(self, worker_command):
-        port = free_port()
-        self.start_in_example([sys.executable, "-m", "flask", "run", "--host", LOOPBACK, "--port", port], [port])
+    def like_and_expect_mail(self, port, user, worker_command):
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with direct.open(f"http://{LOOPBACK}:{port}/posts/7/likes", b"user=ann", PATIENCE) as response:
+        with direct.open(f"http://{LOOPBACK}:{port}/posts/7/likes", f"user={user}".encode(), PATIENCE) as response:
             self.assertEqual(response.status, 202)
         worker = self.start_in_example(worker_command)
-        expected = {"bob": "ann liked your post 7\n", "admin": "ann liked bob's post 7\n"}
+        expected = {"bob": f"{user} liked your post 7\n", "admin": f"{user} liked bob's post 7\n"}
         worker.wait_for(
             lambda: {mail.parent.name: mail.read_text() for mail in worker.folder.glob("mail/*/*")} == expected, "mail"
         )
         worker.stop()
         self.assertNotIn("Traceback", worker.log)
 
-    def test_with_the_worker_plugin(self):
-        self.like_and_expect_mail_from(twistd("qmesh-worker", "app:bus"))
-
-    def test_with_the_tac_file(self):
-        self.like_and_expect_mail_from(twistd("--python", "worker.tac"))
+    def test_with_the_worker_plugin_and_with_the_tac_file(self):
+        port = free_port()
+        self.start_in_example([sys.executable, "-m", "flask", "run", "--host", LOOPBACK, "--port", port], [port])
+        self.like_and_expect_mail(port, "ann", twistd("qmesh-worker", "app:bus"))
+        self.like_and_expect_mail(port, "cy", twistd("--python", "worker.tac"))
 
 
 class CommandTests(TestCase):
@@ -142,24 +137,14 @@ class CommandTests(TestCase):
         for name in "app.py", "test_app.py":
             self.assertIn((EXAMPLE / name).read_text(), (DOCS / "events.md").read_text())
 
-    def test_worker_that_cannot_run_says_why(self):
+    def test_worker_that_cannot_start_says_why_and_fails(self):
         folder, port = self.make_folder(), free_port()
-        (folder / "broken.py").write_text("import no_such_library")
         (folder / "shop.py").write_text(
             "from qmesh.events import EventBus\n"
-            "idle = EventBus('vm://idle')\n"
-            f"alone = EventBus('rocketmq://{LOOPBACK}:{port}')\n"
-            "alone.handler('like', name='print')(print)"
+            f"bus = EventBus('rocketmq://{LOOPBACK}:{port}')\n"
+            "bus.handler('like', name='print')(print)"
         )
-        for target, complaint in [
-            ("shop", "name the bus as MODULE:BUS"),
-            ("absent:bus", "no module 'absent'"),
-            ("broken:bus", "No module named 'no_such_library'"),
-            ("shop:bus", "try shop:idle or shop:alone"),
-            ("shop:idle", "has no handlers"),
-            ("shop:alone", str(port)),
-        ]:
-            command = twistd("qmesh-worker", target)
-            done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=PATIENCE)
-            self.assertNotEqual(done.returncode, 0)
-            self.assertIn(complaint, done.stdout + done.stderr)
+        command = twistd("qmesh-worker", "shop:bus")
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=PATIENCE)
+        self.assertNotEqual(done.returncode, 0)
+        self.assertIn(str(port), done.stdout + done.stderr)

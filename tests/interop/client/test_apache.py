@@ -1,4 +1,4 @@
-"""The client on Apache RocketMQ, alone and beside Apache's Java client."""
+"""The client on Apache RocketMQ, alone and beside Apache's Java client, and the event bus that is built on it."""
 
 import contextlib
 import itertools
@@ -11,6 +11,7 @@ from qmesh.client.rocketmq.allocation import allocate
 from qmesh.testing import TestCase
 from tests.client.rocketmq.contract import ClientContract, OwnTopic, bodies, numbers, poll
 from tests.client.rocketmq.restarts import Restarts
+from tests.events.contract import InProcessContract, ProcessContract
 from tests.support.apache_rocketmq import apache_rocketmq
 from tests.support.processes import wait_until
 from tests.support.rocketmq_drivers import Console
@@ -20,7 +21,7 @@ pytestmark = pytest.mark.usefixtures("on_apache")
 
 @pytest.fixture(scope="module")
 def apache():
-    with apache_rocketmq(transactionCheckInterval=1000) as servers:
+    with apache_rocketmq(transactionCheckInterval=1000, registerNameServerPeriod=10_000) as servers:
         yield servers
 
 
@@ -38,6 +39,10 @@ def with_java(request, apache):
 
 class ContractTests(ClientContract, TestCase):
     pass
+
+
+class EventBusTests(InProcessContract, ProcessContract, TestCase):
+    """Here, and not in a file of their own, to save starting another server."""
 
 
 @pytest.mark.usefixtures("with_java")
@@ -114,4 +119,4 @@ class JavaTests(OwnTopic, TestCase):
 
 
 class RestartTests(Restarts, TestCase):
-    """Last, since Apache's broker takes up to 30 seconds to register with a name server that has restarted."""
+    """Last, since Apache's broker takes up to 10 seconds to register with a name server that has restarted."""
