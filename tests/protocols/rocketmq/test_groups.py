@@ -1,7 +1,8 @@
 from qmesh.protocols.rocketmq.wire.bodies import LockedQueues, MessageQueue, QueueLocks
-from qmesh.protocols.rocketmq.wire.codes import Request
+from qmesh.protocols.rocketmq.wire.codes import PullFlag, Request
 from qmesh.protocols.rocketmq.wire.fastjson import decode_body
-from tests.protocols.rocketmq.harness import FrontTestCase
+from qmesh.protocols.rocketmq.wire.records import decode_records
+from tests.protocols.rocketmq.harness import FrontTestCase, bodies_of
 
 CHANGED = Request.NOTIFY_CONSUMER_IDS_CHANGED
 
@@ -74,6 +75,78 @@ class MembershipTests(FrontTestCase):
     def test_a_filter_can_be_checked_first(self):
         body = {"subscriptionData": {"topic": "t", "subString": "a >", "expressionType": "SQL92"}}
         self.assert_refused(self.client.ask(Request.CHECK_CLIENT_CONFIG, body), 23, "can't be parsed")
+
+
+class FilterChangeTests(FrontTestCase):
+    def setUp(self):
+        super().setUp()
+        self.old, self.new = self.connect(), self.connect()
+        self.old.join(t="a")
+        self.new.join(t="a || b")
+        self.send_both(range(50))
+
+    def send_both(self, numbers):
+        for number in numbers:
+            for tag in "ab":
+                self.client.send(f"{tag}{number}".encode(), {"TAGS": tag})
+
+    def consume(self, member):
+        """As a member that has just been given the queue."""
+        offset, bodies = member.committed(), []
+        while (response := member.pull(offset, expression=None)).code != 19:
+            bodies += bodies_of(decode_records(response.body))
+            offset = int(response.fields["nextBeginOffset"])
+            member.commit(offset)
+        return b" ".join(bodies).decode().split()
+
+    def test_each_message_is_delivered_once_across_a_rolling_change(self):
+        self.assertEqual(self.consume(self.old), [f"a{number}" for number in range(50)])
+        self.send_both([50])
+        self.assertEqual(self.consume(self.old), ["a50"])
+        self.send_both([51])
+        self.old.channel.finish()
+        self.assertEqual(self.consume(self.new), [f"b{number}" for number in range(51)] + ["a51", "b51"])
+        self.assertEqual(self.broker.topics.get("t").lag("g"), 0)
+        self.assertEqual(self.broker.store.table("rocketmq holds"), {})
+        self.assertNotIn("passed over", self.logged())
+
+    def test_the_place_is_kept_across_a_crash(self):
+        self.consume(self.old)
+        self.crash()
+        old, new = self.connect(), self.connect()
+        old.join(t="a")
+        self.send_both([50])
+        self.assertEqual(self.consume(old), ["a50"])
+        old.channel.finish()
+        new.join(t="a || b")
+        self.assertEqual(self.consume(new), [f"b{number}" for number in range(51)])
+
+    def test_a_member_that_adopts_the_new_filter_is_moved_back(self):
+        self.consume(self.old)
+        self.old.join(t="b || a")
+        moved = self.old.pull(100, expression=None, flags=PullFlag.COMMIT_OFFSET, commitOffset=100)
+        self.assertEqual((moved.code, moved.fields["nextBeginOffset"]), (21, "0"))
+        self.assertEqual(self.consume(self.old), [f"b{number}" for number in range(50)])
+
+    def test_a_change_that_is_given_up_is_logged_and_holds_nothing(self):
+        self.consume(self.old)
+        self.advance(100)
+        self.old.join(t="a")
+        self.new.channel.finish()
+        for lag in (100, 0):
+            self.advance(61)
+            self.old.join(t="a")
+            self.old.commit(100)
+            self.assertEqual(self.broker.topics.get("t").lag("g"), lag)
+        self.assertIn("queue 0 of topic 't', since offset 0, is passed over", self.logged())
+
+    def test_a_reset_or_deleting_the_group_ends_the_hold(self):
+        reset = {"code": Request.INVOKE_BROKER_TO_RESET_OFFSET, "topic": "t", "group": "g", "timestamp": 0}
+        delete = {"code": Request.DELETE_SUBSCRIPTIONGROUP, "groupName": "g", "cleanOffset": "true"}
+        for request in (reset, delete):
+            self.assertEqual(len(self.consume(self.old)), 50)
+            self.client.ask(**request)
+            self.assertEqual(self.old.committed(), 0)
 
 
 class LockTests(FrontTestCase):

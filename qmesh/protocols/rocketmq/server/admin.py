@@ -3,6 +3,7 @@
 from qmesh.broker import Broker
 from qmesh.protocols.rocketmq.server.catalog import Catalog, config_of
 from qmesh.protocols.rocketmq.server.connection import Connection
+from qmesh.protocols.rocketmq.server.holds import Holds
 from qmesh.protocols.rocketmq.server.requests import Handlers, synced
 from qmesh.protocols.rocketmq.wire.bodies import DataVersion, GroupConfig, TopicConfig, TopicConfigs, TopicList
 from qmesh.protocols.rocketmq.wire.codes import Request, Response
@@ -14,9 +15,10 @@ _ATTRIBUTES_LENGTH_MAX = 1024
 
 
 class Admin:
-    def __init__(self, broker: Broker, catalog: Catalog) -> None:
+    def __init__(self, broker: Broker, catalog: Catalog, holds: Holds) -> None:
         self._broker = broker
         self._catalog = catalog
+        self._holds = holds
         self.handlers: Handlers = {
             Request.UPDATE_AND_CREATE_TOPIC: self._update_topic,
             Request.DELETE_TOPIC_IN_BROKER: self._delete_topic,
@@ -63,7 +65,10 @@ class Admin:
         return await self._when_stored(request)
 
     async def _delete_group(self, connection: Connection, request: Command) -> Command:
-        self._catalog.delete_group(request.text("groupName"), with_offsets=request.boolean("cleanOffset"))
+        name, with_offsets = request.text("groupName"), request.boolean("cleanOffset")
+        self._catalog.delete_group(name, with_offsets)
+        if with_offsets:
+            self._holds.release_group(name)
         return await self._when_stored(request)
 
     def _group(self, connection: Connection, request: Command) -> Command:

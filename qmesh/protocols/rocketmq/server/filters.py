@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Final
 
-from qmesh.protocols.rocketmq.wire.bodies import parse_tags
+from qmesh.protocols.rocketmq.wire.bodies import Subscription, parse_tags
 from qmesh.protocols.rocketmq.wire.codes import Response
 from qmesh.protocols.rocketmq.wire.errors import Refusal, quoted
 from qmesh.protocols.rocketmq.wire.properties import Property, decode_properties, find_property
@@ -13,6 +13,14 @@ EXPRESSION_LENGTH_MAX: Final = 16 * 1024
 
 # Judges a message by its encoded properties. None lets every message through.
 Filter = Callable[[str], bool] | None
+FilterText = tuple[str, str]  # The arguments of `compile_filter`.
+
+
+def filter_text(subscription: Subscription) -> FilterText:
+    """The same for tags in any order."""
+    if subscription.expression_type == "SQL92":
+        return "SQL92", subscription.sub_string.strip()
+    return "TAG", "||".join(parse_tags(subscription.sub_string))
 
 
 @functools.lru_cache(maxsize=1024)

@@ -3,7 +3,8 @@
 The members of a group divide its queues among themselves, and each moves the group's offset past whatever its own
 filter rejects. Members with different filters would therefore skip each other's messages. So the member that has been
 there longest sets the group's filters, and one that disagrees stands by: it is left out of the member list, and gets
-no queue, until those before it have gone. That is also how a rolling change of filters takes effect.
+no queue, until those before it have gone. That is also how a rolling change of filters takes effect. `Holds` keeps its
+place meanwhile.
 """
 
 from collections.abc import Callable
@@ -13,7 +14,8 @@ import attrs
 from twisted.logger import Logger
 
 from qmesh.protocols.rocketmq.server.connection import Connection
-from qmesh.protocols.rocketmq.wire.bodies import ConsumerData, Subscription, parse_tags
+from qmesh.protocols.rocketmq.server.filters import FilterText, filter_text
+from qmesh.protocols.rocketmq.wire.bodies import ConsumerData, Subscription
 from qmesh.protocols.rocketmq.wire.codes import Request, Response
 from qmesh.protocols.rocketmq.wire.errors import Refusal, quoted
 from qmesh.protocols.rocketmq.wire.frames import Command
@@ -32,16 +34,13 @@ class Member:
     data: ConsumerData
     heard_at: float
     subscriptions: dict[str, Subscription] = attrs.field(init=False)
-    filters: dict[str, object] = attrs.field(init=False)
+    filters: dict[str, FilterText] = attrs.field(init=False)
     conflict: str | None = None
     """Why it stands by, if it does."""
 
     def __attrs_post_init__(self) -> None:
         self.subscriptions = {each.topic: each for each in self.data.subscription_data_set}
-        self.filters = {
-            topic: each.sub_string.strip() if each.expression_type == "SQL92" else parse_tags(each.sub_string)
-            for topic, each in self.subscriptions.items()
-        }
+        self.filters = {topic: filter_text(each) for topic, each in self.subscriptions.items()}
 
     def __str__(self) -> str:
         return f"{quoted(self.client_id)} at {self.connection.address}"
@@ -57,6 +56,8 @@ class ConsumerGroup:
         self.members: dict[Connection, Member] = {}
         self.subscribers: dict[str, Member] = {}
         """By topic, the member whose filter is the group's."""
+        self.contested: set[str] = set()
+        """The topics that a member who stands by filters in another way."""
 
     def client_ids(self) -> list[str]:
         """Those that divide the queues. An id listed twice would be given queues that nobody takes."""
@@ -85,6 +86,13 @@ class ConsumerGroup:
             if conflict is None:
                 self.subscribers = dict.fromkeys(member.filters, member) | self.subscribers
             member.connection.notify(Command(Request.NOTIFY_CONSUMER_IDS_CHANGED, {"consumerGroup": self.name}))
+        self.contested = {
+            topic
+            for member in self.members.values()
+            if member.conflict
+            for topic, wanted in member.filters.items()
+            if topic in self.subscribers and self.subscribers[topic].filters[topic] != wanted
+        }
 
     def _find_conflict(self, member: Member) -> str | None:
         for topic, wanted in member.filters.items():
@@ -93,7 +101,7 @@ class ConsumerGroup:
                 return (
                     f"In the group {self.name}, {member} filters the topic {quoted(topic)} by "
                     f"{quoted(member.subscriptions[topic].sub_string)}, but {first} came first with "
-                    f"{quoted(first.subscriptions[topic].sub_string)}. It gets no messages until the members with that "
+                    f"{quoted(first.subscriptions[topic].sub_string)}. Its messages wait until the members with that "
                     "filter have left. To consume both at once, give each filter a group of its own"
                 )
         return None
@@ -132,6 +140,14 @@ class Members:
 
     def client(self, client_id: str) -> Connection | None:
         return self._clients.get(client_id)
+
+    def filter_of(self, name: str, topic: str) -> FilterText | None:
+        """A group's filter, while it has a member that subscribes."""
+        group = self.consumer_groups.get(name)
+        return group.subscribers[topic].filters[topic] if group and topic in group.subscribers else None
+
+    def is_contested(self, name: str, topic: str) -> bool:
+        return name in self.consumer_groups and topic in self.consumer_groups[name].contested
 
     def producers(self, group: str) -> list[Connection]:
         return list(self._producer_groups.get(group, ()))

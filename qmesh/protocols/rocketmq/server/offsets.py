@@ -5,6 +5,7 @@ from collections.abc import Callable
 from qmesh.broker import Broker, Partition
 from qmesh.protocols.rocketmq.server.catalog import Catalog
 from qmesh.protocols.rocketmq.server.connection import Connection
+from qmesh.protocols.rocketmq.server.holds import Holds
 from qmesh.protocols.rocketmq.server.members import Members
 from qmesh.protocols.rocketmq.server.requests import Handlers, result_of, synced
 from qmesh.protocols.rocketmq.server.settings import RocketMQSettings
@@ -23,6 +24,7 @@ class Offsets:
         self._broker_name = settings.broker_name
         self._catalog = catalog
         self._members = members
+        self.holds = Holds(broker, members)
         self.resets: dict[tuple[str, Partition], int] = {}
         self.on_reset: Callable[[], None] = lambda: None
         self.handlers: Handlers = {
@@ -35,11 +37,19 @@ class Offsets:
         }
 
     def commit(self, group: str, partition: Partition, offset: int) -> None:
+        self.follow_filter(group, partition)
         # An offset past the end is from before the topic was made anew, and storing it would skip messages.
-        if 0 <= offset <= partition.end and not self._awaits_reset(group, partition):
+        is_current = 0 <= offset <= partition.end and not self._awaits_reset(group, partition)
+        if is_current and not self.holds.absorb(group, partition, offset):
             partition.topic.commit(group, partition.index, offset)
 
-    def forget_idle_resets(self) -> None:
+    def follow_filter(self, group: str, partition: Partition) -> None:
+        """A filter that has stood by and now takes over resets the group to the place that was kept for it."""
+        if self.holds.hand_over(group, partition):
+            self.resets[group, partition] = self._position(group, partition) or 0
+
+    def sweep(self) -> None:
+        self.holds.sweep()
         self.resets = {
             (group, partition): offset
             for (group, partition), offset in self.resets.items()
@@ -48,6 +58,11 @@ class Offsets:
 
     def _awaits_reset(self, group: str, partition: Partition) -> bool:
         return (group, partition) in self.resets and group in self._members.consumer_groups
+
+    def _position(self, group: str, partition: Partition) -> int | None:
+        self.follow_filter(group, partition)
+        offset = self.holds.position(group, partition)
+        return partition.topic.committed(group, partition.index) if offset is None else offset
 
     def _find(self, request: Command) -> Partition | None:
         return self._catalog.partition(request.text("topic"), request.integer("queueId"))
@@ -58,7 +73,7 @@ class Offsets:
         Otherwise a consumer that starts together with its topic would miss the first sends.
         """
         group, partition = request.text("consumerGroup"), self._find(request)
-        offset = partition.topic.committed(group, partition.index) if partition else None
+        offset = self._position(group, partition) if partition else None
         if offset is None and request.boolean("setZeroIfNotFound", True) and not (partition and partition.first):
             offset = 0
         if offset is None:
@@ -97,10 +112,11 @@ class Offsets:
         offsets = {partition: await self._reset_target(request, partition) for partition in partitions}
         table = {}
         for partition, offset in offsets.items():
-            stored = topic.committed(group, partition.index)
+            stored = self._position(group, partition)
             if stored is not None and queue_id < 0 and not request.boolean("isForce"):
                 offset = min(offset, stored)
             topic.commit(group, partition.index, offset)
+            self.holds.release(group, partition)
             if group in self._members.consumer_groups:
                 self.resets[group, partition] = offset
             table[MessageQueue(topic.name, self._broker_name, partition.index)] = offset

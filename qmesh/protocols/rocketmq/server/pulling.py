@@ -68,6 +68,7 @@ class Pulling:
             raise Refusal(Response.SYSTEM_BUSY, f"this connection has {PULLS_MAX} pulls waiting, which is the limit")
         wait_ms = min(request.integer("suspendTimeoutMillis"), WAIT_MS_MAX) if flags & PullFlag.SUSPEND else 0
         pull = Pull(self, connection, request, group.group_name, partition, wanted, wait_ms)
+        self.offsets.follow_filter(group.group_name, partition)
         if flags & PullFlag.COMMIT_OFFSET:
             self.offsets.commit(group.group_name, partition, request.integer("commitOffset"))
         if is_broadcast and pull.offset <= partition.end:
@@ -163,6 +164,8 @@ class Pull:
         self.offset = entries[-1][0] + 1 if entries else max(self.offset + 1, partition.first)
         if any(message.format != _FORMAT for _, message in entries):
             entries = [(offset, self._pulling.broker.codecs.convert(message, _FORMAT)) for offset, message in entries]
+        if taken := self._pulling.offsets.holds.taken(self.group, partition):
+            entries = [(offset, message) for offset, message in entries if not taken(offset, properties_of(message))]
         if wanted:
             entries = [entry for entry in entries if wanted(properties_of(entry[1]))]
             if len(entries) > self._count_max:

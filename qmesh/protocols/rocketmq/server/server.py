@@ -56,7 +56,7 @@ class RocketMQServer:
             Replies(broker, members).handlers,
             Clients(catalog, members, leases).handlers,
             Lookups(broker, catalog).handlers,
-            Admin(broker, catalog).handlers,
+            Admin(broker, catalog, offsets.holds).handlers,
             Reports(broker, settings, catalog, members, *self._rates).handlers,
         )
         self._handlers = {int(code): adapt(handler) for table in tables for code, handler in table.items()}
@@ -85,7 +85,7 @@ class RocketMQServer:
     def _sweep(self) -> None:
         self._members.expire()
         self._leases.expire()
-        self._offsets.forget_idle_resets()
+        self._offsets.sweep()
         for rate in self._rates:
             rate.sample(_SWEEP_SECONDS)
 
