@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from qmesh.protocols.amqp010.server.session import Session
 
 WINDOW_MAX = 250_000  # transfers that one connection has yet to complete
+HEAD_POLL_SECONDS = 1
 
 _log = Logger()
 _ENDLESS = 2**62
@@ -74,7 +75,7 @@ class Consumer:
         self._no_local = bool(method.arguments.get("x-qpid-no-local") or queue.definition.table.get("no-local"))
         self._is_sole_reader = not self._browses and (method.exclusive or queue in connection.claims)
         self._credit = Credit(self, is_window=True)
-        self._counts_completions = True
+        self._is_metered = self._is_polling = False
         self._done_with: list[Delivery] = []
         self.accepts = method.accept_mode == m.ACCEPT_EXPLICIT
         try:
@@ -97,7 +98,7 @@ class Consumer:
             credit.messages = min(credit.messages + amount, _ENDLESS)
         else:
             credit.bytes = min(credit.bytes + amount, _ENDLESS)
-        self._counts_completions = credit.is_window and min(credit.messages, credit.bytes) < _ENDLESS
+        self._is_metered = min(credit.messages, credit.bytes) < _ENDLESS
         self.source.resume()
 
     def clear_credit(self) -> None:
@@ -133,14 +134,15 @@ class Consumer:
         if credit.used_bytes + size > credit.bytes:
             self._wait_for_bytes(delivery, size)
             return
-        credit.used_messages += 1
-        credit.used_bytes += size
         credit.bytes_needed = 1
         transfer_id = session.next_id
         session.next_id = transfer_id + 1
-        if credit.is_window and self._counts_completions:
-            self._deliveries.incomplete[transfer_id] = credit, size
-            self._tally.incomplete += 1
+        if self._is_metered:
+            credit.used_messages += 1
+            credit.used_bytes += size
+            if credit.is_window:
+                self._deliveries.incomplete[transfer_id] = credit, size
+                self._tally.incomplete += 1
         if self._browses:
             self._deliveries.note_browsed(transfer_id, delivery, self)
         elif self.accepts:
@@ -169,6 +171,13 @@ class Consumer:
 
     def _wait_for_bytes(self, delivery: Delivery, size: int) -> None:
         self._credit.bytes_needed = size
+        if not self._is_polling:  # nothing says when that message leaves, and the next may be smaller
+            self._is_polling = True
+            self._session.broker.loop.schedule(HEAD_POLL_SECONDS, self._look_again)
         if self._browses:
             raise Declined
         delivery.queue.requeue([delivery], counted=False, seen=False)
+
+    def _look_again(self) -> None:
+        self._is_polling, self._credit.bytes_needed = False, 1
+        self.source.resume()

@@ -38,6 +38,19 @@ class ConsumingTests(ServerTestCase):
         self.assertEqual(self.grant(1, m.BYTES), [b"1"])
         self.assertFalse(self.peer.got[1].delivery.redelivered)
 
+    def test_an_unlimited_window_may_be_stopped_and_narrowed(self):
+        self.assertEqual(self.peer.subscribe(mode=m.WINDOW), numbered(5))
+        self.peer.send(m.SessionCompleted(span(0, 4)), m.MessageStop("c"), transfer(b"late"))
+        self.assertEqual(self.grant(m.UNLIMITED, m.BYTES) + self.grant(1), [b"late"])
+
+    def test_a_message_beyond_the_byte_credit_holds_back_nothing_once_it_has_gone(self):
+        self.peer.send(m.QueuePurge("q"), transfer(bytes(1000)), transfer(b"small"))
+        self.assertEqual(self.peer.subscribe(bytes=500, mode=m.WINDOW), [])
+        self.loop.advance(consumer.HEAD_POLL_SECONDS)
+        self.assertEqual((self.peer.heard(), self.connect().subscribe(messages=1)), ([], [bytes(1000)]))
+        self.loop.advance(consumer.HEAD_POLL_SECONDS)
+        self.assertEqual(self.peer.heard(), [b"small"])
+
     def test_flush_waits_for_messages_on_disk_and_ends_the_credit(self):
         self.restart()
         self.peer.subscribe(messages=0)
