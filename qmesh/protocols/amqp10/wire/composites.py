@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from datetime import datetime
 from typing import Annotated, Any, ClassVar, NamedTuple, get_args, get_origin, get_type_hints
+from uuid import UUID
 
 import msgspec
 
@@ -107,6 +108,7 @@ UInt = Annotated[int, _unsigned(b"\x70", 4)]
 ULong = Annotated[int, _unsigned(b"\x80", 8)]
 Timestamp = Annotated[datetime | int, _plain(datetime, int)]
 Binary = Annotated[bytes, _plain(bytes)]
+MessageId = Annotated[int | UUID | bytes | str, _plain(int, UUID, bytes, str)]
 Text = Annotated[str, _plain(str)]
 Name = Annotated[str, _plain(str, write=encode_symbol)]
 Names = Annotated[tuple[str, ...], FieldType(_read_symbols, encode_symbols)]

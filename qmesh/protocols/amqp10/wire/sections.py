@@ -3,10 +3,10 @@
 from typing import Any, TypeVar
 
 from qmesh.protocols.amqp10.wire.composites import (
-    Anything,
     Binary,
     Boolean,
     Composite,
+    MessageId,
     Name,
     Text,
     Timestamp,
@@ -55,12 +55,12 @@ class Header(Composite):
 
 @described_as("properties", PROPERTIES)
 class Properties(Composite):
-    message_id: Anything = None
+    message_id: MessageId | None = None
     user_id: Binary | None = None
     to: Text | None = None
     subject: Text | None = None
     reply_to: Text | None = None
-    correlation_id: Anything = None
+    correlation_id: MessageId | None = None
     content_type: Name | None = None
     content_encoding: Name | None = None
     absolute_expiry_time: Timestamp | None = None

@@ -69,6 +69,14 @@ class CodecTests(TestCase):
         self.assertRaises(UnconvertibleError, CODEC.encode, NeutralMessage(body=b"", content_type="é"))
         self.assertRaises(UnconvertibleError, CODEC.decode, stored(b"\x00\x53\x74\xc1\x02\x09\x40"))
 
+    def test_an_id_may_not_be_a_collection(self):
+        """An array repeats its descriptor for free, so the text of a small one could take gigabytes."""
+        for name in ("message_id", "correlation_id"):
+            section = encode_section(
+                s.PROPERTIES, [[1] if each == name else None for each in Properties.__match_args__]
+            )
+            self.assertRaises(UnconvertibleError, CODEC.decode, stored(section))
+
     def test_amending_keeps_all_other_bytes(self):
         a_short = b"\xa3\x03x-a\x61\x00\x07"
         annotations = b"\x00\x53\x72\xc1\x0f\x04" + a_short + b"\xa3\x03x-b\x40"
