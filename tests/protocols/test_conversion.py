@@ -94,6 +94,17 @@ class ConversionTests(TestCase):
         self.assertEqual((CODECS.routing_key(damaged), CODECS.headers(damaged)), ("paid", {}))
 
     def test_properties_that_fit_no_frame_are_refused(self):
-        """Offered to a consumer of 0-9-1, they would close its channel, and that of each one after it."""
-        large = NeutralMessage(body=b"m", headers={"a": bytes(2**17)})
-        self.assertRaises(UnconvertibleError, AmqpCodec().encode, large)
+        """Offered to a consumer, they would cut it off, and each one after it."""
+        for codec, size in (AmqpCodec(), 2**17), (Amqp010Codec(), 2**18):
+            self.assertRaises(UnconvertibleError, codec.encode, NeutralMessage(body=b"m", headers={"a": bytes(size)}))
+        nearly_full = Amqp010Codec().encode(NeutralMessage(body=b"m", headers={"a": bytes(2**18 - 100)}))
+        amended = CODECS.amend(nearly_full, Amendment(headers={"x-n": bytes(100)}))
+        self.assertEqual((amended.format, CODECS.decode(amended).headers.keys()), (Format.AMQP_1_0, {"a", "x-n"}))
+
+    def test_a_history_that_will_not_encode_again_moves_to_another_format(self):
+        """A name that isn't UTF-8 grows when it is decoded."""
+        for format in Format.AMQP_0_9_1, Format.AMQP_0_10:
+            message = CODECS[format].encode(NeutralMessage(body=b"m", headers={"x-death": [{"n" * 200: 1}]}))
+            message.payload = message.payload.replace(b"n" * 200, b"\xff" * 200)
+            amended = CODECS.amend(message, Amendment(headers=CODECS.decode(message).headers))
+            self.assertEqual(amended.format, Format.AMQP_1_0)

@@ -9,6 +9,7 @@ from qmesh.broker import NO_TTL, Amendment, IAmendingCodec, Message, NeutralMess
 from qmesh.protocols.amqp.timestamps import moment_of, timestamp_of
 from qmesh.protocols.amqp010.server.payloads import build_message, split
 from qmesh.protocols.amqp010.wire.conventions import address_of, put_id_and_type, reply_to_of, take_id_and_type
+from qmesh.protocols.amqp010.wire.decoder import SEGMENT_BYTES_MAX
 from qmesh.protocols.amqp010.wire.errors import ProtocolError
 from qmesh.protocols.amqp010.wire.properties import (
     PERSISTENT,
@@ -74,7 +75,7 @@ class Amqp010Codec:
                 application_headers=encode_map(headers) if headers else None,
             )
             check_map(properties.application_headers or b"")
-            return build_message(Header(delivery, properties), neutral.body)
+            return _deliverable(Header(delivery, properties), neutral.body)
         except _UNFIT as error:
             raise UnconvertibleError(f"AMQP 0-10 can't carry this message: {error}") from error
 
@@ -90,9 +91,16 @@ class Amqp010Codec:
             delivery.ttl = delivery.expiration = None
         try:
             properties.application_headers = amend_map(properties.application_headers or b"", amendment.headers)
-            return build_message(header, body)
+            return _deliverable(header, body)
         except _UNFIT as error:
             raise UnconvertibleError(f"AMQP 0-10 can't carry this message's history: {error}") from error
+
+
+def _deliverable(header: Header, body: bytes) -> Message:
+    message = build_message(header, body)
+    if len(message.payload) - len(body) > SEGMENT_BYTES_MAX:
+        raise ValueError(f"its properties take over {SEGMENT_BYTES_MAX} bytes")
+    return message
 
 
 def neutral_value(value: Any) -> Any:

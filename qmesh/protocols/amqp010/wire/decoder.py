@@ -21,6 +21,8 @@ from qmesh.protocols.amqp010.wire.frames import (
     WHOLE_SEGMENT,
 )
 
+SEGMENT_BYTES_MAX = 256 * 2**10
+
 _ALONE = FIRST_SEGMENT | LAST_SEGMENT | WHOLE_SEGMENT
 _OPENING = FIRST_SEGMENT | WHOLE_SEGMENT
 _CLOSING = LAST_SEGMENT | WHOLE_SEGMENT
@@ -37,7 +39,7 @@ class Limits(Struct, frozen=True):
     frame_bytes_max: int = FRAME_BYTES_MAX
     body_bytes_max: int = 128 * 2**20
     """All unfinished messages together may be twice this."""
-    segment_bytes_max: int = 256 * 2**10
+    segment_bytes_max: int = SEGMENT_BYTES_MAX
     """For a method or a header."""
 
 
