@@ -12,11 +12,8 @@ from twisted.trial import unittest
 class TestCase(unittest.TestCase):
     """A trial test case that rejects a returned future, since trial would pass it even when it fails."""
 
-    def __init__(self, methodName: str = "runTest") -> None:
-        super().__init__(methodName)
-        method = getattr(self, methodName, None)
-        if method is None:
-            return
+    def run(self, result: Any = None) -> None:
+        method = getattr(self, self._testMethodName)
 
         @functools.wraps(method)
         def checked() -> Any:
@@ -25,7 +22,8 @@ class TestCase(unittest.TestCase):
                 self.fail("the test returned a future, which trial ignores: await it, or return its as_deferred()")
             return result
 
-        setattr(self, methodName, checked)
+        setattr(self, self._testMethodName, checked)
+        super().run(result)
 
     def make_folder(self) -> Path:
         """An empty folder that is removed after the test."""
