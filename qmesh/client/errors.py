@@ -68,5 +68,5 @@ class NoRouteError(ClientError):
 
 def require_positive(**settings: float) -> None:
     for name, value in settings.items():
-        if not 0 < value < float("inf"):
+        if not isinstance(value, int | float) or not 0 < value < float("inf"):
             raise ConfigurationError(f"{name} must be a finite number above zero, not {value!r}")

@@ -22,6 +22,7 @@ class BusTests(BusCase, TestCase):
 
     def test_bad_settings_are_refused_at_once(self):
         self.assertIn("redis://", str(self.assertRaises(EventBusError, EventBus, "amqp://localhost")))
+        self.assertRaises(EventBusError, EventBus, None)
         self.assertRaises(EventBusError, EventBus, self.url, "two words")
         self.assertRaises(EventBusError, EventBus, self.url, grace=-1)
         for delay in -1, float("nan"), "5", timedelta(days=4):

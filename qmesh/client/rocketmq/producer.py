@@ -71,6 +71,8 @@ class Producer(RocketMQClient):
         )
         if compression not in _CODECS:
             raise ConfigurationError(f'compression is "zlib", "lz4", "zstd" or None, not {compression!r}')
+        if not isinstance(order_queues, Mapping):
+            raise ConfigurationError('order_queues maps topics to their queues, as in {"orders": {"broker-a": 4}}')
         self.group = check_group(group)
         self._timeout = timeout
         self._codec = _CODECS[compression]

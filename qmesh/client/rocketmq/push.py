@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import inspect
 import math
 import os
 from collections.abc import Callable, Mapping
@@ -55,6 +56,8 @@ class PushConsumer(Consumer):
         require_positive(concurrency=concurrency, grace=grace)
         if not callable(handler):
             raise ConfigurationError(f"a handler is a function that takes a message, not {handler!r}")
+        if inspect.isgeneratorfunction(handler) or inspect.isasyncgenfunction(handler):
+            raise ConfigurationError("the handler is a generator, so calling it would run nothing: remove its yield")
         subscriptions = subscribe_all(topics)
         if not broadcast:
             retries = retry_topic(check_group(group))

@@ -9,7 +9,7 @@ from qmesh.events.interfaces import IBackend
 
 def backend_for(url: str) -> Callable[[str], IBackend]:
     """What opens the back end at `url`, given the name of a bus."""
-    scheme, separator, _ = url.partition("://")
+    scheme, separator, _ = str(url).partition("://")
     if not separator or scheme not in _OPENERS:
         raise EventBusError("the URL of a bus starts with vm://, rocketmq://, redis:// or rediss://")
     return functools.partial(_OPENERS[scheme], url)

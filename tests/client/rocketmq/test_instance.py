@@ -1,4 +1,4 @@
-from qmesh.client import ConfigurationError, Message, PullConsumer, State
+from qmesh.client import ConfigurationError, Message, PullConsumer, PushConsumer, State
 from qmesh.protocols.rocketmq.wire.codes import Request
 from tests.client.rocketmq.fakes import FakeClusterCase
 from tests.support.processes import wait_until
@@ -17,6 +17,12 @@ class InstanceTests(FakeClusterCase):
         second.shutdown()
         self.assertEqual((len(self.names.peers), len(self.a.peers)), (1, 1))
         wait_until(lambda: self.a.peers[0].is_closed, "the connection to close")
+
+    def test_settings_of_the_wrong_kind_are_refused(self):
+        for setting in {"timeout": None}, {"timeout": "3"}, {"order_queues": ["orders"]}:
+            self.assertRaises(ConfigurationError, self.producer, **setting)
+        with self.assertRaisesRegex(ConfigurationError, "remove its yield"):
+            PushConsumer(self.url, group="one", topics={"orders": "*"}, handler=lambda message: (yield))
 
     def test_a_second_member_of_a_group_gets_an_id_of_its_own(self):
         self.assertNotEqual(self.producer().client_id, self.producer().client_id)
