@@ -109,10 +109,23 @@ class OffsetTests(FrontTestCase):
     def test_offsets_are_stored_by_commits_and_by_pulls(self):
         self.fill(3)
         self.client.commit(1)
-        self.client.pull(group="h", flags=PullFlag.COMMIT_OFFSET, commitOffset=2)
         self.client.commit(99)
+        self.client.pull(group="h", flags=PullFlag.COMMIT_OFFSET, commitOffset=2)
+        self.advance(0.2)
         self.crash()
         self.assertEqual((self.client.committed(), self.client.committed("h")), (1, 2))
+
+    def test_pulls_cause_no_sync_of_their_own_yet_their_offsets_show_at_once(self):
+        self.fill(3)
+        self.client.commit(0)
+        batch = self.broker.store.batch
+        for offset in (1, 2):
+            self.client.pull(offset, flags=PullFlag.COMMIT_OFFSET, commitOffset=offset)
+        self.assertEqual((self.broker.store.batch, self.client.committed()), (batch, 2))
+        self.client.pull(3, flags=PullFlag.COMMIT_OFFSET, commitOffset=3)
+        self.client.channel.finish()
+        self.restart()
+        self.assertEqual(self.client.committed(), 3)
 
     def test_a_default_consumer_that_starts_before_its_topic_gets_the_first_message(self):
         self.client.join(t="*")

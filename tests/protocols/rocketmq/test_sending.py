@@ -129,6 +129,20 @@ class SlowDiskTests(FrontTestCase):
         self.assertEqual((self.client.response(first).code, other.response(second).code), (0, 0))
         self.assertEqual(bodies_of(other.records()), [b"one", b"two"])
 
+    def test_a_commit_and_a_send_back_are_answered_only_after_their_sync(self):
+        self.client.start_send()
+        self.finish_syncs()
+        position = self.client.records()[0].position
+        for code, fields in (
+            (Request.UPDATE_CONSUMER_OFFSET, {"consumerGroup": "g", "topic": "t", "queueId": 0, "commitOffset": 1}),
+            (Request.CONSUMER_SEND_MSG_BACK, {"group": "g", "offset": position, "delayLevel": 0}),
+        ):
+            self.finish_syncs()
+            asked = self.client.start(code, **fields)
+            self.assertIsNone(self.client.response(asked))
+            self.finish_syncs()
+            self.assertEqual(self.client.response(asked).code, 0)
+
     def test_a_sender_that_outruns_the_disk_is_not_read(self):
         sends = [self.client.start_send(bytes(BODY_BYTES_MAX)) for _ in range(6)]
         self.assertFalse(self.client.channel.auto_read)

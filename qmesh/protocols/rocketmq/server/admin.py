@@ -3,7 +3,7 @@
 from qmesh.broker import Broker
 from qmesh.protocols.rocketmq.server.catalog import Catalog, config_of
 from qmesh.protocols.rocketmq.server.connection import Connection
-from qmesh.protocols.rocketmq.server.holds import Holds
+from qmesh.protocols.rocketmq.server.offsets import Offsets
 from qmesh.protocols.rocketmq.server.requests import Handlers, synced
 from qmesh.protocols.rocketmq.wire.bodies import DataVersion, GroupConfig, TopicConfig, TopicConfigs, TopicList
 from qmesh.protocols.rocketmq.wire.codes import Request, Response
@@ -15,10 +15,10 @@ _ATTRIBUTES_LENGTH_MAX = 1024
 
 
 class Admin:
-    def __init__(self, broker: Broker, catalog: Catalog, holds: Holds) -> None:
+    def __init__(self, broker: Broker, catalog: Catalog, offsets: Offsets) -> None:
         self._broker = broker
         self._catalog = catalog
-        self._holds = holds
+        self._offsets = offsets
         self.handlers: Handlers = {
             Request.UPDATE_AND_CREATE_TOPIC: self._update_topic,
             Request.DELETE_TOPIC_IN_BROKER: self._delete_topic,
@@ -65,10 +65,10 @@ class Admin:
         return await self._when_stored(request)
 
     async def _delete_group(self, connection: Connection, request: Command) -> Command:
-        name, with_offsets = request.text("groupName"), request.boolean("cleanOffset")
-        self._catalog.delete_group(name, with_offsets)
-        if with_offsets:
-            self._holds.release_group(name)
+        name = request.text("groupName")
+        self._catalog.delete_group(name)
+        if request.boolean("cleanOffset"):
+            self._offsets.forget_group(name)
         return await self._when_stored(request)
 
     def _group(self, connection: Connection, request: Command) -> Command:

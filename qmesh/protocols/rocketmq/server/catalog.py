@@ -105,12 +105,9 @@ class Catalog:
         self.groups[config.group_name] = config
         return config
 
-    def delete_group(self, name: str, with_offsets: bool) -> None:
+    def delete_group(self, name: str) -> None:
         self.groups.pop(name, None)
         self._store.delete(_GROUPS, (name,))
-        if with_offsets:
-            for topic in self._topics:
-                topic.forget_group(name)
 
 
 def config_of(topic: Topic) -> TopicConfig:

@@ -1,6 +1,7 @@
 """Offsets: a queue's bounds, what groups have stored, and resetting that."""
 
 from collections.abc import Callable
+from typing import Final
 
 from qmesh.broker import Broker, Partition
 from qmesh.protocols.rocketmq.server.catalog import Catalog
@@ -15,6 +16,8 @@ from qmesh.protocols.rocketmq.wire.errors import Malformed, Refusal, quoted
 from qmesh.protocols.rocketmq.wire.fastjson import encode_body
 from qmesh.protocols.rocketmq.wire.frames import Command
 
+_SAVE_WITHIN_MS: Final = 200
+
 
 class Offsets:
     """A live group learns of a reset at its next pull. Until then its commits are stale, and are ignored."""
@@ -25,6 +28,7 @@ class Offsets:
         self._catalog = catalog
         self._members = members
         self.holds = Holds(broker, members)
+        self._unsaved: dict[tuple[str, Partition], int] = {}
         self.resets: dict[tuple[str, Partition], int] = {}
         self.on_reset: Callable[[], None] = lambda: None
         self.handlers: Handlers = {
@@ -37,11 +41,26 @@ class Offsets:
         }
 
     def commit(self, group: str, partition: Partition, offset: int) -> None:
+        """It waits for the next `save`. Most come with a pull, and a sync for each would cost more than the pull."""
         self.follow_filter(group, partition)
         # An offset past the end is from before the topic was made anew, and storing it would skip messages.
         is_current = 0 <= offset <= partition.end and not self._awaits_reset(group, partition)
         if is_current and not self.holds.absorb(group, partition, offset):
-            partition.topic.commit(group, partition.index, offset)
+            if not self._unsaved:
+                self._broker.scheduler.call_later(_SAVE_WITHIN_MS, self.save)
+            self._unsaved[group, partition] = offset
+
+    def save(self) -> None:
+        unsaved, self._unsaved = self._unsaved, {}
+        for (group, partition), offset in unsaved.items():
+            if not partition.topic.deleted:
+                partition.topic.commit(group, partition.index, offset)
+
+    def forget_group(self, group: str) -> None:
+        self.save()
+        self.holds.release_group(group)
+        for topic in self._broker.topics:
+            topic.forget_group(group)
 
     def follow_filter(self, group: str, partition: Partition) -> None:
         """A filter that has stood by and now takes over resets the group to the place that was kept for it."""
@@ -60,6 +79,7 @@ class Offsets:
         return (group, partition) in self.resets and group in self._members.consumer_groups
 
     def _position(self, group: str, partition: Partition) -> int | None:
+        self.save()
         self.follow_filter(group, partition)
         offset = self.holds.position(group, partition)
         return partition.topic.committed(group, partition.index) if offset is None else offset
@@ -84,6 +104,7 @@ class Offsets:
         partition = self._catalog.topic(request.text("topic")).partition(request.integer("queueId"))
         offset = request.integer("commitOffset")
         self.commit(self._catalog.group(request.text("consumerGroup")).group_name, partition, offset)
+        self.save()
         if not request.is_oneway:
             await synced(self._broker)
         return request.reply()

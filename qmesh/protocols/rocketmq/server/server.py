@@ -56,7 +56,7 @@ class RocketMQServer:
             Replies(broker, members).handlers,
             Clients(catalog, members, leases).handlers,
             Lookups(broker, catalog).handlers,
-            Admin(broker, catalog, offsets.holds).handlers,
+            Admin(broker, catalog, offsets).handlers,
             Reports(broker, settings, catalog, members, *self._rates).handlers,
         )
         self._handlers = {int(code): adapt(handler) for table in tables for code, handler in table.items()}
@@ -91,6 +91,7 @@ class RocketMQServer:
 
     def _disconnect(self, connection: Connection) -> None:
         self._pulling.disconnect(connection)
+        self._offsets.save()
         self._members.disconnect(connection)
 
 
