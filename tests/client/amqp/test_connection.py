@@ -117,11 +117,22 @@ class OutageTests(BrokerCase):
         for future in (connection.declare_queue_async("q"), connection.publish_async("", "q", "x")):
             self.assertIn("no broker was reached", str(self.assertRaises(UnreachableError, future.result)))
 
-    def test_a_silent_broker_times_out_a_message_and_then_a_request(self):
+    def test_a_broker_that_leaves_a_request_unanswered_is_given_up(self):
         connection = self.connect(timeout=0.2)
         self.relay.mute()
-        self.assertRaises((RequestTimeoutError, UnreachableError), connection.publish, "", "q", "x")
+        self.assertRaises(RequestTimeoutError, connection.declare_queue, "q")
         self.assertIsInstance(connection.errors.get(timeout=PATIENCE), RequestTimeoutError)
+
+    def test_an_exclusive_queue_that_the_lost_connection_still_holds_is_waited_for(self):
+        connection = self.connect(version="0-9-1", heartbeat=600)
+        consumer = connection.consume(name := connection.declare_queue())
+        self.relay.mute()
+        connection._failover.link.channel.abort()
+        reports = [connection.errors.get(timeout=PATIENCE) for _ in range(3)]
+        self.assertEqual([report.code for report in reports[1:]], [405, 405])
+        self.relay.cut()
+        connection.publish("", name, "back")
+        self.assertEqual(self.take(consumer, 1)[0].body, b"back")
 
     def test_unconfirmed_messages_are_bounded(self):
         connection = self.connect(pending_max=2)
@@ -137,16 +148,12 @@ class OutageTests(BrokerCase):
         connection.flush()
         self.assertEqual(self.drain(connection, name), [b"a", b"b"])
 
-    def test_missed_heartbeats_end_a_connection_and_its_exclusive_queue_returns(self):
-        for version in ("0-10", "0-9-1"):
-            connection = self.connect(heartbeat=1, version=version)
-            name = connection.declare_queue()
-            consumer = connection.consume(name)
-            self.relay.mute()
+    def test_missed_heartbeats_end_a_connection(self):
+        connections = [self.connect(heartbeat=1, version=version) for version in ("0-10", "0-9-1")]
+        self.relay.mute()
+        for connection in connections:
             self.assertIn("heartbeat", str(connection.errors.get(timeout=PATIENCE)))
-            connection.publish("", name, "back")
-            self.assertEqual(self.take(consumer, 1)[0].body, b"back")
-            connection.shutdown()
+            self.assertEqual(connection.declare_queue("q"), "q")
 
     def test_what_another_broker_refuses_is_reported_and_the_rest_goes_on(self):
         other = self.start_broker(exclude="0-10,0-9-1")
