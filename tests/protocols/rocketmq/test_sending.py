@@ -157,12 +157,25 @@ class FullDiskTests(FrontTestCase):
     def make_disk(self):
         return MemoryDisk(16 << 20)
 
-    def test_sends_stop_while_consumers_go_on(self):
+    def fill_disk(self):
         for _ in range(200):
             if (response := self.client.send(bytes(100_000))).code:
                 break
             self.advance(1)
         self.assert_refused(response, 14, "nearly full")
+
+    def test_a_transaction_is_not_given_up_while_its_commit_may_find_no_room(self):
+        self.restart(transaction_checks_max=2)
+        self.client.send(b"half", {"TRAN_MSG": "true", "CHECK_IMMUNITY_TIME_IN_SECONDS": "200"}, "other")
+        self.fill_disk()
+        for _ in range(15):
+            self.client.produce_for()
+            self.advance(30)
+        self.assertGreater(len(self.client.requests(Request.CHECK_TRANSACTION_STATE)), 2)
+        self.assertEqual(len(self.broker.half_messages.pending), 1)
+
+    def test_sends_stop_while_consumers_go_on(self):
+        self.fill_disk()
         record = decode_records(self.client.pull().body)[0]
         back = self.client.ask(Request.CONSUMER_SEND_MSG_BACK, group="g", offset=record.position, delayLevel=-1)
         self.assertEqual((back.code, self.client.commit(1).code), (0, 0))

@@ -134,7 +134,8 @@ class Transactions:
             reason = f"{half.check_count} checks brought no verdict"
             self._halves.commit(half, lambda message: self._park(half, message, reason), failed)
         else:
-            self._halves.count_check(half)
+            if self._broker.gate.refusal is None:  # On a full disk a commit can fail, through no fault of the producer.
+                self._halves.count_check(half)
             if self._members.producers(half.group):
                 self._halves.read(half, lambda message: self._ask(half, message), failed)
 
