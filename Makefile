@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+export QMESH_TEST_PROFILE ?= all
 SUITES = $(filter-out tests/interop,$(patsubst %/__init__.py,%,$(wildcard tests/*/__init__.py)))
 
 .PHONY: run test trial lint interop
