@@ -1,18 +1,13 @@
-"""The handler that joins one client's sessions to the core. It runs on the core's loop."""
+"""The handler that joins one client's sessions to the core."""
 
-from enum import Enum, auto
 from weakref import WeakSet
-
-from twisted.logger import Logger
-from twisted.python.failure import Failure
 
 from qmesh import __version__
 from qmesh.broker import AccessRefusedError, Allowance, Broker, NotFoundError, Queue, User, VirtualHost
-from qmesh.net import DuplexHandler, HandlerContext, NetError, ScheduledTask
+from qmesh.net import HandlerContext
 from qmesh.protocols.amqp import sasl
-from qmesh.protocols.amqp.flow import Flow
+from qmesh.protocols.amqp.connection import STOPPING, ServerConnection, State
 from qmesh.protocols.amqp.heartbeats import Heartbeats
-from qmesh.protocols.amqp.negotiation import LoginDeadline
 from qmesh.protocols.amqp.own_messages import OwnMessages
 from qmesh.protocols.amqp.versions import HEADERS
 from qmesh.protocols.amqp010.server.definitions import Claims
@@ -27,31 +22,14 @@ STRANGER_LIMITS = Limits(frame_bytes_max=16384, body_bytes_max=0, segment_bytes_
 SESSIONS_MAX = 2047
 SESSION_NAME_BYTES_MAX = 1024
 HEARTBEAT_SECONDS_MAX = 65535
-CLOSE_SECONDS = 3
-
-_log = Logger()
 
 
-class State(Enum):
-    STARTING = auto()
-    TUNING = auto()
-    OPENING = auto()
-    OPEN = auto()
-    CLOSING = auto()
-    """We have sent a close, and ignore all but the answer."""
-    CLOSED = auto()
-
-
-class Connection(DuplexHandler):
-    sharable = False
-
-    flow: Flow
+class Connection(ServerConnection):
     user: User
     host: VirtualHost
-    _ctx: HandlerContext
 
     def __init__(self, broker: Broker, decoder: Decoder, claims: Claims) -> None:
-        self.broker = broker
+        super().__init__(broker, HEARTBEAT_FRAME)
         self.claims = claims
         self.sessions: dict[int, Session] = {}
         """By channel."""
@@ -64,17 +42,8 @@ class Connection(DuplexHandler):
         self.deleted_queues: WeakSet[Queue] = WeakSet()
         """Those that this client deleted itself, and so needn't hear about."""
         self._decoder = decoder
-        self._state = State.STARTING
-        self._close_timer: ScheduledTask | None = None
 
     # The pipeline's events
-
-    def handler_added(self, ctx: HandlerContext) -> None:
-        self._ctx = ctx
-        self.flow = Flow(ctx, self.broker, HEARTBEAT_FRAME)
-        self.flow.reply(HEADERS["0-10"][0])
-        self.send(0, m.ConnectionStart({"product": "qmesh", "version": __version__}, [*sasl.MECHANISMS], ["en_US"]))
-        self.flow.flush()
 
     def channel_read(self, ctx: HandlerContext, items: list[Incoming]) -> None:
         sessions = self.sessions
@@ -94,7 +63,7 @@ class Connection(DuplexHandler):
         for session in active:
             if session is not None:
                 session.catch_up()
-        self.review()
+        self.catch_up()
 
     def channel_writability_changed(self, ctx: HandlerContext) -> None:
         if ctx.channel.is_writable:
@@ -102,57 +71,32 @@ class Connection(DuplexHandler):
             self._retry_sessions()
 
     def exception_caught(self, ctx: HandlerContext, error: Exception) -> None:
-        peer = ctx.channel.remote_address
-        if isinstance(error, NetError | OSError):
-            _log.warn("Lost the AMQP 0-10 client at {peer}: {error}", peer=peer, error=error)
-            self._hang_up()
-        elif isinstance(error, ProtocolError):
+        if isinstance(error, ProtocolError):
             self.fail(error)
         else:
-            _log.failure("Failed to serve the AMQP 0-10 client at {peer}", Failure(error), peer=peer)
-            self.fail(ProtocolError("internal error: the broker's log has the cause", CloseCode.CONNECTION_FORCED))
-
-    def close(self, ctx: HandlerContext) -> None:
-        if self._state not in (State.CLOSING, State.CLOSED):
-            self._release(stopping=True)
-            self.send(0, m.ConnectionClose(CloseCode.CONNECTION_FORCED, "the broker is stopping"))
-        self._hang_up()
-
-    def handler_removed(self, ctx: HandlerContext) -> None:
-        self._release()
-        self._state = State.CLOSED
-        if self._close_timer is not None:
-            self._close_timer.cancel()
+            super().exception_caught(ctx, error)
 
     # For sessions
 
     def send(self, channel: int, method: m.Control | m.Command) -> None:
         self.flow.reply(frame(channel, method, limit=self.frame_bytes_max))
 
-    def review(self) -> None:
-        """The last step of whatever may have sent frames or let a session go on."""
-        if self._state is State.OPEN:
-            self.flow.review()
-        else:
-            self.flow.flush()
-
     def resume_deliveries(self) -> None:
-        for session in self.sessions.values():
+        for session in list(self.sessions.values()):
             session.deliveries.resume()
 
     def fail(self, error: ProtocolError) -> None:
-        if self._state in (State.CLOSING, State.CLOSED):
+        if not self._begin_closing(error):
             return
-        peer = self.flow.link.remote_address
-        _log.warn("Closing the AMQP 0-10 connection from {peer}: {reason!r}", peer=peer, reason=str(error))
-        self._release()
-        self._state = State.CLOSING
         self._decoder.limits = Limits(body_bytes_max=0)
-        self._close_timer = self._ctx.loop.schedule(CLOSE_SECONDS, self._hang_up)
         self.send(0, m.ConnectionClose(error.code, str(error).encode(errors="replace")[:255].decode(errors="ignore")))
         self.flow.flush()
 
     # Controls
+
+    def _greet(self) -> None:
+        self.flow.reply(HEADERS["0-10"][0])
+        self.send(0, m.ConnectionStart({"product": "qmesh", "version": __version__}, [*sasl.MECHANISMS], ["en_US"]))
 
     def _control(self, channel: int, control: m.Control | None, session: Session | None) -> None:
         """None stands for a command on a channel that has no session."""
@@ -178,13 +122,13 @@ class Connection(DuplexHandler):
                 pass
             case State.STARTING, m.ConnectionStartOk() as start_ok:
                 self._log_in(start_ok)
-            case State.TUNING, m.ConnectionTuneOk() as tune_ok:
+            case State.LOGGED_IN, m.ConnectionTuneOk() as tune_ok:
                 self._tune(tune_ok)
             case State.OPENING, m.ConnectionOpen(virtual_host):
                 self._open(virtual_host)
             case _:
                 what = type(control).__name__ if control else "a command"
-                raise ProtocolError(f"{what} on a connection that is {self._state.name.lower()}")
+                raise ProtocolError(f"{what} on a connection that is {self._state.name.lower().replace('_', ' ')}")
 
     def _log_in(self, start_ok: m.ConnectionStartOk) -> None:
         from_loopback = self.flow.link.remote_address.is_loopback
@@ -194,7 +138,7 @@ class Connection(DuplexHandler):
             raise ProtocolError(str(error), CloseCode.CONNECTION_FORCED) from None
         self.applies_selectors = start_ok.client_properties.get("product") == "qpid"
         self._decoder.limits = Limits(body_bytes_max=self.broker.settings.message_bytes_max)
-        self._state = State.TUNING
+        self._state = State.LOGGED_IN
         self.send(0, m.ConnectionTune(SESSIONS_MAX, FRAME_BYTES_MAX, 0, HEARTBEAT_SECONDS_MAX))
 
     def _tune(self, tune_ok: m.ConnectionTuneOk) -> None:
@@ -210,9 +154,7 @@ class Connection(DuplexHandler):
             self.host = self.broker.virtual_hosts.get(name) or self.broker.virtual_host(name.removeprefix("/") or "/")
         except NotFoundError as error:
             raise ProtocolError(str(error), CloseCode.INVALID_PATH) from None
-        self._state = State.OPEN
-        LoginDeadline.lift(self._ctx.pipeline)
-        self.broker.gate.watch(self._retry_sessions)
+        self._note_open()
         self.send(0, m.ConnectionOpenOk())
 
     def _attach(self, channel: int, name: bytes, session: Session | None) -> None:
@@ -235,22 +177,22 @@ class Connection(DuplexHandler):
 
     # Waiting and ending
 
+    def _gate_changed(self) -> None:
+        self._retry_sessions()
+
     def _retry_sessions(self) -> None:
         for session in list(self.sessions.values()):
             session.retry()
-        self.review()
+        self.catch_up()
 
-    def _release(self, stopping: bool = False) -> None:
-        """Give back all that the client holds. If the broker is `stopping`, that is none of the client's doing."""
-        self.broker.gate.unwatch(self._retry_sessions)
-        self.flow.read_on()
+    def _say_stopping(self) -> None:
+        self.send(0, m.ConnectionClose(CloseCode.CONNECTION_FORCED, STOPPING))
+
+    def _fail_internally(self, text: str) -> None:
+        self.fail(ProtocolError(f"internal error: {text}", CloseCode.CONNECTION_FORCED))
+
+    def _give_back(self, stopping: bool) -> None:
         while self.sessions:
             self.sessions.popitem()[1].release(stopping)
         if self._state is State.OPEN:
             self.host.release(self)
-
-    def _hang_up(self) -> None:
-        self._release()
-        self._state = State.CLOSED
-        self.flow.flush()
-        self._ctx.close()

@@ -66,7 +66,7 @@ class Deliveries:
 
     def resume(self) -> None:
         """Let every consumer try again. They take turns to go first, since that one may fill the connection."""
-        for consumer in self.consumers.values():
+        for consumer in list(self.consumers.values()):
             consumer.source.resume()
         if self.consumers:
             first = next(iter(self.consumers))

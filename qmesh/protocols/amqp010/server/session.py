@@ -175,7 +175,7 @@ class Session:
                 self._report()
                 self.send(m.ExecutionException(code_of(error), command_id, description=str(error)[:4096]))
                 self._send_control(m.SessionDetach(self.name))
-                self.connection.review()
+                self.connection.catch_up()
 
         if self.is_open:
             peer = self.flow.link.remote_address
@@ -230,7 +230,7 @@ class Session:
     def _look_again(self) -> None:
         self._poll = None
         self.retry()
-        self.connection.review()
+        self.connection.catch_up()
 
     def _may_overtake(self, item: Incoming) -> bool:
         """Settling is how a full disk gets its space back, and a full queue its turn."""

@@ -1,15 +1,9 @@
-"""The handler that joins one client's commands to the core. It runs on the core's loop."""
-
-from enum import Enum, auto
-
-from twisted.logger import Logger
-from twisted.python.failure import Failure
+"""The handler that joins one client's commands to the core."""
 
 from qmesh.broker import Allowance, Broker, BrokerError
-from qmesh.net import DuplexHandler, HandlerContext, NetError, ScheduledTask
-from qmesh.protocols.amqp.flow import Flow
+from qmesh.net import HandlerContext
+from qmesh.protocols.amqp.connection import STOPPING, ServerConnection, State
 from qmesh.protocols.amqp.heartbeats import Heartbeats
-from qmesh.protocols.amqp.negotiation import LoginDeadline
 from qmesh.protocols.amqp.own_messages import OwnMessages
 from qmesh.protocols.amqp09.server.channel import AmqpChannel
 from qmesh.protocols.amqp09.server.direct_replies import Requesters
@@ -22,32 +16,11 @@ from qmesh.protocols.amqp09.wire.errors import AmqpError, ReplyCode, shortened
 from qmesh.protocols.amqp09.wire.frames import HEARTBEAT_FRAME
 
 STRANGER_LIMITS = Limits(frame_bytes_max=16384, body_bytes_max=16384)
-CLOSE_SECONDS = 3
-
-_log = Logger()
 
 
-class State(Enum):
-    STARTING = auto()
-    TUNING = auto()
-    OPENING = auto()
-    OPEN = auto()
-    LEAVING = auto()
-    """The client has asked to close, and some channel is still working on what it sent before."""
-    CLOSING = auto()
-    """We have sent a close, and ignore all but the answer."""
-    CLOSED = auto()
-
-
-class Connection(DuplexHandler):
-    NAME = "amqp"
-    sharable = False
-
-    flow: Flow
-    _ctx: HandlerContext
-
+class Connection(ServerConnection):
     def __init__(self, broker: Broker, dialect: Dialect, decoder: Decoder, requesters: Requesters) -> None:
-        self.broker = broker
+        super().__init__(broker, HEARTBEAT_FRAME)
         self.dialect = dialect
         self.requesters = requesters
         self.terms = Handshake(broker, dialect)
@@ -56,17 +29,9 @@ class Connection(DuplexHandler):
         self.consumer_count = 0
         self.allowance = Allowance()
         self._decoder = decoder
-        self._state = State.STARTING
         self._told_blocked = False
-        self._close_timer: ScheduledTask | None = None
 
     # The pipeline's events
-
-    def handler_added(self, ctx: HandlerContext) -> None:
-        self._ctx = ctx
-        self.flow = Flow(ctx, self.broker, HEARTBEAT_FRAME)
-        self.send(0, self.terms.start())
-        self.flow.flush()
 
     def channel_read(self, ctx: HandlerContext, commands: list[Command]) -> None:
         for command in commands:
@@ -90,25 +55,8 @@ class Connection(DuplexHandler):
     def exception_caught(self, ctx: HandlerContext, error: Exception) -> None:
         if isinstance(error, AmqpError):
             self.fail(error)
-        elif isinstance(error, NetError | OSError):
-            _log.warn("Lost the AMQP client at {peer}: {error}", peer=ctx.channel.remote_address, error=error)
-            self._hang_up()
         else:
-            _log.failure("Failed to serve the AMQP client at {peer}", Failure(error), peer=ctx.channel.remote_address)
-            self.fail(AmqpError(ReplyCode.INTERNAL_ERROR, "the broker's log has the cause"))
-
-    def close(self, ctx: HandlerContext) -> None:
-        if self._state not in (State.CLOSING, State.CLOSED):
-            error = AmqpError(ReplyCode.CONNECTION_FORCED, "the broker is stopping")
-            self._release(stopping=True)
-            self.send(0, m.ConnectionClose(error.code, error.reply_text))
-        self._hang_up()
-
-    def handler_removed(self, ctx: HandlerContext) -> None:
-        self._release()
-        self._state = State.CLOSED
-        if self._close_timer is not None:
-            self._close_timer.cancel()
+            super().exception_caught(ctx, error)
 
     # For channels
 
@@ -116,17 +64,14 @@ class Connection(DuplexHandler):
         self.flow.reply(self.dialect.frame(channel, method))
 
     def catch_up(self) -> None:
-        """The last step of whatever may have sent frames or let a channel go on."""
-        if self._state is State.OPEN:
-            self.flow.review()
-        elif self._state is State.LEAVING and (
+        if self._state is State.LEAVING and (
             self.broker.gate.refusal is not None or not any(each.is_waiting for each in self.channels.values())
         ):
             self._release()
             self.send(0, m.ConnectionCloseOk())
             self._hang_up()
         else:
-            self.flow.flush()
+            super().catch_up()
 
     def tell_blocked(self, reason: str) -> None:
         understood = self.terms.understands("connection.blocked") and m.ConnectionBlocked in self.dialect.ids
@@ -135,22 +80,21 @@ class Connection(DuplexHandler):
             self.send(0, m.ConnectionBlocked(shortened(reason)))
 
     def fail(self, error: AmqpError, cause: type[m.Method] | None = None) -> None:
-        if self._state in (State.CLOSING, State.CLOSED):
+        can_be_told = (
+            error.code is not ReplyCode.ACCESS_REFUSED
+            or self.terms.understands("authentication_failure_close")
+            or self.terms.follows_qpid
+        )
+        if not self._begin_closing(error, can_be_told):
             return
-        peer = self.flow.link.remote_address
-        _log.warn("Closing the AMQP connection from {peer}: {reason!r}", peer=peer, reason=str(error))
-        refused_login = error.code is ReplyCode.ACCESS_REFUSED
-        if refused_login and not (self.terms.understands("authentication_failure_close") or self.terms.follows_qpid):
-            self._hang_up()
-            return
-        self._release()
-        self._state = State.CLOSING
         self._decoder.limits = Limits(self._decoder.limits.frame_bytes_max, body_bytes_max=0)
-        self._close_timer = self._ctx.loop.schedule(CLOSE_SECONDS, self._hang_up)
         self.send(0, m.ConnectionClose(error.code, error.reply_text, *(self.dialect.ids[cause] if cause else (0, 0))))
         self.flow.flush()
 
     # Commands that are for no open channel
+
+    def _greet(self) -> None:
+        self.send(0, self.terms.start())
 
     def _handle(self, number: int, method: m.Method | None) -> None:
         match self._state, number, method:
@@ -165,7 +109,7 @@ class Connection(DuplexHandler):
                 self._state = State.LEAVING
             case State.STARTING, 0, m.ConnectionStartOk() as start_ok:
                 self._log_in(start_ok)
-            case State.TUNING, 0, m.ConnectionTuneOk() as tune_ok:
+            case State.LOGGED_IN, 0, m.ConnectionTuneOk() as tune_ok:
                 self._tune(tune_ok)
             case State.OPENING, 0, m.ConnectionOpen() as request:
                 self._open(request)
@@ -177,7 +121,7 @@ class Connection(DuplexHandler):
                 raise AmqpError(ReplyCode.CHANNEL_ERROR, f"channel {number} is not open: expected 'channel.open'")
             case _:
                 name = type(method).__name__ if method else "a message or an ack"
-                state = self._state.name.lower()
+                state = self._state.name.lower().replace("_", " ")
                 raise AmqpError(
                     ReplyCode.COMMAND_INVALID, f"{name} on channel {number} of a connection that is {state}"
                 )
@@ -185,7 +129,7 @@ class Connection(DuplexHandler):
     def _log_in(self, method: m.ConnectionStartOk) -> None:
         tune = self.terms.log_in(method, self.flow.link.remote_address.is_loopback)
         self._apply_limits()
-        self._state = State.TUNING
+        self._state = State.LOGGED_IN
         self.send(0, tune)
 
     def _tune(self, method: m.ConnectionTuneOk) -> None:
@@ -200,9 +144,7 @@ class Connection(DuplexHandler):
 
     def _open(self, method: m.ConnectionOpen) -> None:
         self.send(0, self.terms.open(method))
-        self._state = State.OPEN
-        LoginDeadline.lift(self._ctx.pipeline)
-        self.broker.gate.watch(self._gate_changed)
+        self._note_open()
 
     def _open_channel(self, number: int) -> None:
         if number > self.terms.channels_max:
@@ -223,18 +165,16 @@ class Connection(DuplexHandler):
             channel.retry()
         self.catch_up()
 
-    def _release(self, stopping: bool = False) -> None:
-        """Give back all that the client holds. If the broker is `stopping`, that is none of the client's doing."""
-        self.broker.gate.unwatch(self._gate_changed)
-        self.flow.read_on()
+    def _say_stopping(self) -> None:
+        error = AmqpError(ReplyCode.CONNECTION_FORCED, STOPPING)
+        self.send(0, m.ConnectionClose(error.code, error.reply_text))
+
+    def _fail_internally(self, text: str) -> None:
+        self.fail(AmqpError(ReplyCode.INTERNAL_ERROR, text))
+
+    def _give_back(self, stopping: bool) -> None:
         channels, self.channels = self.channels, {}
         for channel in channels.values():
             channel.release(stopping)
         if self.terms.is_complete:
             self.terms.host.release(self)
-
-    def _hang_up(self) -> None:
-        self._release()
-        self._state = State.CLOSED
-        self.flow.flush()
-        self._ctx.close()

@@ -21,4 +21,4 @@ class AmqpServer:
         dialect = DIALECT_BY_HEADER[header]
         decoding = CommandDecoder(dialect, STRANGER_LIMITS)
         connection = Connection(self._broker, dialect, decoding.decoder, self._requesters)
-        pipeline.add_last(decoding).add_last(connection, Connection.NAME, loop=self._broker.loop)
+        pipeline.add_last(decoding).add_last(connection, loop=self._broker.loop)

@@ -1,19 +1,15 @@
-"""The handler that joins one client's frames to the core. It runs on the core's loop.
+"""The handler that joins one client's frames to the core.
 
 A breach of the protocol closes the connection. A refusal ends only the link or the message that it concerns.
 """
 
-from enum import Enum, auto
-
 from twisted.logger import Logger
-from twisted.python.failure import Failure
 
 from qmesh.broker import AccessRefusedError, Broker, BrokerError
-from qmesh.net import DuplexHandler, HandlerContext, NetError, ScheduledTask
+from qmesh.net import HandlerContext
 from qmesh.protocols.amqp import sasl
-from qmesh.protocols.amqp.flow import Flow
+from qmesh.protocols.amqp.connection import STOPPING, ServerConnection, State
 from qmesh.protocols.amqp.heartbeats import Heartbeats
-from qmesh.protocols.amqp.negotiation import LoginDeadline
 from qmesh.protocols.amqp10.server.errors import Refusal, as_error
 from qmesh.protocols.amqp10.server.handshake import IDLE_SECONDS, MECHANISMS, OPEN, Handshake
 from qmesh.protocols.amqp10.server.session import Session
@@ -23,31 +19,12 @@ from qmesh.protocols.amqp10.wire.decoder import Command, Frame, ProtocolHeader
 from qmesh.protocols.amqp10.wire.errors import AmqpError, Condition
 from qmesh.protocols.amqp10.wire.frames import AMQP_HEADER, HEARTBEAT_FRAME, SASL_HEADER, encode_frame
 
-CLOSE_SECONDS = 3
-
 _log = Logger()
 
 
-class State(Enum):
-    LOGGING_IN = auto()
-    CHALLENGED = auto()
-    LOGGED_IN = auto()
-    OPENING = auto()
-    OPEN = auto()
-    CLOSING = auto()
-    """We have sent a close, and ignore all but the answer."""
-    CLOSED = auto()
-
-
-class Connection(DuplexHandler):
-    NAME = "amqp"
-    sharable = False
-
-    flow: Flow
-    _ctx: HandlerContext
-
+class Connection(ServerConnection):
     def __init__(self, broker: Broker, header: bytes) -> None:
-        self.broker = broker
+        super().__init__(broker, HEARTBEAT_FRAME)
         self.terms = Handshake(broker)
         self.link_count = 0
         self.assembling_bytes = 0
@@ -56,23 +33,8 @@ class Connection(DuplexHandler):
         """The size of the messages that are partly sent, and wait for a session's window."""
         self._header = header
         self._sessions: dict[int, Session] = {}
-        self._state = State.LOGGING_IN
-        self._close_timer: ScheduledTask | None = None
 
     # The pipeline's events
-
-    def handler_added(self, ctx: HandlerContext) -> None:
-        self._ctx = ctx
-        self.flow = Flow(ctx, self.broker, HEARTBEAT_FRAME)
-        if self._header == SASL_HEADER:
-            self.flow.reply(SASL_HEADER)
-            self.send(0, MECHANISMS)
-        elif self._log_in("ANONYMOUS", b""):
-            self._await_open()
-        else:
-            self.flow.reply(SASL_HEADER)
-            self._hang_up()
-        self.flow.flush()
 
     def channel_read(self, ctx: HandlerContext, commands: list[Command]) -> None:
         for command in commands:
@@ -87,7 +49,7 @@ class Connection(DuplexHandler):
                     self._handle(command.channel, command.performative if isinstance(command, Frame) else None)
             except (AmqpError, BrokerError) as error:
                 self._fail(error)
-        self._catch_up()
+        self.catch_up()
 
     def channel_writability_changed(self, ctx: HandlerContext) -> None:
         if ctx.channel.is_writable:
@@ -98,24 +60,8 @@ class Connection(DuplexHandler):
             self._fail(error)
         elif isinstance(error, TimeoutError):
             self._fail(AmqpError(Condition.RESOURCE_LIMIT_EXCEEDED, str(error)))
-        elif isinstance(error, NetError | OSError):
-            _log.warn("Lost the AMQP client at {peer}: {error}", peer=ctx.channel.remote_address, error=error)
-            self._hang_up()
         else:
-            _log.failure("Failed to serve the AMQP client at {peer}", Failure(error), peer=ctx.channel.remote_address)
-            self._fail(AmqpError(Condition.INTERNAL_ERROR, "the broker's log has the cause"))
-
-    def close(self, ctx: HandlerContext) -> None:
-        if self._state is State.OPEN:
-            self._release(broker_is_stopping=True)
-            self.send(0, p.Close(p.Error(Condition.CONNECTION_FORCED, "the broker is stopping")))
-        self._hang_up()
-
-    def handler_removed(self, ctx: HandlerContext) -> None:
-        self._release()
-        self._state = State.CLOSED
-        if self._close_timer is not None:
-            self._close_timer.cancel()
+            super().exception_caught(ctx, error)
 
     # For sessions
 
@@ -131,9 +77,19 @@ class Connection(DuplexHandler):
         """Let every link go on that may have been waiting for the disk or for the peer to read."""
         for session in list(self._sessions.values()):
             session.resume()
-        self._catch_up()
+        self.catch_up()
 
     # Frames that are for no session
+
+    def _greet(self) -> None:
+        if self._header == SASL_HEADER:
+            self.flow.reply(SASL_HEADER)
+            self.send(0, MECHANISMS)
+        elif self._log_in("ANONYMOUS", b""):
+            self._await_open()
+        else:
+            self.flow.reply(SASL_HEADER)
+            self._hang_up()
 
     def _take_header(self, header: bytes) -> None:
         if self._state is not State.LOGGED_IN:
@@ -148,10 +104,10 @@ class Connection(DuplexHandler):
                 self._hang_up()
             case State.CLOSING | State.CLOSED, _:
                 pass
-            case State.LOGGING_IN, p.SaslInit("PLAIN", None):
+            case State.STARTING, p.SaslInit("PLAIN", None):
                 self._state = State.CHALLENGED
                 self.send(0, p.SaslChallenge(b""))
-            case State.LOGGING_IN, p.SaslInit(mechanism, response):
+            case State.STARTING, p.SaslInit(mechanism, response):
                 self._conclude_sasl(mechanism, response or b"")
             case State.CHALLENGED, p.SaslResponse(response):
                 self._conclude_sasl("PLAIN", response)
@@ -198,48 +154,34 @@ class Connection(DuplexHandler):
 
     def _open(self, request: p.Open) -> None:
         self.terms.open(request)
-        self._state = State.OPEN
+        self._note_open()
         self.send(0, OPEN)
         heartbeats = Heartbeats(HEARTBEAT_FRAME, request.idle_time_out / 1000, silence_seconds=2 * IDLE_SECONDS)
         self._ctx.pipeline.add_before(self, heartbeats)
-        LoginDeadline.lift(self._ctx.pipeline)
-        self.broker.gate.watch(self.resume)
 
     # Waiting and ending
 
-    def _catch_up(self) -> None:
-        if self._state is State.OPEN:
-            self.flow.review()
-        else:
-            self.flow.flush()
+    def _gate_changed(self) -> None:
+        self.resume()
 
     def _fail(self, refusal: Refusal) -> None:
-        if self._state in (State.CLOSING, State.CLOSED):
-            return
-        peer = self.flow.link.remote_address
-        _log.warn("Closing the AMQP connection from {peer}: {reason!r}", peer=peer, reason=str(refusal))
-        if self._state not in (State.OPENING, State.OPEN):  # SASL has no frame for an error
-            self._hang_up()
-            return
-        if self._state is State.OPENING:  # a close may only follow an open
-            self.send(0, p.Open(OPEN.container_id))
-        self._release()
-        self._state = State.CLOSING
-        self._close_timer = self._ctx.loop.schedule(CLOSE_SECONDS, self._hang_up)
-        self.send(0, p.Close(as_error(refusal)))
-        self.flow.flush()
+        state = self._state
+        if self._begin_closing(refusal, can_be_told=state in (State.OPENING, State.OPEN)):  # SASL has no error frame
+            if state is State.OPENING:  # a close may only follow an open
+                self.send(0, p.Open(OPEN.container_id))
+            self.send(0, p.Close(as_error(refusal)))
+            self.flow.flush()
 
-    def _release(self, broker_is_stopping: bool = False) -> None:
-        self.broker.gate.unwatch(self.resume)
-        self.flow.read_on()
+    def _say_stopping(self) -> None:
+        if self._state is State.OPEN:
+            self.send(0, p.Close(p.Error(Condition.CONNECTION_FORCED, STOPPING)))
+
+    def _fail_internally(self, text: str) -> None:
+        self._fail(AmqpError(Condition.INTERNAL_ERROR, text))
+
+    def _give_back(self, stopping: bool) -> None:
         sessions, self._sessions = self._sessions, {}
         for session in sessions.values():
-            session.release(broker_is_stopping)
+            session.release(stopping)
         if self.terms.is_complete:
             self.terms.host.release(self)
-
-    def _hang_up(self) -> None:
-        self._release()
-        self._state = State.CLOSED
-        self.flow.flush()
-        self._ctx.close()

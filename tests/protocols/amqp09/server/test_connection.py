@@ -2,8 +2,8 @@ from random import Random
 
 from qmesh.broker import BrokerSettings
 from qmesh.net import Address
+from qmesh.protocols.amqp.connection import CLOSE_SECONDS
 from qmesh.protocols.amqp.negotiation import LoginDeadline
-from qmesh.protocols.amqp09.server.connection import CLOSE_SECONDS
 from qmesh.protocols.amqp09.wire import methods as m
 from qmesh.protocols.amqp09.wire.dialects import AMQP_0_8, AMQP_0_9, AMQP_0_9_1
 from qmesh.protocols.amqp09.wire.frames import HEARTBEAT_FRAME
