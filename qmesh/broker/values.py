@@ -6,11 +6,21 @@ from typing import Any
 
 from msgspec import msgpack
 
+from qmesh.broker.errors import PreconditionFailedError
+
 _DECIMAL = 1
 
 
 def pack_table(table: Mapping[str, Any]) -> bytes:
-    return msgpack.encode(_plain(table), order="sorted")
+    try:
+        return msgpack.encode(_plain(table), order="sorted")
+    except (OverflowError, TypeError, ValueError) as error:
+        raise PreconditionFailedError(f"a value can't be stored ({error}): use Unicode and 64-bit numbers") from None
+
+
+def check_storable(**values: object) -> None:
+    """Refuse before a change what the store would refuse in the middle of it."""
+    pack_table(values)
 
 
 def unpack_table(data: bytes) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from qmesh.broker.context import Context
 from qmesh.broker.errors import LimitError
 from qmesh.broker.message import Message
 from qmesh.broker.store import Entry, Stream
+from qmesh.broker.values import check_storable
 
 HALF_MESSAGES = "half messages"  # (position,) -> the other fields of a HalfMessage
 
@@ -46,6 +47,7 @@ class HalfMessages:
         self._context.gate.check()
         if len(self.pending) >= self._context.settings.half_messages_max:
             raise LimitError(f"{len(self.pending)} transactions are open, which is the limit: commit or roll back some")
+        check_storable(group=group, topic=topic, partition=partition, check_after_ms=check_after_ms)
         with self._store.atomic():
             offset = self.stream.next_offset
             self._store.append([self.stream], message, self._context.scheduler.now_ms())

@@ -14,6 +14,7 @@ from qmesh.broker.timers import Timers
 from qmesh.broker.topics.partition import Failed, Partition
 from qmesh.broker.topics.retention import READ_MARKS, enforce_retention
 from qmesh.broker.topics.topic import CURSORS, Topic, TopicSettings
+from qmesh.broker.values import check_storable
 
 if TYPE_CHECKING:
     from qmesh.broker.virtual_host import VirtualHost
@@ -59,6 +60,7 @@ class Topics:
         topic = self._topics.get(name)
         if not 1 <= settings.partition_count <= limits.partitions_max:
             raise LimitError(f"a topic has 1 to {limits.partitions_max} queues, not {settings.partition_count}")
+        check_storable(name=name, settings=attrs.asdict(settings))
         if topic is None:
             if len(self._topics) >= limits.topics_max:
                 raise LimitError(f"the broker has its limit of {len(self._topics)} topics: delete some")
