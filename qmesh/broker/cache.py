@@ -42,7 +42,8 @@ class Cache:
         self._allowance_bytes -= size
         if self._allowance_bytes < 0 and not self._sweep_due:
             self._sweep_due = True
-            self._execute(self._sweep)
+            # Two turns away, so that consumers who are waiting for what has just come get it from memory.
+            self._execute(lambda: self._execute(self._sweep))
 
     def _sweep(self) -> None:
         self._sweep_due = False
