@@ -91,6 +91,14 @@ class DeliveryTests(CoreTestCase):
         self.pump()
         self.assertEqual(second.bodies, [b"b"])
 
+    def test_priority_picks_the_next_single_active_consumer_and_unseats_none(self):
+        self.declare("single", single_active_consumer=True)
+        first, *others = [self.consume("single", priority=priority) for priority in (0, 1, 2, 2)]
+        self.publish(b"a", key="single")
+        first.subscription.cancel()
+        self.publish(b"b", key="single")
+        self.assertEqual([each.bodies for each in (first, *others)], [[b"a"], [], [b"b"], []])
+
     def test_an_exclusive_consumer_is_alone(self):
         self.consume(exclusive=True)
         self.assertRaises(AccessRefusedError, Consumer, self.queue)

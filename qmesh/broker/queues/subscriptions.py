@@ -5,6 +5,7 @@ from __future__ import annotations
 from bisect import insort
 from collections import deque
 from collections.abc import Iterator
+from operator import attrgetter
 from typing import TYPE_CHECKING
 
 import attrs
@@ -69,6 +70,7 @@ class Subscriptions:
 
     def __init__(self, single_active: bool) -> None:
         self._single_active = single_active
+        self._sole: Subscription | None = None  # the single active one
         self._all: dict[Subscription, None] = {}
         self._rotations: list[tuple[int, deque[Subscription]]] = []  # by falling priority
 
@@ -83,6 +85,8 @@ class Subscriptions:
 
     def add(self, subscription: Subscription) -> None:
         self._all[subscription] = None
+        if self._single_active and self._sole is None:
+            self._sole = subscription
         self.enter(subscription)
 
     def remove(self, subscription: Subscription) -> None:
@@ -91,11 +95,13 @@ class Subscriptions:
         if subscription.in_rotation:
             self._rotation(subscription.priority).remove(subscription)
         self._rotations = [each for each in self._rotations if each[1]]
-        if self._single_active and self._all:
-            self.enter(next(iter(self._all)))
+        if subscription is self._sole:
+            self._sole = max(self._all, key=attrgetter("priority"), default=None)
+            if self._sole is not None:
+                self.enter(self._sole)
 
     def enter(self, subscription: Subscription) -> None:
-        if not subscription.in_rotation and (not self._single_active or subscription is next(iter(self._all))):
+        if not subscription.in_rotation and self._sole in (None, subscription):
             subscription.in_rotation = True
             self._rotation(subscription.priority).append(subscription)
 

@@ -15,6 +15,7 @@ from qmesh.protocols.amqp09.wire.properties import Properties
 from qmesh.protocols.amqp09.wire.tables import encode_table
 
 CHANNELS = [("first", 1), ("first", 2), ("second", 1)]
+STEPS = 300
 KEYS = ["a", "b", "a.b", "a.b.c", "b.c", ""]
 PATTERNS = [*KEYS, "#", "*", "a.*", "a.#", "#.c", "*.b.#", "#.#"]
 BAD_ARGUMENTS = [
@@ -58,7 +59,7 @@ class Script:
         self.bindings = []
         self.published = 0
 
-    def steps(self, count):
+    def steps(self):
         """Pairs of a channel and what to do on it."""
         for action in [*self.exchanges, *self.queues, *(self.bind() for _ in range(6))]:
             yield CHANNELS[0], action
@@ -76,7 +77,7 @@ class Script:
             self.control_channel: 5,
         }
         channel = CHANNELS[0]
-        for make in self.random.choices(list(weights), list(weights.values()), k=count):
+        for make in self.random.choices(list(weights), list(weights.values()), k=STEPS):
             if self.chance(0.2):
                 channel = self.random.choice(CHANNELS)
             action = make()

@@ -20,9 +20,9 @@ from qmesh.protocols.amqp09.wire.frames import FRAME_BYTES_MAX, content_frames
 from qmesh.protocols.amqp09.wire.properties import decode_header, encode_header
 from qmesh.protocols.amqp09.wire.tables import decode_table
 from tests.interop.amqp.scripts import CHANNELS, Publish, Script, Settle
+from tests.interop.amqp.set_scripts import QuorumDeclarations, SingleActiveConsumers
 
 SEEDS = range(int(os.environ.get("QMESH_SEEDS", 20)))
-STEPS = 300
 PATIENCE_SECONDS = 10
 
 
@@ -237,11 +237,23 @@ class Player:
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_qmesh_behaves_like_rabbitmq(seed, qmesh, rabbitmq):
-    script = Script(seed, prefix=f"{uuid.uuid4().hex[:6]}.")
+def test_random_sessions(seed, qmesh, rabbitmq):
+    compare(Script(seed, fresh_prefix()), qmesh, rabbitmq)
+
+
+@pytest.mark.parametrize("kind", [QuorumDeclarations, SingleActiveConsumers])
+def test_set_sessions(kind, qmesh, rabbitmq):
+    compare(kind(fresh_prefix()), qmesh, rabbitmq)
+
+
+def fresh_prefix():
+    return f"{uuid.uuid4().hex[:6]}."
+
+
+def compare(script, qmesh, rabbitmq):
     ours, theirs = Player(qmesh.amqp_url, script), Player(rabbitmq.amqp_url, script)
     try:
-        for number, (channel, action) in enumerate(script.steps(STEPS)):
+        for number, (channel, action) in enumerate(script.steps()):
             ours.play(channel, action)
             theirs.play(channel, action)
             our_view = ours.outcome()
