@@ -1,6 +1,7 @@
 """The core of one broker."""
 
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -13,6 +14,7 @@ from qmesh.broker.errors import NotFoundError, UnconvertibleError
 from qmesh.broker.gate import Gate
 from qmesh.broker.message import Format, Message
 from qmesh.broker.queues.queue import RETURNS, Queue
+from qmesh.broker.routing.topology import BINDINGS, EXCHANGES
 from qmesh.broker.scheduler import Scheduler
 from qmesh.broker.settings import MIB, BrokerSettings
 from qmesh.broker.store import IDisk, Store, Stream, Workers
@@ -20,7 +22,7 @@ from qmesh.broker.timers import Destination, Timers
 from qmesh.broker.topics.half_messages import HalfMessages
 from qmesh.broker.topics.topics import Topics
 from qmesh.broker.users import Users
-from qmesh.broker.virtual_host import VirtualHost
+from qmesh.broker.virtual_host import QUEUES, VirtualHost
 from qmesh.net import ChannelFuture, EventLoop, ThreadEventLoop
 
 _log = Logger()
@@ -69,8 +71,7 @@ class Broker:
             self.half_messages = HalfMessages(self._context, half_messages)
             self.topics = Topics(self._context, self.timers)
             self.virtual_hosts: dict[str, VirtualHost] = {}
-            for name in ["/", *settings.virtual_hosts, *(str(name) for (name,) in self.store.table(VIRTUAL_HOSTS))]:
-                self.add_virtual_host(name)
+            self._restore_virtual_hosts()
         except BaseException:
             self.store.abandon()
             raise
@@ -88,7 +89,6 @@ class Broker:
             if (name,) not in self.store.table(VIRTUAL_HOSTS):
                 self.store.put(VIRTUAL_HOSTS, (name,), None)
             self.virtual_hosts[name] = VirtualHost(self._context, self.timers, self.topics, name)
-            self.virtual_hosts[name].restore(self._delivered_below)
         return self.virtual_hosts[name]
 
     def queues(self) -> Iterator[Queue]:
@@ -132,6 +132,15 @@ class Broker:
                 self.store.put(SYSTEM_STREAMS, (name,), self.store.create_stream(durable=True).id)
         return self.store.streams[table[name,]]
 
+    def _restore_virtual_hosts(self) -> None:
+        saved: dict[object, dict[str, list[tuple[Any, Any]]]] = defaultdict(lambda: defaultdict(list))
+        for table in (QUEUES, EXCHANGES, BINDINGS):
+            for key, value in self.store.table(table).items():
+                saved[key[0]][table].append((key, value))
+        stored = [str(name) for (name,) in self.store.table(VIRTUAL_HOSTS)]
+        for name in dict.fromkeys(["/", *self.settings.virtual_hosts, *stored]):
+            self.add_virtual_host(name).restore(saved[name], self._delivered_below)
+
     def _delivered_below(self, stream: Stream) -> int:
         """After a crash nobody knows what was delivered, so everything counts as redelivered."""
         marks: dict[int, int] = self.store.parting_note or {}
@@ -140,8 +149,11 @@ class Broker:
     def _start(self) -> None:
         self.store.start()
         returns: Mapping[Any, int] = self.store.table(RETURNS)
-        for stream_id, offset in list(returns):  # a crash may have come between settling and deleting these
-            if stream_id not in self.store.streams or not self.store.streams[stream_id].is_live(offset):
+        backlogs = {backlog.stream.id: backlog for queue in self.queues() for backlog in queue.backlogs}
+        for stream_id, offset in list(returns):
+            if stream_id in backlogs and backlogs[stream_id].stream.is_live(offset):
+                backlogs[stream_id].counted.add(offset)
+            else:  # a crash came between settling and deleting this
                 self.store.delete(RETURNS, (stream_id, offset))
         for queue in self.queues():
             queue.touch()

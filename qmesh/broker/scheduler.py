@@ -55,6 +55,14 @@ class Scheduler:
             self._go_to_sleep()
         return alarm
 
+    def call_by(self, alarm: Alarm | None, due_ms: int, task: Callable[[], object]) -> Alarm:
+        """Keep an alarm that will ring by then, or else replace it."""
+        if alarm is not None:
+            if alarm.task is not None and alarm.due_ms <= due_ms:
+                return alarm
+            alarm.cancel()
+        return self.call_at(due_ms, task)
+
     def call_later(self, delay_ms: int, task: Callable[[], object]) -> Alarm:
         return self.call_at(self.now_ms() + delay_ms, task)
 

@@ -22,7 +22,10 @@ class BrokerSettings:
     retention_ms: int = 72 * HOUR_MS
     """How long a topic keeps messages that everyone has read."""
     unsettled_max: int = 250_000
-    """A queue delivers no more while its consumers hold this many messages of one priority."""
+    """A queue delivers no more while its consumers hold this many messages of one priority.
+
+    It also bounds, each by themselves, the declined messages and the unwanted dead letters that it keeps track of.
+    """
     queues_max: int = 100_000
     """In each virtual host, as are the next two."""
     exchanges_max: int = 100_000

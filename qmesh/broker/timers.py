@@ -63,11 +63,7 @@ class Timers:
             self._release_due(now_ms, min(each for each in (bookmark, self._loading, (2**63, 0, 0)) if each))
 
     def _wake_at(self, due_ms: int) -> None:
-        alarm = self._alarm
-        if alarm is None or alarm.task is None or due_ms < alarm.due_ms:
-            if alarm is not None:
-                alarm.cancel()
-            self._alarm = self._context.scheduler.call_at(due_ms, self.work)
+        self._alarm = self._context.scheduler.call_by(self._alarm, due_ms, self.work)
 
     def _remember(self, timer: _Timer) -> None:
         heapq.heappush(self._soonest, timer)
@@ -149,7 +145,7 @@ class Timers:
         self._context.store.read(self.stream, offsets, 2**63, loaded, failed)
 
     def _fire(self, offset: int, parcel: Message) -> None:
-        with self._context.store.atomic():
+        with self._context.store.atomic(), _log.failuresHandled("Kept a delayed message until the next start"):
             self._release(*unwrap(parcel))
             self._context.store.settle(self.stream, [offset])
 

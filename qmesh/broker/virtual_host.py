@@ -1,9 +1,12 @@
 """A virtual host: a name space of queues and exchanges, and the way a published message takes through it."""
 
 import secrets
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from enum import Enum, auto
 from typing import Any
+
+from twisted.logger import Logger
 
 from qmesh.broker.codecs import Amendment
 from qmesh.broker.context import Context
@@ -14,6 +17,7 @@ from qmesh.broker.errors import (
     NotFoundError,
     PreconditionFailedError,
     ResourceLockedError,
+    UnconvertibleError,
 )
 from qmesh.broker.message import Format, Message
 from qmesh.broker.queues.arguments import QueueArguments
@@ -21,13 +25,15 @@ from qmesh.broker.queues.queue import Queue, QueueDefinition
 from qmesh.broker.routing.exchange import Exchange
 from qmesh.broker.routing.router import Route
 from qmesh.broker.routing.topic_exchange import TOPIC_HOST, TOPIC_PREFIX
-from qmesh.broker.routing.topology import Topology, check_equivalent, check_not_reserved
+from qmesh.broker.routing.topology import SavedRows, Topology, check_equivalent, check_not_reserved
 from qmesh.broker.store import Stream
 from qmesh.broker.timers import Timers
 from qmesh.broker.topics.partition import Partition
 from qmesh.broker.topics.topics import Topics
 from qmesh.broker.values import pack_table, unpack_table
 
+_log = Logger()
+_NESTED_DISPATCHES_MAX = 16  # a longer chain of full queues goes on in later turns, and not down the stack
 QUEUES = "queues"  # (virtual host, name) -> [auto-delete, arguments, [stream id for each priority]]
 
 
@@ -52,19 +58,18 @@ class VirtualHost:
         self.topology = Topology(context, name, self.queues, topics)
         self._router = self.topology.router
         self._owned: dict[int, dict[Queue, None]] = {}
+        self._nested_dispatches = 0
+        self._refusals: deque[tuple[Queue, Message]] = deque()
         if name == TOPIC_HOST:
             topics.attach(self)
 
-    def restore(self, delivered_below: Callable[[Stream], int]) -> None:
-        saved: Mapping[Any, Any] = self._store.table(QUEUES)
-        for (host, name), (auto_delete, table, stream_ids) in saved.items():
-            if host == self.name:
-                definition = QueueDefinition(name=name, auto_delete=auto_delete, table=unpack_table(table))
-                streams = [self._store.streams[each] for each in stream_ids]
-                self.queues[name] = Queue(
-                    self._context, self, definition, self._parse(definition), streams, delivered_below
-                )
-        self.topology.restore()
+    def restore(self, saved: SavedRows, delivered_below: Callable[[Stream], int]) -> None:
+        for (_, name), (auto_delete, table, stream_ids) in saved[QUEUES]:
+            definition = QueueDefinition(name=name, auto_delete=auto_delete, table=unpack_table(table))
+            streams = [self._store.streams[each] for each in stream_ids]
+            arguments = self._parse(definition)
+            self.queues[name] = Queue(self._context, self, definition, arguments, streams, delivered_below)
+        self.topology.restore(saved)
 
     # Publishing
 
@@ -79,7 +84,7 @@ class VirtualHost:
         if route is None:
             route = self._router.route(self.publishable_exchange(exchange), [key, *extra_keys], message)
         if not route.streams:
-            return self._follow(route, [key, *extra_keys], message)
+            return self._follow(route, [key, *extra_keys], message)[0]
         self._store.append(route.streams, message, self._now_ms())
         for backlog in route.backlogs:
             backlog.push(message)
@@ -106,7 +111,7 @@ class VirtualHost:
             return False
         route = self._router.route(self.topology.exchanges[exchange], keys, message)
         queues = [queue for queue in route.queues if queue.name not in avoiding]
-        return self._follow(Route(queues, route.delays, route.topics), keys, message) is Outcome.ROUTED
+        return self._follow(Route(queues, route.delays, route.topics), keys, message)[1]
 
     def share(self, partition: Partition, message: Message) -> None:
         """Store a topic's message in a partition, and wherever the bindings of the topic's exchange lead."""
@@ -115,7 +120,10 @@ class VirtualHost:
         route = self._router.known.get((exchange.name, keys[0])) or self._router.route(exchange, keys, message)
         self._follow(route, keys, message, partition)
 
-    def _follow(self, route: Route, keys: Sequence[str], message: Message, home: Partition | None = None) -> Outcome:
+    def _follow(
+        self, route: Route, keys: Sequence[str], message: Message, home: Partition | None = None
+    ) -> tuple[Outcome, bool]:
+        """Also returns whether the message was stored anywhere."""
         if route.topics and home is None:
             self._context.codecs.convert(message, Format.ROCKETMQ)  # refuse now what its readers couldn't be given
         for exchange, delay_ms in route.delays:
@@ -126,7 +134,7 @@ class VirtualHost:
         partitions = [
             home if home and home.topic is each.topic else each.partition_for(keys[0]) for each in route.topics
         ]
-        refusing = [queue for queue in route.queues if queue.refuses(message)]
+        refusing = dict.fromkeys(queue for queue in route.queues if queue.refuses(message))
         backlogs = [queue.backlog_for(message) for queue in route.queues if queue not in refusing]
         if streams := [each.stream for each in backlogs] + [each.stream for each in partitions]:
             self._store.append(streams, message, self._now_ms())
@@ -137,13 +145,40 @@ class VirtualHost:
             backlog.queue.wake()
         for backlog in backlogs:
             if backlog.queue.limited:  # what consumers take at once doesn't count against the limit
-                backlog.queue.dispatch()
-        for queue in refusing:
-            if queue.arguments.overflow == "reject-publish-dlx":
-                queue.dead_letters.forward(message, "maxlen")
+                self._dispatch_at_once(backlog.queue)
+        is_stored = bool(streams or route.delays)
         if refusing:
-            return Outcome.REJECTED
-        return Outcome.ROUTED if streams or route.delays else Outcome.UNROUTABLE
+            self._dead_letter_refused(refusing, message)
+            return Outcome.REJECTED, is_stored
+        return Outcome.ROUTED if is_stored else Outcome.UNROUTABLE, is_stored
+
+    def _dispatch_at_once(self, queue: Queue) -> None:
+        if self._nested_dispatches < _NESTED_DISPATCHES_MAX:
+            self._nested_dispatches += 1
+            try:
+                queue.dispatch()
+            finally:
+                self._nested_dispatches -= 1
+
+    def _dead_letter_refused(self, queues: Iterable[Queue], message: Message) -> None:
+        """A dead letter may be refused in its turn. Each queue passes it on once, or a few would multiply it."""
+        refusals, is_nested = self._refusals, bool(self._refusals)
+        refusals.extend((queue, message) for queue in queues if queue.arguments.overflow == "reject-publish-dlx")
+        if is_nested:
+            return
+        done = set()
+        try:
+            while refusals:
+                queue, message = refusals[0]
+                if queue not in done:
+                    done.add(queue)
+                    try:
+                        queue.dead_letters.forward(message, "maxlen")
+                    except UnconvertibleError as error:
+                        _log.error("A message that {queue} refused is no dead letter: {why}", queue=queue, why=error)
+                refusals.popleft()
+        finally:
+            refusals.clear()
 
     # Queues
 

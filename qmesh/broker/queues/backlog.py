@@ -3,12 +3,13 @@
     settled or in flight, and returned | ready (in memory) | on disk only | tail (in memory)
                                                            ^ _next_load                     ^ stream.next_offset
 
-While consumers keep up, the last two parts are empty and nothing is ever read back.
+While consumers keep up, the last two parts are empty and nothing is ever read back. After a `rewind`, the part
+on disk also has messages that are in flight, which loading passes over.
 """
 
 from __future__ import annotations
 
-from bisect import bisect_left, bisect_right, insort
+from bisect import bisect_left, bisect_right
 from collections import deque
 from operator import attrgetter
 from typing import TYPE_CHECKING
@@ -43,6 +44,10 @@ class Delivery(msgspec.Struct, eq=False):
         return self.backlog.queue
 
     @property
+    def is_in_flight(self) -> bool:
+        return self.backlog.in_flight.get(self.offset) is self
+
+    @property
     def returns(self) -> int:
         """How often it was requeued. Unless its queue `counts_returns`, that is forgotten if it leaves memory."""
         return self.queue.returns(self) if self.queue.counts_returns else self.counted_returns
@@ -60,6 +65,9 @@ class Backlog:
         """Their size, which is right only in a queue with a byte limit: elsewhere it isn't worth a slow start."""
         self.delivered_below = delivered_below
         self.in_flight: dict[int, Delivery] = {}
+        self.counted: set[int] = set()
+        """The offsets whose requeues are counted in the store."""
+        self.left_count = self._left_bytes = self._left_from = 0
         self.busy = False
         self.head_changed = True
         """Since the dispatcher last saw when the head expires."""
@@ -112,11 +120,14 @@ class Backlog:
         offset, passed_max = delivery.offset, self._context.settings.unsettled_max
         if offset in self.in_flight or not self.stream.is_live(offset):
             return False
+        if self.left_count and self._left_from <= offset < self._taken_below:
+            return False
         if offset >= self._taken_below:
             passed = self.stream.live_offsets(self._taken_below, min(offset - self._taken_below, passed_max) + 1)
             del passed[bisect_left(passed, offset) :]
             if passed and len(passed) + max(len(self._returned), len(self._unseen)) > passed_max:
                 return False
+            passed = [each for each in passed if each not in self.in_flight]
             self._unseen.update(passed[bisect_left(passed, self.delivered_below) :])
             self._returned += passed[bisect_left(passed, self._next_load) :]
             self._taken_below = offset + 1
@@ -142,17 +153,40 @@ class Backlog:
         del self.in_flight[delivery.offset]
         return True
 
-    def put_back(self, delivery: Delivery, seen: bool) -> None:
-        """Return a landed delivery to its place in the order."""
-        if not (seen or delivery.redelivered):
-            self._unseen.add(delivery.offset)
+    def hand_on(self, delivery: Delivery) -> Delivery:
+        """Keep a message in flight under a new delivery, so that the old one can no longer settle or requeue it."""
+        successor = self.in_flight[delivery.offset] = msgspec.structs.replace(delivery)
+        return successor
+
+    def put_back(self, deliveries: list[Delivery], seen: bool) -> None:
+        """Return landed deliveries, given by rising offset, to their places in the order."""
+        if not seen:
+            self._unseen.update(each.offset for each in deliveries if not each.redelivered)
         self.head_changed = True
-        self.count += 1
-        self.body_bytes += delivery.message.body_bytes
-        if delivery.message.payload:
-            self._insert(msgspec.structs.replace(delivery, redelivered=False))
-        else:
-            insort(self._returned, delivery.offset)
+        self.count += len(deliveries)
+        self.body_bytes += sum(each.message.body_bytes for each in deliveries)
+        deliveries = deliveries[: bisect_left(deliveries, self._next_load, key=_offset)]
+        self._insert([msgspec.structs.replace(each, redelivered=False) for each in deliveries if each.message.payload])
+        if offsets := [each.offset for each in deliveries if not each.message.payload]:
+            among = slice(bisect_left(self._returned, offsets[0]), bisect_left(self._returned, offsets[-1]))
+            self._returned[among] = sorted(self._returned[among] + offsets)
+
+    def leave(self, delivery: Delivery) -> None:
+        """Land a delivery and remember nothing of it. Its message stays on disk, and waits for a `rewind`."""
+        self.land(delivery)
+        self._left_from = min(self._left_from, delivery.offset) if self.left_count else delivery.offset
+        self.left_count += 1
+        self._left_bytes += delivery.message.body_bytes
+
+    def rewind(self) -> None:
+        """Go back to the messages that were left. They will count as redelivered."""
+        if self.left_count:
+            self.count += self.left_count
+            self.body_bytes += self._left_bytes
+            self.left_count = self._left_bytes = 0
+            self._next_load = self._taken_below = min(self._left_from, self._taken_below)
+            self.head_changed = True
+            self.shed()
 
     def purge(self) -> int:
         """Settle all that wait, and return how many there were."""
@@ -177,14 +211,18 @@ class Backlog:
         self._unseen.clear()
         self._tail.clear()
         self._next_load = self.stream.next_offset
-        self.count = self.body_bytes = 0
+        self.count = self.body_bytes = self.left_count = self._left_bytes = 0
         self.head_changed = True
 
-    def _insert(self, delivery: Delivery) -> None:
-        if not self._ready or delivery.offset < self._ready[0].offset:
-            self._ready.appendleft(delivery)
-        else:
-            insort(self._ready, delivery, key=_offset)
+    def _insert(self, deliveries: list[Delivery]) -> None:
+        """Merge deliveries, given by rising offset, into those that are ready."""
+        if deliveries:
+            ready = self._ready
+            start, end = (bisect_left(ready, deliveries[at].offset, key=_offset) for at in (0, -1))
+            ready.rotate(-start)
+            among = [ready.popleft() for _ in range(start, end)]
+            ready.extendleft(sorted(among + deliveries, key=_offset, reverse=True))
+            ready.rotate(start)
 
     # Paging
 
@@ -216,13 +254,13 @@ class Backlog:
             if start is None:
                 self._restore_returned(entries)
             elif start == self._next_load and entries:  # else a purge or a sweep came between
-                self._ready.extend([Delivery(self, offset, message) for offset, message in entries])
+                self._ready.extend([Delivery(self, *entry) for entry in entries if entry[0] not in self.in_flight])
                 self._next_load = entries[-1][0] + 1
                 if not self._offsets_on_disk(1):
                     self._join_tail()
             self._read_ahead_at = len(entries) // 2
             self._cache.holders[self] = None
-            self.queue.wake()  # ahead of the sweep that the charge may bring, so that each load serves someone
+            self.queue.wake()
             self._cache.charge(weight(message for _, message in entries))
 
         def failed(error: Exception) -> None:
@@ -236,11 +274,11 @@ class Backlog:
         self._context.store.read(self.stream, offsets, self._cache.read_bytes, loaded, failed)
 
     def _restore_returned(self, entries: list[Entry]) -> None:
-        for offset, message in reversed(entries):
-            at = bisect_left(self._returned, offset)
-            if self._returned[at : at + 1] == [offset]:
-                del self._returned[at]
-                self._insert(Delivery(self, offset, message))
+        if entries:
+            messages, end = dict(entries), bisect_right(self._returned, entries[-1][0])
+            wanted = self._returned[:end]
+            self._returned[:end] = [offset for offset in wanted if offset not in messages]
+            self._insert([Delivery(self, offset, messages[offset]) for offset in wanted if offset in messages])
 
     def _unshed_in_flight(self) -> list[Delivery]:
         unshed = []
@@ -262,8 +300,9 @@ class Backlog:
         offsets = [delivery.offset for delivery in self._ready]
         fresh = bisect_left(offsets, self._taken_below)
         if fresh < len(offsets):
-            self._next_load = offsets[fresh]
+            self._next_load = min(offsets[fresh], self._next_load)
         self._returned = sorted(self._returned + offsets[:fresh])
+        del self._returned[bisect_left(self._returned, self._next_load) :]
         self._ready.clear()
         self._tail.clear()
         self.queue.wake()

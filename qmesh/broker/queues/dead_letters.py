@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from datetime import UTC, datetime
-from itertools import takewhile
+from itertools import islice, takewhile
 from typing import TYPE_CHECKING, Any
 
 from twisted.logger import Logger
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from qmesh.broker.queues.queue import Queue
 
 _log = Logger()
+_BURST_MAX = 512  # then other work gets a turn
 
 
 class DeadLetters:
@@ -30,18 +31,19 @@ class DeadLetters:
         self._queue = queue
         self._waiting: deque[tuple[Delivery, str]] = deque()
         self._unwanted: list[tuple[Delivery, str]] = []
+        self._stranded_count = 0  # in flight until the next start, since they can't be dead-lettered
         self._busy = False
 
     @property
     def can_take(self) -> bool:
         """False while more would only pile up in memory. The queue is woken when that ends."""
-        return not self._waiting
+        return not self._waiting and len(self._unwanted) + self._stranded_count < self._context.settings.unsettled_max
 
     def bury(self, deliveries: list[Delivery], reason: str) -> None:
         if self._queue.arguments.dead_letter_exchange is None:
             self._queue.settle(deliveries)
         else:
-            self._waiting.extend((delivery, reason) for delivery in deliveries)
+            self._waiting.extend((each.backlog.hand_on(each), reason) for each in deliveries if each.is_in_flight)
             self._work()
 
     def forward(self, message: Message, reason: str) -> bool:
@@ -78,17 +80,34 @@ class DeadLetters:
             return
         self._busy = True
         context = self._context
-        while self._waiting and not self._queue.deleted:
+        for _ in range(_BURST_MAX):
+            if not self._waiting or self._queue.deleted:
+                self._busy = False
+                return
             delivery, reason = self._waiting[0]
+            if context.store.congested:
+                context.store.when_synced(self._go_on)
+                return
             if not context.store.can_copy:
                 context.scheduler.call_later(RETRY_MS, self._go_on)
                 return
             if not delivery.message.payload:
-                context.store.read(delivery.backlog.stream, [delivery.offset], 1, self._loaded, self._read_failed)
+                stream, offsets = delivery.backlog.stream, self._next_offsets()
+                context.store.read(stream, offsets, context.cache.read_bytes, self._loaded, self._read_failed)
                 return
             self._waiting.popleft()
             self._move(delivery, delivery.message, reason)
-        self._busy = False
+        context.loop.execute(self._go_on)
+
+    def _next_offsets(self) -> list[int]:
+        """Of as many of the first waiting messages as one read can fetch."""
+        first = self._waiting[0][0]
+        offsets = [first.offset]
+        for delivery, _ in islice(self._waiting, 1, _BURST_MAX):
+            if delivery.backlog is not first.backlog or delivery.offset < offsets[-1]:
+                break
+            offsets.append(delivery.offset)
+        return offsets
 
     def _go_on(self) -> None:
         self._busy = False
@@ -96,9 +115,10 @@ class DeadLetters:
         self._queue.wake()
 
     def _loaded(self, entries: list[Entry]) -> None:
-        delivery, reason = self._waiting.popleft()
-        for _, message in entries:
-            self._move(delivery, message, reason)
+        for offset, message in entries:
+            if not self._queue.deleted and self._waiting[0][0].offset == offset:
+                delivery, reason = self._waiting.popleft()
+                self._move(delivery, message, reason)
         self._go_on()
 
     def _read_failed(self, error: Exception) -> None:
@@ -110,6 +130,11 @@ class DeadLetters:
                 done = self.forward(message, reason) or self._queue.arguments.dead_letter_strategy != "at-least-once"
             except UnconvertibleError as error:
                 _log.error("Kept a message that {queue} can't dead-letter: {error}", queue=self._queue, error=error)
+                self._stranded_count += 1
+                return
+            except Exception:
+                _log.failure("Kept a message that {queue} failed to dead-letter", queue=self._queue)
+                self._stranded_count += 1
                 return
             if done:
                 self._queue.settle([delivery])
@@ -122,6 +147,7 @@ class DeadLetters:
         self._waiting.extend(self._unwanted)
         self._unwanted = []
         self._work()
+        self._queue.wake()
 
 
 def _record(death: dict[str, Any], history: object) -> list[dict[str, Any]]:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable
-from itertools import chain
 from typing import TYPE_CHECKING
 
 from qmesh.broker.context import Context
 from qmesh.broker.errors import BrokerError
 from qmesh.broker.message import NO_TTL, Message
 from qmesh.broker.queues.backlog import Backlog, Delivery
+from qmesh.broker.queues.declined import DeclinedMessages, Decliners
 from qmesh.broker.queues.subscriptions import Declined, Subscription
 from qmesh.broker.scheduler import Alarm
 
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 _BURST_MAX = 4096  # then other work gets a turn
 _NEVER_MS = 2**63
+_GETTERS = object()  # what one get declines, the next would too
 
 
 class Dispatcher:
@@ -28,8 +29,7 @@ class Dispatcher:
         self._backlogs = queue.backlogs[::-1]
         self._ttl_ms = queue.arguments.message_ttl
         self._getters: deque[tuple[Callable[[Delivery | None], None], Callable[[BrokerError], None]]] = deque()
-        self._declined: dict[tuple[object, ...], deque[Delivery]] = {}
-        """By who declined them. They wait aside, in flight, until someone else can take a message."""
+        self.declined = DeclinedMessages(context, queue, lambda delivery: self.deadline_ms(delivery.message))
         self._woken_ms: int | None = None
         self._running = False
         self._alarms: dict[Backlog, Alarm] = {}  # for when each head expires
@@ -42,7 +42,6 @@ class Dispatcher:
 
     def get(self, done: Callable[[Delivery | None], None], failed: Callable[[BrokerError], None]) -> None:
         self.dispatch()
-        self.offer_declined_again()
         self._getters.append((done, failed))
         self.wake()
         self.dispatch()
@@ -60,27 +59,18 @@ class Dispatcher:
         while self._getters:
             self._getters.popleft()[1](error)
 
-    @property
-    def declined_count(self) -> int:
-        return sum(map(len, self._declined.values()))
+    def _has_taker_besides(self, decliners: Decliners) -> bool:
+        if self._getters and _GETTERS not in decliners:
+            return True
+        return self._queue.subscriptions.next_besides(decliners) is not None
 
-    def offer_declined_again(self) -> None:
-        if self._declined:
-            declined, self._declined = self._declined, {}
-            self._queue.requeue(chain.from_iterable(declined.values()), counted=False, seen=False)
-
-    def _recall_declined(self) -> bool:
-        """Return one message to the head, if a consumer that hasn't declined it can take it now."""
-        for decliners, deliveries in self._declined.items():
-            if self._queue.subscriptions.next_besides(decliners) is not None:
-                self._queue.requeue([deliveries.popleft()], counted=False, seen=False)
-                if not deliveries:
-                    del self._declined[decliners]
-                return True
-        return False
+    def _note_declined(self, delivery: Delivery, decliner: object) -> None:
+        others = (each for each in delivery.declined_by if each is _GETTERS or each in self._queue.subscriptions)
+        delivery.declined_by = (*others, decliner)
+        self._queue.requeue([delivery], counted=False, seen=False)
 
     def stop(self) -> None:
-        self._declined = {}
+        self.declined.clear()
         for alarm in self._alarms.values():
             alarm.cancel()
 
@@ -116,11 +106,12 @@ class Dispatcher:
         queue = self._queue
         subscriptions, unsettled_max = queue.subscriptions, self._context.settings.unsettled_max
         served: dict[Subscription, None] = {}
-        is_recalling = bool(self._declined)
+        declined = self.declined
+        is_recalling = declined.held_count > 0
         for _ in range(_BURST_MAX):
-            is_recalling = is_recalling and self._recall_declined()
+            is_recalling = is_recalling and declined.recall(self._has_taker_besides)
             backlog = self._first_backlog()
-            if backlog is None or len(backlog.in_flight) >= unsettled_max:
+            if backlog is None or len(backlog.in_flight) >= unsettled_max + declined.held_count:
                 while self._getters:
                     self._getters.popleft()[0](None)
                 break
@@ -133,12 +124,17 @@ class Dispatcher:
                 # A lone message that fits no limit may still go straight to a waiting consumer.
                 overflowing = queue.drops_head and queue.waiting_count > 1 and queue.exceeds_limit()
                 if overflowing or self.deadline_ms(delivery.message) < expired_before_ms:
-                    if not queue.dead_letters.can_take:
+                    if not (queue.dead_letters.can_take or self._has_taker_besides(())):
                         break
                     queue.dead_letters.bury([backlog.take()], "maxlen" if overflowing else "expired")
                     continue
-            if self._getters:
-                self._getters.popleft()[0](backlog.take())
+            if self._getters and _GETTERS not in delivery.declined_by:
+                getter = self._getters.popleft()
+                try:
+                    getter[0](backlog.take())
+                except Declined:
+                    self._getters.appendleft(getter)
+                    self._note_declined(delivery, _GETTERS)
                 continue
             subscription = (
                 subscriptions.next_besides(delivery.declined_by) if delivery.declined_by else subscriptions.next()
@@ -146,14 +142,13 @@ class Dispatcher:
             if subscription is None:
                 if not delivery.declined_by:
                     break
-                self._declined.setdefault(delivery.declined_by, deque()).append(backlog.take())
+                declined.add(backlog.take())
                 continue
             served[subscription] = None
             try:
                 subscription.consumer.deliver(backlog.take())
             except Declined:
-                delivery.declined_by = (*(each for each in delivery.declined_by if each in subscriptions), subscription)
-                queue.requeue([delivery], counted=False, seen=False)
+                self._note_declined(delivery, subscription)
         else:
             self.wake()
         for subscription in served:
@@ -163,6 +158,8 @@ class Dispatcher:
 
     def _trim(self, expired_before_ms: int) -> None:
         queue = self._queue
+        if self.declined.held_count:
+            queue.dead_letters.bury(self.declined.take_expired(expired_before_ms), "expired")
         while queue.drops_head and queue.exceeds_limit() and queue.dead_letters.can_take:
             backlog = self._first_backlog()
             assert backlog is not None
@@ -183,12 +180,8 @@ class Dispatcher:
             expired.append(backlog.take())
         alarm = self._alarms.get(backlog)
         if head is not None:
-            deadline_ms = self.deadline_ms(head.message)
             backlog.head_changed = False
-            if alarm is None or alarm.task is None or deadline_ms < alarm.due_ms:
-                if alarm is not None:
-                    alarm.cancel()
-                self._alarms[backlog] = self._context.scheduler.call_at(deadline_ms, self.wake)
+            self._alarms[backlog] = self._context.scheduler.call_by(alarm, self.deadline_ms(head.message), self.wake)
         elif backlog.count and (alarm is None or alarm.task is None or backlog.head_changed):
             backlog.read_ahead()
         self._queue.dead_letters.bury(expired, "expired")

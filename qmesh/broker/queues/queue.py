@@ -80,7 +80,7 @@ class Queue:
 
     @property
     def waiting_count(self) -> int:
-        return sum(backlog.count for backlog in self.backlogs) + self._dispatcher.declined_count
+        return sum(backlog.count for backlog in self.backlogs) + self._dispatcher.declined.count
 
     def message_count(self) -> int:
         """How many wait once consumers have had their share and the expired are gone: the figure to tell clients."""
@@ -89,7 +89,7 @@ class Queue:
 
     @property
     def unsettled_count(self) -> int:
-        return sum(len(backlog.in_flight) for backlog in self.backlogs) - self._dispatcher.declined_count
+        return sum(len(backlog.in_flight) for backlog in self.backlogs) - self._dispatcher.declined.held_count
 
     @property
     def stored_bytes(self) -> int:
@@ -125,7 +125,7 @@ class Queue:
             raise AccessRefusedError(f"{self} in exclusive use")
         subscription = Subscription(self, consumer, priority, exclusive)
         self.subscriptions.add(subscription)
-        self._dispatcher.offer_declined_again()
+        self._dispatcher.declined.recall_all()
         self.touch()
         self.wake()
         return subscription
@@ -160,11 +160,16 @@ class Queue:
         if self.definition.auto_delete and not self.subscriptions:
             self.virtual_host.remove_queue(self)
         else:
+            if not self.subscriptions:
+                self._dispatcher.declined.recall_all()
             self.touch()
             self.wake()
 
     def get(self, done: Callable[[Delivery | None], None], failed: Callable[[BrokerError], None]) -> None:
-        """Take one message, if there is one. Calls back before it returns, unless the message is on disk only."""
+        """Take one message, if there is one. Calls back before it returns, unless the message is on disk only.
+
+        `done` may raise `Declined`, to be called again with the next. Later gets pass over that message too.
+        """
         self.touch()
         if self._read_error is not None and self._dispatcher.head_is_on_disk:
             failed(BrokerError(str(self._read_error)))
@@ -190,9 +195,8 @@ class Queue:
             was_full = len(backlog.in_flight) >= self._context.settings.unsettled_max
             offsets = [delivery.offset for delivery in group if backlog.land(delivery)]
             self._store.settle(backlog.stream, offsets)
-            if self.counts_returns:
-                for offset in offsets:
-                    self._store.delete(RETURNS, (backlog.stream.id, offset))
+            if backlog.counted:
+                self._forget_returns(backlog, backlog.counted.intersection(offsets))
             if was_full:
                 self.wake()
 
@@ -203,31 +207,33 @@ class Queue:
         """
         limit = self.arguments.delivery_limit
         exhausted = []
-        for delivery in sorted(self._in_flight(deliveries), key=attrgetter("offset"), reverse=True):
-            if counted and self.counts_returns:
-                returns = self.returns(delivery) + 1
-                if limit is not None and returns > limit:
-                    exhausted.append(delivery)
-                    continue
-                self._store.put(RETURNS, (delivery.backlog.stream.id, delivery.offset), returns)
-            delivery.counted_returns += counted
-            delivery.backlog.land(delivery)
-            delivery.backlog.put_back(delivery, seen)
-            for browser in self.browsers:
-                browser.note_return(delivery)
-        self.dead_letters.bury(exhausted[::-1], "delivery_limit")
+        for backlog, group in _by_backlog(deliveries).items():
+            landed = []
+            for delivery in sorted(filter(attrgetter("is_in_flight"), set(group)), key=attrgetter("offset")):
+                if counted and self.counts_returns:
+                    returns = self.returns(delivery) + 1
+                    if limit is not None and returns > limit:
+                        exhausted.append(delivery)
+                        continue
+                    self._store.put(RETURNS, (backlog.stream.id, delivery.offset), returns)
+                    backlog.counted.add(delivery.offset)
+                delivery.counted_returns += counted
+                backlog.land(delivery)
+                landed.append(delivery)
+            if landed:
+                backlog.put_back(landed, seen)
+                for browser in self.browsers:
+                    browser.note_return(landed[0])
+        self.dead_letters.bury(exhausted, "delivery_limit")
         self.wake()
 
     def reject(self, deliveries: Iterable[Delivery]) -> None:
         """Dead-letter messages, or drop them if the queue has no dead-letter exchange."""
-        self.dead_letters.bury(self._in_flight(deliveries), "rejected")
+        self.dead_letters.bury(list(deliveries), "rejected")
 
     def returns(self, delivery: Delivery) -> int:
         count: int = self._store.table(RETURNS).get((delivery.backlog.stream.id, delivery.offset), 0)
         return count
-
-    def _in_flight(self, deliveries: Iterable[Delivery]) -> list[Delivery]:
-        return [each for each in deliveries if each.backlog.in_flight.get(each.offset) is each]
 
     # Its life
 
@@ -243,7 +249,7 @@ class Queue:
     def purge(self) -> int:
         """Drop the waiting messages, and return how many there were."""
         self.dispatch()
-        self._dispatcher.offer_declined_again()
+        self._dispatcher.declined.recall_all()
         purged = sum(backlog.purge() for backlog in self.backlogs)
         self._forget_settled_returns()
         self.wake()
@@ -271,32 +277,33 @@ class Queue:
             backlog.abandon()
 
     def _forget_settled_returns(self) -> None:
-        if self.counts_returns:
-            streams: dict[Any, Stream] = {backlog.stream.id: backlog.stream for backlog in self.backlogs}
-            table: Mapping[Any, int] = self._store.table(RETURNS)
-            for stream_id, offset in list(table):
-                if stream_id in streams and not streams[stream_id].is_live(offset):
-                    self._store.delete(RETURNS, (stream_id, offset))
+        for backlog in self.backlogs:
+            self._forget_returns(backlog, {each for each in backlog.counted if not backlog.stream.is_live(each)})
+
+    def _forget_returns(self, backlog: Backlog, offsets: set[int]) -> None:
+        for offset in offsets:
+            backlog.counted.remove(offset)
+            self._store.delete(RETURNS, (backlog.stream.id, offset))
 
 
-def _by_queue(deliveries: Iterable[Delivery]) -> Iterable[tuple[Queue, Iterable[Delivery]]]:
+def _by_backlog(deliveries: Iterable[Delivery]) -> dict[Backlog, list[Delivery]]:
     groups: dict[Backlog, list[Delivery]] = {}
     for backlog, group in groupby(deliveries, attrgetter("backlog")):
         groups.setdefault(backlog, []).extend(group)
-    return [(backlog.queue, group) for backlog, group in groups.items()]
+    return groups
 
 
 def settle(deliveries: Iterable[Delivery]) -> None:
     """`Queue.settle` for deliveries from any queues."""
-    for queue, group in _by_queue(deliveries):
-        queue.settle(group)
+    for backlog, group in _by_backlog(deliveries).items():
+        backlog.queue.settle(group)
 
 
 def requeue(deliveries: Iterable[Delivery], counted: bool = True, seen: bool = True) -> None:
-    for queue, group in _by_queue(deliveries):
-        queue.requeue(group, counted, seen)
+    for backlog, group in _by_backlog(deliveries).items():
+        backlog.queue.requeue(group, counted, seen)
 
 
 def reject(deliveries: Iterable[Delivery]) -> None:
-    for queue, group in _by_queue(deliveries):
-        queue.reject(group)
+    for backlog, group in _by_backlog(deliveries).items():
+        backlog.queue.reject(group)

@@ -19,6 +19,9 @@ from qmesh.broker.values import pack_table, unpack_table
 EXCHANGES = "exchanges"  # (virtual host, name) -> [type, auto-delete, internal, arguments]
 BINDINGS = "bindings"  # (virtual host, source, 1 if to an exchange, destination, key, arguments) -> None
 
+SavedRows = Mapping[str, Iterable[tuple[Any, Any]]]
+"""By table, the keys and values that belong to one virtual host."""
+
 _TOPIC_NAME = re.compile(r"[A-Za-z0-9_-]{1,127}")
 BUILT_IN_EXCHANGES = {
     "": "direct",
@@ -62,19 +65,15 @@ class Topology:
         self._leading_to: dict[Queue | Exchange, dict[Binding, None]] = {}
         self._binding_count = 0
 
-    def restore(self) -> None:
-        exchanges: Mapping[Any, Any] = self._store.table(EXCHANGES)
-        for (host, name), (type, auto_delete, internal, table) in exchanges.items():
-            if host == self._host:
-                definition = ExchangeDefinition(
-                    name=name, type=type, auto_delete=auto_delete, internal=internal, table=unpack_table(table)
-                )
-                self.exchanges[name] = Exchange(host, definition)
-        bindings: Mapping[Any, Any] = self._store.table(BINDINGS)
-        for host, source, to_exchange, name, key, table in bindings:
-            if host == self._host:
-                destination = self.exchanges[name] if to_exchange else self._queues[name]
-                self._add(Binding(self.exchanges[source], destination, key, unpack_table(table), table))
+    def restore(self, saved: SavedRows) -> None:
+        for (host, name), (type, auto_delete, internal, table) in saved[EXCHANGES]:
+            definition = ExchangeDefinition(
+                name=name, type=type, auto_delete=auto_delete, internal=internal, table=unpack_table(table)
+            )
+            self.exchanges[name] = Exchange(host, definition)
+        for (_, source, to_exchange, name, key, table), _ in saved[BINDINGS]:
+            destination = self.exchanges[name] if to_exchange else self._queues[name]
+            self._add(Binding(self.exchanges[source], destination, key, unpack_table(table), table))
 
     def exchange(self, name: str) -> Exchange:
         if name not in self.exchanges:

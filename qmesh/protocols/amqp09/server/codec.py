@@ -60,10 +60,9 @@ class AmqpCodec:
                 **{name: getattr(neutral, name) for name in _SHARED_TEXT},
             )
             payload = build_payload(neutral.exchange, neutral.routing_key, properties, neutral.body)
-            if len(header_of(payload)) + FRAME_OVERHEAD > FRAME_BYTES_MAX:
-                raise ValueError(f"its properties don't fit a frame of {FRAME_BYTES_MAX} bytes")
         except (AmqpError, OverflowError, ValueError) as error:
             raise UnconvertibleError(f"AMQP 0-9-1 can't carry this message: {error}") from error
+        check_fits_a_frame(payload)
         ttl_ms = NO_TTL if neutral.ttl_ms is None else neutral.ttl_ms
         return Message(FORMAT, payload, len(neutral.body), ttl_ms, priority or 0)
 
@@ -78,10 +77,20 @@ class AmqpCodec:
             removals.append("CC")
         if amendment.clears_ttl:
             properties.expiration = None
-        properties.headers = amend_table(properties.headers or b"", amendment.headers, removals)
+        try:
+            properties.headers = amend_table(properties.headers or b"", amendment.headers, removals)
+        except ValueError as error:
+            raise UnconvertibleError(f"AMQP 0-9-1 can't carry this message's history: {error}") from error
         payload = build_payload(exchange, routing_key, properties, body_of(message.payload))
         ttl_ms = NO_TTL if amendment.clears_ttl else message.ttl_ms
         return Message(FORMAT, payload, message.body_bytes, ttl_ms, message.priority)
+
+
+def check_fits_a_frame(payload: bytes) -> None:
+    if len(header_of(payload)) + FRAME_OVERHEAD > FRAME_BYTES_MAX:
+        raise UnconvertibleError(
+            f"AMQP 0-9-1 can't carry this message: its properties don't fit a frame of {FRAME_BYTES_MAX} bytes"
+        )
 
 
 def routing_keys_in(header: object) -> list[str]:

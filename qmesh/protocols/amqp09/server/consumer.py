@@ -19,7 +19,7 @@ from qmesh.broker import (
     UnconvertibleError,
     settle,
 )
-from qmesh.protocols.amqp09.server.codec import FORMAT
+from qmesh.protocols.amqp09.server.codec import FORMAT, check_fits_a_frame
 from qmesh.protocols.amqp09.server.errors import precondition_failed
 from qmesh.protocols.amqp09.wire import methods as m
 from qmesh.protocols.amqp09.wire.errors import AmqpError
@@ -40,10 +40,15 @@ _log = Logger()
 
 
 def payload_for(delivery: Delivery, codecs: Codecs) -> bytes:
-    """What an AMQP client gets of a delivery. Raises `UnconvertibleError`."""
-    message = codecs.convert(delivery.message, Format.AMQP_0_9_1)
-    if delivery.redelivered and delivery.queue.counts_returns:
-        message = codecs.amend(message, Amendment(headers={"x-delivery-count": delivery.returns}))
+    """What an AMQP client gets of a delivery. Raises `Declined` if there is none that could take it."""
+    try:
+        message = codecs.convert(delivery.message, Format.AMQP_0_9_1)
+        if delivery.redelivered and delivery.queue.counts_returns:
+            message = codecs.amend(message, Amendment(headers={"x-delivery-count": delivery.returns}))
+        check_fits_a_frame(message.payload)
+    except UnconvertibleError as error:
+        _log.warn("A message in {queue} waits for another consumer: {error}", queue=delivery.queue, error=error)
+        raise Declined from None
     return message.payload
 
 
@@ -93,10 +98,8 @@ class Consumer:
             is_as_stored = message.format == FORMAT and not delivery.redelivered
             payload = message.payload if is_as_stored else payload_for(delivery, self._channel.broker.codecs)
             frames = self._encode(tag, delivery.redelivered, payload)
-        except UnconvertibleError as error:
-            _log.warn("A message in {queue} waits for another consumer: {error}", queue=delivery.queue, error=error)
-            raise Declined from None
         except AmqpError as error:
+            payload_for(delivery, self._channel.broker.codecs)  # passes over it if no frame_max would do
             deliveries.is_flowing = False
             self._channel.broker.loop.execute(self._fail, error)
             raise Declined from None

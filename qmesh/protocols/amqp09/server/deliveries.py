@@ -32,6 +32,7 @@ class Deliveries:
         self.unsettled: dict[int, Unsettled] = {}
         """By rising tag."""
         self.last_tag = 0
+        self._settled_below = 0
         self.is_flowing = True
         self.consumer_prefetch = self.channel_prefetch = UNLIMITED
         self.prefetched = 0
@@ -148,6 +149,7 @@ class Deliveries:
     def restore(self, entries: list[Unsettled]) -> None:
         """Undo the settlements of a transaction."""
         if entries:
+            self._settled_below = 0
             self.unsettled = dict(sorted([*self.unsettled.items(), *((entry[0], entry) for entry in entries)]))
 
     def conclude(self, verdict: Verdict, entries: list[Unsettled]) -> None:
@@ -180,8 +182,15 @@ class Deliveries:
         elif tag not in self.unsettled:
             raise _unknown_tag(tag)
         else:
-            tags = list(takewhile(tag.__ge__, self.unsettled)) if multiple else [tag]
+            tags = self._tags_up_to(tag) if multiple else [tag]
         return list(map(self.unsettled.pop, tags))
+
+    def _tags_up_to(self, tag: int) -> list[int]:
+        span = range(self._settled_below, tag + 1)
+        self._settled_below = tag + 1
+        if len(span) <= len(self.unsettled):  # going through a dict would step over all that was popped from its front
+            return list(filter(self.unsettled.__contains__, span))
+        return list(takewhile(tag.__ge__, self.unsettled))
 
 
 def _unknown_tag(tag: int) -> AmqpError:

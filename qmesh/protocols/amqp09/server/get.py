@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from qmesh.broker import BrokerError, Delivery, UnconvertibleError, requeue, settle
+from qmesh.broker import BrokerError, Delivery, requeue, settle
 from qmesh.protocols.amqp09.server.consumer import payload_for
 from qmesh.protocols.amqp09.wire import methods as m
 from qmesh.protocols.amqp09.wire.errors import AmqpError
@@ -13,15 +13,12 @@ from qmesh.protocols.amqp09.wire.payloads import address_of, content_of
 if TYPE_CHECKING:
     from qmesh.protocols.amqp09.server.channel import AmqpChannel
 
-PASSED_OVER_MAX = 1000
-
 
 class Get:
     def __init__(self, channel: AmqpChannel, method: m.BasicGet) -> None:
         self._channel = channel
         self._queue = channel.definitions.queue(method.queue)
         self._no_ack = method.no_ack
-        self._passed_over: list[Delivery] = []  # messages of other protocols that AMQP can't carry
 
     def start(self) -> None:
         self._channel.pause()
@@ -29,24 +26,13 @@ class Get:
 
     def _got(self, delivery: Delivery | None) -> None:
         """The queue is in the middle of dispatching, so take the payload now and let the channel go on afterwards."""
-        channel = self._channel
-        try:
-            payload = payload_for(delivery, channel.broker.codecs) if delivery else b""
-        except UnconvertibleError as error:
-            assert delivery is not None
-            self._passed_over.append(delivery)
-            if len(self._passed_over) < PASSED_OVER_MAX:
-                self._queue.get(self._got, self._failed)
-            else:
-                self._failed(error)
-        else:
-            channel.broker.loop.execute(self._answer, delivery, payload)
+        broker = self._channel.broker
+        broker.loop.execute(self._answer, delivery, payload_for(delivery, broker.codecs) if delivery else b"")
 
     def _answer(self, delivery: Delivery | None, payload: bytes) -> None:
         channel = self._channel
         if delivery is not None and not channel.is_open:
-            self._passed_over.append(delivery)
-        requeue(self._passed_over, counted=False, seen=False)
+            requeue([delivery], counted=False, seen=False)
         channel.finish(lambda: self._send(delivery, payload) if delivery else channel.send(m.BasicGetEmpty()))
 
     def _send(self, delivery: Delivery, payload: bytes) -> None:
@@ -54,7 +40,7 @@ class Get:
         try:
             content = content_of(payload, channel.number, channel.terms.frame_bytes_max)
         except AmqpError as error:
-            requeue([delivery], counted=False)
+            requeue([delivery], counted=False, seen=False)
             channel.fail(error, m.BasicGet)
             return
         deliveries.last_tag = tag = deliveries.last_tag + 1
@@ -67,5 +53,4 @@ class Get:
 
     def _failed(self, error: BrokerError) -> None:
         channel = self._channel
-        requeue(self._passed_over, counted=False, seen=False)
         channel.broker.loop.execute(channel.finish, lambda: channel.fail(error, m.BasicGet))

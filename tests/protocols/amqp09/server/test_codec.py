@@ -46,6 +46,11 @@ class CodecTests(TestCase):
         for fields in ({"message_id": "m" * 256}, {"headers": {"k": 2**64}}, {"headers": deep}):
             self.assertRaises(UnconvertibleError, CODEC.encode, NeutralMessage(body=b"", **fields))
 
+    def test_a_history_that_cannot_be_written_back_is_unconvertible(self):
+        stored = CODEC.encode(NeutralMessage(body=b""))
+        history = [{"\N{REPLACEMENT CHARACTER}" * 255: 1}]  # how a name of 255 bad bytes is read
+        self.assertRaises(UnconvertibleError, CODEC.amend, stored, Amendment(headers={"x-death": history}))
+
     def test_a_new_key_ends_the_extra_keys(self):
         message = CODEC.encode(NeutralMessage(body=b"m", headers={"CC": ["copy"]}, ttl_ms=5, priority=3))
         self.assertEqual(CODEC.decode(CODEC.amend(message, Amendment(headers={}))).extra_keys, ("copy",))

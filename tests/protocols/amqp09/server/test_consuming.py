@@ -1,9 +1,9 @@
 from msgspec.structs import replace
 
 from qmesh.broker import BrokerSettings, Format
-from qmesh.protocols.amqp09.server import deliveries
+from qmesh.protocols.amqp09.server import consumer, deliveries
 from qmesh.protocols.amqp09.wire import methods as m
-from qmesh.protocols.amqp09.wire.frames import HEADER, frame
+from qmesh.protocols.amqp09.wire.frames import FRAME_BYTES_MAX, HEADER, frame
 from qmesh.protocols.amqp09.wire.properties import Properties, encode_header
 from qmesh.protocols.amqp09.wire.tables import encode_table
 from tests.broker.harness import message, numbered
@@ -126,6 +126,31 @@ class ConsumerTests(ServerTestCase):
             self.host.publish("", "q", replace(message(body, routing_key=key), format=Format.ROCKETMQ))
         self.assertEqual(self.peer.get().body, b"1")
         self.assertEqual((self.peer.consume(), self.depth()), ([b"2"], 1))
+
+    def test_a_get_passes_over_any_number_of_them_and_logs_each_once(self):
+        warnings = []
+        self.patch(consumer._log, "warn", lambda *_, **fields: warnings.append(fields))
+        for body, key in [(b"odd", "k" * 300)] * 1001 + [(b"1", "k")]:
+            self.host.publish("", "q", replace(message(body, routing_key=key), format=Format.ROCKETMQ))
+        self.assertEqual((self.peer.get().body, self.peer.get()), (b"1", m.BasicGetEmpty()))
+        self.assertEqual((len(warnings), self.depth()), (1001, 1001))
+
+    def test_a_dead_letter_whose_history_outgrew_every_frame_blocks_nothing(self):
+        self.peer.declare("brief", message_ttl=0, dead_letter_exchange="", dead_letter_routing_key="q")
+        self.peer.publish(b"wordy", key="brief", headers={"k": "v" * (FRAME_BYTES_MAX - 50)})
+        self.peer.publish(b"1", key="brief")
+        self.assertEqual((self.peer.consume(), self.depth()), ([b"1"], 1))
+
+    def test_multiple_acks_reach_back_to_what_a_rollback_restored(self):
+        self.peer.publish(*numbered(6))
+        self.peer.consume()
+        self.peer.call(m.TxSelect())
+        self.peer.send(m.BasicAck(3, multiple=True))
+        self.peer.call(m.TxRollback())
+        self.peer.send(m.BasicAck(4, multiple=True), m.BasicAck(5, multiple=True))
+        self.peer.call(m.TxCommit())
+        self.peer.call(m.ChannelClose())
+        self.assertEqual(self.depth(), 1)
 
 
 class ReportedCases(ServerTestCase):
