@@ -191,7 +191,8 @@ class Clients:
         key = place, offset = (queue.name, queue.backlogs.index(delivery.backlog)), delivery.offset
         first = min(self._waiting(queue.name), key=lambda each: (-each[0][1], each[1]), default=None)
         require(key == first, f"{key} was delivered, and {first} was next")
-        require(delivery.returns == self.model.facts.get(("returns", *place, offset), 0), f"{key} lost its count")
+        if queue.counts_returns:
+            require(delivery.returns == self.model.facts.get(("returns", *place, offset), 0), f"{key} lost its count")
         self._check_message(place, offset, delivery.message)
         self.held[key] = delivery
         self.count("deliveries")
