@@ -20,6 +20,9 @@ RENEW_SECONDS: Final = 30.0
 RETRY_SECONDS: Final = 1.0
 REGISTER_TIMEOUT_SECONDS: Final = 24.0
 UNREGISTER_TIMEOUT_SECONDS: Final = 3.0
+# Each registration lists every topic. A rest after a large one keeps a run of new topics from taking all of the loop.
+REST_SECONDS: Final = 0.1
+BYTES_PER_REST: Final = 100_000
 
 _log = Logger("qmesh.nameserver")
 
@@ -85,6 +88,7 @@ class _Link:
         self._registration = registration
         self._remoting: Remoting | None = None
         self._timer: ScheduledTask | None = None
+        self._rested_at = 0.0
         self._is_busy = False
         self._is_outdated = False
         self._is_leaving = False
@@ -111,13 +115,15 @@ class _Link:
             return
         if self._timer:
             self._timer.cancel()
-        self._timer = self._loop.schedule(delay, self._register)
+        self._timer = self._loop.schedule(max(delay, self._rested_at - self._loop.clock.seconds()), self._register)
 
     def _register(self) -> None:
         self._is_busy = True
         if self._remoting:
             self._is_outdated = False
-            self._remoting.call(self._registration(), self._answered, REGISTER_TIMEOUT_SECONDS)
+            registration = self._registration()
+            self._rested_at = self._loop.clock.seconds() + len(registration.body) // BYTES_PER_REST * REST_SECONDS
+            self._remoting.call(registration, self._answered, REGISTER_TIMEOUT_SECONDS)
         else:
             bootstrap = Bootstrap(self._loop, handler=ChannelInitializer(self._initialize))
             bootstrap.connect(self._address).add_done_callback(self._connected)  # type: ignore[arg-type]

@@ -36,6 +36,8 @@ _log = Logger("qmesh.nameserver")
 class TopicSource(Protocol):
     """A broker's topics. It is asked, and calls back, on the loop of the name server or registrar that uses it."""
 
+    def topic_config(self, name: str) -> TopicConfig | None: ...
+
     def topic_configs(self) -> TopicConfigs: ...
 
     def watch_topics(self, changed: Callable[[], None]) -> object: ...
@@ -72,9 +74,14 @@ class Broker:
     def describe(self, asker: Channel) -> BrokerData:
         return BrokerData(self.cluster, self.name, {id: node.address for id, node in sorted(self.nodes.items())})
 
-    def queues(self, topic: str) -> QueueData:
-        queues = self.topics[topic]
-        return queues if self.accepts_sends else msgspec.structs.replace(queues, perm=queues.perm & ~Perm.WRITE)
+    def queues(self, topic: str) -> QueueData | None:
+        queues = self._find(topic)
+        if queues is None or self.accepts_sends:
+            return queues
+        return msgspec.structs.replace(queues, perm=queues.perm & ~Perm.WRITE)
+
+    def _find(self, topic: str) -> QueueData | None:
+        return self.topics.get(topic)
 
 
 class LocalBroker(Broker):
@@ -92,6 +99,11 @@ class LocalBroker(Broker):
 
     def describe(self, asker: Channel) -> BrokerData:
         return BrokerData(self.cluster, self.name, {MASTER_ID: self._address_for(asker)})
+
+    def _find(self, topic: str) -> QueueData | None:
+        """Not through `topics`, which each new topic would have built again."""
+        config = self._source.topic_config(topic)
+        return queues_by_topic(self.name, {topic: config})[topic] if config else None
 
     def _forget_topics(self) -> None:
         vars(self).pop("topics", None)
@@ -163,10 +175,10 @@ class RouteTable:
                 self.remove(node, f"it was silent for {node.lifetime:g} s")
 
     def route(self, topic: str, asker: Channel) -> TopicRoute | None:
-        holders = [broker for broker in self.brokers.values() if topic in broker.topics]
+        holders = {broker: queues for broker in self.brokers.values() if (queues := broker.queues(topic))}
         if not holders:
             return None
-        return TopicRoute([broker.describe(asker) for broker in holders], [broker.queues(topic) for broker in holders])
+        return TopicRoute([broker.describe(asker) for broker in holders], list(holders.values()))
 
     def cluster_info(self, asker: Channel) -> ClusterInfo:
         info = ClusterInfo()

@@ -14,6 +14,10 @@ class Topics:
         self.queue_counts = queue_counts
         self.watchers = []
 
+    def topic_config(self, name):
+        count = self.queue_counts.get(name)
+        return count and TopicConfig(name, count, count)
+
     def topic_configs(self):
         return TopicConfigs({name: TopicConfig(name, count, count) for name, count in self.queue_counts.items()})
 

@@ -123,6 +123,17 @@ class RegistrarTests(TestCase):
         self.assertEqual(new.topic_config_table["orders"].write_queue_nums, 7)
         self.assertNotEqual(old.data_version, new.data_version)
 
+    def test_a_long_list_of_topics_is_not_sent_again_at_once(self):
+        queues, many = self.name_server(0), {f"t{number}": 1 for number in range(2000)}
+        self.name_server(1)
+        self.topics.become(**many)
+        self.start()
+        self.topics.become(orders=8, **many)
+        self.loop.advance(0.1)
+        self.assertEqual((queues("t0"), queues()), ({"a": 1}, {}))
+        self.loop.advance(0.3)
+        self.assertEqual(queues(), {"a": 8})
+
     def test_refusal_is_logged_with_its_remark(self):
         taken = NameServer(self.loop)
         taken.add_local_broker("main", "a", Topics(), str)

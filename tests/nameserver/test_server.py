@@ -216,6 +216,11 @@ class LocalBrokerTests(NameServerCase):
         self.loop.advance(1000)
         self.assertEqual(self.topic_list(), ["mail"])
 
+    def test_a_route_follows_a_change_without_listing_every_topic(self):
+        self.topics.topic_configs = self.fail
+        self.topics.become(mail=2)
+        self.assertEqual((self.peer().queue_counts("orders"), self.peer().queue_counts("mail")), ({}, {"a": 2}))
+
     def test_others_join_it_under_other_names(self):
         self.assert_refused(self.register("a", B), "--name")
         self.register("b", B, {"orders": 2})

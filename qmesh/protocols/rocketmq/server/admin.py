@@ -34,8 +34,7 @@ class Admin:
 
     async def _update_topic(self, connection: Connection, request: Command) -> Command:
         name = request.text("topic")
-        topic = self._broker.topics.get(name)
-        before = config_of(topic) if topic else self._catalog.built_in.get(name)
+        before = self._catalog.topic_config(name)
         config = TopicConfig(
             name,
             request.integer("readQueueNums"),

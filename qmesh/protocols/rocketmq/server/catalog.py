@@ -85,6 +85,10 @@ class Catalog:
         attributes = msgspec.to_builtins(config)
         return self._topics.declare(config.topic_name, attrs.evolve(settings, attributes=attributes))
 
+    def topic_config(self, name: str) -> TopicConfig | None:
+        topic = self._topics.get(name)
+        return config_of(topic) if topic else self.built_in.get(name)
+
     def topic_configs(self) -> dict[str, TopicConfig]:
         return self.built_in | {topic.name: config_of(topic) for topic in self._topics}
 

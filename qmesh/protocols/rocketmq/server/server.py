@@ -23,7 +23,7 @@ from qmesh.protocols.rocketmq.server.retries import Retries
 from qmesh.protocols.rocketmq.server.sending import Sending
 from qmesh.protocols.rocketmq.server.settings import RocketMQSettings
 from qmesh.protocols.rocketmq.server.transactions import Transactions
-from qmesh.protocols.rocketmq.wire.bodies import TopicConfigs
+from qmesh.protocols.rocketmq.wire.bodies import TopicConfig, TopicConfigs
 from qmesh.protocols.rocketmq.wire.codes import Response
 from qmesh.protocols.rocketmq.wire.records import Host
 
@@ -70,6 +70,9 @@ class RocketMQServer:
         except AccessRefusedError as error:
             handlers = dict.fromkeys(handlers, _refusing(str(error)))
         Connection(channel, self._broker.loop, handlers, self._disconnect, self._advertised)
+
+    def topic_config(self, name: str) -> TopicConfig | None:
+        return self._catalog.topic_config(name)
 
     def topic_configs(self) -> TopicConfigs:
         """What to tell name servers."""
