@@ -1,12 +1,15 @@
 """A real broker process, killed again and again under load, loses nothing that it confirmed."""
 
 import random
+import sys
 
 import pika
+import psutil
 
 from qmesh.testing import TestCase
 from tests.support.processes import PATIENCE
 from tests.support.server import QmeshProcess
+from tests.system import respawn
 
 KILLS = 50
 WINDOW = 100
@@ -17,6 +20,19 @@ def body_of(number):
     """Bodies differ in length and in every byte, so a torn or misplaced one shows."""
     chance = random.Random(number)
     return number.to_bytes(8) + chance.randbytes(chance.choice([0, 100, 1000, 5000]))
+
+
+class RespawningBroker(QmeshProcess):
+    def __init__(self):
+        super().__init__(plugin="qmesh-broker", off=["rocketmq"])
+        self.command[:1] = sys.executable, "-P", respawn.__file__
+
+    def kill_current_run(self):
+        (run,) = psutil.Process(self.pid).children()
+        run.kill()
+
+    def wait_for_run(self, number):
+        self.wait_for(lambda: self.log.count(" is ready") == number, f"run {number} to be ready")
 
 
 class Load:
@@ -32,7 +48,7 @@ class Load:
         self._first = self.published + 1
         self._unconfirmed = set()
         self._kill_at = len(self.confirmed) + confirms
-        self._kill = lambda: connection.ioloop.call_later(seconds_more, broker.kill)
+        self._kill = lambda: connection.ioloop.call_later(seconds_more, broker.kill_current_run)
         connection = pika.SelectConnection(
             pika.URLParameters(broker.amqp_url),
             on_open_callback=lambda _: connection.channel(on_open_callback=self._begin),
@@ -82,7 +98,7 @@ class KillTests(TestCase):
     timeout = 600
 
     def test_confirmed_messages_survive_fifty_kills(self):
-        broker = self.enterContext(QmeshProcess(plugin="qmesh-broker", off=["rocketmq"]))
+        broker = self.enterContext(RespawningBroker())
         with pika.BlockingConnection(pika.URLParameters(broker.amqp_url)) as connection:
             channel = connection.channel()
             for queue in ("kept", "worked"):
@@ -90,10 +106,10 @@ class KillTests(TestCase):
                 channel.queue_bind(queue, "amq.fanout")
 
         load, chance = Load(), random.Random(9)
-        for _ in range(KILLS):
+        for kills in range(1, KILLS + 1):
             load.run_until_killed(broker, confirms=chance.randint(1, 500), seconds_more=chance.uniform(0, 0.02))
-            self.assertEqual(broker.wait(0), -9, broker.log)
-            broker.start()
+            broker.wait_for_run(kills + 1)
+            self.assertEqual(broker.log.count("A run ended with -9"), kills, broker.log)
 
         with pika.BlockingConnection(pika.URLParameters(broker.amqp_url)) as connection:
             kept = self.numbers_of(drain(connection.channel(), "kept"))
