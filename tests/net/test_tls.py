@@ -72,6 +72,11 @@ class TransportTests(NetTestCase):
         self.assert_refused(net.TlsError, "PEM key", TlsContext.server, self.files.server, self.files.client)
         self.assert_refused(ValueError, "server's name", net.TlsHandler, self.trusting)
 
+    def test_a_client_with_a_missing_file_fails_cleanly(self):
+        with socket.create_server(("127.0.0.1", 0)) as server:
+            address = f"tls://127.0.0.1:{server.getsockname()[1]}?ca=missing.pem"
+            self.assert_refused(net.TlsError, "cannot read missing.pem", self.connect, Probe(), address)
+
     def test_twisted_endpoint_strings(self):
         server = self.listen(Echo(), f"ssl:0:interface=127.0.0.1:privateKey={self.files.server}")
         self.assert_echoes(f"tls://localhost:{server.port}", tls=self.trusting)

@@ -184,15 +184,18 @@ class TlsConnector(SocketConnector):
     """Connecting includes the handshake, so a server that can't be trusted fails the connect."""
 
     _secured: TlsConnection | None = None
+    _has_begun = False  # It never does if its files can't be used.
 
     def connect(self, loop: EventLoop) -> ChannelFuture[INetworkConnection]:
         self._session = TlsSession(_context(self.address, self.options, False), self.address.host or "localhost")
+        self._has_begun = True
         return super().connect(loop)
 
     def close(self) -> None:
         if self._secured is not None:
             self._secured.abort()
-        super().close()
+        if self._has_begun:
+            super().close()
 
     def _succeed(self, connection: INetworkConnection) -> None:
         self._secured = TlsConnection(connection, self._session)
