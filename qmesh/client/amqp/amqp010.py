@@ -15,7 +15,7 @@ from qmesh.protocols.amqp010.handlers import SegmentDecoder
 from qmesh.protocols.amqp010.wire import frames
 from qmesh.protocols.amqp010.wire import methods as m
 from qmesh.protocols.amqp010.wire.conventions import address_of, put_id_and_type, reply_to_of, take_id_and_type
-from qmesh.protocols.amqp010.wire.decoder import Call, Limits, Oversized, Transfers
+from qmesh.protocols.amqp010.wire.decoder import SEGMENT_BYTES_MAX, Call, Limits, Oversized, Transfers
 from qmesh.protocols.amqp010.wire.errors import RejectCode
 from qmesh.protocols.amqp010.wire.properties import (
     PERSISTENT,
@@ -30,7 +30,7 @@ from qmesh.protocols.amqp010.wire.properties import (
 from qmesh.protocols.amqp010.wire.ranges import Ranges, ids_in
 from qmesh.protocols.amqp010.wire.values import check_map, decode_map, encode_map
 
-_LIMITS = Limits()
+_LIMITS = Limits(segment_bytes_max=2 * SEGMENT_BYTES_MAX)  # A broker adds to the header that it was sent.
 _CHANNELS_MAX = 65535
 _REPORTED_IDS_MAX = 2**30  # Ids wrap around, so a range must stay well short of half of them.
 
@@ -249,7 +249,7 @@ class Session010(Session):
 
     def _send(self, method: m.Control | m.Command, sync: bool = False) -> None:
         framed = frames.frame(self.number, method, sync, self.link.frame_bytes_max)
-        self.link.transmit(fitted(framed, _LIMITS.segment_bytes_max))
+        self.link.transmit(fitted(framed, SEGMENT_BYTES_MAX))
 
     def _command(self, command: m.Command, sync: bool = False) -> int:
         self._send(command, sync)
@@ -257,7 +257,7 @@ class Session010(Session):
         return self._next_id - 1
 
     def _write_message(self, publication: Publication) -> None:
-        header = fitted(encode_header(_header_of(publication)), _LIMITS.segment_bytes_max)
+        header = fitted(encode_header(_header_of(publication)), SEGMENT_BYTES_MAX)
         transfer = m.MessageTransfer(publication.exchange, m.ACCEPT_EXPLICIT)  # Only then may a broker reject it.
         encoder = frames.TransferEncoder(self.number, transfer, limit=self.link.frame_bytes_max)
         self.link.transmit(encoder.encode(header, publication.message.body))

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import math
 import uuid
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, Concatenate, ParamSpec, TypeVar
@@ -14,10 +13,10 @@ from qmesh.client.amqp.definitions import Binding, Definition, Exchange, Queue, 
 from qmesh.client.amqp.dialer import LINKS
 from qmesh.client.amqp.failover import Failover, Listener, declare, unless_missing
 from qmesh.client.amqp.link import Link, Session, Terms
-from qmesh.client.amqp.message import AmqpMessage, Delivery, Publication
+from qmesh.client.amqp.message import AmqpMessage, Delivery, Publication, check_properties
 from qmesh.client.amqp.publisher import Publisher
 from qmesh.client.amqp.url import Target
-from qmesh.client.errors import ClientStateError, ConfigurationError, InvalidMessageError, require_positive
+from qmesh.client.errors import ClientStateError, ConfigurationError, require_positive
 from qmesh.client.lean_future import LeanFuture
 from qmesh.client.lifecycle import Client, State
 from qmesh.client.tasks import Tasks, sleep
@@ -196,8 +195,7 @@ class AmqpConnection(Client):
         """
         check_names(exchange=exchange, routing_key=routing_key)
         message = message if isinstance(message, AmqpMessage) else AmqpMessage(message)
-        if message.ttl is not None and not 0 <= message.ttl < math.inf:
-            raise InvalidMessageError(f"ttl is a number of seconds, not {message.ttl!r}")
+        check_properties(message)
         message = attrs.evolve(message, message_id=message.message_id or str(uuid.uuid4()))
         timeout = self._terms.timeout
         deadline = self._running().loop.clock.seconds() + timeout

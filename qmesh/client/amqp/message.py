@@ -1,6 +1,7 @@
 """Messages as they are published and as they are delivered, the same in every version."""
 
 import enum
+import math
 from collections.abc import Callable
 from datetime import datetime
 from typing import Any, Protocol
@@ -12,6 +13,11 @@ from qmesh.client.errors import BrokerError, ClientError, ClientStateError, Inva
 from qmesh.net import ChannelFuture
 
 NO_ROUTE = 312
+
+_TEXT_PROPERTIES = (
+    *("content_type", "content_encoding", "message_id", "correlation_id"),
+    *("reply_to", "type", "user_id", "app_id"),
+)
 
 
 class UnroutableError(BrokerError):
@@ -43,6 +49,26 @@ class AmqpMessage:
     type: str | None = attrs.field(default=None, kw_only=True)
     user_id: str | None = attrs.field(default=None, kw_only=True)
     app_id: str | None = attrs.field(default=None, kw_only=True)
+
+
+def check_properties(message: AmqpMessage) -> None:
+    """Names the property at fault, which an encoder's error would not."""
+
+    def unfit(name: str, expected: str) -> InvalidMessageError:
+        return InvalidMessageError(f"{name} must be {expected}, not {getattr(message, name)!r:.60}")
+
+    for name in _TEXT_PROPERTIES:
+        if (text := getattr(message, name)) is not None and not isinstance(text, str):
+            raise unfit(name, "text")
+    if not all(isinstance(name, str) for name in message.headers):
+        raise unfit("headers", "a mapping whose keys are text")
+    priority, ttl, timestamp = message.priority, message.ttl, message.timestamp
+    if priority is not None and not (isinstance(priority, int) and 0 <= priority <= 255):
+        raise unfit("priority", "a whole number from 0 to 255")
+    if ttl is not None and not (isinstance(ttl, int | float) and 0 <= ttl < math.inf):
+        raise unfit("ttl", "a number of seconds")
+    if timestamp is not None and not (isinstance(timestamp, datetime) and timestamp.year >= 1970):
+        raise unfit("timestamp", "a datetime from 1970 on")
 
 
 class Settlement(enum.Enum):

@@ -15,6 +15,7 @@ from qmesh.client import (
     RequestTimeoutError,
     UnreachableError,
 )
+from qmesh.client.amqp import amqp010
 from qmesh.net import BlockingCallError
 from qmesh.protocols.amqp.versions import HEADERS, VERSION_BY_HEADER
 from qmesh.testing import TestCase
@@ -197,7 +198,26 @@ class MisuseTests(BrokerCase):
             self.assertRaises(ConfigurationError, connection.get, name)
         self.assertRaises(ConfigurationError, connection.consume, "q", prefetch=0)
         self.assertRaises(InvalidMessageError, connection.publish, "", "q", 17)
-        self.assertRaises(InvalidMessageError, connection.publish, "", "q", AmqpMessage("x", ttl=-1))
+        unfit = [("ttl", -1), ("ttl", "5"), ("priority", 256), ("timestamp", 5), ("type", 5), ("headers", {1: 2})]
+        for name, value in unfit:
+            error = self.assertRaises(
+                InvalidMessageError, connection.publish, "", "q", AmqpMessage("x", **{name: value})
+            )
+            self.assertIn(f"{name} must be", str(error))
+
+    def test_a_header_that_the_broker_has_made_larger_than_may_be_sent_is_received(self):
+        def without_exchange(publication):
+            header = header_of(publication)
+            header.delivery.exchange = None
+            return header
+
+        header_of = amqp010._header_of
+        self.patch(amqp010, "_header_of", without_exchange)
+        connection, exchange, headers = self.connect(), "x" * 255, {"big": bytes(2**18 - 200)}
+        connection.declare_exchange(exchange)
+        connection.bind(connection.declare_queue("q"), exchange)
+        connection.publish(exchange, "", AmqpMessage("x", headers=headers))
+        self.assertEqual(connection.get("q").message.headers, headers)
 
     def test_what_would_cost_the_connection_is_not_sent(self):
         deep = functools.reduce(lambda inner, _: {"in": inner}, range(40), {})
