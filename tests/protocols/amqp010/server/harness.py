@@ -1,9 +1,6 @@
 """A real core and real pipelines on one loop that the test drives, with the test as the client."""
 
-from qmesh.broker import Broker, BrokerSettings, Format, MemoryDisk
-from qmesh.broker.store import Workers
-from qmesh.net import EmbeddedChannel, EmbeddedEventLoop
-from qmesh.protocols.amqp.negotiation import negotiate
+from qmesh.broker import Format
 from qmesh.protocols.amqp.versions import HEADERS
 from qmesh.protocols.amqp010.server.codec import Amqp010Codec
 from qmesh.protocols.amqp010.server.server import Amqp010Server
@@ -17,10 +14,7 @@ from qmesh.protocols.amqp010.wire.properties import (
     decode_header,
     encode_header,
 )
-from qmesh.testing import TestCase
-from tests.broker.harness import CODEC as FOREIGN_CODEC
-from tests.broker.harness import START_SECONDS
-from tests.protocols.amqp09.server.harness import SlowSyncs
+from tests.protocols.amqp.harness import VersionTestCase
 
 HEADER = HEADERS["0-10"][0]
 LOGIN = m.ConnectionStartOk(response=b"\0guest\0guest")
@@ -81,42 +75,19 @@ class Peer:
         return self.send(m.MessageSubscribe(queue, "c", **options), m.MessageSetFlowMode("c", mode), *credit)
 
 
-class ServerTestCase(TestCase):
-    settings = BrokerSettings()
+class ServerTestCase(VersionTestCase):
+    version, server_type, codecs = "0-10", Amqp010Server, {Format.AMQP_0_10: Amqp010Codec()}
 
     def setUp(self):
-        self.disk = MemoryDisk(256 * 2**20)
-        self.loop = EmbeddedEventLoop()
-        self.links = []
-        self.start()
+        super().setUp()
         self.peer.send(m.QueueDeclare("q", durable=True))
 
     def start(self):
-        self.syncs = SlowSyncs(self.loop)
-        self.broker = Broker(
-            self.loop,
-            self.disk,
-            lambda format: Amqp010Codec() if format is Format.AMQP_0_10 else FOREIGN_CODEC,
-            self.settings,
-            lambda: START_SECONDS + self.loop.clock.seconds(),
-            Workers(self.loop, self.syncs, self.loop, self.loop),
-        )
-        self.host = self.broker.virtual_host("/")
-        self.server = Amqp010Server(self.broker)
+        super().start()
         self.peer = self.connect()
 
-    def restart(self):
-        for link in self.links:
-            link.close()
-        self.broker.close()
-        self.loop.advance(0)
-        self.start()
-
     def dial(self, **options):
-        link = EmbeddedChannel(loop=self.loop, **options)
-        negotiate(["0-10"], lambda _: self.server, link)
-        self.links.append(link)
-        return Peer(link)
+        return Peer(self.new_link(**options))
 
     def greet(self, **options):
         peer = self.dial(**options)
@@ -129,10 +100,6 @@ class ServerTestCase(TestCase):
         peer.send(login, m.ConnectionTuneOk(**tuning), m.ConnectionOpen(), channel=0)
         self.assertEqual(peer.send(m.SessionAttach(b"s")), [m.SessionAttached(b"s"), m.SessionCommandPoint()])
         return peer
-
-    def depth(self, queue="q"):
-        self.loop.advance(0)
-        return self.host.queues[queue].message_count()
 
     def assert_failed(self, heard, code, text=""):
         exception, detach = heard

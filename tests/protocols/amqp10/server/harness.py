@@ -2,19 +2,13 @@
 
 import attrs
 
-from qmesh.broker import Broker, BrokerSettings, Format, MemoryDisk
-from qmesh.broker.store import Workers
-from qmesh.net import EmbeddedChannel, EmbeddedEventLoop
-from qmesh.protocols.amqp.negotiation import negotiate
+from qmesh.broker import Format
 from qmesh.protocols.amqp10.server import Amqp10Codec, Amqp10Server
 from qmesh.protocols.amqp10.wire import performatives as p
 from qmesh.protocols.amqp10.wire.decoder import Acceptances, Frame, Transfers, decode
 from qmesh.protocols.amqp10.wire.frames import AMQP_HEADER, FRAME_BYTES_MAX, TransferEncoder, encode_frame
 from qmesh.protocols.amqp10.wire.sections import DATA, Header, Sections, encode_section
-from qmesh.testing import TestCase
-from tests.broker.harness import CODEC as FOREIGN_CODEC
-from tests.broker.harness import START_SECONDS
-from tests.protocols.amqp09.server.harness import MIB, SlowSyncs
+from tests.protocols.amqp.harness import VersionTestCase
 
 SENDING, RECEIVING = 0, 1  # the usual handles
 
@@ -128,41 +122,16 @@ def accepted(first, last=None):
     return p.Disposition(p.RECEIVER, first, first if last is None else last, True, p.Accepted())
 
 
-class ServerTestCase(TestCase):
-    settings = BrokerSettings()
-
-    def setUp(self):
-        self.disk = MemoryDisk(256 * MIB)
-        self.loop = EmbeddedEventLoop()
-        self.links = []
-        self.start()
+class ServerTestCase(VersionTestCase):
+    version, server_type, codecs = "1.0", Amqp10Server, {Format.AMQP_1_0: Amqp10Codec()}
 
     def start(self):
-        self.syncs = SlowSyncs(self.loop)
-        self.broker = Broker(
-            self.loop,
-            self.disk,
-            lambda format: Amqp10Codec() if format is Format.AMQP_1_0 else FOREIGN_CODEC,
-            self.settings,
-            lambda: START_SECONDS + self.loop.clock.seconds(),
-            Workers(self.loop, self.syncs, self.loop, self.loop),
-        )
-        self.host = self.broker.virtual_host("/")
+        super().start()
         self.peer = self.connect()
         self.peer.sender()
 
-    def restart(self):
-        for link in self.links:
-            link.close()
-        self.broker.close()
-        self.loop.advance(0)
-        self.start()
-
     def dial(self, **options):
-        link = EmbeddedChannel(loop=self.loop, **options)
-        negotiate(["1.0"], lambda _: Amqp10Server(self.broker), link)
-        self.links.append(link)
-        return Peer(link)
+        return Peer(self.new_link(**options))
 
     def connect(self, window=10**6, **fields):
         peer = self.dial()
@@ -174,10 +143,6 @@ class ServerTestCase(TestCase):
     def declare(self, name, **arguments):
         table = {"x-" + key.replace("_", "-"): value for key, value in arguments.items()}
         return self.host.declare_queue(name, None, arguments=table)
-
-    def depth(self, queue="q"):
-        self.loop.advance(0)
-        return self.host.queues[queue].message_count()
 
     def assert_error(self, heard, kind, condition, text=""):
         """The last thing heard is a `Close`, a `Detach` or a `Rejected` with this error."""

@@ -3,14 +3,16 @@
 from twisted.logger import capturedLogs, formatEvent
 
 from qmesh.broker import BrokerSettings
-from qmesh.protocols.amqp10.server import outbound, outbox
+from qmesh.protocols.amqp10.server import outbound, outbox, session
+from qmesh.protocols.amqp10.server.outbox import Outbox
 from qmesh.protocols.amqp10.wire import performatives as p
 from qmesh.protocols.amqp10.wire import sections as s
 from qmesh.protocols.amqp10.wire.sections import Header, Sections
 from qmesh.protocols.amqp10.wire.values import Described
 from tests.broker import harness as core
 from tests.broker.harness import numbered
-from tests.protocols.amqp10.server.harness import MIB, RECEIVING, ServerTestCase, bodies, message
+from tests.protocols.amqp09.server.harness import MIB
+from tests.protocols.amqp10.server.harness import RECEIVING, ServerTestCase, bodies, message
 
 
 def flow_state(flow):
@@ -87,6 +89,23 @@ class OutcomeTests(ServerTestCase):
         self.peer.settle(77, p.Accepted())
         self.restart()
         self.assertEqual(bodies(self.peer.consume()), [b"2"])
+
+    def test_delivery_ids_and_the_window_wrap_around(self):
+        def nearly_wrapped(*arguments):
+            made = Outbox(*arguments)
+            made.next_delivery_id = made.next_frame_id = p.SERIAL_MASK
+            return made
+
+        self.patch(session, "Outbox", nearly_wrapped)
+        peer = self.connect(window=2)
+        peer.sender("wrapping")
+        peer.publish(b"a", b"b", b"c")
+        peer.frames_heard = p.SERIAL_MASK
+        self.assertEqual([each.id for each in peer.consume("wrapping")], [p.SERIAL_MASK, 0])
+        peer.frames_heard = 1
+        self.assertEqual(bodies(peer.flow()), [b"c"])
+        peer.settle(p.SERIAL_MASK, p.Accepted(), last=0)
+        self.assertEqual(self.host.queues["wrapping"].unsettled_count, 1)
 
     def test_only_a_failure_raises_the_delivery_count(self):
         self.peer.transfer(message(b"m", Header(True, first_acquirer=True)))

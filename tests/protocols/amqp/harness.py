@@ -1,0 +1,52 @@
+"""A real core on one loop that the test drives, for the harnesses of 0-10 and 1.0."""
+
+from qmesh.broker import Broker, BrokerSettings, MemoryDisk
+from qmesh.broker.store import Workers
+from qmesh.net import EmbeddedChannel, EmbeddedEventLoop
+from qmesh.protocols.amqp.negotiation import negotiate
+from qmesh.testing import TestCase
+from tests.broker.harness import CODEC as FOREIGN_CODEC
+from tests.broker.harness import START_SECONDS
+from tests.protocols.amqp09.server.harness import SlowSyncs
+
+
+class VersionTestCase(TestCase):
+    """A subclass gives its `version`, its `server_type`, and its `codecs` by format."""
+
+    settings = BrokerSettings()
+
+    def setUp(self):
+        self.disk = MemoryDisk(256 * 2**20)
+        self.loop = EmbeddedEventLoop()
+        self.links = []
+        self.start()
+
+    def start(self):
+        self.syncs = SlowSyncs(self.loop)
+        self.broker = Broker(
+            self.loop,
+            self.disk,
+            lambda format: self.codecs.get(format, FOREIGN_CODEC),
+            self.settings,
+            lambda: START_SECONDS + self.loop.clock.seconds(),
+            Workers(self.loop, self.syncs, self.loop, self.loop),
+        )
+        self.host = self.broker.virtual_host("/")
+        self.server = self.server_type(self.broker)
+
+    def restart(self):
+        for link in self.links:
+            link.close()
+        self.broker.close()
+        self.loop.advance(0)
+        self.start()
+
+    def new_link(self, **options):
+        link = EmbeddedChannel(loop=self.loop, **options)
+        negotiate([self.version], lambda _: self.server, link)
+        self.links.append(link)
+        return link
+
+    def depth(self, queue="q"):
+        self.loop.advance(0)
+        return self.host.queues[queue].message_count()
