@@ -22,6 +22,7 @@ _EXPORTS = {
     "qmesh.service": ("BrokerInstance", "BrokerOptions", "VmBroker"),
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> object:
@@ -31,4 +32,4 @@ def __getattr__(name: str) -> object:
 
 
 def __dir__() -> list[str]:
-    return [*_HOMES, "__version__"]
+    return [*__all__, "__version__"]
