@@ -54,6 +54,8 @@ class ServerTests(TestCase):
         self.assert_serves_and_stops(TWIST, signal.SIGTERM, -signal.SIGTERM)
 
     def test_serve(self):
+        # A test run in the background ignores Ctrl-C, and its children would inherit that.
+        self.addCleanup(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.default_int_handler))
         self.assert_serves_and_stops(SERVE, signal.SIGINT, 0)
 
     def last_words(self, *command):

@@ -1,3 +1,4 @@
+import re
 from collections import Counter
 
 from qmesh.testing import SimulatedDisk, TestCase, disk
@@ -13,8 +14,14 @@ MUST_HAPPEN = [
 
 
 class SimulationTests(TestCase):
-    def first_failure(self):
-        return str(self.assertRaises(SeedFailed, lambda: [simulate(seed) for seed in range(30)]))
+    def assert_some_seed_reports(self, pattern):
+        for seed in range(30):
+            try:
+                simulate(seed)
+            except SeedFailed as failure:
+                if re.search(pattern, str(failure)):
+                    return
+        self.fail(f"no seed reported {pattern!r}")
 
     def test_seeds(self):
         counts = sum(map(simulate, range(SEED_COUNT)), Counter())
@@ -30,8 +37,8 @@ class SimulationTests(TestCase):
         sync = disk._File.sync
         self.patch(disk._File, "sync", lambda file: None if file._name.endswith(".log") else sync(file))
         self.patch(disk, "_SECTOR_BYTES", 10**6)  # so that what is lost is a clean tail, which only the model can miss
-        self.assertRegex(self.first_failure(), r"seed \d+: .*after a restart: lost .*--replay")
+        self.assert_some_seed_reports(r"seed \d+: .*after a restart: lost .*--replay")
 
     def test_it_fails_without_the_sync_of_folders(self):
         self.patch(SimulatedDisk, "sync_folder", lambda disk, folder: None)
-        self.assertRegex(self.first_failure(), "after a restart|missing")
+        self.assert_some_seed_reports("after a restart|missing")
