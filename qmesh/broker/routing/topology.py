@@ -38,6 +38,7 @@ def check_equivalent(subject: object, differences: Iterable[tuple[str, object, o
         if received != current:
             raise PreconditionFailedError(
                 f"inequivalent arg '{name}' for {subject}: received {_shown(received)} but current is {_shown(current)}"
+                ": declare it as it is, or delete it first"
             )
 
 
