@@ -132,8 +132,7 @@ class Client:
                     channel.unconfirmed.append(channel.published)
                 self.round_trip(number)
             case Settle(method, which):
-                if channel.unsettled:
-                    self.settle(number, replace(method, delivery_tag=channel.unsettled[which % len(channel.unsettled)]))
+                self.settle(number, replace(method, delivery_tag=channel.unsettled[which % len(channel.unsettled)]))
             case m.BasicAck() | m.BasicNack() | m.BasicReject():
                 self.settle(number, action)
             case m.BasicConsume() if channel.consumer:
@@ -197,6 +196,9 @@ class Player:
         self.clients = {name: Client(url) for name in dict(CHANNELS)}
         self.observer = Client(url)
 
+    def has_unsettled(self, channel):
+        return bool(self.clients[channel[0]].channel(channel[1]).unsettled)
+
     def play(self, channel, action):
         for client in self.clients.values():
             client.heard.clear()
@@ -254,6 +256,8 @@ def compare(script, qmesh, rabbitmq):
     ours, theirs = Player(qmesh.amqp_url, script), Player(rabbitmq.amqp_url, script)
     try:
         for number, (channel, action) in enumerate(script.steps()):
+            if isinstance(action, Settle) and not ours.has_unsettled(channel):
+                continue
             ours.play(channel, action)
             theirs.play(channel, action)
             our_view = ours.outcome()
