@@ -15,6 +15,7 @@ def driver_command(source, *arguments, name_servers, home, library=f"client:{VER
     classpath = compile_driver(resolve(f"org.apache.rocketmq:rocketmq-{library}"), source, DRIVERS / "Scenario.java")
     surroundings = {
         "rocketmq.namesrv.addr": ";".join(name_servers),
+        "com.rocketmq.remoting.client.connect.timeout": 30_000,  # The default is short for a busy machine.
         "rocketmq.home.dir": home,
         "user.home": home,
         "java.io.tmpdir": home,

@@ -49,12 +49,14 @@ def test_killing_a_name_server_and_a_broker_loses_nothing_and_sending_goes_on():
         traffic = stack.enter_context(Traffic(*addresses))
         traffic.flows_to(*BROKERS)
 
-        next(each for each in name_servers if each.port_of["nameserver"] in traffic.ports_in_use()).kill()
+        in_use = next(each for each in name_servers if each.port_of["nameserver"] in traffic.ports_in_use())
+        in_use.kill()
         doomed.kill()
         traffic.flows_to("broker-a")
 
         doomed.start()
         traffic.flows_to(*BROKERS)
+        in_use.start()  # A new Java consumer asks one name server at random, and fails to start if it is down.
         traffic.assert_nothing_lost_or_failed()
 
 
