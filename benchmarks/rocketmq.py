@@ -23,9 +23,9 @@ APACHE = {"heap": "2g", "options": ("-Xms2g", "-XX:+UseG1GC"), "mappedFileSizeCo
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--rounds", type=int, default=3, help="runs of each broker")
+    parser.add_argument("--rounds", type=int, default=5, help="runs of each broker")
     parser.add_argument("--count", type=int, default=50_000, help="messages in a run")
-    parser.add_argument("--warm-up", type=int, default=250_000, help="messages for each JVM before the first run")
+    parser.add_argument("--warm-up", type=int, default=900_000, help="messages for each JVM before the first run")
     parser.add_argument("--size", type=int, default=1024, help="bytes in a body")
     parser.add_argument("--in-flight", type=int, default=256, help="sends that may wait for an answer")
     parser.add_argument("--style", choices=["async", "sync"], default="async", help="sync takes a thread for each send")

@@ -1,0 +1,48 @@
+"""What a publish to a topic exchange costs the core with 1,000 and with 10,000 bindings.
+
+Patterns mix words, `*` and `#`, and each key fits one of them. No key repeats, so the route cache never helps.
+"""
+
+import functools
+import time
+
+from benchmarks.measure import alternate, print_table
+from qmesh.broker import Broker, Format, MemoryDisk, Message, Outcome
+from qmesh.net import EmbeddedEventLoop
+from qmesh.protocols.amqp09.server import AmqpCodec
+
+MESSAGES = 30_000
+QUEUES = 100
+PATTERNS = ("orders.{}.#", "*.{}.paid.*", "#.{}.*.*")
+
+
+def measure(binding_count):
+    loop = EmbeddedEventLoop()
+    broker = Broker(loop, MemoryDisk(), lambda _: AmqpCodec())
+    host = broker.virtual_host("/")
+    queues = [host.declare_queue(f"queue-{number}", None) for number in range(QUEUES)]
+    for number in range(binding_count):
+        pattern = PATTERNS[number % len(PATTERNS)].format(f"shop{number}")
+        host.topology.bind("amq.topic", queues[number % QUEUES], pattern, {})
+    keys = [f"orders.shop{number % binding_count}.paid.{number}" for number in range(MESSAGES)]
+
+    started = time.process_time()
+    outcomes = {host.publish("amq.topic", key, Message(Format.AMQP_0_9_1, b"x", 1)) for key in keys}
+    seconds = time.process_time() - started
+
+    if outcomes != {Outcome.ROUTED}:
+        raise SystemExit(f"some messages were not routed: {outcomes}")
+    broker.close()
+    loop.run_pending_tasks()
+    return {"us_per_message": seconds / MESSAGES * 1e6}
+
+
+def main():
+    results = alternate({f"{count:,} bindings": functools.partial(measure, count) for count in (1000, 10_000)}, 5)
+    print_table(results)
+    few, many = (figures["us_per_message"] for figures in results.values())
+    print(f"\nTen times the bindings cost {many / few:.2f} times as much")
+
+
+if __name__ == "__main__":
+    main()
