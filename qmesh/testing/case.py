@@ -23,7 +23,7 @@ class TestCase(unittest.TestCase):
             return result
 
         setattr(self, self._testMethodName, checked)
-        super().run(result)
+        super().run(result)  # type: ignore[no-untyped-call]
 
     def make_folder(self) -> Path:
         """An empty folder that is removed after the test."""
