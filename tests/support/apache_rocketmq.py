@@ -8,12 +8,15 @@ Keyword arguments are settings of Apache's broker.conf.
 
 import contextlib
 import socket
+from functools import partial
 from pathlib import Path
 
 import psutil
 
+from qmesh.protocols.rocketmq.wire.codes import Request
+from qmesh.protocols.rocketmq.wire.frames import Command, encode_command
 from tests.support.maven import QUICK_START, compile_driver, java_command, resolve
-from tests.support.processes import LOOPBACK, ServerProcess, free_port
+from tests.support.processes import LOOPBACK, PATIENCE, ServerProcess, free_port
 
 VERSION = "5.3.3"
 DRIVERS = Path(__file__).parents[1] / "interop" / "rocketmq"
@@ -97,6 +100,20 @@ class ApacheBroker(_ApacheServer):
         self._configure(
             "org.apache.rocketmq.broker.BrokerStartup", _BROKER_SETTINGS | identity | settings, heap, options
         )
+        self._name_servers = name_servers
+
+    def wait_until_ready(self):
+        """Apache reports a successful boot even if its first registration failed, and tries again much later."""
+        super().wait_until_ready()
+        for name_server in self._name_servers:
+            self.wait_for(partial(_is_registered, self.address, name_server), f"registration with {name_server}")
+
+
+def _is_registered(broker, name_server):
+    host, port = name_server.split(":")
+    with socket.create_connection((host, int(port)), PATIENCE) as link, link.makefile("rb") as replies:
+        link.sendall(encode_command(Command(Request.GET_BROKER_CLUSTER_INFO)))
+        return f'"{broker}"'.encode() in replies.read(int.from_bytes(replies.read(4)))
 
 
 @contextlib.contextmanager
