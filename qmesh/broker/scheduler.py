@@ -13,10 +13,11 @@ _SLEEP_MS_MAX = 1000  # so that a step of the wall clock is noticed within a sec
 
 
 class Alarm:
-    __slots__ = ("due_ms", "task")
+    __slots__ = ("due_ms", "is_chore", "task")
 
     def __init__(self, due_ms: int, task: Callable[[], object]) -> None:
         self.due_ms = due_ms
+        self.is_chore = False
         self.task: Callable[[], object] | None = task
         """None once it has run or been cancelled."""
 
@@ -28,6 +29,10 @@ class Scheduler:
     """Deadlines are instants of the wall clock, in ms. An alarm never rings before that clock has reached it."""
 
     def __init__(self, loop: EventLoop, wall_clock: Callable[[], float]) -> None:
+        self.lead_ms: Callable[[], int] = lambda: 0
+        """How far this clock has been moved ahead of its clients' clocks, as tests do."""
+        self.awaited: set[object] = set()
+        """Questions put to clients and not yet answered. Whoever moves the clock gives them time to be."""
         self._loop = loop
         self._wall_clock = wall_clock
         self._alarms: list[tuple[int, int, Alarm]] = []
@@ -44,6 +49,10 @@ class Scheduler:
     def due_after(self, delay_ms: int) -> int:
         """The first instant that is certainly `delay_ms` away, since `now_ms` rounds down."""
         return self.now_ms() + delay_ms + 1
+
+    def from_client(self, time_ms: int) -> int:
+        """An instant that a client took from its own clock, by this one."""
+        return time_ms + self.lead_ms()
 
     def call_at(self, due_ms: int, task: Callable[[], object]) -> Alarm:
         alarm = Alarm(due_ms, task)
@@ -66,17 +75,35 @@ class Scheduler:
     def call_later(self, delay_ms: int, task: Callable[[], object]) -> Alarm:
         return self.call_at(self.now_ms() + delay_ms, task)
 
+    def call_chore(self, delay_ms: int, task: Callable[[], object]) -> Alarm:
+        """`call_later` for what keeps coming back and changes no message, so that a moved clock need not stop at it."""
+        alarm = self.call_later(delay_ms, task)
+        alarm.is_chore = True
+        return alarm
+
     def call_every(self, interval_ms: int, task: Callable[[], object]) -> Alarm:
         """Repeats until cancelled, and goes on when the wall clock steps back."""
         handle = Alarm(0, task)
 
         def repeat() -> None:
             if handle.task is not None:
-                self._repeating.append(self.call_later(interval_ms, repeat))
+                self._repeating.append(self.call_chore(interval_ms, repeat))
                 task()
 
-        self._repeating.append(self.call_later(interval_ms, repeat))
+        self._repeating.append(self.call_chore(interval_ms, repeat))
         return handle
+
+    def next_deadline_ms(self, limit_ms: int) -> int:
+        """When the first alarm that is no chore is due, or `limit_ms` if that comes sooner."""
+        places = [0]
+        while places:
+            place = places.pop()
+            if place < len(self._alarms) and (alarm := self._alarms[place][2]).due_ms < limit_ms:
+                if alarm.task is None or alarm.is_chore:
+                    places += (2 * place + 1, 2 * place + 2)  # its children in the heap
+                else:
+                    limit_ms = alarm.due_ms
+        return limit_ms
 
     def ring(self) -> None:
         """Run what is due. Call this after moving an injected clock."""

@@ -1,6 +1,22 @@
-"""Help for testing programs that use qmesh."""
+"""Help for testing programs that use qmesh. See docs/testing.md.
 
-from qmesh.testing.case import TestCase
-from qmesh.testing.disk import SimulatedDisk
+Names load on first use, because every run of pytest imports this package for its plugin.
+"""
 
-__all__ = ["SimulatedDisk", "TestCase"]
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from qmesh.testing.broker import TemporaryBroker
+    from qmesh.testing.case import BrokerTestCase, TestCase
+    from qmesh.testing.disk import SimulatedDisk
+
+__all__ = ["BrokerTestCase", "SimulatedDisk", "TemporaryBroker", "TestCase"]
+
+_HOMES = {"BrokerTestCase": "case", "SimulatedDisk": "disk", "TemporaryBroker": "broker", "TestCase": "case"}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

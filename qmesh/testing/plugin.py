@@ -1,0 +1,34 @@
+"""The pytest plugin. Every run of pytest loads it, so it imports the broker only for a test that asks for one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+if TYPE_CHECKING:
+    from qmesh.testing.broker import TemporaryBroker
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "qmesh(**settings): settings for the qmesh_broker fixture, as in retention='1h'")
+
+
+@pytest.fixture
+def qmesh_broker(request: pytest.FixtureRequest) -> Iterator[TemporaryBroker]:
+    """A new qmesh broker on free loopback ports. Give it settings with `@pytest.mark.qmesh(retention="1h")`."""
+    from qmesh.service import OptionError
+    from qmesh.testing.broker import TemporaryBroker
+
+    settings: dict[str, Any] = {}
+    for marker in request.node.iter_markers("qmesh"):  # the nearest comes first
+        if marker.args:
+            pytest.fail("@pytest.mark.qmesh takes only keywords, as in qmesh(retention='1h')", pytrace=False)
+        settings = {**marker.kwargs, **settings}
+    try:
+        broker = TemporaryBroker(**settings)
+    except OptionError as error:
+        raise pytest.fail.Exception(str(error), pytrace=False) from None
+    with broker:
+        yield broker
