@@ -15,13 +15,26 @@ def from_here(bound: Address) -> Address:
 
 
 def amqp_url(bound: Address) -> str:
-    if not bound.port:
-        return str(bound)
-    return f"{'amqps' if bound.scheme == 'tls' else 'amqp'}://guest:guest@{from_here(bound).authority}/%2F"
+    return _url("amqp", bound, "guest:guest@", "/%2F")
 
 
 def rocketmq_url(bound: Address) -> str:
-    return f"rocketmq://{from_here(bound).authority}" if bound.port else str(bound)
+    return _url("rocketmq", bound)
+
+
+def http_url(bound: Address) -> str:
+    """With no slash at its end."""
+    return _url("http", bound)
+
+
+def _url(scheme: str, bound: Address, login: str = "", path: str = "") -> str:
+    if not bound.port:
+        return str(bound)
+    return f"{scheme}{'s' * _is_tls(bound)}://{login}{from_here(bound).authority}{path}"
+
+
+def _is_tls(address: Address) -> bool:
+    return address.scheme == "tls"
 
 
 def advertised(bound: Sequence[Address], advertise: str | None) -> str:
@@ -38,6 +51,8 @@ def for_route(bound: Sequence[Address], advertise: str | None, asked_at: Address
     """The broker's address for a client that reached this process's name server at `asked_at`."""
     if asked_at.scheme == "vm":
         return next((str(address) for address in bound if address.scheme == "vm"), advertised(bound, advertise))
+    # A route doesn't say whether to use TLS. Clients do as they did with the name server.
+    bound = [address for address in bound if address.port and _is_tls(address) == _is_tls(asked_at)] or bound
     if advertise is None:
         wildcard = "::" if ":" in asked_at.host else "0.0.0.0"
         for address in bound:

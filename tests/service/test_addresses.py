@@ -29,3 +29,15 @@ class AddressTests(TestCase):
         self.assertEqual(route(["0.0.0.0:1"], "192.0.2.7:9", "broker.example"), "broker.example:1")
         self.assertEqual(route(["0.0.0.0:1"], "192.0.2.7:9", "broker.example:2"), "broker.example:2")
         self.assertEqual(addresses.advertised(bound("[::]:1"), "[2001:db8::1]"), "[2001:db8::1]:1")
+
+    def test_a_tls_listener_has_a_secure_url(self):
+        self.assertEqual(addresses.amqp_url(*bound("tls://0.0.0.0:1")), "amqps://guest:guest@127.0.0.1:1/%2F")
+        self.assertEqual(addresses.rocketmq_url(*bound("tls://127.0.0.1:1")), "rocketmqs://127.0.0.1:1")
+        self.assertEqual(addresses.http_url(*bound("tls://127.0.0.1:1")), "https://127.0.0.1:1")
+        self.assertEqual(addresses.http_url(*bound("[::]:1")), "http://[::1]:1")
+
+    def test_a_route_names_a_tls_listener_to_a_client_that_uses_tls(self):
+        both = ["127.0.0.1:1", "tls://127.0.0.1:2"]
+        self.assertEqual(route(both, "tls://127.0.0.1:9"), "127.0.0.1:2")
+        self.assertEqual(route(both, "tls://127.0.0.1:9", "broker.example"), "broker.example:2")
+        self.assertEqual(route(both[::-1], "127.0.0.1:9"), "127.0.0.1:1")
