@@ -1,7 +1,26 @@
 """The broker's core. It knows no protocol, and runs on one loop with no locks. See docs/architecture.md."""
 
+from qmesh.broker.access import (
+    ADMINISTRATOR,
+    DEFAULT_EXCHANGE,
+    Account,
+    Anonymous,
+    Certified,
+    Credentials,
+    Password,
+    Permission,
+    Right,
+    Signed,
+    User,
+    Users,
+    from_rabbitmq,
+    group_resource,
+    hash_password,
+    topic_resource,
+)
 from qmesh.broker.broker import Broker
 from qmesh.broker.codecs import Amendment, Codecs, IAmendingCodec, ICodec, IKeyedCodec, NeutralMessage
+from qmesh.broker.connections import Connection
 from qmesh.broker.errors import (
     AccessRefusedError,
     BlockedError,
@@ -26,22 +45,28 @@ from qmesh.broker.topics.half_messages import HalfMessage
 from qmesh.broker.topics.partition import Partition
 from qmesh.broker.topics.topic import Topic, TopicSettings
 from qmesh.broker.transaction import Allowance, Uncommitted
-from qmesh.broker.users import User
 from qmesh.broker.virtual_host import Outcome, VirtualHost
 
 __all__ = [
+    "ADMINISTRATOR",
+    "DEFAULT_EXCHANGE",
     "NO_TTL",
     "AccessRefusedError",
+    "Account",
     "Alarm",
     "Allowance",
     "Amendment",
+    "Anonymous",
     "Binding",
     "BlockedError",
     "Broker",
     "BrokerError",
     "BrokerSettings",
     "Browser",
+    "Certified",
     "Codecs",
+    "Connection",
+    "Credentials",
     "Declined",
     "Delivery",
     "Entry",
@@ -62,9 +87,13 @@ __all__ = [
     "NotFoundError",
     "Outcome",
     "Partition",
+    "Password",
+    "Permission",
     "PreconditionFailedError",
     "Queue",
     "ResourceLockedError",
+    "Right",
+    "Signed",
     "StoreError",
     "Subscription",
     "Topic",
@@ -73,8 +102,13 @@ __all__ = [
     "UnconvertibleError",
     "UnknownExchangeTypeError",
     "User",
+    "Users",
     "VirtualHost",
+    "from_rabbitmq",
+    "group_resource",
+    "hash_password",
     "reject",
     "requeue",
     "settle",
+    "topic_resource",
 ]

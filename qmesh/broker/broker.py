@@ -7,10 +7,12 @@ from typing import Any
 
 from twisted.logger import Logger
 
+from qmesh.broker.access import Users
 from qmesh.broker.cache import Cache
 from qmesh.broker.codecs import Codecs, ICodec
+from qmesh.broker.connections import Connections
 from qmesh.broker.context import Context
-from qmesh.broker.errors import NotFoundError, UnconvertibleError
+from qmesh.broker.errors import LimitError, NotFoundError, PreconditionFailedError, UnconvertibleError
 from qmesh.broker.gate import Gate
 from qmesh.broker.message import Format, Message
 from qmesh.broker.queues.queue import RETURNS, Queue
@@ -21,7 +23,7 @@ from qmesh.broker.store import IDisk, Store, Stream, Workers
 from qmesh.broker.timers import Destination, Timers
 from qmesh.broker.topics.half_messages import HalfMessages
 from qmesh.broker.topics.topics import Topics
-from qmesh.broker.users import Users
+from qmesh.broker.traffic import Traffic
 from qmesh.broker.virtual_host import QUEUES, VirtualHost
 from qmesh.net import ChannelFuture, EventLoop, ThreadEventLoop
 
@@ -29,13 +31,15 @@ _log = Logger()
 SYSTEM_STREAMS = "system streams"  # (name,) -> stream id
 SYSTEM_STREAM_NAMES = ("timers", "half messages")  # made first, so a repair knows that their ids are 1 and 2
 VIRTUAL_HOSTS = "virtual hosts"  # (name,) -> None
+VIRTUAL_HOSTS_MAX = 10_000
 _RETENTION_INTERVAL_MS = 10_000
 
 
 class Broker:
     """Building one recovers its disk, blocking, on any thread; it raises `StoreError` or `OSError`.
 
-    From then on it belongs to `loop`: only `close` and `shutdown` may be called from elsewhere.
+    From then on it belongs to `loop`: only `close` and `shutdown` may be called from elsewhere. Passwords are hashed
+    on `hashing_thread`, or without one on the loop itself.
     """
 
     def __init__(
@@ -46,6 +50,7 @@ class Broker:
         settings: BrokerSettings | None = None,
         wall_clock: Callable[[], float] = time.time,
         workers: Workers | None = None,
+        hashing_thread: EventLoop | None = None,
     ) -> None:
         self.loop = loop
         self.settings = settings = settings or BrokerSettings()
@@ -62,9 +67,10 @@ class Broker:
         self.scheduler = Scheduler(loop, wall_clock)
         self.codecs = Codecs(load_codec)
         self.gate = Gate()
-        self.users = Users(settings.allow_anonymous)
+        self.traffic = Traffic()
+        self.connections = Connections(loop, self.scheduler.now_ms)
         cache = Cache(settings.cache_bytes, loop.execute)
-        self._context = Context(loop, settings, self.store, self.scheduler, cache, self.codecs, self.gate)
+        self._context = Context(loop, settings, self.store, self.scheduler, cache, self.codecs, self.gate, self.traffic)
         try:
             timers, half_messages = map(self._system_stream, SYSTEM_STREAM_NAMES)
             self.timers = Timers(self._context, timers, self._release)
@@ -72,6 +78,8 @@ class Broker:
             self.topics = Topics(self._context, self.timers)
             self.virtual_hosts: dict[str, VirtualHost] = {}
             self._restore_virtual_hosts()
+            self.users = Users(loop, hashing_thread or loop, settings.users, settings.allow_anonymous, self.store)
+            self.users.on_change = self.connections.review
         except BaseException:
             self.store.abandon()
             raise
@@ -81,15 +89,33 @@ class Broker:
 
     def virtual_host(self, name: str) -> VirtualHost:
         if name not in self.virtual_hosts:
-            raise NotFoundError(f"vhost {name!r} not found: use '/', or start the broker with that virtual host")
+            raise NotFoundError(f"vhost {name!r} not found: use '/', or have an administrator add that one")
         return self.virtual_hosts[name]
 
     def add_virtual_host(self, name: str) -> VirtualHost:
         if name not in self.virtual_hosts:
             if (name,) not in self.store.table(VIRTUAL_HOSTS):
+                if not (name.isprintable() and 0 < len(name.encode()) <= 255):
+                    raise PreconditionFailedError("a vhost's name is 1 to 255 bytes of printable text")
+                if len(self.virtual_hosts) >= VIRTUAL_HOSTS_MAX:
+                    raise LimitError(f"the broker has its limit of {VIRTUAL_HOSTS_MAX} vhosts: delete some")
                 self.store.put(VIRTUAL_HOSTS, (name,), None)
             self.virtual_hosts[name] = VirtualHost(self._context, self.timers, self.topics, name)
         return self.virtual_hosts[name]
+
+    def delete_virtual_host(self, name: str) -> None:
+        """With its connections, queues, exchanges and permissions."""
+        host = self.virtual_host(name)
+        if name == "/":
+            raise PreconditionFailedError("vhost '/' holds the topics, so it stays: delete its queues instead")
+        del self.virtual_hosts[name]
+        for connection in [each for each in self.connections if each.virtual_host == name]:
+            connection.evict(f"vhost {name!r} was deleted")
+        with self.store.atomic():
+            host.clear()
+            for user in self.users.accounts:
+                self.users.forbid(user, name)
+            self.store.delete(VIRTUAL_HOSTS, (name,))
 
     def queues(self) -> Iterator[Queue]:
         return (queue for host in self.virtual_hosts.values() for queue in host.queues.values())

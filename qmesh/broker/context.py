@@ -8,6 +8,7 @@ from qmesh.broker.gate import Gate
 from qmesh.broker.scheduler import Scheduler
 from qmesh.broker.settings import BrokerSettings
 from qmesh.broker.store import Store
+from qmesh.broker.traffic import Traffic
 from qmesh.net import EventLoop
 
 RETRY_MS = 100
@@ -25,3 +26,4 @@ class Context:
     cache: Cache
     codecs: Codecs
     gate: Gate
+    traffic: Traffic

@@ -1,6 +1,13 @@
 """The core's limits and defaults."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 import attrs
+
+if TYPE_CHECKING:
+    from qmesh.broker.access import Account
 
 MIB = 1 << 20
 HOUR_MS = 3_600_000
@@ -10,6 +17,8 @@ HOUR_MS = 3_600_000
 class BrokerSettings:
     virtual_hosts: tuple[str, ...] = ()
     """Made at start-up, beside `/`."""
+    users: tuple[Account, ...] = ()
+    """Made at start-up if the store has none."""
     allow_anonymous: bool = False
     """Lets `guest` in from anywhere, not just from loopback."""
     message_bytes_max: int = 128 * MIB
@@ -34,3 +43,7 @@ class BrokerSettings:
     partitions_max: int = 1024
     """In each topic."""
     half_messages_max: int = 100_000
+    channels_max: int = 2047
+    """Channels or sessions of one AMQP connection."""
+    consumers_max: int = 20_000
+    """Consumers or links of one AMQP connection."""

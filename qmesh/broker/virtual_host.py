@@ -51,6 +51,7 @@ class VirtualHost:
         self._context = context
         self._store = context.store
         self._gate = context.gate
+        self._traffic = context.traffic
         self._now_ms = context.scheduler.now_ms
         self._timers = timers
         self.name = name
@@ -83,6 +84,7 @@ class VirtualHost:
         route = None if extra_keys else self._router.known.get((exchange, key))
         if route is None:
             route = self._router.route(self.publishable_exchange(exchange), [key, *extra_keys], message)
+        self._traffic.published += 1
         if not route.streams:
             return self._follow(route, [key, *extra_keys], message)[0]
         self._store.append(route.streams, message, self._now_ms())
@@ -263,6 +265,12 @@ class VirtualHost:
             self.topology.unbind_all(queue)
             self._store.delete(QUEUES, (self.name, queue.name))
             queue.destroy()
+
+    def clear(self) -> None:
+        """Delete every queue and exchange."""
+        for queue in list(self.queues.values()):
+            self.remove_queue(queue)
+        self.topology.clear()
 
     def _parse(self, definition: QueueDefinition) -> QueueArguments:
         return QueueArguments.parse(definition.table, f"queue {definition.name!r} in vhost {self.name!r}")

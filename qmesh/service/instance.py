@@ -8,12 +8,14 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from typing import TYPE_CHECKING
 
-from qmesh.broker import Broker, FileDisk, Format, ICodec, IDisk, MemoryDisk, StoreError
-from qmesh.net import Address, Channel, EventLoopGroup
+from twisted.logger import Logger
+
+from qmesh.broker import Broker, BrokerError, FileDisk, Format, ICodec, IDisk, MemoryDisk, StoreError, Users
+from qmesh.broker.store import Workers
+from qmesh.net import Address, EventLoopGroup, ThreadEventLoop
 from qmesh.protocols.amqp.negotiation import negotiate
-from qmesh.service import addresses
+from qmesh.service import addresses, rocketmq
 from qmesh.service.amqp import SERVERS, AmqpServers
 from qmesh.service.errors import StartupError
 from qmesh.service.lifecycle import BlockingService
@@ -21,12 +23,10 @@ from qmesh.service.listeners import Listeners
 from qmesh.service.options import BrokerOptions
 from qmesh.service.values import MEMORY
 
-if TYPE_CHECKING:
-    from qmesh.nameserver import TopicSource
-
 FRONTS = ("amqp", "rocketmq", "nameserver")
 GOODBYE_SECONDS = 5.0
 
+_log = Logger("qmesh")
 _CODECS = {
     Format.AMQP_0_9_1: "qmesh.protocols.amqp09.server.codec:AmqpCodec",
     Format.AMQP_0_10: "qmesh.protocols.amqp010.server.codec:Amqp010Codec",
@@ -68,7 +68,8 @@ class BrokerInstance(BlockingService):
         self._wanted = {
             front: [*getattr(self.options, front), *([f"vm://{vm}/{front}"] * bool(vm))] for front in FRONTS
         }
-        self._has_core = bool(self._wanted["amqp"] or self._wanted["rocketmq"] or not self._wanted["nameserver"])
+        self._wanted["http"] = list(self.options.http)
+        self._has_core = [front for front, wanted in self._wanted.items() if wanted] != ["nameserver"]
 
     @property
     def amqp_url(self) -> str:
@@ -84,8 +85,13 @@ class BrokerInstance(BlockingService):
         """`HOST:PORT`, as other RocketMQ clients and `register` take it."""
         return addresses.from_here(self._first("nameserver")).authority
 
+    @property
+    def http_url(self) -> str:
+        """Of the console, with the management API under `/api`."""
+        return addresses.http_url(self._first("http"))
+
     def addresses(self, front: str) -> list[Address]:
-        """Where `amqp`, `rocketmq` or `nameserver` is bound."""
+        """Where `amqp`, `rocketmq`, `nameserver` or `http` is bound."""
         if not self.running:
             raise StartupError("the broker is not running, so it has no addresses yet: start it first")
         return self._listeners.addresses(front)
@@ -97,6 +103,7 @@ class BrokerInstance(BlockingService):
             ("amqp", "AMQP", addresses.amqp_url),
             ("nameserver", "Name server", addresses.rocketmq_url),
             ("rocketmq", "RocketMQ", lambda _: f"broker {self.options.name} of {self.options.cluster}"),
+            ("http", "Console", addresses.http_url),
         ]:
             if bound := self.addresses(front):
                 places = ", ".join(address.authority if address.port else str(address) for address in bound)
@@ -115,11 +122,11 @@ class BrokerInstance(BlockingService):
         with ExitStack() as self._stack:
             workers = self._stack.enter_context(EventLoopGroup(self.options.workers, "qmesh"))
             self._loop = workers.loops[0]
-            self._listeners = Listeners(self._loop, workers, self.options.allow_anonymous)
-            for front, wanted in self._wanted.items():
-                self._listeners.check(front, wanted)
-            if self._has_core:
-                self._open_core()
+            options, wanted = self.options, self._wanted
+            listeners = self._listeners = Listeners(self._loop, workers, options)
+            users = self._open_users()
+            for front in wanted:
+                listeners.check(front, wanted[front], users.has_administrator)
 
             self._farewells = ExitStack()
             self._stack.callback(self._listeners.close_connections, GOODBYE_SECONDS)
@@ -127,21 +134,48 @@ class BrokerInstance(BlockingService):
             self._stack.callback(self._listeners.close)
             if self._wanted["amqp"]:
                 self._serve_amqp()
-            topics = self._serve_rocketmq() if self._wanted["rocketmq"] else None
-            if self._wanted["nameserver"]:
-                self._serve_names(topics)
-            if topics is not None and self.options.register:
-                self._register(topics)
+            topics = None
+            if wanted["rocketmq"]:
+                topics = rocketmq.serve_rocketmq(self.core, options, listeners, wanted["rocketmq"])
+            if wanted["nameserver"]:
+                stop = rocketmq.serve_names(self._loop, users, options, listeners, wanted["nameserver"], topics)
+                self._farewells.callback(stop)
+            if wanted["http"]:
+                from qmesh.service.http import serve_http
+
+                serve_http(self.core, options, listeners, topics)
+            if topics is not None and options.register:
+                self._stack.callback(rocketmq.register(self.core, options, listeners, topics))
             return self._stack.pop_all().close
 
-    def _open_core(self) -> None:
+    def _open_users(self) -> Users:
+        """They are the core's, if there is one."""
+        hashing_thread = ThreadEventLoop("qmesh-hash", kind="tasks", blocked_warning=None)
+        self._stack.callback(hashing_thread.shutdown)
+        if not self._has_core:
+            return Users(self._loop, hashing_thread, self.options.first_users(), self.options.allow_anonymous)
+        self._open_core(hashing_thread)
+        if self.core.users.ignored_first:
+            _log.info("The data folder has users, so those in the settings don't count: `qmesh user` changes them")
+        return self.core.users
+
+    def _open_core(self, hashing_thread: ThreadEventLoop) -> None:
         disk = self._disk
         if disk is None and self.options.data != MEMORY:
             self.data_folder = os.path.abspath(self.options.data)
             disk = FileDisk(self.data_folder)
         try:
-            self.core = Broker(self._loop, disk or MemoryDisk(), _load_codec, self.options.core_settings(), self._clock)
-        except StoreError as error:
+            settings = self.options.core_settings()
+            self.core = Broker(
+                self._loop,
+                disk or MemoryDisk(),
+                _load_codec,
+                settings,
+                self._clock,
+                self._store_workers(),
+                hashing_thread,
+            )
+        except (StoreError, BrokerError) as error:
             raise StartupError(str(error)) from error
         except OSError as error:
             raise StartupError(
@@ -151,52 +185,15 @@ class BrokerInstance(BlockingService):
         self.core.on_failure = self._on_failure
         self._stack.callback(self.core.shutdown)
 
-    def _bind(self, front: str, initialize: Callable[[Channel], object]) -> None:
-        self._listeners.bind(front, self._wanted[front], initialize)
+    def _store_workers(self) -> Workers | None:
+        """Where the store does its work, if not where the core would choose."""
+        return None
 
     def _serve_amqp(self) -> None:
         servers = AmqpServers(self.core)
         for listener in self._wanted["amqp"]:
             offered = [version for version in self.options.amqp_versions(listener) if version in SERVERS]
             self._listeners.bind("amqp", [listener], partial(negotiate, offered, servers.server_for))
-
-    def _serve_rocketmq(self) -> TopicSource:
-        from qmesh.protocols.rocketmq.server.server import RocketMQServer
-
-        wanted, advertise = [Address.parse(address) for address in self._wanted["rocketmq"]], self.options.advertise
-        advertised = addresses.advertised(wanted, advertise) if advertise else None
-        server = RocketMQServer(self.core, self.options.rocketmq_settings(advertised))
-        self._bind("rocketmq", server.initialize)
-        return server
-
-    def _serve_names(self, topics: TopicSource | None) -> None:
-        from qmesh.nameserver import NameServer
-
-        names = NameServer(self._loop)
-        if topics is not None:
-            options, bound = self.options, self._listeners.addresses("rocketmq")
-
-            def address_for(asker: Channel) -> str:
-                return addresses.for_route(bound, options.advertise, asker.local_address)
-
-            names.add_local_broker(options.cluster, options.name, topics, address_for)
-        names.start()
-        self._farewells.callback(names.stop)
-        self._bind("nameserver", names.initialize)
-
-    def _register(self, topics: TopicSource) -> None:
-        from qmesh.nameserver import Registrar, RegistrationError
-
-        options = self.options
-        address = addresses.advertised(self._listeners.addresses("rocketmq"), options.advertise)
-        try:
-            registrar = Registrar(
-                self._loop, options.register, cluster=options.cluster, name=options.name, address=address, source=topics
-            )
-        except RegistrationError as error:
-            raise StartupError(f"register: {error}") from error
-        registrar.start()
-        self._stack.callback(lambda: registrar.stop().result())
 
 
 def _load_codec(format: Format) -> ICodec:

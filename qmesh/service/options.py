@@ -8,10 +8,11 @@ from typing import Any
 
 import attrs
 
-from qmesh.broker import BrokerSettings
+from qmesh.broker import Account, BrokerSettings
 from qmesh.protocols.amqp.versions import VERSIONS
 from qmesh.protocols.rocketmq.server.settings import RocketMQSettings
 from qmesh.service import values
+from qmesh.service.accounts import account, accounts
 from qmesh.service.errors import OptionError
 
 
@@ -23,12 +24,18 @@ class Role(enum.Enum):
     NAME_SERVER = "qmesh-nameserver"
 
 
+_ALL = tuple(Role)
 _BROKERS = (Role.ALL_IN_ONE, Role.BROKER)
 _NAME_SERVERS = (Role.ALL_IN_ONE, Role.NAME_SERVER)
 _CORE = BrokerSettings()
 _ROCKETMQ = RocketMQSettings()
 # The log measures a record, and the span of a segment, in 32 bits.
-_RANGES = {"message_bytes_max": ("1", "1GiB"), "segment_bytes": ("64KiB", "1GiB"), "workers": ("1", "256")}
+_RANGES = {
+    "message_bytes_max": ("1", "1GiB"),
+    "segment_bytes": ("64KiB", "1GiB"),
+    "workers": ("1", "256"),
+    "channels_max": ("1", "65535"),
+}
 
 
 @attrs.frozen
@@ -51,7 +58,12 @@ class Setting:
 
     @property
     def kind(self) -> str:
-        return values.KINDS[self.convert]
+        return "TABLE" if self.convert is accounts else values.KINDS[self.convert]
+
+    @property
+    def is_secret(self) -> bool:
+        """Such a setting has no flag, since anyone can read a command line."""
+        return self.convert in (values.secret, accounts)
 
     @property
     def is_switch(self) -> bool:
@@ -59,7 +71,7 @@ class Setting:
 
     @property
     def is_list(self) -> bool:
-        return isinstance(self.default, tuple)
+        return isinstance(self.default, tuple) and not self.is_secret
 
     @property
     def shown_default(self) -> str:
@@ -83,7 +95,10 @@ def _about(help: str, roles: tuple[Role, ...] = _BROKERS, server_default: str | 
 def _declare(_: type, fields: list[Any]) -> list[Any]:
     """Fill `SETTINGS`, and have each field's errors name it."""
     SETTINGS.update({each.name: Setting(each.name, each.default, each.converter, **each.metadata) for each in fields})
-    return [each.evolve(converter=functools.partial(SETTINGS[each.name].parse, label=each.name)) for each in fields]
+    return [
+        each.evolve(converter=functools.partial(setting.parse, label=each.name), repr=not setting.is_secret)
+        for each, setting in zip(fields, SETTINGS.values(), strict=True)
+    ]
 
 
 @attrs.frozen(kw_only=True, field_transformer=_declare)
@@ -108,10 +123,52 @@ class BrokerOptions:
         converter=values.listeners,
         metadata=_about("Where RocketMQ clients ask for routes.", _NAME_SERVERS, server_default="9876"),
     )
+    http: tuple[str, ...] = attrs.field(
+        default=(),
+        converter=values.listeners,
+        metadata=_about("Where the console, the management API and the metrics are.", server_default="15672"),
+    )
+    http_hosts: tuple[str, ...] = attrs.field(
+        default=(),
+        converter=values.items,
+        metadata=_about("Host names by which browsers and tools reach the HTTP listener."),
+    )
+    users: tuple[Account, ...] = attrs.field(
+        default=(), converter=accounts, metadata=_about("The users to make if there are none yet.", _ALL)
+    )
+    admin_user: str = attrs.field(
+        default="admin", converter=values.text, metadata=_about("The name of the first administrator.", _ALL)
+    )
+    admin_password: str | None = attrs.field(
+        default=None,
+        converter=values.secret,
+        metadata=_about("Makes that administrator, with this password, if there are no users yet.", _ALL),
+    )
+    admin_secret_key: str | None = attrs.field(
+        default=None,
+        converter=values.secret,
+        metadata=_about("The same, with this key to sign RocketMQ requests.", _ALL),
+    )
     allow_anonymous: bool = attrs.field(
         default=False,
         converter=values.switch,
-        metadata=_about("Allow listeners beyond loopback, open to anyone who can reach them.", tuple(Role)),
+        metadata=_about("Let anyone who can reach a listener in as guest.", _ALL),
+    )
+    tls_certificate: str | None = attrs.field(
+        default=None, converter=values.file, metadata=_about("The PEM certificate chain of tls:// listeners.", _ALL)
+    )
+    tls_key: str | None = attrs.field(
+        default=None, converter=values.file, metadata=_about("Its private key, unless that is in the same file.", _ALL)
+    )
+    tls_client_ca: str | None = attrs.field(
+        default=None,
+        converter=values.file,
+        metadata=_about("The authorities that vouch for client certificates.", _ALL),
+    )
+    tls_ca: str | None = attrs.field(
+        default=None,
+        converter=values.file,
+        metadata=_about("The authorities that vouch for name servers, if not the system's."),
     )
     exclude: tuple[str, ...] = attrs.field(
         default=(),
@@ -119,7 +176,7 @@ class BrokerOptions:
         metadata=_about("AMQP versions to refuse, everywhere or, as in 0-10@5673, on one listener."),
     )
     workers: int = attrs.field(
-        default=1, converter=values.count, metadata=_about("Event loops that serve connections.", tuple(Role))
+        default=1, converter=values.count, metadata=_about("Event loops that serve connections.", _ALL)
     )
     name: str = attrs.field(
         default=_ROCKETMQ.broker_name,
@@ -131,6 +188,9 @@ class BrokerOptions:
     )
     register: tuple[str, ...] = attrs.field(
         default=(), converter=values.peers, metadata=_about("Name servers to register with.")
+    )
+    register_as: str | None = attrs.field(
+        default=None, converter=values.text, metadata=_about("The user whose secret key signs the registration.")
     )
     advertise: str | None = attrs.field(
         default=None,
@@ -188,6 +248,19 @@ class BrokerOptions:
         converter=values.size,
         metadata=_about("Publishers stop when less is free. At most a quarter of the disk."),
     )
+    connections_max: int = attrs.field(
+        default=50_000, converter=values.count, metadata=_about("Client connections, logged in or not.", _ALL)
+    )
+    channels_max: int = attrs.field(
+        default=_CORE.channels_max,
+        converter=values.count,
+        metadata=_about("Channels or sessions of an AMQP connection."),
+    )
+    consumers_max: int = attrs.field(
+        default=_CORE.consumers_max,
+        converter=values.count,
+        metadata=_about("Consumers or links of an AMQP connection."),
+    )
     unsettled_max: int = attrs.field(
         default=_CORE.unsettled_max,
         converter=values.count,
@@ -231,13 +304,28 @@ class BrokerOptions:
                 raise OptionError(f"{name}: {value} is out of range: give from {least} to {most}")
         if not self.transaction_check_interval:
             raise OptionError("transaction_check_interval: checks cannot follow each other at once: give 1ms or more")
+        self.first_users()
+
+    def first_users(self) -> tuple[Account, ...]:
+        given = {"password": self.admin_password, "secret_key": self.admin_secret_key}
+        if not (secrets := {key: value for key, value in given.items() if value is not None}):
+            if self.admin_user != SETTINGS["admin_user"].default:
+                raise OptionError("admin_user: that user has no secret: set admin_password or admin_secret_key too")
+            return self.users
+        if any(each.name == self.admin_user for each in self.users):
+            raise OptionError(f"admin_user: {self.admin_user!r} is also among the users: define it once")
+        try:
+            return (account(self.admin_user, secrets | {"administrator": True}), *self.users)
+        except ValueError as error:
+            raise OptionError(f"admin_user: {error}") from None
 
     def amqp_versions(self, listener: str) -> list[str]:
         """Those that a listener offers, best first."""
         return [version for version in VERSIONS if not {version, f"{version}@{listener}"} & set(self.exclude)]
 
     def core_settings(self) -> BrokerSettings:
-        return BrokerSettings(retention_ms=self.retention // timedelta(milliseconds=1), **self._shared(BrokerSettings))
+        own = {"retention_ms": self.retention // timedelta(milliseconds=1), "users": self.first_users()}
+        return BrokerSettings(**self._shared(BrokerSettings) | own)
 
     def rocketmq_settings(self, advertised: str | None) -> RocketMQSettings:
         return RocketMQSettings(broker_name=self.name, advertised=advertised, **self._shared(RocketMQSettings))

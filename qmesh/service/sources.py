@@ -8,6 +8,7 @@ from typing import Any
 
 from twisted.logger import Logger
 
+from qmesh.service import values
 from qmesh.service.errors import OptionError
 from qmesh.service.options import SETTINGS, BrokerOptions, Role
 
@@ -33,11 +34,11 @@ def server_options(
     return BrokerOptions(**{name: value for name, value in chosen.items() if role in SETTINGS[name].roles})
 
 
-def parse_settings(values: Mapping[str, Any], origin: str) -> dict[str, Any]:
-    """Check and convert settings that people wrote, where `data-x` and `DATA_X` both mean `data_x`."""
+def parse_settings(written: Mapping[str, Any], origin: str) -> dict[str, Any]:
+    """Check and convert settings that people wrote."""
     parsed = {}
-    for key, value in values.items():
-        name = key.strip().lower().replace("-", "_")
+    for key, value in written.items():
+        name = values.key(key)
         if name not in SETTINGS:
             nearest = _nearest(name, cutoff=0.6)
             cure = f"did you mean {nearest}?" if nearest else f"the settings are {', '.join(SETTINGS)}"

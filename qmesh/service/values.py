@@ -53,6 +53,30 @@ def folder(value: str | os.PathLike[str]) -> str:
     return MEMORY if value.strip().lower() in (MEMORY, ":memory:") else os.path.expanduser(value.strip())
 
 
+def file(value: str | os.PathLike[str]) -> str:
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value).strip() or "\0" in os.fspath(value):
+        raise ValueError(f"{value!r} is not a file: give its path")
+    return os.path.expanduser(os.fspath(value).strip())
+
+
+def text(value: str) -> str:
+    if not isinstance(value, str) or not value.strip():
+        raise ValueError(f"{value!r} is not text: write it in quotes")
+    return value.strip()
+
+
+def secret(value: str) -> str:
+    """Keeps its spaces, but not the line break that a file of secrets ends with."""
+    if not isinstance(value, str) or not value.rstrip("\r\n"):
+        raise ValueError("a secret is text that isn't empty: write it in quotes")
+    return value.rstrip("\r\n")
+
+
+def key(written: str) -> str:
+    """`data-x` and `DATA_X` both mean `data_x`."""
+    return written.strip().lower().replace("-", "_")
+
+
 def switch(value: bool | str) -> bool:
     try:
         return _SWITCHES[str(value).strip().lower()]
@@ -111,8 +135,14 @@ def peers(value: str | Iterable[str] | None) -> tuple[str, ...]:
     """Servers to connect to. RocketMQ's own files put semicolons between them."""
     addresses = items(";".join(items(value)).split(";"))
     for item in addresses:
-        if not (match := _HOST.fullmatch(item)) or not match["port"] or not Address.parse(item).port:
-            raise ValueError(f"{item!r} is not a server's address: write HOST:PORT, like localhost:9876")
+        if (
+            not (match := _HOST.fullmatch(item.removeprefix("tls://")))
+            or not match["port"]
+            or not Address.parse(item).port
+        ):
+            raise ValueError(
+                f"{item!r} is not a server's address: write HOST:PORT, like localhost:9876, or tls://HOST:PORT"
+            )
     return addresses
 
 
@@ -163,12 +193,15 @@ KINDS: dict[Callable[[Any], Any], str] = {
     count: "N",
     duration: "DURATION",
     durations: "DURATION",
+    file: "FILE",
     folder: "DIR",
     items: "TEXT",
     listeners: "ADDRESS",
     name: "NAME",
     peers: "HOST:PORT",
+    secret: "SECRET",
     size: "SIZE",
     switch: "SWITCH",
+    text: "TEXT",
 }
 """What the help and the manual call each parser's values."""

@@ -7,8 +7,8 @@ from tests.support.processes import LOOPBACK, ServerProcess, free_port
 
 SCRIPTS = Path(sys.executable).parent
 LISTENERS = {
-    "qmesh": ("amqp", "rocketmq", "nameserver"),
-    "qmesh-broker": ("amqp", "rocketmq"),
+    "qmesh": ("amqp", "rocketmq", "nameserver", "http"),
+    "qmesh-broker": ("amqp", "rocketmq", "http"),
     "qmesh-nameserver": ("nameserver",),
 }
 
@@ -40,6 +40,10 @@ class QmeshProcess(ServerProcess):
     @property
     def amqp_url(self):
         return f"amqp://guest:guest@{LOOPBACK}:{self.amqp_port}/%2F"
+
+    @property
+    def http_url(self):
+        return f"http://{LOOPBACK}:{self.port_of['http']}"
 
     @property
     def broker_address(self):

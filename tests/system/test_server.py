@@ -15,7 +15,7 @@ from qmesh.testing import TestCase
 from tests.support.processes import LOOPBACK, ServerProcess, free_port, is_listening, run, wait_until
 from tests.support.server import SCRIPTS, QmeshProcess
 
-FREE_PORTS = ["--amqp=0", "--rocketmq=0", "--nameserver=0"]
+FREE_PORTS = ["--amqp=0", "--rocketmq=0", "--nameserver=0", "--http=0"]
 TWISTD = [SCRIPTS / "twistd", "-n", "qmesh"]
 TWIST = [SCRIPTS / "twist", "qmesh"]
 SERVE = [SCRIPTS / "qmesh", "serve"]

@@ -108,6 +108,7 @@ class Dispatcher:
         served: dict[Subscription, None] = {}
         declined = self.declined
         is_recalling = declined.held_count > 0
+        delivered = 0
         for _ in range(_BURST_MAX):
             is_recalling = is_recalling and declined.recall(self._has_taker_besides)
             backlog = self._first_backlog()
@@ -132,6 +133,7 @@ class Dispatcher:
                 getter = self._getters.popleft()
                 try:
                     getter[0](backlog.take())
+                    delivered += 1
                 except Declined:
                     self._getters.appendleft(getter)
                     self._note_declined(delivery, _GETTERS)
@@ -147,10 +149,13 @@ class Dispatcher:
             served[subscription] = None
             try:
                 subscription.consumer.deliver(backlog.take())
+                delivered += 1
             except Declined:
                 self._note_declined(delivery, subscription)
         else:
             self.wake()
+        queue.delivered += delivered
+        self._context.traffic.delivered += delivered
         for subscription in served:
             subscription.consumer.flush()
         if served and (backlog := self._first_backlog()) is not None:

@@ -72,11 +72,18 @@ class Queue:
         self.wake = self._dispatcher.wake
         self.dispatch = self._dispatcher.dispatch
         """Deliver now what would otherwise go out later in this turn of the loop."""
+        self.delivered = self.settled = 0
+        """Messages since the broker started, as is `published`."""
+        self._published_before = sum(stream.next_offset for stream in streams)
         self._expiry: Alarm | None = None
         self._read_error: Exception | None = None
 
     def __str__(self) -> str:
         return f"queue {self.name!r} in vhost {self.virtual_host.name!r}"
+
+    @property
+    def published(self) -> int:
+        return sum(backlog.stream.next_offset for backlog in self.backlogs) - self._published_before
 
     @property
     def waiting_count(self) -> int:
@@ -195,6 +202,8 @@ class Queue:
             was_full = len(backlog.in_flight) >= self._context.settings.unsettled_max
             offsets = [delivery.offset for delivery in group if backlog.land(delivery)]
             self._store.settle(backlog.stream, offsets)
+            self.settled += len(offsets)
+            self._context.traffic.settled += len(offsets)
             if backlog.counted:
                 self._forget_returns(backlog, backlog.counted.intersection(offsets))
             if was_full:

@@ -114,6 +114,9 @@ class Topology:
             with self._store.atomic():
                 self._remove([], [exchange])
 
+    def clear(self) -> None:
+        self._remove([], list(self.exchanges.values()))
+
     def add_topic(self, topic: Topic) -> None:
         topic.exchange = self.exchanges[TOPIC_PREFIX + topic.name] = TopicExchange(topic)
 

@@ -80,11 +80,19 @@ class FileDisk:
                 (self.folder / "pid").write_text(str(os.getpid()))
             for name in FOLDERS:
                 (self.folder / name).mkdir(mode=0o700, exist_ok=True)
+            self._keep_private()
             for folder in (self.folder, *(made.parent for made in missing)):
                 self.sync_folder(str(folder))
         except OSError:
             self.unlock()
             raise
+
+    def _keep_private(self) -> None:
+        """Also when someone else made the folder, or a copy lost its modes. A folder shared with others stays open."""
+        is_ours_alone = set(os.listdir(self.folder)) <= {*FOLDERS, "lock", "pid"}
+        for folder in [self.folder / name for name in FOLDERS] + [self.folder] * is_ours_alone:
+            with suppress(PermissionError):  # a mounted volume may belong to another user
+                folder.chmod(0o700)
 
     def _holder(self) -> str:
         try:

@@ -1,0 +1,27 @@
+"""Who may come in, and what they may do. See docs/security.md."""
+
+from qmesh.broker.access.accounts import Account
+from qmesh.broker.access.credentials import Anonymous, Certified, Credentials, Password, Signed
+from qmesh.broker.access.passwords import from_rabbitmq, hash_password
+from qmesh.broker.access.permissions import DEFAULT_EXCHANGE, Permission, Right, group_resource, topic_resource
+from qmesh.broker.access.user import ADMINISTRATOR, User
+from qmesh.broker.access.users import Users
+
+__all__ = [
+    "ADMINISTRATOR",
+    "DEFAULT_EXCHANGE",
+    "Account",
+    "Anonymous",
+    "Certified",
+    "Credentials",
+    "Password",
+    "Permission",
+    "Right",
+    "Signed",
+    "User",
+    "Users",
+    "from_rabbitmq",
+    "group_resource",
+    "hash_password",
+    "topic_resource",
+]

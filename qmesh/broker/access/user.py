@@ -1,0 +1,80 @@
+"""One user, as the connections that have logged in hold it."""
+
+import hmac
+from collections.abc import Iterable, Mapping
+
+from zope.interface import Interface, implementer
+
+from qmesh.broker.access.permissions import DEFAULT_EXCHANGE, Permission, Right
+from qmesh.broker.errors import AccessRefusedError
+
+ADMINISTRATOR = "administrator"
+"""The tag of those who may do everything."""
+_VERDICTS_MAX = 4096
+
+
+class IUser(Interface):
+    """The avatar that the portal hands out."""
+
+
+@implementer(IUser)
+class User:
+    """A live handle: `Users` changes it in place, so a change holds at once for every connection."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.password_hash: str | None = None
+        self.secret_key: bytes | None = None
+        self.known_password: bytes | None = None
+        """The fingerprint of a password that has matched the hash."""
+        self.is_current = True
+        """False once deleted, and for a guest who is no longer welcome."""
+        self.grant((), {})
+
+    def __repr__(self) -> str:
+        return f"<User {self.name!r}>"
+
+    def grant(self, tags: Iterable[str], permissions: Mapping[str, Permission], unrestricted: bool = False) -> None:
+        """Only for `Users`."""
+        self.tags = tuple(tags)
+        self.permissions: Mapping[str, Permission] = dict(permissions)
+        self.is_administrator = ADMINISTRATOR in self.tags
+        self.unrestricted = unrestricted or self.is_administrator
+        """Has every right in every virtual host."""
+        self._verdicts: dict[tuple[Right, str, str], bool] = {}
+
+    def may_enter(self, virtual_host: str) -> bool:
+        return self.unrestricted or virtual_host in self.permissions
+
+    def may(self, right: Right, virtual_host: str, name: str) -> bool:
+        if self.unrestricted:
+            return True
+        key = right, virtual_host, name
+        if (verdict := self._verdicts.get(key)) is None:
+            if len(self._verdicts) >= _VERDICTS_MAX:
+                self._verdicts.clear()
+            permission = self.permissions.get(virtual_host)
+            verdict = self._verdicts[key] = permission is not None and permission.allows(right, name)
+        return verdict
+
+    def check_virtual_host(self, name: str) -> None:
+        if not self.may_enter(name):
+            raise self._refusal(f"access to vhost {name!r}", "`qmesh user permit` grants it")
+
+    def check(self, right: Right, virtual_host: str, name: str) -> None:
+        if not self.may(right, virtual_host, name):
+            access = f"{right} access to {name or DEFAULT_EXCHANGE!r} in vhost {virtual_host!r}"
+            raise self._refusal(access, "`qmesh user permit` grants it")
+
+    def check_administrator(self, action: str) -> None:
+        """`action` reads like "deleting a user"."""
+        if not self.is_administrator:
+            raise self._refusal(action, "log in as an administrator")
+
+    def has_signed(self, content: bytes, signature: bytes) -> bool:
+        key = self.secret_key
+        return key is not None and hmac.compare_digest(hmac.digest(key, content, "sha1"), signature)
+
+    def _refusal(self, what: str, cure: str) -> AccessRefusedError:
+        cure = cure if self.is_current else "that user is no more, so log in as another"
+        return AccessRefusedError(f"{what} refused for user {self.name!r}: {cure}")

@@ -1,0 +1,173 @@
+"""The one user store of all protocols."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from enum import Enum
+from typing import Any, Final
+
+import attrs
+from twisted.internet.defer import Deferred
+
+from qmesh.broker.access import passwords
+from qmesh.broker.access.accounts import Account
+from qmesh.broker.access.credentials import Credentials
+from qmesh.broker.access.hasher import Hasher
+from qmesh.broker.access.permissions import Permission
+from qmesh.broker.access.portal import GUEST, Doorkeeper
+from qmesh.broker.access.user import ADMINISTRATOR, User
+from qmesh.broker.errors import LimitError, NotFoundError, PreconditionFailedError
+from qmesh.broker.store import Store
+from qmesh.net import Address, EventLoop
+
+USERS = "users"  # (name,) -> [password hash, secret key, tags, {virtual host: [configure, write, read]}]
+USERS_MAX = 100_000
+NAME_BYTES_MAX = 255
+
+
+class _Keep(Enum):
+    KEEP = "keep"
+
+
+KEEP: Final = _Keep.KEEP
+
+
+def check_name(name: str) -> None:
+    if name == GUEST:
+        raise PreconditionFailedError("the name 'guest' is reserved for the built-in user: choose another")
+    if not (name.isprintable() and 0 < len(name.encode()) <= NAME_BYTES_MAX) or ":" in name:
+        raise PreconditionFailedError(f"a user's name is 1 to {NAME_BYTES_MAX} bytes of printable text, with no colon")
+
+
+def check_secret_key(secret_key: str) -> None:
+    if not (secret_key.isprintable() and 8 <= len(secret_key) <= 256):
+        raise PreconditionFailedError("a secret key is 8 to 256 printable characters")
+
+
+class Users:
+    """Belongs to `loop` once built. With no store, as in a name server, it lasts as long as the process.
+
+    `first` are the users to make when there are none, which blocks while their passwords are hashed.
+    """
+
+    def __init__(
+        self,
+        loop: EventLoop,
+        hashing_thread: EventLoop,
+        first: Sequence[Account] = (),
+        allow_anonymous: bool = False,
+        store: Store | None = None,
+    ) -> None:
+        self.on_change: Callable[[User], None] = lambda user: None
+        """Called when a user may have lost a right, or has gone."""
+        self.accounts: dict[str, User] = {}
+        """By name, without guest. Change them only through the methods here."""
+        self.guest = User(GUEST)
+        self._allow_anonymous = allow_anonymous
+        self._store = store
+        self._administrators: set[User] = set()
+        self._hasher = Hasher(loop, hashing_thread)
+        self._doorkeeper = Doorkeeper(self.accounts, self.guest, self._hasher, allow_anonymous, self._save)
+        for (name,), row in (store.table(USERS) if store else {}).items():
+            self._restore(str(name), row)
+        self.ignored_first = bool(first and self.accounts)
+        """Whether `first` came too late to count."""
+        for account in () if self.accounts else first:
+            hashed = passwords.hash_password(account.password.encode()) if account.password else None
+            self.put(account.name, password_hash=hashed, secret_key=account.secret_key, tags=account.tags)
+            for virtual_host, permission in account.permissions.items():
+                self.permit(account.name, virtual_host, permission)
+        self._review_guest()
+
+    @property
+    def has_administrator(self) -> bool:
+        return bool(self._administrators)
+
+    def log_in(self, credentials: Credentials, peer: Address) -> Deferred[User]:
+        """Has fired on return unless a password must be hashed. Fails with `AccessRefusedError`."""
+        return self._doorkeeper.log_in(credentials, peer)
+
+    def hash(self, password: bytes) -> Deferred[str]:
+        """Work out a `password_hash` off the loop."""
+        return self._hasher.hash(password)
+
+    def get(self, name: str) -> User:
+        if name not in self.accounts:
+            raise NotFoundError(f"no user {name!r}: `qmesh user list` shows who there is")
+        return self.accounts[name]
+
+    def put(
+        self,
+        name: str,
+        *,
+        password_hash: str | _Keep | None = KEEP,
+        secret_key: str | _Keep | None = KEEP,
+        tags: Iterable[str] | _Keep = KEEP,
+    ) -> User:
+        """Make or change a user. What isn't given stays, and None takes a secret away."""
+        check_name(name)
+        user = self.accounts.get(name) or User(name)
+        tags = user.tags if tags is KEEP else tuple(dict.fromkeys(tags))
+        if isinstance(secret_key, str):
+            check_secret_key(secret_key)
+        if ADMINISTRATOR not in tags:
+            self._check_not_last_administrator(user)
+        if name not in self.accounts and len(self.accounts) >= USERS_MAX:
+            raise LimitError(f"the broker has its limit of {USERS_MAX} users: delete some")
+        if password_hash is not KEEP:
+            user.password_hash, user.known_password = password_hash, None
+        if secret_key is not KEEP:
+            user.secret_key = None if secret_key is None else secret_key.encode()
+        self.accounts[name] = user
+        self._change(user, tags, user.permissions)
+        return user
+
+    def delete(self, name: str) -> None:
+        user = self.get(name)
+        self._check_not_last_administrator(user)
+        del self.accounts[name]
+        user.is_current = False
+        user.password_hash = user.secret_key = user.known_password = None
+        self._change(user, (), {})
+
+    def permit(self, name: str, virtual_host: str, permission: Permission) -> None:
+        user = self.get(name)
+        self._change(user, user.tags, {**user.permissions, virtual_host: permission})
+
+    def forbid(self, name: str, virtual_host: str) -> None:
+        user = self.get(name)
+        if virtual_host in user.permissions:
+            self._change(user, user.tags, {key: each for key, each in user.permissions.items() if key != virtual_host})
+
+    def _check_not_last_administrator(self, user: User) -> None:
+        if self._administrators == {user}:
+            raise PreconditionFailedError(f"{user.name!r} is the last administrator: add another first")
+
+    def _restore(self, name: str, row: Sequence[Any]) -> None:
+        user = self.accounts[name] = User(name)
+        user.password_hash, user.secret_key, tags, patterns = row
+        user.grant(tags, {virtual_host: Permission(*each) for virtual_host, each in patterns.items()})
+        if user.is_administrator:
+            self._administrators.add(user)
+
+    def _change(self, user: User, tags: Iterable[str], permissions: Mapping[str, Permission]) -> None:
+        had_administrator = self.has_administrator
+        user.grant(tags, permissions)
+        (self._administrators.add if user.is_administrator else self._administrators.discard)(user)
+        self._save(user)
+        self.on_change(user)
+        if self.has_administrator != had_administrator:
+            self._review_guest()
+            self.on_change(self.guest)
+
+    def _save(self, user: User) -> None:
+        if self._store is None:
+            return
+        if user.is_current:
+            patterns = {virtual_host: attrs.astuple(each) for virtual_host, each in user.permissions.items()}
+            self._store.put(USERS, (user.name,), [user.password_hash, user.secret_key, user.tags, patterns])
+        else:
+            self._store.delete(USERS, (user.name,))
+
+    def _review_guest(self) -> None:
+        """Guest is in charge until there is an administrator. After that only `allow_anonymous` keeps it at all."""
+        self.guest.is_current = self._allow_anonymous or not self.has_administrator
+        self.guest.grant(() if self.has_administrator else (ADMINISTRATOR,), {}, unrestricted=self.guest.is_current)

@@ -1,0 +1,80 @@
+"""The clients that have logged in, on any protocol."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import attrs
+
+from qmesh.broker.access import User
+from qmesh.broker.errors import NotFoundError
+from qmesh.net import Address, Channel, EventLoop
+
+
+@attrs.define(eq=False, kw_only=True)
+class Connection:
+    """What a protocol tells the core of a client. The core calls its functions on the core's loop."""
+
+    protocol: str
+    """As people know it: `AMQP 0-9-1`, `RocketMQ`."""
+    channel: Channel
+    user: User
+    virtual_host: str
+    evict: Callable[[str], object]
+    """End it, telling the client this reason."""
+    review: Callable[[], object] = lambda: None
+    """The user's rights have changed: stop whatever goes on without a new request and is no longer allowed."""
+    properties: Mapping[str, Any] = attrs.Factory(dict)
+    """What the client says of itself."""
+    channel_count: Callable[[], int] = lambda: 0
+    name: str = attrs.field(default="", init=False)
+    connected_ms: int = attrs.field(default=0, init=False)
+
+
+class Connections:
+    def __init__(self, loop: EventLoop, now_ms: Callable[[], int]) -> None:
+        self._loop = loop
+        self._now_ms = now_ms
+        self._by_name: dict[str, Connection] = {}
+        self._by_user: dict[User, dict[Connection, None]] = {}
+        self.opened_count = 0
+
+    def __len__(self) -> int:
+        return len(self._by_name)
+
+    def __iter__(self) -> Iterator[Connection]:
+        return iter(self._by_name.values())
+
+    def get(self, name: str) -> Connection:
+        if name not in self._by_name:
+            raise NotFoundError(f"no connection {name!r}: it may have closed")
+        return self._by_name[name]
+
+    def add(self, connection: Connection) -> None:
+        """It leaves by itself when its channel has closed."""
+        self.opened_count += 1
+        channel = connection.channel
+        name = f"{_place(channel.remote_address)} -> {_place(channel.local_address)}"
+        connection.name = f"{name} #{self.opened_count}" if name in self._by_name else name
+        connection.connected_ms = self._now_ms()
+        self._by_name[connection.name] = connection
+        self._by_user.setdefault(connection.user, {})[connection] = None
+        channel.close_future.add_done_callback(lambda _: self._loop.run(self._remove, connection))
+
+    def review(self, user: User) -> None:
+        """Make a change of rights hold for those who are already in."""
+        for connection in list(self._by_user.get(user, ())):
+            if not user.is_current:
+                connection.evict(f"user {user.name!r} may no longer log in")
+            elif not user.may_enter(connection.virtual_host):
+                connection.evict(f"user {user.name!r} has lost access to vhost {connection.virtual_host!r}")
+            else:
+                connection.review()
+
+    def _remove(self, connection: Connection) -> None:
+        del self._by_name[connection.name], self._by_user[connection.user][connection]
+        if not self._by_user[connection.user]:
+            del self._by_user[connection.user]
+
+
+def _place(address: Address | None) -> str:
+    return address.authority if address is not None and address.port else str(address)

@@ -1,0 +1,65 @@
+"""Puts RocketMQ's parts together: the broker's front, the name server and the registrar."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from qmesh.broker import Broker, Users
+from qmesh.net import Address, Channel, EventLoop
+from qmesh.service import addresses
+from qmesh.service.errors import StartupError
+from qmesh.service.listeners import Listeners
+from qmesh.service.options import BrokerOptions
+
+if TYPE_CHECKING:
+    from qmesh.nameserver import TopicSource
+
+
+def serve_rocketmq(core: Broker, options: BrokerOptions, listeners: Listeners, wanted: list[str]) -> TopicSource:
+    from qmesh.protocols.rocketmq.server.server import RocketMQServer
+
+    advertise = options.advertise
+    advertised = addresses.advertised([Address.parse(each) for each in wanted], advertise) if advertise else None
+    server = RocketMQServer(core, options.rocketmq_settings(advertised))
+    listeners.bind("rocketmq", wanted, server.initialize)
+    return server
+
+
+def serve_names(
+    loop: EventLoop,
+    users: Users,
+    options: BrokerOptions,
+    listeners: Listeners,
+    wanted: list[str],
+    topics: TopicSource | None,
+) -> Callable[[], object]:
+    """Returns what stops it."""
+    from qmesh.nameserver import NameServer
+
+    names = NameServer(loop)
+    if topics is not None:
+        bound = listeners.addresses("rocketmq")
+
+        def address_for(asker: Channel) -> str:
+            return addresses.for_route(bound, options.advertise, asker.local_address)
+
+        names.add_local_broker(options.cluster, options.name, topics, address_for)
+    listeners.bind("nameserver", wanted, names.initialize)
+    names.start()
+    return names.stop
+
+
+def register(core: Broker, options: BrokerOptions, listeners: Listeners, topics: TopicSource) -> Callable[[], object]:
+    """Returns what leaves the name servers again, blocking."""
+    from qmesh.nameserver import Registrar, RegistrationError
+
+    address = addresses.advertised(listeners.addresses("rocketmq"), options.advertise)
+    try:
+        registrar = Registrar(
+            core.loop, options.register, cluster=options.cluster, name=options.name, address=address, source=topics
+        )
+    except RegistrationError as error:
+        raise StartupError(f"register: {error}") from error
+    registrar.start()
+    return lambda: registrar.stop().result()
