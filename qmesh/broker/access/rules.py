@@ -1,0 +1,65 @@
+"""Which rights each operation on a virtual host needs, whatever protocol asks for it. The table is RabbitMQ's.
+
+Looking needs only access to the virtual host: a passive declaration, or a query of a definition or a count. So does
+settling a message that was delivered.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+
+from qmesh.broker.access.permissions import Right
+from qmesh.broker.access.user import User
+
+IMPERSONATOR = "impersonator"
+"""The tag of those whose messages may name any user as their sender."""
+GENERATED_QUEUE = "amq.gen-" + "x" * 22
+"""Stands for the name that the broker is about to choose."""
+
+
+@attrs.frozen
+class Access:
+    """One user in one virtual host. Each check raises `AccessRefusedError`, as does making one for an outsider.
+
+    Check before looking a name up, so that the refusal is the same whether or not it exists.
+    """
+
+    user: User
+    virtual_host: str
+
+    def __attrs_post_init__(self) -> None:
+        self.user.check_virtual_host(self.virtual_host)
+
+    def check_declare_exchange(self, name: str, arguments: Mapping[str, Any]) -> None:
+        self._check_declare(name, arguments.get("alternate-exchange"))
+
+    def check_declare_queue(self, name: str, arguments: Mapping[str, Any]) -> None:
+        self._check_declare(name or GENERATED_QUEUE, arguments.get("x-dead-letter-exchange"))
+
+    def check_delete(self, name: str) -> None:
+        """Of an exchange or a queue."""
+        self._check(Right.CONFIGURE, name)
+
+    def check_bind(self, source: str, destination: str) -> None:
+        """Also for unbinding. The destination is a queue or an exchange."""
+        self._check(Right.WRITE, destination)
+        self._check(Right.READ, source)
+
+    def check_publish(self, exchange: str) -> None:
+        self._check(Right.WRITE, exchange)
+
+    def check_consume(self, queue: str) -> None:
+        """Also for getting, browsing and purging."""
+        self._check(Right.READ, queue)
+
+    def may_send_as(self, user_id: str) -> bool:
+        return user_id == self.user.name or IMPERSONATOR in self.user.tags
+
+    def _check_declare(self, name: str, overflow_exchange: object) -> None:
+        self._check(Right.CONFIGURE, name)
+        if isinstance(overflow_exchange, str):  # messages will flow there, as along a binding
+            self.check_bind(name, overflow_exchange)
+
+    def _check(self, right: Right, name: str) -> None:
+        self.user.check(right, self.virtual_host, name)
