@@ -1,0 +1,4 @@
+"""The HTTP port: RabbitMQ's management API, qmesh's own, metrics and the console. See docs/http.md.
+
+Importing the package costs nothing. `server` brings in twisted.web and every module that declares `routes`.
+"""

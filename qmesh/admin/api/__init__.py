@@ -1,0 +1,1 @@
+"""The routes, one subject to a module. A module takes part by having a `routes`."""

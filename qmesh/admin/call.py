@@ -1,0 +1,59 @@
+"""One request, as its handler sees it."""
+
+import codecs
+from collections.abc import Mapping
+from typing import TypeVar
+
+import attrs
+import msgspec
+from twisted.web.http_headers import Headers
+
+from qmesh.admin.errors import bad_request
+from qmesh.admin.node import Node
+from qmesh.broker import Broker, User
+
+T = TypeVar("T")
+
+
+@attrs.frozen
+class Call:
+    node: Node
+    login: User | None
+    """None only on a route that needs no login."""
+    path: Mapping[str, str]
+    query: Mapping[str, str]
+    headers: Headers
+    body: bytes = attrs.field(repr=False)
+
+    @property
+    def broker(self) -> Broker:
+        return self.node.broker
+
+    @property
+    def user(self) -> User:
+        assert self.login is not None
+        return self.login
+
+    def json(self, shape: type[T]) -> T:
+        """The body as a `msgspec.Struct` or another type. An empty body counts as `{}`, and `"true"` as true."""
+        try:
+            return msgspec.json.decode(self.body.removeprefix(codecs.BOM_UTF8) or b"{}", type=shape, strict=False)
+        except msgspec.ValidationError as error:
+            raise bad_request(f"the body has a wrong or missing field ({error}): correct it") from None
+        except (ValueError, RecursionError) as error:
+            why = error if isinstance(error, msgspec.DecodeError) else "it isn't UTF-8, or is nested too deep"
+            raise bad_request(f"the body can't be read ({why}): send JSON in UTF-8") from None
+
+    def number(self, name: str, default: int, least: int = 0, most: int = 2**63 - 1) -> int:
+        """A whole number from the query string."""
+        if not (text := self.query.get(name)):
+            return default
+        if not (text.isascii() and text.isdigit() and len(text) < 20 and least <= int(text) <= most):
+            raise bad_request(f"{name} is {text[:40]!r}: give a whole number from {least} to {most}")
+        return int(text)
+
+    def flag(self, name: str) -> bool:
+        text = self.query.get(name) or "false"
+        if text.lower() not in ("true", "false"):
+            raise bad_request(f"{name} is {text[:40]!r}: give true or false")
+        return text.lower() == "true"

@@ -1,0 +1,72 @@
+"""Who is asking, and whether a browser was tricked into it. All of it is judged from the headers."""
+
+import base64
+import re
+from collections.abc import Iterable
+
+from twisted.web.http_headers import Headers
+
+from qmesh.admin.errors import HttpError
+from qmesh.broker import Password
+from qmesh.net import Address
+
+SECURITY_HEADERS = {
+    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+    "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "Referrer-Policy": "same-origin",
+    "Cache-Control": "no-store",
+}
+
+_AUTHORITY = re.compile(r"(?:\[(?P<v6>[0-9a-f:.]+)\]|(?P<name>[a-z0-9._-]+))(?::[0-9]{1,5})?")
+
+
+def header(headers: Headers, name: str) -> str | None:
+    values = headers.getRawHeaders(name.encode())
+    return None if values is None else b", ".join(values).decode("latin-1")
+
+
+def host_name(authority: str) -> str:
+    """`HOST[:PORT]` without its port or brackets, in lower case. Empty if it is malformed."""
+    match = _AUTHORITY.fullmatch(authority.lower())
+    return (match["v6"] or match["name"]).removesuffix(".") if match else ""
+
+
+def check_host(headers: Headers, reached: Address, hosts: Iterable[str]) -> None:
+    """A page whose own name was made to resolve to this machine still sends that name. Browsers always send one."""
+    if (authority := header(headers, "Host")) is None:
+        return
+    name = host_name(authority)
+    is_own = name == reached.host.removeprefix("::ffff:") or Address("tcp", name).is_loopback
+    if not (name and (is_own or name in hosts)):
+        raise HttpError(403, f"this broker doesn't answer to {authority[:100]!r}: add that name to http_hosts")
+
+
+def check_origin(headers: Headers) -> None:
+    """A browser adds a remembered login to any page's requests, so refuse those that another site caused."""
+    origin, host = header(headers, "Origin"), header(headers, "Host") or ""
+    is_foreign = origin is not None and origin.lower() not in (f"http://{host.lower()}", f"https://{host.lower()}")
+    if is_foreign or header(headers, "Sec-Fetch-Site") in ("cross-site", "same-site"):
+        raise HttpError(
+            403, "another site caused this request: use the broker's own address, and have a proxy pass Host unchanged"
+        )
+
+
+def credentials_in(headers: Headers) -> Password | None:
+    if (authorization := header(headers, "Authorization")) is None:
+        return None
+    scheme, _, token = authorization.partition(" ")
+    try:
+        name, colon, password = base64.b64decode(token.strip(), validate=True).partition(b":")
+        if scheme.lower() == "basic" and colon:
+            return Password(name.decode(), password)
+    except ValueError:
+        pass
+    raise login_refusal(headers, "the Authorization header can't be read: use HTTP Basic, in UTF-8")
+
+
+def login_refusal(headers: Headers, reason: str) -> HttpError:
+    """A script that sends `X-Requested-With` asks for the password itself, and wants no dialog from the browser."""
+    challenge = {"WWW-Authenticate": 'Basic realm="qmesh", charset="UTF-8"'}
+    return HttpError(401, reason, headers={} if headers.hasHeader(b"X-Requested-With") else challenge)

@@ -1,0 +1,85 @@
+"""What a route can require. A rule runs before its handler, and raises `AccessRefusedError`.
+
+`may` and `sight_of` name a parameter of the route's path: `queue` or `exchange` (both in its `vhost`), `topic` or
+`group`. Rules run before anything is looked up, so a refusal doesn't tell whether the thing exists.
+"""
+
+from collections.abc import Callable
+
+from qmesh.admin.call import Call
+from qmesh.broker import AccessRefusedError, Right, User, group_resource, topic_resource
+from qmesh.broker.routing.topic_exchange import TOPIC_HOST
+
+Rule = Callable[[Call], None]
+
+MONITORING_TAG = "monitoring"
+
+
+def nothing(call: Call) -> None:
+    """No login."""
+
+
+def login(call: Call) -> None:
+    """Any user. The handler shows or does only what that user's permissions allow."""
+
+
+def monitoring(call: Call) -> None:
+    if not sees_all(call.user):
+        raise AccessRefusedError(
+            f"user {call.user.name!r} may not watch the whole broker: give it the tag {MONITORING_TAG!r}"
+        )
+
+
+def administrator(call: Call) -> None:
+    call.user.check_administrator("this part of the HTTP API")
+
+
+def sight_of_vhost(call: Call) -> None:
+    if not sees_all(call.user):
+        call.user.check_virtual_host(call.path["vhost"])
+
+
+def may(right: Right, parameter: str) -> Rule:
+    """That permission. The `monitoring` tag is no substitute, so `Right.READ` is the rule for bodies."""
+    return lambda call: call.user.check(right, *_resource(call, parameter))
+
+
+def sight_of(parameter: str) -> Rule:
+    """Any permission on it, or the `monitoring` tag."""
+
+    def check(call: Call) -> None:
+        resource = _resource(call, parameter)
+        if not sees(call.user, *resource):
+            call.user.check(Right.READ, *resource)
+
+    return check
+
+
+def every(*rules: Rule) -> Rule:
+    def check(call: Call) -> None:
+        for rule in rules:
+            rule(call)
+
+    return check
+
+
+def sees_all(user: User) -> bool:
+    return user.unrestricted or MONITORING_TAG in user.tags
+
+
+def sees_vhost(user: User, virtual_host: str) -> bool:
+    return sees_all(user) or user.may_enter(virtual_host)
+
+
+def sees(user: User, virtual_host: str, name: str) -> bool:
+    """Whether the user may know of a queue, exchange, topic or group, and see its counts."""
+    return sees_all(user) or any(user.may(right, virtual_host, name) for right in Right)
+
+
+def _resource(call: Call, parameter: str) -> tuple[str, str]:
+    name = call.path[parameter]
+    if parameter == "topic":
+        return TOPIC_HOST, topic_resource(name)
+    if parameter == "group":
+        return TOPIC_HOST, group_resource(name)
+    return call.path["vhost"], name

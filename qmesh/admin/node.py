@@ -1,0 +1,63 @@
+"""The running broker, as the routes see it."""
+
+import time
+from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
+from typing import TypeVar
+
+import attrs
+from twisted.internet.defer import Deferred
+
+from qmesh.broker import BlockedError, Broker
+from qmesh.net import Address
+
+T = TypeVar("T")
+
+SLICE_ITEMS = 200
+_FAILURE_CHECK_SECONDS = 0.25
+
+
+@attrs.frozen(eq=False)
+class Node:
+    broker: Broker
+    name: str = "qmesh"
+    cluster: str = "DefaultCluster"
+    hosts: Sequence[str] = ()
+    """Names that the `Host` header may give, beside loopback and the address that the client reached."""
+    listeners: Callable[[], Iterable[tuple[str, Address]]] = tuple
+    """Each with the setting that asked for it."""
+    started_at: float = attrs.Factory(time.monotonic)
+
+    def breathe(self) -> Deferred[None]:
+        """Let the loop serve its clients. Anything in the broker may have changed afterwards."""
+        turn: Deferred[None] = Deferred()
+        self.broker.loop.execute(turn.callback, None)
+        return turn
+
+    async def slices(self, items: Iterable[T], size: int = SLICE_ITEMS) -> AsyncGenerator[list[T], None]:
+        """The items as they are now, a few at a time, with a breath between."""
+        snapshot = list(items)
+        for start in range(0, len(snapshot), size):
+            if start:
+                await self.breathe()
+            yield snapshot[start : start + size]
+
+    def check_disk(self) -> None:
+        if self.broker.store.failure is not None:
+            raise BlockedError(
+                f"the broker's disk failed ({self.broker.store.failure}): mend it and restart the broker"
+            )
+
+    async def synced(self) -> None:
+        """Wait until everything done so far is on disk. Raises `BlockedError` if it never will be."""
+        self.check_disk()
+        done: Deferred[None] = Deferred()
+
+        def give_up_if_failed() -> None:
+            if self.broker.store.failure is not None and not done.called:
+                done.callback(None)
+
+        watch = self.broker.loop.schedule_periodic(_FAILURE_CHECK_SECONDS, give_up_if_failed)
+        self.broker.when_synced(lambda: None if done.called else done.callback(None))
+        await done
+        watch.cancel()
+        self.check_disk()

@@ -1,0 +1,90 @@
+"""From a request to its reply: guards, login, route, rule, handler, sync."""
+
+import inspect
+from collections.abc import Iterable
+from urllib.parse import parse_qsl
+
+from twisted.logger import Logger
+from twisted.web.http_headers import Headers
+
+from qmesh.admin import guards, needs
+from qmesh.admin.call import Call
+from qmesh.admin.connection import HttpConnection, Request
+from qmesh.admin.errors import HttpError, bad_request
+from qmesh.admin.node import Node
+from qmesh.admin.replies import Reply, error_reply, json_reply
+from qmesh.admin.routing import Route, Router, discover
+from qmesh.broker import AccessRefusedError, BrokerError, User
+from qmesh.net import Channel
+
+_log = Logger()
+
+
+class AdminServer:
+    """One broker's HTTP side, shared by its listeners."""
+
+    def __init__(self, node: Node, routes: Iterable[Route] | None = None) -> None:
+        self.node = node
+        self.body_bytes = 0
+        """What all connections together have set aside for request bodies."""
+        self._hosts = {guards.host_name(host) or host.lower() for host in node.hosts}
+        self._router = Router(discover() if routes is None else routes)
+
+    def initialize(self, channel: Channel) -> None:
+        channel.pipeline.add_last(HttpConnection(self), loop=self.node.broker.loop)
+
+    async def identify(self, headers: Headers, channel: Channel) -> User | HttpError:
+        """The user, or the answer to give if the route needs one."""
+        try:
+            guards.check_host(headers, channel.local_address, self._hosts)
+            guards.check_origin(headers)
+            if (credentials := guards.credentials_in(headers)) is None:
+                return guards.login_refusal(headers, "this needs a login: give a user and password by HTTP Basic")
+            return await self.node.broker.users.log_in(credentials, channel.remote_address)
+        except AccessRefusedError as error:
+            return guards.login_refusal(headers, str(error))
+        except HttpError as error:
+            return error
+
+    async def answer(self, request: Request) -> Reply:
+        try:
+            return await self._dispatch(request)
+        except Exception as error:
+            return self.reply_to_error(error)
+
+    def reply_to_error(self, error: Exception) -> Reply:
+        """Call it while the error is being handled."""
+        if isinstance(error, BrokerError):
+            return error_reply(HttpError.of(error))
+        if isinstance(error, HttpError):
+            return error_reply(error)
+        _log.failure("An HTTP request failed")
+        return error_reply(HttpError(500, "the request met a fault in qmesh: see the broker's log, and report it"))
+
+    async def _dispatch(self, request: Request) -> Reply:
+        guards.check_host(request.requestHeaders, request.host, self._hosts)
+        path, _, query = request.uri.partition(b"?")
+        method = "GET" if request.method == b"HEAD" else request.method.decode("latin-1")
+        route, found = self._router.find(method, path)
+        if isinstance(request.login, HttpError) and route.needs is not needs.nothing:
+            raise request.login
+        user = None if isinstance(request.login, HttpError) else request.login
+        call = Call(self.node, user, found, _parse_query(query), request.requestHeaders, bytes(request.body))
+        route.needs(call)
+        if method != "GET":
+            self.node.check_disk()
+        result = route.handler(call, **found)
+        if inspect.isawaitable(result):
+            result = await result
+        if method != "GET":
+            await self.node.synced()
+        if isinstance(result, Reply):
+            return result
+        return Reply(status=204) if result is None else json_reply(result)
+
+
+def _parse_query(query: bytes) -> dict[str, str]:
+    try:
+        return dict(parse_qsl(query.decode(), keep_blank_values=True, errors="strict"))
+    except ValueError:
+        raise bad_request("the query string isn't UTF-8: percent-encode the UTF-8 of each value") from None
