@@ -5,6 +5,7 @@ from typing import Generic, TypeVar
 
 import attrs
 
+from qmesh.broker.access.rules import Access
 from qmesh.broker.errors import AccessRefusedError, LimitError, NotFoundError
 from qmesh.broker.message import Message
 from qmesh.broker.virtual_host import VirtualHost
@@ -25,8 +26,9 @@ class Allowance:
 class Uncommitted(Generic[Entry]):
     """One transaction's messages, each with the entry by which its protocol will publish it."""
 
-    def __init__(self, host: VirtualHost, allowance: Allowance) -> None:
+    def __init__(self, host: VirtualHost, access: Access, allowance: Allowance) -> None:
         self._host = host
+        self._access = access
         self._allowance = allowance
         self._held: list[tuple[Entry, str, str, Message, Sequence[str]]] = []
         self._bytes = 0
@@ -52,6 +54,7 @@ class Uncommitted(Generic[Entry]):
         """
         ready, orphaned = [], []
         for entry, exchange, key, message, extra_keys in self._held:
+            self._access.check_publish(exchange)  # the right may have gone since
             try:
                 self._host.queues_for(exchange, key, message, extra_keys)
             except (AccessRefusedError, NotFoundError):

@@ -1,16 +1,26 @@
 """How a client's connection begins and ends, which is the same in every version but for the frames that say so."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
 from enum import Enum, auto
+from typing import Any, Generic, TypeVar
 
+from twisted.internet.defer import execute
 from twisted.logger import Logger
 from twisted.python.failure import Failure
 
-from qmesh.broker import Broker
-from qmesh.net import DuplexHandler, HandlerContext, NetError, ScheduledTask
+from qmesh.broker import AccessRefusedError, Broker, VirtualHost
+from qmesh.broker.access import Credentials, User
+from qmesh.broker.access.rules import Access
+from qmesh.broker.connections import Connection
+from qmesh.net import Channel, DuplexHandler, HandlerContext, NetError, ScheduledTask
 from qmesh.protocols.amqp.flow import Flow
-from qmesh.protocols.amqp.negotiation import LoginDeadline
+from qmesh.protocols.amqp.negotiation import LoginLimitError, LoginLimits
+from qmesh.protocols.amqp.sasl import Sasl
 
+Command = TypeVar("Command")
+
+CHANNEL_NUMBER_MAX = 65535
 CLOSE_SECONDS = 3
 STOPPING = "the broker is stopping"
 
@@ -21,6 +31,8 @@ class State(Enum):
     STARTING = auto()
     CHALLENGED = auto()
     """In 1.0: we have asked for the password."""
+    VERIFYING = auto()
+    """The password is being hashed. What the client has sent behind it waits, within the `LoginLimits`."""
     LOGGED_IN = auto()
     OPENING = auto()
     OPEN = auto()
@@ -31,18 +43,28 @@ class State(Enum):
     CLOSED = auto()
 
 
-class ServerConnection(DuplexHandler, ABC):
+class ServerConnection(DuplexHandler, ABC, Generic[Command]):
     """The handler that joins one client to the core. It runs on the core's loop."""
 
     sharable = False
 
     flow: Flow
+    host: VirtualHost
+    """Known once it is open, as is `access`."""
+    access: Access
+    _user: User
     _ctx: HandlerContext
 
-    def __init__(self, broker: Broker, heartbeat_frame: bytes) -> None:
+    def __init__(self, broker: Broker, channel: Channel, version: str, heartbeat_frame: bytes) -> None:
         self.broker = broker
+        self.channels_max = min(broker.settings.channels_max, CHANNEL_NUMBER_MAX)
+        """The highest number that a channel or a session may have."""
+        self._sasl = Sasl(channel)
+        self._version = version
         self._heartbeat_frame = heartbeat_frame
         self._state = State.STARTING
+        self._has_opened = False
+        self._behind_login: list[Command] = []
         self._close_timer: ScheduledTask | None = None
 
     # What differs between versions
@@ -50,6 +72,22 @@ class ServerConnection(DuplexHandler, ABC):
     @abstractmethod
     def _greet(self) -> None:
         """Answer the protocol header."""
+
+    @abstractmethod
+    def _receive(self, commands: list[Command]) -> None: ...
+
+    @abstractmethod
+    def _accept_login(self) -> None: ...
+
+    @abstractmethod
+    def _refuse_login(self, error: AccessRefusedError) -> None: ...
+
+    @abstractmethod
+    def _review_rights(self) -> None:
+        """Stop the consumers and links that the user has no right to any more."""
+
+    @abstractmethod
+    def _channel_count(self) -> int: ...
 
     @abstractmethod
     def _gate_changed(self) -> None:
@@ -63,6 +101,9 @@ class ServerConnection(DuplexHandler, ABC):
     def _say_stopping(self) -> None: ...
 
     @abstractmethod
+    def _force_close(self, reason: str) -> None: ...
+
+    @abstractmethod
     def _fail_internally(self, text: str) -> None: ...
 
     # The pipeline's events
@@ -73,10 +114,21 @@ class ServerConnection(DuplexHandler, ABC):
         self._greet()
         self.flow.flush()
 
+    def channel_read(self, ctx: HandlerContext, commands: list[Command]) -> None:
+        while commands and self._state in (State.STARTING, State.CHALLENGED):
+            self._receive([commands.pop(0)])
+        if self._state is State.VERIFYING:
+            self._behind_login += commands
+        else:
+            self._receive(commands)
+        self.catch_up()
+
     def exception_caught(self, ctx: HandlerContext, error: Exception) -> None:
         """For those that aren't a breach of the protocol."""
         peer = ctx.channel.remote_address
-        if isinstance(error, NetError | OSError):
+        if isinstance(error, LoginLimitError):
+            self._force_close(str(error))
+        elif isinstance(error, NetError | OSError):
             _log.warn("Lost the AMQP client at {peer}: {error}", peer=peer, error=error)
             self._hang_up()
         else:
@@ -104,10 +156,52 @@ class ServerConnection(DuplexHandler, ABC):
         else:
             self.flow.flush()
 
-    def _note_open(self) -> None:
-        self._state = State.OPEN
-        LoginDeadline.lift(self._ctx.pipeline)
+    def _log_in(self, read_credentials: Callable[[], Credentials]) -> None:
+        """Ends in `_accept_login` or `_refuse_login`, now or later."""
+        self._state = State.VERIFYING
+        login = execute(read_credentials).addCallback(self.broker.users.log_in, self.flow.link.remote_address)
+        login.addBoth(self._conclude_login).addErrback(self._note_failure)
+
+    def _conclude_login(self, outcome: User | Failure) -> None:
+        if self._state is not State.VERIFYING:  # it ended meanwhile
+            return
+        if isinstance(outcome, User):
+            self._user, self._state = outcome, State.LOGGED_IN
+            self._accept_login()
+        elif isinstance(outcome.value, AccessRefusedError):
+            self._refuse_login(outcome.value)
+        else:
+            outcome.raiseException()
+        commands, self._behind_login = self._behind_login, []
+        self.channel_read(self._ctx, commands)
+
+    def _note_failure(self, failure: Failure) -> None:
+        assert isinstance(failure.value, Exception)
+        self.exception_caught(self._ctx, failure.value)
+
+    def _enter(self, virtual_host: str, client_properties: Mapping[str, Any]) -> None:
+        """Open the connection, or raise `AccessRefusedError` or `NotFoundError`."""
+        self.access = Access(self._user, virtual_host)
+        self.host = self.broker.virtual_host(virtual_host)
+        self._state, self._has_opened = State.OPEN, True
+        LoginLimits.lift(self._ctx.pipeline)
         self.broker.gate.watch(self._gate_changed)
+        self.broker.connections.add(
+            Connection(
+                protocol=f"AMQP {self._version}",
+                channel=self.flow.link,
+                user=self._user,
+                virtual_host=virtual_host,
+                evict=self._force_close,
+                review=self._review_rights,
+                properties=client_properties,
+                channel_count=self._channel_count,
+            )
+        )
+
+    def _qpid_host_name(self, name: str) -> str:
+        """Qpid's clients put a slash before the name."""
+        return name if name in self.broker.virtual_hosts else name.removeprefix("/") or "/"
 
     def _begin_closing(self, error: Exception, can_be_told: bool = True) -> bool:
         """End the connection for `error`. True if the caller must now send a close, whose answer is awaited."""
@@ -127,6 +221,8 @@ class ServerConnection(DuplexHandler, ABC):
         self.broker.gate.unwatch(self._gate_changed)
         self.flow.read_on()
         self._give_back(stopping)
+        if self._has_opened:
+            self.host.release(self)
 
     def _hang_up(self) -> None:
         self._release()

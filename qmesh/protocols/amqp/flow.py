@@ -7,6 +7,8 @@ BATCH_BYTES = 128 * 1024
 HELD_BYTES_MAX = 1024 * 1024
 UNREAD_REPLY_BYTES_MAX = 4 * 1024 * 1024
 PROBE_SECONDS = 5
+STALL_SECONDS = 60
+"""How long a client may take none of its output, once that alone keeps us from reading it."""
 
 
 class Flow:
@@ -63,6 +65,15 @@ class Flow:
 
     def _stop_reading(self) -> None:
         if self._probe is None:
-            # While nothing is read, only a write can show that the peer is gone.
-            self._probe = self._ctx.loop.schedule_periodic(PROBE_SECONDS, self._ctx.write_and_flush, self._heartbeat)
+            self._probe = self._ctx.loop.schedule_periodic(PROBE_SECONDS, self._check_on_peer)
             self.link.auto_read = False
+
+    def _check_on_peer(self) -> None:
+        """While nothing is read, only a write can show that the peer is gone."""
+        link, waits_for_disk = self.link, self.is_publishing or self._gate.refusal is not None
+        if waits_for_disk or link.is_writable or link.now() - link.last_write_at < STALL_SECONDS:
+            self._ctx.write_and_flush(self._heartbeat)
+        else:
+            reason = f"it goes on sending requests, but has read no reply for {STALL_SECONDS} seconds"
+            link.pipeline.head.fire_exception_caught(TimeoutError(reason))
+            link.abort()

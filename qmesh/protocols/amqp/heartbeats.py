@@ -23,7 +23,8 @@ class Heartbeats(InboundHandler):
         if event is IdleState.WRITER_IDLE:
             ctx.write_and_flush(self._frame)
         elif event is IdleState.READER_IDLE:
-            ctx.fire_exception_caught(TimeoutError(f"the peer sent no heartbeat for {self._silence} seconds"))
-            ctx.channel.abort()
+            if ctx.channel.inbox.is_reading:  # or else its heartbeats may be among what we have yet to read
+                ctx.fire_exception_caught(TimeoutError(f"the peer sent no heartbeat for {self._silence} seconds"))
+                ctx.channel.abort()
         else:
             ctx.fire_user_event_triggered(event)

@@ -6,7 +6,7 @@ from typing import Any
 
 from zope.interface import Interface
 
-from qmesh.net import ByteToMessageDecoder, Channel, ChannelPipeline, Handler, HandlerContext
+from qmesh.net import ByteToMessageDecoder, Channel, ChannelPipeline, HandlerContext, InboundHandler, NetError
 from qmesh.protocols.amqp.versions import HEADER_BYTES, VERSION_BY_HEADER, counter_offer
 
 
@@ -16,13 +16,13 @@ class IVersionServer(Interface):
     def install(header: bytes, pipeline: ChannelPipeline) -> None:
         """Add the handlers for a client that has sent `header`. They get the bytes after it.
 
-        They must lift the `LoginDeadline`. Closing the channel should tell the client that the broker is stopping.
+        They must lift the `LoginLimits`. Closing the channel should tell the client that the broker is stopping.
         """
 
 
 def negotiate(offered: Collection[str], server_for: Callable[[str], IVersionServer], channel: Channel) -> None:
     """Set up a new channel to serve any of the `offered` versions."""
-    channel.pipeline.add_last(LoginDeadline(), LoginDeadline.NAME).add_last(VersionNegotiator(offered, server_for))
+    channel.pipeline.add_last(LoginLimits(), LoginLimits.NAME).add_last(VersionNegotiator(offered, server_for))
 
 
 class VersionNegotiator(ByteToMessageDecoder):
@@ -50,11 +50,19 @@ class VersionNegotiator(ByteToMessageDecoder):
         return start + HEADER_BYTES
 
 
-class LoginDeadline(Handler):
-    """Drops the connection unless it is lifted in time, so that strangers cannot hold sockets open."""
+class LoginLimitError(NetError):
+    """The channel is closed right behind it."""
 
-    NAME = "login-deadline"
+
+class LoginLimits(InboundHandler):
+    """Until they are lifted, a client has little time and little room, so that strangers cannot hold either."""
+
+    NAME = "login-limits"
     SECONDS = 10
+    BYTES_MAX = 64 * 1024
+
+    sharable = False
+    _room = BYTES_MAX
 
     @classmethod
     def lift(cls, pipeline: ChannelPipeline) -> None:
@@ -62,7 +70,23 @@ class LoginDeadline(Handler):
             pipeline.remove(cls.NAME)
 
     def handler_added(self, ctx: HandlerContext) -> None:
-        self._timer = ctx.loop.schedule(self.SECONDS, ctx.channel.abort)
+        reason = f"a client has {self.SECONDS} seconds to log in and open its connection"
+        self._timer = ctx.loop.schedule(self.SECONDS, self._refuse, ctx, reason)
 
     def handler_removed(self, ctx: HandlerContext) -> None:
         self._timer.cancel()
+
+    def channel_read(self, ctx: HandlerContext, data: bytes) -> None:
+        allowed, excess = data[: self._room], data[self._room :]
+        self._room -= len(allowed)
+        if allowed:
+            ctx.fire_channel_read(allowed)
+        if excess and ctx.is_removed:
+            ctx.fire_channel_read(excess)
+        elif excess:
+            self._refuse(ctx, f"a client may send {self.BYTES_MAX} bytes before its connection is open: wait for that")
+
+    def _refuse(self, ctx: HandlerContext, reason: str) -> None:
+        if ctx.channel.is_active:
+            ctx.fire_exception_caught(LoginLimitError(reason))
+            ctx.channel.close()

@@ -1,5 +1,7 @@
 """A real core on one loop that the test drives, for the harnesses of 0-10 and 1.0."""
 
+import attrs
+
 from qmesh.broker import Broker, BrokerSettings, MemoryDisk
 from qmesh.broker.store import Workers
 from qmesh.net import EmbeddedChannel, EmbeddedEventLoop
@@ -46,6 +48,10 @@ class VersionTestCase(TestCase):
         negotiate([self.version], lambda _: self.server, link)
         self.links.append(link)
         return link
+
+    def limit(self, **settings):
+        """Change settings that only the protocols read."""
+        self.broker.settings = attrs.evolve(self.broker.settings, **settings)
 
     def depth(self, queue="q"):
         self.loop.advance(0)

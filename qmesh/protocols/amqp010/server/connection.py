@@ -1,15 +1,16 @@
 """The handler that joins one client's sessions to the core."""
 
+from typing import Any
 from weakref import WeakSet
 
 from qmesh import __version__
-from qmesh.broker import AccessRefusedError, Allowance, Broker, NotFoundError, Queue, User, VirtualHost
-from qmesh.net import HandlerContext
-from qmesh.protocols.amqp import sasl
+from qmesh.broker import AccessRefusedError, Allowance, Broker, NotFoundError, Queue
+from qmesh.net import Channel, HandlerContext
 from qmesh.protocols.amqp.connection import STOPPING, ServerConnection, State
 from qmesh.protocols.amqp.heartbeats import Heartbeats
 from qmesh.protocols.amqp.own_messages import OwnMessages
 from qmesh.protocols.amqp.versions import HEADERS
+from qmesh.protocols.amqp010.server.codec import neutral_value
 from qmesh.protocols.amqp010.server.definitions import Claims
 from qmesh.protocols.amqp010.server.deliveries import Tally
 from qmesh.protocols.amqp010.server.session import Session
@@ -19,17 +20,13 @@ from qmesh.protocols.amqp010.wire.errors import CloseCode, DetachCode, ProtocolE
 from qmesh.protocols.amqp010.wire.frames import FRAME_BYTES_MAX, FRAME_BYTES_MIN, HEARTBEAT_FRAME, frame
 
 STRANGER_LIMITS = Limits(frame_bytes_max=16384, body_bytes_max=0, segment_bytes_max=16384)
-SESSIONS_MAX = 2047
 SESSION_NAME_BYTES_MAX = 1024
 HEARTBEAT_SECONDS_MAX = 65535
 
 
-class Connection(ServerConnection):
-    user: User
-    host: VirtualHost
-
-    def __init__(self, broker: Broker, decoder: Decoder, claims: Claims) -> None:
-        super().__init__(broker, HEARTBEAT_FRAME)
+class Connection(ServerConnection[Incoming]):
+    def __init__(self, broker: Broker, link: Channel, decoder: Decoder, claims: Claims) -> None:
+        super().__init__(broker, link, "0-10", HEARTBEAT_FRAME)
         self.claims = claims
         self.sessions: dict[int, Session] = {}
         """By channel."""
@@ -42,14 +39,15 @@ class Connection(ServerConnection):
         self.deleted_queues: WeakSet[Queue] = WeakSet()
         """Those that this client deleted itself, and so needn't hear about."""
         self._decoder = decoder
+        self._client_properties: dict[str, Any] = {}
 
     # The pipeline's events
 
-    def channel_read(self, ctx: HandlerContext, items: list[Incoming]) -> None:
+    def _receive(self, commands: list[Incoming]) -> None:
         sessions = self.sessions
         active: dict[Session | None, None] = {}
         try:
-            for item in items:
+            for item in commands:
                 session = sessions.get(item.channel)
                 if type(item) is Call and isinstance(item.method, m.Control):
                     self._control(item.channel, item.method, session)
@@ -63,7 +61,6 @@ class Connection(ServerConnection):
         for session in active:
             if session is not None:
                 session.catch_up()
-        self.catch_up()
 
     def channel_writability_changed(self, ctx: HandlerContext) -> None:
         if ctx.channel.is_writable:
@@ -96,7 +93,8 @@ class Connection(ServerConnection):
 
     def _greet(self) -> None:
         self.flow.reply(HEADERS["0-10"][0])
-        self.send(0, m.ConnectionStart({"product": "qmesh", "version": __version__}, [*sasl.MECHANISMS], ["en_US"]))
+        properties = {"product": "qmesh", "version": __version__}
+        self.send(0, m.ConnectionStart(properties, [*self._sasl.mechanisms], ["en_US"]))
 
     def _control(self, channel: int, control: m.Control | None, session: Session | None) -> None:
         """None stands for a command on a channel that has no session."""
@@ -121,7 +119,7 @@ class Connection(ServerConnection):
             case (State.CLOSING | State.CLOSED, _) | (_, m.ConnectionHeartbeat()):
                 pass
             case State.STARTING, m.ConnectionStartOk() as start_ok:
-                self._log_in(start_ok)
+                self._start(start_ok)
             case State.LOGGED_IN, m.ConnectionTuneOk() as tune_ok:
                 self._tune(tune_ok)
             case State.OPENING, m.ConnectionOpen(virtual_host):
@@ -130,16 +128,17 @@ class Connection(ServerConnection):
                 what = type(control).__name__ if control else "a command"
                 raise ProtocolError(f"{what} on a connection that is {self._state.name.lower().replace('_', ' ')}")
 
-    def _log_in(self, start_ok: m.ConnectionStartOk) -> None:
-        from_loopback = self.flow.link.remote_address.is_loopback
-        try:
-            self.user = sasl.log_in(self.broker, start_ok.mechanism, start_ok.response, from_loopback)
-        except AccessRefusedError as error:
-            raise ProtocolError(str(error), CloseCode.CONNECTION_FORCED) from None
+    def _start(self, start_ok: m.ConnectionStartOk) -> None:
+        self._client_properties = neutral_value(start_ok.client_properties)
         self.applies_selectors = start_ok.client_properties.get("product") == "qpid"
+        self._log_in(lambda: self._sasl.credentials(start_ok.mechanism, start_ok.response))
+
+    def _accept_login(self) -> None:
         self._decoder.limits = Limits(body_bytes_max=self.broker.settings.message_bytes_max)
-        self._state = State.LOGGED_IN
-        self.send(0, m.ConnectionTune(SESSIONS_MAX, FRAME_BYTES_MAX, 0, HEARTBEAT_SECONDS_MAX))
+        self.send(0, m.ConnectionTune(self.channels_max, FRAME_BYTES_MAX, 0, HEARTBEAT_SECONDS_MAX))
+
+    def _refuse_login(self, error: AccessRefusedError) -> None:
+        self._force_close(str(error))
 
     def _tune(self, tune_ok: m.ConnectionTuneOk) -> None:
         if 0 < tune_ok.max_frame_size < FRAME_BYTES_MIN:
@@ -151,16 +150,17 @@ class Connection(ServerConnection):
 
     def _open(self, name: str) -> None:
         try:
-            self.host = self.broker.virtual_hosts.get(name) or self.broker.virtual_host(name.removeprefix("/") or "/")
+            self._enter(self._qpid_host_name(name), self._client_properties)
+        except AccessRefusedError as error:
+            raise ProtocolError(str(error), CloseCode.CONNECTION_FORCED) from None
         except NotFoundError as error:
             raise ProtocolError(str(error), CloseCode.INVALID_PATH) from None
-        self._note_open()
         self.send(0, m.ConnectionOpenOk())
 
     def _attach(self, channel: int, name: bytes, session: Session | None) -> None:
-        if channel > SESSIONS_MAX or len(name) > SESSION_NAME_BYTES_MAX:
+        if channel > self.channels_max or len(name) > SESSION_NAME_BYTES_MAX:
             raise ProtocolError(
-                f"channels go up to {SESSIONS_MAX}, and session names to {SESSION_NAME_BYTES_MAX} bytes"
+                f"channels go up to {self.channels_max}, and session names to {SESSION_NAME_BYTES_MAX} bytes"
             )
         if session is not None and session.is_open:
             self.send(channel, m.SessionDetached(name, DetachCode.TRANSPORT_BUSY))
@@ -175,7 +175,14 @@ class Connection(ServerConnection):
         if (session := self.sessions.pop(channel, None)) is not None:
             session.release()
 
+    def _channel_count(self) -> int:
+        return len(self.sessions)
+
     # Waiting and ending
+
+    def _review_rights(self) -> None:
+        for session in list(self.sessions.values()):
+            session.review_rights()
 
     def _gate_changed(self) -> None:
         self._retry_sessions()
@@ -188,11 +195,12 @@ class Connection(ServerConnection):
     def _say_stopping(self) -> None:
         self.send(0, m.ConnectionClose(CloseCode.CONNECTION_FORCED, STOPPING))
 
+    def _force_close(self, reason: str) -> None:
+        self.fail(ProtocolError(reason, CloseCode.CONNECTION_FORCED))
+
     def _fail_internally(self, text: str) -> None:
-        self.fail(ProtocolError(f"internal error: {text}", CloseCode.CONNECTION_FORCED))
+        self._force_close(f"internal error: {text}")
 
     def _give_back(self, stopping: bool) -> None:
         while self.sessions:
             self.sessions.popitem()[1].release(stopping)
-        if self._state is State.OPEN:
-            self.host.release(self)

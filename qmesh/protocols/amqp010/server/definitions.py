@@ -30,6 +30,7 @@ class Definitions:
         self._connection = session.connection
         self._claims = session.connection.claims
         self._host = session.connection.host
+        self._access = session.connection.access
         self._topology = self._host.topology
         self._claimed: WeakSet[Queue] = WeakSet()
 
@@ -42,7 +43,9 @@ class Definitions:
     def declare_exchange(self, method: m.ExchangeDeclare) -> None:
         name, alternate = method.exchange, method.alternate_exchange
         check_not_qmf(name)
+        table = neutral_value(method.arguments) | ({ALTERNATE: alternate} if alternate else {})
         if not method.passive:
+            self._access.check_declare_exchange(name, table)
             _check_not_default(name)
         if method.passive or name in self._topology.exchanges:
             existing = self._topology.exchange(name)
@@ -53,9 +56,8 @@ class Definitions:
             return
         if name.startswith(("amq.", "qpid.")):
             raise SessionError(ErrorCode.NOT_ALLOWED, f"{name!r} starts with 'amq.' or 'qpid.', which are reserved")
-        table = neutral_value(method.arguments)
         if alternate:
-            table[ALTERNATE] = self._topology.exchange(alternate).name
+            self._topology.exchange(alternate)
         self._topology.declare_exchange(
             ExchangeDefinition(
                 name=name, type=method.type, durable=method.durable, auto_delete=method.auto_delete, table=table
@@ -63,6 +65,7 @@ class Definitions:
         )
 
     def delete_exchange(self, method: m.ExchangeDelete) -> None:
+        self._access.check_delete(method.exchange)
         _check_not_default(method.exchange)
         self._topology.delete_exchange(self._topology.exchange(method.exchange).name, method.if_unused)
 
@@ -75,7 +78,11 @@ class Definitions:
 
     # Queues
 
-    def queue(self, name: str) -> Queue:
+    def readable_queue(self, name: str) -> Queue:
+        self._access.check_consume(name)
+        return self._queue(name)
+
+    def _queue(self, name: str) -> Queue:
         """Any session of its owner's connection may use an exclusive queue, as JMS requires of a temporary one."""
         if not name:
             raise SessionError(ErrorCode.ILLEGAL_ARGUMENT, "a queue needs a name: in AMQP 0-10 the client chooses it")
@@ -86,10 +93,14 @@ class Definitions:
 
     def declare_queue(self, method: m.QueueDeclare) -> None:
         """If the queue exists, the specification has all but `exclusive` ignored."""
+        if not method.passive:
+            self._access.check_declare_queue(method.queue, {})
         if method.passive or not method.queue or method.queue in self._host.queues:
-            queue = self.queue(method.queue)
+            queue = self._queue(method.queue)
             queue.touch()
         else:
+            arguments = queue_arguments(neutral_value(method.arguments), method.alternate_exchange)
+            self._access.check_declare_queue(method.queue, arguments)
             if method.alternate_exchange:
                 self._topology.exchange(method.alternate_exchange)
                 if method.auto_delete:
@@ -100,7 +111,7 @@ class Definitions:
                 durable=method.durable,
                 exclusive=method.exclusive and method.auto_delete,
                 auto_delete=method.auto_delete and not method.exclusive,
-                arguments=queue_arguments(neutral_value(method.arguments), method.alternate_exchange),
+                arguments=arguments,
             )
         if method.exclusive and self._claims.get(queue) is not self._session:
             if method.passive or queue in self._claims or queue.subscriptions:
@@ -117,14 +128,15 @@ class Definitions:
         self._claimed.clear()
 
     def delete_queue(self, method: m.QueueDelete) -> None:
-        queue = self.queue(method.queue)
+        self._access.check_delete(method.queue)
+        queue = self._queue(method.queue)
         if ALTERNATE in queue.definition.table and queue.message_count():
             raise not_implemented(_REROUTING, f"consume or purge {queue} first")
         self._host.delete_queue(queue.name, self._connection, method.if_unused, method.if_empty)
         self._connection.deleted_queues.add(queue)
 
     def purge_queue(self, method: m.QueuePurge) -> None:
-        self.queue(method.queue).purge()
+        self.readable_queue(method.queue).purge()
 
     def query_queue(self, method: m.QueueQuery) -> m.QueueQueryResult:
         """A missing queue is a result with no name."""
@@ -147,15 +159,20 @@ class Definitions:
     def bind(self, method: m.ExchangeBind) -> None:
         check_not_qmf(method.exchange)
         self.check_no_selector(method.arguments)
-        queue, key = self.queue(method.queue), _key_of(method)
-        if method.exchange or key != queue.name:  # every queue has that binding already
-            _check_not_default(method.exchange)
-            self._topology.bind(method.exchange, queue, key, _binding_table(method.arguments))
+        key = _key_of(method)
+        if not method.exchange and key == method.queue:
+            self._queue(method.queue)  # every queue has this binding already
+            return
+        self._access.check_bind(method.exchange, method.queue)
+        queue = self._queue(method.queue)
+        _check_not_default(method.exchange)
+        self._topology.bind(method.exchange, queue, key, _binding_table(method.arguments))
 
     def unbind(self, method: m.ExchangeUnbind) -> None:
         """It has no arguments, so it takes every binding with that key."""
+        self._access.check_bind(method.exchange, method.queue)
         _check_not_default(method.exchange)
-        queue, exchange = self.queue(method.queue), self._topology.exchange(method.exchange)
+        queue, exchange = self._queue(method.queue), self._topology.exchange(method.exchange)
         keys = {_key_of(method)}
         if not method.binding_key and exchange.definition.type in ("fanout", "headers"):
             keys = {"", queue.name}  # where keys don't route, clients mix up an empty one with none

@@ -17,7 +17,6 @@ from qmesh.protocols.amqp010.wire.ranges import RANGES_MAX, Ranges, ids_in, rang
 if TYPE_CHECKING:
     from qmesh.protocols.amqp010.server.session import Session
 
-CONSUMERS_MAX = 10_000
 BROWSED_MAX = 100_000
 
 
@@ -48,10 +47,10 @@ class Deliveries:
         definitions = self._session.definitions
         if method.destination in self.consumers:
             raise SessionError(ErrorCode.NOT_ALLOWED, f"destination {method.destination!r} is in use: choose another")
-        if self._tally.consumers >= CONSUMERS_MAX:
-            raise LimitError(f"a connection may have {CONSUMERS_MAX} subscriptions: open another")
+        if self._tally.consumers >= (most := self._session.broker.settings.consumers_max):
+            raise LimitError(f"a connection may have {most} subscriptions: open another, or raise consumers_max")
         definitions.check_no_selector(method.arguments)
-        self.consumers[method.destination] = Consumer(self._session, definitions.queue(method.queue), method)
+        self.consumers[method.destination] = Consumer(self._session, definitions.readable_queue(method.queue), method)
         self._tally.consumers += 1
 
     def consumer(self, destination: str) -> Consumer:
@@ -159,8 +158,11 @@ class Deliveries:
 
     def acquire(self, method: m.MessageAcquire) -> m.Acquired:
         ids = ids_in(method.transfers, self.unaccepted, self._session.next_id)
-        if len(ids) + len(ids_in(method.transfers, self._browsed, self._session.next_id)) > RANGES_MAX:
+        browsed = ids_in(method.transfers, self._browsed, self._session.next_id)
+        if len(ids) + len(browsed) > RANGES_MAX:
             raise LimitError(f"one message.acquire may name {RANGES_MAX} transfers: send several")
+        for each in browsed:  # its browser may have been cancelled, and the right taken away
+            self._session.connection.access.check_consume(self._browsed[each][0].queue.name)
         acquired = {}
         for transfer_id, (delivery, consumer) in self._take_browsed(method.transfers).items():
             if delivery.queue.acquire(delivery):

@@ -8,6 +8,7 @@ The header is the publisher's, except that it starts with delivery properties, a
 import struct
 
 from qmesh.broker import NO_TTL, Format, Message
+from qmesh.broker.access.rules import Access
 from qmesh.protocols.amqp010.wire.errors import ErrorCode, SessionError
 from qmesh.protocols.amqp010.wire.fields import read_name
 from qmesh.protocols.amqp010.wire.properties import (
@@ -63,10 +64,11 @@ def as_redelivered(payload: bytes) -> bytes:
 class Intake:
     """Checks the messages that one user sends to one exchange, and gives each with its routing key."""
 
-    def __init__(self, exchange: str, user: str) -> None:
+    def __init__(self, exchange: str, access: Access) -> None:
         self._exchange = exchange
         self._exchange_field = len(exchange.encode()).to_bytes() + exchange.encode()
-        self._user = user.encode()
+        self._access = access
+        self._user = access.user.name.encode()
 
     def admit(self, data: bytes, body: bytes) -> tuple[str, Message]:
         """Walks an everyday header in place. Any other, and any fault, is left to `_admit_decoded`."""
@@ -115,10 +117,11 @@ class Intake:
     def _admit_decoded(self, data: bytes, body: bytes) -> tuple[str, Message]:
         header = decode_header(data)
         check_map(header.message.application_headers or b"")
-        if header.message.user_id not in (None, b"", self._user):
+        user_id = header.message.user_id
+        if user_id and not self._access.may_send_as(user_id.decode(errors="surrogateescape")):
             raise SessionError(
                 ErrorCode.UNAUTHORIZED_ACCESS,
-                f"user-id is {header.message.user_id!r}, but the login was {self._user!r}: leave it out",
+                f"user-id is {user_id[:40]!r}, but the login was {self._user!r}: leave it out",
             )
         if (header.delivery.priority or 0) > PRIORITY_MAX or header.delivery.delivery_mode not in _MODES:
             raise SessionError(ErrorCode.ILLEGAL_ARGUMENT, "priority must be from 0 to 9, and delivery-mode 1 or 2")

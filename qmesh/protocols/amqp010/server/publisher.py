@@ -31,8 +31,9 @@ class Publisher:
         self._session = session
         self._connection = session.connection
         self._host = session.connection.host
+        self._access = session.connection.access
         self._stored: list[int] = []
-        self.uncommitted: Uncommitted[Checked] = Uncommitted(self._host, session.connection.allowance)
+        self.uncommitted: Uncommitted[Checked] = Uncommitted(self._host, self._access, session.connection.allowance)
 
     def publish(self, transfers: list[Transfer]) -> None:
         if self._session.is_transactional:
@@ -68,7 +69,8 @@ class Publisher:
             session.current_id = transfer_id
             if command is not latest:
                 check_not_qmf(command.destination)
-                latest, admit = command, Intake(command.destination, self._connection.user.name).admit
+                self._access.check_publish(command.destination)
+                latest, admit = command, Intake(command.destination, self._access).admit
             key, message = admit(header, body)
             yield transfer_id, command, key, message
 

@@ -20,5 +20,5 @@ class Amqp010Server:
 
     def install(self, header: bytes, pipeline: ChannelPipeline) -> None:
         decoding = SegmentDecoder(STRANGER_LIMITS)
-        connection = Connection(self._broker, decoding.decoder, self._claims)
+        connection = Connection(self._broker, pipeline.channel, decoding.decoder, self._claims)
         pipeline.add_last(decoding).add_last(connection, loop=self._broker.loop)

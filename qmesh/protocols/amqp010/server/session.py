@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from twisted.logger import Logger
 
-from qmesh.broker import BrokerError
+from qmesh.broker import AccessRefusedError, BrokerError
 from qmesh.net import ScheduledTask
 from qmesh.protocols.amqp010.server.definitions import Definitions
 from qmesh.protocols.amqp010.server.deliveries import Deliveries
@@ -144,6 +144,13 @@ class Session:
                 break
         self.catch_up()
 
+    def review_rights(self) -> None:
+        try:
+            for consumer in self.deliveries.consumers.values():
+                self.connection.access.check_consume(consumer.source.queue.name)
+        except AccessRefusedError as error:
+            self.fail(error)
+
     def release(self, stopping: bool = False) -> None:
         if not self.is_open:
             return
@@ -220,6 +227,8 @@ class Session:
     def _must_wait(self, method: object) -> bool:
         if isinstance(method, m.TxCommit):
             return bool(self.publisher.uncommitted) and self.broker.gate.refusal is not None
+        if isinstance(method, m.QueueQuery | m.ExchangeQuery):  # the answer may be far larger than the question
+            return not self.flow.link.is_writable
         if not isinstance(method, m.MessageFlush) or self.deliveries.consumer(method.destination).use_up_credit():
             return False
         if self._poll is None and self.flow.link.is_writable:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from twisted.logger import Logger
 
-from qmesh.broker import BrokerError
+from qmesh.broker import AccessRefusedError, BrokerError
 from qmesh.protocols.amqp09.server.definitions import Definitions
 from qmesh.protocols.amqp09.server.deliveries import Deliveries
 from qmesh.protocols.amqp09.server.errors import as_amqp_error, precondition_failed
@@ -41,6 +41,8 @@ class AmqpChannel:
         self.number = number
         self.broker = connection.broker
         self.terms = connection.terms
+        self.host = connection.host
+        self.access = connection.access
         self.flow = connection.flow
         self.is_open = True
         self.transaction: Transaction | None = None
@@ -89,7 +91,7 @@ class AmqpChannel:
         elif self._wait is None:
             if not self._try(command):
                 self._hold(command)
-        elif self._wait is Wait.DISK_SPACE and self._may_overtake(command):
+        elif self._may_overtake(command):
             self._try(command)
         else:
             self._hold(command)
@@ -98,6 +100,12 @@ class AmqpChannel:
         """The disk may have room now, or the client may have read its output."""
         if self._wait in (Wait.DISK_SPACE, Wait.READER):
             self._go_on()
+
+    def review_rights(self) -> None:
+        try:
+            self.deliveries.check_consumers()
+        except AccessRefusedError as error:
+            self.fail(error, m.BasicConsume)
 
     # For the parts of the channel
 
@@ -195,9 +203,11 @@ class AmqpChannel:
         return True
 
     def _may_overtake(self, command: Command) -> bool:
-        """Settling is how a full disk gets its space back, and a close must always finish."""
+        """Settling is how a full disk gets its space back, and a close must always finish. A breach needn't wait."""
+        if isinstance(command, Call) and type(command.method) not in self._handlers:
+            return True
         settles = _method_type(command) in (m.BasicAck, m.BasicNack, m.BasicReject) and self.transaction is None
-        return settles or _is_close(command)
+        return self._wait is Wait.DISK_SPACE and (settles or _is_close(command))
 
     def _hold(self, command: Command) -> None:
         if isinstance(command, Publishes):

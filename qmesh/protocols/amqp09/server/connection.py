@@ -1,29 +1,31 @@
 """The handler that joins one client's commands to the core."""
 
-from qmesh.broker import Allowance, Broker, BrokerError
-from qmesh.net import HandlerContext
+from qmesh.broker import AccessRefusedError, Allowance, Broker, BrokerError, NotFoundError
+from qmesh.net import Channel, HandlerContext
 from qmesh.protocols.amqp.connection import STOPPING, ServerConnection, State
 from qmesh.protocols.amqp.heartbeats import Heartbeats
 from qmesh.protocols.amqp.own_messages import OwnMessages
 from qmesh.protocols.amqp09.server.channel import AmqpChannel
 from qmesh.protocols.amqp09.server.direct_replies import Requesters
 from qmesh.protocols.amqp09.server.errors import as_amqp_error
-from qmesh.protocols.amqp09.server.handshake import Handshake
+from qmesh.protocols.amqp09.server.handshake import HEARTBEAT_SECONDS, Handshake
 from qmesh.protocols.amqp09.wire import methods as m
 from qmesh.protocols.amqp09.wire.decoder import Call, Command, Decoder, Limits
 from qmesh.protocols.amqp09.wire.dialects import Dialect
 from qmesh.protocols.amqp09.wire.errors import AmqpError, ReplyCode, shortened
-from qmesh.protocols.amqp09.wire.frames import HEARTBEAT_FRAME
+from qmesh.protocols.amqp09.wire.frames import FRAME_BYTES_MAX, HEARTBEAT_FRAME
 
 STRANGER_LIMITS = Limits(frame_bytes_max=16384, body_bytes_max=16384)
 
 
-class Connection(ServerConnection):
-    def __init__(self, broker: Broker, dialect: Dialect, decoder: Decoder, requesters: Requesters) -> None:
-        super().__init__(broker, HEARTBEAT_FRAME)
+class Connection(ServerConnection[Command]):
+    def __init__(
+        self, broker: Broker, link: Channel, dialect: Dialect, decoder: Decoder, requesters: Requesters
+    ) -> None:
+        super().__init__(broker, link, dialect.name, HEARTBEAT_FRAME)
         self.dialect = dialect
         self.requesters = requesters
-        self.terms = Handshake(broker, dialect)
+        self.terms = Handshake(dialect, self._sasl)
         self.channels: dict[int, AmqpChannel] = {}
         self.own_messages = OwnMessages()
         self.consumer_count = 0
@@ -33,7 +35,7 @@ class Connection(ServerConnection):
 
     # The pipeline's events
 
-    def channel_read(self, ctx: HandlerContext, commands: list[Command]) -> None:
+    def _receive(self, commands: list[Command]) -> None:
         for command in commands:
             channel = self.channels.get(command.channel)
             if channel is not None and self._state is State.OPEN:
@@ -44,7 +46,6 @@ class Connection(ServerConnection):
                 self._handle(command.channel, method)
             except (AmqpError, BrokerError) as error:
                 self.fail(as_amqp_error(error), type(method) if method else m.BasicPublish)
-        self.catch_up()
 
     def channel_writability_changed(self, ctx: HandlerContext) -> None:
         if ctx.channel.is_writable:
@@ -108,7 +109,7 @@ class Connection(ServerConnection):
             case _, 0, m.ConnectionClose():
                 self._state = State.LEAVING
             case State.STARTING, 0, m.ConnectionStartOk() as start_ok:
-                self._log_in(start_ok)
+                self._log_in(lambda: self.terms.credentials(start_ok))
             case State.LOGGED_IN, 0, m.ConnectionTuneOk() as tune_ok:
                 self._tune(tune_ok)
             case State.OPENING, 0, m.ConnectionOpen() as request:
@@ -126,14 +127,16 @@ class Connection(ServerConnection):
                     ReplyCode.COMMAND_INVALID, f"{name} on channel {number} of a connection that is {state}"
                 )
 
-    def _log_in(self, method: m.ConnectionStartOk) -> None:
-        tune = self.terms.log_in(method, self.flow.link.remote_address.is_loopback)
+    def _accept_login(self) -> None:
         self._apply_limits()
-        self._state = State.LOGGED_IN
-        self.send(0, tune)
+        self.send(0, m.ConnectionTune(self.channels_max, FRAME_BYTES_MAX, HEARTBEAT_SECONDS))
+
+    def _refuse_login(self, error: AccessRefusedError) -> None:
+        self.fail(as_amqp_error(error), m.ConnectionStartOk)
 
     def _tune(self, method: m.ConnectionTuneOk) -> None:
         self.terms.tune(method)
+        self.channels_max = min(method.channel_max or self.channels_max, self.channels_max)
         self._apply_limits()
         self._state = State.OPENING
         if method.heartbeat:
@@ -143,16 +146,31 @@ class Connection(ServerConnection):
         self._decoder.limits = Limits(self.terms.frame_bytes_max, self.broker.settings.message_bytes_max)
 
     def _open(self, method: m.ConnectionOpen) -> None:
-        self.send(0, self.terms.open(method))
-        self._note_open()
+        name = self._qpid_host_name(method.virtual_host) if self.terms.follows_qpid else method.virtual_host
+        try:
+            self._enter(name, self.terms.client_properties)
+        except (AccessRefusedError, NotFoundError) as error:
+            raise AmqpError(ReplyCode.NOT_ALLOWED, str(error)) from None
+        self.send(0, m.ConnectionOpenOk())
 
     def _open_channel(self, number: int) -> None:
-        if number > self.terms.channels_max:
-            raise AmqpError(ReplyCode.NOT_ALLOWED, f"channel {number} is above channel_max, {self.terms.channels_max}")
+        if number > self.channels_max:
+            raise AmqpError(
+                ReplyCode.NOT_ALLOWED,
+                f"channel {number} is above channel_max, {self.channels_max}: open another connection",
+            )
         self.channels[number] = AmqpChannel(self, number)
         self.send(number, m.ChannelOpenOk())
 
+    def _channel_count(self) -> int:
+        return len(self.channels)
+
     # Waiting and ending
+
+    def _review_rights(self) -> None:
+        for channel in list(self.channels.values()):
+            channel.review_rights()
+        self.catch_up()
 
     def _gate_changed(self) -> None:
         if self._told_blocked and self.broker.gate.refusal is None:
@@ -169,6 +187,9 @@ class Connection(ServerConnection):
         error = AmqpError(ReplyCode.CONNECTION_FORCED, STOPPING)
         self.send(0, m.ConnectionClose(error.code, error.reply_text))
 
+    def _force_close(self, reason: str) -> None:
+        self.fail(AmqpError(ReplyCode.CONNECTION_FORCED, reason))
+
     def _fail_internally(self, text: str) -> None:
         self.fail(AmqpError(ReplyCode.INTERNAL_ERROR, text))
 
@@ -176,5 +197,3 @@ class Connection(ServerConnection):
         channels, self.channels = self.channels, {}
         for channel in channels.values():
             channel.release(stopping)
-        if self.terms.is_complete:
-            self.terms.host.release(self)

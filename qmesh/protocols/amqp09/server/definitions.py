@@ -29,12 +29,17 @@ class Definitions:
     def __init__(self, channel: AmqpChannel) -> None:
         self._channel = channel
         self._owner = channel.connection
-        self._host = channel.terms.host
+        self._host = channel.host
+        self._access = channel.access
         self._topology = self._host.topology
         self._follows_qpid = channel.terms.follows_qpid
         self._last_queue = ""
 
-    def queue(self, name: str) -> Queue:
+    def readable_queue(self, name: str) -> Queue:
+        self._access.check_consume(self._queue_name(name))
+        return self._queue(name)
+
+    def _queue(self, name: str) -> Queue:
         return self._host.queue(self._queue_name(name), self._owner)
 
     def _queue_name(self, name: str) -> str:
@@ -46,6 +51,8 @@ class Definitions:
     # Exchanges
 
     def declare_exchange(self, method: m.ExchangeDeclare) -> None:
+        if not method.passive:
+            self._access.check_declare_exchange(method.exchange, method.arguments)
         if self._follows_qpid and self._is_declared_for_qpid(method):
             self._channel.answer(m.ExchangeDeclareOk(), method.nowait)
             return
@@ -77,6 +84,7 @@ class Definitions:
         return True
 
     def delete_exchange(self, method: m.ExchangeDelete) -> None:
+        self._access.check_delete(method.exchange)
         if self._follows_qpid:
             self._topology.exchange(method.exchange)
         self._topology.delete_exchange(method.exchange, method.if_unused)
@@ -91,9 +99,10 @@ class Definitions:
             self._channel.answer(m.QueueDeclareOk(method.queue, 0, 1), method.nowait)
             return
         if method.passive:
-            queue = self.queue(method.queue)
+            queue = self._queue(method.queue)
             queue.touch()
         else:
+            self._access.check_declare_queue(method.queue, method.arguments)
             queue = self._host.declare_queue(
                 method.queue,
                 self._owner,
@@ -107,11 +116,14 @@ class Definitions:
         self._channel.answer(reply, method.nowait, once_synced=queue.definition.survives_restart and not method.passive)
 
     def purge_queue(self, method: m.QueuePurge) -> None:
-        queue = self.queue(method.queue)
+        queue = self.readable_queue(method.queue)
         self._channel.answer(m.QueuePurgeOk(queue.purge()), method.nowait, queue.definition.survives_restart)
 
     def delete_queue(self, method: m.QueueDelete) -> None:
-        name = self.queue(method.queue).name if self._follows_qpid else self._queue_name(method.queue)
+        name = self._queue_name(method.queue)
+        self._access.check_delete(name)
+        if self._follows_qpid:
+            self._queue(name)
         durable = name in self._host.queues and self._host.queues[name].definition.survives_restart
         count = self._host.delete_queue(name, self._owner, method.if_unused, method.if_empty)
         self._channel.answer(m.QueueDeleteOk(count), method.nowait, once_synced=durable)
@@ -121,13 +133,15 @@ class Definitions:
     def bind_queue(self, method: m.QueueBind) -> None:
         name, key = self._binding_names(method)
         if self._follows_qpid and not method.exchange and key == name:
-            self.queue(name)  # every queue has this binding already
+            self._queue(name)  # every queue has this binding already
             self._channel.answer(m.QueueBindOk(), method.nowait)
             return
+        self._access.check_bind(method.exchange, name)
         source = self._topology.exchange(_not_default(method.exchange))
-        self._bind(source, self.queue(name), key, method, m.QueueBindOk())
+        self._bind(source, self._queue(name), key, method, m.QueueBindOk())
 
     def bind_exchange(self, method: m.ExchangeBind) -> None:
+        self._access.check_bind(method.source, method.destination)
         source, destination = map(
             self._topology.exchange, [_not_default(method.source), _not_default(method.destination)]
         )
@@ -148,12 +162,14 @@ class Definitions:
 
     def unbind_queue(self, method: m.QueueUnbind) -> None:
         name, key = self._binding_names(method)
+        self._access.check_bind(method.exchange, name)
         source, queue = self._topology.exchanges.get(_not_default(method.exchange)), self._host.queues.get(name)
         if source and queue and Binding(source, queue, key, method.arguments) in source.bindings:
-            self._topology.unbind(method.exchange, self.queue(name), key, method.arguments)
+            self._topology.unbind(method.exchange, self._queue(name), key, method.arguments)
         self._channel.answer(m.QueueUnbindOk(), once_synced=True)
 
     def unbind_exchange(self, method: m.ExchangeUnbind) -> None:
+        self._access.check_bind(method.source, method.destination)
         source, destination = (
             _not_default(method.source),
             self._topology.exchanges.get(_not_default(method.destination)),

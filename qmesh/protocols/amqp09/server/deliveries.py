@@ -21,7 +21,6 @@ from qmesh.protocols.amqp09.wire.properties import DIRECT_REPLY_TO
 if TYPE_CHECKING:
     from qmesh.protocols.amqp09.server.channel import AmqpChannel
 
-CONSUMERS_MAX = 10_000  # on one connection
 UNLIMITED_BYTES = 2**62
 
 
@@ -46,11 +45,11 @@ class Deliveries:
         tag = method.consumer_tag or f"amq.ctag-{secrets.token_urlsafe(16)}"
         if tag in self.consumers:
             raise AmqpError(ReplyCode.NOT_ALLOWED, f"attempt to reuse consumer tag {tag!r}")
-        if channel.connection.consumer_count >= CONSUMERS_MAX:
-            raise precondition_failed(f"a connection may have {CONSUMERS_MAX} consumers: open another")
+        if channel.connection.consumer_count >= (most := channel.broker.settings.consumers_max):
+            raise precondition_failed(f"a connection may have {most} consumers: open another, or raise consumers_max")
         check_implemented(method.arguments)
         if method.queue != DIRECT_REPLY_TO:
-            queue = channel.definitions.queue(method.queue)
+            queue = channel.definitions.readable_queue(method.queue)
             self.consumers[tag] = Consumer(channel, queue, replace(method, consumer_tag=tag))
         elif self._requester is not None or not method.no_ack:
             raise precondition_failed("a channel may have one reply consumer, and it must be no-ack")
@@ -76,6 +75,12 @@ class Deliveries:
         if consumer is self._requester:
             self._requester = None
         return True
+
+    def check_consumers(self) -> None:
+        """Raises `AccessRefusedError` if one of them could not be started now."""
+        for consumer in self.consumers.values():
+            if isinstance(consumer, Consumer):
+                self._channel.access.check_consume(consumer.subscription.queue.name)
 
     def reply_address(self) -> str:
         if self._requester is None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from qmesh.broker import NO_TTL, Message, Outcome
@@ -29,7 +29,8 @@ _ROUTED = Outcome.ROUTED  # looking up an enum's member is slow
 class Publisher:
     def __init__(self, channel: AmqpChannel) -> None:
         self._channel = channel
-        self._host = channel.terms.host
+        self._host = channel.host
+        self._access = channel.access
         self.confirms: Confirms | None = None
 
     def select_confirms(self, method: m.ConfirmSelect) -> None:
@@ -40,11 +41,12 @@ class Publisher:
 
     def publish(self, messages: list[Published]) -> None:
         channel = self._channel
+        permitted = messages if self._access.user.unrestricted else self._permitted(messages)
         checked = (
             self._inspect(route, Message(FORMAT, payload, body_size, NO_TTL, priority))
             if notable or route.immediate
             else (route, Message(FORMAT, payload, body_size, NO_TTL, priority), ())
-            for route, payload, body_size, (priority, notable) in messages
+            for route, payload, body_size, (priority, notable) in permitted
         )
         if channel.transaction is not None:
             channel.transaction.add_messages(checked)
@@ -79,6 +81,15 @@ class Publisher:
         if not (requester and requester.offer(message)) and route.mandatory:
             self._return(route, message, ReplyCode.NO_ROUTE)
 
+    def _permitted(self, messages: list[Published]) -> Iterator[Published]:
+        """Checks once for each run of messages to one exchange."""
+        exchange = None
+        for message in messages:
+            if message[0].exchange != exchange:
+                exchange = message[0].exchange
+                self._access.check_publish(exchange)
+            yield message
+
     def _return(self, route: Route, message: Message, code: ReplyCode) -> None:
         channel = self._channel
         content = content_of(message.payload, channel.number, channel.terms.frame_bytes_max)
@@ -91,14 +102,14 @@ class Publisher:
 
     def _inspect(self, route: Route, message: Message) -> Checked:
         """Act on the properties that mean something to a broker."""
-        terms = self._channel.terms
-        if route.immediate and not terms.follows_qpid:
+        access = self._access
+        if route.immediate and not self._channel.terms.follows_qpid:
             raise AmqpError(ReplyCode.NOT_IMPLEMENTED, "immediate=true")  # some clients match this very text
         self._host.publishable_exchange(route.exchange)
         properties = properties_of(message.payload)
-        if properties.user_id not in (None, terms.user.name):
+        if properties.user_id is not None and not access.may_send_as(properties.user_id):
             raise precondition_failed(
-                f"user_id property set to {properties.user_id!r} but authenticated user was {terms.user.name!r}"
+                f"user_id property set to {properties.user_id!r} but authenticated user was {access.user.name!r}"
             )
         if properties.expiration is not None:
             message.ttl_ms = _milliseconds(properties.expiration)

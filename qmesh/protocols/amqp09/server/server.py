@@ -20,5 +20,5 @@ class AmqpServer:
     def install(self, header: bytes, pipeline: ChannelPipeline) -> None:
         dialect = DIALECT_BY_HEADER[header]
         decoding = CommandDecoder(dialect, STRANGER_LIMITS)
-        connection = Connection(self._broker, dialect, decoding.decoder, self._requesters)
+        connection = Connection(self._broker, pipeline.channel, dialect, decoding.decoder, self._requesters)
         pipeline.add_last(decoding).add_last(connection, loop=self._broker.loop)

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 class Transaction:
     def __init__(self, channel: AmqpChannel) -> None:
         self._channel = channel
-        self._messages: Uncommitted[Checked] = Uncommitted(channel.terms.host, channel.connection.allowance)
+        self._messages: Uncommitted[Checked] = Uncommitted(channel.host, channel.access, channel.connection.allowance)
         self._settlements: list[tuple[Verdict, list[Unsettled]]] = []
 
     @property

@@ -3,40 +3,46 @@
 A breach of the protocol closes the connection. A refusal ends only the link or the message that it concerns.
 """
 
-from twisted.logger import Logger
+from functools import partial
 
 from qmesh.broker import AccessRefusedError, Broker, BrokerError
-from qmesh.net import HandlerContext
-from qmesh.protocols.amqp import sasl
+from qmesh.broker.access import Anonymous
+from qmesh.net import Channel, HandlerContext
 from qmesh.protocols.amqp.connection import STOPPING, ServerConnection, State
 from qmesh.protocols.amqp.heartbeats import Heartbeats
+from qmesh.protocols.amqp10.server import handshake
 from qmesh.protocols.amqp10.server.errors import Refusal, as_error
-from qmesh.protocols.amqp10.server.handshake import IDLE_SECONDS, MECHANISMS, OPEN, Handshake
 from qmesh.protocols.amqp10.server.session import Session
 from qmesh.protocols.amqp10.wire import performatives as p
 from qmesh.protocols.amqp10.wire.composites import Composite
 from qmesh.protocols.amqp10.wire.decoder import Command, Frame, ProtocolHeader
 from qmesh.protocols.amqp10.wire.errors import AmqpError, Condition
-from qmesh.protocols.amqp10.wire.frames import AMQP_HEADER, HEARTBEAT_FRAME, SASL_HEADER, encode_frame
+from qmesh.protocols.amqp10.wire.frames import (
+    AMQP_HEADER,
+    FRAME_BYTES_MAX,
+    FRAME_BYTES_MIN,
+    HEARTBEAT_FRAME,
+    SASL_HEADER,
+    encode_frame,
+)
 
-_log = Logger()
 
-
-class Connection(ServerConnection):
-    def __init__(self, broker: Broker, header: bytes) -> None:
-        super().__init__(broker, HEARTBEAT_FRAME)
-        self.terms = Handshake(broker)
+class Connection(ServerConnection[Command]):
+    def __init__(self, broker: Broker, link: Channel, header: bytes) -> None:
+        super().__init__(broker, link, "1.0", HEARTBEAT_FRAME)
+        self.frame_bytes_max = FRAME_BYTES_MIN
+        """For the frames that we send."""
         self.link_count = 0
         self.assembling_bytes = 0
         """The size of the messages that have partly arrived."""
         self.withheld_bytes = 0
         """The size of the messages that are partly sent, and wait for a session's window."""
-        self._header = header
+        self._uses_sasl = header == SASL_HEADER
         self._sessions: dict[int, Session] = {}
 
     # The pipeline's events
 
-    def channel_read(self, ctx: HandlerContext, commands: list[Command]) -> None:
+    def _receive(self, commands: list[Command]) -> None:
         for command in commands:
             try:
                 if isinstance(command, ProtocolHeader):
@@ -49,7 +55,6 @@ class Connection(ServerConnection):
                     self._handle(command.channel, command.performative if isinstance(command, Frame) else None)
             except (AmqpError, BrokerError) as error:
                 self._fail(error)
-        self.catch_up()
 
     def channel_writability_changed(self, ctx: HandlerContext) -> None:
         if ctx.channel.is_writable:
@@ -67,7 +72,7 @@ class Connection(ServerConnection):
 
     def send(self, channel: int, performative: Composite) -> None:
         frame = encode_frame(channel, performative)
-        if len(frame) > self.terms.frame_bytes_max:
+        if len(frame) > self.frame_bytes_max:
             raise AmqpError(
                 Condition.FRAME_SIZE_TOO_SMALL, f"an answer needs {len(frame)} bytes: raise max-frame-size to that"
             )
@@ -82,14 +87,11 @@ class Connection(ServerConnection):
     # Frames that are for no session
 
     def _greet(self) -> None:
-        if self._header == SASL_HEADER:
+        if self._uses_sasl:
             self.flow.reply(SASL_HEADER)
-            self.send(0, MECHANISMS)
-        elif self._log_in("ANONYMOUS", b""):
-            self._await_open()
+            self.send(0, p.SaslMechanisms(self._sasl.mechanisms))
         else:
-            self.flow.reply(SASL_HEADER)
-            self._hang_up()
+            self._log_in(Anonymous)
 
     def _take_header(self, header: bytes) -> None:
         if self._state is not State.LOGGED_IN:
@@ -108,15 +110,16 @@ class Connection(ServerConnection):
                 self._state = State.CHALLENGED
                 self.send(0, p.SaslChallenge(b""))
             case State.STARTING, p.SaslInit(mechanism, response):
-                self._conclude_sasl(mechanism, response or b"")
+                self._log_in(partial(self._sasl.credentials, mechanism, response or b""))
             case State.CHALLENGED, p.SaslResponse(response):
-                self._conclude_sasl("PLAIN", response)
+                self._log_in(partial(self._sasl.credentials, "PLAIN", response))
             case State.OPENING, p.Open() as request:
                 self._open(request)
             case State.OPEN, p.Begin() as begin if channel not in self._sessions:
-                if channel > self.terms.channel_max:
+                if channel > self.channels_max:
                     raise AmqpError(
-                        Condition.FRAMING_ERROR, f"channel {channel} is above channel-max, {self.terms.channel_max}"
+                        Condition.FRAMING_ERROR,
+                        f"channel {channel} is above channel-max, {self.channels_max}: open another connection",
                     )
                 self._sessions[channel] = Session(self, channel, begin)
             case State.OPEN, p.End() if channel in self._sessions:
@@ -131,35 +134,41 @@ class Connection(ServerConnection):
                 where = "which has a session" if channel in self._sessions else "which has no session"
                 raise AmqpError(Condition.ILLEGAL_STATE, f"{name} is out of place on channel {channel}, {where}")
 
-    def _log_in(self, mechanism: str, response: bytes) -> bool:
-        peer = self.flow.link.remote_address
-        try:
-            self.terms.user = sasl.log_in(self.broker, mechanism, response, peer.is_loopback)
-        except AccessRefusedError as error:
-            _log.warn("Refused the AMQP client at {peer}: {error}", peer=peer, error=error)
-            return False
-        return True
-
-    def _conclude_sasl(self, mechanism: str, response: bytes) -> None:
-        if self._log_in(mechanism, response):
-            self._state = State.LOGGED_IN
+    def _accept_login(self) -> None:
+        if self._uses_sasl:
             self.send(0, p.SaslOutcome(p.SASL_OK))
         else:
+            self._await_open()
+
+    def _refuse_login(self, error: AccessRefusedError) -> None:
+        if self._uses_sasl:
             self.send(0, p.SaslOutcome(p.SASL_REFUSED))
-            self._hang_up()
+        else:
+            self.flow.reply(SASL_HEADER)
+        self._fail(error)
 
     def _await_open(self) -> None:
         self._state = State.OPENING
         self.flow.reply(AMQP_HEADER)
 
     def _open(self, request: p.Open) -> None:
-        self.terms.open(request)
-        self._note_open()
-        self.send(0, OPEN)
-        heartbeats = Heartbeats(HEARTBEAT_FRAME, request.idle_time_out / 1000, silence_seconds=2 * IDLE_SECONDS)
+        handshake.check_terms(request)
+        self._enter(handshake.virtual_host_of(request), handshake.client_properties_of(request))
+        self.frame_bytes_max = min(request.max_frame_size, FRAME_BYTES_MAX)
+        self.send(0, handshake.our_open(self.channels_max))
+        self.channels_max = min(request.channel_max, self.channels_max)
+        heartbeats = Heartbeats(HEARTBEAT_FRAME, request.idle_time_out / 1000, 2 * handshake.IDLE_SECONDS)
         self._ctx.pipeline.add_before(self, heartbeats)
 
+    def _channel_count(self) -> int:
+        return len(self._sessions)
+
     # Waiting and ending
+
+    def _review_rights(self) -> None:
+        for session in list(self._sessions.values()):
+            session.review_rights()
+        self.catch_up()
 
     def _gate_changed(self) -> None:
         self.resume()
@@ -168,13 +177,16 @@ class Connection(ServerConnection):
         state = self._state
         if self._begin_closing(refusal, can_be_told=state in (State.OPENING, State.OPEN)):  # SASL has no error frame
             if state is State.OPENING:  # a close may only follow an open
-                self.send(0, p.Open(OPEN.container_id))
+                self.send(0, p.Open(handshake.CONTAINER_ID))
             self.send(0, p.Close(as_error(refusal)))
             self.flow.flush()
 
     def _say_stopping(self) -> None:
         if self._state is State.OPEN:
             self.send(0, p.Close(p.Error(Condition.CONNECTION_FORCED, STOPPING)))
+
+    def _force_close(self, reason: str) -> None:
+        self._fail(AmqpError(Condition.CONNECTION_FORCED, reason))
 
     def _fail_internally(self, text: str) -> None:
         self._fail(AmqpError(Condition.INTERNAL_ERROR, text))
@@ -183,5 +195,3 @@ class Connection(ServerConnection):
         sessions, self._sessions = self._sessions, {}
         for session in sessions.values():
             session.release(stopping)
-        if self.terms.is_complete:
-            self.terms.host.release(self)

@@ -38,7 +38,8 @@ class InboundLink:
         self._broker = connection.broker
         self.handle = attach.handle
         self._node = open_target(connection, attach.target)
-        self._publish = Publisher(connection, self._node).publish
+        publisher = Publisher(connection, self._node)
+        self._publish, self.check_rights = publisher.publish, publisher.check_rights
         self._message_bytes_max = self._broker.settings.message_bytes_max
         self._delivery_count = attach.initial_delivery_count or 0
         self._credit = self._unsynced_count = 0

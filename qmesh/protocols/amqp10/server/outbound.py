@@ -10,7 +10,7 @@ from zope.interface import implementer
 
 from qmesh.broker import Browser, Declined, Delivery, Format, IConsumer, Subscription, UnconvertibleError, settle
 from qmesh.net import ScheduledTask
-from qmesh.protocols.amqp10.server.nodes import echoed, open_source
+from qmesh.protocols.amqp10.server.nodes import check_source, echoed, open_source
 from qmesh.protocols.amqp10.server.outbox import WITHHELD_BYTES_MAX
 from qmesh.protocols.amqp10.server.payloads import FORMAT, sections_of
 from qmesh.protocols.amqp10.server.unsettled import bare
@@ -39,9 +39,7 @@ class OutboundLink:
         self._unsettled = session.unsettled.by_id
         self.handle = attach.handle
         self._is_presettled = attach.snd_settle_mode == p.SETTLED
-        self._encoder = TransferEncoder(
-            session.channel, self.handle, self._is_presettled, connection.terms.frame_bytes_max
-        )
+        self._encoder = TransferEncoder(session.channel, self.handle, self._is_presettled, connection.frame_bytes_max)
         self._message_bytes_max = attach.max_message_size or 2**64
         self._delivery_count = self._credit = 0
         self._is_draining = False
@@ -85,6 +83,9 @@ class OutboundLink:
         self._subscription.resume()
         if self._is_draining:
             self._drain()
+
+    def check_rights(self) -> None:
+        check_source(self._connection.access, self._node)
 
     def shun(self, deliveries: list[Delivery]) -> None:
         """Never send these again."""

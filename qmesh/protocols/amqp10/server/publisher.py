@@ -40,12 +40,19 @@ _ROUTED = Outcome.ROUTED  # looking up an enum's member is slow
 class Publisher:
     def __init__(self, connection: Connection, node: Node) -> None:
         self._node = node
-        self._terms = connection.terms
-        self._publish = connection.terms.host.publish
-        self._now_ms = connection.broker.scheduler.now_ms
+        self._access = connection.access
+        self._publish = connection.host.publish
+        self._scheduler = connection.broker.scheduler
         address = node.address
         self._fixed_route = _route(address.exchange, address.key) if address and address.key is not None else None
         self._header, self._ttl_and_priority = b"", (NO_TTL, DEFAULT_PRIORITY)  # the latest, since most are alike
+        self._permitted_exchange: str | None = None  # the latest that a message's `to` named
+
+    def check_rights(self) -> None:
+        """The user's have changed. A link with an address is checked now, and not for each message."""
+        self._permitted_exchange = None
+        if self._node.address is not None:
+            self._access.check_publish(self._node.address.exchange)
 
     def publish(self, message: bytes) -> bool:
         """False if no queue or topic is there for it. Raises `AmqpError` or `BrokerError` if it is refused."""
@@ -97,15 +104,16 @@ class Publisher:
         return found
 
     def _check_user(self, user_id: bytes | None) -> None:
-        name = self._terms.user.name
-        if user_id and user_id != name.encode():
+        name = self._access.user.name
+        if user_id and not self._access.may_send_as(user_id.decode(errors="surrogateescape")):
             raise AmqpError(Condition.UNAUTHORIZED_ACCESS, f"user-id is {user_id[:40]!r}, but the login was {name!r}")
 
     def _shorter_ttl(self, ttl_ms: int, expiry: datetime | int | None) -> int:
         expiry_ms = epoch_ms(expiry) if isinstance(expiry, datetime) else expiry
         if not expiry_ms:  # some clients write 0 for none
             return ttl_ms
-        return min(max(expiry_ms - self._now_ms(), 0), _TTL_MS_MAX if ttl_ms == NO_TTL else ttl_ms)
+        remaining_ms = self._scheduler.from_client(expiry_ms) - self._scheduler.now_ms()
+        return min(max(remaining_ms, 0), _TTL_MS_MAX if ttl_ms == NO_TTL else ttl_ms)
 
     def _route_by(self, properties: Properties) -> _Route:
         address = self._node.address
@@ -113,6 +121,9 @@ class Publisher:
             if not properties.to:
                 raise AmqpError(Condition.INVALID_FIELD, "this link's target has no address, so a message needs a 'to'")
             address = parse_address(properties.to)
+            if address.exchange != self._permitted_exchange:
+                self._access.check_publish(address.exchange)
+                self._permitted_exchange = address.exchange
         return _route(address.exchange, checked_name(properties.subject or "") if address.key is None else address.key)
 
 

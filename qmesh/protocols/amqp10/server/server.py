@@ -18,7 +18,7 @@ class Amqp10Server:
 
     def install(self, header: bytes, pipeline: ChannelPipeline) -> None:
         pipeline.add_last(FrameDecoder(batch=True))
-        pipeline.add_last(Connection(self._broker, header), loop=self._broker.loop)
+        pipeline.add_last(Connection(self._broker, pipeline.channel, header), loop=self._broker.loop)
 
 
 class FrameDecoder(ByteToMessageDecoder):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from qmesh.broker import BrokerError
+from qmesh.broker import AccessRefusedError, BrokerError
 from qmesh.protocols.amqp10.server.errors import Refusal, as_error, no_resuming
 from qmesh.protocols.amqp10.server.inbound import InboundLink
 from qmesh.protocols.amqp10.server.outbound import OutboundLink
@@ -18,7 +18,6 @@ from qmesh.protocols.amqp10.wire.errors import AmqpError, Condition
 if TYPE_CHECKING:
     from qmesh.protocols.amqp10.server.connection import Connection
 
-LINKS_MAX = 10_000  # on one connection
 HANDLE_MAX = 65_535
 WINDOW = 2**30
 """In frames. Link credit and the connection's `Flow` are what hold a sender back."""
@@ -109,6 +108,13 @@ class Session:
             if link is not None:
                 link.resume()
 
+    def review_rights(self) -> None:
+        for link in filter(None, list(self._links.values())):
+            try:
+                link.check_rights()
+            except AccessRefusedError as error:
+                self.detach(link, error)
+
     def release(self, broker_is_stopping: bool = False) -> None:
         self.outbox.close()
         links, self._links = self._links, {}
@@ -149,8 +155,9 @@ class Session:
             raise AmqpError(Condition.HANDLE_IN_USE, f"handle {handle} names a link already")
         if handle > self._handle_max:
             raise AmqpError(Condition.FRAMING_ERROR, f"handle {handle} is above handle-max, {self._handle_max}")
-        if connection.link_count >= LINKS_MAX:
-            raise AmqpError(Condition.RESOURCE_LIMIT_EXCEEDED, f"a connection may have {LINKS_MAX} links: open another")
+        if connection.link_count >= (most := connection.broker.settings.consumers_max):
+            reason = f"a connection may have {most} links: open another, or raise consumers_max"
+            raise AmqpError(Condition.RESOURCE_LIMIT_EXCEEDED, reason)
         connection.link_count += 1
         self._links[handle] = None
         answer = p.Attach(attach.name, handle, not attach.role, attach.snd_settle_mode)

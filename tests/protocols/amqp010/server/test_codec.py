@@ -6,6 +6,8 @@ import attrs
 from zope.interface.verify import verifyObject
 
 from qmesh.broker import IAmendingCodec, NeutralMessage, UnconvertibleError
+from qmesh.broker.access import User
+from qmesh.broker.access.rules import Access
 from qmesh.protocols.amqp010.server.codec import Amqp010Codec
 from qmesh.protocols.amqp010.server.payloads import Intake, build_message, split
 from qmesh.protocols.amqp010.wire.errors import ProtocolError, SessionError
@@ -49,8 +51,12 @@ class CodecTests(TestCase):
             self.assertRaises(UnconvertibleError, CODEC.encode, attrs.evolve(NeutralMessage(body=b""), **fields))
 
 
+GUEST = User("guest")
+GUEST.grant((), {}, unrestricted=True)
+
+
 class IntakeTests(TestCase):
-    intake = Intake("there", "guest")
+    intake = Intake("there", Access(GUEST, "/"))
 
     def test_only_the_exchange_changes(self):
         for seed in range(500):

@@ -132,7 +132,7 @@ class ConsumingTests(ServerTestCase):
 
     def test_browsed_transfers_and_subscriptions_are_bounded(self):
         self.patch(deliveries, "BROWSED_MAX", 3)
-        self.patch(deliveries, "CONSUMERS_MAX", 1)
+        self.limit(consumers_max=1)
         self.peer.subscribe(acquire_mode=m.NOT_ACQUIRED)
         self.assertEqual(self.peer.ask(m.MessageAcquire(span(0, 4))), m.Acquired(span(2, 4)))
         self.assert_failed(self.peer.send(m.MessageSubscribe("q", "d")), 506)

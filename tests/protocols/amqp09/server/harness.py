@@ -1,5 +1,7 @@
 """A real core and real pipelines on one loop that the test drives, with the test as the client."""
 
+import attrs
+
 from qmesh.broker import Broker, BrokerSettings, Format, MemoryDisk
 from qmesh.broker.store import Workers
 from qmesh.net import EmbeddedChannel, EmbeddedEventLoop
@@ -164,6 +166,10 @@ class ServerTestCase(TestCase):
         self.assertEqual(peer.log_in(**options), m.ConnectionOpenOk())
         self.assertEqual(peer.call(m.ChannelOpen()), m.ChannelOpenOk())
         return peer
+
+    def limit(self, **settings):
+        """Change settings that only the protocols read."""
+        self.broker.settings = attrs.evolve(self.broker.settings, **settings)
 
     def depth(self, queue="q"):
         self.loop.advance(0)

@@ -1,7 +1,7 @@
 from msgspec.structs import replace
 
 from qmesh.broker import BrokerSettings, Format
-from qmesh.protocols.amqp09.server import consumer, deliveries
+from qmesh.protocols.amqp09.server import consumer
 from qmesh.protocols.amqp09.wire import methods as m
 from qmesh.protocols.amqp09.wire.frames import FRAME_BYTES_MAX, HEADER, frame
 from qmesh.protocols.amqp09.wire.properties import Properties, encode_header
@@ -103,7 +103,7 @@ class ConsumerTests(ServerTestCase):
         self.assert_closed(self.peer, 530)
 
     def test_consumers_are_bounded(self):
-        self.patch(deliveries, "CONSUMERS_MAX", 2)
+        self.limit(consumers_max=2)
         self.peer.consume(tag="a")
         self.peer.call(m.BasicCancel("a"))
         self.peer.consume(tag="b")

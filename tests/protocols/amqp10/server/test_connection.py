@@ -1,7 +1,7 @@
 from qmesh.broker import BrokerSettings
 from qmesh.net import Address
 from qmesh.protocols.amqp10.server import session
-from qmesh.protocols.amqp10.server.handshake import IDLE_SECONDS, MECHANISMS, OPEN
+from qmesh.protocols.amqp10.server.handshake import IDLE_SECONDS, our_open
 from qmesh.protocols.amqp10.wire import performatives as p
 from qmesh.protocols.amqp10.wire.decoder import ProtocolHeader
 from qmesh.protocols.amqp10.wire.frames import AMQP_HEADER, HEARTBEAT_FRAME, SASL_HEADER, encode_frame
@@ -17,7 +17,7 @@ class LoginTests(ServerTestCase):
     def sasl(self, init, **options):
         peer = self.dial(**options)
         peer.link.write_inbound(SASL_HEADER)
-        self.assertEqual(peer.heard(), [ProtocolHeader(SASL_HEADER), MECHANISMS])
+        self.assertEqual(peer.heard(), [ProtocolHeader(SASL_HEADER), p.SaslMechanisms(("PLAIN", "ANONYMOUS"))])
         return peer, peer.call(init)
 
     def test_a_whole_conversation_survives_any_split(self):
@@ -29,7 +29,7 @@ class LoginTests(ServerTestCase):
             peer = self.dial()
             peer.link.write_inbound(data[:cut], data[cut:])
             heard = peer.heard()
-            self.assertEqual(heard[2:5], [p.SaslOutcome(p.SASL_OK), ProtocolHeader(AMQP_HEADER), OPEN])
+            self.assertEqual(heard[2:5], [p.SaslOutcome(p.SASL_OK), ProtocolHeader(AMQP_HEADER), our_open(2047)])
             self.assertEqual((heard[-1], self.depth()), (accepted(0), cut))
 
     def test_plain_may_wait_for_a_challenge(self):
@@ -127,7 +127,7 @@ class ConnectionTests(ServerTestCase):
             self.assertFalse(peer.link.is_active)
 
     def test_links_are_bounded(self):
-        self.patch(session, "LINKS_MAX", 2)
+        self.limit(consumers_max=2)
         self.peer.sender(handle=1)
         self.peer.call(p.Detach(1))
         self.assertIsInstance(self.peer.sender(handle=2)[0], p.Attach)
