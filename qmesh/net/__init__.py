@@ -23,6 +23,7 @@ from qmesh.net.handler import ChannelInitializer, DuplexHandler, Handler, Inboun
 from qmesh.net.handlers.decoder import ByteToMessageDecoder
 from qmesh.net.handlers.framing import DelimiterBasedFrameDecoder, LengthFieldBasedFrameDecoder, LengthFieldPrepender
 from qmesh.net.handlers.idle import IdleState, IdleStateHandler
+from qmesh.net.handlers.limit import ConnectionLimit
 from qmesh.net.handlers.logging import LoggingHandler
 from qmesh.net.handlers.objects import ObjectCodec
 from qmesh.net.handlers.tls import TlsHandler
@@ -51,6 +52,7 @@ from qmesh.net.loops.threaded import LOOP_KINDS, ThreadEventLoop
 from qmesh.net.options import ChannelOptions, Framing
 from qmesh.net.pipeline import ChannelPipeline
 from qmesh.net.server import ServerBootstrap, ServerChannel
+from qmesh.net.throttle import ThrottledWarning
 from qmesh.net.tls import TlsContext, TlsEstablished
 from qmesh.net.transports.base import BaseConnection, BaseTransport
 from qmesh.net.transports.registry import TransportPlugin, incoming_transport, outgoing_transport
@@ -73,6 +75,7 @@ __all__ = [
     "ChannelPipeline",
     "ClosedChannelError",
     "ConnectError",
+    "ConnectionLimit",
     "CorruptedFrameError",
     "DecoderError",
     "DelimiterBasedFrameDecoder",
@@ -116,6 +119,7 @@ __all__ = [
     "ServerChannel",
     "ThreadEventLoop",
     "ThreadPerChannelGroup",
+    "ThrottledWarning",
     "TlsContext",
     "TlsError",
     "TlsEstablished",

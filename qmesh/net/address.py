@@ -15,6 +15,8 @@ from qmesh.net.errors import AddressError
 
 ENDPOINT = "endpoint"
 """The scheme of a Twisted endpoint string, which is kept whole in `path`."""
+PROXIED = "proxied"
+"""The scheme of a peer behind a proxy. It is never loopback, since its address is only the proxy's word."""
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
 _PLAIN_VM = re.compile(r"vm:[^:/][^:]*")
@@ -73,6 +75,8 @@ class Address:
     @property
     def is_loopback(self) -> bool:
         """Whether only this machine can be there."""
+        if self.scheme == PROXIED:
+            return False
         if self.scheme in ("vm", "unix") or self.host == "localhost":
             return True
         try:

@@ -8,6 +8,7 @@ from typing import Any
 
 from zope.interface import implementer
 
+from qmesh.net.address import Address
 from qmesh.net.errors import ClosedChannelError, NetError, RejectedError
 from qmesh.net.flow import Inbox, Outbox
 from qmesh.net.fork import abandon_in_child
@@ -42,7 +43,6 @@ class Channel:
         self.connection = connection
         self.options = options
         self.local_address = connection.local_address
-        self.remote_address = connection.remote_address
         self.loop: EventLoop = _NO_LOOP
         self.attributes: dict[Any, Any] = {}
         self.is_active = False
@@ -60,6 +60,11 @@ class Channel:
 
     def __repr__(self) -> str:
         return f"<Channel {self.local_address} with {self.remote_address}>"
+
+    @property
+    def remote_address(self) -> Address:
+        """Behind a proxy it is the proxy's, until data arrives."""
+        return self.connection.remote_address
 
     @property
     def is_registered(self) -> bool:

@@ -38,14 +38,20 @@ class TlsContext:
     check_hostname: bool = True
 
     @classmethod
-    def server(cls, certificate: File, key: File | None = None, client_ca: File | None = None) -> TlsContext:
-        """`key` defaults to the certificate's file. With `client_ca`, every client must show a certificate from it."""
+    def server(
+        cls, certificate: File, key: File | None = None, client_ca: File | None = None, *, client_required: bool = True
+    ) -> TlsContext:
+        """`key` defaults to the certificate's file.
+
+        With `client_ca`, a client's certificate must come from it. Unless `client_required`, a client may show none.
+        """
         from OpenSSL import SSL
 
         context = _openssl_context(certificate, key, client_ca)
         context.set_session_id(b"qmesh")
         if client_ca is not None:
-            context.set_verify(SSL.VERIFY_PEER | SSL.VERIFY_FAIL_IF_NO_PEER_CERT)
+            context.load_client_ca(os.fsencode(client_ca))  # So that a client with several shows the right one.
+            context.set_verify(SSL.VERIFY_PEER | (SSL.VERIFY_FAIL_IF_NO_PEER_CERT if client_required else 0))
         return cls(context, is_server=True)
 
     @classmethod
@@ -70,14 +76,18 @@ def _openssl_context(certificate: File | None, key: File | None, ca: File | None
     from OpenSSL import SSL
 
     for file in (certificate, key, ca):
-        if file is not None and not os.access(file, os.R_OK):  # Of which OpenSSL says only "system lib".
+        if file is not None and (os.path.isdir(file) or not os.access(file, os.R_OK)):  # OpenSSL says "system lib".
             raise TlsError(f"cannot read {file}: check its path and permissions")
     context = SSL.Context(SSL.TLS_METHOD)
     context.set_min_proto_version(SSL.TLS1_2_VERSION)
     context.set_options(SSL.OP_NO_RENEGOTIATION | SSL.OP_NO_COMPRESSION)
+    context.set_mode(SSL.MODE_RELEASE_BUFFERS)  # An idle connection would hold 34 KiB of them.
     if certificate is not None:
         with _explained(f"cannot use {certificate} as a PEM certificate"):
             context.use_certificate_chain_file(os.fspath(certificate))
+        with open(key or certificate, "rb") as pem:
+            if b"ENCRYPTED" in pem.read():  # OpenSSL would wait for someone to type it.
+                raise TlsError(f"the key in {pem.name} has a passphrase: remove it with `openssl pkey`")
         with _explained(f"cannot use {key or certificate} as the certificate's PEM key"):
             context.use_privatekey_file(os.fspath(key or certificate))
             context.check_privatekey()

@@ -80,13 +80,16 @@ class Listeners:
         """Where that front's listeners are really bound, in the order given."""
         return [address for name, server in self._servers if name == front for address in server.addresses]
 
+    def connections(self) -> list[Channel]:
+        return [child for _, server in self._servers for child in server.children]
+
     def close(self) -> None:
         """Stop accepting. Connections stay open."""
         ChannelFuture.all_done([server.close() for _, server in self._servers]).result()
 
     def close_connections(self, patience: float) -> None:
         """Send each what it is owed, and after `patience` seconds drop those that are slow to take it."""
-        children = [child for _, server in self._servers for child in server.children]
+        children = self.connections()
         closed = ChannelFuture.all_done([child.close() for child in children])
         try:
             closed.result(patience)

@@ -147,6 +147,26 @@ class ProcessTests(TestCase):
             assert peer.recv(1) == b"x"
         """)
 
+    def test_no_kind_of_listener_gives_peers_the_last_descriptors(self):
+        self.run_script("""
+            import resource
+            from qmesh.net.transports.sockets import SPARE_DESCRIPTORS
+            group = net.EventLoopGroup(1)
+            bootstrap = net.ServerBootstrap(group, child_handler=Echo())
+            servers = [bootstrap.bind(address) for address in ("127.0.0.1:0", "tcp:0:backlog=9:interface=127.0.0.1")]
+            peers, hoard = [socket.socket() for _ in servers], [os.dup(1)]
+            resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
+            while hoard[-1] < 128 - SPARE_DESCRIPTORS:
+                hoard.append(os.dup(1))
+            for server, peer in zip(servers, peers):
+                peer.settimeout(60)
+                peer.connect(("127.0.0.1", server.port))
+                assert peer.recv(1) == b""
+            for descriptor in hoard:
+                os.close(descriptor)
+            assert all(echoes(group, server.port) for server in servers)
+        """)
+
     def test_another_package_adds_a_transport(self):
         folder = self.make_folder()
         (folder / "twisted/plugins").mkdir(parents=True)

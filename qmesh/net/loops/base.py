@@ -74,6 +74,10 @@ class EventLoop:
     def is_shutting_down(self) -> bool:
         return self._emptied is not None or self._refusal is not None
 
+    @property
+    def has_tasks(self) -> bool:
+        return bool(self._tasks)
+
     def next(self) -> EventLoop:
         return self
 

@@ -6,13 +6,15 @@ the channel may live on any loop. Plain `tcp:` and `tcp6:` listeners need none o
 
 from __future__ import annotations
 
+import contextlib
+import errno
 import os
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import attrs
-from twisted.internet import endpoints
+from twisted.internet import endpoints, tcp
 from twisted.internet.defer import Deferred, maybeDeferred
 from twisted.internet.interfaces import IPushProducer
 from twisted.internet.protocol import Factory, Protocol, connectionDone
@@ -20,7 +22,7 @@ from twisted.protocols.tls import TLSMemoryBIOProtocol
 from twisted.python.failure import Failure
 from zope.interface import implementer
 
-from qmesh.net.address import ENDPOINT, Address
+from qmesh.net.address import ENDPOINT, PROXIED, Address
 from qmesh.net.errors import AddressError, BindError, RejectedError
 from qmesh.net.future import ChannelFuture
 from qmesh.net.interfaces import IIncomingNetworkTransport, INetworkConnection, IOutgoingNetworkTransport, IReceiver
@@ -28,9 +30,10 @@ from qmesh.net.loops.base import EventLoop, ScheduledTask
 from qmesh.net.options import ChannelOptions
 from qmesh.net.transports.base import BaseTransport
 from qmesh.net.transports.pipe import PipeEnd
-from qmesh.net.transports.sockets import SocketListener, bind_error, connect_error
+from qmesh.net.transports.sockets import SocketListener, bind_error, connect_error, is_spare, starvation_warning
 
 _PLAIN_TCP = re.compile(r"tcp(?P<six>6?):(?:port=)?(?P<port>[0-9]+)(?::interface=(?P<interface>(?:\\:|[^:\\])*))?")
+_PROXY_PROTOCOL = re.compile(r"\bhaproxy\\*:", re.IGNORECASE)
 
 
 def listener_for(address: Address, options: ChannelOptions) -> IIncomingNetworkTransport:
@@ -80,7 +83,7 @@ class _Bridge(Protocol):
         self._timer: ScheduledTask | None = None
 
     def connectionMade(self) -> None:
-        local, remote = _address(self.transport.getHost()), _address(self.transport.getPeer())
+        local, remote = _address(self.transport.getHost()), self._peer()
         self._end, far = _BridgeEnd(remote, local), PipeEnd(local, remote)
         self._end.join(far)
         try:
@@ -93,6 +96,9 @@ class _Bridge(Protocol):
             self.transport.setTcpKeepAlive(self._options.keep_alive)
         self._end.start(self._loop, self)
         self.transport.registerProducer(self, True)
+
+    def _peer(self) -> Address:
+        return _address(self.transport.getPeer())
 
     def dataReceived(self, data: bytes) -> None:
         self._end.send([data])
@@ -158,11 +164,46 @@ class _Bridge(Protocol):
         getattr(self.transport, "abortConnection", self.transport.loseConnection)()
 
 
-def _factory(loop: EventLoop, options: ChannelOptions, ready: Callable[[INetworkConnection], None]) -> Any:
+class _ProxiedBridge(_Bridge):
+    """The PROXY header, which comes before the first data, says who the peer really is."""
+
+    def _peer(self) -> Address:
+        return attrs.evolve(super()._peer(), scheme=PROXIED)
+
+    def dataReceived(self, data: bytes) -> None:
+        if not self._end.bytes_written:
+            self._end.peer.remote_address = self._peer()
+        super().dataReceived(data)
+
+
+def _factory(
+    loop: EventLoop,
+    options: ChannelOptions,
+    ready: Callable[[INetworkConnection], None],
+    bridge: type[_Bridge] = _Bridge,
+) -> Any:
     factory: Any = Factory()
-    factory.protocol = lambda: _Bridge(loop, options, ready)
+    factory.protocol = lambda: bridge(loop, options, ready)
     factory.noisy = False
     return factory
+
+
+class _SparingFactory:
+    """Stands between a port and its factory, to have the port hang up rather than take the last descriptors."""
+
+    def __init__(self, port: Any) -> None:
+        self._port = port
+        self._factory = port.factory
+        self.doStop = port.factory.doStop
+        self._warn = starvation_warning()
+
+    def buildProtocol(self, peer: object) -> Any:
+        with contextlib.suppress(OSError):
+            os.close(next_free := os.dup(self._port.fileno()))
+            if not is_spare(next_free):
+                return self._factory.buildProtocol(peer)
+        self._warn(address=_address(self._port.getHost()), cause=os.strerror(errno.EMFILE))
+        return None
 
 
 @implementer(IIncomingNetworkTransport)
@@ -175,8 +216,14 @@ class EndpointListener(BaseTransport):
         listening: ChannelFuture[Any] = ChannelFuture(loop)
 
         def listen() -> None:
-            port = maybeDeferred(endpoint.listen, _factory(loop, self.options, accepted))
-            port.addCallbacks(listening.set_result, lambda failure: listening.set_exception(failure.value))
+            bridge = _ProxiedBridge if _PROXY_PROTOCOL.search(self.address.path) else _Bridge
+            port = maybeDeferred(endpoint.listen, _factory(loop, self.options, accepted, bridge))
+            port.addCallbacks(opened, lambda failure: listening.set_exception(failure.value))
+
+        def opened(port: Any) -> None:
+            if isinstance(port, tcp.Port) and os.name == "posix":
+                port.factory = _SparingFactory(port)
+            listening.set_result(port)
 
         loop.run(listen)
         try:

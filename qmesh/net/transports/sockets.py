@@ -11,7 +11,6 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from twisted.logger import Logger
 from zope.interface import implementer
 
 from qmesh.net.address import Address
@@ -21,6 +20,7 @@ from qmesh.net.future import ChannelFuture
 from qmesh.net.interfaces import IIncomingNetworkTransport, INetworkConnection, IOutgoingNetworkTransport
 from qmesh.net.loops.base import EventLoop, ScheduledTask
 from qmesh.net.options import ChannelOptions
+from qmesh.net.throttle import ThrottledWarning
 from qmesh.net.transports.base import BaseTransport
 from qmesh.net.transports.stream import SocketConnection
 
@@ -41,8 +41,6 @@ _BIND_CURES = {
     errno.EADDRNOTAVAIL: "this machine has no such address. Use one of its own.",
     errno.ENOENT: "its folder does not exist. Make that first.",
 }
-
-_log = Logger("qmesh.net")
 
 
 class Place(NamedTuple):
@@ -92,9 +90,15 @@ def _open(family: socket.AddressFamily, kind: socket.SocketKind) -> socket.socke
     return sock
 
 
-def _is_spare(sock: socket.socket) -> bool:
+def is_spare(descriptor: int) -> bool:
     """POSIX hands out the lowest free descriptor, so a number near the limit means that all below it are taken."""
-    return os.name == "posix" and 0 < os.sysconf("SC_OPEN_MAX") <= sock.fileno() + SPARE_DESCRIPTORS
+    return os.name == "posix" and 0 < os.sysconf("SC_OPEN_MAX") <= descriptor + SPARE_DESCRIPTORS
+
+
+def starvation_warning() -> ThrottledWarning:
+    return ThrottledWarning(
+        "{address} cannot accept connections for now: {cause}. Raise the limit on open files (ulimit -n)."
+    )
 
 
 def _connection(sock: socket.socket, scheme: str, peer: Any, options: ChannelOptions) -> SocketConnection:
@@ -138,7 +142,7 @@ class SocketListener(BaseTransport):
         self.addresses: Sequence[Address] = ()
         self._watchers: list[Watcher] = []
         self._retry: ScheduledTask | None = None
-        self._starved = False
+        self._warn = starvation_warning()
 
     def accept(self, loop: EventLoop, accepted: Callable[[INetworkConnection], None]) -> None:
         if getattr(loop, "kind", None) == "tasks":
@@ -217,11 +221,10 @@ class SocketListener(BaseTransport):
             except OSError as error:
                 self._back_off(error)
                 return
-            if _is_spare(sock):
+            if is_spare(sock.fileno()):
                 sock.close()
-                self._warn_once(os.strerror(errno.EMFILE))
+                self._warn(address=self.addresses[0], cause=os.strerror(errno.EMFILE))
                 continue
-            self._starved = False
             try:
                 close_in_child(sock).setblocking(False)
                 connection = _connection(sock, self.address.scheme, peer, self.options)
@@ -232,18 +235,9 @@ class SocketListener(BaseTransport):
 
     def _back_off(self, error: OSError) -> None:
         """The socket stays readable while descriptors are short, so look away for a moment instead of spinning."""
-        self._warn_once(error.strerror)
+        self._warn(address=self.addresses[0], cause=error.strerror)
         self._unwatch()
         self._retry = self._loop.schedule(ACCEPT_RETRY_SECONDS, self._watch)
-
-    def _warn_once(self, cause: str | None) -> None:
-        if not self._starved:
-            self._starved = True
-            _log.warn(
-                "{address} cannot accept connections for now: {cause}. Raise the limit on open files (ulimit -n).",
-                address=self.addresses[0],
-                cause=cause,
-            )
 
 
 @implementer(IOutgoingNetworkTransport)
