@@ -48,6 +48,11 @@ class FilterTests(TestCase):
         ):
             self.assertFalse(compile_filter("SQL92", expression)(MESSAGE), expression)
 
+    def test_text_too_long_for_a_double_is_no_number(self):
+        matches = compile_filter("SQL92", "n = 1")
+        self.assertTrue(matches(encode_properties({"n": "1".zfill(400)})))
+        self.assertFalse(matches(encode_properties({"n": "1".zfill(401)})))
+
     def test_bad_filters_are_refused_with_the_cause(self):
         for kind, expression, cause in (
             ("SQL92", "n = = 5", "column 5"),

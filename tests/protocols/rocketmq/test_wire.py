@@ -7,10 +7,16 @@ from hypothesis import strategies as st
 from qmesh.protocols.rocketmq.wire import bodies, names
 from qmesh.protocols.rocketmq.wire.compression import Codec, compress, decompress
 from qmesh.protocols.rocketmq.wire.errors import IllegalMessage, Malformed
-from qmesh.protocols.rocketmq.wire.fastjson import decode_body, encode_body
-from qmesh.protocols.rocketmq.wire.frames import Command, decode_commands, encode_command, encode_send_response
+from qmesh.protocols.rocketmq.wire.fastjson import DIALECT_BYTES_MAX, decode_body, encode_body
+from qmesh.protocols.rocketmq.wire.frames import (
+    REQUEST_HEADER_BYTES_MAX,
+    Command,
+    decode_commands,
+    encode_command,
+    encode_send_response,
+)
 from qmesh.protocols.rocketmq.wire.ids import decode_offset_id, encode_offset_id, new_unique_key
-from qmesh.protocols.rocketmq.wire.properties import decode_properties, encode_properties
+from qmesh.protocols.rocketmq.wire.properties import PROPERTIES_BYTES_MAX, decode_properties, encode_properties
 from qmesh.protocols.rocketmq.wire.records import (
     BatchEntry,
     Record,
@@ -73,8 +79,20 @@ class FrameTests(TestCase):
             frame(b'{"code":1,"remark":"\xff"}'),
             frame(b'{"code":1,"x":' + b"[" * 100_000),
             frame(bytes(13) + b"\xff" * 4, kind=1),
+            *(frame(b'{"code":1,"extFields":{"a":"%b"}}' % half) for half in (rb"\ud800", rb"\udc00", b"\xed\xa0\x80")),
         ):
             self.assertRaises(Malformed, decode, data)
+
+    def test_a_long_header_is_refused_before_it_arrives(self):
+        self.assertEqual(decode_commands(frame(bytes(100))[:8], [], header_bytes_max=100), (0, 108))
+        for kind in 0, 1:
+            start = frame(bytes(101), kind=kind)[:8]
+            self.assertIn("limit", str(self.assertRaises(Malformed, decode_commands, start, [], header_bytes_max=100)))
+
+    def test_the_largest_properties_fit_a_request_header(self):
+        request = Command(310, {"i": "\x01" * PROPERTIES_BYTES_MAX})
+        data = encode_command(request)
+        self.assertEqual(decode_commands(data, [], header_bytes_max=REQUEST_HEADER_BYTES_MAX)[0], len(data))
 
     def test_field_errors_name_the_field(self):
         command = Command(11, {"queueId": "x", "huge": "9" * 30})
@@ -159,3 +177,21 @@ class BodyTests(TestCase):
     def test_tags_hash_as_in_java(self):
         subscription = bodies.tag_subscription("t", "TagA || polygenelubricants||", 1)
         self.assertEqual(subscription.code_set, [2598919, -(2**31)])
+
+
+class BodyLimitTests(TestCase):
+    BROKER = b'{"cluster":"c","brokerName":"b","brokerAddrs":{%b:"h:1"}}'
+
+    def test_only_standard_json_may_be_large(self):
+        bare, standard = self.BROKER % b"0", self.BROKER % b'"0"'
+        for body in bare.ljust(DIALECT_BYTES_MAX), standard.ljust(DIALECT_BYTES_MAX + 1):
+            self.assertEqual(decode_body(body, bodies.BrokerData).broker_addrs, {0: "h:1"})
+        refusal = self.assertRaises(Malformed, decode_body, bare.ljust(DIALECT_BYTES_MAX + 1), bodies.BrokerData)
+        self.assertIn("standard JSON", str(refusal))
+
+    def test_numbers_that_become_keys_have_64_bits(self):
+        queue = b'{"topic":"t","brokerName":"b","queueId":%b}'
+        for template, shape in (self.BROKER, bodies.BrokerData), (queue, bodies.MessageQueue):
+            decode_body(template % b"%d" % (2**63 - 1), shape)
+            for number in 2**63, 2**100, -(2**100):
+                self.assertRaises(Malformed, decode_body, template % b"%d" % number, shape)

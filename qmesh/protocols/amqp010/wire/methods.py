@@ -7,6 +7,7 @@ from typing import Annotated
 
 from msgspec import Struct, field
 
+from qmesh.protocols.amqp.confidential import Confidential
 from qmesh.protocols.amqp010.wire.errors import ProtocolError
 from qmesh.protocols.amqp010.wire.fields import (
     Bit,
@@ -114,7 +115,7 @@ class ConnectionStart(Control):
     locales: Strings = field(default_factory=list)
 
 
-class ConnectionStartOk(Control):
+class ConnectionStartOk(Confidential, Control):
     CODE = 0x0102
     client_properties: Map = field(default_factory=dict)
     mechanism: Name = "PLAIN"
@@ -127,7 +128,7 @@ class ConnectionSecure(Control):
     challenge: Vbin32 = b""
 
 
-class ConnectionSecureOk(Control):
+class ConnectionSecureOk(Confidential, Control):
     CODE = 0x0104
     response: Vbin32 = b""
 

@@ -5,6 +5,7 @@ The fields that 0-9-1 reserves keep their 0-8 names, such as `ticket`. Receivers
 
 from msgspec import Struct, field
 
+from qmesh.protocols.amqp.confidential import Confidential
 from qmesh.protocols.amqp09.wire.fields import Bit, Blob, Fields, Long, LongLong, Name, Octet, Short, Text
 
 
@@ -20,7 +21,7 @@ class ConnectionStart(Method):
     locales: Blob = b"en_US"
 
 
-class ConnectionStartOk(Method):
+class ConnectionStartOk(Confidential, Method):
     client_properties: Fields = field(default_factory=dict)
     mechanism: Name = "PLAIN"
     response: Blob = b""
@@ -31,7 +32,7 @@ class ConnectionSecure(Method):
     challenge: Blob = b""
 
 
-class ConnectionSecureOk(Method):
+class ConnectionSecureOk(Confidential, Method):
     response: Blob = b""
 
 

@@ -3,6 +3,7 @@
 Trailing fields that qmesh neither reads nor writes are left out, and ignored on input.
 """
 
+from qmesh.protocols.amqp.confidential import Confidential
 from qmesh.protocols.amqp10.wire.composites import (
     Anything,
     Binary,
@@ -203,7 +204,7 @@ class SaslMechanisms(Composite):
 
 
 @described_as("sasl-init", 0x41)
-class SaslInit(Composite):
+class SaslInit(Confidential, Composite):
     mechanism: Name
     initial_response: Binary | None = None
 
@@ -214,7 +215,7 @@ class SaslChallenge(Composite):
 
 
 @described_as("sasl-response", 0x43)
-class SaslResponse(Composite):
+class SaslResponse(Confidential, Composite):
     response: Binary
 
 

@@ -24,6 +24,10 @@ from qmesh.protocols.amqp10.wire.errors import malformed
 NESTING_MAX = 64
 SPARE_VALUES = 256
 """An array's items may take no bytes, so input may hold one value for each of its bytes, and this many more."""
+ODD_KEYS_MAX = 256
+"""In one map, of keys that aren't strings. A peer can choose numbers and UUIDs whose hashes are all alike."""
+ARRAY_DESCRIPTOR_LENGTH_MAX = 128
+"""An array's items share one descriptor, which whoever shows or writes them repeats for each."""
 
 NULL = b"\x40"
 LISTS, MAPS, BINARIES, STRINGS = b"\x45\xc0\xd0", b"\xc1\xd1", b"\xa0\xb0", b"\xa1\xb1"
@@ -127,12 +131,7 @@ class Reader:
         if self.at != end:
             raise malformed("the size of a list, map or array does not match its items")
         self._end = outer_end
-        if code not in MAPS:
-            return items
-        try:
-            return dict(zip(items[::2], items[1::2], strict=True))
-        except (TypeError, ValueError):
-            raise malformed("a map needs simple keys, and a value for each") from None
+        return _as_map(items) if code in MAPS else items
 
     def _array(self, count: int, depth: int) -> list[Any]:
         if not count and self.at == self._end:  # some encoders give an empty array no constructor
@@ -140,7 +139,22 @@ class Reader:
         if code := self._code(depth):
             return [self._body(code, depth) for _ in range(count)]
         descriptor, code = self.value(depth + 1), self._code(depth)
+        is_name = isinstance(descriptor, str) and len(descriptor) <= ARRAY_DESCRIPTOR_LENGTH_MAX
+        if not (is_name or isinstance(descriptor, int)):
+            raise malformed(
+                f"an array's descriptor must be a number, or a name of {ARRAY_DESCRIPTOR_LENGTH_MAX} characters at most"
+            )
         return [Described(descriptor, self._body(code, depth)) for _ in range(count)]
+
+
+def _as_map(items: list[Any]) -> dict[Any, Any]:
+    keys = items[::2]
+    if len(keys) > ODD_KEYS_MAX and sum(not isinstance(key, str | bytes) for key in keys) > ODD_KEYS_MAX:
+        raise malformed(f"a map may have {ODD_KEYS_MAX} keys at most that are not strings, symbols or binaries")
+    try:
+        return dict(zip(keys, items[1::2], strict=True))
+    except (TypeError, ValueError):
+        raise malformed("a map needs simple keys, and a value for each") from None
 
 
 def encode(value: Any, depth: int = 0) -> bytes:

@@ -15,6 +15,8 @@ from qmesh.protocols.rocketmq.wire.codes import Response
 from qmesh.protocols.rocketmq.wire.errors import Refusal, quoted
 
 NESTING_MAX: Final = 32
+NUMBER_LENGTH_MAX: Final = 400
+"""Room for any double in full. Longer text is no number, so that a long property isn't read anew by every test."""
 
 _GRAMMAR: Final = r"""
 ?either: both ("OR"i both)*
@@ -144,10 +146,12 @@ def _like(model: _Value, value: _Value) -> _Value:
     """Read text as the kind of value that it is compared with."""
     if not isinstance(value, str) or isinstance(model, str):
         return value
-    return value.lower() == "true" if isinstance(model, bool) else _number(value)
+    return len(value) == 4 and value.lower() == "true" if isinstance(model, bool) else _number(value)
 
 
 def _number(text: str) -> float | None:
+    if len(text) > NUMBER_LENGTH_MAX:
+        return None
     try:
         return int(text) if len(text) <= 20 and text.lstrip("+-").isdigit() else float(text)
     except ValueError:

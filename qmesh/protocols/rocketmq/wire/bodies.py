@@ -1,7 +1,7 @@
 """The shapes of JSON bodies, for `encode_body` and `decode_body`."""
 
 from collections.abc import Mapping
-from typing import TypeVar
+from typing import Annotated, TypeVar
 
 import msgspec
 
@@ -9,6 +9,8 @@ from qmesh.protocols.rocketmq.wire.codes import RECONSUME_TIMES_MAX, Perm
 from qmesh.protocols.rocketmq.wire.fastjson import decode_body
 
 T = TypeVar("T")
+Long = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
+"""For numbers that become keys. Among larger ones, a peer can choose any number whose hashes are alike."""
 
 
 class Body(msgspec.Struct, rename="camel"):
@@ -20,7 +22,7 @@ class MessageQueue(msgspec.Struct, rename="camel", frozen=True, order=True):
 
     topic: str
     broker_name: str
-    queue_id: int
+    queue_id: Long
 
 
 def by_queue(table: Mapping[str, T]) -> dict[MessageQueue, T]:
@@ -31,7 +33,7 @@ def by_queue(table: Mapping[str, T]) -> dict[MessageQueue, T]:
 class BrokerData(Body):
     cluster: str
     broker_name: str
-    broker_addrs: dict[int, str]  # By broker id; 0 is the master.
+    broker_addrs: dict[Long, str]  # By broker id; 0 is the master.
 
 
 class QueueData(Body):

@@ -4,13 +4,16 @@ Output has sorted members and no whitespace, as fastjson's has: the Go client cu
 """
 
 import re
-from typing import TypeVar
+from typing import Final, TypeVar
 
 import msgspec
 
 from qmesh.protocols.rocketmq.wire.errors import Malformed
 
 T = TypeVar("T")
+
+DIALECT_BYTES_MAX: Final = 1024 * 1024
+"""For a body that isn't standard JSON, whose keys must first be rewritten, which is slow."""
 
 _STRING = rb'"(?:[^"\\]|\\.)*+"?'
 # Strings are matched only to be skipped.
@@ -39,7 +42,9 @@ def decode_body(body: bytes, shape: type[T]) -> T:
             return msgspec.json.decode(body, type=shape, strict=False)
         except msgspec.ValidationError:
             raise
-        except msgspec.DecodeError:
+        except msgspec.DecodeError as error:
+            if len(body) > DIALECT_BYTES_MAX:
+                raise Malformed(f"a body of over {DIALECT_BYTES_MAX} bytes must be standard JSON: {error}") from None
             return msgspec.json.decode(_STRING_OR_ODD_KEY.sub(_quote_key, body), type=shape, strict=False)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise Malformed(f"the JSON body can't be read: {error}") from None

@@ -18,6 +18,8 @@ from qmesh.protocols.rocketmq.wire.codes import VERSION, Response
 from qmesh.protocols.rocketmq.wire.errors import Malformed, quoted
 
 FRAME_BYTES_MAX: Final = 16 * 1024 * 1024
+REQUEST_HEADER_BYTES_MAX: Final = 256 * 1024
+"""Room for the largest properties, all escaped. A response may need more, since it lists the ids of a whole batch."""
 RESPONSE: Final = 0x1
 ONEWAY: Final = 0x2
 
@@ -135,7 +137,12 @@ def encode_send_response(request: Command, message_id: str, queue_id: int, queue
     return _PREFIX.pack(4 + len(header), len(header)) + header
 
 
-def decode_commands(data: bytes, commands: list[Command], frame_bytes_max: int = FRAME_BYTES_MAX) -> tuple[int, int]:
+def decode_commands(
+    data: bytes,
+    commands: list[Command],
+    frame_bytes_max: int = FRAME_BYTES_MAX,
+    header_bytes_max: int = FRAME_BYTES_MAX,
+) -> tuple[int, int]:
     """Append the command of each whole frame in `data` to `commands`.
 
     Return how many bytes were used, and how many must follow them before another call can make progress.
@@ -147,10 +154,16 @@ def decode_commands(data: bytes, commands: list[Command], frame_bytes_max: int =
         if length > frame_bytes_max:
             raise Malformed(f"a frame of {length} bytes is over the limit of {frame_bytes_max}; is this RocketMQ?")
         kind = header_size >> 24
-        body_start = start + 8 + (header_size & 0xFFFFFF)
+        header_size &= 0xFFFFFF
+        body_start = start + 8 + header_size
         end = start + 4 + length
         if body_start > end or kind > 1:
             raise Malformed("a frame's header is of an unknown kind, or longer than the frame; is this RocketMQ?")
+        if header_size > header_bytes_max:
+            raise Malformed(
+                f"a header of {header_size} bytes is over the limit of {header_bytes_max}: "
+                "move large values into the body"
+            )
         if end > size:
             return start, end - start
         header = data[start + 8 : body_start]

@@ -93,6 +93,21 @@ class ValueTests(TestCase):
         arrays_of_255_nulls = "e0" + f"{2 + 3 * 50:02x}" + "32e0" + "02ff40" * 50
         self.assertIn("out of proportion", str(self.assertRaises(AmqpError, read, arrays_of_255_nulls)))
 
+    def test_an_array_cannot_multiply_a_large_descriptor(self):
+        def array(descriptor):
+            return Reader(b"\xe0%c\x02\0%b\x40" % (len(descriptor) + 3, descriptor)).value()
+
+        self.assertEqual(array(encode(Symbol("a" * 128))), [Described("a" * 128, None)] * 2)
+        for descriptor in Symbol("a" * 129), [1], Described(1, 2):
+            self.assertIn("descriptor", str(self.assertRaises(AmqpError, array, encode(descriptor))))
+
+    def test_keys_whose_hashes_a_peer_can_choose_are_few(self):
+        for make_key in int, Decimal, lambda number: UUID(int=number), lambda number: Described(1, number):
+            entries = dict.fromkeys([*map(make_key, range(256)), *map(str, range(300))])
+            self.assertEqual(Reader(encode(entries)).value(), entries)
+            one_more = Reader(encode(entries | {make_key(256): None}))
+            self.assertIn("256 keys", str(self.assertRaises(AmqpError, one_more.value)))
+
     def test_nesting_is_bounded(self):
         value = None
         for _ in range(NESTING_MAX):
