@@ -1,47 +1,79 @@
-"""qmesh beside RabbitMQ's classic and quorum queues, under the same load.
+"""qmesh beside RabbitMQ's classic and quorum queues: `python -m benchmarks.amqp [WORKLOAD...]`.
 
-Both brokers run with default settings, on loopback, in temporary folders. Messages are persistent, confirmed and
-acknowledged one by one. After one run each to warm up, the three take turns, and each figure is the median of its runs.
-`per_cpu_s`, messages per second of the broker's CPU time, is the figure that holds on a noisy machine.
+Both brokers run with default settings, on loopback, in temporary folders. After a warm-up the three take turns, and
+each figure is the median of its runs. A ratio is to whichever queue type did better.
 """
 
-import argparse
+import contextlib
 import functools
 
-from benchmarks import amqp_load
-from benchmarks.measure import alternate, print_table
+from benchmarks import workloads
+from benchmarks.measure import Bar, Result, alternate, parser_for, report, wait_until_quiet
+from benchmarks.workloads import WORKLOADS, Target
 from tests.support.rabbitmq import RabbitMQ
 from tests.support.server import QmeshProcess
 
-WARM_UP_MESSAGES = 20_000
+QUORUM = "RabbitMQ quorum"
+THREE_TIMES = ("100b", "100b-headers", "1k", "1k-headers")
+WARM_UP_SHARE = 0.25
+RECOVERY_SECONDS = 30
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--rounds", type=int, default=3, help="runs of each broker")
-    amqp_load.add_load_options(parser)
-    load = parser.parse_args()
-    warm_up = argparse.Namespace(**vars(load) | {"count": min(load.count, WARM_UP_MESSAGES)})
+def results(arguments=None):
+    parser = parser_for(__doc__, rounds=3)
+    parser.add_argument("names", nargs="*", metavar="WORKLOAD", help=f"{', '.join(WORKLOADS)}; all by default")
+    parser.add_argument("--only", choices=["qmesh", "rabbitmq"], help="leave the other broker out")
+    parser.add_argument("--scale", type=float, default=1, help="multiplies the number of messages")
+    options = parser.parse_args(arguments)
+    if unknown := set(options.names) - set(WORKLOADS):
+        parser.error(f"no workload is called {min(unknown)}: choose from {', '.join(WORKLOADS)}")
 
-    with QmeshProcess() as qmesh, RabbitMQ() as rabbitmq:
-        targets = {
-            "qmesh": (qmesh.amqp_port, qmesh.pid, None),
-            "RabbitMQ classic": (rabbitmq.amqp_port, rabbitmq.pid, "classic"),
-            "RabbitMQ quorum": (rabbitmq.amqp_port, rabbitmq.pid, "quorum"),
-        }
-        for target in targets.values():
-            amqp_load.measure(warm_up, *target)
-        runs = {name: functools.partial(amqp_load.measure, load, *target) for name, target in targets.items()}
-        results = alternate(runs, load.rounds)
+    with contextlib.ExitStack() as stack:
+        targets = {}
+        if options.only != "rabbitmq":
+            qmesh = stack.enter_context(QmeshProcess())
+            targets["qmesh"] = Target(qmesh, qmesh.amqp_port)
+        if options.only != "qmesh":
+            rabbitmq = stack.enter_context(RabbitMQ())
+            for kind in ("classic", "quorum"):
+                targets[f"RabbitMQ {kind}"] = Target(rabbitmq, rabbitmq.amqp_port, kind)
+        _warm_up(targets, options.scale)
+        for name in [name for name in WORKLOADS if name in (options.names or WORKLOADS)]:
+            load = WORKLOADS[name].scaled(options.scale)
+            if name == "drain":
+                runs = _backlogs(load, targets, options)
+            else:
+                runs = {label: functools.partial(workloads.measure, load, target) for label, target in targets.items()}
+            table = alternate(runs, options.rounds)
+            bars = [] if options.only else _bars(name, table)
+            yield Result(name, f"{load.about}, {load.count:,} messages", table, bars)
 
-    print(", ".join(f"{name} {value}" for name, value in vars(load).items()), end="\n\n")
-    print_table(results)
-    print()
-    ours = results.pop("qmesh")
-    for figure, meaning in [("per_cpu_s", "per broker CPU-second"), ("per_s", "per second")]:
-        best = max(results, key=lambda name: results[name][figure])
-        print(f"qmesh carries {ours[figure] / results[best][figure]:.2f} times the messages {meaning} of {best}")
+
+def _warm_up(targets, scale):
+    for target in targets.values():
+        workloads.measure(workloads.MAIN.scaled(WARM_UP_SHARE * min(scale, 1)), target)
+
+
+def _backlogs(load, targets, options):
+    """Fill a queue for every run, restart each broker once, and return the runs. Recovery is not counted."""
+    filled = {label: [workloads.fill(load, target) for _ in range(options.rounds)] for label, target in targets.items()}
+    for server in {target.server for target in targets.values()}:
+        server.stop()
+        server.start()
+        wait_until_quiet(server.pid, RECOVERY_SECONDS, step=1)
+    _warm_up(targets, options.scale / 4)
+    return {label: lambda label=label: workloads.drain(load, targets[label], *filled[label].pop()) for label in targets}
+
+
+def _bars(name, table):
+    ours = table["qmesh"]
+    if name == "single":
+        ratios = {rank: ours[f"confirm_{rank}_ms"] / table[QUORUM][f"confirm_{rank}_ms"] for rank in ("p50", "p99")}
+        return [Bar(f"One in flight, confirm {rank}", ratio, at_most=1, peer=QUORUM) for rank, ratio in ratios.items()]
+    best = max(table.keys() - {"qmesh"}, key=lambda label: table[label]["per_cpu_s"])
+    ratio = ours["per_cpu_s"] / table[best]["per_cpu_s"]
+    return [Bar(WORKLOADS[name].about, ratio, at_least=3 if name in THREE_TIMES else 1, peer=best)]
 
 
 if __name__ == "__main__":
-    main()
+    report(results())

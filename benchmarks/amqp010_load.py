@@ -75,11 +75,10 @@ class Publisher(Connection):
     def __init__(self, port, queue, size, headers):
         self.unconfirmed, self.latencies = {}, []
         super().__init__(port)
-        self.call(m.QueueDeclare(queue, durable=True))
         self.filler, self.sent = os.urandom(size - 8), 0
         self.encode = TransferEncoder(1, m.MessageTransfer("")).encode
-        message_id = uuid.uuid4()
-        table = encode_map({f"field{n}": "x" * 20 for n in range(16)}) if headers else None
+        message_id = uuid.UUID(bytes=amqp_load.VARYING.encode())
+        table = encode_map(amqp_load.task_headers()) if headers else None
         delivery = DeliveryProperties(delivery_mode=PERSISTENT, routing_key=queue)
         header = Header(delivery, MessageProperties(size, message_id, application_headers=table))
         self.around_id = encode_header(header).split(message_id.bytes)
@@ -87,7 +86,7 @@ class Publisher(Connection):
     def send(self, count):
         now = time.perf_counter()
         for number in range(self.sent + 1, self.sent + count + 1):
-            self.unsent += self.encode(number.to_bytes(16).join(self.around_id), number.to_bytes(8) + self.filler)
+            self.unsent += self.encode((b"%016x" % number).join(self.around_id), number.to_bytes(8) + self.filler)
             self.unconfirmed[self.next_id] = now
             self.next_id += 1
         self.sent += count
@@ -97,9 +96,6 @@ class Publisher(Connection):
         now = time.perf_counter()
         completed = [each for each in self.unconfirmed if each < self.complete_below]
         self.latencies += [now - self.unconfirmed.pop(each) for each in completed]
-
-    def delete(self, queue):
-        self.call(m.QueueDelete(queue))
 
 
 class Consumer(Connection):
@@ -121,8 +117,3 @@ class Consumer(Connection):
 
     def finish(self):
         self.call(m.MessageCancel("c"))
-
-
-def measure(load, port, pid):
-    queue = f"load-{uuid.uuid4().hex[:8]}"
-    return amqp_load.run(load, pid, Publisher(port, queue, load.size, load.headers), Consumer(port), queue)

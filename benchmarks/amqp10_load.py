@@ -4,7 +4,6 @@ import os
 import socket
 import sys
 import time
-import uuid
 
 from benchmarks import amqp_load
 from qmesh.protocols.amqp10.wire import performatives as p
@@ -24,7 +23,6 @@ class Connection(amqp_load.Connection):
     """An open connection with a session on channel 0."""
 
     def __init__(self, port):
-        self.port = port
         self.socket = socket.create_connection((LOOPBACK, port), amqp_load.STALL_SECONDS)
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.unparsed, self.unsent = b"", bytearray(AMQP_HEADER + encode_frame(0, p.Open("load")))
@@ -65,9 +63,9 @@ class Publisher(Connection):
         self.unconfirmed, self.latencies = {}, []
         self.encoder = TransferEncoder(0, 0, False, FRAME_BYTES_MAX)
         self.call(p.Attach("publisher", 0, p.SENDER, target=p.Target(queue), initial_delivery_count=0))
-        table = encode_section(APPLICATION_PROPERTIES, {f"field{n}": "x" * 20 for n in range(16)}) if headers else b""
-        start = Header(durable=True).encode() + Properties(MARK.decode() * 4).encode() + table
-        self.around_id = (start + encode_section(DATA, bytes(size))[:-size]).split(MARK * 4)
+        table = encode_section(APPLICATION_PROPERTIES, amqp_load.task_headers()) if headers else b""
+        start = Header(durable=True).encode() + Properties(amqp_load.VARYING).encode() + table
+        self.around_id = (start + encode_section(DATA, bytes(size))[:-size]).split(amqp_load.VARYING.encode())
 
     def send(self, count):
         now, last = time.perf_counter(), min(self.sent + count, self.allowed)
@@ -90,12 +88,6 @@ class Publisher(Connection):
         now = time.perf_counter()
         for first, last in command.ranges:
             self.latencies += [now - self.unconfirmed.pop(each) for each in range(first, last + 1)]
-
-    def delete(self, queue):
-        """AMQP 1.0 has no way to."""
-        other = amqp_load.Publisher(self.port, "guest", "guest")
-        other.delete(queue)
-        other.close()
 
 
 class Consumer(Connection):
@@ -128,8 +120,3 @@ class Consumer(Connection):
 
     def finish(self):
         self.call(p.Detach(0, closed=True))
-
-
-def measure(load, port, pid):
-    queue = f"load-{uuid.uuid4().hex[:8]}"
-    return amqp_load.run(load, pid, Publisher(port, queue, load.size, load.headers), Consumer(port), queue)

@@ -1,47 +1,48 @@
 """The versions of AMQP beside each other, under the same load on one qmesh.
 
-Messages are persistent, confirmed, and acknowledged one by one. After one run each to warm up, the versions take turns,
-and each figure is the median of its runs. `per_cpu_s`, messages per second of the broker's CPU time, is the figure that
-holds on a noisy machine.
+After one run each to warm up, the versions take turns, and each figure is the median of its runs.
 """
 
-import argparse
 import functools
 
-from benchmarks import amqp010_load, amqp10_load, amqp_load
-from benchmarks.amqp import WARM_UP_MESSAGES
-from benchmarks.measure import alternate, print_table
+from benchmarks import amqp010_load, amqp10_load, workloads
+from benchmarks.measure import Bar, Result, alternate, parser_for, report
+from benchmarks.workloads import WORKLOADS, Target
 from tests.support.server import QmeshProcess
 
 BASELINE = "0-9-1"
-LOADS = {
-    BASELINE: amqp_load.measure,
-    "0-10": amqp010_load.measure,
-    "1.0": amqp10_load.measure,
-}
+OTHERS = {"0-10": amqp010_load, "1.0": amqp10_load}
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--rounds", type=int, default=3, help="runs of each version")
-    amqp_load.add_load_options(parser)
-    load = parser.parse_args()
-    warm_up = argparse.Namespace(**vars(load) | {"count": min(load.count, WARM_UP_MESSAGES)})
+def measure(version, load, target):
+    if version == BASELINE:
+        return workloads.measure(load, target)
+    (queue,), clients = target.declare(1), OTHERS[version]
+    publisher, consumer = clients.Publisher(target.port, queue, load.size, load.headers), clients.Consumer(target.port)
+    consumer.subscribe(queue, load.prefetch, publisher.filler)
+    figures = workloads.run(load, target.server, [publisher], [consumer])
+    target.delete([queue])
+    return figures
+
+
+def results(arguments=None):
+    parser = parser_for(__doc__, rounds=3)
+    parser.add_argument("workload", nargs="?", default="1k", choices=["100b", "100b-headers", "1k", "1k-headers"])
+    parser.add_argument("--scale", type=float, default=1, help="multiplies the number of messages")
+    options = parser.parse_args(arguments)
+    load = WORKLOADS[options.workload].scaled(options.scale)
 
     with QmeshProcess() as qmesh:
-        for measure in LOADS.values():
-            measure(warm_up, qmesh.amqp_port, qmesh.pid)
-        runs = {name: functools.partial(measure, load, qmesh.amqp_port, qmesh.pid) for name, measure in LOADS.items()}
-        results = alternate(runs, load.rounds)
+        target = Target(qmesh, qmesh.amqp_port)
+        for version in (BASELINE, *OTHERS):
+            measure(version, load.scaled(0.25), target)
+        runs = {version: functools.partial(measure, version, load, target) for version in (BASELINE, *OTHERS)}
+        table = alternate(runs, options.rounds)
 
-    print(", ".join(f"{name} {value}" for name, value in vars(load).items()), end="\n\n")
-    print_table(results)
-    print()
-    baseline = results.pop(BASELINE)["per_cpu_s"]
-    for name, figures in results.items():
-        ratio = figures["per_cpu_s"] / baseline
-        print(f"{name} carries {ratio:.2f} times the messages per broker CPU-second of {BASELINE}")
+    ratios = {version: table[version]["per_cpu_s"] / table[BASELINE]["per_cpu_s"] for version in OTHERS}
+    bars = [Bar(f"AMQP {version} as a share of {BASELINE}", ratio, at_least=0.5) for version, ratio in ratios.items()]
+    yield Result("versions", f"{load.about}, {load.count:,} messages", table, bars)
 
 
 if __name__ == "__main__":
-    main()
+    report(results())

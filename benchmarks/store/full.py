@@ -78,7 +78,7 @@ def _publish_half(flow, folder):
 def _publish_until_stopped(broker, flow, folder):
     publisher = flow.publisher
     while True:
-        check(publisher.sent * SIZE < shutil.disk_usage(folder).total, "more was confirmed than the disk can hold")
+        check(flow.sent * SIZE < shutil.disk_usage(folder).total, "more was confirmed than the disk can hold")
         publisher.send(WINDOW - len(publisher.unconfirmed))
         publisher.flush()
         if select.select([publisher.socket], [], [], 0.01 if publisher.unsent and STOPPED not in broker.log else 2)[0]:
@@ -89,7 +89,7 @@ def _publish_until_stopped(broker, flow, folder):
 
 def _drain_and_resume(broker, flow, folder, drained=lambda: None):
     publisher, consumer = flow.publisher, flow.consumer
-    confirmed_count = publisher.sent - len(publisher.unconfirmed)
+    confirmed_count = flow.sent - len(publisher.unconfirmed)
     figures = {"messages confirmed": confirmed_count, "MiB free when stopped": shutil.disk_usage(folder).free / 2**20}
     flow.subscribe()
     while consumer.received < confirmed_count:
@@ -98,10 +98,10 @@ def _drain_and_resume(broker, flow, folder, drained=lambda: None):
         consumer.read()
     drained()
     started = time.perf_counter()
-    flow.run(publisher.sent + WINDOW, publisher.sent + WINDOW)
+    flow.run(flow.sent + WINDOW, flow.sent + WINDOW)
     figures["seconds from drained to publishing again"] = time.perf_counter() - started
     check(RESUMED in broker.log, "the log doesn't say that publishers may go on")
-    flow.run(publisher.sent + confirmed_count, publisher.sent + confirmed_count)
+    flow.run(flow.sent + confirmed_count, flow.sent + confirmed_count)
     return figures
 
 

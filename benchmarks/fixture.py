@@ -1,0 +1,60 @@
+"""What the test kit costs: loading its pytest plugin, a process's first broker, later ones, and a year's advance.
+
+Each run is a new process that has imported pytest, as a test run has. CPU time counts all threads.
+"""
+
+import importlib
+import json
+import statistics
+import subprocess
+import sys
+import time
+
+RUNS = 5
+BROKERS = 50
+
+
+def timed(action):
+    """Milliseconds of CPU time and of real time."""
+    cpu, real = time.process_time(), time.perf_counter()
+    action()
+    return 1000 * (time.process_time() - cpu), 1000 * (time.perf_counter() - real)
+
+
+def medians(pairs):
+    return [statistics.median(column) for column in zip(*pairs, strict=True)]
+
+
+def measure():
+    figures = {"importing pytest, for scale": timed(lambda: importlib.import_module("pytest"))}
+    figures["loading the plugin"] = timed(lambda: importlib.import_module("qmesh.testing.plugin"))
+    brokers = []
+
+    def start():
+        from qmesh.testing import TemporaryBroker
+
+        brokers.append(TemporaryBroker().start())
+
+    figures["first broker, with imports"] = timed(start)
+    brokers.pop().stop()
+    steps = {
+        "later broker": start,
+        "advance by a year": lambda: brokers[0].advance(365 * 86_400),
+        "restart": lambda: brokers[0].restart(),
+        "stop": lambda: brokers.pop().stop(),
+    }
+    rounds = [{name: timed(step) for name, step in steps.items()} for _ in range(BROKERS)]
+    return figures | {name: medians(each[name] for each in rounds) for name in steps}
+
+
+def main():
+    command = [sys.executable, "-c", "import json, benchmarks.fixture as f; print(json.dumps(f.measure()))"]
+    runs = [json.loads(subprocess.check_output(command)) for _ in range(RUNS)]
+    print(f"{'median of ' + str(RUNS) + ' processes':30}{'CPU ms':>10}{'real ms':>10}")
+    for name in runs[0]:
+        cpu, real = medians(run[name] for run in runs)
+        print(f"{name:30}{cpu:10.1f}{real:10.1f}")
+
+
+if __name__ == "__main__":
+    main()
