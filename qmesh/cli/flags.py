@@ -22,7 +22,7 @@ class ServerCommand(click.Command):
 
 def flags_for(role: Role) -> list[click.Parameter]:
     config = click.Option(["--config"], metavar="FILE", help="A TOML file of settings. Flags and QMESH_* win over it.")
-    return [config, *(_flag(setting) for setting in SETTINGS.values() if role in setting.roles)]
+    return [config, *(_flag(each) for each in SETTINGS.values() if role in each.roles and not each.is_secret)]
 
 
 def options_from(role: Role, config: str | None, **flags: Any) -> BrokerOptions:

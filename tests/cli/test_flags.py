@@ -27,7 +27,9 @@ class FlagTests(TestCase):
         flags = "--amqp 1 --amqp=2 --rocketmq off --exclude 0-8 --no-auto-create-topics --allow-anonymous --workers 3"
         self.assertEqual(
             options_of("qmesh-broker", *flags.split()),
-            BrokerOptions(amqp=[1, 2], exclude="0-8", auto_create_topics=False, allow_anonymous=True, workers=3),
+            BrokerOptions(
+                amqp=[1, 2], http=15672, exclude="0-8", auto_create_topics=False, allow_anonymous=True, workers=3
+            ),
         )
 
     def test_a_switch_that_is_not_given_leaves_the_file_in_force(self):
@@ -53,9 +55,10 @@ class FlagTests(TestCase):
         self.assertEqual(result.exit_code, 1)
         self.assertRegex(result.output, r"\Aqmesh: .*--amqp.*`qmesh serve --help`.\n\Z")
 
-    def test_help_lists_every_setting(self):
+    def test_every_setting_but_the_secret_ones_has_a_flag(self):
         words = CliRunner().invoke(main, ["serve", "--help"]).output.split()
-        self.assertEqual([setting.flag for setting in SETTINGS.values() if setting.flag not in words], [])
+        without = {setting.name for setting in SETTINGS.values() if setting.flag not in words}
+        self.assertEqual(without, {"users", "admin_password", "admin_secret_key"})
 
     def test_version(self):
         self.assertEqual(CliRunner().invoke(main, ["--version"]).output, f"qmesh, version {__version__}\n")
