@@ -9,12 +9,22 @@ from twisted.logger import Logger
 
 from qmesh.nameserver.registration import COMPLETE_FIELD, check_advertised, checksum
 from qmesh.nameserver.routes import MASTER_ID, TopicSource
-from qmesh.net import Bootstrap, Channel, ChannelFuture, ChannelInitializer, EventLoop, ScheduledTask
+from qmesh.net import (
+    Bootstrap,
+    Channel,
+    ChannelFuture,
+    ChannelInitializer,
+    ChannelOptions,
+    EventLoop,
+    ScheduledTask,
+    TlsContext,
+)
 from qmesh.protocols.rocketmq.remoting import Remoting
 from qmesh.protocols.rocketmq.wire.bodies import DataVersion, RegisterBroker, TopicConfigs
 from qmesh.protocols.rocketmq.wire.codes import Request, Response
 from qmesh.protocols.rocketmq.wire.errors import quoted
 from qmesh.protocols.rocketmq.wire.frames import Command
+from qmesh.protocols.rocketmq.wire.signing import AccessKey
 
 RENEW_SECONDS: Final = 30.0
 RETRY_SECONDS: Final = 1.0
@@ -31,7 +41,8 @@ class Registrar:
     """Tells each name server at once of a change of topics, and again every 30 s. A dead one holds up no other.
 
     Building one opens nothing, and raises `RegistrationError` for an `address` that clients could not dial. Any thread
-    may call `start` and `stop`.
+    may call `start` and `stop`. `key` is asked on `loop` for each request, so that a new secret counts at once.
+    `tls` is for the name servers written `tls://HOST:PORT`.
     """
 
     def __init__(
@@ -43,6 +54,8 @@ class Registrar:
         name: str,
         address: str,
         source: TopicSource,
+        key: Callable[[], AccessKey | None] = lambda: None,
+        tls: TlsContext | None = None,
     ) -> None:
         check_advertised(address, name_servers)
         self._loop = loop
@@ -51,7 +64,9 @@ class Registrar:
         self._changes = 0
         # Apache takes up changed queue counts only under a version that it has not just seen.
         self._started_at_ms = time.time_ns() // 1_000_000
-        self._links = [_Link(loop, name_server, self._registration) for name_server in name_servers]
+        self._key = key
+        options = ChannelOptions(tls=tls)
+        self._links = [_Link(loop, name_server, options, self._registration) for name_server in name_servers]
 
     def start(self) -> None:
         """Begin registering, without waiting for any name server."""
@@ -60,9 +75,16 @@ class Registrar:
 
     def stop(self) -> ChannelFuture[None]:
         """The future completes once each name server has dropped the broker, or has failed to answer in 3 s."""
-        for link in self._links:
-            self._loop.run(link.leave, Command(Request.UNREGISTER_BROKER, self._identity))
+        self._loop.run(self._leave)
         return ChannelFuture.all_done(link.left for link in self._links)
+
+    def _leave(self) -> None:
+        for link in self._links:
+            link.leave(self._signed(Command(Request.UNREGISTER_BROKER, self._identity)))
+
+    def _signed(self, request: Command) -> Command:
+        key = self._key()
+        return key.sign(request) if key else request
 
     def _topics_changed(self) -> None:
         self._changes += 1
@@ -75,16 +97,19 @@ class Registrar:
             RegisterBroker(TopicConfigs(topics, DataVersion(self._started_at_ms, self._changes)))
         )
         about_body = {"bodyCrc32": str(checksum(body)), "compressed": "false", COMPLETE_FIELD: "true"}
-        return Command(Request.REGISTER_BROKER, self._identity | about_body | {"haServerAddr": ""}, body)
+        return self._signed(Command(Request.REGISTER_BROKER, self._identity | about_body | {"haServerAddr": ""}, body))
 
 
 class _Link:
     """The connection to one name server. It has one registration under way, and later changes share the next."""
 
-    def __init__(self, loop: EventLoop, address: str, registration: Callable[[], Command]) -> None:
+    def __init__(
+        self, loop: EventLoop, address: str, options: ChannelOptions, registration: Callable[[], Command]
+    ) -> None:
         self.left: ChannelFuture[None] = ChannelFuture(loop)
         self._loop = loop
         self._address = address
+        self._options = options
         self._registration = registration
         self._remoting: Remoting | None = None
         self._timer: ScheduledTask | None = None
@@ -125,7 +150,7 @@ class _Link:
             self._rested_at = self._loop.clock.seconds() + len(registration.body) // BYTES_PER_REST * REST_SECONDS
             self._remoting.call(registration, self._answered, REGISTER_TIMEOUT_SECONDS)
         else:
-            bootstrap = Bootstrap(self._loop, handler=ChannelInitializer(self._initialize))
+            bootstrap = Bootstrap(self._loop, handler=ChannelInitializer(self._initialize), options=self._options)
             bootstrap.connect(self._address).add_done_callback(self._connected)  # type: ignore[arg-type]
 
     def _initialize(self, channel: Channel) -> None:

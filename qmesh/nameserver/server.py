@@ -4,11 +4,14 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import Final
 
+from qmesh.broker import Users
 from qmesh.nameserver.notes import Notes
 from qmesh.nameserver.registration import COMPLETE_FIELD, RegistrationError, check_advertised, checksum
 from qmesh.nameserver.routes import MASTER_ID, LocalBroker, Node, RouteTable, TopicSource, queues_by_topic
 from qmesh.net import Channel, EventLoop, ScheduledTask
-from qmesh.protocols.rocketmq.remoting import Remoting, RequestHandler
+from qmesh.protocols.rocketmq.remoting import RequestHandler
+from qmesh.protocols.rocketmq.server.rights import sees_topic
+from qmesh.protocols.rocketmq.server.sessions import Service, Session
 from qmesh.protocols.rocketmq.wire.bodies import DataVersion, KeyValues, RegisterBroker, TopicList, TopicRoute
 from qmesh.protocols.rocketmq.wire.codes import STANDARD_JSON_VERSION, Request, Response
 from qmesh.protocols.rocketmq.wire.errors import Malformed, Refusal, quoted
@@ -18,19 +21,21 @@ from qmesh.protocols.rocketmq.wire.frames import Command
 LIFETIME_SECONDS: Final = 120
 SCAN_SECONDS: Final = 5.0
 NAME_LENGTH_MAX: Final = 512
+STRANGER_BYTES_MAX: Final = 20 * 1024 * 1024
+"""A broker begins with its registration, which may fill a frame."""
 
 _ORDERED_TOPICS: Final = "ORDER_TOPIC_CONFIG"
 
 
 class NameServer:
-    """Its state belongs to `loop`. Give `initialize` to the listeners, whose channels may live on any loop."""
+    """It and `users` belong to `loop`. Give `initialize` to the listeners, whose channels may live on any loop."""
 
-    def __init__(self, loop: EventLoop) -> None:
+    def __init__(self, loop: EventLoop, users: Users) -> None:
         self._loop = loop
         self._table = RouteTable()
         self._notes = Notes()
         self._scan: ScheduledTask | None = None
-        self._handlers: dict[int, RequestHandler] = {
+        handlers: dict[int, RequestHandler] = {
             Request.GET_ROUTEINFO_BY_TOPIC: self._route,
             Request.GET_BROKER_CLUSTER_INFO: self._cluster_info,
             Request.GET_ALL_TOPIC_LIST_FROM_NAMESERVER: self._topics,
@@ -47,6 +52,7 @@ class NameServer:
             Request.ADD_WRITE_PERM_OF_BROKER: functools.partial(self._allow_sends, True, "addTopicCount"),
             **self._notes.handlers(),
         }
+        self.service = Service(loop, users, handlers, STRANGER_BYTES_MAX)
 
     def start(self) -> None:
         self._scan = self._loop.schedule_periodic(SCAN_SECONDS, self._expire)
@@ -56,7 +62,7 @@ class NameServer:
             self._scan.cancel()
 
     def initialize(self, channel: Channel) -> None:
-        Remoting(self._handlers, self._table.remove_connected_by, server=True).install(channel, self._loop)
+        Session(self.service, channel, self._table.remove_connected_by)
 
     def add_local_broker(
         self, cluster: str, name: str, source: TopicSource, address_for: Callable[[Channel], str]
@@ -71,7 +77,7 @@ class NameServer:
     def _expire(self) -> None:
         self._table.expire(self._loop.clock.seconds())
 
-    def _route(self, peer: Remoting, request: Command) -> Command:
+    def _route(self, peer: Session, request: Command) -> Command:
         topic = request.text("topic")
         route = self._table.route(topic, peer.channel)
         if route is None:
@@ -83,27 +89,28 @@ class NameServer:
         standard = request.version >= STANDARD_JSON_VERSION or request.boolean("acceptStandardJsonOnly")
         return request.reply(body=encode_body(route, standard))
 
-    def _cluster_info(self, peer: Remoting, request: Command) -> Command:
+    def _cluster_info(self, peer: Session, request: Command) -> Command:
         return request.reply(body=encode_body(self._table.cluster_info(peer.channel)))
 
-    def _topics(self, peer: Remoting, request: Command) -> Command:
-        return request.reply(body=encode_body(TopicList(self._table.topic_names(request.fields.get("cluster")))))
+    def _topics(self, peer: Session, request: Command) -> Command:
+        seen = [name for name in self._table.topic_names(request.fields.get("cluster")) if sees_topic(peer.user, name)]
+        return request.reply(body=encode_body(TopicList(seen)))
 
-    def _system_topics(self, peer: Remoting, request: Command) -> Command:
+    def _system_topics(self, peer: Session, request: Command) -> Command:
         """The topics that Apache names after clusters and brokers, and a broker to ask for the rest."""
         info = self._table.cluster_info(peer.channel)
         addresses = (address for broker in info.broker_addr_table.values() for address in broker.broker_addrs.values())
         listed = TopicList(sorted({*info.cluster_addr_table, *info.broker_addr_table}), next(addresses, None))
         return request.reply(body=encode_body(listed))
 
-    def _members(self, peer: Remoting, request: Command) -> Command:
+    def _members(self, peer: Session, request: Command) -> Command:
         cluster, name = request.text("clusterName"), request.text("brokerName")
         broker = self._table.brokers.get(name)
         addresses = broker.describe(peer.channel).broker_addrs if broker else {}
         members = {"brokerAddrs": addresses, "brokerName": name, "cluster": cluster}
         return request.reply(body=encode_body({"brokerMemberGroup": members}))
 
-    def _register(self, peer: Remoting, request: Command) -> Command:
+    def _register(self, peer: Session, request: Command) -> Command:
         if request.boolean("compressed"):
             raise Malformed("compressed registrations are not served: set compressedRegister=false on the broker")
         if request.integer("bodyCrc32", 0) not in (0, checksum(request.body)):
@@ -131,33 +138,33 @@ class NameServer:
         ordered = self._notes.namespace(_ORDERED_TOPICS)
         return request.reply(fields=fields, body=encode_body(KeyValues(ordered)) if ordered else b"")
 
-    def _register_topic(self, peer: Remoting, request: Command) -> Command:
+    def _register_topic(self, peer: Session, request: Command) -> Command:
         topic = request.text("topic")
         _check_lengths([topic])
         for queues in decode_body(request.body, TopicRoute).queue_datas:
             self._table.add_topic(topic, queues)
         return request.reply()
 
-    def _unregister(self, peer: Remoting, request: Command) -> Command:
+    def _unregister(self, peer: Session, request: Command) -> Command:
         if node := self._node_named_in(request):
             self._table.remove(node, "it unregistered")
         return request.reply()
 
-    def _heartbeat(self, peer: Remoting, request: Command) -> Command:
+    def _heartbeat(self, peer: Session, request: Command) -> Command:
         self._renew(request)
         return request.reply()
 
-    def _compare_version(self, peer: Remoting, request: Command) -> Command:
+    def _compare_version(self, peer: Session, request: Command) -> Command:
         version = decode_body(request.body, DataVersion)
         node = self._renew(request)
         changed = "false" if node and node.version == version else "true"
         return request.reply(fields={"changed": changed}, body=encode_body(node.version) if node else b"")
 
-    def _delete_topic(self, peer: Remoting, request: Command) -> Command:
+    def _delete_topic(self, peer: Session, request: Command) -> Command:
         self._table.delete_topic(request.text("topic"), request.fields.get("clusterName"))
         return request.reply()
 
-    def _allow_sends(self, allowed: bool, count_field: str, peer: Remoting, request: Command) -> Command:
+    def _allow_sends(self, allowed: bool, count_field: str, peer: Session, request: Command) -> Command:
         """Steer producers away from a broker that is to be drained, or back to it."""
         broker = self._table.brokers.get(request.text("brokerName"))
         if broker:

@@ -2,6 +2,7 @@ import uuid
 
 from twisted.logger import LogLevel, capturedLogs, formatEvent
 
+from qmesh.broker import Users
 from qmesh.nameserver import NameServer, Registrar, RegistrationError, check_advertised
 from qmesh.net import ChannelInitializer, EmbeddedEventLoop, ServerBootstrap
 from qmesh.protocols.rocketmq.remoting import Remoting
@@ -59,7 +60,7 @@ class RegistrarTests(TestCase):
 
     def name_server(self, index):
         """Start a name server, and return a way to ask it how many queues each broker has in a topic."""
-        names = NameServer(self.loop)
+        names = NameServer(self.loop, Users(self.loop, self.loop))
         names.start()
         self.listen(index, names.initialize)
         return lambda topic="orders": Peer(names, self.loop).queue_counts(topic)
@@ -135,7 +136,7 @@ class RegistrarTests(TestCase):
         self.assertEqual(queues(), {"a": 8})
 
     def test_refusal_is_logged_with_its_remark(self):
-        taken = NameServer(self.loop)
+        taken = NameServer(self.loop, Users(self.loop, self.loop))
         taken.add_local_broker("main", "a", Topics(), str)
         self.listen(0, taken.initialize)
         self.name_server(1)

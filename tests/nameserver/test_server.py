@@ -2,6 +2,7 @@ import json
 
 from twisted.logger import LogLevel, capturedLogs, formatEvent
 
+from qmesh.broker import Users
 from qmesh.nameserver import NameServer, notes, routes
 from qmesh.net import Address, EmbeddedEventLoop
 from qmesh.protocols.rocketmq.wire.bodies import ClusterInfo, DataVersion, RegisterBroker, TopicList, TopicRoute
@@ -16,7 +17,7 @@ A, B = "192.0.2.10:10911", "192.0.2.11:10911"
 class NameServerCase(TestCase):
     def setUp(self):
         self.loop = EmbeddedEventLoop()
-        self.names = NameServer(self.loop)
+        self.names = NameServer(self.loop, Users(self.loop, self.loop, allow_anonymous=True))
         self.names.start()
 
     def peer(self, **addresses):

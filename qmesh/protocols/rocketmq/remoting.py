@@ -5,8 +5,6 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any, Final, Self
 
-from twisted.logger import Logger
-
 from qmesh.net import (
     ByteToMessageDecoder,
     Channel,
@@ -18,10 +16,20 @@ from qmesh.net import (
     IdleStateHandler,
     InboundHandler,
     ScheduledTask,
+    ThrottledWarning,
 )
 from qmesh.protocols.rocketmq.wire.codes import Response
-from qmesh.protocols.rocketmq.wire.errors import Malformed, Refusal
-from qmesh.protocols.rocketmq.wire.frames import ONEWAY, RESPONSE, Command, decode_commands, encode_command
+from qmesh.protocols.rocketmq.wire.errors import Refusal
+from qmesh.protocols.rocketmq.wire.frames import (
+    FRAME_BYTES_MAX,
+    ONEWAY,
+    REQUEST_HEADER_BYTES_MAX,
+    RESPONSE,
+    Command,
+    decode_commands,
+    encode_command,
+)
+from qmesh.protocols.rocketmq.wire.signing import AccessKey
 
 IDLE_SECONDS: Final = 120.0
 _FLUSH_BYTES: Final = 256 * 1024
@@ -32,17 +40,18 @@ RequestHandler = Callable[[Any, Command], Command | None]
 
 ResponseCallback = Callable[[Command | Exception], object]
 
-_log = Logger("qmesh.rocketmq")
+_report_dismissal = ThrottledWarning("Closing the connection with {peer}: {reason}")
 
 
 class CommandDecoder(ByteToMessageDecoder):
     """Passes on the commands of each read as one list."""
 
-    def __init__(self) -> None:
+    def __init__(self, header_bytes_max: int) -> None:
         super().__init__(batch=True)
+        self._header_bytes_max = header_bytes_max
 
     def decode(self, ctx: HandlerContext, data: bytes, start: int, out: list[Any]) -> int:
-        used, self.needed = decode_commands(data[start:], out)
+        used, self.needed = decode_commands(data[start:], out, FRAME_BYTES_MAX, self._header_bytes_max)
         return start + used
 
 
@@ -50,7 +59,8 @@ class Remoting(InboundHandler):
     """One end of a connection. Only `request` and `hang_up` may be called from outside its `loop`.
 
     Whatever is sent in one turn of the loop leaves in one write. A `server` end takes no request while the peer isn't
-    reading its responses. A client end always reads, or the two could wait for each other.
+    reading its responses. A client end always reads, or the two could wait for each other. With a `key` it
+    signs its requests.
     """
 
     sharable = False
@@ -63,11 +73,13 @@ class Remoting(InboundHandler):
         handlers: Mapping[int, RequestHandler] | None = None,
         on_close: Callable[[Any], object] | None = None,
         server: bool = False,
+        key: AccessKey | None = None,
     ) -> None:
         self.is_closed = False
         self._handlers = handlers or {}
         self._on_close = on_close
         self._is_server = server
+        self._key = key
         self._is_paused = False
         self._inbox: deque[Command] = deque()
         self._is_reading = True
@@ -83,10 +95,13 @@ class Remoting(InboundHandler):
         self.channel, self.loop = channel, loop or channel.loop
         if self._is_server:
             channel.pipeline.add_last(IdleStateHandler(all_idle=IDLE_SECONDS))
-        channel.pipeline.add_last(CommandDecoder()).add_last(self, loop=loop)
+        decoder = CommandDecoder(REQUEST_HEADER_BYTES_MAX if self._is_server else FRAME_BYTES_MAX)
+        channel.pipeline.add_last(decoder).add_last(self, loop=loop)
         return self
 
     def send(self, command: Command) -> None:
+        if self._key and not command.flag & RESPONSE:
+            command = self._key.sign(command)
         self.send_frame(encode_command(command))
 
     def send_frame(self, frame: bytes) -> None:
@@ -146,6 +161,12 @@ class Remoting(InboundHandler):
         self.loop.run(self._flush_and_close)
         return self.channel.close_future
 
+    def dismiss(self, reason: Refusal) -> None:
+        """Say why, and close."""
+        _report_dismissal(peer=self.channel.remote_address, reason=reason)
+        self.refuse(Command(0), reason)
+        self.hang_up()
+
     def pause(self) -> None:
         """Take no more requests until `resume`."""
         self._is_paused = True
@@ -170,10 +191,8 @@ class Remoting(InboundHandler):
             self.channel.abort()
 
     def exception_caught(self, ctx: HandlerContext, error: Exception) -> None:
-        if isinstance(error, Malformed):
-            _log.warn("Closing the connection with {peer}: {error}", peer=self.channel.remote_address, error=error)
-            self.refuse(Command(0), error)
-            self.hang_up()
+        if isinstance(error, Refusal):
+            self.dismiss(error)
         else:
             self.write_out()
             ctx.fire_exception_caught(error)

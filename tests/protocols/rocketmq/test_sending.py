@@ -74,7 +74,7 @@ class SendTests(FrontTestCase):
         self.assert_refused(self.client.send(), 16, "may not be written")
 
     def test_only_loopback_is_trusted(self):
-        self.assert_refused(self.connect("192.0.2.1").send(), 16, "--allow-anonymous")
+        self.assert_refused(self.connect("192.0.2.1").send(), 16, "only from loopback")
 
     def test_a_batch(self):
         batch = encode_batch([BatchEntry(b"one", "TAGS\1a\2", 1), BatchEntry(b"two", "", 2)])

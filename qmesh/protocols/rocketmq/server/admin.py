@@ -3,12 +3,14 @@
 from qmesh.broker import Broker
 from qmesh.protocols.rocketmq.server.catalog import Catalog, config_of
 from qmesh.protocols.rocketmq.server.connection import Connection
+from qmesh.protocols.rocketmq.server.json_bodies import body_of
 from qmesh.protocols.rocketmq.server.offsets import Offsets
 from qmesh.protocols.rocketmq.server.requests import Handlers, synced
+from qmesh.protocols.rocketmq.server.rights import sees_group, sees_topic
 from qmesh.protocols.rocketmq.wire.bodies import DataVersion, GroupConfig, TopicConfig, TopicConfigs, TopicList
 from qmesh.protocols.rocketmq.wire.codes import Request, Response
 from qmesh.protocols.rocketmq.wire.errors import Malformed, Refusal, quoted
-from qmesh.protocols.rocketmq.wire.fastjson import decode_body, encode_body
+from qmesh.protocols.rocketmq.wire.fastjson import encode_body
 from qmesh.protocols.rocketmq.wire.frames import Command
 
 _ATTRIBUTES_LENGTH_MAX = 1024
@@ -54,13 +56,15 @@ class Admin:
         return request.reply(body=encode_body(config_of(self._catalog.topic(request.text("topic")))))
 
     def _topics(self, connection: Connection, request: Command) -> Command:
-        return request.reply(body=encode_body(TopicConfigs(self._catalog.topic_configs())))
+        seen = {name: each for name, each in self._catalog.topic_configs().items() if sees_topic(connection.user, name)}
+        return request.reply(body=encode_body(TopicConfigs(seen)))
 
     def _built_in_topics(self, connection: Connection, request: Command) -> Command:
-        return request.reply(body=encode_body(TopicList(list(self._catalog.built_in))))
+        seen = [name for name in self._catalog.built_in if sees_topic(connection.user, name)]
+        return request.reply(body=encode_body(TopicList(seen)))
 
     async def _update_group(self, connection: Connection, request: Command) -> Command:
-        self._catalog.declare_group(decode_body(request.body, GroupConfig))
+        self._catalog.declare_group(body_of(request, GroupConfig))
         return await self._when_stored(request)
 
     async def _delete_group(self, connection: Connection, request: Command) -> Command:
@@ -77,7 +81,8 @@ class Admin:
         return request.reply(body=encode_body(self._catalog.groups[name]))
 
     def _groups(self, connection: Connection, request: Command) -> Command:
-        body = {"subscriptionGroupTable": self._catalog.groups, "dataVersion": DataVersion()}
+        seen = {name: each for name, each in self._catalog.groups.items() if sees_group(connection.user, name)}
+        body = {"subscriptionGroupTable": seen, "dataVersion": DataVersion()}
         return request.reply(body=encode_body(body))
 
     def _update_broker(self, connection: Connection, request: Command) -> Command:

@@ -29,9 +29,11 @@ class Catalog:
     def __init__(self, broker: Broker, settings: RocketMQSettings) -> None:
         self._topics = broker.topics
         self._store = broker.store
+        self._half_messages = broker.half_messages
         self._settings = settings
+        self.reply_topic = names.reply_topic(settings.cluster)
         built_in = [
-            TopicConfig(names.reply_topic(settings.cluster), 1, 1),
+            TopicConfig(self.reply_topic, 1, 1),
             TopicConfig(names.TRACE_TOPIC, 1, 1, attributes={AGE_LIMIT: str(_TRACE_AGE_MS)}),
         ]
         if settings.auto_create_topics:
@@ -48,13 +50,23 @@ class Catalog:
             return self.declare_topic(self.built_in[name])
         raise Refusal(Response.TOPIC_NOT_EXIST, f"the topic {quoted(name)} does not exist on this broker: create it")
 
+    def is_new(self, topic: str) -> bool:
+        """Whether a send would make it, or the group that it belongs to."""
+        if (group := names.owner_of(topic)) is not None:
+            return group not in self.groups
+        return self._topics.get(topic) is None and topic not in self.built_in
+
+    def topic_of_transaction(self, position: int) -> str | None:
+        half = self._half_messages.pending.get(position)
+        return half.topic if half else None
+
     def topic_for_send(self, name: str, queue_count: int) -> Topic:
         """Make it, if a send may."""
         names.check_topic(name)
         if self._topics.get(name) or name in self.built_in:
             return self.topic(name)
-        if name.startswith(GROUP_TOPIC_PREFIXES):
-            self.group(name.split("%", 2)[2])
+        if (group := names.owner_of(name)) is not None:
+            self.group(group)
             return self.own_topic(name)
         if not self._settings.auto_create_topics:
             reason = "automatic creation is off"

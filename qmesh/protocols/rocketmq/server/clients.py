@@ -3,6 +3,7 @@
 from qmesh.protocols.rocketmq.server.catalog import Catalog
 from qmesh.protocols.rocketmq.server.connection import Connection
 from qmesh.protocols.rocketmq.server.filters import compile_filter
+from qmesh.protocols.rocketmq.server.json_bodies import body_of
 from qmesh.protocols.rocketmq.server.locks import QueueLeases
 from qmesh.protocols.rocketmq.server.members import Members
 from qmesh.protocols.rocketmq.server.requests import Handlers
@@ -10,7 +11,7 @@ from qmesh.protocols.rocketmq.wire import names
 from qmesh.protocols.rocketmq.wire.bodies import CheckClient, ConsumerList, Heartbeat, LockedQueues, QueueLocks
 from qmesh.protocols.rocketmq.wire.codes import Request, Response
 from qmesh.protocols.rocketmq.wire.errors import Malformed, Refusal, quoted
-from qmesh.protocols.rocketmq.wire.fastjson import decode_body, encode_body
+from qmesh.protocols.rocketmq.wire.fastjson import encode_body
 from qmesh.protocols.rocketmq.wire.frames import Command
 
 _CLIENT_ID_LENGTH_MAX = 1024
@@ -32,8 +33,8 @@ class Clients:
 
     def _heartbeat(self, connection: Connection, request: Command) -> Command:
         """One heartbeat speaks for all of a client's groups, so a group that is refused doesn't stop the others."""
-        heartbeat = decode_body(request.body, Heartbeat)
-        connection.language, connection.version = request.language, request.version
+        heartbeat = body_of(request, Heartbeat)
+        connection.describe_by(request)
         self._members.identify(connection, _checked_id(heartbeat.client_id))
         refusal = conflict = None
         for producer in heartbeat.producer_data_set:
@@ -43,6 +44,7 @@ class Clients:
                 refusal = error
         for consumer in heartbeat.consumer_data_set:
             try:
+                self._members.check_room(connection, consumer)
                 self._catalog.group(consumer.group_name)
             except Refusal as error:
                 refusal = error
@@ -66,23 +68,20 @@ class Clients:
         return request.reply(body=encode_body(ConsumerList(group.client_ids())))
 
     def _check_filter(self, connection: Connection, request: Command) -> Command:
-        subscription = decode_body(request.body, CheckClient).subscription_data
+        subscription = body_of(request, CheckClient).subscription_data
         compile_filter(subscription.expression_type, subscription.sub_string)
         return request.reply()
 
     def _lock(self, connection: Connection, request: Command) -> Command:
-        wanted = decode_body(request.body, QueueLocks)
+        wanted = body_of(request, QueueLocks)
         group, client_id = self._catalog.group(wanted.consumer_group).group_name, _checked_id(wanted.client_id)
-        locked = [
-            queue
-            for queue in wanted.mq_set
-            if self._catalog.partition(queue.topic, queue.queue_id)
-            and self._leases.acquire(group, queue.topic, queue.queue_id, client_id)
-        ]
+        queues = {(each.topic, each.queue_id): each for each in wanted.mq_set}
+        granted = self._leases.acquire(group, [each for each in queues if self._catalog.partition(*each)], client_id)
+        locked = [queue for key, queue in queues.items() if key in granted]
         return request.reply(body=encode_body(LockedQueues(locked)))
 
     def _unlock(self, connection: Connection, request: Command) -> Command:
-        held = decode_body(request.body, QueueLocks)
+        held = body_of(request, QueueLocks)
         for queue in held.mq_set:
             self._leases.release(held.consumer_group, queue.topic, queue.queue_id, held.client_id)
         return request.reply()

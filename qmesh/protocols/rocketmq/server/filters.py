@@ -16,6 +16,13 @@ Filter = Callable[[str], bool] | None
 FilterText = tuple[str, str]  # The arguments of `compile_filter`.
 
 
+def check_length(expression: str) -> None:
+    if len(expression) > EXPRESSION_LENGTH_MAX:
+        raise Refusal(
+            Response.SUBSCRIPTION_PARSE_FAILED, f"a filter may have {EXPRESSION_LENGTH_MAX} characters at most"
+        )
+
+
 def filter_text(subscription: Subscription) -> FilterText:
     """The same for tags in any order."""
     if subscription.expression_type == "SQL92":
@@ -26,10 +33,7 @@ def filter_text(subscription: Subscription) -> FilterText:
 @functools.lru_cache(maxsize=1024)
 def compile_filter(kind: str | None, expression: str) -> Filter:
     """Raise `Refusal` for an expression that can't be used."""
-    if len(expression) > EXPRESSION_LENGTH_MAX:
-        raise Refusal(
-            Response.SUBSCRIPTION_PARSE_FAILED, f"a filter may have {EXPRESSION_LENGTH_MAX} characters at most"
-        )
+    check_length(expression)
     if kind == "SQL92":
         from qmesh.protocols.rocketmq.server.sql import compile_sql
 

@@ -2,11 +2,12 @@
 
 from typing import Final
 
-from qmesh.broker import Broker, Entry, Format, Message, Partition
+from qmesh.broker import Broker, Entry, Format, Message, Partition, Right, User
 from qmesh.protocols.rocketmq.server.catalog import Catalog
 from qmesh.protocols.rocketmq.server.connection import Connection
 from qmesh.protocols.rocketmq.server.payload import join_records, properties_of
 from qmesh.protocols.rocketmq.server.requests import Handlers, result_of
+from qmesh.protocols.rocketmq.server.rights import may, resource_of
 from qmesh.protocols.rocketmq.wire.codes import Request, Response
 from qmesh.protocols.rocketmq.wire.errors import Refusal, quoted
 from qmesh.protocols.rocketmq.wire.frames import Command
@@ -23,7 +24,7 @@ class Lookups:
         self.handlers: Handlers = {Request.VIEW_MESSAGE_BY_ID: self._by_id, Request.QUERY_MESSAGE: self._by_key}
 
     async def _by_id(self, connection: Connection, request: Command) -> Command:
-        partition, entry = await locate(self._broker, request.integer("offset"))
+        partition, entry = await locate(self._broker, connection.user, request.integer("offset"))
         return request.reply(body=record_of(self._broker, connection, partition, entry))
 
     async def _by_key(self, connection: Connection, request: Command) -> Command:
@@ -53,13 +54,20 @@ class Lookups:
         return request.reply(fields=fields, body=b"".join(records))
 
 
-async def locate(broker: Broker, position: int) -> tuple[Partition, Entry]:
+async def locate(broker: Broker, user: User, position: int) -> tuple[Partition, Entry]:
+    """A message that the user may read. A refusal doesn't name its topic, which the user may not see."""
     found: tuple[Partition, Entry] | None = await result_of(broker.topics.locate, position)
     if found is None:
         raise Refusal(
             Response.SYSTEM_ERROR,
             f"no topic has a message at {position}. A delayed or transactional message gets a new id when it is "
             "delivered: look for it by its unique key",
+        )
+    if not may(user, Right.READ, resource_of(found[0].topic.name)):
+        raise Refusal(
+            Response.NO_PERMISSION,
+            f"read access to the topic of the message at {position} refused for user {user.name!r}: "
+            "`qmesh user permit` grants it",
         )
     return found
 

@@ -7,14 +7,18 @@ no queue, until those before it have gone. That is also how a rolling change of 
 place meanwhile.
 """
 
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Final
 
 import attrs
+import msgspec
 from twisted.logger import Logger
 
+from qmesh.broker import Right, group_resource
 from qmesh.protocols.rocketmq.server.connection import Connection
-from qmesh.protocols.rocketmq.server.filters import FilterText, filter_text
+from qmesh.protocols.rocketmq.server.filters import FilterText, check_length, filter_text
+from qmesh.protocols.rocketmq.server.rights import may, resource_of
 from qmesh.protocols.rocketmq.wire.bodies import ConsumerData, Subscription
 from qmesh.protocols.rocketmq.wire.codes import Request, Response
 from qmesh.protocols.rocketmq.wire.errors import Refusal, quoted
@@ -23,6 +27,9 @@ from qmesh.protocols.rocketmq.wire.names import check_group
 
 EXPIRY_SECONDS: Final = 120.0
 PRODUCER_GROUPS_MAX: Final = 10_000
+CONNECTION_PRODUCER_GROUPS_MAX: Final = 1000
+SUBSCRIPTION_BYTES_MAX: Final = 4 * 1024 * 1024
+"""What one connection's consumers may say of themselves, as JSON. A plain subscription takes about 150 bytes."""
 
 _log = Logger("qmesh.rocketmq")
 
@@ -85,7 +92,8 @@ class ConsumerGroup:
             member.conflict = conflict
             if conflict is None:
                 self.subscribers = dict.fromkeys(member.filters, member) | self.subscribers
-            member.connection.notify(Command(Request.NOTIFY_CONSUMER_IDS_CHANGED, {"consumerGroup": self.name}))
+            if member.connection.channel.is_writable:  # Or else it finds out at its next round, within 20 s.
+                member.connection.notify(Command(Request.NOTIFY_CONSUMER_IDS_CHANGED, {"consumerGroup": self.name}))
         self.contested = {
             topic
             for member in self.members.values()
@@ -126,17 +134,38 @@ class ConsumerGroup:
             )
 
 
+@attrs.define
+class _Joined:
+    """The groups of one connection."""
+
+    producer_groups: set[str] = attrs.Factory(set)
+    consumer_groups: dict[str, int] = attrs.Factory(dict)
+    """With the bytes that each counts for."""
+    size: int = 0
+
+    def add(self, data: ConsumerData) -> None:
+        self.remove(data.group_name)
+        size = self.consumer_groups[data.group_name] = _size(data)
+        self.size += size
+
+    def remove(self, consumer_group: str) -> None:
+        self.size -= self.consumer_groups.pop(consumer_group, 0)
+
+
 class Members:
     def __init__(self, now: Callable[[], float]) -> None:
         self.consumer_groups: dict[str, ConsumerGroup] = {}
         self._now = now
         self._producer_groups: dict[str, dict[Connection, float]] = {}
         self._clients: dict[str, Connection] = {}
+        self._joined: defaultdict[Connection, _Joined] = defaultdict(_Joined)
 
     def identify(self, connection: Connection, client_id: str) -> None:
+        """Replies go by client id, so one user can't take an id over from another."""
         self._forget_id(connection)
         connection.client_id = client_id
-        self._clients[client_id] = connection
+        if self._clients.get(client_id, connection).user is connection.user:
+            self._clients[client_id] = connection
 
     def client(self, client_id: str) -> Connection | None:
         return self._clients.get(client_id)
@@ -156,31 +185,60 @@ class Members:
         check_group(group)
         if group not in self._producer_groups and len(self._producer_groups) >= PRODUCER_GROUPS_MAX:
             raise Refusal(Response.SYSTEM_ERROR, f"{PRODUCER_GROUPS_MAX} producer groups are connected: share one")
+        joined = self._joined[connection].producer_groups
+        if group not in joined and len(joined) >= CONNECTION_PRODUCER_GROUPS_MAX:
+            raise Refusal(Response.SYSTEM_ERROR, f"a connection may be in {len(joined)} producer groups: share one")
+        joined.add(group)
         self._producer_groups.setdefault(group, {})[connection] = self._now()
+
+    def check_room(self, connection: Connection, data: ConsumerData) -> None:
+        """Before `add_consumer`."""
+        for subscription in data.subscription_data_set:
+            check_length(subscription.sub_string)
+        joined = self._joined[connection]
+        if joined.size - joined.consumer_groups.get(data.group_name, 0) + _size(data) > SUBSCRIPTION_BYTES_MAX:
+            raise Refusal(
+                Response.SYSTEM_ERROR,
+                f"a connection's subscriptions may take {SUBSCRIPTION_BYTES_MAX} bytes: spread them over more clients",
+            )
 
     def add_consumer(self, connection: Connection, data: ConsumerData) -> Member:
         group = self.consumer_groups.setdefault(data.group_name, ConsumerGroup(data.group_name))
+        self._joined[connection].add(data)
         group.join(Member(connection, connection.client_id, data, self._now()))
         return group.members[connection]
 
     def remove_producer(self, connection: Connection, name: str) -> None:
         if producers := self._producer_groups.get(name):
+            self._joined[connection].producer_groups.discard(name)
             producers.pop(connection, None)
             if not producers:
                 del self._producer_groups[name]
 
     def remove_consumer(self, connection: Connection, name: str) -> None:
         if group := self.consumer_groups.get(name):
+            self._joined[connection].remove(name)
             group.leave(connection)
             if not group.members:
                 del self.consumer_groups[name]
 
+    def review(self, connection: Connection) -> None:
+        """Take it out of the groups whose queues it may no longer read, so that other members get them."""
+        for name in list(self._joined[connection].consumer_groups):
+            topics = self.consumer_groups[name].members[connection].subscriptions
+            if not all(
+                may(connection.user, Right.READ, each) for each in [group_resource(name), *map(resource_of, topics)]
+            ):
+                self.remove_consumer(connection, name)
+
     def disconnect(self, connection: Connection) -> None:
         self._forget_id(connection)
-        for name in list(self._producer_groups):
+        joined = self._joined[connection]
+        for name in list(joined.producer_groups):
             self.remove_producer(connection, name)
-        for name in list(self.consumer_groups):
+        for name in list(joined.consumer_groups):
             self.remove_consumer(connection, name)
+        del self._joined[connection]
 
     def expire(self) -> None:
         limit = self._now() - EXPIRY_SECONDS
@@ -194,3 +252,7 @@ class Members:
     def _forget_id(self, connection: Connection) -> None:
         if self._clients.get(connection.client_id) is connection:
             del self._clients[connection.client_id]
+
+
+def _size(data: ConsumerData) -> int:
+    return len(msgspec.json.encode(data))

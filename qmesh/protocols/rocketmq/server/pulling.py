@@ -2,19 +2,22 @@
 
 from typing import Final
 
-from qmesh.broker import Alarm, Broker, Entry, Format, Partition
+from qmesh.broker import AccessRefusedError, Alarm, Broker, Entry, Format, Partition
 from qmesh.protocols.rocketmq.server.catalog import Catalog, check_perm
 from qmesh.protocols.rocketmq.server.connection import Connection
 from qmesh.protocols.rocketmq.server.filters import Filter, compile_filter
 from qmesh.protocols.rocketmq.server.members import Member, Members
 from qmesh.protocols.rocketmq.server.offsets import Offsets
 from qmesh.protocols.rocketmq.server.payload import join_records, properties_of
-from qmesh.protocols.rocketmq.server.requests import LOADING_BYTES, Handlers, as_refusal
+from qmesh.protocols.rocketmq.server.requests import LOADING_BYTES, Handlers
+from qmesh.protocols.rocketmq.server.requirements import REQUIREMENTS
+from qmesh.protocols.rocketmq.server.sessions import as_refusal
 from qmesh.protocols.rocketmq.wire.codes import Perm, PullFlag, Request, Response
 from qmesh.protocols.rocketmq.wire.errors import Refusal, quoted
 from qmesh.protocols.rocketmq.wire.frames import Command
 
 PULLS_MAX: Final = 10_000
+BROKER_PULLS_MAX: Final = 250_000
 WAIT_MS_MAX: Final = 60_000
 COUNT_MAX: Final = 1024
 BYTES_MAX: Final = 1024 * 1024
@@ -32,7 +35,7 @@ class Pulling:
         self._catalog = catalog
         self._members = members
         self.pulls: dict[Connection, set[Pull]] = {}
-        self.message_count = 0
+        self.pull_count = self.message_count = 0
         self.handlers: Handlers = {Request.PULL_MESSAGE: self._pull, Request.LITE_PULL_MESSAGE: self._pull}
         offsets.on_reset = self._wake_reset
 
@@ -40,6 +43,11 @@ class Pulling:
         for pull in list(self.pulls.get(connection, ())):
             pull.end()
         self.pulls.pop(connection, None)
+
+    def review(self, connection: Connection) -> None:
+        """Refuse the waiting pulls that its user could no longer make."""
+        for pull in list(self.pulls.get(connection, ())):
+            pull.review()
 
     def _wake_reset(self) -> None:
         for pull in [pull for pulls in self.pulls.values() for pull in pulls]:
@@ -66,6 +74,8 @@ class Pulling:
         pulls = self.pulls.setdefault(connection, set())
         if len(pulls) >= PULLS_MAX:
             raise Refusal(Response.SYSTEM_BUSY, f"this connection has {PULLS_MAX} pulls waiting, which is the limit")
+        if self.pull_count >= BROKER_PULLS_MAX:
+            raise Refusal(Response.SYSTEM_BUSY, f"the broker has {BROKER_PULLS_MAX} pulls waiting, which is the limit")
         wait_ms = min(request.integer("suspendTimeoutMillis"), WAIT_MS_MAX) if flags & PullFlag.SUSPEND else 0
         pull = Pull(self, connection, request, group.group_name, partition, wanted, wait_ms)
         self.offsets.follow_filter(group.group_name, partition)
@@ -73,7 +83,11 @@ class Pulling:
             self.offsets.commit(group.group_name, partition, request.integer("commitOffset"))
         if is_broadcast and pull.offset <= partition.end:
             partition.mark_read(pull.offset)
+        # It may wait, so it keeps only what `review` needs of a request that could be large.
+        request.fields = {"topic": topic.name, "consumerGroup": group.group_name, "sysFlag": str(flags)}
+        request.body, request.remark, request.language = b"", None, ""
         pulls.add(pull)
+        self.pull_count += 1
         pull.advance()
 
 
@@ -119,7 +133,7 @@ class Pull:
         if self._is_reading or self._has_ended:
             return
         partition, connection, resets = self.partition, self._connection, self._pulling.offsets.resets
-        if not connection.channel.is_writable:
+        if not connection.has_room:
             connection.waiters[self.advance] = None
         elif resets and (offset := resets.pop((self.group, partition), self._asked_offset)) != self._asked_offset:
             self._answer(Response.PULL_OFFSET_MOVED, offset)
@@ -137,14 +151,22 @@ class Pull:
             partition.read(self.offset, count, self._bytes_max, self._loaded, self._not_loaded)
         elif self._wait_ms > 0:
             partition.wait(self.advance)
-            self._alarm = self._alarm or self._pulling.broker.scheduler.call_later(self._wait_ms, self._stop_waiting)
+            self._alarm = self._alarm or self._pulling.broker.scheduler.call_chore(self._wait_ms, self._stop_waiting)
         else:
             has_moved = self.offset != self._asked_offset
             self._answer(Response.PULL_RETRY_IMMEDIATELY if has_moved else Response.PULL_NOT_FOUND, self.offset)
 
+    def review(self) -> None:
+        try:
+            for rule in REQUIREMENTS[self._request.code]:
+                rule(self._connection, self._request)
+        except AccessRefusedError as error:
+            self._fail(error)
+
     def end(self) -> None:
         self._has_ended = True
-        self._pulling.pulls[self._connection].discard(self)
+        self._pulling.pulls[self._connection].remove(self)
+        self._pulling.pull_count -= 1
         self._connection.waiters.pop(self.advance, None)
         if self._alarm:
             self._alarm.cancel()
@@ -173,6 +195,7 @@ class Pull:
                 del entries[self._count_max :]
         if entries:
             self._pulling.message_count += len(entries)
+            self._pulling.broker.traffic.delivered += len(entries)
             body = join_records(entries, partition.topic.name, partition.index, self._connection.packed_store_host)
             self._answer(Response.SUCCESS, self.offset, body)
         elif self.offset < partition.end:

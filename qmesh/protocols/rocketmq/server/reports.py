@@ -6,12 +6,13 @@ from typing import Final
 from twisted.internet.defer import Deferred
 
 import qmesh
-from qmesh.broker import Broker, Partition
+from qmesh.broker import Broker, Partition, Right
 from qmesh.protocols.rocketmq.server.catalog import Catalog
 from qmesh.protocols.rocketmq.server.connection import Connection
 from qmesh.protocols.rocketmq.server.lookups import locate, record_of
 from qmesh.protocols.rocketmq.server.members import ConsumerGroup, Members
 from qmesh.protocols.rocketmq.server.requests import Handlers, result_of
+from qmesh.protocols.rocketmq.server.rights import may, resource_of, sees_group, sees_topic
 from qmesh.protocols.rocketmq.server.settings import RocketMQSettings
 from qmesh.protocols.rocketmq.wire.bodies import KeyValues, MessageQueue, TopicList
 from qmesh.protocols.rocketmq.wire.codes import VERSION, Request, Response
@@ -101,7 +102,10 @@ class Reports:
     async def _progress(self, connection: Connection, request: Command) -> Command:
         group, wanted = request.text("consumerGroup"), request.fields.get("topic")
         topics = [
-            topic for topic in self._broker.topics if (topic.name == wanted if wanted else group in topic.cursors)
+            topic
+            for topic in self._broker.topics
+            if (topic.name == wanted if wanted else group in topic.cursors)
+            and may(connection.user, Right.READ, resource_of(topic.name))
         ]
         table = {}
         for partition in [partition for topic in topics for partition in topic.partitions]:
@@ -119,19 +123,26 @@ class Reports:
         groups = {group.name for group in self._members.consumer_groups.values() if name in group.subscribers}
         if topic := self._broker.topics.get(name):
             groups |= topic.cursors.keys()
-        return request.reply(body=encode_body({"groupList": sorted(groups)}))
+        seen = sorted(group for group in groups if sees_group(connection.user, group))
+        return request.reply(body=encode_body({"groupList": seen}))
 
     def _topics_of_group(self, connection: Connection, request: Command) -> Command:
         group = request.text("group")
         topics = [topic.name for topic in self._broker.topics if group in topic.cursors]
-        return request.reply(body=encode_body(TopicList(topics)))
+        return request.reply(
+            body=encode_body(TopicList([each for each in topics if sees_topic(connection.user, each)]))
+        )
 
     def _consumers(self, connection: Connection, request: Command) -> Command:
         group = self._live_group(request)
         first = next(iter(group.members.values())).data
         body = {
             "connectionSet": [_describe(member) for member in group.members],
-            "subscriptionTable": {topic: member.subscriptions[topic] for topic, member in group.subscribers.items()},
+            "subscriptionTable": {
+                topic: member.subscriptions[topic]
+                for topic, member in group.subscribers.items()
+                if sees_topic(connection.user, topic)
+            },
             "consumeType": first.consume_type,
             "messageModel": first.message_model,
             "consumeFromWhere": first.consume_from_where,
@@ -150,9 +161,12 @@ class Reports:
         consumer = next((each for each, member in group.members.items() if member.client_id == client_id), None)
         if consumer is None:
             raise Refusal(Response.SYSTEM_ERROR, f"{quoted(client_id)} is not a connected member of {group.name}")
+        if not consumer.channel.is_writable:
+            raise Refusal(Response.SYSTEM_BUSY, f"{quoted(client_id)} is not reading: check that it is running")
         question = Command(request.code, request.fields | {"brokerName": self._broker_name})
         if request.code == Request.CONSUME_MESSAGE_DIRECTLY:
-            partition, entry = await locate(self._broker, decode_offset_id(request.text("msgId"))[1])
+            _, position = decode_offset_id(request.text("msgId"))
+            partition, entry = await locate(self._broker, connection.user, position)
             question.body = record_of(self._broker, consumer, partition, entry)
         answered: Deferred[Command | Exception] = Deferred()
         consumer.call(question, answered.callback, _FORWARD_SECONDS)

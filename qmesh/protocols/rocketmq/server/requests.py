@@ -7,10 +7,10 @@ from typing import Any, Final
 from twisted.internet.defer import Deferred
 from twisted.logger import Logger
 
-from qmesh.broker import AccessRefusedError, BlockedError, Broker, BrokerError, NotFoundError, StoreError
+from qmesh.broker import Broker, BrokerError, StoreError
 from qmesh.protocols.rocketmq.remoting import RequestHandler
 from qmesh.protocols.rocketmq.server.connection import Connection
-from qmesh.protocols.rocketmq.wire.codes import Response
+from qmesh.protocols.rocketmq.server.sessions import as_refusal
 from qmesh.protocols.rocketmq.wire.errors import Refusal
 from qmesh.protocols.rocketmq.wire.frames import Command
 
@@ -19,28 +19,11 @@ LOADING_BYTES: Final = 256 * 1024
 
 Handlers = dict[int, Callable[[Connection, Command], Command | Coroutine[Any, Any, Command | None] | None]]
 
-_CODES: Final[dict[type[Exception], int]] = {
-    NotFoundError: Response.TOPIC_NOT_EXIST,
-    AccessRefusedError: Response.NO_PERMISSION,
-    BlockedError: Response.SERVICE_NOT_AVAILABLE,
-}
 _log = Logger("qmesh.rocketmq")
 
 
-def as_refusal(error: Exception) -> Refusal:
-    if isinstance(error, Refusal):
-        return error
-    return Refusal(_CODES.get(type(error), Response.SYSTEM_ERROR), str(error))
-
-
 def adapt(handler: Callable[[Connection, Command], Any]) -> RequestHandler:
-    """Turn the core's errors into refusals, and answer for a coroutine when it ends."""
-
-    def serve(connection: Connection, request: Command) -> Any:
-        try:
-            return handler(connection, request)
-        except BrokerError as error:
-            raise as_refusal(error) from None
+    """Answer for a coroutine when it ends."""
 
     async def finish(connection: Connection, request: Command) -> None:
         connection.begin_work(LOADING_BYTES)
@@ -59,7 +42,7 @@ def adapt(handler: Callable[[Connection, Command], Any]) -> RequestHandler:
     def start(connection: Connection, request: Command) -> None:
         Deferred.fromCoroutine(finish(connection, request))
 
-    return start if inspect.iscoroutinefunction(handler) else serve
+    return start if inspect.iscoroutinefunction(handler) else handler
 
 
 def result_of(call: Callable[..., None], *args: object) -> Deferred[Any]:

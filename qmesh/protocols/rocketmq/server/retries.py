@@ -2,7 +2,7 @@
 
 from typing import Final
 
-from qmesh.broker import Broker, BrokerError, Format, StoreError, Topic
+from qmesh.broker import Broker, Format, Topic
 from qmesh.protocols.rocketmq.server.catalog import Catalog
 from qmesh.protocols.rocketmq.server.connection import Connection
 from qmesh.protocols.rocketmq.server.locks import QueueLeases
@@ -12,7 +12,6 @@ from qmesh.protocols.rocketmq.server.requests import Handlers, synced
 from qmesh.protocols.rocketmq.server.settings import RocketMQSettings
 from qmesh.protocols.rocketmq.wire import names
 from qmesh.protocols.rocketmq.wire.codes import Request
-from qmesh.protocols.rocketmq.wire.errors import Refusal
 from qmesh.protocols.rocketmq.wire.frames import Command
 from qmesh.protocols.rocketmq.wire.ids import encode_offset_id
 from qmesh.protocols.rocketmq.wire.properties import Property
@@ -41,20 +40,10 @@ class Retries:
             return self._catalog.own_topic(names.dead_letter_topic(group.group_name))
         return None
 
-    async def _send_back(self, connection: Connection, request: Command) -> Command | None:
-        try:
-            await self._store_again(connection, request)
-        except (Refusal, BrokerError, StoreError, OSError):
-            if request.language == "GO":  # It takes any answer for success, but keeps the message after a timeout.
-                return None
-            raise
-        await synced(self._broker)
-        return request.reply()
-
-    async def _store_again(self, connection: Connection, request: Command) -> None:
+    async def _send_back(self, connection: Connection, request: Command) -> Command:
+        partition, (_, message) = await locate(self._broker, connection.user, request.integer("offset"))
         group = self._catalog.group(request.text("group"))
         level, retries_max = request.integer("delayLevel"), request.integer("maxReconsumeTimes", group.retry_max_times)
-        partition, (_, message) = await locate(self._broker, request.integer("offset"))
         record = to_record(self._broker.codecs.convert(message, Format.ROCKETMQ))
         record.properties.setdefault(Property.RETRY_TOPIC, partition.topic.name)
         record.properties.setdefault(
@@ -67,3 +56,5 @@ class Retries:
             record.topic, due_ms = names.retry_topic(group.group_name), self._broker.scheduler.due_after(delay_ms)
         record.reconsume_times += 1
         self._catalog.own_topic(record.topic).republish(0, to_message(record), due_ms)
+        await synced(self._broker)
+        return request.reply()

@@ -71,7 +71,7 @@ class Sending:
         if request.code == _BATCH or fields.get("m") == "true":
             offset, messages = self._store_batch(connection, request, topic, queue_id, sys_flag, born_time)
             message_id = ",".join([encode_offset_id(connection.store_host, each.position) for each in messages])
-            self.message_count += len(messages)
+            count = len(messages)
         else:
             if name.startswith(GROUP_TOPIC_PREFIXES) or _may_be_held_back(properties):
                 offset, message = self._store_special(connection, request, topic, queue_id, sys_flag)
@@ -82,7 +82,9 @@ class Sending:
                 )  # fmt: skip
                 offset = topic.publish(queue_id, message)
             message_id = encode_offset_id(connection.store_host, message.position)
-            self.message_count += 1
+            count = 1
+        self.message_count += count
+        self._broker.traffic.published += count
         frame = b"" if request.flag & ONEWAY else encode_send_response(request, message_id, queue_id, offset)
         if self._batch != self._broker.store.batch:
             self._batch, self._answers = self._broker.store.batch, []
@@ -160,6 +162,7 @@ class Sending:
         elif (given_ms := _property(properties, Property.TIMER_DELAY_MS)) is not None:
             delay_ms = given_ms
         elif (due_ms := _property(properties, Property.TIMER_DELIVER_MS)) is not None:
+            due_ms = scheduler.from_client(due_ms)
             return due_ms if _checked_delay(due_ms - scheduler.now_ms()) > 0 else None
         else:
             return None

@@ -4,9 +4,9 @@ import ipaddress
 from collections.abc import Callable
 from typing import Final
 
-from qmesh.broker import AccessRefusedError, Broker
+from qmesh.broker import Broker
+from qmesh.broker import Connection as CoreConnection
 from qmesh.net import Address, Channel
-from qmesh.protocols.rocketmq.remoting import RequestHandler
 from qmesh.protocols.rocketmq.server.admin import Admin
 from qmesh.protocols.rocketmq.server.catalog import Catalog
 from qmesh.protocols.rocketmq.server.clients import Clients
@@ -20,12 +20,18 @@ from qmesh.protocols.rocketmq.server.replies import Replies
 from qmesh.protocols.rocketmq.server.reports import Rate, Reports
 from qmesh.protocols.rocketmq.server.requests import adapt
 from qmesh.protocols.rocketmq.server.retries import Retries
+from qmesh.protocols.rocketmq.server.rights import VIRTUAL_HOST
 from qmesh.protocols.rocketmq.server.sending import Sending
+from qmesh.protocols.rocketmq.server.sessions import Service
 from qmesh.protocols.rocketmq.server.settings import RocketMQSettings
 from qmesh.protocols.rocketmq.server.transactions import Transactions
 from qmesh.protocols.rocketmq.wire.bodies import TopicConfig, TopicConfigs
 from qmesh.protocols.rocketmq.wire.codes import Response
+from qmesh.protocols.rocketmq.wire.errors import Refusal
 from qmesh.protocols.rocketmq.wire.records import Host
+
+STRANGER_BYTES_MAX: Final = 8 * 1024 * 1024
+"""The largest send, and what may be read while another loop checks its signature."""
 
 _SWEEP_SECONDS: Final = 10
 
@@ -59,17 +65,13 @@ class RocketMQServer:
             Admin(broker, catalog, offsets).handlers,
             Reports(broker, settings, catalog, members, *self._rates).handlers,
         )
-        self._handlers = {int(code): adapt(handler) for table in tables for code, handler in table.items()}
+        handlers = {code: adapt(handler) for table in tables for code, handler in table.items()}
+        self.service = Service(broker.loop, broker.users, handlers, STRANGER_BYTES_MAX)
         broker.loop.execute(self._start)
 
     def initialize(self, channel: Channel) -> None:
         """Fill the pipeline of a new connection."""
-        handlers = self._handlers
-        try:
-            self._broker.users.anonymous(channel.remote_address.is_loopback)
-        except AccessRefusedError as error:
-            handlers = dict.fromkeys(handlers, _refusing(str(error)))
-        Connection(channel, self._broker.loop, handlers, self._disconnect, self._advertised)
+        Connection(self.service, channel, self._catalog, self._advertised, self._enrol, self._disconnect)
 
     def topic_config(self, name: str) -> TopicConfig | None:
         return self._catalog.topic_config(name)
@@ -92,14 +94,37 @@ class RocketMQServer:
         for rate in self._rates:
             rate.sample(_SWEEP_SECONDS)
 
+    def _enrol(self, connection: Connection) -> None:
+        user = connection.user
+        secret_key = user.secret_key
+
+        def evict(reason: str) -> None:
+            connection.dismiss(Refusal(Response.NO_PERMISSION, reason))
+
+        def review() -> None:
+            if user.secret_key != secret_key:
+                evict(f"the secret key of user {user.name!r} has changed")
+            elif not connection.is_closed:
+                self._pulling.review(connection)
+                self._members.review(connection)
+
+        if not connection.is_closed:
+            self._broker.connections.add(
+                CoreConnection(
+                    protocol="RocketMQ",
+                    channel=connection.channel,
+                    user=user,
+                    virtual_host=VIRTUAL_HOST,
+                    evict=evict,
+                    review=review,
+                    properties={"platform": connection.language, "version": str(connection.version)},
+                )
+            )
+
     def _disconnect(self, connection: Connection) -> None:
         self._pulling.disconnect(connection)
         self._offsets.save()
         self._members.disconnect(connection)
-
-
-def _refusing(remark: str) -> RequestHandler:
-    return lambda _, request: request.reply(Response.NO_PERMISSION, remark=remark)
 
 
 def _as_host(advertised: str | None) -> Host | None:

@@ -2,12 +2,14 @@
 
 from twisted.logger import Logger
 
-from qmesh.broker import Alarm, Broker, HalfMessage, Message, Topic
+from qmesh.broker import Alarm, Broker, HalfMessage, Message, Right, Topic
 from qmesh.protocols.rocketmq.server.catalog import UNSETTLED_TOPIC, Catalog
 from qmesh.protocols.rocketmq.server.connection import Connection
 from qmesh.protocols.rocketmq.server.members import Members
 from qmesh.protocols.rocketmq.server.payload import to_message, to_record
-from qmesh.protocols.rocketmq.server.requests import Handlers, as_refusal
+from qmesh.protocols.rocketmq.server.requests import Handlers
+from qmesh.protocols.rocketmq.server.rights import may, resource_of
+from qmesh.protocols.rocketmq.server.sessions import as_refusal
 from qmesh.protocols.rocketmq.server.settings import RocketMQSettings
 from qmesh.protocols.rocketmq.wire.codes import Request, Response, SysFlag
 from qmesh.protocols.rocketmq.wire.errors import Malformed, Refusal, quoted
@@ -63,6 +65,7 @@ class Transactions:
                 f"the transaction at {position} is not of the group {quoted(group)}, or has another queue offset",
             )
         if not verdict:
+            self._broker.scheduler.awaited.discard(position)
             return request.reply()
 
         def settled() -> None:
@@ -120,6 +123,7 @@ class Transactions:
         self._alarms[position] = self._broker.scheduler.call_at(due_ms, lambda: self._check(position))
 
     def _stop_checking(self, half: HalfMessage) -> None:
+        self._broker.scheduler.awaited.discard(half.position)
         if alarm := self._alarms.pop(half.position, None):
             alarm.cancel()
 
@@ -140,7 +144,12 @@ class Transactions:
                 self._halves.read(half, lambda message: self._ask(half, message), failed)
 
     def _ask(self, half: HalfMessage, message: Message | None) -> None:
-        producers = [each for each in self._members.producers(half.group) if each.channel.is_writable]
+        """Anyone may join a producer group, so only those who could have sent the message get to see it."""
+        producers = [
+            each
+            for each in self._members.producers(half.group)
+            if each.channel.is_writable and may(each.user, Right.WRITE, resource_of(half.topic))
+        ]
         if message is None or not producers:
             return
         producer = producers[half.check_count % len(producers)]
@@ -160,6 +169,7 @@ class Transactions:
             "offsetMsgId": encode_offset_id(producer.store_host, half.position),
             "bname": self._settings.broker_name,
         }
+        self._broker.scheduler.awaited.add(half.position)
         producer.notify(Command(Request.CHECK_TRANSACTION_STATE, fields, encode_record(record)))
 
     def _report(self, half: HalfMessage, error: Exception) -> None:

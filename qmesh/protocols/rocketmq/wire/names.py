@@ -11,6 +11,7 @@ GROUP_LENGTH_MAX: Final = 255
 DEFAULT_TOPIC: Final = "TBW102"
 DEFAULT_CLUSTER: Final = "DefaultCluster"
 TRACE_TOPIC: Final = "RMQ_SYS_TRACE_TOPIC"
+TOOLS_GROUP: Final = "TOOLS_CONSUMER"  # Apache brokers have it from the start.
 RETRY_PREFIX: Final = "%RETRY%"
 DEAD_LETTER_PREFIX: Final = "%DLQ%"
 
@@ -23,6 +24,11 @@ def retry_topic(group: str) -> str:
 
 def dead_letter_topic(group: str) -> str:
     return DEAD_LETTER_PREFIX + group
+
+
+def owner_of(topic: str) -> str | None:
+    """The group whose retry or dead-letter topic this is."""
+    return topic.split("%", 2)[2] if topic.startswith((RETRY_PREFIX, DEAD_LETTER_PREFIX)) else None
 
 
 def reply_topic(cluster: str) -> str:

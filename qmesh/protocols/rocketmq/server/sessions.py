@@ -1,0 +1,120 @@
+"""The server's end of a connection, on a broker or a name server: who is there, and whether a request may pass."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Final
+
+from twisted.python.failure import Failure
+
+from qmesh.broker import AccessRefusedError, Anonymous, BlockedError, BrokerError, NotFoundError, Signed, User, Users
+from qmesh.net import Channel, EventLoop, ThrottledWarning
+from qmesh.protocols.rocketmq.remoting import Remoting, RequestHandler
+from qmesh.protocols.rocketmq.server.requirements import ADMINISTRATOR, REQUIREMENTS
+from qmesh.protocols.rocketmq.server.rights import VIRTUAL_HOST
+from qmesh.protocols.rocketmq.server.strangers import Allowance, StrangerLimits
+from qmesh.protocols.rocketmq.wire.codes import Response
+from qmesh.protocols.rocketmq.wire.errors import Refusal, quoted
+from qmesh.protocols.rocketmq.wire.frames import Command
+from qmesh.protocols.rocketmq.wire.signing import ACCESS_KEY, LOGIN_REFUSED, take_signature
+
+REFUSED_LOGINS_MAX: Final = 100
+"""Then the connection closes. Not at the first, or requests that were already on their way would get no reason."""
+
+_STRANGER: Final = User("")
+_CODES: Final[dict[type[Exception], int]] = {
+    NotFoundError: Response.TOPIC_NOT_EXIST,
+    AccessRefusedError: Response.NO_PERMISSION,
+    BlockedError: Response.SERVICE_NOT_AVAILABLE,
+}
+
+
+def as_refusal(error: Exception) -> Refusal:
+    if isinstance(error, Refusal):
+        return error
+    return Refusal(_CODES.get(type(error), Response.SYSTEM_ERROR), str(error))
+
+
+class Service:
+    """What the sessions of one server share. Each of its `handlers` is reached only through its requirements."""
+
+    def __init__(
+        self, loop: EventLoop, users: Users, handlers: Mapping[int, RequestHandler], stranger_bytes_max: int
+    ) -> None:
+        self.loop = loop
+        self.users = users
+        self.report_refused_login = ThrottledWarning("{sender} from {peer}: {reason}", loop.clock.seconds)
+        self.allowance = Allowance(stranger_bytes_max)
+        self.handlers = {int(code): _guarded(code, handler, users.guest) for code, handler in handlers.items()}
+
+
+def _guarded(code: int, handler: RequestHandler, guest: User) -> RequestHandler:
+    rules = REQUIREMENTS[code]
+    binds_everyone = rules is ADMINISTRATOR  # A guest may have every right, and yet be no administrator.
+
+    def serve(session: Session, request: Command) -> Command | None:
+        try:
+            if session.user is not guest or not guest.unrestricted or ACCESS_KEY in request.fields:
+                session.authenticate(request)
+            if binds_everyone or not session.user.unrestricted:
+                session.user.check_virtual_host(VIRTUAL_HOST)
+                for rule in rules:
+                    rule(session, request)
+            return handler(session, request)
+        except BrokerError as error:
+            raise as_refusal(error) from None
+
+    return serve
+
+
+class Session(Remoting):
+    """It belongs to the user of its first accepted request, and each later one must be signed by the same."""
+
+    def __init__(self, service: Service, channel: Channel, on_close: Callable[[Any], object]) -> None:
+        super().__init__(service.handlers, on_close, server=True)
+        self.user = _STRANGER
+        self._service = service
+        self._refused_logins = 0
+        self._limits = StrangerLimits(service.allowance)
+        channel.pipeline.add_last(self._limits)
+        self.install(channel, service.loop)
+
+    def authenticate(self, request: Command) -> None:
+        """Raise `AccessRefusedError` unless the request comes from this connection's user, or is its login."""
+        name = request.fields.get(ACCESS_KEY)
+        credentials = Anonymous() if name is None else Signed(name, *take_signature(request))
+        match credentials:
+            case Signed(self.user.name, content, signature) if self.user.has_signed(content, signature):
+                return
+        try:
+            self._log_in(credentials, request)
+        except AccessRefusedError as error:
+            self._count_refusal(name, error)
+            raise
+
+    def logged_in(self, request: Command) -> None:
+        """Called once, when `user` is known."""
+
+    def _log_in(self, credentials: Anonymous | Signed, request: Command) -> None:
+        if self._refused_logins >= REFUSED_LOGINS_MAX:
+            raise AccessRefusedError(f"{LOGIN_REFUSED}: too many have failed on this connection: open another")
+        outcomes: list[User | Failure] = []
+        self._service.users.log_in(credentials, self.channel.remote_address).addBoth(outcomes.append)
+        [user] = outcomes  # Only a password would have to wait.
+        if isinstance(user, Failure):
+            user.raiseException()
+        if self.user is not _STRANGER:
+            raise AccessRefusedError(f"{LOGIN_REFUSED}: this connection is another user's: open one for each")
+        user.check_virtual_host(VIRTUAL_HOST)
+        self.user = user
+        self.channel.loop.run(self._lift_limits)
+        self.logged_in(request)
+
+    def _lift_limits(self) -> None:
+        if self.channel.is_active:
+            self.channel.pipeline.remove(self._limits)
+
+    def _count_refusal(self, name: str | None, error: AccessRefusedError) -> None:
+        self._refused_logins += 1
+        sender = "An unsigned request" if name is None else f"A request of {quoted(name)}"
+        self._service.report_refused_login(sender=sender, peer=self.channel.remote_address, reason=str(error))
+        if self._refused_logins == REFUSED_LOGINS_MAX:
+            self.loop.execute(self.hang_up)

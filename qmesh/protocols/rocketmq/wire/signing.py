@@ -1,0 +1,61 @@
+"""Signed requests, which Apache calls ACL.
+
+A request names its sender in the field `AccessKey`. Its `Signature` is the base64 of an HMAC-SHA1 over the values of
+the other fields, in the order of their names and with nothing between them, and then the body. So it covers neither the
+request's code, nor the fields' names and boundaries, nor a time or a counter. Only TLS protects those.
+"""
+
+import base64
+import hmac
+from typing import Final
+
+import attrs
+import msgspec
+
+from qmesh.protocols.rocketmq.wire.frames import Command
+
+ACCESS_KEY: Final = "AccessKey"
+SIGNATURE: Final = "Signature"
+LOGIN_REFUSED: Final = "login was refused"
+"""How the remark begins when a qmesh server refuses the sender, and not just the request."""
+
+# It is for a cloud's token service. Java signs it and Go doesn't, so a request that has one may be refused.
+_SECURITY_TOKEN: Final = "SecurityToken"
+# Java clients up to 4.9.3 add this field after they have signed.
+_LATE_FIELD: Final = "_UNIQUE_KEY_QUERY"
+_LATE_FIELD_VERSION_MAX: Final = 399
+
+
+@attrs.frozen
+class AccessKey:
+    name: str
+    secret: str = attrs.field(repr=False)
+
+    def sign(self, request: Command) -> Command:
+        """A signed copy, so that the request can be sent again, or shown."""
+        fields = request.fields | {ACCESS_KEY: self.name}
+        digest = hmac.digest(self.secret.encode(), _content(fields, request.body), "sha1")
+        fields[SIGNATURE] = base64.b64encode(digest).decode()
+        return msgspec.structs.replace(request, fields=fields)
+
+
+def take_signature(request: Command) -> tuple[bytes, bytes]:
+    """What was signed, and the HMAC, which is empty if it can't be read.
+
+    The request loses its credentials, so that no handler can pass them on or log them.
+    """
+    fields = request.fields
+    try:
+        signature = base64.b64decode(fields.pop(SIGNATURE, ""), validate=True)
+    except ValueError:
+        signature = b""
+    if request.version <= _LATE_FIELD_VERSION_MAX:
+        fields.pop(_LATE_FIELD, None)
+    content = _content(fields, request.body)
+    fields.pop(ACCESS_KEY, None)
+    fields.pop(_SECURITY_TOKEN, None)
+    return content, signature
+
+
+def _content(fields: dict[str, str], body: bytes) -> bytes:
+    return "".join([fields[name] for name in sorted(fields)]).encode() + body
