@@ -46,6 +46,10 @@ class BrokerError(ClientError):
         return str(self.args[0])
 
 
+class LoginRefusedError(BrokerError):
+    """A server doesn't accept the URL's credentials, or their absence. Trying again won't help."""
+
+
 class NoRouteCause(enum.Enum):
     NO_NAME_SERVER = "no name server answered"
     NO_BROKER = "no broker is registered"

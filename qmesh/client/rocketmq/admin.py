@@ -16,11 +16,10 @@ from qmesh.client.tasks import Backoff, Work, gather, sleep
 from qmesh.net import ChannelFuture
 from qmesh.protocols.rocketmq.wire.bodies import MessageQueue
 from qmesh.protocols.rocketmq.wire.codes import Perm, Request, Response
-from qmesh.protocols.rocketmq.wire.names import DEFAULT_TOPIC
+from qmesh.protocols.rocketmq.wire.names import DEFAULT_TOPIC, TOOLS_GROUP
 
 T = TypeVar("T")
 
-_READER_GROUP = "TOOLS_CONSUMER"  # Apache brokers have it from the start, for their own tools.
 _ROUTE_SECONDS = 10.0
 
 
@@ -72,7 +71,7 @@ class Admin(RocketMQClient):
 
         async def pull(brokers: Brokers) -> tuple[list[ReceivedMessage], int]:
             require_positive(max_messages=max_messages)
-            pulled = await brokers.pull(_READER_GROUP, queue, offset, subscribe(queue.topic, filter), max_messages)
+            pulled = await brokers.pull(TOOLS_GROUP, queue, offset, subscribe(queue.topic, filter), max_messages)
             return pulled.messages, pulled.next_offset
 
         return self._about(queue, pull)
@@ -100,6 +99,18 @@ class Admin(RocketMQClient):
                 await sleep(loop, backoff.next())
 
         return self._submit(create)
+
+    def delete_topic(self, topic: str) -> ChannelFuture[None]:
+        """Remove a topic, with its messages and offsets, from every broker and name server. It need not exist."""
+
+        async def delete() -> None:
+            fields, instance = {"topic": check_topic(topic)}, self._instance
+            brokers = await instance.routes.discover_brokers(topic)
+            await gather(instance.brokers.ask(name, Request.DELETE_TOPIC_IN_BROKER, fields) for name in brokers)
+            await instance.name_servers.tell_all(Request.DELETE_TOPIC_IN_NAMESRV, fields)
+            instance.routes.forget(topic)
+
+        return self._submit(delete)
 
     def delete_group(self, group: str) -> ChannelFuture[None]:
         """Forget a consumer group and its offsets on every broker, which then keeps no messages for it."""

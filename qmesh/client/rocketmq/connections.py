@@ -4,9 +4,18 @@ from collections import deque
 from collections.abc import Callable, Container, Mapping
 from typing import Any, NamedTuple, TypeVar
 
+import attrs
 from twisted.internet.defer import Deferred
 
-from qmesh.client.errors import BrokerError, ClientError, ClientStateError, RequestTimeoutError, UnreachableError
+from qmesh.client.errors import (
+    BrokerError,
+    ClientError,
+    ClientStateError,
+    LoginRefusedError,
+    RequestTimeoutError,
+    UnreachableError,
+)
+from qmesh.client.rocketmq.url import Cluster
 from qmesh.net import (
     Address,
     Bootstrap,
@@ -22,6 +31,7 @@ from qmesh.protocols.rocketmq.wire.codes import Response
 from qmesh.protocols.rocketmq.wire.errors import Malformed
 from qmesh.protocols.rocketmq.wire.fastjson import decode_body
 from qmesh.protocols.rocketmq.wire.frames import Command
+from qmesh.protocols.rocketmq.wire.signing import LOGIN_REFUSED, AccessKey
 
 T = TypeVar("T")
 
@@ -50,8 +60,10 @@ class Connection(Remoting):
         address: Address,
         handlers: Mapping[int, RequestHandler],
         on_close: Callable[["Connection"], object],
+        options: ChannelOptions,
+        key: AccessKey | None,
     ) -> None:
-        super().__init__(handlers)
+        super().__init__(handlers, key=key)
         self.loop = loop
         self.address = address
         self.is_open = False
@@ -62,7 +74,7 @@ class Connection(Remoting):
         self._held: deque[_Held] = deque()
         self._sweeper: ScheduledTask | None = None
         self._is_wanted = True
-        connecting = Bootstrap(loop, handler=ChannelInitializer(self.install), options=_OPTIONS).connect(address)
+        connecting = Bootstrap(loop, handler=ChannelInitializer(self.install), options=options).connect(address)
         connecting.add_done_callback(lambda done: loop.execute(self._connected, done.exception()))
 
     def submit(self, request: Command, callback: ResponseCallback, timeout: float) -> None:
@@ -150,8 +162,14 @@ class Connections:
     """At most one connection to each address."""
 
     def __init__(
-        self, loop: EventLoop, handlers: Mapping[int, RequestHandler], on_close: Callable[[Connection], object]
+        self,
+        loop: EventLoop,
+        cluster: Cluster,
+        handlers: Mapping[int, RequestHandler],
+        on_close: Callable[[Connection], object],
     ) -> None:
+        self._options = attrs.evolve(_OPTIONS, tls=cluster.tls.load() if cluster.tls else None)
+        self._key = cluster.access_key
         self._loop = loop
         self._handlers = handlers
         self._on_close = on_close
@@ -164,7 +182,8 @@ class Connections:
         if connection is None:
             if self._is_closed:
                 raise ClientStateError("the client has been shut down")
-            connection = self._by_address[address] = Connection(self._loop, address, self._handlers, self._forget)
+            connection = Connection(self._loop, address, self._handlers, self._forget, self._options, self._key)
+            self._by_address[address] = connection
         return connection
 
     def current(self) -> list[Connection]:
@@ -187,7 +206,8 @@ def explain(address: Address, outcome: Command | Exception) -> ClientError:
     """The error for a refusal, or for what came in place of a response."""
     if isinstance(outcome, Command):
         remark = " ".join((outcome.remark or "no reason given")[:1000].split())
-        return BrokerError(f"{address} refused with code {outcome.code}: {remark}", outcome.code)
+        kind = LoginRefusedError if remark.startswith(LOGIN_REFUSED) else BrokerError
+        return kind(f"{address} refused with code {outcome.code}: {remark}", outcome.code)
     if isinstance(outcome, ClientError):
         return outcome
     if isinstance(outcome, TimeoutError):

@@ -8,7 +8,7 @@ import contextlib
 from collections.abc import Callable
 from typing import NamedTuple
 
-from qmesh.client.errors import ClientError, RequestTimeoutError, UnreachableError
+from qmesh.client.errors import ClientError, LoginRefusedError, RequestTimeoutError, UnreachableError
 from qmesh.client.rocketmq.allocation import allocate
 from qmesh.client.rocketmq.connections import Connection
 from qmesh.client.rocketmq.filters import are_alike
@@ -53,6 +53,8 @@ class ConsumerMember(Member):
         self._first_routes: dict[str, Route] = {}
         self._members_seen: set[str] = set()
         self._is_started = False
+        self.refused_login: LoginRefusedError | None = None
+        """Why the latest round failed, if that is why."""
 
     def prepare(self) -> None:
         self._loop, self._brokers = self.instance.loop, self.instance.brokers
@@ -70,6 +72,8 @@ class ConsumerMember(Member):
             for subscription, route in zip(self._terms.subscriptions.values(), routes, strict=True):
                 await gather(self._check_terms(subscription, broker) for broker in route.brokers)
             await self._round()
+            if self.refused_login:
+                raise self.refused_login
         self._rounds.spawn(self._go_round())
 
     async def stop(self, grace: float) -> None:
@@ -142,7 +146,8 @@ class ConsumerMember(Member):
             is_settled = await self._round()
             if routes != self._routes or not is_settled:
                 backoff.reset()
-            await self._news.wait(backoff.next() if is_settled else ROUND_SECONDS_UNSETTLED)
+            pause = backoff.next() if is_settled else ROUND_SECONDS_UNSETTLED
+            await self._news.wait(ROUND_SECONDS_MAX if self.refused_login else pause)
 
     async def _round(self) -> bool:
         """Return whether everything is as it should be. Where a question gets no answer, the last answer stands."""
@@ -165,6 +170,9 @@ class ConsumerMember(Member):
         outcomes += await attempt_all([self.holdings.take(wanted)])
 
         faults = [outcome for outcome in outcomes if isinstance(outcome, ClientError)]
+        self.refused_login = next((fault for fault in faults if isinstance(fault, LoginRefusedError)), None)
+        if self.refused_login:
+            self._inbox.interrupt()
         for fault in faults:
             self._complaints.warn(f"The consumer of the group {self.group!r} will keep trying", fault)
         is_complete = all(route.brokers for route in self._routes.values())

@@ -135,6 +135,11 @@ class Inbox:
         for arrival in woken:
             arrival.set_result(None)
 
+    def interrupt(self) -> None:
+        """Wake all who wait, though nothing has come."""
+        for arrival in self._waiters.copy():
+            self.stop_waiting(arrival)
+
     def close(self) -> None:
         """Give out nothing more."""
         with self._lock:

@@ -60,7 +60,7 @@ class ClientInstance:
         self._chosen_id = client_id
         self._users = 0
         self._members: dict[tuple[str, str], Member] = {}
-        self.connections = Connections(loop, dict.fromkeys(_SERVED, self._serve), self._connection_closed)
+        self.connections = Connections(loop, cluster, dict.fromkeys(_SERVED, self._serve), self._connection_closed)
         self.name_servers = NameServers(loop, cluster, self.connections)
         self.routes = Routes(loop, cluster, self.name_servers)
         self.brokers = Brokers(self.routes, self.connections)

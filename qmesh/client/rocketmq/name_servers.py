@@ -4,8 +4,8 @@ import functools
 
 from qmesh.client.errors import ClientError, UnreachableError
 from qmesh.client.rocketmq.connections import REQUEST_SECONDS, Connection, Connections, explain
-from qmesh.client.rocketmq.url import Cluster, parse_servers
-from qmesh.client.tasks import Wakeup
+from qmesh.client.rocketmq.url import Cluster
+from qmesh.client.tasks import Wakeup, gather
 from qmesh.net import Address, ChannelFuture, EventLoop
 from qmesh.protocols.rocketmq.wire.codes import Response
 from qmesh.protocols.rocketmq.wire.frames import Command
@@ -62,9 +62,16 @@ class NameServers:
                 break
         if is_unknown:
             return None
+        for address, outcome in outcomes.items():
+            if isinstance(outcome, Command) and outcome.code == Response.NO_PERMISSION:
+                raise explain(address, outcome)
         self._lookup_interval = _LOOKUP_INTERVAL_AFTER_FAILURE
         reasons = [str(explain(address, outcome)) for address, outcome in outcomes.items()]
         raise UnreachableError("; ".join(filter(None, [self._lookup_error, *reasons])))
+
+    async def tell_all(self, code: int, fields: dict[str, str]) -> None:
+        await self._look_up_if_due()
+        await gather(self._connections.to(address).ask(Command(code, fields)) for address in self._addresses)
 
     async def _look_up_if_due(self) -> None:
         url, now = self._cluster.lookup_url, self._loop.clock.seconds()
@@ -80,7 +87,8 @@ class NameServers:
 
         try:
             with urllib.request.urlopen(url, timeout=_LOOKUP_SECONDS) as response:
-                found = parse_servers(response.read(_LOOKUP_BYTES_MAX).decode().strip().partition("\n")[0])
+                listed = response.read(_LOOKUP_BYTES_MAX).decode().strip().partition("\n")[0]
+            found = self._cluster.parse_servers(listed)
             if not found:
                 raise ValueError("it lists no name server")
         except (OSError, ValueError, http.client.HTTPException, ClientError) as error:

@@ -136,6 +136,7 @@ class Producer(RocketMQClient):
         queue: MessageQueue | None = None,
         timeout: float | None = None,
     ) -> ChannelFuture[list[SendResult]]:
+        """`send_batch`, returning as `send_async` does. The batch counts as one send against `pending_max`."""
         return self._submit(self._encode_batch(list(messages), order_key, queue, timeout))
 
     def room(self) -> ChannelFuture[None]:

@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import AsyncIterator, Generator, Iterator, Mapping
 
-from qmesh.client.errors import ConfigurationError, require_positive
+from qmesh.client.errors import ConfigurationError, LoginRefusedError, require_positive
 from qmesh.client.rocketmq.consumer import PREFETCH, PREFETCH_BYTES, Consumer
 from qmesh.client.rocketmq.filters import Filter, subscribe_all
 from qmesh.client.rocketmq.message import ReceivedMessage
@@ -106,6 +106,8 @@ class PullConsumer(Consumer):
         inbox = self._inbox
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
         while not (messages := inbox.take_finished(count)):
+            if refusal := self._member.refused_login:
+                raise LoginRefusedError(str(refusal), refusal.code)
             left = deadline - time.monotonic()
             if left <= 0 or inbox.is_closed:
                 return

@@ -105,6 +105,9 @@ class Routes:
         self._learn(brokers)
         return sorted(broker.broker_name for broker in brokers)
 
+    def forget(self, topic: str) -> None:
+        self._known.pop(topic, None)
+
     def forget_unused(self) -> None:
         oldest = self._clock.seconds() - FORGET_SECONDS
         self._known = {topic: entry for topic, entry in self._known.items() if entry[0] > oldest}

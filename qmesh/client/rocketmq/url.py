@@ -1,20 +1,38 @@
-"""Where a client finds its name servers."""
+"""Where a client finds its name servers, and how it proves itself to them and to the brokers."""
 
 import os
 import re
 from typing import Self
-from urllib.parse import parse_qsl, urlsplit
+from urllib.parse import parse_qsl, unquote, urlsplit
 
 import attrs
 
 from qmesh.client.errors import ConfigurationError
-from qmesh.net import Address
+from qmesh.net import Address, NetError, TlsContext
 from qmesh.protocols.rocketmq.wire.errors import quoted
+from qmesh.protocols.rocketmq.wire.signing import AccessKey
 
 NAME_SERVER_PORT = 9876
 
 _SERVER = re.compile(r"(?:\[(?P<ipv6>[0-9A-Fa-f:.%\w]+)\]|(?P<host>[\w.-]+))(?::(?P<port>[0-9]{1,5}))?")
-_FORMS = "use vm://NAME, rocketmq://HOST:PORT[,HOST:PORT] or rocketmq://?lookup=HTTP_URL"
+_FORMS = "use vm://NAME, rocketmq[s]://[KEY:SECRET@]HOST:PORT[,HOST:PORT] or rocketmq[s]://?lookup=HTTP_URL"
+_TLS_OPTIONS = ("ca", "cert", "key", "check_hostname")
+
+
+@attrs.frozen
+class Tls:
+    """The files and choices of a `rocketmqs://` URL."""
+
+    ca: str | None
+    certificate: str | None
+    key: str | None
+    check_hostname: bool
+
+    def load(self) -> TlsContext:
+        try:
+            return TlsContext.client(self.ca, self.certificate, self.key, self.check_hostname)
+        except NetError as error:
+            raise ConfigurationError(str(error)) from error
 
 
 @attrs.frozen
@@ -24,43 +42,70 @@ class Cluster:
     name_servers: tuple[Address, ...] = ()
     lookup_url: str | None = None
     vm: Address | None = None
+    access_key: AccessKey | None = None
+    tls: Tls | None = None
 
     @classmethod
     def parse(cls, url: str | None) -> Self:
         """A URL that names neither servers nor a look-up address stands for those in `NAMESRV_ADDR`."""
         scheme, separator, rest = ("rocketmq://" if url is None else url).partition("://")
-        if scheme == "vm" and (vm := Address.parse(f"vm://{rest}")).host:
-            return cls((Address("vm", vm.host, path="/nameserver"),), vm=vm)
-        if scheme != "rocketmq" or not separator or "@" in rest.partition("?")[0]:
-            shown = re.sub(r"[^/]*@|\?.*", "", str(url))
+        place, mark, query = rest.partition("?")
+        login, at, place = place.rpartition("@")
+        access_key = _parse_login(login) if at else None
+        if scheme == "vm" and (vm := Address.parse(f"vm://{place}{mark}{query}")).host:
+            return cls((Address("vm", vm.host, path="/nameserver"),), vm=vm, access_key=access_key)
+        if scheme not in ("rocketmq", "rocketmqs") or not separator:
+            shown = re.sub(r".*@|\?.*", "", str(url), flags=re.DOTALL)
             raise ConfigurationError(f"the URL for {quoted(shown)} can't be used: {_FORMS}")
-        servers, _, query = rest.partition("?")
         options = dict(parse_qsl(query, keep_blank_values=True))
         lookup_url = options.pop("lookup", None)
+        tls = _take_tls(options) if scheme == "rocketmqs" else None
         if options:
-            raise ConfigurationError(f"a rocketmq:// URL has no option {quoted(min(options))}: {_FORMS}")
+            raise _unknown_option(scheme, min(options), query)
         if lookup_url is not None and urlsplit(lookup_url).scheme not in ("http", "https"):
             raise ConfigurationError(f"the look-up address {quoted(lookup_url)} must begin with http:// or https://")
-        name_servers = parse_servers(servers.rstrip("/") or ("" if lookup_url else os.environ.get("NAMESRV_ADDR", "")))
-        if not name_servers and not lookup_url:
+        cluster = cls((), lookup_url, None, access_key, tls)
+        listed = place.rstrip("/") or ("" if lookup_url else os.environ.get("NAMESRV_ADDR", ""))
+        if not (name_servers := cluster.parse_servers(listed)) and not lookup_url:
             raise ConfigurationError(f"no name server is given: set NAMESRV_ADDR, or {_FORMS}")
-        return cls(name_servers, lookup_url)
+        return attrs.evolve(cluster, name_servers=name_servers)
+
+    def parse_servers(self, text: str) -> tuple[Address, ...]:
+        """Read `HOST[:PORT]` items, separated by commas or semicolons."""
+        return tuple(dict.fromkeys(self._parse_server(item.strip()) for item in re.split("[,;]", text) if item.strip()))
 
     def broker_address(self, advertised: str) -> Address:
         """Where to dial a broker that a route names. A route can't make the client use another transport."""
         if self.vm is not None:
             return Address("vm", self.vm.host, path="/rocketmq")
         host, _, port = advertised.rpartition(":")
-        return _parse_server(f"[{host}]:{port}" if ":" in host and "[" not in host else advertised)
+        return self._parse_server(f"[{host}]:{port}" if ":" in host and "[" not in host else advertised)
+
+    def _parse_server(self, text: str) -> Address:
+        match = _SERVER.fullmatch(text)
+        if match is None or not 0 < (port := int(match["port"] or NAME_SERVER_PORT)) < 65536:
+            raise ConfigurationError(f"{quoted(text)} is not a server's address: use HOST:PORT or [IPV6]:PORT")
+        return Address("tls" if self.tls else "tcp", match["ipv6"] or match["host"], port)
 
 
-def parse_servers(text: str) -> tuple[Address, ...]:
-    """Read `HOST[:PORT]` items, separated by commas or semicolons."""
-    return tuple(dict.fromkeys(_parse_server(item.strip()) for item in re.split("[,;]", text) if item.strip()))
+def _parse_login(login: str) -> AccessKey:
+    name, _, secret = login.partition(":")
+    if not (name and secret):
+        raise ConfigurationError("a URL gives an access key and its secret key, as in rocketmq://KEY:SECRET@HOST")
+    return AccessKey(unquote(name), unquote(secret))
 
 
-def _parse_server(text: str) -> Address:
-    match = _SERVER.fullmatch(text)
-    if match is None or not 0 < (port := int(match["port"] or NAME_SERVER_PORT)) < 65536:
-        raise ConfigurationError(f"{quoted(text)} is not a server's address: use HOST:PORT or [IPV6]:PORT")
-    return Address("tcp", match["ipv6"] or match["host"], port)
+def _take_tls(options: dict[str, str]) -> Tls:
+    ca, certificate, key, check_hostname = (options.pop(name, None) for name in _TLS_OPTIONS)
+    if check_hostname not in (None, "true", "false"):
+        raise ConfigurationError(f"check_hostname is true or false, not {quoted(check_hostname)}")
+    if key is not None and certificate is None:
+        raise ConfigurationError("the URL names a client's key but no certificate: add cert=FILE")
+    return Tls(ca, certificate, key, check_hostname != "false")
+
+
+def _unknown_option(scheme: str, name: str, query: str) -> ConfigurationError:
+    if "@" in query:  # What looks like an option may be the end of a secret.
+        return ConfigurationError("the URL has an option that can't be used. In a secret key, write ? as %3F")
+    cure = "for TLS use rocketmqs://" if name in _TLS_OPTIONS else _FORMS
+    return ConfigurationError(f"a {scheme}:// URL has no option {quoted(name)}: {cure}")

@@ -11,7 +11,7 @@ def backend_for(url: str) -> Callable[[str], IBackend]:
     """What opens the back end at `url`, given the name of a bus."""
     scheme, separator, _ = str(url).partition("://")
     if not separator or scheme not in _OPENERS:
-        raise EventBusError("the URL of a bus starts with vm://, rocketmq://, redis:// or rediss://")
+        raise EventBusError("the URL of a bus starts with vm://, rocketmq://, rocketmqs://, redis:// or rediss://")
     return functools.partial(_OPENERS[scheme], url)
 
 
@@ -29,4 +29,10 @@ def _open_redis(url: str, bus: str) -> IBackend:
     return RedisBackend(url, bus)
 
 
-_OPENERS = {"vm": _open_rocketmq, "rocketmq": _open_rocketmq, "redis": _open_redis, "rediss": _open_redis}
+_OPENERS = {
+    "vm": _open_rocketmq,
+    "rocketmq": _open_rocketmq,
+    "rocketmqs": _open_rocketmq,
+    "redis": _open_redis,
+    "rediss": _open_redis,
+}

@@ -122,6 +122,8 @@ def _pop_seconds(options: dict[str, str], name: str, *, default: float, least: f
 
 
 def _connect(url: str) -> Any:
+    # Before version 6, redis-py checks no host name unless told to. The URL's own options still win.
+    verified = {"ssl_cert_reqs": "required", "ssl_check_hostname": True} if url.startswith("rediss:") else {}
     try:
         server = redis.Redis.from_url(
             url,
@@ -129,6 +131,7 @@ def _connect(url: str) -> Any:
             socket_timeout=TIMEOUT_SECONDS,
             socket_connect_timeout=TIMEOUT_SECONDS,
             max_connections=CONNECTIONS_MAX,
+            **verified,
         )
         pool = server.connection_pool
         pool.connection_class(**pool.connection_kwargs)  # Dials nothing, but is where an unknown option shows.
