@@ -1,0 +1,1 @@
+"""Many connections, many queues, floods and churn, against a real server on loopback."""

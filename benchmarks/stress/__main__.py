@@ -1,0 +1,36 @@
+"""Whether a server holds up: `python -m benchmarks.stress connections|queues|fairness|churn`.
+
+Each starts its own server on loopback, ends by itself, and exits with status 1 if a bar is missed.
+"""
+
+from benchmarks.measure import parser_for, report
+from benchmarks.stress.churn import churn
+from benchmarks.stress.fairness import FLOODS, fairness
+from benchmarks.stress.scale import CLIENTS, connections, queues
+
+
+def results(arguments=None):
+    parser = parser_for(__doc__)
+    commands = parser.add_subparsers(required=True)
+
+    def command(function):
+        sub = commands.add_parser(function.__name__, help=function.__doc__.partition("\n")[0])
+        sub.set_defaults(function=function)
+        return sub
+
+    sub = command(connections)
+    sub.add_argument("--count", type=int, default=10_000, help="compared with a tenth of it")
+    sub.add_argument("--kinds", nargs="+", choices=CLIENTS, default=list(CLIENTS))
+    command(queues).add_argument("--count", type=int, default=10_000, help="compared with a tenth of it")
+    sub = command(fairness)
+    sub.add_argument("--seconds", type=float, default=8, help="of each flood")
+    sub.add_argument("--floods", nargs="+", choices=FLOODS, default=list(FLOODS))
+    sub = command(churn)
+    sub.add_argument("--minutes", type=float, default=20)
+    sub.add_argument("--rate", type=float, default=20, help="visits in a second")
+    options = vars(parser.parse_args(arguments))
+    yield options.pop("function")(**options)
+
+
+if __name__ == "__main__":
+    report(results())
