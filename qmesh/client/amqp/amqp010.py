@@ -9,26 +9,19 @@ from qmesh.client.amqp.link import CLIENT_PROPERTIES, NOT_FOUND, Link, Session, 
 from qmesh.client.amqp.message import AmqpMessage, Conclude, Delivery, Publication, Settlement
 from qmesh.client.errors import UnreachableError
 from qmesh.net import InboundHandler
-from qmesh.protocols.amqp.timestamps import moment_of, timestamp_of
 from qmesh.protocols.amqp.versions import HEADERS
 from qmesh.protocols.amqp010.handlers import SegmentDecoder
+from qmesh.protocols.amqp010.plain import fields_of, header_of
 from qmesh.protocols.amqp010.wire import frames
 from qmesh.protocols.amqp010.wire import methods as m
-from qmesh.protocols.amqp010.wire.conventions import address_of, put_id_and_type, reply_to_of, take_id_and_type
 from qmesh.protocols.amqp010.wire.decoder import SEGMENT_BYTES_MAX, Call, Limits, Oversized, Transfers
 from qmesh.protocols.amqp010.wire.errors import RejectCode
 from qmesh.protocols.amqp010.wire.properties import (
-    PERSISTENT,
-    PRIORITY_MAX,
-    TRANSIENT,
-    DeliveryProperties,
     Header,
-    MessageProperties,
     decode_header,
     encode_header,
 )
 from qmesh.protocols.amqp010.wire.ranges import Ranges, ids_in
-from qmesh.protocols.amqp010.wire.values import check_map, decode_map, encode_map
 
 _LIMITS = Limits(segment_bytes_max=2 * SEGMENT_BYTES_MAX)  # A broker adds to the header that it was sent.
 _CHANNELS_MAX = 65535
@@ -42,9 +35,8 @@ class Link010(Link):
     async def log_in(self) -> None:
         target = self.terms.target
         start: m.ConnectionStart = await self._ask(HEADERS[self.version][0], m.ConnectionStart)
-        self._require_plain(start.mechanisms)
-        start_ok = m.ConnectionStartOk(dict(CLIENT_PROPERTIES), "PLAIN", target.plain_response)
-        tune: m.ConnectionTune = await self._ask(frames.frame(0, start_ok), m.ConnectionTune)
+        start_ok = m.ConnectionStartOk(dict(CLIENT_PROPERTIES), *self._sasl_answer(start.mechanisms))
+        tune: m.ConnectionTune = await self._present(frames.frame(0, start_ok), m.ConnectionTune)
         channel_max = tune.channel_max or _CHANNELS_MAX
         self._sessions_max = channel_max - 1
         self.frame_bytes_max = max(tune.max_frame_size or frames.FRAME_BYTES_MAX, frames.FRAME_BYTES_MIN)
@@ -290,57 +282,13 @@ def _subscription(queue: str, tag: str, credit: int) -> list[m.Command]:
 
 
 def _header_of(publication: Publication) -> Header:
-    message = publication.message
-    message_id, headers = put_id_and_type(message.headers, message.message_id, message.type)
-    delivery = DeliveryProperties(
-        discard_unroutable=not publication.mandatory,
-        priority=None if message.priority is None else min(message.priority, PRIORITY_MAX),
-        delivery_mode=PERSISTENT if message.persistent else TRANSIENT,
-        ttl=None if message.ttl is None else max(round(message.ttl * 1000), 1),
-        timestamp=timestamp_of(message.timestamp),
-        exchange=publication.exchange,
-        routing_key=publication.routing_key,
-    )
-    properties = MessageProperties(
-        content_length=len(message.body),
-        message_id=message_id,
-        correlation_id=_bytes(message.correlation_id),
-        reply_to=reply_to_of(message.reply_to),
-        content_type=message.content_type,
-        content_encoding=message.content_encoding,
-        user_id=_bytes(message.user_id),
-        app_id=_bytes(message.app_id),
-        application_headers=encode_map(headers) if headers else None,
-    )
-    check_map(properties.application_headers or b"")
-    return Header(delivery, properties)
+    ttl = publication.message.ttl
+    ttl_ms = None if ttl is None else round(ttl * 1000)
+    header = header_of(publication.message, publication.exchange, publication.routing_key, ttl_ms)
+    header.delivery.discard_unroutable = not publication.mandatory
+    return header
 
 
 def _message_of(header: Header, body: bytes) -> AmqpMessage:
-    delivery, properties = header.delivery, header.message
-    headers = decode_map(properties.application_headers or b"")
-    message_id, kind = take_id_and_type(headers, properties.message_id)
-    return AmqpMessage(
-        body,
-        headers=headers,
-        persistent=delivery.delivery_mode == PERSISTENT,
-        priority=delivery.priority,
-        ttl=delivery.ttl / 1000 if delivery.ttl else None,
-        content_type=properties.content_type,
-        content_encoding=properties.content_encoding,
-        message_id=message_id,
-        correlation_id=_text(properties.correlation_id),
-        reply_to=address_of(properties.reply_to),
-        timestamp=moment_of(delivery.timestamp),
-        type=kind,
-        user_id=_text(properties.user_id),
-        app_id=_text(properties.app_id),
-    )
-
-
-def _bytes(text: str | None) -> bytes | None:
-    return None if text is None else text.encode(errors="surrogateescape")
-
-
-def _text(data: bytes | None) -> str | None:
-    return None if data is None else data.decode(errors="surrogateescape")
+    ttl_ms = header.delivery.ttl
+    return AmqpMessage(body, ttl=ttl_ms / 1000 if ttl_ms else None, **fields_of(header, errors="surrogateescape"))

@@ -38,13 +38,13 @@ class Link09(Link):
     async def log_in(self) -> None:
         frame, target, heartbeat = self.dialect.frame, self.terms.target, self.terms.heartbeat
         start: m.ConnectionStart = await self._ask(self.dialect.header, m.ConnectionStart)
-        self._require_plain(start.mechanisms.decode(errors="replace").split())
+        sasl_answer = self._sasl_answer(start.mechanisms.decode(errors="replace").split())
         offered = start.server_properties.get("capabilities")
         self.has_confirms = isinstance(offered, dict) and offered.get("publisher_confirms") is True
         properties = {**CLIENT_PROPERTIES, "capabilities": dict.fromkeys(_CAPABILITIES, True)}
         properties["qpid.close_when_no_route"] = "false"  # Broker-J's default for a transaction, in place of a return.
-        start_ok = m.ConnectionStartOk(properties, "PLAIN", target.plain_response)
-        tune: m.ConnectionTune = await self._ask(frame(0, start_ok), m.ConnectionTune)
+        start_ok = m.ConnectionStartOk(properties, *sasl_answer)
+        tune: m.ConnectionTune = await self._present(frame(0, start_ok), m.ConnectionTune)
         self._sessions_max = tune.channel_max or _CHANNELS_MAX
         frame_max = max(tune.frame_max or frames.FRAME_BYTES_MAX, frames.FRAME_BYTES_MIN)
         self.frame_bytes_max = min(frame_max, frames.FRAME_BYTES_MAX)

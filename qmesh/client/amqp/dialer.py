@@ -68,7 +68,8 @@ async def _connect(link: Link) -> Link:
     def initialize(channel: Channel) -> None:
         channel.pipeline.add_last(_Greeting(link.version)).add_last(link.decoder()).add_last(link)
 
-    options = ChannelOptions(connect_timeout=link.terms.connect_timeout)
+    tls = link.terms.target.tls  # Its files are read for each connection, since they may have been renewed.
+    options = ChannelOptions(connect_timeout=link.terms.connect_timeout, tls=tls.load() if tls else None)
     connecting = Bootstrap(link.loop, handler=ChannelInitializer(initialize), options=options).connect(link.address)
     try:
         await connecting

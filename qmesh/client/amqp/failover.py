@@ -146,7 +146,7 @@ class Failover:
                 return link
         text = "; ".join(map(str, errors))
         refusal = next((error for error in errors if isinstance(error, BrokerError)), None)
-        raise UnreachableError(text) if refusal is None else BrokerError(text, refusal.code)
+        raise UnreachableError(text) if refusal is None else type(refusal)(text, refusal.code)
 
     async def _restore(self, link: Link) -> None:
         try:

@@ -25,6 +25,7 @@ from qmesh.client.errors import (
     ClientStateError,
     ConfigurationError,
     InvalidMessageError,
+    LoginRefusedError,
     RequestTimeoutError,
     UnreachableError,
 )
@@ -33,7 +34,7 @@ from qmesh.protocols.amqp.heartbeats import Heartbeats
 from qmesh.protocols.amqp010.wire.errors import ProtocolError
 from qmesh.protocols.amqp09.wire.errors import AmqpError
 
-NOT_FOUND, RESOURCE_LOCKED = 404, 405
+ACCESS_REFUSED, NOT_FOUND, RESOURCE_LOCKED = 403, 404, 405
 CLIENT_PROPERTIES = {"product": "qmesh", "version": __version__, "platform": f"Python {platform.python_version()}"}
 
 _CLOSE_SECONDS = 5.0
@@ -294,10 +295,24 @@ class Link(Conversation, InboundHandler):
             raise UnreachableError(f"{self.address} sent {type(answer).__name__} in place of {expected.__name__}")
         return answer
 
-    def _require_plain(self, mechanisms: Sequence[str]) -> None:
-        if "PLAIN" not in mechanisms:
-            offered = " ".join(mechanisms)
-            raise BrokerError(f"{self.address} offers {offered!r:.200} to log in: enable PLAIN, or use amqps://", 403)
+    async def _present(self, start_ok: bytes, expected: type[Any]) -> Any:
+        """The step of the handshake that carries the credentials."""
+        try:
+            return await self._ask(start_ok, expected)
+        except BrokerError as error:
+            raise LoginRefusedError(str(error), error.code) from None
+
+    def _sasl_answer(self, offered: Sequence[str]) -> tuple[str, bytes]:
+        """The mechanism and its response."""
+        target = self.terms.target
+        if target.is_external:
+            mechanism, response, cure = "EXTERNAL", b"", "have it trust the certificate, or add USER:PASSWORD@"
+        else:
+            mechanism, response, cure = "PLAIN", target.plain_response, "enable PLAIN, or use amqps://"
+        if mechanism not in offered:
+            text = f"{self.address} offers {' '.join(offered)!r:.200} to log in, and not {mechanism}: {cure}"
+            raise LoginRefusedError(text, ACCESS_REFUSED)
+        return mechanism, response
 
     def _start_heartbeats(self, frame: bytes, seconds: int) -> None:
         if seconds:

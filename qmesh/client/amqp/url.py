@@ -8,10 +8,10 @@ import attrs
 
 from qmesh.client.amqp.definitions import check_names
 from qmesh.client.errors import ConfigurationError
+from qmesh.client.tls import Tls
 from qmesh.net import Address
 
 _TRANSPORTS = {"amqp": ("tcp", 5672), "amqps": ("tls", 5671)}
-_TLS_OPTIONS = {"ca", "cert", "key"}
 
 
 @attrs.frozen
@@ -22,6 +22,9 @@ class Target:
     password: str = attrs.field(repr=False)
     vm: Address | None = None
     """The broker to start, with its settings."""
+    tls: Tls | None = None
+    is_external: bool = False
+    """Whether the client's certificate says who it is, since the URL names one and no user."""
 
     @classmethod
     def parse(cls, url: str) -> Self:
@@ -41,10 +44,12 @@ class Target:
             listener = Address("vm", hosts, path="/amqp")
             virtual_host = _virtual_host("" if path == "amqp" else path)  # A broker gives its listener as its URL.
             return cls((listener,), virtual_host, user, password, Address("vm", hosts, options=options))
-        if options.keys() - (_TLS_OPTIONS if scheme == "amqps" else set()):
-            raise _unusable("its only options are ca, cert and key, for amqps://")
-        addresses = tuple(dict.fromkeys(_address(scheme, host.strip(), options) for host in hosts.split(",")))
-        return cls(addresses, _virtual_host(path), user, password)
+        tls = Tls.take(options) if scheme == "amqps" else None
+        if options:
+            raise _unusable("its only options are ca, cert, key and check_hostname, for amqps://")
+        addresses = tuple(dict.fromkeys(_address(scheme, host.strip()) for host in hosts.split(",")))
+        is_external = tls is not None and tls.certificate is not None and not login
+        return cls(addresses, _virtual_host(path), user, password, tls=tls, is_external=is_external)
 
     @property
     def plain_response(self) -> bytes:
@@ -52,12 +57,12 @@ class Target:
         return f"\0{self.user}\0{self.password}".encode()
 
 
-def _address(scheme: str, host: str, options: dict[str, str]) -> Address:
+def _address(scheme: str, host: str) -> Address:
     transport, default_port = _TRANSPORTS[scheme]
     with contextlib.suppress(ValueError):
         parts = urlsplit(f"//{host}")
         if parts.hostname and parts.port != 0 and "#" not in host:
-            return Address(transport, parts.hostname, parts.port or default_port, options=options)
+            return Address(transport, parts.hostname, parts.port or default_port)
     raise _unusable("each host must be HOST, HOST:PORT or [IPV6]:PORT")
 
 

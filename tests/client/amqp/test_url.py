@@ -23,6 +23,11 @@ class UrlTests(TestCase):
         self.assertEqual(Target.parse("vm://Shop?data=memory").vm.options, {"data": "memory"})
         self.assertEqual(self.read("vm://Shop/amqp")[1], "/")
 
+    def test_a_certificate_stands_for_the_user_unless_one_is_named(self):
+        urls = ["amqps://mq?cert=c.pem", "amqps://me:pw@mq?cert=c.pem", "amqps://mq?ca=ca.pem"]
+        self.assertEqual([Target.parse(url).is_external for url in urls], [True, False, False])
+        self.assertRaises(ConfigurationError, Target.parse, "amqps://mq?key=k.pem")
+
     def test_no_error_shows_the_password(self):
         for url in [
             "http://me:s3cret@mq",
