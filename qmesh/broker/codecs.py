@@ -71,6 +71,13 @@ class IKeyedCodec(ICodec):
         """Without the cost of decoding, and also of a message that `decode` would refuse."""
 
 
+class ILenientCodec(ICodec):
+    """A codec whose protocol stores parts of a message unchecked, so that they may prove unreadable."""
+
+    def salvage(message: Message) -> NeutralMessage:
+        """As `decode`, but leaving those parts out. `amend` must work on any such message."""
+
+
 class Codecs:
     """Loads each codec on first use, since a stored message may be in the format of a listener that is off."""
 
@@ -85,6 +92,11 @@ class Codecs:
 
     def decode(self, message: Message) -> NeutralMessage:
         return self[message.format].decode(message)
+
+    def salvage(self, message: Message) -> NeutralMessage:
+        """Whatever can be read of it: enough to dead-letter a message that no consumer could make sense of."""
+        codec = self[message.format]
+        return ILenientCodec(codec).salvage(message) if ILenientCodec.providedBy(codec) else codec.decode(message)
 
     def routing_key(self, message: Message) -> str:
         codec = self[message.format]

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from zope.interface import implementer
 
 from qmesh.broker import NO_TTL, Amendment, IAmendingCodec, Message, NeutralMessage, UnconvertibleError
+from qmesh.broker.codecs import ILenientCodec
 from qmesh.protocols.amqp10.server.addresses import parse_address
 from qmesh.protocols.amqp10.server.payloads import DEFAULT_PRIORITY, FORMAT, route_of, route_prefix, sections_of
 from qmesh.protocols.amqp10.wire import sections as s
@@ -39,7 +40,7 @@ _HEADER_BY_PROPERTY = {
 }
 
 
-@implementer(IAmendingCodec)
+@implementer(IAmendingCodec, ILenientCodec)
 class Amqp10Codec:
     def decode(self, message: Message) -> NeutralMessage:
         exchange, routing_key = route_of(message.payload)
@@ -74,6 +75,14 @@ class Amqp10Codec:
             app_id=_text(app_id),
         )
 
+    def salvage(self, message: Message) -> NeutralMessage:
+        sections = Sections(sections_of(message.payload))
+        for kind in (s.ANNOTATIONS, s.PROPERTIES, s.APPLICATION_PROPERTIES):
+            if not _is_readable(sections, kind):
+                sections = Sections(sections.replacing(kind, b""))
+        payload = route_prefix(*route_of(message.payload)) + sections.message
+        return self.decode(replace(message, payload=payload))
+
     def encode(self, neutral: NeutralMessage) -> Message:
         priority = None if neutral.priority is None else min(max(neutral.priority, 0), 255)
         header = Header(neutral.persistent, priority, neutral.ttl_ms and min(neutral.ttl_ms, SERIAL_MASK))
@@ -103,7 +112,10 @@ class Amqp10Codec:
         )
 
     def amend(self, message: Message, amendment: Amendment) -> Message:
-        """Headers become annotations, since a broker may not change the rest of a message."""
+        """Headers become annotations, since a broker may not change the rest of a message.
+
+        Annotations that can't be read are dropped, as nothing can be added to them.
+        """
         exchange, routing_key = route_of(message.payload)
         prefix = route_prefix(
             exchange if amendment.exchange is None else amendment.exchange,
@@ -113,7 +125,7 @@ class Amqp10Codec:
             sections = Sections(sections_of(message.payload))
             if amendment.clears_ttl and (header := sections.fields(Header)).ttl is not None:
                 sections = Sections(sections.replacing(s.HEADER, replace(header, ttl=None).encode()))
-            old = sections.encoded_value(s.ANNOTATIONS)
+            old = sections.encoded_value(s.ANNOTATIONS) if _is_readable(sections, s.ANNOTATIONS) else NULL
             items = [] if old == NULL else split_items(old)
             entries = {
                 str(Reader(key).value()): (key, value) for key, value in zip(items[::2], items[1::2], strict=True)
@@ -131,6 +143,17 @@ def _converting(problem: str) -> Iterator[None]:
         yield
     except (AmqpError, ValueError) as error:
         raise UnconvertibleError(f"{problem}: {error}") from error
+
+
+def _is_readable(sections: Sections, kind: int) -> bool:
+    try:
+        if kind == s.PROPERTIES:
+            sections.fields(Properties)
+        else:
+            _plain(sections.map(kind))
+    except (AmqpError, ValueError):
+        return False
+    return True
 
 
 def _body_of(sections: Sections) -> tuple[bytes, str | None, str | None]:

@@ -69,6 +69,23 @@ class CodecTests(TestCase):
         self.assertRaises(UnconvertibleError, CODEC.encode, NeutralMessage(body=b"", content_type="é"))
         self.assertRaises(UnconvertibleError, CODEC.decode, stored(b"\x00\x53\x74\xc1\x02\x09\x40"))
 
+    def test_what_can_be_read_of_a_malformed_message_is_salvaged(self):
+        sound = {
+            s.ANNOTATIONS: encode_section(s.ANNOTATIONS, {Symbol("x-a"): 1}),
+            s.PROPERTIES: Properties("id").encode(),
+            s.APPLICATION_PROPERTIES: encode_section(s.APPLICATION_PROPERTIES, {"b": 2}),
+        }
+        for kind, code, expected in [
+            (s.ANNOTATIONS, 0xC1, ({"b": 2}, "id")),
+            (s.PROPERTIES, 0xC0, ({"x-a": 1, "b": 2}, None)),
+            (s.APPLICATION_PROPERTIES, 0xC1, ({"x-a": 1}, "id")),
+        ]:
+            message = stored(*(sound | {kind: bytes((0, 0x53, kind, code, 2, 9, 0x40))}).values())
+            self.assertRaises(UnconvertibleError, CODEC.decode, message)
+            neutral = CODEC.salvage(CODEC.amend(message, Amendment(headers={"x-death": 3})))
+            self.assertEqual((neutral.routing_key, neutral.headers.pop("x-death")), ("k", 3))
+            self.assertEqual((neutral.headers, neutral.message_id), expected)
+
     def test_an_id_may_not_be_a_collection(self):
         """An array repeats its descriptor for free, so the text of a small one could take gigabytes."""
         for name in ("message_id", "correlation_id"):
