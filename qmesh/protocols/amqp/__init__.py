@@ -1,1 +1,1 @@
-"""What every version of AMQP shares. Only `versions`, `heartbeats` and `timestamps` are also for clients."""
+"""What every version of AMQP shares. Only `connection`, `flow`, `own_messages` and `sasl` know the core."""

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from enum import Enum, auto
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 from twisted.internet.defer import execute
@@ -13,7 +14,7 @@ from qmesh.broker import AccessRefusedError, Broker, VirtualHost
 from qmesh.broker.access import Credentials, User
 from qmesh.broker.access.rules import Access
 from qmesh.broker.connections import Connection
-from qmesh.net import Channel, DuplexHandler, HandlerContext, NetError, ScheduledTask
+from qmesh.net import Channel, DuplexHandler, HandlerContext, NetError, ScheduledTask, ThrottledWarning
 from qmesh.protocols.amqp.flow import Flow
 from qmesh.protocols.amqp.negotiation import LoginLimitError, LoginLimits
 from qmesh.protocols.amqp.sasl import Sasl
@@ -25,6 +26,7 @@ CLOSE_SECONDS = 3
 STOPPING = "the broker is stopping"
 
 _log = Logger()
+_warn_of_stranger = ThrottledWarning("Turned away the AMQP client at {peer}: {reason!r}")
 
 
 class State(Enum):
@@ -125,14 +127,13 @@ class ServerConnection(DuplexHandler, ABC, Generic[Command]):
 
     def exception_caught(self, ctx: HandlerContext, error: Exception) -> None:
         """For those that aren't a breach of the protocol."""
-        peer = ctx.channel.remote_address
         if isinstance(error, LoginLimitError):
             self._force_close(str(error))
         elif isinstance(error, NetError | OSError):
-            _log.warn("Lost the AMQP client at {peer}: {error}", peer=peer, error=error)
+            self._warn("Lost the AMQP client at {peer}: {reason!r}", error)
             self._hang_up()
         else:
-            _log.failure("Failed to serve the AMQP client at {peer}", Failure(error), peer=peer)
+            _log.failure("Failed to serve the AMQP client at {peer}", Failure(error), peer=ctx.channel.remote_address)
             self._fail_internally("the broker's log has the cause")
 
     def close(self, ctx: HandlerContext) -> None:
@@ -207,8 +208,7 @@ class ServerConnection(DuplexHandler, ABC, Generic[Command]):
         """End the connection for `error`. True if the caller must now send a close, whose answer is awaited."""
         if self._state in (State.CLOSING, State.CLOSED):
             return False
-        peer = self.flow.link.remote_address
-        _log.warn("Closing the AMQP connection from {peer}: {reason!r}", peer=peer, reason=str(error))
+        self._warn("Closing the AMQP connection from {peer}: {reason!r}", error)
         if can_be_told:
             self._release()
             self._state = State.CLOSING
@@ -216,6 +216,10 @@ class ServerConnection(DuplexHandler, ABC, Generic[Command]):
         else:
             self._hang_up()
         return can_be_told
+
+    def _warn(self, format: str, error: Exception) -> None:
+        warn = partial(_log.warn, format) if self._has_opened else _warn_of_stranger
+        warn(peer=self.flow.link.remote_address, reason=str(error))
 
     def _release(self, stopping: bool = False) -> None:
         self.broker.gate.unwatch(self._gate_changed)

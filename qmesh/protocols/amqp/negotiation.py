@@ -60,6 +60,8 @@ class LoginLimits(InboundHandler):
     NAME = "login-limits"
     SECONDS = 10
     BYTES_MAX = 64 * 1024
+    FRAME_BYTES_MAX = 16 * 1024
+    """For the decoders of 0-x to start with."""
 
     sharable = False
     _room = BYTES_MAX
@@ -88,5 +90,6 @@ class LoginLimits(InboundHandler):
 
     def _refuse(self, ctx: HandlerContext, reason: str) -> None:
         if ctx.channel.is_active:
-            ctx.fire_exception_caught(LoginLimitError(reason))
+            if ctx.pipeline.get(VersionNegotiator.__name__) is None:  # or else nobody knows how to tell the client
+                ctx.fire_exception_caught(LoginLimitError(reason))
             ctx.channel.close()

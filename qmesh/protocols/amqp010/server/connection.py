@@ -19,7 +19,6 @@ from qmesh.protocols.amqp010.wire.decoder import Call, Decoder, Incoming, Limits
 from qmesh.protocols.amqp010.wire.errors import CloseCode, DetachCode, ProtocolError
 from qmesh.protocols.amqp010.wire.frames import FRAME_BYTES_MAX, FRAME_BYTES_MIN, HEARTBEAT_FRAME, frame
 
-STRANGER_LIMITS = Limits(frame_bytes_max=16384, body_bytes_max=0, segment_bytes_max=16384)
 SESSION_NAME_BYTES_MAX = 1024
 HEARTBEAT_SECONDS_MAX = 65535
 

@@ -15,8 +15,6 @@ from qmesh.protocols.amqp09.wire.dialects import Dialect
 from qmesh.protocols.amqp09.wire.errors import AmqpError, ReplyCode, shortened
 from qmesh.protocols.amqp09.wire.frames import FRAME_BYTES_MAX, HEARTBEAT_FRAME
 
-STRANGER_LIMITS = Limits(frame_bytes_max=16384, body_bytes_max=16384)
-
 
 class Connection(ServerConnection[Command]):
     def __init__(
