@@ -1,14 +1,15 @@
 """What a route can require. A rule runs before its handler, and raises `AccessRefusedError`.
 
-`may` and `sight_of` name a parameter of the route's path: `queue` or `exchange` (both in its `vhost`), `topic` or
-`group`. Rules run before anything is looked up, so a refusal doesn't tell whether the thing exists.
+`may` and `sight_of` name a parameter of the route's path: `topic`, `group`, or any other for a queue or exchange in
+its `vhost`. Rules run before anything is looked up, so a refusal doesn't tell whether the thing exists.
 """
 
 from collections.abc import Callable
 
 from qmesh.admin.call import Call
-from qmesh.broker import AccessRefusedError, Right, User, group_resource, topic_resource
+from qmesh.broker import AccessRefusedError, Right, User, group_resource
 from qmesh.broker.routing.topic_exchange import TOPIC_HOST
+from qmesh.protocols.rocketmq.server.rights import resource_of
 
 Rule = Callable[[Call], None]
 
@@ -79,7 +80,7 @@ def sees(user: User, virtual_host: str, name: str) -> bool:
 def _resource(call: Call, parameter: str) -> tuple[str, str]:
     name = call.path[parameter]
     if parameter == "topic":
-        return TOPIC_HOST, topic_resource(name)
+        return TOPIC_HOST, resource_of(name)
     if parameter == "group":
         return TOPIC_HOST, group_resource(name)
     return call.path["vhost"], name

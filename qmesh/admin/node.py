@@ -1,7 +1,8 @@
 """The running broker, as the routes see it."""
 
 import time
-from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sequence
+from itertools import islice
 from typing import TypeVar
 
 import attrs
@@ -13,6 +14,7 @@ from qmesh.net import Address
 T = TypeVar("T")
 
 SLICE_ITEMS = 200
+CHEAP_SLICE_ITEMS = 1000
 _FAILURE_CHECK_SECONDS = 0.25
 
 
@@ -34,12 +36,18 @@ class Node:
         return turn
 
     async def slices(self, items: Iterable[T], size: int = SLICE_ITEMS) -> AsyncGenerator[list[T], None]:
-        """The items as they are now, a few at a time, with a breath between."""
-        snapshot = list(items)
-        for start in range(0, len(snapshot), size):
-            if start:
+        """A few items at a time, with a breath between. A collection is copied first, and an iterator is not."""
+        rest = items if isinstance(items, Iterator) else iter(list(items))
+        while some := list(islice(rest, size)):
+            yield some
+            if len(some) == size:
                 await self.breathe()
-            yield snapshot[start : start + size]
+
+    async def kept(self, items: Iterable[T], wanted: Callable[[T], bool]) -> list[T]:
+        kept: list[T] = []
+        async for some in self.slices(items, CHEAP_SLICE_ITEMS):
+            kept += filter(wanted, some)
+        return kept
 
     def check_disk(self) -> None:
         if self.broker.store.failure is not None:

@@ -1,12 +1,15 @@
 """Long lists, with RabbitMQ's `name`, `use_regex`, `sort`, `sort_reverse`, `columns`, `page` and `page_size`."""
 
+import heapq
 import re
-from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Mapping
+from itertools import islice
 from operator import attrgetter
 from typing import Any, TypeVar
 
 from qmesh.admin.call import Call
 from qmesh.admin.errors import bad_request
+from qmesh.admin.node import CHEAP_SLICE_ITEMS
 from qmesh.admin.replies import Reply, encode, json_reply
 
 T = TypeVar("T")
@@ -15,7 +18,6 @@ Row = Mapping[str, Any]
 PAGE_SIZE = 100
 PAGE_SIZE_MAX = 500
 COLUMNS_MAX = 64
-_CHEAP_SLICE_ITEMS = 1000
 
 
 async def listing(
@@ -31,27 +33,24 @@ async def listing(
 
     Only the items that are sent are described, unless the sort is by a column that has no short cut in `keys`.
     """
-    pick = _picker(call)
-    mine = list(items) if visible is None else await _kept(call, items, visible)
-    matches = _matcher(call)
-    chosen = mine if matches is None else await _kept(call, mine, lambda item: matches(name(item)))
-
+    pick, matches = _picker(call), _matcher(call)
+    mine = list(items) if visible is None else await call.node.kept(list(items), visible)
+    chosen = mine if matches is None else await call.node.kept(mine, lambda item: matches(name(item)))
     column = call.query.get("sort") or "name"
     key = {"name": name, **(keys or {})}.get(column) or (lambda item: _comparable(_dig(describe(item), column)))
-    values: list[Any] = []
-    async for some in call.node.slices(chosen, _CHEAP_SLICE_ITEMS):
-        values += map(key, some)
-    order = sorted(range(len(chosen)), key=values.__getitem__, reverse=call.flag("sort_reverse"))
-
-    def row(index: int) -> Row:
-        return pick(describe(chosen[index]))
-
+    ordered = await _sorted(call, chosen, key)
     if "page" not in call.query and "page_size" not in call.query:
-        return Reply(json_array(call, order, row))
+        return Reply(json_array(call, ordered, lambda item: pick(describe(item))))
+
     page, size = call.number("page", 1, least=1), call.number("page_size", PAGE_SIZE, 1, PAGE_SIZE_MAX)
-    rows = [row(index) for index in order[(page - 1) * size : page * size]]
+    page_count = -(-len(chosen) // size)
+    shown: list[T] = []
+    if page <= page_count:
+        async for some in call.node.slices(islice(ordered, page * size), size):
+            shown = some
+    rows = [pick(describe(item)) for item in shown]
     counts = {"total_count": len(mine), "filtered_count": len(chosen), "item_count": len(rows)}
-    return json_reply({"items": rows, "page": page, "page_size": size, "page_count": -(-len(chosen) // size), **counts})
+    return json_reply({"items": rows, "page": page, "page_size": size, "page_count": page_count, **counts})
 
 
 async def json_array(call: Call, items: Iterable[T], describe: Callable[[T], object]) -> AsyncGenerator[bytes, None]:
@@ -67,11 +66,15 @@ def columns_of(call: Call, row: Row) -> Row:
     return _picker(call)(row)
 
 
-async def _kept(call: Call, items: Iterable[T], wanted: Callable[[T], bool]) -> list[T]:
-    kept: list[T] = []
-    async for some in call.node.slices(items, _CHEAP_SLICE_ITEMS):
-        kept += filter(wanted, some)
-    return kept
+async def _sorted(call: Call, items: list[T], key: Callable[[T], Any]) -> Iterator[T]:
+    """Sorts a slice at a time, and merges the slices only as far as they are read."""
+    reverse = call.flag("sort_reverse")
+    values: list[Any] = []
+    runs = []
+    async for some in call.node.slices(items, CHEAP_SLICE_ITEMS):
+        values += map(key, some)
+        runs.append(sorted(range(len(values) - len(some), len(values)), key=values.__getitem__, reverse=reverse))
+    return map(items.__getitem__, heapq.merge(*runs, key=values.__getitem__, reverse=reverse))
 
 
 def _matcher(call: Call) -> Callable[[str], bool] | None:

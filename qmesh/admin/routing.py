@@ -13,7 +13,6 @@ everything done so far is on disk.
 import importlib
 import pkgutil
 from collections.abc import Callable, Iterable, Sequence
-from functools import partialmethod
 from typing import TypeVar
 from urllib.parse import unquote_to_bytes
 
@@ -64,10 +63,17 @@ class Routes(list[Route]):
 
         return declare
 
-    get = partialmethod(add, "GET")
-    put = partialmethod(add, "PUT")
-    post = partialmethod(add, "POST")
-    delete = partialmethod(add, "DELETE")
+    def get(self, path: str, *, needs: Rule) -> Callable[[Handler], Handler]:
+        return self.add("GET", path, needs=needs)
+
+    def put(self, path: str, *, needs: Rule) -> Callable[[Handler], Handler]:
+        return self.add("PUT", path, needs=needs)
+
+    def post(self, path: str, *, needs: Rule) -> Callable[[Handler], Handler]:
+        return self.add("POST", path, needs=needs)
+
+    def delete(self, path: str, *, needs: Rule) -> Callable[[Handler], Handler]:
+        return self.add("DELETE", path, needs=needs)
 
 
 def discover() -> list[Route]:

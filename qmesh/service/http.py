@@ -10,7 +10,7 @@ from qmesh.service.listeners import Listeners
 from qmesh.service.options import BrokerOptions
 
 
-def serve_http(broker: Broker, options: BrokerOptions, listeners: Listeners, *_: object) -> None:
+def serve_http(broker: Broker, options: BrokerOptions, listeners: Listeners) -> None:
     listeners.bind("http", options.http, _LazyServer(broker, options, listeners).initialize)
 
 

@@ -12,17 +12,23 @@ NODE = "rabbit@localhost"
 
 
 class RabbitMQ(ServerProcess):
-    """RabbitMQ with default settings and no plugins. Its data, its epmd and its loopback ports are its own."""
+    """RabbitMQ with default settings. Its data, its epmd and its loopback ports are its own.
 
-    def __init__(self):
+    Its only plugin, if asked for, is the `management` API, on `http_port`.
+    """
+
+    def __init__(self, management=False):
         super().__init__([require_tool(SERVER, "rabbitmq-server")])
-        self.amqp_port, epmd_port = free_port(), free_port()
+        self.amqp_port, self.http_port, epmd_port = free_port(), free_port(), free_port()
         self.amqp_url = f"amqp://guest:guest@{LOOPBACK}:{self.amqp_port}/%2F"
         self._epmd = ServerProcess(
             [require_tool("epmd", "erlang-base"), "-address", LOOPBACK, "-port", epmd_port], ports=[epmd_port]
         )
-        (self.folder / "rabbitmq.conf").write_text(f"listeners.tcp.1 = {LOOPBACK}:{self.amqp_port}\n")
-        (self.folder / "enabled_plugins").write_text("[].\n")
+        settings = f"listeners.tcp.1 = {LOOPBACK}:{self.amqp_port}\n"
+        if management:
+            settings += f"management.tcp.ip = {LOOPBACK}\nmanagement.tcp.port = {self.http_port}\n"
+        (self.folder / "rabbitmq.conf").write_text(settings)
+        (self.folder / "enabled_plugins").write_text("[rabbitmq_management].\n" if management else "[].\n")
         self.env = {
             "HOME": self.folder,
             "ERL_AFLAGS": ERLANG_FLAGS,

@@ -1,9 +1,11 @@
 """Whether the broker can do its job."""
 
 from qmesh.admin import needs
+from qmesh.admin.api.transfers import take
 from qmesh.admin.call import Call
 from qmesh.admin.replies import Reply, json_reply
 from qmesh.admin.routing import Routes
+from qmesh.broker import BrokerError, Format, NeutralMessage
 
 routes = Routes()
 
@@ -23,6 +25,22 @@ def health(call: Call) -> Reply:
 @routes.get("/api/health/checks/local-alarms", needs=needs.monitoring)
 def alarms(call: Call) -> Reply:
     return _verdict(call.broker.gate.refusal)
+
+
+@routes.get("/api/aliveness-test/{vhost}", needs=needs.sight_of_vhost)
+async def aliveness_test(call: Call, vhost: str) -> Reply:
+    """Sends a message through a private queue, which is gone afterwards."""
+    host, owner = call.broker.virtual_host(vhost), object()
+    try:
+        queue = host.declare_queue("", owner, exclusive=True)
+        probe = NeutralMessage(body=b"test_message", routing_key=queue.name)
+        host.publish("", queue.name, call.broker.codecs[Format.AMQP_0_9_1].encode(probe))
+        await call.node.synced()
+        return _verdict(None if await take(call.broker, queue) else "the test message didn't arrive: see the log")
+    except BrokerError as error:
+        return _verdict(str(error))
+    finally:
+        host.release(owner)
 
 
 def _verdict(trouble: str | None) -> Reply:

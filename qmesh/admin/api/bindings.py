@@ -1,0 +1,124 @@
+"""Bindings. A user sees those of which it sees both ends."""
+
+from collections.abc import Iterable
+from typing import Literal
+from urllib.parse import quote
+
+from qmesh.admin import needs, views
+from qmesh.admin.call import Call
+from qmesh.admin.declarations import BindingDeclaration, destination_in
+from qmesh.admin.errors import not_found
+from qmesh.admin.paging import listing
+from qmesh.admin.replies import Reply
+from qmesh.admin.routing import Routes
+from qmesh.broker import Binding, Exchange, Queue, Right
+
+routes = Routes()
+
+_TO_QUEUE = "/api/bindings/{vhost}/e/{exchange}/q/{queue}"
+_TO_EXCHANGE = "/api/bindings/{vhost}/e/{exchange}/e/{destination}"
+_SEES_TO_QUEUE = needs.every(needs.sight_of("exchange"), needs.sight_of("queue"))
+_SEES_TO_EXCHANGE = needs.every(needs.sight_of("exchange"), needs.sight_of("destination"))
+_BINDS_QUEUE = needs.every(needs.may(Right.WRITE, "queue"), needs.may(Right.READ, "exchange"))
+_BINDS_EXCHANGE = needs.every(needs.may(Right.WRITE, "destination"), needs.may(Right.READ, "exchange"))
+
+
+@routes.get("/api/bindings", needs=needs.login)
+@routes.get("/api/bindings/{vhost}", needs=needs.sight_of_vhost)
+async def list_bindings(call: Call, vhost: str | None = None) -> Reply:
+    hosts = views.visible_hosts(call, vhost)
+    bindings = await views.bindings_from(call, await views.visible_exchanges(call, hosts))
+    return await _listing(call, [*await views.visible_queues(call, hosts), *bindings])
+
+
+@routes.get("/api/queues/{vhost}/{queue}/bindings", needs=needs.sight_of("queue"))
+async def list_to_queue(call: Call, vhost: str, queue: str) -> Reply:
+    found = views.any_queue(call, vhost, queue)
+    return await _listing(call, [found, *found.virtual_host.topology.bindings_to(found)])
+
+
+@routes.get("/api/exchanges/{vhost}/{exchange}/bindings/source", needs=needs.sight_of("exchange"))
+async def list_from_exchange(call: Call, vhost: str, exchange: str) -> Reply:
+    host, source = call.broker.virtual_host(vhost), _exchange(call, exchange)
+    return await _listing(call, source.bindings if source.name else await views.visible_queues(call, [host]))
+
+
+@routes.get("/api/exchanges/{vhost}/{exchange}/bindings/destination", needs=needs.sight_of("exchange"))
+async def list_to_exchange(call: Call, vhost: str, exchange: str) -> Reply:
+    return await _listing(call, call.broker.virtual_host(vhost).topology.bindings_to(_exchange(call, exchange)))
+
+
+@routes.get(_TO_QUEUE, needs=_SEES_TO_QUEUE)
+@routes.get(_TO_EXCHANGE, needs=_SEES_TO_EXCHANGE)
+async def list_between(call: Call, **_: str) -> Reply:
+    return await _listing(call, await _between(call))
+
+
+@routes.post(_TO_QUEUE, needs=_BINDS_QUEUE)
+@routes.post(_TO_EXCHANGE, needs=_BINDS_EXCHANGE)
+def bind(call: Call, vhost: str, exchange: str, **_: str) -> Reply:
+    host, declaration = call.broker.virtual_host(vhost), call.json(BindingDeclaration)
+    kind, name = _destination(call)
+    declaration.apply(host, views.exchange_name(exchange), kind, name)
+    ends = _exchange(call, exchange), destination_in(host, kind, name)
+    key = views.properties_key(Binding(*ends, declaration.routing_key, dict(declaration.arguments or {})))
+    return Reply(status=201, headers={"Location": f"{quote(name, safe='')}/{quote(key, safe='')}"})
+
+
+@routes.get(_TO_QUEUE + "/{key}", needs=_SEES_TO_QUEUE)
+@routes.get(_TO_EXCHANGE + "/{key}", needs=_SEES_TO_EXCHANGE)
+async def show_binding(call: Call, key: str, **_: str) -> object:
+    return _describe(await _find(call, key))
+
+
+@routes.delete(_TO_QUEUE + "/{key}", needs=_BINDS_QUEUE)
+@routes.delete(_TO_EXCHANGE + "/{key}", needs=_BINDS_EXCHANGE)
+async def unbind(call: Call, vhost: str, key: str, **_: str) -> None:
+    binding, host = await _find(call, key), call.broker.virtual_host(vhost)
+    host.topology.unbind(binding.source.name, destination_in(host, *_destination(call)), binding.key, binding.table)
+
+
+def _exchange(call: Call, segment: str) -> Exchange:
+    return call.broker.virtual_host(call.path["vhost"]).topology.exchange(views.exchange_name(segment))
+
+
+def _destination(call: Call) -> tuple[Literal["queue", "exchange"], str]:
+    if "queue" in call.path:
+        return "queue", call.path["queue"]
+    return "exchange", views.exchange_name(call.path["destination"])
+
+
+async def _between(call: Call) -> list[Binding]:
+    vhost, source, (kind, name) = call.path["vhost"], _exchange(call, call.path["exchange"]), _destination(call)
+    destination = views.any_queue(call, vhost, name) if kind == "queue" else _exchange(call, name)
+    arriving = call.broker.virtual_host(vhost).topology.bindings_to(destination)
+    return await call.node.kept(arriving, lambda binding: binding.source is source)
+
+
+async def _find(call: Call, key: str) -> Binding:
+    for binding in await call.node.kept(await _between(call), lambda each: views.properties_key(each) == key):
+        return binding
+    raise not_found(f"no binding between those two has the properties_key {key!r}: list them to see which there are")
+
+
+async def _listing(call: Call, bindings: Iterable[Binding | Queue]) -> Reply:
+    """A queue stands for its binding to the default exchange. `name` filters by destination."""
+
+    def is_visible(each: Binding | Queue) -> bool:
+        if isinstance(each, Queue):
+            return True
+        return all(
+            needs.sees(call.user, views.vhost_of(each.source), end.name) for end in (each.source, each.destination)
+        )
+
+    def destination_name(each: Binding | Queue) -> str:
+        return each.name if isinstance(each, Queue) else each.destination.name
+
+    visible = None if needs.sees_all(call.user) else is_visible
+    return await listing(call, bindings, _describe, name=destination_name, visible=visible)
+
+
+def _describe(binding: Binding | Queue) -> views.Row:
+    if isinstance(binding, Queue):
+        binding = Binding(binding.virtual_host.topology.exchanges[""], binding, binding.name, {})
+    return views.binding_definition(binding) | {"properties_key": views.properties_key(binding)}

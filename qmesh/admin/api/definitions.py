@@ -1,0 +1,92 @@
+"""Definitions files, in RabbitMQ's format."""
+
+from collections.abc import AsyncGenerator, Callable, Iterable
+from typing import Any
+
+import msgspec
+from twisted.logger import Logger
+
+from qmesh import __version__
+from qmesh.admin import needs, views
+from qmesh.admin.call import Call
+from qmesh.admin.errors import bad_request
+from qmesh.admin.importing import Definitions, Import, Report
+from qmesh.admin.paging import json_array
+from qmesh.admin.replies import Reply, encode
+from qmesh.admin.routing import Routes
+from qmesh.broker import Exchange, Queue, VirtualHost
+from qmesh.broker.routing.topic_exchange import TopicExchange
+from qmesh.broker.routing.topology import BUILT_IN_EXCHANGES
+
+routes = Routes()
+
+_LOGGED_REMARKS_MAX = 50
+_log = Logger("qmesh")
+
+
+@routes.get("/api/definitions", needs=needs.administrator)
+@routes.get("/api/definitions/{vhost}", needs=needs.administrator)
+def export_definitions(call: Call, vhost: str | None = None) -> Reply:
+    return Reply(_export(call, views.visible_hosts(call, vhost), is_whole=vhost is None))
+
+
+@routes.post("/api/definitions", needs=needs.administrator)
+@routes.post("/api/definitions/{vhost}", needs=needs.administrator)
+async def import_definitions(call: Call, vhost: str | None = None) -> Report:
+    if vhost is not None:
+        call.broker.virtual_host(vhost)
+    sections, known = call.json(dict[str, msgspec.Raw]), Definitions.__struct_fields__
+    if not any(section in known for section in sections):
+        raise bad_request("this is no definitions file: send what `rabbitmqadmin export` writes")
+    unknown = [name for name, raw in sections.items() if name not in known and _is_filled(raw)]
+    report = await Import(call.node, vhost).run(call.json(Definitions), unknown)
+    # rabbitmqadmin doesn't show the report, and tells its user to look in the log.
+    counts = {"imported": sum(report.imported.values()), "left": len(report.not_imported)}
+    _log.info("{user!r} imported {imported} definitions, and {left} were left out", user=call.user.name, **counts)
+    for remark in [*report.not_imported, *report.warnings][:_LOGGED_REMARKS_MAX]:
+        _log.warn("Import of {each.kind} {each.name!r}: {each.reason!r}", each=remark)
+    return report
+
+
+def _is_filled(section: msgspec.Raw) -> bool:
+    """Texts, such as versions, only describe the file."""
+    data = bytes(section)
+    return data[:1] in (b"[", b"{") and bool(data[1:-1].strip())
+
+
+async def _export(call: Call, hosts: list[VirtualHost], is_whole: bool) -> AsyncGenerator[bytes, None]:
+    """Exclusive queues are left out, and so are topics that nothing is bound to or from."""
+    exchanges, queues = await views.visible_exchanges(call, hosts), await views.visible_queues(call, hosts)
+    bindings = await call.node.kept(await views.bindings_from(call, exchanges), lambda b: _is_shared(b.destination))
+    fed = await call.node.kept(bindings, lambda binding: isinstance(binding.destination, TopicExchange))
+    fed_topics = {binding.destination for binding in fed}
+
+    def is_declared(exchange: Exchange) -> bool:
+        if isinstance(exchange, TopicExchange):
+            return bool(exchange.bindings) or exchange in fed_topics
+        return exchange.name not in BUILT_IN_EXCHANGES
+
+    def placed(describe: Callable[[Any], views.Row]) -> Callable[[Any], views.Row]:
+        return describe if is_whole else lambda item: {k: v for k, v in describe(item).items() if k != "vhost"}
+
+    sections: dict[str, tuple[Iterable[Any], Callable[[Any], views.Row]]] = {}
+    if is_whole:
+        users = list(call.broker.users.accounts.values())
+        sections["users"] = users, lambda user: {"name": user.name, "tags": user.tags}
+        sections["vhosts"] = hosts, lambda host: {"name": host.name}
+        sections["permissions"] = await views.permissions_of(call, users), dict
+    sections["queues"] = await call.node.kept(queues, _is_shared), placed(views.queue_definition)
+    sections["exchanges"] = await call.node.kept(exchanges, is_declared), placed(views.exchange_definition)
+    sections["bindings"] = bindings, placed(views.binding_definition)
+
+    versions = {"rabbit_version": views.API_VERSION, "product_name": "qmesh", "product_version": __version__}
+    yield encode(versions).removesuffix(b"}")
+    for name, (items, describe) in sections.items():
+        yield b',"%s":' % name.encode()
+        async for piece in json_array(call, items, describe):
+            yield piece
+    yield b"}"
+
+
+def _is_shared(place: Queue | Exchange) -> bool:
+    return isinstance(place, Exchange) or place.definition.owner is None

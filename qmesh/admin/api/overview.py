@@ -1,0 +1,158 @@
+"""The broker as a whole, and its virtual hosts."""
+
+import os
+import time
+from collections.abc import Iterable
+from operator import attrgetter
+from pathlib import Path
+
+from qmesh import __version__
+from qmesh.admin import needs, views
+from qmesh.admin.call import Call
+from qmesh.admin.errors import not_found
+from qmesh.admin.node import CHEAP_SLICE_ITEMS
+from qmesh.admin.paging import columns_of, listing
+from qmesh.admin.replies import Reply, put_reply
+from qmesh.admin.routing import Routes
+from qmesh.broker import Queue, VirtualHost
+from qmesh.broker.routing.exchange import DELAYED
+from qmesh.broker.routing.matchers import MATCHERS
+from qmesh.broker.routing.topic_exchange import TopicExchange
+
+routes = Routes()
+
+
+@routes.get("/api/overview", needs=needs.login)
+async def overview(call: Call) -> object:
+    """The totals are of what the user sees."""
+    node, hosts = call.node, views.visible_hosts(call)
+    queues, exchanges = await views.visible_queues(call, hosts), await views.visible_exchanges(call, hosts)
+    totals, connections = await _totals(call, queues), views.visible_connections(call)
+    if needs.sees_all(call.user):
+        traffic, topic_count = call.broker.traffic, len(call.broker.topics)
+        stats = views.message_stats(traffic.published, traffic.delivered, traffic.settled)
+    else:
+        stats, topic_count = await _stats(call, queues), sum(isinstance(each, TopicExchange) for each in exchanges)
+    listeners = [
+        {
+            "node": node.name,
+            "protocol": front + "/ssl" * (at.scheme == "tls"),
+            "ip_address": at.host,
+            "port": at.port,
+        }
+        for front, at in node.listeners()
+        if at.port
+    ]
+    whole = {
+        "product_name": "qmesh",
+        "product_version": __version__,
+        "rabbitmq_version": views.API_VERSION,
+        "management_version": views.API_VERSION,
+        "rates_mode": "none",
+        "cluster_name": node.cluster,
+        "node": node.name,
+        "uptime": _uptime_ms(call),
+        "blocked": call.broker.gate.refusal,
+        "exchange_types": [{"name": name, "enabled": True} for name in [*MATCHERS, DELAYED]],
+        "listeners": listeners,
+        "message_stats": stats,
+        "queue_totals": totals,
+        "object_totals": {
+            "connections": len(connections),
+            "channels": sum(connection.channel_count() for connection in connections),
+            "consumers": sum(len(queue.subscriptions) for queue in queues),
+            "exchanges": len(exchanges),
+            "queues": len(queues),
+            "topics": topic_count,
+        },
+    }
+    return columns_of(call, whole)
+
+
+@routes.get("/api/cluster-name", needs=needs.login)
+def cluster_name(call: Call) -> object:
+    return {"name": call.node.cluster}
+
+
+@routes.get("/api/nodes", needs=needs.monitoring)
+async def list_nodes(call: Call) -> Reply:
+    return await listing(call, [call.node], lambda _: _describe_node(call))
+
+
+@routes.get("/api/nodes/{node}", needs=needs.monitoring)
+def show_node(call: Call, node: str) -> object:
+    if node != call.node.name:
+        raise not_found(f"no node {node!r}: each broker answers only for itself, and this one is {call.node.name!r}")
+    return columns_of(call, _describe_node(call))
+
+
+@routes.get("/api/vhosts", needs=needs.login)
+async def list_virtual_hosts(call: Call) -> Reply:
+    rows = []
+    async for some in call.node.slices(views.visible_hosts(call)):
+        rows += [await _describe_host(call, host) for host in some]
+    return await listing(call, rows, lambda row: row, name=lambda row: row["name"])
+
+
+@routes.get("/api/vhosts/{vhost}", needs=needs.sight_of_vhost)
+async def show_virtual_host(call: Call, vhost: str) -> object:
+    return columns_of(call, await _describe_host(call, call.broker.virtual_host(vhost)))
+
+
+@routes.put("/api/vhosts/{vhost}", needs=needs.administrator)
+def add_virtual_host(call: Call, vhost: str) -> Reply:
+    existed = vhost in call.broker.virtual_hosts
+    call.broker.add_virtual_host(vhost)
+    return put_reply(existed)
+
+
+@routes.delete("/api/vhosts/{vhost}", needs=needs.administrator)
+def delete_virtual_host(call: Call, vhost: str) -> None:
+    call.broker.delete_virtual_host(vhost)
+
+
+async def _describe_host(call: Call, host: VirtualHost) -> views.Row:
+    queues = await views.visible_queues(call, [host])
+    counts = await _totals(call, queues) | {"message_stats": await _stats(call, queues)}
+    return {"name": host.name, "tracing": False, "cluster_state": {call.node.name: "running"}, **counts}
+
+
+def _describe_node(call: Call) -> views.Row:
+    store = call.broker.store
+    return {
+        "name": call.node.name,
+        "type": "disc",
+        "running": True,
+        "uptime": _uptime_ms(call),
+        "os_pid": str(os.getpid()),
+        "mem_used": resident_bytes(),
+        "disk_free": store.free_bytes,
+        "disk_free_limit": store.reserve_bytes,
+        "disk_free_alarm": store.low_on_space,
+        "partitions": [],
+    }
+
+
+def resident_bytes() -> int | None:
+    """Known only on Linux."""
+    status = Path("/proc/self/statm")
+    return int(status.read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") if status.exists() else None
+
+
+def _uptime_ms(call: Call) -> int:
+    return int((time.monotonic() - call.node.started_at) * 1000)
+
+
+async def _totals(call: Call, queues: Iterable[Queue]) -> views.Row:
+    return views.message_counts(*await _sums(call, queues, "waiting_count", "unsettled_count"))
+
+
+async def _stats(call: Call, queues: Iterable[Queue]) -> views.Row:
+    return views.message_stats(*await _sums(call, queues, "published", "delivered", "settled"))
+
+
+async def _sums(call: Call, queues: Iterable[Queue], *figures: str) -> list[int]:
+    sums = [0] * len(figures)
+    async for some in call.node.slices(queues, CHEAP_SLICE_ITEMS):
+        sums = [so_far + sum(map(attrgetter(figure), some)) for so_far, figure in zip(sums, figures, strict=True)]
+    return sums

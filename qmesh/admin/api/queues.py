@@ -1,0 +1,82 @@
+"""Queues: list, declare, purge and delete."""
+
+from collections.abc import Callable
+from operator import attrgetter
+from typing import Any
+
+from qmesh.admin import needs, views
+from qmesh.admin.api.connections import consumer_rows
+from qmesh.admin.call import Call
+from qmesh.admin.declarations import OWNER, QueueDeclaration
+from qmesh.admin.paging import columns_of, listing
+from qmesh.admin.replies import Reply, put_reply
+from qmesh.admin.routing import Routes
+from qmesh.broker import Queue, Right
+from qmesh.broker.access.rules import Access
+
+routes = Routes()
+
+_SORT_KEYS: dict[str, Callable[[Queue], Any]] = {
+    "vhost": attrgetter("virtual_host.name"),
+    "messages": lambda queue: queue.waiting_count + queue.unsettled_count,
+    "messages_ready": attrgetter("waiting_count"),
+    "messages_unacknowledged": attrgetter("unsettled_count"),
+    "message_bytes": attrgetter("stored_bytes"),
+    "consumers": lambda queue: len(queue.subscriptions),
+    "message_stats.publish": attrgetter("published"),
+    "message_stats.deliver_get": attrgetter("delivered"),
+    "message_stats.ack": attrgetter("settled"),
+}
+
+
+@routes.get("/api/queues", needs=needs.login)
+@routes.get("/api/queues/{vhost}", needs=needs.sight_of_vhost)
+async def list_queues(call: Call, vhost: str | None = None) -> Reply:
+    queues = await views.visible_queues(call, views.visible_hosts(call, vhost))
+    return await listing(call, queues, lambda queue: _describe(call, queue), keys=_SORT_KEYS)
+
+
+@routes.get("/api/queues/{vhost}/{queue}", needs=needs.sight_of("queue"))
+async def show_queue(call: Call, vhost: str, queue: str) -> object:
+    found = views.any_queue(call, vhost, queue)
+    found.dispatch()
+    return columns_of(call, _describe(call, found) | {"consumer_details": await consumer_rows(call, [found])})
+
+
+@routes.put("/api/queues/{vhost}/{queue}", needs=needs.may(Right.CONFIGURE, "queue"))
+def declare_queue(call: Call, vhost: str, queue: str) -> Reply:
+    host, declaration = call.broker.virtual_host(vhost), call.json(QueueDeclaration)
+    Access(call.user, vhost).check_declare_queue(queue, dict(declaration.arguments or {}))
+    existed = queue in host.queues
+    declaration.apply(host, queue)
+    return put_reply(existed)
+
+
+@routes.delete("/api/queues/{vhost}/{queue}", needs=needs.may(Right.CONFIGURE, "queue"))
+def delete_queue(call: Call, vhost: str, queue: str) -> Reply:
+    host = call.broker.virtual_host(vhost)
+    host.queue(queue, OWNER)
+    return _dropped(host.delete_queue(queue, OWNER, call.flag("if-unused"), call.flag("if-empty")))
+
+
+@routes.delete("/api/queues/{vhost}/{queue}/contents", needs=needs.may(Right.READ, "queue"))
+def purge_queue(call: Call, vhost: str, queue: str) -> Reply:
+    return _dropped(call.broker.virtual_host(vhost).queue(queue, OWNER).purge())
+
+
+def _dropped(count: int) -> Reply:
+    return Reply(status=204, headers={"X-Message-Count": str(count)})
+
+
+def _describe(call: Call, queue: Queue) -> views.Row:
+    return {
+        **views.queue_definition(queue),
+        "type": queue.arguments.queue_type,
+        "exclusive": queue.definition.owner is not None,
+        "node": call.node.name,
+        "state": "running",
+        "consumers": len(queue.subscriptions),
+        **views.message_counts(queue.waiting_count, queue.unsettled_count),
+        "message_bytes": queue.stored_bytes,
+        "message_stats": views.message_stats(queue.published, queue.delivered, queue.settled),
+    }

@@ -1,0 +1,166 @@
+"""What can be declared, as RabbitMQ's JSON gives it. A PUT and a row of a definitions file mean the same."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from qmesh.broker import (
+    ADMINISTRATOR,
+    Broker,
+    Exchange,
+    ExchangeDefinition,
+    Permission,
+    PreconditionFailedError,
+    Queue,
+    Users,
+    VirtualHost,
+    from_rabbitmq,
+)
+from qmesh.broker.access.users import check_name
+from qmesh.protocols.amqp09.wire.errors import AmqpError
+from qmesh.protocols.amqp09.wire.frames import FRAME_BYTES_MAX
+from qmesh.protocols.amqp09.wire.tables import check_table, encode_table
+
+NAME_BYTES_MAX = 255
+TAGS_MAX = 32
+OWNER = object()
+"""Stands for HTTP's connection, which has no exclusive queue."""
+
+Table = dict[str, Any] | Annotated[list[Any], Meta(max_length=0)] | None
+"""Erlang writes an empty table as `[]`."""
+
+
+def checked_table(table: Table) -> dict[str, Any]:
+    """Only what an AMQP client could have sent, since one may be shown it."""
+    entries = dict(table or {})
+    try:
+        encoded = encode_table(entries)
+        check_table(encoded, 0, len(encoded))
+    except (AmqpError, ValueError, RecursionError) as error:
+        raise PreconditionFailedError(f"AMQP can't carry that table ({error}): make it simpler") from None
+    if len(encoded) > FRAME_BYTES_MAX:
+        raise PreconditionFailedError(f"the table is over {FRAME_BYTES_MAX} bytes: make it smaller")
+    return entries
+
+
+def checked_name(what: str, name: str, least: int = 1) -> str:
+    if not least <= len(name.encode()) <= NAME_BYTES_MAX:
+        raise PreconditionFailedError(f"{what} is {least} to {NAME_BYTES_MAX} bytes long, as in AMQP: choose another")
+    return name
+
+
+def destination_in(host: VirtualHost, kind: str, name: str) -> Queue | Exchange:
+    return host.queue(name, OWNER) if kind == "queue" else host.topology.exchange(name)
+
+
+class QueueDeclaration(Struct, kw_only=True):
+    durable: bool = True
+    auto_delete: bool = False
+    arguments: Table = None
+    type: str | None = None
+
+    def apply(self, host: VirtualHost, name: str) -> None:
+        arguments = checked_table(self.arguments)
+        if self.type not in (None, "classic"):
+            arguments.setdefault("x-queue-type", self.type)
+        name = checked_name("a queue's name", name)
+        host.declare_queue(name, OWNER, durable=self.durable, auto_delete=self.auto_delete, arguments=arguments)
+
+
+class ExchangeDeclaration(Struct, kw_only=True):
+    type: str = "direct"
+    durable: bool = True
+    auto_delete: bool = False
+    internal: bool = False
+    arguments: Table = None
+
+    def apply(self, host: VirtualHost, name: str) -> None:
+        definition = ExchangeDefinition(
+            name=checked_name("an exchange's name", name, least=0),
+            type=self.type,
+            durable=self.durable,
+            auto_delete=self.auto_delete,
+            internal=self.internal,
+            table=checked_table(self.arguments),
+        )
+        host.topology.declare_exchange(definition)
+
+
+class BindingDeclaration(Struct, kw_only=True):
+    routing_key: str = ""
+    arguments: Table = None
+
+    def apply(self, host: VirtualHost, source: str, kind: Literal["queue", "exchange"], destination: str) -> None:
+        key = checked_name("a routing key", self.routing_key, least=0)
+        host.topology.bind(source, destination_in(host, kind, destination), key, checked_table(self.arguments))
+
+
+class PermissionDeclaration(Struct, kw_only=True):
+    configure: str
+    write: str
+    read: str
+
+    def apply(self, broker: Broker, virtual_host: str, user: str) -> None:
+        broker.virtual_host(virtual_host)
+        broker.users.permit(user, virtual_host, Permission(self.configure, self.write, self.read))
+
+
+class LockOutError(PreconditionFailedError):
+    def __init__(self) -> None:
+        super().__init__("that would leave no administrator who has a password: give one a password first")
+
+
+class UserDeclaration(Struct, kw_only=True):
+    """What is absent stays as it is, and an empty secret takes that secret away."""
+
+    password: str | None = None
+    password_hash: str | None = None
+    hashing_algorithm: str | None = None
+    secret_key: str | None = None
+    tags: str | list[str] | None = None
+
+    def __repr__(self) -> str:
+        return "<UserDeclaration>"
+
+    @property
+    def tag_list(self) -> list[str]:
+        tags = self.tags.split(",") if isinstance(self.tags, str) else self.tags or []
+        return [tag.strip() for tag in tags if tag.strip()]
+
+    async def apply(self, users: Users, name: str) -> None:
+        check_name(name)
+        changes: dict[str, Any] = {}
+        if self.tags is not None:
+            if len(self.tag_list) > TAGS_MAX:
+                raise PreconditionFailedError(f"a user has at most {TAGS_MAX} tags: give fewer")
+            changes["tags"] = [checked_name("a tag", tag) for tag in self.tag_list]
+        if self.secret_key is not None:
+            changes["secret_key"] = self.secret_key or None
+        if self.password is not None or self.password_hash is not None:
+            changes["password_hash"] = await self._hash(users)
+        old = users.accounts.get(name)
+        is_administrator = ADMINISTRATOR in changes.get("tags", old.tags if old else ())
+        if not (is_administrator and changes.get("password_hash", old and old.password_hash)):
+            check_no_lock_out(users, name, is_administrator)
+        users.put(name, **changes)
+
+    async def _hash(self, users: Users) -> str | None:
+        if self.password and self.password_hash:
+            raise PreconditionFailedError("both password and password_hash are given: give one")
+        if self.password:
+            return await users.hash(self.password.encode())
+        if self.password_hash:
+            return from_rabbitmq(self.password_hash, self.hashing_algorithm or "rabbit_password_hashing_sha256")
+        return None
+
+
+def check_no_lock_out(users: Users, name: str, is_administrator: bool = False) -> None:
+    """Call it before a change after which that user is no administrator with a password.
+
+    Any administrator retires guest, and HTTP takes nothing but passwords, so one of them must have one.
+    """
+    old = users.accounts.get(name)
+    if is_administrator or (old is not None and old.is_administrator):
+        others = (user for user in users.accounts.values() if user is not old)
+        if not any(user.is_administrator and user.password_hash for user in others):
+            raise LockOutError

@@ -1,0 +1,134 @@
+"""The broker's things as one user may see them, and their descriptions in RabbitMQ's shapes."""
+
+import hashlib
+from collections.abc import Iterable
+from typing import Any
+from urllib.parse import quote_plus
+
+import attrs
+
+from qmesh.admin import needs
+from qmesh.admin.call import Call
+from qmesh.admin.node import CHEAP_SLICE_ITEMS
+from qmesh.admin.replies import plain
+from qmesh.broker import DEFAULT_EXCHANGE, Binding, Connection, Exchange, Queue, User, VirtualHost
+
+API_VERSION = "3.10.0"
+"""The RabbitMQ whose API this follows, for tools that choose their requests by version."""
+
+Row = dict[str, Any]
+
+
+def visible_hosts(call: Call, vhost: str | None = None) -> list[VirtualHost]:
+    """That one, which the route's rule has allowed, or else all that the user sees."""
+    if vhost is not None:
+        return [call.broker.virtual_host(vhost)]
+    return [host for host in call.broker.virtual_hosts.values() if needs.sees_vhost(call.user, host.name)]
+
+
+async def visible_queues(call: Call, hosts: Iterable[VirtualHost]) -> list[Queue]:
+    queues: list[Queue] = []
+    for host in hosts:
+        queues += host.queues.values()
+    if needs.sees_all(user := call.user):
+        return queues
+    return await call.node.kept(queues, lambda queue: needs.sees(user, queue.virtual_host.name, queue.name))
+
+
+async def visible_exchanges(call: Call, hosts: Iterable[VirtualHost]) -> list[Exchange]:
+    exchanges: list[Exchange] = []
+    for host in hosts:
+        exchanges += host.topology.exchanges.values()
+    if needs.sees_all(user := call.user):
+        return exchanges
+    return await call.node.kept(exchanges, lambda each: needs.sees(user, vhost_of(each), each.name))
+
+
+async def bindings_from(call: Call, exchanges: Iterable[Exchange]) -> list[Binding]:
+    bindings: list[Binding] = []
+    async for some in call.node.slices(exchanges, CHEAP_SLICE_ITEMS):
+        for exchange in some:
+            bindings += exchange.bindings
+    return bindings
+
+
+def visible_connections(call: Call, vhost: str | None = None) -> list[Connection]:
+    if vhost is not None:
+        call.broker.virtual_host(vhost)
+    everyone = needs.sees_all(user := call.user)
+    mine = (each for each in call.broker.connections if everyone or each.user is user)
+    return [each for each in mine if vhost in (None, each.virtual_host)]
+
+
+def any_queue(call: Call, vhost: str, name: str) -> Queue:
+    """Even one that is exclusive to a connection, which is no reason not to look at it."""
+    host = call.broker.virtual_host(vhost)
+    return host.queues.get(name) or host.queue(name, None)
+
+
+def exchange_name(segment: str) -> str:
+    return "" if segment == DEFAULT_EXCHANGE else segment
+
+
+def vhost_of(exchange: Exchange) -> str:
+    return exchange._virtual_host_name
+
+
+def message_counts(ready: int, unsettled: int) -> Row:
+    return {"messages": ready + unsettled, "messages_ready": ready, "messages_unacknowledged": unsettled}
+
+
+def message_stats(published: int, delivered: int, settled: int) -> Row:
+    return {"publish": published, "deliver_get": delivered, "ack": settled}
+
+
+def queue_definition(queue: Queue) -> Row:
+    definition = queue.definition
+    return {
+        "name": queue.name,
+        "vhost": queue.virtual_host.name,
+        "durable": definition.durable,
+        "auto_delete": definition.auto_delete,
+        "arguments": plain(definition.table),
+    }
+
+
+def exchange_definition(exchange: Exchange) -> Row:
+    definition = exchange.definition
+    return {
+        "name": exchange.name,
+        "vhost": vhost_of(exchange),
+        "type": definition.type,
+        "durable": definition.durable,
+        "auto_delete": definition.auto_delete,
+        "internal": definition.internal,
+        "arguments": plain(definition.table),
+    }
+
+
+def binding_definition(binding: Binding) -> Row:
+    return {
+        "source": binding.source.name,
+        "vhost": vhost_of(binding.source),
+        "destination": binding.destination.name,
+        "destination_type": "queue" if isinstance(binding.destination, Queue) else "exchange",
+        "routing_key": binding.key,
+        "arguments": plain(binding.table),
+    }
+
+
+def properties_key(binding: Binding) -> str:
+    """Tells apart the bindings between two things. As in RabbitMQ, it is the key, then `~` and a hash of arguments."""
+    key = quote_plus(binding.key, errors="surrogateescape").replace("~", "%7E")
+    return f"{key}~{hashlib.sha256(binding.packed_table).hexdigest()[:16]}" if binding.table else key or "~"
+
+
+def permission_definition(user: User, vhost: str) -> Row:
+    return {"user": user.name, "vhost": vhost, **attrs.asdict(user.permissions[vhost])}
+
+
+async def permissions_of(call: Call, users: Iterable[User]) -> list[Row]:
+    rows = []
+    async for some in call.node.slices(users):
+        rows += [permission_definition(user, vhost) for user in some for vhost in user.permissions]
+    return rows

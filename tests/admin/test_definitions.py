@@ -1,0 +1,110 @@
+import base64
+import codecs
+import hashlib
+import json
+
+from qmesh.broker import MemoryDisk, TopicSettings
+from tests.admin.harness import HttpTestCase
+
+PATH = "/api/definitions"
+HASH = base64.b64encode(b"salt" + hashlib.sha256(b"salt" + b"pw").digest()).decode()
+ALL = {"configure": ".*", "write": ".*", "read": ".*"}
+
+
+def binding(source, destination, **fields):
+    return {"source": source, "destination": destination, "destination_type": "queue", "vhost": "shop"} | fields
+
+
+FILE = {
+    "rabbit_version": "3.10.8",
+    "users": [
+        {"name": "guest", "password_hash": HASH, "tags": "administrator"},
+        {"name": "ann", "password_hash": HASH, "hashing_algorithm": None, "tags": [], "limits": {"max-channels": 1}},
+        {"name": "odd", "password_hash": HASH, "hashing_algorithm": "bcrypt", "tags": []},
+    ],
+    "vhosts": [{"name": "shop", "metadata": {"default_queue_type": "quorum"}}],
+    "permissions": [{"user": "ann", "vhost": "shop"} | ALL, {"user": "guest", "vhost": "shop"} | ALL],
+    "topic_permissions": [{"user": "ann", "vhost": "shop", "exchange": "x", "write": "", "read": ""}],
+    "parameters": [{"name": "move", "vhost": "shop", "component": "shovel", "value": {}}],
+    "global_parameters": [{"name": "cluster_name", "value": "rabbit"}],
+    "policies": [{"name": "ha", "vhost": "shop", "pattern": ".*", "definition": {}}],
+    "queues": [
+        {"name": "orders", "vhost": "shop", "durable": True, "arguments": {"x-queue-type": "quorum"}},
+        {"name": "log", "vhost": "shop", "durable": True, "arguments": {"x-queue-type": "stream"}},
+    ],
+    "exchanges": [
+        {"name": "x", "vhost": "shop", "type": "topic", "arguments": []},
+        {"name": "hashed", "vhost": "shop", "type": "x-consistent-hash"},
+    ],
+    "bindings": [binding("x", "orders", routing_key="#"), binding("x", "log", routing_key="k")],
+    "novelties": [{}],
+    "empty": [],
+}
+
+
+class DefinitionsTests(HttpTestCase):
+    def test_each_thing_is_imported_or_reported(self):
+        text = json.dumps(FILE, indent=2).replace("\n", "\r\n")
+        report = self.ask("POST", PATH, codecs.BOM_UTF8 + text.encode())
+        self.assertEqual(set(report["imported"].values()), {1})
+        self.assertCountEqual(
+            [f"{each['kind']} {each['name']}" for each in report["not_imported"]],
+            [
+                *["user guest", "user odd", "permission guest", "exchange hashed", "queue log", "binding x -> log (k)"],
+                *["policy ha", "parameter move", "global parameter cluster_name", "topic permission ann"],
+                "section novelties",
+            ],
+        )
+        self.assertEqual([each["name"] for each in report["warnings"]], ["shop", "ann"])
+        self.assertEqual(self.ask("POST", PATH, FILE), report)
+        self.crash()
+        message = {"routing_key": "a.b", "payload": ""}
+        reply = self.ask("POST", "/api/exchanges/shop/x/publish", message, user="ann", password="pw")
+        self.assertEqual(reply, {"routed": True})
+
+    def test_a_malformed_file_changes_nothing(self):
+        before, whole = self.get(PATH), json.dumps(FILE).encode()
+        broken = [
+            FILE | {"bindings": [{"source": "x"}]},
+            FILE | {"policies": 5},
+            whole[:-1],
+            whole.decode().encode("utf-16"),
+        ]
+        for body in [*broken, b"", [], {"name": "package.json"}]:
+            self.ask("POST", PATH, body, status=400)
+        self.assertEqual(self.get(PATH), before)
+
+    def test_an_export_imports_into_a_new_broker(self):
+        self.ask("POST", PATH, FILE)
+        self.host.declare_queue("mine", self, exclusive=True)
+        self.host.topology.bind("amq.direct", self.host.queues["mine"], "k", {})
+        for name in ["bound", "unbound"]:
+            self.broker.topics.declare(name, TopicSettings())
+        self.host.topology.bind("qmesh.topic.bound", self.host.declare_queue("q", None), "#", {})
+        exported = self.get(PATH)
+        self.assertEqual([each["name"] for each in exported["queues"]], ["q", "orders"])
+        self.assertEqual([each["name"] for each in exported["exchanges"]], ["qmesh.topic.bound", "x"])
+        self.disk = MemoryDisk()
+        self.start()
+        self.assertEqual(self.ask("POST", PATH, exported)["not_imported"], [])
+        self.assertEqual(self.get(PATH), exported)
+
+    def test_one_vhost_moves_to_another(self):
+        self.ask("POST", PATH, FILE)
+        exported = self.get(PATH + "/shop")
+        self.assertNotIn("vhost", exported["queues"][0])
+        report = self.ask("POST", PATH + "/%2F", exported | {"users": [{"name": "bob"}]})
+        self.assertEqual([each["name"] for each in report["not_imported"]], ["bob"])
+        self.assertEqual(self.get(PATH + "/%2F"), exported)
+
+    def test_an_administrator_without_a_password_locks_nobody_out(self):
+        report = self.ask("POST", PATH, {"users": [{"name": "root", "tags": ["administrator", "x"]}]})
+        self.assertIn("no administrator", report["warnings"][0]["reason"])
+        self.assertEqual(self.get("/api/users/root")["tags"], ["x"])
+
+    def test_an_imported_administrator_takes_over_from_guest(self):
+        users = [{"name": "bare", "tags": "administrator"}, {"name": "root", "password": "pw", "tags": "administrator"}]
+        report = self.ask("POST", PATH, {"users": users, "queues": [{"name": "q"}]})
+        self.assertEqual([each["name"] for each in report["warnings"]], ["bare", "guest"])
+        self.get("/api/queues/%2F/q", user="root", password="pw")
+        self.assertTrue(self.broker.users.get("bare").is_administrator)

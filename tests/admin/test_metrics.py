@@ -1,0 +1,41 @@
+from prometheus_client.parser import text_string_to_metric_families
+
+from qmesh.broker import Format, NeutralMessage, TopicSettings
+from tests.admin.harness import HttpTestCase
+
+
+class MetricsTests(HttpTestCase):
+    def scrape(self):
+        families = list(text_string_to_metric_families(self.request("GET", "/metrics").body.decode()))
+        self.assertEqual(len({family.name for family in families}), len(families))
+        for family in families:
+            self.assertTrue(family.name.startswith("qmesh_") and family.documentation, family.name)
+            self.assertIn(family.type, ["counter", "gauge"])
+        return {(s.name.removeprefix("qmesh_"), *s.labels.values()): s.value for each in families for s in each.samples}
+
+    def test_the_figures_are_the_brokers(self):
+        self.host.declare_queue("q", None)
+        for _ in range(3):
+            self.put_message("", "q")
+        self.ask("POST", "/api/queues/%2F/q/get", {"ackmode": "ack_requeue_false"})
+        topic = self.broker.topics.declare("orders", TopicSettings())
+        topic.commit("billing", 0, 0)
+        topic.publish(0, self.broker.codecs[Format.AMQP_0_9_1].encode(NeutralMessage(body=b"x")))
+        self.pump()
+        expected = {
+            ("queue_messages_ready", "/", "q"): 2,
+            ("queue_published_total", "/", "q"): 3,
+            ("queue_settled_total", "/", "q"): 1,
+            ("delivered_total",): 1,
+            ("topic_messages", "orders"): 1,
+            ("group_lag", "orders", "billing"): 1,
+            ("disk_failed",): 0,
+        }
+        samples = self.scrape()
+        self.assertEqual({key: samples[key] for key in expected}, expected)
+
+    def test_names_stay_text_among_many_queues(self):
+        names = ['a"} 1\nqmesh_forged 1', "back\\n\\", "é{,}=", "# TYPE", *map(str, range(1100))]
+        for name in names:
+            self.host.declare_queue(name, None, durable=False)
+        self.assertEqual([key[2] for key in self.scrape() if key[0] == "queue_consumers"], names)
