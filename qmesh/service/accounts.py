@@ -22,7 +22,7 @@ def accounts(value: str | Mapping[str, Any] | Iterable[Account] | None) -> tuple
     if isinstance(value, str):
         try:
             value = tomllib.loads(f"users = {value}")["users"]
-        except (tomllib.TOMLDecodeError, RecursionError):
+        except (ValueError, RecursionError):
             raise ValueError('this is not an inline TOML table: write it like {alice = {password = "..."}}') from None
     if isinstance(value, Mapping):
         return tuple(account(name, fields) for name, fields in value.items())

@@ -143,7 +143,7 @@ class BrokerInstance(BlockingService):
             if wanted["http"]:
                 from qmesh.service.http import serve_http
 
-                serve_http(self.core, options, listeners, topics)
+                serve_http(self.core, options, listeners)
             if topics is not None and options.register:
                 self._stack.callback(rocketmq.register(self.core, options, listeners, topics))
             return self._stack.pop_all().close

@@ -58,11 +58,12 @@ def _from_file(path: str) -> dict[str, Any]:
     if len(content) > CONFIG_BYTES_MAX:
         raise OptionError(f"{path} is over 1 MiB: give --config the TOML file of settings")
     try:
-        return parse_settings(tomllib.loads(content.decode("utf-8-sig")), path)
+        written = tomllib.loads(content.decode("utf-8-sig"))
     except UnicodeDecodeError:
         raise OptionError(f"{path} is not UTF-8: save it in that encoding") from None
-    except tomllib.TOMLDecodeError as error:
+    except (ValueError, RecursionError) as error:
         raise OptionError(f'{path} is not TOML: {error}: write lines like data = "/var/lib/qmesh"') from None
+    return parse_settings(written, path)
 
 
 def _from_environment(environment: Mapping[str, str]) -> dict[str, Any]:

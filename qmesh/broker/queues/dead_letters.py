@@ -52,7 +52,7 @@ class DeadLetters:
         exchange, new_key = queue.arguments.dead_letter_exchange, queue.arguments.dead_letter_routing_key
         if exchange is None:
             return False
-        neutral = codecs.decode(message)
+        neutral = codecs.salvage(message)
         keys = [neutral.routing_key, *neutral.extra_keys]
         death: dict[str, Any] = {
             "count": 1,
