@@ -7,6 +7,9 @@ Only the soonest are in memory; for each run of the stream, a bookmark says wher
 
 import heapq
 from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import groupby, islice
+from operator import itemgetter
 from typing import Any
 
 import msgspec
@@ -23,10 +26,13 @@ _LOAD_COUNT = 2048
 _LOAD_AHEAD_MS = 1000
 _RELEASE_COUNT_MAX = 512
 _RELEASE_BYTES_MAX = 1 << 20
+_LIST_COUNT = 16_384  # rows per job, so that consumers' reads get their turn
 
 _Timer = tuple[int, int, int]  # due time, offset, bytes: timers fire in this order
 _BEFORE_ALL: _Timer = (-(2**63), 0, 0)
 
+Turn = tuple[int, int]
+"""A timer's due time and offset."""
 Destination = Sequence[Any]
 """Where a message goes when it is due, in values that MessagePack can hold."""
 
@@ -38,7 +44,7 @@ class Timers:
         self._release = release
         self._soonest: list[_Timer] = []  # a heap, which may repeat a timer or hold one that has fired
         self._bookmarks: dict[Run, _Timer] = dict.fromkeys(stream.runs, _BEFORE_ALL)
-        self._loading: _Timer | None = None
+        self._loading: dict[Run, _Timer] = {}  # the one bookmark that is being followed, if any
         self._releasing = False
         self._alarm: Alarm | None = None
 
@@ -51,16 +57,43 @@ class Timers:
         self._remember((due_ms, self.stream.next_offset - 1, len(parcel.payload)))
         self._wake_at(due_ms)
 
+    def cancel(self, offset: int) -> None:
+        self._context.store.settle(self.stream, [offset])
+
+    def list_from(
+        self, start: Turn, count: int, done: Callable[[list[Turn]], None], failed: Callable[[Exception], None]
+    ) -> None:
+        """Find the next timers in due order. The index is read only for runs that may have one that memory lacks."""
+        in_memory = (timer for timer in sorted(self._soonest) if timer >= start and self.stream.is_live(timer[1]))
+        found = list(islice((turn for turn, _ in groupby(timer[:2] for timer in in_memory)), count))
+        bookmarks = sorted([*self._bookmarks.items(), *self._loading.items()], key=itemgetter(1))
+        parts = (
+            (run, range(first, min(first + _LIST_COUNT, run.end)))
+            for run, bookmark in bookmarks
+            for first in range(run.first, run.end, _LIST_COUNT)
+            if run.live_count and run.newest_ms >= start[0] and (len(found) < count or bookmark[:2] < found[-1])
+        )
+
+        def step(timers: list[_Timer]) -> None:
+            found[:] = sorted({*found, *(timer[:2] for timer in timers)})[:count]
+            if (following := next(parts, None)) is None:
+                done(found)
+            else:
+                run, part = following
+                self._context.store.scan(self.stream, run, partial(_soonest, start, count), step, failed, part)
+
+        step([])
+
     def work(self) -> None:
         now_ms = self._context.scheduler.now_ms()
         bookmark = min(self._bookmarks.values(), default=None)
-        if bookmark is not None and self._loading is None:
+        if bookmark is not None and not self._loading:
             if bookmark[0] - _LOAD_AHEAD_MS > now_ms:
                 self._wake_at(bookmark[0] - _LOAD_AHEAD_MS)
             elif len(self._soonest) < _LOAD_COUNT or bookmark[:2] <= self._soonest[0][:2]:
                 self._load(min(self._bookmarks, key=self._bookmarks.__getitem__))
         if self._soonest and not self._releasing:
-            self._release_due(now_ms, min(each for each in (bookmark, self._loading, (2**63, 0, 0)) if each))
+            self._release_due(now_ms, min(each for each in (bookmark, *self._loading.values(), (2**63, 0, 0)) if each))
 
     def _wake_at(self, due_ms: int) -> None:
         self._alarm = self._context.scheduler.call_by(self._alarm, due_ms, self.work)
@@ -78,11 +111,7 @@ class Timers:
         self._bookmarks[run] = min(timer, self._bookmarks.get(run, timer))
 
     def _load(self, run: Run) -> None:
-        start = self._loading = self._bookmarks.pop(run)
-
-        def soonest(rows: list[Row]) -> list[_Timer]:
-            timers = ((due_ms, offset, length) for offset, _, _, length, due_ms, _ in rows)
-            return heapq.nsmallest(_LOAD_COUNT + 1, (timer for timer in timers if timer[:2] >= start[:2]))
+        start = self._loading[run] = self._bookmarks.pop(run)
 
         def loaded(timers: list[_Timer]) -> None:
             if len(timers) > _LOAD_COUNT:
@@ -96,10 +125,10 @@ class Timers:
             self._report(error, go_on)
 
         def go_on() -> None:
-            self._loading = None
+            self._loading.clear()
             self.work()
 
-        self._context.store.scan(self.stream, run, soonest, loaded, failed)
+        self._context.store.scan(self.stream, run, partial(_soonest, start[:2], _LOAD_COUNT + 1), loaded, failed)
 
     def _release_due(self, now_ms: int, before: _Timer) -> None:
         """Release what is due and comes before anything that is still on disk."""
@@ -152,6 +181,11 @@ class Timers:
     def _report(self, error: Exception, retry: Callable[[], None]) -> None:
         _log.critical("Delayed messages have stopped: {error}", error=error)
         self._context.scheduler.call_later(READ_RETRY_MS, retry)
+
+
+def _soonest(start: Turn, count: int, rows: list[Row]) -> list[_Timer]:
+    timers = ((due_ms, offset, length) for offset, _, _, length, due_ms, _ in rows)
+    return heapq.nsmallest(count, (timer for timer in timers if timer >= start))
 
 
 def unwrap(parcel: Message) -> tuple[Destination, Message]:

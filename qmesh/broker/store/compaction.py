@@ -44,7 +44,7 @@ class Compactor:
         self._surveys: dict[Segment, _Survey] = {}
         self.stopping = False
 
-    def run(self, segments: Sequence[Segment]) -> bool:
+    def run(self, segments: Sequence[Segment], pinned_bases: Sequence[range]) -> bool:
         """One pass over segments that are all synced. Returns whether another checkpoint would let it free more."""
         if len(segments) < 3:
             return False
@@ -53,12 +53,14 @@ class Compactor:
             return False
         live = _runs_by_segment(read_checkpoint(self._disk, older), closed)
         live_now = _runs_by_segment(read_checkpoint(self._disk, newest), segments)
-        self._segments.delete([segment for segment in closed if segment not in live])
+        pinned = {segment for segment in closed if any(segment.base in bases for bases in pinned_bases)}
+        kept = pinned | live.keys()
+        self._segments.delete([segment for segment in closed if segment not in kept])
         self._surveys = {segment: self._surveys[segment] for segment in live if segment in self._surveys}
 
         # Copying what consumers are about to finish would be wasted work.
         draining = {segment for segment in live if _count(live_now[segment]) * 2 < _count(live[segment])}
-        for group in self._groups([segment for segment in closed if segment in live], live, draining):
+        for group in self._groups([segment for segment in closed if segment in kept], live, draining | pinned):
             try:
                 self._pack(group, live)
             except DamageError as error:
@@ -66,7 +68,7 @@ class Compactor:
         return bool(draining)
 
     def _groups(
-        self, segments: list[Segment], live: dict[Segment, _Runs], draining: set[Segment]
+        self, segments: list[Segment], live: dict[Segment, _Runs], untouchable: set[Segment]
     ) -> Iterator[list[Segment]]:
         """Neighbours to pack into one file: the mostly dead, and the small, so that files don't pile up."""
         groups: list[list[Segment]] = [[]]
@@ -74,7 +76,7 @@ class Compactor:
         for segment in segments:
             if self.stopping:
                 return
-            survey = None if segment in draining else self._survey(segment, live[segment])
+            survey = None if segment in untouchable else self._survey(segment, live[segment])
             if survey is None or not (survey.mostly_dead or survey.file_bytes < self._segment_bytes // 16):
                 groups.append([])
                 group_bytes = 0

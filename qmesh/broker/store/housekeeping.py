@@ -5,6 +5,7 @@ from collections.abc import Callable
 from twisted.logger import Logger
 
 from qmesh.broker.store.appender import Appender
+from qmesh.broker.store.backup import Pin
 from qmesh.broker.store.catalog import Catalog, Run
 from qmesh.broker.store.compaction import Compactor
 from qmesh.broker.store.log import CommitLog
@@ -54,6 +55,8 @@ class Housekeeper:
         self._checkpoints_owed = 2 if position else 0  # what died before the restart isn't in `freed_bytes`
         self._synced_base = position
         self._compacting = self._compact_again = False
+        self._pins: list[Pin] = []
+        self._wanting_pins: list[Callable[[Pin], None]] = []
 
     def open(self) -> None:
         """Start a segment, blocking. The one before is then never written again."""
@@ -79,6 +82,20 @@ class Housekeeper:
         else:
             self.log.vouch()
 
+    def pin(self, done: Callable[[Pin], None]) -> None:
+        """Take a checkpoint, and keep all up to it. Jobs given to the background from `done` on see it unchanged."""
+        self._wanting_pins.append(done)
+        self._wants_checkpoint = True
+        self.log.request_batch()
+
+    @property
+    def is_pinned(self) -> bool:
+        return bool(self._pins or self._wanting_pins)
+
+    def unpin(self, pin: Pin) -> None:
+        self._pins = [each for each in self._pins if each is not pin]
+        self._checkpoints_owed = max(self._checkpoints_owed, 1)  # compaction runs only after one
+
     def stop(self) -> None:
         self._compactor.stopping = True
 
@@ -95,7 +112,8 @@ class Housekeeper:
         if position >= self._roll_position or self._wants_checkpoint:
             base = self._catalog.segment
             sealed = self._catalog.seal(position)
-            self.log.roll(self._catalog.to_checkpoint(), lambda: self._rolled(base, sealed, position))
+            wanting_pins, self._wanting_pins = self._wanting_pins, []
+            self.log.roll(self._catalog.to_checkpoint(), lambda: self._rolled(base, sealed, position, wanting_pins))
             self._checkpoint_taken()
 
     def _checkpoint_taken(self) -> None:
@@ -110,12 +128,17 @@ class Housekeeper:
         if sealed:
             self._reader.write_index(base, {key: run.rows for key, run in sealed.items() if run.rows is not None})
 
-    def _rolled(self, base: int, sealed: dict[int, Run], new_base: int) -> None:
+    def _rolled(
+        self, base: int, sealed: dict[int, Run], new_base: int, wanting_pins: list[Callable[[Pin], None]]
+    ) -> None:
         def indexed(_: object) -> None:
             _forget_rows(sealed)
 
         self._synced_base = new_base
         self._workers.run(self._workers.read, lambda: self._write_index(base, sealed), indexed, indexed)
+        for done in wanting_pins:
+            self._pins.append(Pin(new_base, self.log.synced_position - new_base))
+            done(self._pins[-1])
         self._compact()
 
     def _compact(self) -> None:
@@ -124,8 +147,12 @@ class Housekeeper:
             return
         self._compacting = True
         synced = [segment for segment in self._segments.all() if segment.base <= self._synced_base]
+        pinned = [pin.bases for pin in self._pins]
         self._workers.run(
-            self._workers.background, lambda: self._compactor.run(synced), self._compacted, self._compaction_failed
+            self._workers.background,
+            lambda: self._compactor.run(synced, pinned),
+            self._compacted,
+            self._compaction_failed,
         )
 
     def _compacted(self, wants_checkpoint: bool) -> None:

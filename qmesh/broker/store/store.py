@@ -6,9 +6,11 @@ from typing import Any, TypeVar
 
 from qmesh.broker.message import NO_TTL, Message
 from qmesh.broker.store.appender import DiskFullError
+from qmesh.broker.store.backup import Archive, Pin
 from qmesh.broker.store.catalog import Key, Run, Stream
 from qmesh.broker.store.disk import IDisk
 from qmesh.broker.store.errors import DamageError, StoreError
+from qmesh.broker.store.history import History
 from qmesh.broker.store.housekeeping import Housekeeper
 from qmesh.broker.store.index import Row
 from qmesh.broker.store.ranges import to_bounds
@@ -16,7 +18,7 @@ from qmesh.broker.store.reader import Entry, Extract, Reader
 from qmesh.broker.store.records import Kind, encode_message_head, message_length, pack_target
 from qmesh.broker.store.recovery import recover
 from qmesh.broker.store.segments import Segment, Segments
-from qmesh.broker.store.workers import Workers
+from qmesh.broker.store.workers import Executor, Workers
 
 __all__ = ["Entry", "Store"]
 
@@ -42,7 +44,7 @@ class Store:
         self._closed = False
         disk.lock()
         try:
-            segments = Segments(disk)
+            self._segments = segments = Segments(disk)
             recovered = recover(segments)
             self._catalog = catalog = recovered.catalog
             self._reader = Reader(segments)
@@ -59,9 +61,26 @@ class Store:
         self.when_synced = self._log.when_synced
         self.start = self._log.start
         self.tick = self._housekeeper.tick
+        self.pin = self._housekeeper.pin
+        self.unpin = self._housekeeper.unpin
+        self.history = History(segments)
+        """Only for jobs given to `in_background`."""
         self.parting_note = recovered.parting_note
         """What was given to `close`, or None after a crash."""
         self.streams: Mapping[int, Stream] = catalog.streams
+
+    @property
+    def position(self) -> int:
+        """Where the next record goes."""
+        return self._log.position
+
+    @property
+    def synced_position(self) -> int:
+        return self._log.synced_position
+
+    @property
+    def is_pinned(self) -> bool:
+        return self._housekeeper.is_pinned
 
     # Pressure
 
@@ -200,10 +219,17 @@ class Store:
             start()
 
     def scan(
-        self, stream: Stream, run: Run, job: Callable[[list[Row]], T], done: Callable[[T], None], failed: Failed
+        self,
+        stream: Stream,
+        run: Run,
+        job: Callable[[list[Row]], T],
+        done: Callable[[T], None],
+        failed: Failed,
+        part: range | None = None,
     ) -> None:
-        """Apply `job`, on another thread, to the index rows of a run's live entries."""
-        extract = Extract.of(stream.id, run, list(run.live_ranges()))
+        """Apply `job`, on another thread, to the index rows of a run's live entries, or of a part of its offsets."""
+        live = run.live_ranges() if part is None else run.settled.gaps(part.start, part.stop)
+        extract = Extract.of(stream.id, run, list(live))
         self._run(lambda: job(self._reader.rows(extract)), done, failed)
 
     def body_bytes(self, stream: Stream) -> int:
@@ -247,6 +273,13 @@ class Store:
         else:
             self._workers.core.execute(done, None)
 
+    def in_background(self, job: Callable[[], T], done: Callable[[T], None], failed: Failed) -> None:
+        """Run a job where it holds up neither the core nor consumers' reads, and between passes of compaction."""
+        self._run(job, done, failed, self._workers.background)
+
+    def archive(self, pin: Pin, time_seconds: int, done: Callable[[Archive], None], failed: Failed) -> None:
+        self.in_background(lambda: Archive(self._segments, pin, time_seconds), done, failed)
+
     def _extracts(self, stream: Stream, offsets: Sequence[int]) -> Iterator[Extract]:
         by_run: dict[Run, list[range]] = {}
         bounds = to_bounds(offsets)
@@ -259,12 +292,14 @@ class Store:
                 start = stop
         return (Extract.of(stream.id, run, ranges) for run, ranges in by_run.items())
 
-    def _run(self, job: Callable[[], T], done: Callable[[T], None], failed: Failed) -> None:
+    def _run(
+        self, job: Callable[[], T], done: Callable[[T], None], failed: Failed, worker: Executor | None = None
+    ) -> None:
         def unless_closing(callback: Callable[[Any], None]) -> Callable[[Any], None]:
             return lambda result: None if self._closed else callback(result)
 
         if not self._closed:
-            self._workers.run(self._workers.read, job, unless_closing(done), unless_closing(failed))
+            self._workers.run(worker or self._workers.read, job, unless_closing(done), unless_closing(failed))
 
     # Stopping
 

@@ -80,7 +80,7 @@ class Partition:
     ) -> None:
         """Fetch visible messages from an offset on: at least one, if there is any.
 
-        Calls back before it returns when they are in memory. Offsets are consecutive, unless a repair left a gap.
+        Calls back before it returns when they are in memory. Only `remove` and a repair leave gaps in the offsets.
         """
         offset = max(offset, self.first)
         count = min(count_max, self.end - offset)
@@ -99,6 +99,10 @@ class Partition:
         else:
             offsets = [each for each in self.stream.live_offsets(offset, count) if each < self.end]
             self._store.read(self.stream, offsets, bytes_max, done, failed)
+
+    def lag(self, offset: int) -> int:
+        """How many offsets a reader who is at one has still to pass."""
+        return self.end - max(offset, self.first)
 
     def mark_read(self, below: int) -> None:
         """Say that a reader who stores no offset, such as a broadcast consumer, has had messages."""
@@ -156,6 +160,12 @@ class Partition:
         if below > self.first and not self.topic.deleted:
             self._store.settle_bounds(self.stream, [self.first, below])
             self.first = below
+
+    def remove(self, offset: int) -> None:
+        """Take one message out, which leaves a gap unless it is the first."""
+        self._store.settle(self.stream, [offset])
+        self.first = min(self.stream.first_offset, self.end)
+        self.shed()
 
     def destroy(self) -> None:
         self._store.drop_stream(self.stream)

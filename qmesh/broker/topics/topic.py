@@ -67,6 +67,10 @@ class Topic:
     def stored_bytes(self) -> int:
         return sum(partition.stream.live_bytes for partition in self.partitions)
 
+    @property
+    def message_count(self) -> int:
+        return sum(partition.stream.live_count for partition in self.partitions)
+
     def publish(self, index: int, message: Message) -> int:
         """Store a message and return its offset. Confirm it only from `Broker.when_synced`."""
         self._gate.check()
@@ -88,6 +92,14 @@ class Topic:
         else:
             self._timers.add(due_ms, ["topic", self.name, index], message)
 
+    def purge(self) -> int:
+        """Drop every message that readers can see, and return how many there were."""
+        count = self.message_count
+        with self._store.atomic():
+            for partition in self.partitions:
+                partition.trim(partition.end)
+        return count - self.message_count
+
     def committed(self, group: str, index: int) -> int | None:
         return self.cursors.get(group, {}).get(index)
 
@@ -107,4 +119,4 @@ class Topic:
     def lag(self, group: str) -> int:
         """How many kept messages a group has still to pass."""
         offsets = self.cursors.get(group, {})
-        return sum(each.end - max(offsets.get(each.index, 0), each.first) for each in self.partitions)
+        return sum(each.lag(offsets.get(each.index, 0)) for each in self.partitions)

@@ -11,6 +11,7 @@ from qmesh.broker.context import Context
 from qmesh.broker.errors import LimitError
 from qmesh.broker.store import Entry, Stream
 from qmesh.broker.timers import Timers
+from qmesh.broker.topics.front import ITopicFront
 from qmesh.broker.topics.partition import Failed, Partition
 from qmesh.broker.topics.retention import READ_MARKS, enforce_retention
 from qmesh.broker.topics.topic import CURSORS, Topic, TopicSettings
@@ -30,6 +31,8 @@ class Topics:
         self._topics: dict[str, Topic] = {}
         self._partitions: dict[Stream, Partition] = {}
         self.get = self._topics.get
+        self.front: ITopicFront | None = None
+        """Set by the protocol that serves topics."""
         self.watchers: list[Callable[[], object]] = []
         """Called after a topic is made, changed or deleted."""
         saved: Mapping[Any, Any] = self._store.table(TOPICS)

@@ -1,6 +1,6 @@
 """Offsets: a queue's bounds, what groups have stored, and resetting that."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Final
 
 from qmesh.broker import Broker, Partition
@@ -56,6 +56,15 @@ class Offsets:
             if not partition.topic.deleted:
                 partition.topic.commit(group, partition.index, offset)
 
+    def reset(self, group: str, offsets: Mapping[Partition, int]) -> None:
+        self.save()
+        for partition, offset in offsets.items():
+            partition.topic.commit(group, partition.index, offset)
+            self.holds.release(group, partition)
+            if group in self._members.consumer_groups:
+                self.resets[group, partition] = offset
+        self.on_reset()
+
     def forget_group(self, group: str) -> None:
         self.save()
         self.holds.release_group(group)
@@ -65,7 +74,7 @@ class Offsets:
     def follow_filter(self, group: str, partition: Partition) -> None:
         """A filter that has stood by and now takes over resets the group to the place that was kept for it."""
         if self.holds.hand_over(group, partition):
-            self.resets[group, partition] = self._position(group, partition) or 0
+            self.resets[group, partition] = self.position(group, partition) or 0
 
     def sweep(self) -> None:
         self.holds.sweep()
@@ -78,7 +87,7 @@ class Offsets:
     def _awaits_reset(self, group: str, partition: Partition) -> bool:
         return (group, partition) in self.resets and group in self._members.consumer_groups
 
-    def _position(self, group: str, partition: Partition) -> int | None:
+    def position(self, group: str, partition: Partition) -> int | None:
         self.save()
         self.follow_filter(group, partition)
         offset = self.holds.position(group, partition)
@@ -93,7 +102,7 @@ class Offsets:
         Otherwise a consumer that starts together with its topic would miss the first sends.
         """
         group, partition = request.text("consumerGroup"), self._find(request)
-        offset = self._position(group, partition) if partition else None
+        offset = self.position(group, partition) if partition else None
         if offset is None and request.boolean("setZeroIfNotFound", True) and not (partition and partition.first):
             offset = 0
         if offset is None:
@@ -131,18 +140,13 @@ class Offsets:
         queue_id = request.integer("queueId", -1)
         partitions = [topic.partition(queue_id)] if queue_id >= 0 else list(topic.partitions)
         offsets = {partition: await self._reset_target(request, partition) for partition in partitions}
-        table = {}
-        for partition, offset in offsets.items():
-            stored = self._position(group, partition)
-            if stored is not None and queue_id < 0 and not request.boolean("isForce"):
-                offset = min(offset, stored)
-            topic.commit(group, partition.index, offset)
-            self.holds.release(group, partition)
-            if group in self._members.consumer_groups:
-                self.resets[group, partition] = offset
-            table[MessageQueue(topic.name, self._broker_name, partition.index)] = offset
-        self.on_reset()
+        if queue_id < 0 and not request.boolean("isForce"):
+            for partition, offset in offsets.items():
+                if (stored := self.position(group, partition)) is not None:
+                    offsets[partition] = min(offset, stored)
+        self.reset(group, offsets)
         await synced(self._broker)
+        table = {MessageQueue(topic.name, self._broker_name, each.index): offset for each, offset in offsets.items()}
         return request.reply(body=encode_body({"offsetTable": table}))
 
     async def _reset_target(self, request: Command, partition: Partition) -> int:

@@ -11,6 +11,7 @@ from qmesh.protocols.rocketmq.server.admin import Admin
 from qmesh.protocols.rocketmq.server.catalog import Catalog
 from qmesh.protocols.rocketmq.server.clients import Clients
 from qmesh.protocols.rocketmq.server.connection import Connection
+from qmesh.protocols.rocketmq.server.front import TopicFront
 from qmesh.protocols.rocketmq.server.locks import QueueLeases
 from qmesh.protocols.rocketmq.server.lookups import Lookups
 from qmesh.protocols.rocketmq.server.members import Members
@@ -48,6 +49,7 @@ class RocketMQServer:
         self._members = members = Members(now)
         self._leases = leases = QueueLeases(now)
         self._offsets = offsets = Offsets(broker, settings, catalog, members)
+        broker.topics.front = TopicFront(broker, catalog, members, offsets)
         self._pulling = pulling = Pulling(broker, catalog, members, offsets)
         self._transactions = transactions = Transactions(broker, settings, catalog, members)
         retries = Retries(broker, settings, catalog, leases)

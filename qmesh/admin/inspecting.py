@@ -1,0 +1,51 @@
+"""What the routes that look inside the broker share."""
+
+from collections.abc import Callable, Iterable
+
+from qmesh.admin.call import Call
+from qmesh.admin.errors import not_found
+from qmesh.broker import Topic
+from qmesh.broker.inspection import Page, Paging, Sight, Source, View
+from qmesh.protocols.rocketmq.server.front import front_of
+
+LIMIT_MAX = 1000
+BODY_BYTES_MAX = 16 << 20
+
+
+def paging_of(call: Call, limit: int = 100) -> Paging:
+    return Paging(
+        cursor=call.query.get("cursor") or None,
+        limit=call.number("limit", limit, 1, LIMIT_MAX),
+        body_bytes=call.number("body_bytes", 4096, 0, BODY_BYTES_MAX),
+    )
+
+
+def sight_of(call: Call) -> Sight:
+    return Sight(call.user, front_of(call.broker))
+
+
+def topic_named(call: Call, name: str) -> Topic:
+    if (topic := call.broker.topics.get(name)) is None:
+        raise not_found(f"no topic {name!r}: create it, or check the name")
+    return topic
+
+
+def source_of(call: Call) -> Source:
+    """The queue or topic that the path names. Looking takes nothing from it, so an exclusive queue will do."""
+    if "topic" in call.path:
+        return topic_named(call, call.path["topic"])
+    host, name = call.broker.virtual_host(call.path["vhost"]), call.path["queue"]
+    return host.queues.get(name) or host.queue(name, None)
+
+
+async def page_by_key(call: Call, keys: Iterable[str], describe: Callable[[str], View | None]) -> Page:
+    """In the order of the keys, of those that contain the call's `name`. `describe` may pass one over."""
+    paging, part, page = paging_of(call), call.query.get("name", "").lower(), Page()
+    start = paging.cursor or ""
+    async for some in call.node.slices(sorted(key for key in keys if key >= start and part in key.lower())):
+        for key in some:
+            if (view := describe(key)) is not None:
+                if len(page.items) == paging.limit:
+                    return Page(page.items, key)
+                page.items.append(view)
+    return page

@@ -1,0 +1,30 @@
+"""The core calls back, which is cheapest. These let a coroutine await it instead."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from twisted.internet.defer import Deferred
+
+if TYPE_CHECKING:
+    from qmesh.broker.broker import Broker
+
+T = TypeVar("T")
+
+
+def result_of(call: Callable[..., None], *args: object) -> Deferred[Any]:
+    """Await a call to the core that ends with `done` and `failed` callbacks."""
+    result: Deferred[Any] = Deferred()
+    call(*args, result.callback, result.errback)
+    return result
+
+
+def synced(broker: Broker) -> Deferred[None]:
+    result: Deferred[None] = Deferred()
+    broker.when_synced(lambda: result.callback(None))
+    return result
+
+
+def in_background(broker: Broker, job: Callable[..., T], *args: object) -> Deferred[T]:
+    return result_of(broker.store.in_background, lambda: job(*args))

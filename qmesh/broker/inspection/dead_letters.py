@@ -1,0 +1,85 @@
+"""Dead letters: the messages of a queue that carry `x-death`, and those of a group's dead-letter topic."""
+
+from collections.abc import Iterator
+from datetime import datetime
+
+from qmesh.broker.broker import Broker
+from qmesh.broker.codecs import NeutralMessage
+from qmesh.broker.errors import PreconditionFailedError
+from qmesh.broker.inspection.browsing import Source, browse
+from qmesh.broker.inspection.pages import Page, Paging, View
+from qmesh.broker.inspection.views import Decoded, Viewer, plain
+from qmesh.broker.message import Message
+from qmesh.broker.queues.queue import Queue
+from qmesh.broker.routing.exchange import Exchange
+from qmesh.broker.topics.front import ITopicFront
+from qmesh.broker.topics.topic import Topic
+from qmesh.broker.virtual_host import VirtualHost
+
+
+def last_death(decoded: Decoded) -> View | None:
+    """The newest entry of `x-death`. A client may have written that header, so only its `queue` is checked."""
+    match decoded.headers.get("x-death") if isinstance(decoded, NeutralMessage) else None:
+        case [{"queue": str()} as death, *_]:
+            return dict(death)
+    return None
+
+
+def describe_death(death: View) -> View:
+    reason, count, time = death.get("reason"), death.get("count"), death.get("time")
+    return {
+        "kind": "queue",
+        "name": plain(death["queue"]),
+        "reason": plain(reason) if isinstance(reason, str) else "unknown",
+        "count": count if isinstance(count, int) else 1,
+        "time_ms": round(time.timestamp() * 1000) if isinstance(time, datetime) else None,
+    }
+
+
+def group_that_failed(front: ITopicFront, topic: Topic) -> str:
+    if (group := front.failed_group(topic.name)) is None:
+        raise PreconditionFailedError(f"{topic} is no group's dead-letter topic: list its messages instead")
+    return group
+
+
+async def list_dead_letters(broker: Broker, front: ITopicFront, source: Source, paging: Paging) -> Page:
+    def of_queue(viewer: Viewer, message: Message) -> View | None:
+        death = last_death(decoded := viewer.decode(message))
+        if death is None or death["queue"] == source.name:  # it is back where it died
+            return None
+        return viewer.view(message, decoded) | {"death": describe_death(death)}
+
+    def of_topic(viewer: Viewer, message: Message) -> View:
+        death = {"kind": "group", "name": group, "reason": "failed", "count": front.attempts(message)}
+        return viewer.view(message) | {"death": death | {"time_ms": message.time_ms}}
+
+    if isinstance(source, Queue):
+        return await browse(broker, source, paging, of_queue)
+    group = group_that_failed(front, source)
+    return await browse(broker, source, paging, of_topic)
+
+
+def dead_letter_places(broker: Broker, front: ITopicFront) -> Iterator[Source]:
+    """Where dead letters may lie, going by the definitions. No message is read."""
+    for host in broker.virtual_hosts.values():
+        yield from _dead_letter_queues(host)
+    yield from (topic for topic in broker.topics if front.failed_group(topic.name) is not None)
+
+
+def _dead_letter_queues(host: VirtualHost) -> set[Queue]:
+    exchanges = host.topology.exchanges
+    ways = {
+        (each.arguments.dead_letter_exchange, each.arguments.dead_letter_routing_key) for each in host.queues.values()
+    }
+    found = {host.queues[key] for name, key in ways if name == "" and key is not None and key in host.queues}
+    unvisited = [exchanges[name] for name, _ in ways if name and name in exchanges]
+    visited: set[Exchange] = set()
+    while unvisited:
+        if (exchange := unvisited.pop()) not in visited:
+            visited.add(exchange)
+            destinations = [binding.destination for binding in exchange.bindings]
+            found.update(each for each in destinations if isinstance(each, Queue))
+            unvisited += [each for each in destinations if isinstance(each, Exchange)]
+            if exchange.alternate in exchanges:
+                unvisited.append(exchanges[exchange.alternate])
+    return found

@@ -1,0 +1,130 @@
+"""What has become of each stored copy of a message.
+
+The log says which streams a message joined, and the broker says what has become of it in each. A settled entry doesn't
+say why it was settled. But a dead letter or a retry is a newer copy that names where it failed, so the search meets it
+first and leaves a mark for the older one. The cursor carries the marks that are still unused.
+"""
+
+from functools import cached_property
+from itertools import islice
+from typing import Final
+from zlib import crc32
+
+import attrs
+
+from qmesh.broker.broker import Broker
+from qmesh.broker.inspection.browsing import Lane, Source, lanes_of, whereabouts
+from qmesh.broker.inspection.delayed import place_of
+from qmesh.broker.inspection.groups import groups_of
+from qmesh.broker.inspection.pages import View
+from qmesh.broker.inspection.sight import Resource, Sight
+from qmesh.broker.inspection.views import plain
+from qmesh.broker.queues.backlog import Backlog
+from qmesh.broker.routing.topic_exchange import TOPIC_HOST, TOPIC_PREFIX
+from qmesh.broker.store.history import Stored
+from qmesh.broker.timers import Destination
+from qmesh.broker.topics.partition import Partition
+from qmesh.broker.topics.topic import Topic
+
+PLACES_MAX: Final = 100
+"""Shown for one copy, and groups shown for one place."""
+MARKS_MAX: Final = 500
+_FATES = ("dead_lettered", "retried")
+
+
+@attrs.frozen
+class Copy:
+    stored: Stored
+    destination: Destination | None
+    view: View
+    exchange: str
+    died_in: str | None
+    fingerprint: int
+
+
+class Places:
+    """Says where each copy is now, as far as the user may see. Give it the newest first."""
+
+    def __init__(self, broker: Broker, sight: Sight, marks: list[int]) -> None:
+        self._broker = broker
+        self._sight = sight
+        self.marks = marks
+
+    @cached_property
+    def _lanes(self) -> dict[int, Lane]:
+        sources: list[Source] = [*self._broker.queues(), *self._broker.topics]
+        return {lane.stream.id: lane for source in sources for lane in lanes_of(source)}
+
+    def of(self, copy: Copy) -> list[View]:
+        places = (self._place(copy, stream_id, offset) for stream_id, offset in copy.stored.targets)
+        blank: View = {"vhost": TOPIC_HOST, "partition": None, "offset": None, "due_ms": None, "groups": []}
+        shown = [blank | place for place in islice(filter(None, places), PLACES_MAX)]
+        self._leave_marks(copy)
+        return shown
+
+    def _place(self, copy: Copy, stream_id: int, offset: int) -> View | None:
+        broker, sight = self._broker, self._sight
+        if copy.destination is not None:
+            place, resource = place_of(copy.destination, sight)
+            state = "delayed" if broker.timers.stream.is_live(offset) else "settled"
+            return place | {"state": state, "due_ms": copy.stored.message.time_ms} if sight.reads(resource) else None
+        if stream_id == broker.half_messages.stream.id:
+            name = copy.exchange.removeprefix(TOPIC_PREFIX)
+            state = "uncommitted" if broker.half_messages.stream.is_live(offset) else "settled"
+            return {"kind": "transaction", "name": name, "state": state} if sight.reads(sight.topic(name)) else None
+        match self._lanes.get(stream_id):
+            case Backlog() as backlog:
+                return self._in_queue(copy, backlog, offset)
+            case Partition() as partition:
+                return self._in_topic(copy, partition, offset)
+        return {"kind": "deleted", "name": "", "state": "settled"} if sight.user.unrestricted else None
+
+    def _in_queue(self, copy: Copy, backlog: Backlog, offset: int) -> View | None:
+        queue, place = backlog.queue, whereabouts(backlog, offset)
+        resource = queue.virtual_host.name, queue.name
+        if not self._sight.reads(resource):
+            return None
+        if place["state"] == "settled" and self._use_mark(copy, "dead_lettered", resource):
+            place["state"] = "dead_lettered"
+        return {"kind": "queue", "vhost": queue.virtual_host.name, "name": plain(queue.name)} | place
+
+    def _in_topic(self, copy: Copy, partition: Partition, offset: int) -> View | None:
+        topic, sight, place = partition.topic, self._sight, whereabouts(partition, offset)
+        if not sight.reads(sight.topic(topic.name)):
+            return None
+        groups = (group for group in groups_of(sight.front, topic) if sight.reads(sight.group(group)))
+        states = {group: self._in_group(copy, partition, offset, group) for group in islice(groups, PLACES_MAX)}
+        shown = [{"name": group, "state": state} for group, state in states.items() if state]
+        return {"kind": "topic", "name": topic.name, "groups": shown} | place
+
+    def _in_group(self, copy: Copy, partition: Partition, offset: int, group: str) -> str | None:
+        """None if it was removed before the group came to it."""
+        fates = [fate for fate in _FATES if self._use_mark(copy, fate, self._sight.group(group))]
+        if fates:
+            return fates[0]
+        if (partition.topic.committed(group, partition.index) or 0) > offset:
+            return "settled"
+        return "waiting" if partition.stream.is_live(offset) else None
+
+    def _leave_marks(self, copy: Copy) -> None:
+        """Only for places that the user may read, since the cursor shows them."""
+        sight, marks = self._sight, list[tuple[str, Resource]]()
+        match copy.destination, self._lanes.get(copy.stored.targets[0][0]):
+            case None, Backlog(queue=queue) if copy.died_in is not None and copy.died_in != queue.name:
+                marks = [("dead_lettered", (queue.virtual_host.name, copy.died_in))]
+            case (["topic", topic, _], _) | (None, Partition(topic=Topic(name=topic))):
+                groups = zip(_FATES, (sight.front.failed_group(topic), sight.front.retrying_group(topic)), strict=True)
+                marks = [(fate, sight.group(group)) for fate, group in groups if group is not None]
+                marks = [each for each in marks if _mark(copy, *each) not in self.marks]  # a retry is stored twice
+        self.marks += [_mark(copy, fate, resource) for fate, resource in marks if sight.reads(resource)]
+        del self.marks[:-MARKS_MAX]
+
+    def _use_mark(self, copy: Copy, fate: str, resource: Resource) -> bool:
+        if (mark := _mark(copy, fate, resource)) not in self.marks:
+            return False
+        self.marks.remove(mark)
+        return True
+
+
+def _mark(copy: Copy, fate: str, resource: Resource) -> int:
+    return crc32(repr((fate, resource)).encode(), copy.fingerprint)

@@ -1,0 +1,123 @@
+"""Gives dead letters back to the queue or group that failed them, and to no other.
+
+Each leaves its place and enters the next in one atomic step, so a crash neither loses nor doubles it.
+"""
+
+from typing import Any, Final
+
+import attrs
+
+from qmesh.broker.access import Right
+from qmesh.broker.broker import Broker
+from qmesh.broker.codecs import Amendment
+from qmesh.broker.deferreds import result_of, synced
+from qmesh.broker.errors import BlockedError, BrokerError, NotFoundError, PreconditionFailedError
+from qmesh.broker.inspection.browsing import Lane, Source, Walk, lanes_of
+from qmesh.broker.inspection.dead_letters import group_that_failed, last_death
+from qmesh.broker.inspection.pages import from_cursor, to_cursor
+from qmesh.broker.inspection.sight import Sight
+from qmesh.broker.queues.backlog import Backlog, Delivery
+from qmesh.broker.store import Entry
+from qmesh.broker.topics.partition import Partition
+from qmesh.broker.topics.topic import Topic
+
+REPLAY_COUNT_MAX: Final = 1000
+_REASONS_MAX = 10
+
+
+@attrs.define
+class Replayed:
+    """It is durable with the next sync."""
+
+    replayed: int = 0
+    skipped: int = 0
+    reasons: list[str] = attrs.Factory(list)
+    cursor: str | None = None
+
+
+async def replay_one(broker: Broker, sight: Sight, source: Source, position: int) -> Replayed:
+    lanes = {lane.stream: lane for lane in lanes_of(source)}
+    await synced(broker)
+    found: tuple[Any, Entry] | None = await result_of(broker.store.locate, position, lanes)
+    if found is None:
+        raise NotFoundError(f"{source} has no message at {position}: it may have been replayed or consumed")
+    _replay(broker, sight, lanes[found[0]], found[1])
+    return Replayed(1)
+
+
+async def replay_all(broker: Broker, sight: Sight, source: Source, cursor: str | None) -> Replayed:
+    """Only those that were there at the first call, so that it ends even if they all die again."""
+    if isinstance(source, Topic):
+        _checked_group(sight, source)
+    ceiling, *start = from_cursor(cursor, 3) if cursor else [broker.store.position]
+    walk, result = Walk(broker, source, *start), Replayed()
+    while lane := walk.next_lane():
+        room = REPLAY_COUNT_MAX - result.replayed - result.skipped
+        if walk.is_spent or not room:
+            result.cursor = to_cursor(ceiling, walk.lane_index, walk.offset)
+            break
+        for entry in (await walk.read(lane))[:room]:
+            if entry[1].position >= ceiling:
+                walk.leave_lane()
+                break
+            walk.offset = entry[0] + 1
+            try:
+                _replay(broker, sight, lane, entry)
+            except BlockedError:
+                raise
+            except BrokerError as error:
+                result.skipped += 1
+                result.reasons = list(dict.fromkeys([*result.reasons, str(error)]))[:_REASONS_MAX]
+            else:
+                result.replayed += 1
+        await synced(broker)
+    return result
+
+
+def _replay(broker: Broker, sight: Sight, lane: Lane, entry: Entry) -> None:
+    broker.gate.check()
+    if isinstance(lane, Backlog):
+        _replay_to_queue(broker, sight, Delivery(lane, *entry))
+    else:
+        _replay_to_group(broker, sight, lane, entry)
+
+
+def _replay_to_queue(broker: Broker, sight: Sight, letter: Delivery) -> None:
+    source, host = letter.queue, letter.queue.virtual_host
+    neutral = broker.codecs.decode(letter.message)
+    death = last_death(neutral)
+    if death is None or death["queue"] == source.name:
+        raise PreconditionFailedError(f"a message in {source} has not died in another queue, so it stays")
+    sight.user.check(Right.WRITE, host.name, death["queue"])
+    target = host.queues.get(death["queue"])
+    if target is None:
+        raise PreconditionFailedError(f"queue {death['queue']!r} in vhost {host.name!r} no longer exists: declare it")
+    if target.exceeds_limit(1, letter.message.body_bytes):
+        raise PreconditionFailedError(f"{target} is full: let its consumers catch up")
+    message = broker.codecs.amend(letter.message, _first_address(death, neutral.routing_key))
+    if not source.acquire(letter):
+        raise PreconditionFailedError(f"a message in {source} is with a consumer, has expired, or lies too far back")
+    with broker.atomic():
+        host.publish("", target.name, message)
+        source.settle([letter])
+
+
+def _first_address(death: dict[str, Any], key_now: str) -> Amendment:
+    """Its consumer should see the exchange and key that it saw before."""
+    match death:
+        case {"exchange": str(exchange), "routing-keys": [str(key), *_]}:
+            return Amendment(headers={}, exchange=exchange, routing_key=None if key == key_now else key)
+    return Amendment(headers={})
+
+
+def _checked_group(sight: Sight, topic: Topic) -> str:
+    group = group_that_failed(sight.front, topic)
+    sight.user.check(Right.WRITE, *sight.group(group))
+    return group
+
+
+def _replay_to_group(broker: Broker, sight: Sight, partition: Partition, entry: Entry) -> None:
+    group = _checked_group(sight, partition.topic)
+    with broker.atomic():
+        sight.front.revive(group, entry[1])
+        partition.remove(entry[0])

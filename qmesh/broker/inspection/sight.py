@@ -1,0 +1,25 @@
+"""What one user may see and do, by the same rights that the protocols ask for."""
+
+import attrs
+
+from qmesh.broker.access import Right, User, group_resource
+from qmesh.broker.routing.topic_exchange import TOPIC_HOST
+from qmesh.broker.topics.front import ITopicFront
+
+Resource = tuple[str, str]
+"""A virtual host, and a name in it."""
+
+
+@attrs.frozen
+class Sight:
+    user: User
+    front: ITopicFront
+
+    def topic(self, name: str) -> Resource:
+        return TOPIC_HOST, self.front.resource(name)
+
+    def group(self, name: str) -> Resource:
+        return TOPIC_HOST, group_resource(name)
+
+    def reads(self, resource: Resource) -> bool:
+        return self.user.may(Right.READ, *resource)

@@ -1,0 +1,143 @@
+"""Reads the log as it lies, settled messages included. Every call blocks, and must not overlap with compaction.
+
+It takes about a megabyte at a time, and walks the records only of a stretch that holds the bytes it is looking for.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
+from itertools import pairwise
+from typing import NamedTuple
+
+from qmesh.broker.message import Message
+from qmesh.broker.store import records
+from qmesh.broker.store.disk import IFile
+from qmesh.broker.store.errors import DamageError, StoreError
+from qmesh.broker.store.segments import HEADER_BYTES, Segment, Segments
+
+_STRETCH_BYTES = 1 << 20
+_MESSAGE = int(records.Kind.MESSAGE)
+
+_Spot = tuple[int, int, int]  # a record's place in a stretch, its length and its position
+
+
+class NoRecordError(StoreError):
+    """A search was to go on from a position at which no record starts."""
+
+
+class Stored(NamedTuple):
+    message: Message
+    targets: Sequence[tuple[int, int]]
+    """The (stream id, offset) pairs that it joined."""
+    end: int
+    """The position after it."""
+
+
+class Stretch(NamedTuple):
+    found: Iterable[Stored]
+    resume: int
+    """The position to go on from, once all of `found` is used."""
+    size: int
+
+
+class History:
+    """Both searches give the messages whose record contains one of some `needles`. Positions must be synced."""
+
+    def __init__(self, segments: Segments) -> None:
+        self._segments = segments
+        self._disk = segments.disk
+
+    def before(self, end: int, needles: Sequence[bytes]) -> Stretch:
+        """The last stretch below a position, newest first. It resumes at 0 when the log has no more."""
+        segment = self._segments.holding(end - 1)
+        if segment is None:
+            return Stretch((), 0, 0)
+        with closing(self._disk.open(segment.name)) as file:
+            if segment.packed:
+                start, data = HEADER_BYTES, file.read(HEADER_BYTES, file.size())
+            else:
+                start, data = _last_batches(file, segment, min(end - segment.base, file.size()))
+        spots = []
+        if needles := [needle for needle in needles if needle in data]:
+            spots = [spot for spot in self._search(segment, start, data, needles)[0] if spot[2] < end]
+        resume = segment.base if start == HEADER_BYTES else segment.base + start
+        return Stretch(self._load(segment, start, data, reversed(spots)), resume, len(data))
+
+    def after(self, first: int, end: int, needles: Sequence[bytes]) -> Stretch:
+        """The first stretch from one position up to another, oldest first."""
+        segment = self._segments.holding(first)
+        if segment is None or first >= self._segments.end(segment):
+            return Stretch((), min([end, *(each.base for each in self._segments.all() if each.base > first)]), 0)
+        with closing(self._disk.open(segment.name)) as file:
+            if segment.packed:
+                start, data = HEADER_BYTES, file.read(HEADER_BYTES, file.size())
+            else:
+                start = max(first - segment.base, HEADER_BYTES)
+                data = _first_records(file, segment, start, min(end - segment.base, file.size()))
+        spots, walked = self._search(segment, start, data, [needle for needle in needles if needle in data])
+        spots = [spot for spot in spots if first <= spot[2] < end]
+        resume = segment.end if segment.packed else segment.base + start + walked
+        return Stretch(self._load(segment, start, data, spots), min(resume, end), len(data))
+
+    def bytes_before(self, end: int) -> int:
+        """About how much of the log lies below a position."""
+        return sum(min(self._segments.size(each), end - each.base) for each in self._segments.all() if each.base < end)
+
+    def whole_from(self) -> int:
+        """The position from which compaction has removed nothing."""
+        for later, earlier in pairwise(reversed(self._segments.all())):
+            if earlier.packed or self._segments.end(earlier) != later.base:
+                return later.base
+        return self._segments.all()[0].base
+
+    def _search(self, segment: Segment, start: int, data: bytes, needles: Sequence[bytes]) -> tuple[list[_Spot], int]:
+        """Also returns where the last whole record ends."""
+        spots, place, size = [], 0, len(data)
+        unpack, header_bytes = records.HEADER.unpack_from, records.HEADER.size
+        while place + header_bytes <= size:
+            _, length, position, kind = unpack(data, place)
+            is_in_place = place + length <= size if segment.packed else position == segment.base + start + place
+            if length <= header_bytes or not is_in_place:
+                raise self._damage(segment, start + place)
+            if place + length > size:
+                break
+            if kind == _MESSAGE:
+                for needle in needles:
+                    if data.find(needle, place, place + length) >= 0:
+                        spots.append((place, length, position))
+                        break
+            place += length
+        return spots, place
+
+    def _load(self, segment: Segment, start: int, data: bytes, spots: Iterable[_Spot]) -> Iterator[Stored]:
+        view = memoryview(data)
+        for place, length, position in spots:
+            if records.check(view, place) is None:
+                raise self._damage(segment, start + place)
+            message = records.decode_message(view, place, length, position)
+            yield Stored(message, records.decode_facts(view, place)[3], position + length)
+
+    def _damage(self, segment: Segment, place: int) -> DamageError:
+        return DamageError(self._disk.path(segment.name), place, "a record fails its checksum")
+
+
+def _last_batches(file: IFile, segment: Segment, end: int) -> tuple[int, bytes]:
+    """Records can't be walked backwards, but each batch opens with one that no message can imitate."""
+    size = _STRETCH_BYTES
+    while (start := end - size) > HEADER_BYTES:
+        data = file.read(start, size)
+        at = records.SYNCED_BYTES - len(segment.salt) - 1
+        while (at := data.find(segment.salt, at + 1)) >= 0:
+            place = at + len(segment.salt) - records.SYNCED_BYTES
+            if data.startswith(records.encode(records.Kind.SYNCED, segment.base + start + place, segment.salt), place):
+                return start + place, data[place:]
+        size *= 2
+    return HEADER_BYTES, file.read(HEADER_BYTES, max(end - HEADER_BYTES, 0))
+
+
+def _first_records(file: IFile, segment: Segment, start: int, end: int) -> bytes:
+    head = file.read(start, records.HEADER.size)
+    if len(head) == records.HEADER.size:
+        _, length, position, _ = records.HEADER.unpack(head)
+        if position == segment.base + start and start + length <= end:
+            return file.read(start, min(max(length, _STRETCH_BYTES), end - start))
+    raise NoRecordError(f"no record of the log starts at position {segment.base + start}")

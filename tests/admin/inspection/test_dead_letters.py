@@ -1,0 +1,151 @@
+from qmesh.broker.inspection import replay
+from tests.admin.inspection.harness import DEAD, QUEUE, InspectionTestCase, bodies, texts
+
+GROUP_DEAD = "/api/topics/%25DLQ%25g"
+
+
+class DeadLetterTestCase(InspectionTestCase):
+    def replay(self, place=DEAD, status=200, user="guest", **wanted):
+        return self.ask("POST", f"{place}/dead-letters/replay", wanted or {"all": True}, status=status, user=user)
+
+    def held(self, place):
+        return bodies(self.all_of(f"{place}/messages"))
+
+    def assert_whole_at_any_cut(self, source, target):
+        """Replay, and start again on each first part of what that wrote."""
+        self.restart()
+        letters, name = self.held(source), self.disk.names("log")[-1]
+        start = self.disk.files[name].size()
+        self.replay(source)
+        saved = {each: bytes(file.data) for each, file in self.disk.files.items() if each.startswith("log/")}
+        moved_counts = set()
+        for end in [*range(start, len(saved[name]), 37), len(saved[name])]:
+            self.kill()
+            self.disk.files.clear()
+            for each, data in saved.items():
+                self.disk.create(each).append(data[:end] if each == name else data)
+            self.start()
+            self.assertEqual(self.held(target) + self.held(source), letters)
+            moved_counts.add(len(self.held(target)))
+        self.assertEqual(moved_counts, set(range(len(letters) + 1)))
+
+
+class QueueTests(DeadLetterTestCase):
+    def test_a_letter_goes_back_to_its_queue_alone_as_it_first_came(self):
+        self.exchange("news", "fanout")
+        for queue in self.declare_with_dead_letters(), self.declare("sibling"):
+            self.host.topology.bind("news", queue, "", {})
+        for body in b"one", b"two":
+            self.put_message("news", "sport", body)
+        self.reject_all()
+        first, second = self.all_of(f"{DEAD}/dead-letters")
+        died_ms = self.broker.scheduler.now_ms() // 1000 * 1000
+        self.assertEqual(
+            first["death"], {"kind": "queue", "name": "q", "reason": "rejected", "count": 1, "time_ms": died_ms}
+        )
+        self.assertEqual(self.replay(position=second["position"])["replayed"], 1)
+        [back] = self.all_of(f"{QUEUE}/messages")
+        self.assertEqual((back["body"], back["exchange"], back["routing_key"]), ("two", "news", "sport"))
+        self.assertEqual(self.held("/api/queues/%2F/sibling"), ["one", "two"])
+        self.assertEqual([(each.offset, each.redelivered) for each in self.take_all("dead")], [(0, False)])
+        self.assertEqual(self.all_of(f"{QUEUE}/dead-letters"), [])
+        self.replay(position=second["position"], status=404)
+
+    def test_places_follow_bindings_and_leave_out_the_empty(self):
+        self.declare_with_dead_letters()
+        self.declare("other", dead_letter_exchange="dlx")
+        self.exchange("dlx", "fanout")
+        self.host.topology.bind("dlx", self.exchange("inner", "fanout"), "", {})
+        self.host.topology.bind("inner", self.declare("grave"), "", {})
+        self.fill(2, "other")
+        self.reject_all("other")
+        self.fill(1, "other")
+        self.assertEqual(
+            self.all_of("/api/dead-letters"), [{"kind": "queue", "vhost": "/", "name": "grave", "messages": 2}]
+        )
+        self.add_user("ann", read="^other$")
+        self.assertEqual(self.all_of("/api/dead-letters", user="ann"), [])
+
+    def test_all_ends_though_each_dies_again(self):
+        self.patch(replay, "REPLAY_COUNT_MAX", 4)
+        self.declare_with_dead_letters(message_ttl=0)
+        self.fill(10)
+        counts, cursor = [], ""
+        while cursor is not None:
+            result = self.replay(all=True, cursor=cursor)
+            counts, cursor = [*counts, result["replayed"]], result["cursor"]
+        self.assertEqual(counts, [4, 4, 2])
+        letters = self.all_of(f"{DEAD}/dead-letters")
+        self.assertEqual((bodies(letters), {each["death"]["count"] for each in letters}), (texts(10), {2}))
+
+    def test_what_cannot_go_back_stays_and_says_why(self):
+        for start, name in enumerate(["taken", "gone", "full", "q"]):
+            self.declare_with_dead_letters(name, max_length=1)
+            self.fill(1, name, start=start)
+            self.reject_all(name)
+        self.host.delete_queue("gone", self)
+        self.fill(1, "full")
+        self.put_message("", "dead", b"4", headers={"x-death": [7]})
+        self.take("dead")
+        result = self.replay()
+        self.assertEqual((result["replayed"], result["skipped"], self.held(DEAD)), (1, 4, list("0124")))
+        for reason, words in zip(
+            result["reasons"], ["consumer", "no longer exists", "is full", "not died"], strict=True
+        ):
+            self.assertIn(words, reason)
+        self.assertEqual(bodies(self.all_of(f"{DEAD}/dead-letters")), list("012"))
+
+    def test_a_forged_history_opens_no_queue(self):
+        self.declare_with_dead_letters()
+        self.put_message("", "dead", headers={"x-death": [{"queue": "q"}]})
+        self.add_user("ann", read="dead", write="dead")
+        self.assertIn("write access to 'q'", self.replay(user="ann")["reasons"][0])
+        self.assertEqual(self.held(QUEUE), [])
+
+    def test_a_request_must_say_which(self):
+        self.declare_with_dead_letters()
+        self.replay(status=400, all=False)
+        self.replay(status=400, all=True, position=1)
+        self.replay(status=400, all=True, cursor="x")
+
+    def test_a_crash_neither_loses_nor_doubles(self):
+        self.declare_with_dead_letters()
+        self.fill(2)
+        self.reject_all()
+        self.assert_whole_at_any_cut(DEAD, QUEUE)
+
+
+class GroupTests(DeadLetterTestCase):
+    def setUp(self):
+        super().setUp()
+        self.client.join(t="*")
+        for text in texts(3):
+            self.client.send(text.encode())
+        for record in self.client.records():
+            self.fail_in_group(record)
+
+    def test_a_letter_goes_to_its_groups_retries(self):
+        self.assertEqual([each["name"] for each in self.all_of("/api/dead-letters")], ["%DLQ%g"])
+        letter = self.all_of(f"{GROUP_DEAD}/dead-letters")[1]
+        self.assertEqual((letter["death"]["kind"], letter["death"]["name"]), ("group", "g"))
+        self.replay(GROUP_DEAD, position=letter["position"])
+        [retry] = self.client.records(topic="%RETRY%g")
+        self.assertEqual((retry.body, retry.reconsume_times, retry.properties["RETRY_TOPIC"]), (b"1", 0, "t"))
+        self.assertEqual([each.body for each in self.client.records(topic="%DLQ%g", group="other")], [b"0", b"2"])
+        self.assertEqual((self.get("/api/groups/g")["dead_letters"], self.held("/api/topics/t")), (2, texts(3)))
+        self.assertEqual(self.replay(GROUP_DEAD)["replayed"], 2)
+        self.assertEqual(self.all_of("/api/dead-letters"), [])
+
+    def test_it_goes_by_the_groups_permissions(self):
+        self.add_user("reader", read=r"^qmesh\.group\.g$")
+        self.add_user("stranger", read="topic", write="topic")
+        self.assertEqual(len(self.all_of(f"{GROUP_DEAD}/dead-letters", user="reader")), 3)
+        self.replay(GROUP_DEAD, user="reader", status=401)
+        self.get(f"{GROUP_DEAD}/messages", user="stranger", status=401)
+
+    def test_another_topic_has_none(self):
+        self.get("/api/topics/t/dead-letters", status=400)
+        self.replay("/api/topics/t", status=400)
+
+    def test_a_crash_neither_loses_nor_doubles(self):
+        self.assert_whole_at_any_cut(GROUP_DEAD, "/api/topics/%25RETRY%25g")

@@ -1,0 +1,122 @@
+import uuid
+
+from qmesh.broker import Format, NeutralMessage
+from qmesh.broker.inspection import tracing
+from qmesh.broker.store import history
+from tests.admin.inspection.harness import InspectionTestCase, bodies, texts
+
+
+class TraceTests(InspectionTestCase):
+    def story(self, key, **query):
+        """Oldest first, and a copy to a page, so that what one page learns must reach the next."""
+        copies = reversed(self.all_of("/api/trace", key=key, limit=1, **query))
+        return [
+            {
+                place["name"]: {each["name"]: each["state"] for each in place["groups"]} or place["state"]
+                for place in places
+            }
+            for places in (copy["places"] for copy in copies)
+        ]
+
+    def fan_out(self, *queues):
+        self.exchange("news", "fanout")
+        for queue in queues:
+            self.host.topology.bind("news", queue, "", {})
+
+    def test_each_queue_has_its_own_state(self):
+        self.fan_out(self.declare_with_dead_letters(), *map(self.declare, ["slow", "busy", "done", "gone"]))
+        self.put_message("news", "sport", message_id="m1")
+        self.take("busy")
+        self.work_off("done")
+        self.reject_all()
+        self.host.delete_queue("gone", self)
+        states = {"q": "dead_lettered", "slow": "waiting", "busy": "in_flight", "done": "settled", "": "settled"}
+        for key in "m1", "sport":
+            self.assertEqual(self.story(key), [states, {"dead": "waiting"}])
+
+    def test_only_the_copy_that_died_counts_as_dead(self):
+        self.declare_with_dead_letters()
+        for body, finish in (b"a", self.work_off), (b"b", self.reject_all), (b"c", self.work_off):
+            self.put_message("", "q", body, correlation_id="c1")
+            finish()
+        self.assertEqual(
+            self.story("c1"), [{"q": "settled"}, {"q": "dead_lettered"}, {"dead": "waiting"}, {"q": "settled"}]
+        )
+
+    def test_a_key_must_match_whole_and_not_in_the_body(self):
+        self.declare()
+        self.put_message("", "q", b"order-1", message_id="order-12", headers={"note": "order-1"})
+        self.assertEqual(self.story("order-1"), [])
+        self.get("/api/trace", status=400)
+        self.get("/api/trace?key=a&cursor=b", status=400)
+
+    def test_a_message_id_on_every_protocol(self):
+        self.declare()
+        key = str(uuid.UUID(int=4711))
+        for format in Format:
+            self.host.publish("", "q", self.broker.codecs[format].encode(NeutralMessage(body=b"x", message_id=key)))
+        self.assertEqual([each["matched"] for each in self.all_of("/api/trace", key=key)], ["message_id"] * 4)
+
+    def test_a_delayed_message(self):
+        self.exchange("later", "x-delayed-message", table={"x-delayed-type": "fanout"})
+        self.host.topology.bind("later", self.declare(), "", {})
+        self.put_message("later", "", message_id="m1", headers={"x-delay": 2000})
+        self.assertEqual(self.story("m1"), [{"later": "delayed"}])
+        self.advance(3)
+        self.assertEqual(self.story("m1"), [{"later": "settled"}, {"q": "waiting"}])
+
+    def test_each_group_has_its_own_state(self):
+        sent = self.client.send(b"x", {"KEYS": "k1 k2", "UNIQ_KEY": "U1"})
+        [record] = self.client.records()
+        self.client.join("slow", t="*")
+        for group in "done", "again", "failed":
+            self.client.commit(1, group)
+        self.fail_in_group(record, "again", level=5)
+        self.fail_in_group(record, "failed")
+        groups = {"slow": "waiting", "done": "settled", "again": "retried", "failed": "dead_lettered"}
+        for key in "k2", "U1", sent.fields["msgId"]:
+            self.assertEqual(self.story(key), [{"t": groups}, {"%RETRY%again": "delayed"}, {"%DLQ%failed": "kept"}])
+        self.add_user("ann", read=r"topic\.t$|slow")
+        self.assertEqual(self.story("k1", user="ann"), [{"t": {"slow": "waiting"}}])
+
+    def test_an_open_transaction(self):
+        self.client.send(b"x", {"KEYS": "k1", "TRAN_MSG": "true", "PGROUP": "makers"})
+        self.assertEqual(self.story("k1"), [{"t": "uncommitted"}])
+
+    def test_a_user_learns_nothing_of_other_places(self):
+        self.fan_out(self.declare_with_dead_letters(), self.declare("mine"), self.declare("gone"))
+        self.put_message("news", "", message_id="m1")
+        self.reject_all()
+        self.host.delete_queue("gone", self)
+        self.add_user("ann", read="^mine$")
+        self.add_user("watcher", tags=["monitoring"])
+        self.assertEqual(self.story("m1", user="ann"), [{"mine": "waiting"}])
+        self.assertNotIn(".", self.look("/api/trace", user="ann", key="m1", limit=1)["cursor"])
+        self.assertEqual(self.story("m1", user="watcher"), [])
+
+    def test_a_long_search_goes_on_where_it_stopped(self):
+        self.patch(history, "_STRETCH_BYTES", 4096)
+        self.patch(tracing, "SEARCH_BYTES_MAX", 20_000)
+        self.declare()
+        for number in range(20):
+            self.fill(1, start=number, correlation_id="c1")
+            self.fill(10, size=1000)
+        page = self.look("/api/trace", key="none")
+        self.assertLess(page["searched_bytes"], 30_000)
+        self.assertGreater(page["remaining_bytes"], 180_000)
+        self.assertEqual(bodies(self.all_of("/api/trace", key="c1")), texts(20)[::-1])
+
+    def test_says_how_far_back_the_log_is_whole(self):
+        queue = self.declare()
+        self.fill(1, message_id="kept")
+        self.fill(1, message_id="gone")
+        self.fill(200, size=1000)
+        self.assertIsNone(self.look("/api/trace", key="gone")["whole_since_ms"])
+        queue.settle(self.take_all()[1:])
+        self.compact()
+        self.fill(1)
+        stored_ms = self.broker.scheduler.now_ms()
+        self.advance(1)
+        page = self.look("/api/trace", key="gone")
+        self.assertEqual((page["items"], page["cursor"], page["whole_since_ms"]), ([], None, stored_ms))
+        self.assertEqual(self.story("kept"), [{"q": "in_flight"}])
