@@ -4,6 +4,9 @@ Input is fed to the parser in small pieces, and not at all while a login is chec
 is judged before it is kept, and pipelined requests wait in the socket. It all runs on the core's loop.
 """
 
+# twisted.web has no types, and `untyped_calls_exclude` doesn't reach the methods that a subclass inherits.
+# mypy: allow-untyped-calls
+
 from __future__ import annotations
 
 from collections.abc import AsyncGenerator
@@ -66,7 +69,7 @@ class Request(http.Request):
 
 
 class _Parser(http.HTTPChannel):
-    requestFactory = Request
+    requestFactory: Any = Request
     maxHeaders = HEADERS_MAX
     totalHeadersSize = MAX_LENGTH = HEAD_BYTES_MAX
 
@@ -124,7 +127,7 @@ class HttpConnection(InboundHandler):
         self._channel = ctx.channel
         self._transport = _Transport(ctx)
         self._parser = _Parser(self)
-        self._parser.makeConnection(self._transport)  # type: ignore[arg-type]
+        self._parser.makeConnection(self._transport)
         self._expect_head()
 
     def handler_removed(self, ctx: HandlerContext) -> None:

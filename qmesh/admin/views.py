@@ -41,7 +41,7 @@ async def visible_exchanges(call: Call, hosts: Iterable[VirtualHost]) -> list[Ex
         exchanges += host.topology.exchanges.values()
     if needs.sees_all(user := call.user):
         return exchanges
-    return await call.node.kept(exchanges, lambda each: needs.sees(user, vhost_of(each), each.name))
+    return await call.node.kept(exchanges, lambda each: needs.sees(user, each.virtual_host_name, each.name))
 
 
 async def bindings_from(call: Call, exchanges: Iterable[Exchange]) -> list[Binding]:
@@ -70,10 +70,6 @@ def exchange_name(segment: str) -> str:
     return "" if segment == DEFAULT_EXCHANGE else segment
 
 
-def vhost_of(exchange: Exchange) -> str:
-    return exchange._virtual_host_name
-
-
 def message_counts(ready: int, unsettled: int) -> Row:
     return {"messages": ready + unsettled, "messages_ready": ready, "messages_unacknowledged": unsettled}
 
@@ -97,7 +93,7 @@ def exchange_definition(exchange: Exchange) -> Row:
     definition = exchange.definition
     return {
         "name": exchange.name,
-        "vhost": vhost_of(exchange),
+        "vhost": exchange.virtual_host_name,
         "type": definition.type,
         "durable": definition.durable,
         "auto_delete": definition.auto_delete,
@@ -109,7 +105,7 @@ def exchange_definition(exchange: Exchange) -> Row:
 def binding_definition(binding: Binding) -> Row:
     return {
         "source": binding.source.name,
-        "vhost": vhost_of(binding.source),
+        "vhost": binding.source.virtual_host_name,
         "destination": binding.destination.name,
         "destination_type": "queue" if isinstance(binding.destination, Queue) else "exchange",
         "routing_key": binding.key,

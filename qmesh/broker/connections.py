@@ -1,13 +1,21 @@
 """The clients that have logged in, on any protocol."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
 
 from qmesh.broker.access import User
 from qmesh.broker.errors import NotFoundError
+from qmesh.broker.queues.browser import Browser
+from qmesh.broker.queues.subscriptions import Subscription
 from qmesh.net import Address, Channel, EventLoop
+
+
+@attrs.frozen
+class ConsumerReport:
+    source: Subscription | Browser
+    tag: str
 
 
 @attrs.define(eq=False, kw_only=True)
@@ -26,6 +34,8 @@ class Connection:
     properties: Mapping[str, Any] = attrs.Factory(dict)
     """What the client says of itself."""
     channel_count: Callable[[], int] = lambda: 0
+    channels: Callable[[], Mapping[int, Sequence[ConsumerReport]]] = dict
+    """The consumers of each channel or session, by its number."""
     name: str = attrs.field(default="", init=False)
     connected_ms: int = attrs.field(default=0, init=False)
 

@@ -108,7 +108,7 @@ async def _listing(call: Call, bindings: Iterable[Binding | Queue]) -> Reply:
         if isinstance(each, Queue):
             return True
         return all(
-            needs.sees(call.user, views.vhost_of(each.source), end.name) for end in (each.source, each.destination)
+            needs.sees(call.user, each.source.virtual_host_name, end.name) for end in (each.source, each.destination)
         )
 
     def destination_name(each: Binding | Queue) -> str:

@@ -1,14 +1,17 @@
 """Clients' connections. A user sees and closes its own."""
 
-from collections.abc import Iterable
+from collections.abc import AsyncGenerator, Sequence
+from operator import itemgetter
 
 from qmesh.admin import needs, views
 from qmesh.admin.call import Call
 from qmesh.admin.guards import header
+from qmesh.admin.node import SLICE_ITEMS
 from qmesh.admin.paging import columns_of, listing
 from qmesh.admin.replies import Reply, plain
 from qmesh.admin.routing import Routes
-from qmesh.broker import Connection, Queue
+from qmesh.broker import Connection, Queue, Subscription
+from qmesh.broker.connections import ConsumerReport
 
 routes = Routes()
 
@@ -40,14 +43,69 @@ def close_connection(call: Call, connection: str) -> None:
     call.broker.connections.get(connection).evict(reason or f"closed by {call.user.name!r} through the HTTP API")
 
 
-async def consumer_rows(call: Call, queues: Iterable[Queue]) -> list[views.Row]:
-    return []
+@routes.get("/api/channels", needs=needs.login)
+@routes.get("/api/connections/{connection}/channels", needs=_own_or(needs.monitoring))
+async def list_channels(call: Call, connection: str | None = None) -> Reply:
+    wanted = views.visible_connections(call) if connection is None else [call.broker.connections.get(connection)]
+    rows = [
+        _describe_channel(call, each, number)
+        | {"vhost": each.virtual_host, "consumer_count": len(consumers), "connection_details": _peer(each)}
+        async for each, number, consumers in _channels(call, wanted)
+    ]
+    return await listing(call, rows, dict, name=itemgetter("name"))
+
+
+@routes.get("/api/consumers", needs=needs.login)
+@routes.get("/api/consumers/{vhost}", needs=needs.sight_of_vhost)
+async def list_consumers(call: Call, vhost: str | None = None) -> Reply:
+    return await listing(call, await consumer_rows(call, vhost), dict, name=lambda row: row["queue"]["name"])
+
+
+async def consumer_rows(call: Call, vhost: str | None, queue: Queue | None = None) -> list[views.Row]:
+    """Those of the connections that the user sees."""
+    return [
+        {
+            "consumer_tag": each.tag,
+            "queue": {"name": each.source.queue.name, "vhost": connection.virtual_host},
+            "exclusive": each.source.exclusive,
+            "channel_details": _peer(connection)
+            | _describe_channel(call, connection, number)
+            | {"connection_name": connection.name},
+        }
+        async for connection, number, consumers in _channels(call, views.visible_connections(call, vhost))
+        for each in consumers
+        if isinstance(each.source, Subscription) and queue in (None, each.source.queue)
+    ]
+
+
+async def _channels(
+    call: Call, connections: list[Connection]
+) -> AsyncGenerator[tuple[Connection, int, Sequence[ConsumerReport]], None]:
+    work = 0
+    for connection in connections:
+        work += 1
+        for number, consumers in connection.channels().items():
+            yield connection, number, consumers
+            work += 1 + len(consumers)
+        if work >= SLICE_ITEMS:
+            work = 0
+            await call.node.breathe()
+
+
+def _describe_channel(call: Call, connection: Connection, number: int) -> views.Row:
+    name = f"{connection.name} ({number})"
+    return {"name": name, "number": number, "node": call.node.name, "user": connection.user.name}
+
+
+def _peer(connection: Connection) -> views.Row:
+    peer = connection.channel.remote_address
+    return {"name": connection.name, "peer_host": peer.host, "peer_port": peer.port}
 
 
 def _describe(call: Call, connection: Connection) -> views.Row:
     channel = connection.channel
     return {
-        "name": connection.name,
+        **_peer(connection),
         "user": connection.user.name,
         "vhost": connection.virtual_host,
         "node": call.node.name,
@@ -57,8 +115,6 @@ def _describe(call: Call, connection: Connection) -> views.Row:
         "ssl": channel.local_address.scheme == "tls",
         "host": channel.local_address.host,
         "port": channel.local_address.port,
-        "peer_host": channel.remote_address.host,
-        "peer_port": channel.remote_address.port,
         "channels": connection.channel_count(),
         "connected_at": connection.connected_ms,
         "recv_oct": channel.connection.bytes_read,

@@ -40,7 +40,8 @@ async def list_queues(call: Call, vhost: str | None = None) -> Reply:
 async def show_queue(call: Call, vhost: str, queue: str) -> object:
     found = views.any_queue(call, vhost, queue)
     found.dispatch()
-    return columns_of(call, _describe(call, found) | {"consumer_details": await consumer_rows(call, [found])})
+    consumers = await consumer_rows(call, vhost, found) if found.subscriptions else []
+    return columns_of(call, _describe(call, found) | {"consumer_details": consumers})
 
 
 @routes.put("/api/queues/{vhost}/{queue}", needs=needs.may(Right.CONFIGURE, "queue"))

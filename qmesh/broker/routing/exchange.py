@@ -32,7 +32,7 @@ class ExchangeDefinition:
 
 class Exchange:
     def __init__(self, virtual_host_name: str, definition: ExchangeDefinition) -> None:
-        self._virtual_host_name = virtual_host_name
+        self.virtual_host_name = virtual_host_name
         self.name = definition.name
         self.definition = definition
         self.delays = definition.type == DELAYED
@@ -50,7 +50,7 @@ class Exchange:
         """Those that lead from it."""
 
     def __str__(self) -> str:
-        return f"exchange {self.name!r} in vhost {self._virtual_host_name!r}"
+        return f"exchange {self.name!r} in vhost {self.virtual_host_name!r}"
 
 
 @attrs.frozen(cache_hash=True)

@@ -13,7 +13,7 @@ from twisted.python.failure import Failure
 from qmesh.broker import AccessRefusedError, Broker, VirtualHost
 from qmesh.broker.access import Credentials, User
 from qmesh.broker.access.rules import Access
-from qmesh.broker.connections import Connection
+from qmesh.broker.connections import Connection, ConsumerReport
 from qmesh.net import Channel, DuplexHandler, HandlerContext, NetError, ScheduledTask, ThrottledWarning
 from qmesh.protocols.amqp.flow import Flow
 from qmesh.protocols.amqp.negotiation import LoginLimitError, LoginLimits
@@ -90,6 +90,9 @@ class ServerConnection(DuplexHandler, ABC, Generic[Command]):
 
     @abstractmethod
     def _channel_count(self) -> int: ...
+
+    @abstractmethod
+    def _report_channels(self) -> dict[int, list[ConsumerReport]]: ...
 
     @abstractmethod
     def _gate_changed(self) -> None:
@@ -197,6 +200,7 @@ class ServerConnection(DuplexHandler, ABC, Generic[Command]):
                 review=self._review_rights,
                 properties=client_properties,
                 channel_count=self._channel_count,
+                channels=self._report_channels,
             )
         )
 

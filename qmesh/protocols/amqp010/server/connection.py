@@ -5,6 +5,7 @@ from weakref import WeakSet
 
 from qmesh import __version__
 from qmesh.broker import AccessRefusedError, Allowance, Broker, NotFoundError, Queue
+from qmesh.broker.connections import ConsumerReport
 from qmesh.net import Channel, HandlerContext
 from qmesh.protocols.amqp.connection import STOPPING, ServerConnection, State
 from qmesh.protocols.amqp.heartbeats import Heartbeats
@@ -176,6 +177,12 @@ class Connection(ServerConnection[Incoming]):
 
     def _channel_count(self) -> int:
         return len(self.sessions)
+
+    def _report_channels(self) -> dict[int, list[ConsumerReport]]:
+        return {
+            number: [ConsumerReport(each.source, tag) for tag, each in session.deliveries.consumers.items()]
+            for number, session in self.sessions.items()
+        }
 
     # Waiting and ending
 

@@ -1,11 +1,13 @@
 """The handler that joins one client's commands to the core."""
 
 from qmesh.broker import AccessRefusedError, Allowance, Broker, BrokerError, NotFoundError
+from qmesh.broker.connections import ConsumerReport
 from qmesh.net import Channel, HandlerContext
 from qmesh.protocols.amqp.connection import STOPPING, ServerConnection, State
 from qmesh.protocols.amqp.heartbeats import Heartbeats
 from qmesh.protocols.amqp.own_messages import OwnMessages
 from qmesh.protocols.amqp09.server.channel import AmqpChannel
+from qmesh.protocols.amqp09.server.consumer import Consumer
 from qmesh.protocols.amqp09.server.direct_replies import Requesters
 from qmesh.protocols.amqp09.server.errors import as_amqp_error
 from qmesh.protocols.amqp09.server.handshake import HEARTBEAT_SECONDS, Handshake
@@ -162,6 +164,16 @@ class Connection(ServerConnection[Command]):
 
     def _channel_count(self) -> int:
         return len(self.channels)
+
+    def _report_channels(self) -> dict[int, list[ConsumerReport]]:
+        return {
+            number: [
+                ConsumerReport(each.subscription, tag)
+                for tag, each in channel.deliveries.consumers.items()
+                if isinstance(each, Consumer)
+            ]
+            for number, channel in self.channels.items()
+        }
 
     # Waiting and ending
 

@@ -7,6 +7,7 @@ from functools import partial
 
 from qmesh.broker import AccessRefusedError, Broker, BrokerError
 from qmesh.broker.access import Anonymous
+from qmesh.broker.connections import ConsumerReport
 from qmesh.net import Channel, HandlerContext
 from qmesh.protocols.amqp.connection import STOPPING, ServerConnection, State
 from qmesh.protocols.amqp.heartbeats import Heartbeats
@@ -162,6 +163,9 @@ class Connection(ServerConnection[Command]):
 
     def _channel_count(self) -> int:
         return len(self._sessions)
+
+    def _report_channels(self) -> dict[int, list[ConsumerReport]]:
+        return {number: [] for number in self._sessions}
 
     # Waiting and ending
 
