@@ -5,7 +5,6 @@ all rights but one of those listed. With just those listed, it does what it does
 """
 
 import re
-from functools import partialmethod
 
 import attrs
 
@@ -181,7 +180,7 @@ class Table:
     def __init_subclass__(cls):
         super().__init_subclass__()
         for name, operation in getattr(cls, "operations", {}).items():
-            setattr(cls, f"test_{name}", partialmethod(cls.check, operation))
+            setattr(cls, f"test_{name}", lambda self, operation=operation: self.check(operation))
 
     def furnish(self, name):
         host = self.broker.add_virtual_host(name)

@@ -109,7 +109,7 @@ class Session:
                 link.resume()
 
     def review_rights(self) -> None:
-        for link in filter(None, list(self._links.values())):
+        for link in [each for each in self._links.values() if each is not None]:
             try:
                 link.check_rights()
             except AccessRefusedError as error:

@@ -126,6 +126,17 @@ class OutcomeTests(ServerTestCase):
         self.assertEqual((death["reason"], death["routing-keys"], dead.header), ("rejected", ["work"], Header(True)))
         self.assertTrue(dead.message.endswith(message(b"m", s.Properties(7))))
 
+    def test_a_message_with_malformed_properties_is_dead_lettered_too(self):
+        work = self.declare("work", dead_letter_exchange="", dead_letter_routing_key="q")
+        malformed = message(b"m", b"\x00\x53\x74\xc1\x02\x09\x40")
+        self.peer.sender("work", handle=5)
+        self.peer.transfer(malformed, handle=5)
+        self.peer.consume("work", handle=6)
+        self.peer.settle(0, p.Rejected())
+        (dead,) = self.peer.consume()
+        self.assertIn("x-death", Sections(dead.message).map(s.ANNOTATIONS))
+        self.assertEqual((dead.message.endswith(malformed), work.unsettled_count), (True, 0))
+
     def test_undeliverable_here_goes_elsewhere_and_blocks_nothing(self):
         self.peer.publish(b"a")
         self.peer.consume()
