@@ -5,9 +5,11 @@ Each run is a new process that has imported pytest, as a test run has. CPU time 
 
 import importlib
 import json
+import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 
 RUNS = 5
@@ -49,7 +51,9 @@ def measure():
 
 def main():
     command = [sys.executable, "-c", "import json, benchmarks.fixture as f; print(json.dumps(f.measure()))"]
-    runs = [json.loads(subprocess.check_output(command)) for _ in range(RUNS)]
+    with tempfile.TemporaryDirectory() as cache:  # A first run, not counted, compiles the bytecode, as pip does.
+        environment = os.environ | {"PYTHONPYCACHEPREFIX": cache, "PYTHONDONTWRITEBYTECODE": ""}
+        _, *runs = [json.loads(subprocess.check_output(command, env=environment)) for _ in range(1 + RUNS)]
     print(f"{'median of ' + str(RUNS) + ' processes':30}{'CPU ms':>10}{'real ms':>10}")
     for name in runs[0]:
         cpu, real = medians(run[name] for run in runs)

@@ -17,6 +17,9 @@ from qmesh.service.lifecycle import BlockingService
 from qmesh.service.options import BrokerOptions
 from qmesh.service.sources import parse_settings
 
+TEST_PREFIX = "qmesh-test-"
+"""Names that begin so belong to `qmesh.testing`. No client starts one, however long it outlives its test."""
+
 _PATHS = ("", "/amqp", "/rocketmq", "/nameserver")
 
 
@@ -48,6 +51,11 @@ class Registry:
         with self._lock:
             running = self._running.get(name)
             if running is None:
+                if name.startswith(TEST_PREFIX):
+                    raise StartupError(
+                        f"vm://{name} is a test's broker, which is stopped or in another process: "
+                        "close clients before their test ends, and give other processes its amqp_url or rocketmq_url"
+                    )
                 options = BrokerOptions(**{"data": f"./qmesh-data/vm/{name}", **settings})
                 self._refuse_parents(name, options)
                 running = self._running[name] = _Running(BrokerInstance(options, vm=name, **world).start())
@@ -55,6 +63,15 @@ class Registry:
                 _check_agreement(name, running.instance, settings, world)
             running.holders += 1
             return running.instance, functools.partial(self._release, name, running)
+
+    def lend(self, name: str, instance: BrokerInstance) -> None:
+        """Let clients hold a broker that its owner starts and stops, until `take_back`."""
+        with self._lock:
+            self._running[name] = _Running(instance, holders=1)
+
+    def take_back(self, name: str) -> None:
+        with self._lock:
+            self._running.pop(name, None)
 
     def abandon(self) -> None:
         self._left_in_parent = dict.fromkeys(self._running, self._pid)

@@ -1,12 +1,18 @@
-"""The base class for trial tests."""
+"""Base classes for trial tests."""
+
+from __future__ import annotations
 
 import concurrent.futures
 import functools
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from twisted.trial import unittest
+
+if TYPE_CHECKING:
+    from qmesh.testing.broker import TemporaryBroker
 
 
 class TestCase(unittest.TestCase):
@@ -30,3 +36,16 @@ class TestCase(unittest.TestCase):
         folder = tempfile.TemporaryDirectory(prefix="qmesh-test-")
         self.addCleanup(folder.cleanup)
         return Path(folder.name)
+
+
+class BrokerTestCase(TestCase):
+    """Gives each test a broker of its own, with the settings in `broker_settings`."""
+
+    broker_settings: ClassVar[Mapping[str, Any]] = {}
+
+    @functools.cached_property
+    def broker(self) -> TemporaryBroker:
+        """It starts on first use, so `setUp` needs no call to `super`, and outlasts the cleanups added after that."""
+        from qmesh.testing.broker import TemporaryBroker
+
+        return self.enterContext(TemporaryBroker(**self.broker_settings))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import errno
 import os
 from collections.abc import Callable
@@ -22,9 +23,9 @@ def _error(number: int, name: str) -> OSError:
 class _Contents:
     """A file as programs see it, and as it is on the medium."""
 
-    def __init__(self, data: bytes = b"") -> None:
+    def __init__(self, data: bytes | bytearray = b"") -> None:
         self.data = bytearray(data)
-        self._stored = data
+        self._stored = bytearray(data)
         self._truncated: list[bytes] = []  # what it held before each truncation since the last sync
         self._dirty: list[range] = []
 
@@ -37,10 +38,12 @@ class _Contents:
         del self.data[size:]
 
     def sync(self) -> None:
-        stored = bytearray(self._stored[: len(self.data)].ljust(len(self.data), b"\0"))
+        stored = self._stored
+        del stored[len(self.data) :]
+        stored += bytes(len(self.data) - len(stored))
         for places in self._dirty:
             stored[places.start : places.stop] = self.data[places.start : places.stop]
-        self._stored, self._truncated, self._dirty = bytes(stored), [], []
+        self._truncated, self._dirty = [], []
 
     def fail_sync(self) -> None:
         """As on Linux: the pages stay readable but count as clean, so that no later sync writes them."""
@@ -50,7 +53,7 @@ class _Contents:
         """Each sector comes from any version since the last sync, and the size from anywhere between theirs."""
         if self._stored == self.data:
             return _Contents(self._stored)
-        versions = [self._stored, *self._truncated, bytes(self.data)]
+        versions = [bytes(self._stored), *self._truncated, bytes(self.data)]
         sizes = [len(version) for version in versions]
         size = random.choice([random.choice(sizes), sizes[-1], random.randint(min(sizes), max(sizes))])
         blank = random.choice([bytes(size), random.randbytes(size)])
@@ -157,6 +160,10 @@ class SimulatedDisk:
         disk._files = {name: contents.after_power_loss(self._random) for name, contents in files.items()}
         disk._stored_files = dict(disk._files)
         return disk
+
+    def copy(self) -> SimulatedDisk:
+        """A disk in the same state, unsynced writes included, that goes its own way from here."""
+        return copy.deepcopy(self)
 
     def contents(self) -> dict[str, bytes]:
         """A copy of every file, by name."""

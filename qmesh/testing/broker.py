@@ -1,0 +1,236 @@
+"""A real broker for the length of a test."""
+
+import itertools
+import math
+import time
+from collections.abc import Callable, Coroutine
+from datetime import UTC, datetime, timedelta
+from typing import Any, Self, TypeVar
+
+from twisted.internet.defer import Deferred
+
+from qmesh.broker import Broker, NeutralMessage, NotFoundError
+from qmesh.net import ChannelFuture
+from qmesh.service import BrokerOptions, OptionError, StartupError, registry
+from qmesh.service.sources import parse_settings
+from qmesh.service.values import MEMORY
+from qmesh.service.vm import TEST_PREFIX
+from qmesh.testing import contents
+from qmesh.testing.clock import MovableClock
+from qmesh.testing.disk import SimulatedDisk
+from qmesh.testing.instance import ControlledInstance
+from qmesh.testing.ports import FRONTS, with_bound_ports
+
+T = TypeVar("T")
+
+ADVANCE_MAX = timedelta(days=36_500)
+
+# The store sets aside a file as large as its reserve, which on this disk is memory.
+_DEFAULTS = {"disk_reserve_bytes": "4MiB", **dict.fromkeys(FRONTS, "127.0.0.1:0")}
+_FIXED: dict[str, tuple[Any, str]] = {
+    "data": (MEMORY, "keeps its data on a simulated disk"),
+    "workers": (1, "has one event loop"),
+}
+_URL_FRONTS = {"amqp_url": "amqp", "rocketmq_url": "nameserver", "nameserver_address": "nameserver", "http_url": "http"}
+_numbers = itertools.count(1)
+
+
+class TemporaryBroker:
+    """A broker on free loopback ports and a simulated disk, with a clock that can be moved. A context manager.
+
+    Keywords are settings, as in docs/configuration.md. Each method first lets the broker deal with all that clients
+    have sent, and returns when its own effect is complete. Call them from one thread at a time.
+    """
+
+    def __init__(self, **settings: Any) -> None:
+        chosen = _DEFAULTS | parse_settings(settings, "the test broker")
+        for name, (value, reason) in _FIXED.items():
+            if chosen.setdefault(name, value) != value:
+                raise OptionError(f"{name}: the test broker {reason}: leave that out, or use a BrokerInstance")
+        self._options = BrokerOptions(**chosen)
+        self._name = f"{TEST_PREFIX}{next(_numbers)}"
+        self._clock = MovableClock()
+        self._disk = SimulatedDisk()
+        self._instance: ControlledInstance | None = None
+        self._urls: dict[str, str] = {}
+
+    def __repr__(self) -> str:
+        return f"<TemporaryBroker {self.vm_url}, {'running' if self._instance else 'stopped'}>"
+
+    def __enter__(self) -> Self:
+        return self.start()
+
+    def __exit__(self, *_: object) -> None:
+        if self._instance is not None:
+            self._retire().discard()
+
+    # Where it is. These stay the same through stops and restarts.
+
+    @property
+    def amqp_url(self) -> str:
+        """For AMQP clients of every version."""
+        return self._url("amqp_url")
+
+    @property
+    def rocketmq_url(self) -> str:
+        """For qmesh's RocketMQ clients and the event bus."""
+        return self._url("rocketmq_url")
+
+    @property
+    def nameserver_address(self) -> str:
+        """`HOST:PORT`, for other RocketMQ clients."""
+        return self._url("nameserver_address")
+
+    @property
+    def http_url(self) -> str:
+        """Of the console, with the management API under `/api`."""
+        return self._url("http_url")
+
+    @property
+    def vm_url(self) -> str:
+        """For any of qmesh's clients in this process, with no socket."""
+        return f"vm://{self._name}"
+
+    # Time
+
+    @property
+    def now(self) -> datetime:
+        """The time by the broker's clock."""
+        return datetime.fromtimestamp(self._clock.seconds(), UTC)
+
+    def advance(self, seconds: float | timedelta) -> None:
+        """Move the broker's clock on. All that falls due on the way has happened, in order, when this returns."""
+        span = seconds.total_seconds() if isinstance(seconds, timedelta) else seconds
+        if not isinstance(span, int | float):
+            raise TypeError(f"advance() takes seconds or a timedelta, not {seconds!r}")
+        if not 0 <= span <= ADVANCE_MAX.total_seconds():
+            raise ValueError(f"cannot advance by {span} s: the clock goes only forwards, by up to 100 years")
+        self._running().advance(math.ceil(round(span * 1000, 3)))
+
+    def wait_until(self, condition: Callable[[], T], timeout: float = 30) -> T:
+        """Wait in real time for clients on other threads, and return the first true result of `condition`.
+
+        A queue or topic that doesn't exist yet counts as false.
+        """
+        deadline = time.monotonic() + timeout
+        while True:
+            try:
+                if result := condition():
+                    return result
+                last = f"it last gave {result!r}"
+            except NotFoundError as error:
+                last = str(error)
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"the condition did not come true in {timeout:g} s: {last}")
+            time.sleep(0.005)
+
+    # Looking without consuming
+
+    def queue_messages(self, name: str, virtual_host: str = "/") -> list[NeutralMessage]:
+        """Those that wait in a queue, the next first. Any that a consumer has yet to acknowledge are left out."""
+        return self._look(lambda core: contents.of_queue(core, name, virtual_host))
+
+    def topic_messages(self, name: str) -> list[NeutralMessage]:
+        """All that a topic keeps, read or not, the oldest first."""
+        return self._look(lambda core: contents.of_topic(core, name))
+
+    def delayed_messages(self) -> list[NeutralMessage]:
+        """Delayed messages and retries that are not due yet, the soonest first."""
+        return self._look(contents.of_timers)
+
+    # Outages
+
+    def start(self) -> Self:
+        """Return once clients can connect. After a `stop`, the ports, the data and the clock are as they were."""
+        if self._instance is not None:
+            raise StartupError("the test broker is already running: call restart(), or stop() first")
+        instance = ControlledInstance(self._options, self._clock, self._disk, self._name)
+        registry.lend(self._name, instance)
+        try:
+            self._instance = instance.start()
+        except BaseException:
+            registry.take_back(self._name)
+            raise
+        self._options = with_bound_ports(instance)
+        self._urls = {name: getattr(instance, name) for name, on in _URL_FRONTS.items() if getattr(self._options, on)}
+        return self
+
+    def stop(self) -> None:
+        """Shut down cleanly, as for maintenance. It does nothing when stopped."""
+        if self._instance is not None:
+            self._instance.settle()
+            self._retire().stop()
+
+    def restart(self) -> None:
+        """Shut down cleanly, and start again on the same ports and data."""
+        self.stop()
+        self.start()
+
+    def cut_power(self) -> None:
+        """Drop every connection without a goodbye, lose what was not synced, and start again on the same ports."""
+        self._disk = self._retire().cut_power()
+        self.start()
+
+    def drop_connections(self) -> None:
+        """Cut every client off without a goodbye, as a network fault does. They may connect again at once."""
+        self._running().drop_connections()
+
+    # Disk faults
+
+    def fill_disk(self) -> None:
+        """Have another program take nearly all the free space, so that publishers are stopped and consumers go on."""
+        self._change_space(lambda core: self._disk.fill(leaving_bytes=core.store.reserve_bytes * 3 // 4))
+
+    def free_disk(self) -> None:
+        """Give back what `fill_disk` took."""
+        self._change_space(lambda _: setattr(self._disk, "foreign_bytes", 0))
+
+    def stall_disk(self) -> None:
+        """Keep writes from reaching the disk: nothing more is confirmed, and `cut_power` loses all that follows."""
+        instance = self._running()
+        instance.at_rest(instance.writer.stall)
+
+    def resume_disk(self) -> None:
+        """Let the writes through that `stall_disk` kept back."""
+        instance = self._running()
+        instance.at_rest(instance.writer.resume)
+        instance.settle()
+
+    def _running(self) -> ControlledInstance:
+        if self._instance is None:
+            raise StartupError("the test broker is not running: call start(), or use it in a with block")
+        return self._instance
+
+    def _retire(self) -> ControlledInstance:
+        instance, self._instance = self._running(), None
+        registry.take_back(self._name)
+        return instance
+
+    def _url(self, name: str) -> str:
+        if name not in self._urls:
+            self._running()
+            raise StartupError(f"the test broker has no {name}: leave out {_URL_FRONTS[name]}='off'")
+        return self._urls[name]
+
+    def _with_moving_disk(self) -> ControlledInstance:
+        instance = self._running()
+        if instance.writer.is_stalled:
+            raise RuntimeError("the test broker's disk is stalled: call resume_disk() or cut_power() first")
+        return instance
+
+    def _look(self, read: Callable[[Broker], Coroutine[Any, Any, list[NeutralMessage]]]) -> list[NeutralMessage]:
+        instance = self._with_moving_disk()
+        found: ChannelFuture[list[NeutralMessage]] = ChannelFuture()
+
+        def begin() -> None:
+            reading = Deferred.fromCoroutine(read(instance.core))
+            reading.addCallbacks(found.set_result, lambda failure: found.set_exception(failure.value))
+
+        instance.at_rest(begin)
+        return found.result()
+
+    def _change_space(self, change: Callable[[Broker], None]) -> None:
+        instance = self._with_moving_disk()
+        instance.at_rest(lambda: change(instance.core))
+        instance.at_rest(instance.core.store.tick)  # which measures the free space
+        instance.settle()

@@ -1,0 +1,152 @@
+"""One run of a broker under test: where its clock is moved and its faults are caused, on its own loop."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+from qmesh.broker.store import Workers
+from qmesh.net import ChannelFuture, EventLoop, ThreadEventLoop
+from qmesh.service import BrokerInstance, BrokerOptions
+from qmesh.testing.clock import MovableClock
+from qmesh.testing.disk import SimulatedDisk
+
+T = TypeVar("T")
+
+REST_SECONDS_MAX = 30.0
+ANSWER_SECONDS_MAX = 5.0
+_STOPS_ON_A_FULL_DISK = 100
+
+
+class _StallableWorker:
+    """Runs the store's writes on the loop, or keeps them back."""
+
+    def __init__(self, loop: EventLoop) -> None:
+        self.is_stalled = False
+        self._loop = loop
+        self._kept: list[Callable[[], object]] = []
+
+    def execute(self, task: Callable[..., object], *args: Any) -> None:
+        if self.is_stalled:
+            self._kept.append(partial(task, *args))
+        else:
+            self._loop.execute(task, *args)
+
+    def stall(self) -> None:
+        self.is_stalled = True
+
+    def resume(self) -> None:
+        self.is_stalled = False
+        while self._kept:
+            self._loop.execute(self._kept.pop(0))
+
+
+class ControlledInstance(BrokerInstance):
+    """Sockets, core and store share one loop, so the broker is at rest exactly when that loop has nothing to do."""
+
+    writer: _StallableWorker
+
+    def __init__(self, options: BrokerOptions, clock: MovableClock, disk: SimulatedDisk, vm: str) -> None:
+        super().__init__(options, clock=clock.seconds, disk=disk, vm=vm)
+        self._movable_clock = clock
+        self._simulated_disk = disk
+
+    def at_rest(self, task: Callable[[], T]) -> T:
+        """Call `task` on the loop, once all that clients have sent is read and all that follows from it is done."""
+        loop = self._loop
+        outcome: ChannelFuture[T] = ChannelFuture(loop)
+        deadline = time.monotonic() + REST_SECONDS_MAX
+
+        def attempt() -> None:
+            if not (loop.has_tasks or loop.reactor.poll(0)):
+                outcome.complete_with(task)
+            elif time.monotonic() < deadline:
+                loop.execute(attempt)
+            else:
+                cause = f"the broker had no idle moment in {REST_SECONDS_MAX:g} s"
+                outcome.set_exception(TimeoutError(f"{cause}: pause the client that keeps it busy"))
+
+        loop.execute(attempt)
+        return outcome.result()
+
+    def settle(self) -> None:
+        self.at_rest(lambda: None)
+
+    def advance(self, span_ms: int) -> None:
+        """Stop the clock at each deadline on the way, until all that follows from that deadline is done."""
+        clock, scheduler = self._movable_clock, self.core.scheduler
+
+        def begin() -> int:
+            clock.hold_at(scheduler.due_after(0))  # Delays count from the next whole millisecond.
+            return scheduler.now_ms() + span_ms
+
+        def step() -> bool:
+            now_ms, stop_ms = scheduler.now_ms(), scheduler.next_deadline_ms(end_ms + 1)
+            if now_ms >= end_ms and stop_ms > end_ms:
+                return False
+            if not self.core.store.can_copy:  # Whatever waits for room tries again many times a second.
+                stop_ms = max(stop_ms, now_ms + span_ms // _STOPS_ON_A_FULL_DISK)
+            clock.hold_at(min(max(now_ms, stop_ms), end_ms))
+            scheduler.ring()
+            return True
+
+        end_ms = self.at_rest(begin)
+        try:
+            is_patient = True
+            while self.at_rest(step):
+                is_patient = is_patient and self._hear_answers()
+            self.at_rest(self.core.topics.enforce_retention)
+            self.settle()
+        finally:
+            self._loop.submit(clock.release).result()
+
+    def drop_connections(self) -> None:
+        self.at_rest(self._abort_connections).result()
+        self.settle()
+
+    def cut_power(self) -> SimulatedDisk:
+        """Stop without a word to any client, and return the disk that the next broker finds."""
+
+        def cut() -> SimulatedDisk:
+            self._abort_connections()
+            return self._simulated_disk.copy().cut_power()  # This broker winds down on the original, unheard.
+
+        try:
+            self.settle()
+            self._listeners.close()
+            return self.at_rest(cut)
+        finally:
+            self.stop()
+
+    def discard(self) -> None:
+        """Stop without waiting for clients to take their goodbyes."""
+        self._listeners.close()
+        self._loop.submit(self._abort_connections).result()
+        self.stop()
+
+    def stop(self) -> None:
+        if self.running:
+            self._loop.try_execute(self.writer.resume)
+        super().stop()
+
+    def _open_core(self, hashing_thread: ThreadEventLoop) -> None:
+        super()._open_core(hashing_thread)
+        self.core.scheduler.lead_ms = self._movable_clock.lead_ms
+
+    def _store_workers(self) -> Workers:
+        self.writer = _StallableWorker(self._loop)
+        return Workers(core=self._loop, sync=self.writer, read=self._loop, background=self._loop)
+
+    def _abort_connections(self) -> ChannelFuture[None]:
+        return ChannelFuture.all_done([channel.abort() for channel in self._listeners.connections()])
+
+    def _hear_answers(self) -> bool:
+        """Wait for the producers who were just asked for a verdict. Returns whether all of them answered."""
+        scheduler = self.core.scheduler
+        deadline = time.monotonic() + ANSWER_SECONDS_MAX
+        while self.at_rest(lambda: bool(scheduler.awaited)):
+            if time.monotonic() > deadline:
+                self.at_rest(scheduler.awaited.clear)
+                return False
+            time.sleep(0.001)
+        return True
