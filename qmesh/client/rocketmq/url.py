@@ -8,7 +8,8 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 import attrs
 
 from qmesh.client.errors import ConfigurationError
-from qmesh.net import Address, NetError, TlsContext
+from qmesh.client.tls import TLS_OPTIONS, Tls
+from qmesh.net import Address
 from qmesh.protocols.rocketmq.wire.errors import quoted
 from qmesh.protocols.rocketmq.wire.signing import AccessKey
 
@@ -16,23 +17,6 @@ NAME_SERVER_PORT = 9876
 
 _SERVER = re.compile(r"(?:\[(?P<ipv6>[0-9A-Fa-f:.%\w]+)\]|(?P<host>[\w.-]+))(?::(?P<port>[0-9]{1,5}))?")
 _FORMS = "use vm://NAME, rocketmq[s]://[KEY:SECRET@]HOST:PORT[,HOST:PORT] or rocketmq[s]://?lookup=HTTP_URL"
-_TLS_OPTIONS = ("ca", "cert", "key", "check_hostname")
-
-
-@attrs.frozen
-class Tls:
-    """The files and choices of a `rocketmqs://` URL."""
-
-    ca: str | None
-    certificate: str | None
-    key: str | None
-    check_hostname: bool
-
-    def load(self) -> TlsContext:
-        try:
-            return TlsContext.client(self.ca, self.certificate, self.key, self.check_hostname)
-        except NetError as error:
-            raise ConfigurationError(str(error)) from error
 
 
 @attrs.frozen
@@ -59,7 +43,7 @@ class Cluster:
             raise ConfigurationError(f"the URL for {quoted(shown)} can't be used: {_FORMS}")
         options = dict(parse_qsl(query, keep_blank_values=True))
         lookup_url = options.pop("lookup", None)
-        tls = _take_tls(options) if scheme == "rocketmqs" else None
+        tls = Tls.take(options) if scheme == "rocketmqs" else None
         if options:
             raise _unknown_option(scheme, min(options), query)
         if lookup_url is not None and urlsplit(lookup_url).scheme not in ("http", "https"):
@@ -95,17 +79,8 @@ def _parse_login(login: str) -> AccessKey:
     return AccessKey(unquote(name), unquote(secret))
 
 
-def _take_tls(options: dict[str, str]) -> Tls:
-    ca, certificate, key, check_hostname = (options.pop(name, None) for name in _TLS_OPTIONS)
-    if check_hostname not in (None, "true", "false"):
-        raise ConfigurationError(f"check_hostname is true or false, not {quoted(check_hostname)}")
-    if key is not None and certificate is None:
-        raise ConfigurationError("the URL names a client's key but no certificate: add cert=FILE")
-    return Tls(ca, certificate, key, check_hostname != "false")
-
-
 def _unknown_option(scheme: str, name: str, query: str) -> ConfigurationError:
     if "@" in query:  # What looks like an option may be the end of a secret.
         return ConfigurationError("the URL has an option that can't be used. In a secret key, write ? as %3F")
-    cure = "for TLS use rocketmqs://" if name in _TLS_OPTIONS else _FORMS
+    cure = "for TLS use rocketmqs://" if name in TLS_OPTIONS else _FORMS
     return ConfigurationError(f"a {scheme}:// URL has no option {quoted(name)}: {cure}")

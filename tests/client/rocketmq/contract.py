@@ -18,6 +18,7 @@ from qmesh.client import (
     Admin,
     BrokerError,
     CallbackConsumer,
+    InvalidMessageError,
     Message,
     Producer,
     PullConsumer,
@@ -182,6 +183,21 @@ class Sending(OwnTopic):
             [(m.message_id, m.offset_id, m.queue, m.offset) for m in got],
             [(r.message_id, r.offset_id, r.queue, r.offset) for r in results],
         )
+
+    def test_a_batch_can_be_sent_without_waiting(self):
+        producer = self.producer()
+        batches = [[Message(self.topic, text) for text in numbers(3, start)] for start in (0, 3)]
+        futures = [producer.send_batch_async(batch, order_key="k") for batch in batches]
+        self.assertEqual([sent.offset for future in futures for sent in future.result()], list(range(6)))
+        self.assertEqual(bodies(poll(self.pull(), 6)), numbers(6))
+        with self.assertRaisesRegex(InvalidMessageError, "one topic"):
+            producer.send_batch_async([Message(self.topic, "a"), Message("another", "b")])
+
+    def test_a_deleted_topic_has_no_queues(self):
+        self.assertNotEqual(self.create_topic(), [])
+        self.admin.delete_topic(self.topic).result()
+        self.assertEqual(self.admin.queues(self.topic).result(), [])
+        self.admin.delete_topic(self.topic).result()
 
     def test_large_bodies_travel_compressed(self):
         self.create_topic()

@@ -3,6 +3,8 @@ from unittest import mock
 
 from qmesh.client import ConfigurationError
 from qmesh.client.rocketmq.url import Cluster
+from qmesh.client.tls import Tls
+from qmesh.protocols.rocketmq.wire.signing import AccessKey
 from qmesh.testing import TestCase
 
 
@@ -32,8 +34,39 @@ class UrlTests(TestCase):
         ]:
             self.assertRaises(ConfigurationError, name_servers, url)
 
-    def test_a_password_is_not_shown(self):
-        self.assertNotIn("secret", str(self.assertRaises(ConfigurationError, name_servers, "amqp://me:secret@host")))
+    def test_credentials(self):
+        for login, secret in [("ann:s%3F%25", "s?%"), ("ann:a/b+c=:@d", "a/b+c=:@d")]:
+            for url in f"rocketmq://{login}@a,b", f"vm://{login}@shop?data=memory":
+                self.assertEqual(Cluster.parse(url).access_key, AccessKey("ann", secret))
+        self.assertEqual(name_servers("rocketmq://ann:secret@", "a:1"), ["a:1"])
+        self.assertNotEqual(Cluster.parse("rocketmq://ann:one@a"), Cluster.parse("rocketmq://ann:two@a"))
+
+    def test_a_secret_is_not_shown(self):
+        self.assertNotIn("hush", repr(Cluster.parse("rocketmq://ann:hush@a")))
+        for url in [
+            "amqp://ann:hush/hush@a",
+            "amqp://ann:hush?hush@a",
+            "ann:hush@a",
+            "rocketmq://hush@a",
+            "rocketmq://ann:hush@a:0",
+            "rocketmq://ann:hush?hush@a",
+            "rocketmqs://ann:hush@a?x=1",
+        ]:
+            self.assertNotIn("hush", str(self.assertRaises(ConfigurationError, name_servers, url)), url)
+
+    def test_tls_holds_for_name_servers_and_brokers(self):
+        cluster = Cluster.parse("rocketmqs://a?ca=ca.pem")
+        self.assertEqual(cluster.tls, Tls("ca.pem", None, None, check_hostname=True))
+        self.assertEqual(
+            [str(*cluster.name_servers), str(cluster.broker_address("b:1"))], ["tls://a:9876", "tls://b:1"]
+        )
+        self.assertIn("cannot read ca.pem", str(self.assertRaises(ConfigurationError, cluster.tls.load)))
+        for url, words in [
+            ("rocketmq://a?ca=ca.pem", "use rocketmqs://"),
+            ("rocketmqs://a?check_hostname=no", "true or false"),
+            ("rocketmqs://a?key=key.pem", "add cert="),
+        ]:
+            self.assertIn(words, str(self.assertRaises(ConfigurationError, name_servers, url)))
 
     def test_a_route_can_name_only_a_host_and_a_port(self):
         cluster = Cluster.parse("rocketmq://a")

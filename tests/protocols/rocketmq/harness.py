@@ -5,7 +5,7 @@ import itertools
 import attrs
 from twisted.logger import formatEvent, globalLogPublisher
 
-from qmesh.broker import Broker
+from qmesh.broker import Broker, Permission
 from qmesh.net import Address, ChannelInitializer, EmbeddedChannel
 from qmesh.protocols.rocketmq.server.codec import RocketMQCodec
 from qmesh.protocols.rocketmq.server.server import RocketMQServer
@@ -16,7 +16,10 @@ from qmesh.protocols.rocketmq.wire.fastjson import decode_body, encode_body
 from qmesh.protocols.rocketmq.wire.frames import Command, decode_commands, encode_command
 from qmesh.protocols.rocketmq.wire.properties import encode_properties
 from qmesh.protocols.rocketmq.wire.records import decode_records
+from qmesh.protocols.rocketmq.wire.signing import AccessKey
 from tests.broker.harness import CoreTestCase
+
+ROOT, ANN = AccessKey("root", "the secret of root"), AccessKey("ann", "the secret of ann")
 
 _ports = itertools.count(20000)
 
@@ -26,7 +29,8 @@ def bodies_of(records):
 
 
 class Client:
-    def __init__(self, server, loop, host, client_id):
+    def __init__(self, server, loop, host, client_id, key=None):
+        self.key = key
         self.port = next(_ports)
         self.id = client_id or f"client-{self.port}"
         self.language = "JAVA"
@@ -41,6 +45,7 @@ class Client:
         self._requests = []
 
     def write(self, *commands):
+        commands = [self.key.sign(each) if self.key and not each.is_response else each for each in commands]
         self.channel.write_inbound(b"".join(map(encode_command, commands)))
 
     def start(self, code, body=b"", **fields):
@@ -141,8 +146,8 @@ class FrontTestCase(CoreTestCase):
     def make_workers(self):
         return None
 
-    def connect(self, host="127.0.0.1", client_id=None):
-        return Client(self.server, self.loop, host, client_id)
+    def connect(self, host="127.0.0.1", client_id=None, key=None):
+        return Client(self.server, self.loop, host, client_id, key)
 
     def fill(self, count, **properties):
         for number in range(count):
@@ -159,3 +164,19 @@ class FrontTestCase(CoreTestCase):
     def assert_refused(self, response, code, cause):
         self.assertEqual(response.code, code, response.remark)
         self.assertIn(cause, response.remark)
+
+
+class SecuredTestCase(FrontTestCase):
+    """`client` is the administrator's. Ann may do everything with topics and groups, until `permit` says otherwise."""
+
+    def setUp(self):
+        super().setUp()
+        self.users = self.broker.users
+        self.users.put(ROOT.name, secret_key=ROOT.secret, tags=["administrator"])
+        self.users.put(ANN.name, secret_key=ANN.secret)
+        self.permit(".*", ".*", ".*")
+        self.client = self.connect(key=ROOT)
+
+    def permit(self, configure="", write="", read=""):
+        self.users.permit(ANN.name, "/", Permission(configure, write, read))
+        self.pump()

@@ -1,0 +1,170 @@
+from unittest import mock
+
+import attrs
+
+from qmesh.broker import Partition
+from qmesh.nameserver import NameServer
+from qmesh.nameserver import server as name_server
+from qmesh.protocols.rocketmq.server import filters, json_bodies, locks, members, pulling, server, strangers
+from qmesh.protocols.rocketmq.wire.bodies import GroupConfig, MessageQueue, QueueLocks
+from qmesh.protocols.rocketmq.wire.codes import PullFlag, Request
+from qmesh.protocols.rocketmq.wire.frames import FRAME_BYTES_MAX, REQUEST_HEADER_BYTES_MAX, Command, encode_command
+from qmesh.protocols.rocketmq.wire.records import BODY_BYTES_MAX
+from tests.protocols.rocketmq.harness import ANN, FrontTestCase, SecuredTestCase
+
+KIB = 1024
+
+
+class StrangerChecks:
+    """`code` is a request that the server answers for anyone who has logged in."""
+
+    def assert_dismissed(self, client, code, cause):
+        self.assert_refused(client.response(0), code, cause)
+        self.assertFalse(client.channel.is_active)
+
+    def start_frame(self, size):
+        stranger = self.connect()
+        stranger.channel.write_inbound(encode_command(Command(self.code, body=bytes(size)))[:-1])
+        return stranger
+
+    def test_the_time_to_log_in_runs_from_the_first_byte(self):
+        prompt, slow = self.connect(key=ANN), self.connect()
+        self.advance(100)
+        self.assertEqual(prompt.ask(self.code).code, 0)
+        self.assertEqual(slow.ask(self.code).code, 16)
+        self.advance(29)
+        self.assertEqual(slow.ask(self.code).code, 16)
+        self.advance(1)
+        self.assert_dismissed(slow, 16, "within 30 s")
+        self.assertEqual(prompt.ask(self.code).code, 0)
+
+    def test_a_connection_that_never_speaks_is_closed(self):
+        silent = self.connect()
+        self.advance(120)
+        self.assertFalse(silent.channel.is_active)
+
+    def test_bytes_before_the_login_are_bounded_and_those_after_it_are_not(self):
+        stranger, ann = self.connect(), self.connect(key=ANN)
+        for client in (ann, stranger):
+            for _ in range(2):
+                client.start(self.code, bytes(self.bytes_max // 2))
+        self.assert_dismissed(stranger, 16, "before it has logged in")
+        self.assertEqual(ann.ask(self.code).code, 0)
+
+    @mock.patch.object(strangers, "SHARED_BYTES_MAX", 100 * KIB)
+    def test_strangers_share_an_allowance_that_small_requests_do_without(self):
+        first = self.start_frame(115 * KIB)
+        self.assert_dismissed(self.start_frame(20 * KIB), 2, "too many connections")
+        self.assertEqual(self.connect(key=ANN).ask(self.code).code, 0)
+        first.channel.finish()
+        for _ in range(2):
+            self.assertEqual(self.connect(key=ANN).ask(self.code, bytes(100 * KIB)).code, 0)
+
+    def test_a_frame_or_a_header_is_judged_by_its_declared_length(self):
+        for frame, header in [(FRAME_BYTES_MAX + 1, 2), (FRAME_BYTES_MAX, REQUEST_HEADER_BYTES_MAX + 1)]:
+            client = self.connect()
+            client.channel.write_inbound(frame.to_bytes(4) + header.to_bytes(4))
+            self.assert_dismissed(client, 1, "over the limit")
+
+
+class BrokerStrangerTests(StrangerChecks, SecuredTestCase):
+    code = Request.GET_ALL_TOPIC_CONFIG
+    bytes_max = server.STRANGER_BYTES_MAX
+
+    def test_the_first_request_may_be_the_largest_send(self):
+        self.assertEqual(self.connect(key=ANN).send(bytes(BODY_BYTES_MAX), {"big": "x" * 32_000}).code, 0)
+
+
+class NameServerStrangerTests(StrangerChecks, SecuredTestCase):
+    code = Request.GET_BROKER_CLUSTER_INFO
+    bytes_max = name_server.STRANGER_BYTES_MAX
+
+    def setUp(self):
+        super().setUp()
+        self.server = NameServer(self.loop, self.users)
+
+
+class LimitTests(FrontTestCase):
+    def setUp(self):
+        super().setUp()
+        self.client.update_topic()
+
+    def lock(self, *queue_ids, code=Request.LOCK_BATCH_MQ):
+        return self.client.ask(code, QueueLocks("g", "me", [MessageQueue("t", "a", each) for each in queue_ids]))
+
+    @mock.patch.object(locks, "LEASES_MAX", 2)
+    def test_locks(self):
+        self.assertEqual([self.lock(0, 1).code, self.lock(0, 1).code], [0, 0])
+        self.assert_refused(self.lock(2), 2, "at most 2 queue locks")
+        self.lock(0, code=Request.UNLOCK_BATCH_MQ)
+        self.assertEqual(self.lock(2).code, 0)
+        self.advance(70)
+        self.assertEqual(self.lock(0, 3).code, 0)
+
+    @mock.patch.object(pulling, "BROKER_PULLS_MAX", 1)
+    def test_waiting_pulls_of_all_connections(self):
+        other = self.connect()
+        other.start_pull(flags=PullFlag.SUSPEND)
+        self.assert_refused(self.client.pull(), 2, "the broker has 1 pulls waiting")
+        other.channel.finish()
+        self.assertEqual(self.client.pull().code, 19)
+
+    def test_pulls_that_wake_together_load_only_so_much_at_once(self):
+        polls = [self.client.start_pull(flags=PullFlag.SUSPEND) for _ in range(200)]
+        read, loading = Partition.read, []
+        with mock.patch.object(Partition, "read", lambda *arguments: loading.append(arguments)):
+            self.connect().send()
+        self.assertEqual(len(loading), 64)
+        for arguments in loading:
+            read(*arguments)
+        self.pump()
+        self.assertEqual([self.client.response(poll).code for poll in polls], [0] * 200)
+
+    @mock.patch.object(members, "SUBSCRIPTION_BYTES_MAX", 1000)
+    def test_subscriptions_of_a_connection(self):
+        self.assertEqual([self.client.join(t="x" * 500).code for _ in range(2)], [0, 0])
+        self.assert_refused(self.client.join("another", t="*"), 1, "subscriptions may take 1000 bytes")
+        self.assertEqual(self.client.ask(Request.GET_SUBSCRIPTIONGROUP_CONFIG, group="another").code, 26)
+        self.client.ask(Request.UNREGISTER_CLIENT, consumerGroup="g")
+        self.assertEqual(self.client.join("another", t="*").code, 0)
+
+    def test_a_filter_in_a_heartbeat(self):
+        self.assert_refused(self.client.join(t="x" * (filters.EXPRESSION_LENGTH_MAX + 1)), 23, "at most")
+
+    def test_a_json_body(self):
+        for code in (Request.HEART_BEAT, Request.LOCK_BATCH_MQ, Request.UPDATE_AND_CREATE_SUBSCRIPTIONGROUP):
+            self.assert_refused(self.client.ask(code, b" " * json_bodies.JSON_BYTES_MAX + b"{}"), 1, "over the limit")
+
+    @mock.patch.multiple(members, PRODUCER_GROUPS_MAX=2, CONNECTION_PRODUCER_GROUPS_MAX=1)
+    def test_producer_groups(self):
+        self.assertEqual([self.client.produce_for("a").code, self.client.produce_for("a").code], [0, 0])
+        self.assert_refused(self.client.produce_for("b"), 1, "a connection may be in 1 producer groups")
+        self.assertEqual(self.connect().produce_for("b").code, 0)
+        self.assert_refused(self.connect().produce_for("c"), 1, "2 producer groups are connected")
+
+    def test_consumer_groups_however_they_are_made(self):
+        self.restart(groups_max=1)
+        self.client.join("only", t="*")
+        made = self.client.ask(Request.UPDATE_AND_CREATE_SUBSCRIPTIONGROUP, GroupConfig("g"))
+        for response in (made, self.client.join(t="*"), self.client.send(topic="%RETRY%g"), self.lock(0)):
+            self.assert_refused(response, 26, "limit of 1 consumer groups")
+
+    def test_open_transactions(self):
+        self.settings = attrs.evolve(self.settings, half_messages_max=1)
+        self.restart()
+        self.assertEqual(self.client.send(properties={"TRAN_MSG": "true"}).code, 0)
+        self.assert_refused(self.client.send(properties={"TRAN_MSG": "true"}), 1, "commit or roll back some")
+
+    def test_nothing_piles_up_for_a_member_that_stops_reading(self):
+        stalled = self.connect()
+        stalled.join(t="*")
+        self.client.send(bytes(1_000_000))
+        stalled.channel.stall()
+        stalled.start_pull()
+        buffered = stalled.channel.buffered_bytes
+        self.client.join(t="*")
+        question = self.client.ask(Request.GET_CONSUMER_RUNNING_INFO, consumerGroup="g", clientId=stalled.id)
+        self.assert_refused(question, 2, "not reading")
+        reply = self.client.send(b"pong", {"REPLY_TO_CLIENT": stalled.id}, code=Request.SEND_REPLY_MESSAGE_V2)
+        self.assert_refused(reply, 1, "not reading")
+        self.assertEqual(stalled.channel.buffered_bytes, buffered)
