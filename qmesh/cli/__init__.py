@@ -1,13 +1,70 @@
-"""The `qmesh` command. Each subcommand is a module here, and imports what it needs when it runs."""
+"""The `qmesh` command. A subcommand's module is imported only when it is named, and imports what it needs to run."""
+
+import os
+import pkgutil
+import sys
+from typing import Any
 
 import click
 
 from qmesh import __version__
-from qmesh.cli.serve import serve
-from qmesh.cli.store import repair, verify
+from qmesh.cli.exits import Exit
+
+_SECTIONS = {
+    "Run a broker": {
+        "serve": ("serve", "Run a broker, a name server and the console."),
+        "backup": ("backup", "Copy a running broker into a new data folder."),
+        "verify": ("store", "Check the data folder of a stopped broker."),
+        "repair": ("store", "Salvage a damaged data folder."),
+    },
+    "Look": {
+        "status": ("status", "Show what a broker holds, and whether it is well."),
+        "tail": ("messages", "Show messages without consuming them."),
+        "trace": ("trace", "Find out where a message went."),
+        "doctor": ("doctor", "Find out why a client can't connect."),
+        "bench": ("bench", "Measure rate and latency."),
+    },
+    "Manage": {
+        "queue": ("queues", "List, create, purge and delete queues."),
+        "topic": ("topics", "List, create, purge and delete topics."),
+        "group": ("topics", "Show consumer groups' lag, and reset their offsets."),
+        "send": ("messages", "Publish a message."),
+        "dead": ("waiting", "List and replay dead letters."),
+        "delayed": ("waiting", "List and cancel delayed messages."),
+        "definitions": ("definitions", "Import and export RabbitMQ's definitions files."),
+        "user": ("users", "Manage users and their permissions."),
+    },
+}
+_MODULES = {name: module for section in _SECTIONS.values() for name, (module, _) in section.items()}
 
 
-@click.group(commands=[serve, verify, repair], context_settings={"help_option_names": ["-h", "--help"]})
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_MODULES)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        return pkgutil.resolve_name(f"{__name__}.{_MODULES[cmd_name]}:{cmd_name}") if cmd_name in _MODULES else None
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        width = max(map(len, _MODULES))
+        for title, section in _SECTIONS.items():
+            with formatter.section(title):
+                formatter.write_dl([(name.ljust(width), summary) for name, (_, summary) in section.items()])
+
+    def invoke(self, ctx: click.Context) -> Any:
+        """Click would end both of these with 1, which says that the broker refused."""
+        try:
+            return super().invoke(ctx)
+        except (KeyboardInterrupt, click.Abort):
+            click.echo(err=True)
+            sys.exit(Exit.INTERRUPTED)
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it exits.
+            sys.exit(Exit.PIPE_CLOSED)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, prog_name="qmesh")
 def main() -> None:
     """The message broker you pip install."""
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]

@@ -1,0 +1,162 @@
+"""A client for the broker's HTTP API. It follows no redirect and uses no proxy, so only the broker sees a password."""
+
+import base64
+import contextlib
+import http.client
+import itertools
+import json
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import quote, urlencode, urlsplit
+
+from qmesh.cli.exits import Exit, Failure
+from qmesh.cli.location import Location, unusable
+from qmesh.cli.output import Item
+from qmesh.cli.tls import tls_context
+
+PAGE_SIZE = 500
+ANSWER_BYTES_MAX = 2**29
+SILENCE_SECONDS_MAX = 120.0
+
+
+def path(*names: object) -> str:
+    """The path under /api, for names that may hold any character."""
+    if "" in names:
+        raise Failure("a name can't be empty", Exit.MISUSED)
+    return "/api/" + "/".join(quote(str(name), safe="", errors="surrogateescape") for name in names)
+
+
+class Unauthorized(Failure):
+    """A wrong login, or a missing permission."""
+
+    def __init__(self, reason: str, location: Location) -> None:
+        hint = f", as in --url {location.scheme}://USER@{location.hosts}" if location.is_guest else ""
+        super().__init__(reason + hint, Exit.DENIED)
+        self.reason = reason
+
+
+class _Answer(dict[str, Any]):
+    """An object from a server that may be RabbitMQ, another version of qmesh, or no broker at all."""
+
+    def __missing__(self, key: str) -> Any:
+        raise Failure(f"the server answered without {key!r}, so not as a qmesh broker of this version: check --url")
+
+
+class Api:
+    """Makes a connection for each request, so that none goes stale while a person thinks. Raises `Failure`."""
+
+    def __init__(self, location: Location, timeout: float = SILENCE_SECONDS_MAX) -> None:
+        self.location = location
+        self._timeout = timeout
+        self.host, self.port = _host_and_port(location)
+        if location.options.keys() - ({"ca", "cert", "key"} if location.uses_tls else set()):
+            raise unusable("its only options are ca, cert and key, for https://")
+        self._tls = tls_context(location.options) if location.uses_tls else None
+        self._prefix = quote(f"/{location.path}".rstrip("/").removesuffix("/api"), safe="/%")
+        login = f"{location.user}:{location.secret}".encode(errors="surrogateescape")
+        self._headers = {
+            "Authorization": f"Basic {base64.b64encode(login).decode()}",
+            "Content-Type": "application/json",
+        }
+
+    def get(self, path: str, **query: object) -> Any:
+        return self.call("GET", path, **query)
+
+    def call(self, method: str, path: str, body: object = None, /, **query: object) -> Any:
+        """The answer's JSON, or None if it has no body."""
+        with self.open(method, path, body, **query) as response:
+            content = self.read(response, ANSWER_BYTES_MAX)
+        if response.length:
+            raise self._lost("the answer was cut off")
+        try:
+            return json.loads(content, object_hook=_Answer) if content else None
+        except ValueError:
+            raise Failure(f"{self.location} did not answer with JSON: name a broker's --http port") from None
+
+    def numbered_pages(self, path: str, **query: object) -> Iterator[Item]:
+        """The items of a list that is paged as RabbitMQ's are."""
+        for number in itertools.count(1):
+            page = self.get(path, page=number, page_size=PAGE_SIZE, **query)
+            yield from page["items"]
+            if number >= page["page_count"]:
+                return
+
+    def pages(self, path: str, **query: object) -> Iterator[Item]:
+        """The pages of a list that has a cursor."""
+        cursor = None
+        while True:
+            yield (page := self.get(path, cursor=cursor, **query))
+            if (cursor := page["cursor"]) is None:
+                return
+
+    def items(self, path: str, **query: object) -> Iterator[Item]:
+        return (item for page in self.pages(path, limit=PAGE_SIZE, **query) for item in page["items"])
+
+    @contextlib.contextmanager
+    def open(
+        self, method: str, path: str, body: object = None, /, **query: object
+    ) -> Iterator[http.client.HTTPResponse]:
+        """A successful response, for `read`."""
+        given = urlencode({name: value for name, value in query.items() if value is not None}, errors="surrogateescape")
+        content = None if body is None else json.dumps(body).encode()
+        with contextlib.closing(self._connect()) as connection:
+            try:
+                # A broker that refuses a long body hangs up on it, and its reason can still be read.
+                with contextlib.suppress(BrokenPipeError, ConnectionResetError):
+                    connection.request(method, f"{self._prefix}{path}?{given}".rstrip("?"), content, self._headers)
+                response = connection.getresponse()
+            except (OSError, http.client.HTTPException) as error:
+                raise self._lost(error) from None
+            with response:
+                if response.status >= 300:
+                    raise self._refusal(response)
+                yield response
+
+    def read(self, response: http.client.HTTPResponse, count: int) -> bytes:
+        try:
+            return response.read(count)
+        except (OSError, http.client.HTTPException) as error:
+            raise self._lost(error) from None
+
+    def _connect(self) -> http.client.HTTPConnection:
+        if self._tls is None:
+            connection = http.client.HTTPConnection(self.host, self.port, self._timeout)
+        else:
+            connection = http.client.HTTPSConnection(self.host, self.port, timeout=self._timeout, context=self._tls)
+        try:
+            connection.connect()
+        except (OSError, UnicodeError) as error:
+            connection.close()
+            raise Failure(
+                f"cannot reach {self.location}: {getattr(error, 'strerror', None) or error}: start the broker, or name "
+                "another with --url. `qmesh doctor` checks each step of the way",
+                Exit.UNREACHABLE,
+            ) from None
+        return connection
+
+    def _lost(self, cause: object) -> Failure:
+        return Failure(
+            f"no whole answer came from {self.location} ({str(cause)[:100]}), so a change may or may not have been "
+            "made. `qmesh doctor` checks each step of the way",
+            Exit.UNREACHABLE,
+        )
+
+    def _refusal(self, response: http.client.HTTPResponse) -> Failure:
+        if response.status < 400:
+            elsewhere = response.getheader("Location", "elsewhere")
+            return Failure(f"{self.location} redirects to {elsewhere}, where no password was sent: use that as --url")
+        try:
+            reason = str(json.loads(self.read(response, 2**20))["reason"])
+        except (ValueError, LookupError, TypeError):
+            reason = f"{self.location} answered {response.status} {response.reason}: is that a broker's --http port?"
+        if response.status == 401:
+            return Unauthorized(reason, self.location)
+        return Failure(reason, Exit.DENIED if response.status == 403 else Exit.FAILED)
+
+
+def _host_and_port(location: Location) -> tuple[str, int]:
+    with contextlib.suppress(ValueError):
+        parts = urlsplit(f"//{location.hosts}")
+        if parts.hostname and parts.port != 0 and not set(location.hosts) & set(" ,#"):
+            return parts.hostname, parts.port or (443 if location.uses_tls else 80)
+    raise unusable("name one HOST, HOST:PORT or [IPV6]:PORT")

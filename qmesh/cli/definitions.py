@@ -1,0 +1,77 @@
+"""`qmesh definitions`."""
+
+import json
+import sys
+from operator import itemgetter
+from typing import BinaryIO
+
+import click
+
+from qmesh.cli import output
+from qmesh.cli.api import Api, path
+from qmesh.cli.asking import confirm, json_option, yes_option
+from qmesh.cli.exits import Exit, Failure
+from qmesh.cli.location import with_api
+
+FILE_BYTES_MAX = 64 * 2**20
+
+_COLUMNS: output.Columns = {
+    "Kind": itemgetter("kind"),
+    "Name": itemgetter("name"),
+    "Vhost": itemgetter("vhost"),
+    "Why": itemgetter("reason"),
+}
+
+_vhost_option = click.option("--vhost", metavar="NAME", help="Only this virtual host's, without users.")
+
+
+@click.group()
+def definitions() -> None:
+    """Import and export users, virtual hosts, exchanges, queues and bindings, in RabbitMQ's format."""
+
+
+@definitions.command("import")
+@click.argument("file", type=click.File("rb"))
+@_vhost_option
+@yes_option
+@json_option
+@with_api
+def import_(api: Api, file: BinaryIO, vhost: str | None, yes: bool, as_json: bool) -> None:
+    """Add what FILE defines, or stdin for -. It deletes nothing, and replaces users of the same name.
+
+    It lists what was not carried over, and then exits with 5.
+    """
+    content = file.read(FILE_BYTES_MAX + 1)
+    if len(content) > FILE_BYTES_MAX:
+        raise Failure(f"the file is over {FILE_BYTES_MAX // 2**20} MiB: import one vhost at a time", Exit.MISUSED)
+    try:
+        document = json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise Failure(f"the file is not JSON ({error}): give it an export of definitions", Exit.MISUSED) from None
+    if vhost is None and isinstance(document, dict) and document.get("users"):
+        confirm(yes, "set the passwords, tags and permissions of the users in the file")
+    with output.progress("Importing", None):
+        result = api.call("POST", _path(vhost), document)
+    if as_json:
+        output.show_json(result)
+    else:
+        output.say(f"Imported: {', '.join(f'{kind} {count:,}' for kind, count in result['imported'].items())}.")
+        for title, items in [("Not carried over:", result["not_imported"]), ("Take note:", result["warnings"])]:
+            if items:
+                output.say()
+                output.say(title, "yellow")
+                output.show_list(False, items, _COLUMNS, "")
+    if result["not_imported"]:
+        sys.exit(Exit.PARTLY_DONE)
+
+
+@definitions.command()
+@_vhost_option
+@with_api
+def export(api: Api, vhost: str | None) -> None:
+    """Print the definitions as JSON. They hold no passwords or keys."""
+    click.echo(json.dumps(api.get(_path(vhost)), indent=2))
+
+
+def _path(vhost: str | None) -> str:
+    return path("definitions") if vhost is None else path("definitions", vhost)

@@ -1,0 +1,29 @@
+"""How a command ends, other than well."""
+
+import enum
+from typing import IO, Any
+
+import click
+
+from qmesh.cli.output import plain
+
+
+class Exit(enum.IntEnum):
+    FAILED = 1
+    MISUSED = 2
+    UNREACHABLE = 3
+    DENIED = 4
+    PARTLY_DONE = 5
+    INTERRUPTED = 130
+    PIPE_CLOSED = 141
+
+
+class Failure(click.ClickException):
+    """One line on stderr. The text may quote a broker or a client."""
+
+    def __init__(self, text: str, status: Exit = Exit.FAILED) -> None:
+        super().__init__(text)
+        self.status = self.exit_code = status  # type: ignore[misc]
+
+    def show(self, file: IO[Any] | None = None) -> None:
+        click.echo(f"qmesh: {plain(self.message)}", file, err=True)

@@ -1,0 +1,95 @@
+"""`qmesh queue`."""
+
+import json
+from operator import itemgetter
+
+import click
+
+from qmesh.cli import output
+from qmesh.cli.api import Api, path
+from qmesh.cli.asking import confirm, json_option, yes_option
+from qmesh.cli.location import with_api
+from qmesh.cli.output import counted
+from qmesh.cli.parameters import match_option, pair, title_of, vhost_option
+
+_COLUMNS: output.Columns = {
+    "Queue": itemgetter("name"),
+    "Vhost": itemgetter("vhost"),
+    "Waiting": itemgetter("messages_ready"),
+    "In flight": itemgetter("messages_unacknowledged"),
+    "Consumers": itemgetter("consumers"),
+    "Kind": lambda queue: ", ".join(flag for flag in ("durable", "exclusive", "auto_delete") if queue[flag]),
+}
+
+
+@click.group()
+def queue() -> None:
+    """List, create, purge and delete AMQP queues."""
+
+
+@queue.command("list")
+@click.option("--vhost", metavar="NAME", help="Only those in this virtual host.")
+@match_option
+@json_option
+@with_api
+def list_(api: Api, vhost: str | None, match: str | None, as_json: bool) -> None:
+    """List queues, with their messages and consumers."""
+    queues = api.numbered_pages(path("queues") if vhost is None else path("queues", vhost), name=match)
+    output.show_list(as_json, queues, _COLUMNS, "No queues.")
+
+
+@queue.command()
+@click.argument("name")
+@vhost_option
+@click.option("--transient", is_flag=True, help="Drop it and its messages at the next start.")
+@click.option(
+    "--argument", "arguments", type=pair, multiple=True, metavar="NAME=VALUE", help="Such as x-message-ttl=60000."
+)
+@json_option
+@with_api
+def create(api: Api, name: str, vhost: str, transient: bool, arguments: list[tuple[str, str]], as_json: bool) -> None:
+    """Create a durable queue, unless the same one exists.
+
+    An argument's value is read as JSON if it can be, and is otherwise text.
+    """
+    definition = {"durable": not transient, "arguments": {key: _json_or_text(value) for key, value in arguments}}
+    api.call("PUT", path("queues", vhost, name), definition)
+    output.report(as_json, {"name": name, "vhost": vhost}, f"The {title_of('queue', name, vhost)} is ready.")
+
+
+@queue.command()
+@click.argument("name")
+@vhost_option
+@yes_option
+@json_option
+@with_api
+def purge(api: Api, name: str, vhost: str, yes: bool, as_json: bool) -> None:
+    """Drop the messages that wait in a queue. Those in flight stay."""
+    title, waiting = title_of("queue", name, vhost), api.get(path("queues", vhost, name))["messages_ready"]
+    confirm(yes, f"drop {counted(waiting, 'waiting message')} from the {title}")
+    api.call("DELETE", path("queues", vhost, name, "contents"))
+    output.report(as_json, {"name": name, "vhost": vhost}, f"Purged the {title}.")
+
+
+@queue.command()
+@click.argument("name")
+@vhost_option
+@click.option("--if-empty", is_flag=True, help="Fail if it holds messages.")
+@click.option("--if-unused", is_flag=True, help="Fail if it has consumers.")
+@yes_option
+@json_option
+@with_api
+def delete(api: Api, name: str, vhost: str, if_empty: bool, if_unused: bool, yes: bool, as_json: bool) -> None:
+    """Delete a queue with its messages and bindings."""
+    title, held = title_of("queue", name, vhost), api.get(path("queues", vhost, name))["messages"]
+    confirm(yes, f"delete the {title} and its {counted(held, 'message')}")
+    conditions = {"if-empty": json.dumps(if_empty), "if-unused": json.dumps(if_unused)}
+    api.call("DELETE", path("queues", vhost, name), **conditions)
+    output.report(as_json, {"name": name, "vhost": vhost}, f"Deleted the {title}.")
+
+
+def _json_or_text(value: str) -> object:
+    try:
+        return json.loads(value)
+    except ValueError:
+        return value

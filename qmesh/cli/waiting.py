@@ -1,0 +1,145 @@
+"""`qmesh dead` and `qmesh delayed`: the messages that no consumer is given for now."""
+
+import itertools
+import sys
+from collections.abc import Iterator
+from operator import itemgetter
+
+import click
+
+from qmesh.cli import output
+from qmesh.cli.api import Api, path
+from qmesh.cli.asking import confirm, json_option, yes_option
+from qmesh.cli.exits import Exit
+from qmesh.cli.location import with_api
+from qmesh.cli.messages import body_bytes_option, body_limit, body_of
+from qmesh.cli.output import Item, counted
+from qmesh.cli.parameters import path_of, place_arguments, title_of
+
+_KINDS = ("queue", "topic", "group")
+_REASONS_MAX = 100
+_PLACE_COLUMNS: output.Columns = {
+    "Kind": itemgetter("kind"),
+    "Name": itemgetter("name"),
+    "Vhost": itemgetter("vhost"),
+    "Messages": itemgetter("messages"),
+}
+_LETTER_COLUMNS: output.Columns = {
+    "Position": lambda letter: str(letter["position"]),
+    "Died": lambda letter: output.moment(letter["death"]["time_ms"] or letter["stored_ms"]),
+    "In": lambda letter: f"{letter['death']['kind']} {letter['death']['name']}",
+    "Reason": lambda letter: letter["death"]["reason"],
+    "Body": body_of,
+}
+_DELAYED_COLUMNS: output.Columns = {
+    "Position": lambda message: str(message["position"]),
+    "Due": lambda message: output.moment(message["due_ms"]),
+    "To": lambda message: title_of(**message["destination"]),
+    "Key": lambda message: message.get("routing_key"),
+    "Body": body_of,
+}
+
+_limit_option = click.option("--limit", type=click.IntRange(1), metavar="N", help="Stop after this many.")
+
+
+@click.group()
+def dead() -> None:
+    """List and replay dead letters.
+
+    They lie in a queue, in a topic, or in the %DLQ% topic of a consumer group, which `group NAME` stands for.
+    """
+
+
+@dead.command("list")
+@place_arguments(*_KINDS, required=False)
+@_limit_option
+@body_bytes_option
+@json_option
+@with_api
+def list_dead(
+    api: Api, kind: str | None, name: str | None, vhost: str, limit: int | None, body_bytes: int | None, as_json: bool
+) -> None:
+    """List the places that hold dead letters, or the letters in one."""
+    if kind is None:
+        items, columns = api.items(path("dead-letters")), _PLACE_COLUMNS
+    elif name is None:
+        raise click.UsageError(f"Give the name of the {kind}.")
+    else:
+        items = api.items(_letters_path(kind, name, vhost), body_bytes=body_limit(body_bytes, as_json))
+        columns = _LETTER_COLUMNS
+    output.show_list(as_json, itertools.islice(items, limit), columns, "No dead letters.")
+
+
+@dead.command()
+@place_arguments(*_KINDS)
+@click.option("--position", type=int, metavar="N", help="The one letter, as `qmesh dead list` shows it.")
+@click.option("--all", "every", is_flag=True, help="Every letter that is there now.")
+@yes_option
+@json_option
+@with_api
+def replay(
+    api: Api, kind: str, name: str, vhost: str, position: int | None, every: bool, yes: bool, as_json: bool
+) -> None:
+    """Send dead letters back to the queue or group in which they died.
+
+    Those that cannot go back stay where they are, and it exits with 5, or with 1 if none went.
+    """
+    if every == (position is not None):
+        raise click.UsageError("Give either --position or --all.")
+    if every:
+        confirm(yes, f"replay every dead letter of the {title_of(kind, name, vhost)}")
+    request = {"all": True} if every else {"position": position}
+    replayed, skipped, reasons = 0, 0, list[str]()
+    with output.progress("Replaying", None) as advance:
+        for result in _replays(api, f"{_letters_path(kind, name, vhost)}/replay", request):
+            replayed, skipped = replayed + result["replayed"], skipped + result["skipped"]
+            reasons = list(dict.fromkeys(reasons + result["reasons"]))[:_REASONS_MAX]
+            advance(result["replayed"] + result["skipped"])
+    text = f"Replayed {counted(replayed, 'dead letter')}" + (f", and left {skipped:,}:" if skipped else ".")
+    output.report(as_json, {"replayed": replayed, "skipped": skipped, "reasons": reasons}, text)
+    for reason in () if as_json else reasons:
+        output.say(f"  {reason}")
+    if skipped:
+        sys.exit(Exit.PARTLY_DONE if replayed else Exit.FAILED)
+
+
+def _replays(api: Api, route: str, request: Item) -> Iterator[Item]:
+    yield (result := api.call("POST", route, request))
+    while result["cursor"] is not None:
+        yield (result := api.call("POST", route, {**request, "cursor": result["cursor"]}))
+
+
+def _letters_path(kind: str, name: str, vhost: str) -> str:
+    from qmesh.protocols.rocketmq.wire.names import dead_letter_topic
+
+    if kind == "group":
+        kind, name = "topic", dead_letter_topic(name)
+    return path_of(kind, name, vhost, "dead-letters")
+
+
+@click.group()
+def delayed() -> None:
+    """List and cancel delayed messages, RocketMQ's retries among them."""
+
+
+@delayed.command("list")
+@_limit_option
+@body_bytes_option
+@json_option
+@with_api
+def list_delayed(api: Api, limit: int | None, body_bytes: int | None, as_json: bool) -> None:
+    """List delayed messages, the soonest first."""
+    items = api.items(path("delayed"), body_bytes=body_limit(body_bytes, as_json))
+    output.show_list(as_json, itertools.islice(items, limit), _DELAYED_COLUMNS, "No delayed messages.")
+
+
+@delayed.command()
+@click.argument("position", type=click.IntRange(0))
+@yes_option
+@json_option
+@with_api
+def cancel(api: Api, position: int, yes: bool, as_json: bool) -> None:
+    """Drop a delayed message, by the position that `qmesh delayed list` shows."""
+    confirm(yes, f"drop the delayed message at position {position}")
+    api.call("DELETE", path("delayed", position))
+    output.report(as_json, {"position": position}, f"Cancelled the delayed message at position {position}.")
