@@ -255,6 +255,20 @@ class FaultTests(KitCase):
         self.broker.resume_disk()
         sent.result(60)
 
+    def test_a_restart_ends_a_stall_and_leaves_a_full_disk_full(self):
+        channel = self.open_channel()
+        channel.queue_declare("jobs", durable=True)
+        self.broker.stall_disk()
+        channel.basic_publish("", "jobs", b"kept")
+        self.broker.advance(HOUR)
+        self.broker.restart()
+        self.broker.fill_disk()
+        self.broker.restart()
+        self.open_channel().basic_publish("", "jobs", b"held")
+        self.assertEqual(self.waiting("jobs"), [b"kept"])
+        self.broker.free_disk()
+        self.assertEqual(self.waiting("jobs"), [b"kept", b"held"])
+
     def test_dropped_connections_give_their_messages_back(self):
         channel = self.open_channel()
         channel.queue_declare("jobs")
