@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 
 from qmesh.admin.call import Call
 from qmesh.admin.errors import not_found
+from qmesh.admin.views import any_queue
 from qmesh.broker import Topic
 from qmesh.broker.inspection import Page, Paging, Sight, Source, View
 from qmesh.protocols.rocketmq.server.front import front_of
@@ -31,11 +32,10 @@ def topic_named(call: Call, name: str) -> Topic:
 
 
 def source_of(call: Call) -> Source:
-    """The queue or topic that the path names. Looking takes nothing from it, so an exclusive queue will do."""
+    """The queue or topic that the path names."""
     if "topic" in call.path:
         return topic_named(call, call.path["topic"])
-    host, name = call.broker.virtual_host(call.path["vhost"]), call.path["queue"]
-    return host.queues.get(name) or host.queue(name, None)
+    return any_queue(call, call.path["vhost"], call.path["queue"])
 
 
 async def page_by_key(call: Call, keys: Iterable[str], describe: Callable[[str], View | None]) -> Page:

@@ -8,7 +8,6 @@ Only the soonest are in memory; for each run of the stream, a bookmark says wher
 import heapq
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import groupby, islice
 from operator import itemgetter
 from typing import Any
 
@@ -28,8 +27,8 @@ _RELEASE_COUNT_MAX = 512
 _RELEASE_BYTES_MAX = 1 << 20
 _LIST_COUNT = 16_384  # rows per job, so that consumers' reads get their turn
 
-_Timer = tuple[int, int, int]  # due time, offset, bytes: timers fire in this order
-_BEFORE_ALL: _Timer = (-(2**63), 0, 0)
+Timer = tuple[int, int, int]  # due time, offset, bytes: timers fire in this order
+_BEFORE_ALL: Timer = (-(2**63), 0, 0)
 
 Turn = tuple[int, int]
 """A timer's due time and offset."""
@@ -42,9 +41,9 @@ class Timers:
         self._context = context
         self.stream = stream
         self._release = release
-        self._soonest: list[_Timer] = []  # a heap, which may repeat a timer or hold one that has fired
-        self._bookmarks: dict[Run, _Timer] = dict.fromkeys(stream.runs, _BEFORE_ALL)
-        self._loading: dict[Run, _Timer] = {}  # the one bookmark that is being followed, if any
+        self._soonest: list[Timer] = []  # a heap, which may repeat a timer or hold one that has fired
+        self._bookmarks: dict[Run, Timer] = dict.fromkeys(stream.runs, _BEFORE_ALL)
+        self._loading: dict[Run, Timer] = {}  # the one bookmark that is being followed, if any
         self._releasing = False
         self._alarm: Alarm | None = None
 
@@ -61,21 +60,26 @@ class Timers:
         self._context.store.settle(self.stream, [offset])
 
     def list_from(
-        self, start: Turn, count: int, done: Callable[[list[Turn]], None], failed: Callable[[Exception], None]
+        self, start: Turn, count: int, done: Callable[[list[Timer]], None], failed: Callable[[Exception], None]
     ) -> None:
         """Find the next timers in due order. The index is read only for runs that may have one that memory lacks."""
-        in_memory = (timer for timer in sorted(self._soonest) if timer >= start and self.stream.is_live(timer[1]))
-        found = list(islice((turn for turn, _ in groupby(timer[:2] for timer in in_memory)), count))
+        heap = [timer for timer in self._soonest if timer >= start]
+        heapq.heapify(heap)
+        found: list[Timer] = []
+        while heap and len(found) < count:
+            due_ms, offset, length = heapq.heappop(heap)
+            if self.stream.is_live(offset) and not (found and found[-1][1] == offset):
+                found.append((due_ms, offset, length))
         bookmarks = sorted([*self._bookmarks.items(), *self._loading.items()], key=itemgetter(1))
         parts = (
             (run, range(first, min(first + _LIST_COUNT, run.end)))
             for run, bookmark in bookmarks
             for first in range(run.first, run.end, _LIST_COUNT)
-            if run.live_count and run.newest_ms >= start[0] and (len(found) < count or bookmark[:2] < found[-1])
+            if run.live_count and run.newest_ms >= start[0] and (len(found) < count or bookmark[:2] < found[-1][:2])
         )
 
-        def step(timers: list[_Timer]) -> None:
-            found[:] = sorted({*found, *(timer[:2] for timer in timers)})[:count]
+        def step(timers: list[Timer]) -> None:
+            found[:] = sorted({timer[1]: timer for timer in found + timers}.values())[:count]
             if (following := next(parts, None)) is None:
                 done(found)
             else:
@@ -98,7 +102,7 @@ class Timers:
     def _wake_at(self, due_ms: int) -> None:
         self._alarm = self._context.scheduler.call_by(self._alarm, due_ms, self.work)
 
-    def _remember(self, timer: _Timer) -> None:
+    def _remember(self, timer: Timer) -> None:
         heapq.heappush(self._soonest, timer)
         if len(self._soonest) > _IN_MEMORY_MAX:
             self._soonest.sort()
@@ -107,13 +111,13 @@ class Timers:
                     self._bookmark(run, later)
             del self._soonest[_IN_MEMORY_MAX // 2 :]
 
-    def _bookmark(self, run: Run, timer: _Timer) -> None:
+    def _bookmark(self, run: Run, timer: Timer) -> None:
         self._bookmarks[run] = min(timer, self._bookmarks.get(run, timer))
 
     def _load(self, run: Run) -> None:
         start = self._loading[run] = self._bookmarks.pop(run)
 
-        def loaded(timers: list[_Timer]) -> None:
+        def loaded(timers: list[Timer]) -> None:
             if len(timers) > _LOAD_COUNT:
                 self._bookmark(run, timers.pop())
             for timer in timers:
@@ -130,9 +134,9 @@ class Timers:
 
         self._context.store.scan(self.stream, run, partial(_soonest, start[:2], _LOAD_COUNT + 1), loaded, failed)
 
-    def _release_due(self, now_ms: int, before: _Timer) -> None:
+    def _release_due(self, now_ms: int, before: Timer) -> None:
         """Release what is due and comes before anything that is still on disk."""
-        due: list[_Timer] = []
+        due: list[Timer] = []
         size = 0
         if self._soonest[0][0] <= now_ms and not self._context.store.can_copy:
             self._wake_at(now_ms + RETRY_MS)
@@ -183,7 +187,7 @@ class Timers:
         self._context.scheduler.call_later(READ_RETRY_MS, retry)
 
 
-def _soonest(start: Turn, count: int, rows: list[Row]) -> list[_Timer]:
+def _soonest(start: Turn, count: int, rows: list[Row]) -> list[Timer]:
     timers = ((due_ms, offset, length) for offset, _, _, length, due_ms, _ in rows)
     return heapq.nsmallest(count, (timer for timer in timers if timer >= start))
 

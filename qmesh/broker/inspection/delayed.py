@@ -1,18 +1,20 @@
 """The messages that wait for their time."""
 
+from operator import itemgetter
 from typing import Any
 
 from qmesh.broker.access import Right
 from qmesh.broker.broker import Broker
 from qmesh.broker.deferreds import in_background, result_of, synced
 from qmesh.broker.errors import NotFoundError
-from qmesh.broker.inspection.pages import READ_BYTES, READ_BYTES_MAX, Page, Paging, View, from_cursor, to_cursor
+from qmesh.broker.inspection.pages import Page, Paging, View, from_cursor, to_cursor
+from qmesh.broker.inspection.reading import batches, read_live
 from qmesh.broker.inspection.sight import Resource, Sight
 from qmesh.broker.inspection.views import Viewer, plain
 from qmesh.broker.message import Message
 from qmesh.broker.routing.topic_exchange import TOPIC_HOST
 from qmesh.broker.store import Entry
-from qmesh.broker.timers import Destination, Turn, unwrap
+from qmesh.broker.timers import Destination, Timer, unwrap
 
 _LOOKED_AT_MAX = 1000  # for a user who may read few of them
 
@@ -26,36 +28,39 @@ def place_of(destination: Destination, sight: Sight) -> tuple[View, Resource]:
 
 async def list_delayed(broker: Broker, sight: Sight, paging: Paging) -> Page:
     """Soonest first."""
-    timers, viewer, page = broker.timers, Viewer(broker.codecs, paging), Page()
+    viewer, page = Viewer(broker.codecs, paging), Page()
     start = tuple(from_cursor(paging.cursor, 2)) if paging.cursor else (0, 0)
     count = paging.limit if sight.user.unrestricted else max(paging.limit, _LOOKED_AT_MAX)
-    turns: list[Turn] = await result_of(timers.list_from, start, count + 1)
-    parcels: dict[int, Message] = {}
-    read_bytes = 0
-    for at, (due_ms, offset) in enumerate(turns):
-        if at == count or read_bytes >= READ_BYTES_MAX or not viewer.room:
-            page.cursor = to_cursor(due_ms, offset)
+    timers: list[Timer] = await result_of(broker.timers.list_from, start, count + 1)
+
+    def describe(waiting: list[tuple[View, Message] | None]) -> int:
+        """Off the loop. Returns how many it got through."""
+        for at, each in enumerate(waiting):
+            if not viewer.room:
+                return at
+            if each is not None:
+                page.items.append(viewer.view(each[1]) | each[0])
+        return len(waiting)
+
+    passed = 0
+    for batch in batches(timers[:count], itemgetter(2)):
+        offsets = [offset for _, offset, _ in batch]
+        parcels = await read_live(broker, broker.timers.stream, offsets)
+        passed += await in_background(broker, describe, [_opened(parcels.get(each), sight) for each in offsets])
+        if not viewer.room:
             break
-        if offset not in parcels and timers.stream.is_live(offset):
-            parcels = await _read_parcels(broker, [offset for _, offset in turns[at:count]])
-            read_bytes += sum(len(parcel.payload) for parcel in parcels.values())
-        if offset in parcels:
-            destination, message = unwrap(parcels[offset])
-            place, resource = place_of(destination, sight)
-            if sight.reads(resource):
-                view = await in_background(broker, viewer.view, message)
-                page.items.append(view | {"stored_ms": None, "due_ms": due_ms, "destination": place})
+    page.cursor = to_cursor(*timers[passed][:2]) if passed < len(timers) else None
     return page
 
 
-async def _read_parcels(broker: Broker, offsets: list[int]) -> dict[int, Message]:
-    """The first, and those after it that one read can fetch."""
-    rising = 1
-    while rising < len(offsets) and offsets[rising] > offsets[rising - 1]:
-        rising += 1
-    stream = broker.timers.stream
-    entries: list[Entry] = await result_of(broker.store.read, stream, offsets[:rising], READ_BYTES)
-    return dict(entries)
+def _opened(parcel: Message | None, sight: Sight) -> tuple[View, Message] | None:
+    """None if it has gone, or is not for this user to see."""
+    if parcel is None:
+        return None
+    destination, message = unwrap(parcel)
+    place, resource = place_of(destination, sight)
+    facts = {"stored_ms": None, "due_ms": parcel.time_ms, "destination": place}
+    return (facts, message) if sight.reads(resource) else None
 
 
 async def cancel_delayed(broker: Broker, sight: Sight, position: int) -> None:

@@ -7,6 +7,7 @@ those that compaction removed before they could be shown are counted.
 
 from collections.abc import Iterable
 from functools import partial
+from operator import attrgetter, itemgetter
 
 import attrs
 
@@ -14,7 +15,8 @@ from qmesh.broker.broker import Broker
 from qmesh.broker.deferreds import in_background, result_of, synced
 from qmesh.broker.errors import PreconditionFailedError
 from qmesh.broker.inspection.browsing import Source, lanes_of, whereabouts
-from qmesh.broker.inspection.pages import READ_BYTES, SEARCH_BYTES_MAX, Paging, View, bad_cursor, from_cursor, to_cursor
+from qmesh.broker.inspection.pages import SEARCH_BYTES_MAX, Paging, View, bad_cursor, from_cursor, to_cursor
+from qmesh.broker.inspection.reading import batches, read_live
 from qmesh.broker.inspection.views import Viewer
 from qmesh.broker.store.history import NoRecordError, Stored
 
@@ -99,18 +101,23 @@ class _Search:
         return Tail(self._items(found), self._cursor(end, self._arrived))
 
     async def _add_live(self, recent: dict[int, range], below: int, found: dict[_Arrival, View]) -> None:
-        store, arrivals = self._broker.store, list[_Arrival]()
+        broker, sized = self._broker, list[tuple[_Arrival, int]]()
         for stream_id, offsets in recent.items():
             stream = self._lanes[stream_id].stream
             for run in [run for run in stream.runs if run.first < offsets.stop and offsets.start < run.end]:
                 part = range(max(run.first, offsets.start), min(run.end, offsets.stop))
-                rows = await result_of(partial(store.scan, part=part), stream, run, list)
-                arrivals += [(row[1], stream_id, row[0]) for row in rows if row[1] < below]
-            arrivals = sorted(arrivals, reverse=True)[: self._viewer.room]
-        for arrival in arrivals:
-            if self._viewer.room:
-                for _, message in await result_of(store.read, self._lanes[arrival[1]].stream, [arrival[2]], READ_BYTES):
-                    found[arrival] = await in_background(self._broker, self._viewer.view, message)
+                rows = await result_of(partial(broker.store.scan, part=part), stream, run, list)
+                sized += [((row[1], stream_id, row[0]), row[3]) for row in rows if row[1] < below]
+            sized = sorted(sized, reverse=True)[: self._viewer.room]
+        for batch in batches(sized, itemgetter(1)):
+            stored = []
+            for stream_id in {stream_id for (_, stream_id, _), _ in batch}:
+                wanted = [offset for (_, each, offset), _ in batch if each == stream_id]
+                messages = await read_live(broker, self._lanes[stream_id].stream, wanted)
+                stored += [Stored(each, [(stream_id, offset)]) for offset, each in messages.items()]
+            stored.sort(key=attrgetter("message.position"), reverse=True)
+            if await in_background(broker, self._take, stored, found):
+                return
 
     def _take(self, candidates: Iterable[Stored], found: dict[_Arrival, View]) -> Stored | None:
         """Off the loop. Returns the message that filled the page, if one did."""

@@ -28,8 +28,11 @@ class Stored(NamedTuple):
     message: Message
     targets: Sequence[tuple[int, int]]
     """The (stream id, offset) pairs that it joined."""
-    end: int
-    """The position after it."""
+
+    @property
+    def end(self) -> int:
+        """The position after it."""
+        return self.message.position + records.message_length(self.message, len(self.targets))
 
 
 class Stretch(NamedTuple):
@@ -114,7 +117,7 @@ class History:
             if records.check(view, place) is None:
                 raise self._damage(segment, start + place)
             message = records.decode_message(view, place, length, position)
-            yield Stored(message, records.decode_facts(view, place)[3], position + length)
+            yield Stored(message, records.decode_facts(view, place)[3])
 
     def _damage(self, segment: Segment, place: int) -> DamageError:
         return DamageError(self._disk.path(segment.name), place, "a record fails its checksum")

@@ -1,3 +1,4 @@
+from qmesh.broker import Format, NeutralMessage
 from qmesh.broker.inspection import replay
 from tests.admin.inspection.harness import DEAD, QUEUE, InspectionTestCase, bodies, texts
 
@@ -50,6 +51,17 @@ class QueueTests(DeadLetterTestCase):
         self.assertEqual([(each.offset, each.redelivered) for each in self.take_all("dead")], [(0, False)])
         self.assertEqual(self.all_of(f"{QUEUE}/dead-letters"), [])
         self.replay(position=second["position"], status=404)
+
+    def test_whatever_protocol_it_came_by(self):
+        self.declare_with_dead_letters()
+        for format in Format:
+            neutral = NeutralMessage(body=b"%d" % format, routing_key="q")
+            self.host.publish("", "q", self.broker.codecs[format].encode(neutral))
+        self.reject_all()
+        self.assertEqual([each["death"]["reason"] for each in self.all_of(f"{DEAD}/dead-letters")], ["rejected"] * 4)
+        self.assertEqual(self.replay()["replayed"], 4)
+        back = [(each["body"], each["routing_key"]) for each in self.all_of(f"{QUEUE}/messages")]
+        self.assertEqual(back, [(text, "q") for text in texts(4, 1)])
 
     def test_places_follow_bindings_and_leave_out_the_empty(self):
         self.declare_with_dead_letters()

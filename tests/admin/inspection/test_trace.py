@@ -106,6 +106,15 @@ class TraceTests(InspectionTestCase):
         self.assertGreater(page["remaining_bytes"], 180_000)
         self.assertEqual(bodies(self.all_of("/api/trace", key="c1")), texts(20)[::-1])
 
+    def test_damage_is_named_and_not_skipped(self):
+        self.declare()
+        self.fill(1, message_id="m1")
+        self.fill(200, size=1000)
+        name = self.disk.names("log")[0]
+        data = self.disk.files[name].data
+        data[data.index(b"m1") - 3] ^= 1
+        self.assertIn(name, self.get("/api/trace?key=m1", status=500)["reason"])
+
     def test_says_how_far_back_the_log_is_whole(self):
         queue = self.declare()
         self.fill(1, message_id="kept")
