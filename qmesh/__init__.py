@@ -1,4 +1,7 @@
-"""The message broker you pip install. Names load on first use, so importing this package costs nothing."""
+"""The message broker you pip install. Names load on first use, so importing this package costs nothing.
+
+PYTEST_DONT_REWRITE: pytest would warn that it can't, when this package is imported before its plugin.
+"""
 
 from importlib import import_module
 

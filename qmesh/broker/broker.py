@@ -3,6 +3,7 @@
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
+from operator import attrgetter
 from typing import Any
 
 from twisted.logger import Logger
@@ -14,6 +15,7 @@ from qmesh.broker.connections import Connections
 from qmesh.broker.context import Context
 from qmesh.broker.errors import LimitError, NotFoundError, PreconditionFailedError, UnconvertibleError
 from qmesh.broker.gate import Gate
+from qmesh.broker.holders import disk_holders
 from qmesh.broker.message import Format, Message
 from qmesh.broker.queues.queue import RETURNS, Queue
 from qmesh.broker.routing.topology import BINDINGS, EXCHANGES
@@ -120,17 +122,6 @@ class Broker:
     def queues(self) -> Iterator[Queue]:
         return (queue for host in self.virtual_hosts.values() for queue in host.queues.values())
 
-    def disk_holders(self) -> list[tuple[int, str]]:
-        """About how many bytes each queue and topic holds, and a description of it, the largest first."""
-        holders = [(queue.stored_bytes, str(queue)) for queue in self.queues()]
-        for topic in self.topics:
-            slowest = max(topic.cursors, key=topic.lag, default=None)
-            reader = "with no group reading it" if slowest is None else f"waiting for group {slowest!r}"
-            holders.append((topic.stored_bytes, f"{topic}, {reader}"))
-        holders.append((self.timers.stream.live_bytes, "delayed messages"))
-        holders.append((self.half_messages.stream.live_bytes, "open transactions"))
-        return sorted((holder for holder in holders if holder[0]), reverse=True)
-
     def close(self) -> ChannelFuture[None]:
         """Close connections first. The future completes after the final sync, with the disk unlocked."""
         self.loop.execute(self._close)
@@ -211,8 +202,8 @@ class Broker:
             refusal = f"the broker's disk failed ({store.failure}): mend it and restart the broker"
         elif store.low_on_space:
             self.topics.enforce_retention()
-            holders = self.disk_holders()
-            advice = f"consume or delete {holders[0][1]} ({holders[0][0] / MIB:.1f} MiB), or " if holders else ""
+            largest = max(disk_holders(self), key=attrgetter("bytes"))
+            advice = f"consume or delete {largest} ({largest.bytes / MIB:.1f} MiB), or " if largest.bytes else ""
             refusal = f"the broker's disk is nearly full: {advice}free other space"
         if (refusal is None) != (self.gate.refusal is None):
             _log.warn("Publishers {state}", state=f"are stopped, since {refusal}" if refusal else "may go on")

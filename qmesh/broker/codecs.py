@@ -48,7 +48,7 @@ class Amendment:
 
 
 class ICodec(Interface):
-    """Knows one `Format`. Called on the core's loop, and only with payloads that its protocol has accepted."""
+    """Knows one `Format`. It keeps no state, since any thread may call it, and gets only payloads that its protocol has accepted."""
 
     def decode(message: Message) -> NeutralMessage:
         """Raises `UnconvertibleError`."""

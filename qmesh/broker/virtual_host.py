@@ -8,6 +8,7 @@ from typing import Any
 
 from twisted.logger import Logger
 
+from qmesh.broker.batch import Batch
 from qmesh.broker.codecs import Amendment
 from qmesh.broker.context import Context
 from qmesh.broker.errors import (
@@ -44,6 +45,9 @@ class Outcome(Enum):
     """A full queue refused it. Other queues may have it all the same."""
 
 
+_ROUTED = Outcome.ROUTED  # looking up an enum's member is slow
+
+
 class VirtualHost:
     """`owner` arguments stand for a connection: any object, compared by identity."""
 
@@ -55,6 +59,7 @@ class VirtualHost:
         self._now_ms = context.scheduler.now_ms
         self._timers = timers
         self.name = name
+        self.batch = Batch(context)
         self.queues: dict[str, Queue] = {}
         self.topology = Topology(context, name, self.queues, topics)
         self._router = self.topology.router
@@ -84,17 +89,18 @@ class VirtualHost:
         route = None if extra_keys else self._router.known.get((exchange, key))
         if route is None:
             route = self._router.route(self.publishable_exchange(exchange), [key, *extra_keys], message)
-        self._traffic.published += 1
         if not route.streams:
+            self._traffic.published += 1
             return self._follow(route, [key, *extra_keys], message)[0]
-        self._store.append(route.streams, message, self._now_ms())
-        for backlog in route.backlogs:
-            backlog.push(message)
-            backlog.queue.wake()
-        return Outcome.ROUTED
+        batch = self.batch
+        (batch.runs.get(route) or batch.start_run(route)).append(message)
+        if not batch.is_open:
+            batch.flush()
+        return _ROUTED
 
     def queues_for(self, exchange: str, key: str, message: Message, extra_keys: Sequence[str] = ()) -> Sequence[Queue]:
         """Where `publish` would put a message now. It stores nothing, and raises what `publish` would of the route."""
+        self.batch.flush()
         route = None if extra_keys else self._router.known.get((exchange, key))
         route = route or self._router.route(self.publishable_exchange(exchange), [key, *extra_keys], message)
         if route.topics:
@@ -126,6 +132,7 @@ class VirtualHost:
         self, route: Route, keys: Sequence[str], message: Message, home: Partition | None = None
     ) -> tuple[Outcome, bool]:
         """Also returns whether the message was stored anywhere."""
+        self.batch.flush()
         if route.topics and home is None:
             self._context.codecs.convert(message, Format.ROCKETMQ)  # refuse now what its readers couldn't be given
         for exchange, delay_ms in route.delays:
@@ -143,8 +150,7 @@ class VirtualHost:
         for partition in partitions:
             partition.push(message, was_read=bool(backlogs))
         for backlog in backlogs:
-            backlog.push(message)
-            backlog.queue.wake()
+            backlog.push((message,))
         for backlog in backlogs:
             if backlog.queue.limited:  # what consumers take at once doesn't count against the limit
                 self._dispatch_at_once(backlog.queue)
@@ -259,6 +265,7 @@ class VirtualHost:
     def remove_queue(self, queue: Queue) -> None:
         if queue.deleted:
             return
+        self.batch.flush()
         del self.queues[queue.name]
         self._owned.get(id(queue.definition.owner), {}).pop(queue, None)
         with self._store.atomic():

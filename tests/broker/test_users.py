@@ -241,7 +241,7 @@ class PermissionTests(UsersTestCase):
         self.broker.delete_virtual_host("staging")
         self.assertEqual(self.events, ["vhost 'staging' was deleted"])
         self.restart()
-        self.assertEqual((list(self.broker.virtual_hosts), self.broker.disk_holders()), (["/"], []))
+        self.assertEqual((list(self.broker.virtual_hosts), len(self.broker.store.streams)), (["/"], 2))
         again = self.broker.add_virtual_host("staging")
         self.assertFalse(again.queues or "x" in again.topology.exchanges or self.users.get("ann").may_enter("staging"))
         self.assertRaises(PreconditionFailedError, self.broker.delete_virtual_host, "/")

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
 from collections import deque
+from collections.abc import Iterable, Sequence
 from operator import attrgetter
 from typing import TYPE_CHECKING
 
@@ -79,18 +80,25 @@ class Backlog:
         self._loading = False
         self._read_ahead_at = 0
 
-    def push(self, message: Message) -> None:
-        """Take in the message that was just appended to the stream."""
-        offset = self.stream.next_offset - 1
+    def push(self, messages: Sequence[Message]) -> None:
+        """Take in the messages that were just appended to the stream."""
+        offset = self.stream.next_offset - len(messages)
         if offset == self._next_load:
-            self._next_load = offset + 1
-            self._ready.append(Delivery(self, offset, message))
+            self._next_load = self.stream.next_offset
+            keep = self._ready.append
         else:
-            self._tail.append(Delivery(self, offset, message))
-        self.count += 1
-        self.body_bytes += message.body_bytes
+            keep = self._tail.append
+        body_bytes = payload_bytes = 0
+        for message in messages:
+            keep(Delivery(self, offset, message))
+            body_bytes += message.body_bytes
+            payload_bytes += len(message.payload)
+            offset += 1
+        self.count += len(messages)
+        self.body_bytes += body_bytes
         self._cache.holders[self] = None
-        self._cache.charge(len(message.payload) + OVERHEAD_BYTES)
+        self._cache.charge(payload_bytes + OVERHEAD_BYTES * len(messages))
+        self.queue.wake()
 
     def head(self) -> Delivery | None:
         """The next message, or None if that has to be loaded first."""
@@ -148,10 +156,16 @@ class Backlog:
 
     def land(self, delivery: Delivery) -> bool:
         """Take a delivery out of flight. False if it isn't in flight, say because its queue is gone."""
-        if self.in_flight.get(delivery.offset) is not delivery:
-            return False
-        del self.in_flight[delivery.offset]
-        return True
+        return bool(self.land_all((delivery,)))
+
+    def land_all(self, deliveries: Iterable[Delivery]) -> list[int]:
+        """`land` each, and return the offsets of those that were in flight."""
+        in_flight, offsets = self.in_flight, []
+        for delivery in deliveries:
+            if in_flight.get(offset := delivery.offset) is delivery:
+                del in_flight[offset]
+                offsets.append(offset)
+        return offsets
 
     def hand_on(self, delivery: Delivery) -> Delivery:
         """Keep a message in flight under a new delivery, so that the old one can no longer settle or requeue it."""

@@ -200,7 +200,7 @@ class Queue:
     def settle(self, deliveries: Iterable[Delivery]) -> None:
         for backlog, group in groupby(deliveries, attrgetter("backlog")):
             was_full = len(backlog.in_flight) >= self._context.settings.unsettled_max
-            offsets = [delivery.offset for delivery in group if backlog.land(delivery)]
+            offsets = backlog.land_all(group)
             self._store.settle(backlog.stream, offsets)
             self.settled += len(offsets)
             self._context.traffic.settled += len(offsets)

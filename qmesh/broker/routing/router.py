@@ -18,7 +18,7 @@ from qmesh.broker.store import Stream
 _CACHED_QUEUES_MAX = 50_000
 
 
-@attrs.frozen
+@attrs.frozen(eq=False)
 class Route:
     queues: Sequence[Queue]
     delays: Sequence[tuple[Exchange, int]] = ()
@@ -37,10 +37,12 @@ class Router:
         self.known: dict[tuple[str, str], Route] = {}
         """Routes that depend on nothing but the exchange and one key."""
         self._known_size = 0
+        self._plain: dict[tuple[Queue, ...], Route] = {}  # shared, so that keys which lead the same way batch together
 
     def forget(self) -> None:
         """Call this when a queue, exchange or binding comes or goes."""
         self.known.clear()
+        self._plain.clear()
         self._known_size = 0
 
     def route(self, start: Exchange, keys: Sequence[str], message: Message) -> Route:
@@ -72,15 +74,20 @@ class Router:
 
         if decoded or len(keys) > 1 or start.definition.internal:
             return Route(list(queues), delays, topics)
-        route = Route(list(queues), topics=topics)
-        if not topics and not any(queue.limited or len(queue.backlogs) > 1 for queue in queues):
-            backlogs = [queue.backlogs[0] for queue in queues]
-            route = Route(list(queues), backlogs=backlogs, streams=[backlog.stream for backlog in backlogs])
         if self._known_size > _CACHED_QUEUES_MAX:
             self.forget()
+        route = Route(list(queues), topics=topics) if topics else self._route_to(tuple(queues))
         self._known_size += len(queues) + 4
         self.known[start.name, keys[0]] = route
         return route
+
+    def _route_to(self, queues: tuple[Queue, ...]) -> Route:
+        if queues not in self._plain:
+            if any(queue.limited or len(queue.backlogs) > 1 for queue in queues):
+                return Route(queues)
+            backlogs = [queue.backlogs[0] for queue in queues]
+            self._plain[queues] = Route(queues, backlogs=backlogs, streams=[backlog.stream for backlog in backlogs])
+        return self._plain[queues]
 
     def _destinations(self, exchange: Exchange, keys: Sequence[str], headers: Headers) -> Sequence[Queue | Exchange]:
         if not exchange.name:

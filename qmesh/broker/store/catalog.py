@@ -12,7 +12,7 @@ import attrs
 
 from qmesh.broker.store.index import ROW
 from qmesh.broker.store.ranges import RangeSet
-from qmesh.broker.store.records import Kind
+from qmesh.broker.store.records import Kind, Placed
 
 Key = tuple[str | int | bytes, ...]
 
@@ -128,21 +128,24 @@ class Catalog:
         """Where the segment being written began."""
         self._written: list[Stream] = []
 
-    def add(self, stream: Stream, position: int, length: int, share: int, time_ms: int, body_bytes: int) -> int:
-        """Enter a message at the end of a stream, and return its offset."""
+    def add(self, stream: Stream, placed: Sequence[Placed], sharers: int, time_ms: int) -> None:
+        """Enter messages at the end of a stream. Each record belongs to that many `sharers`."""
         offset = stream.next_offset
         run = stream.open_run
         if run is None:
             run = stream.open_run = Run(self.segment, offset, offset, time_ms, time_ms, rows=bytearray())
             stream.runs.append(run)
             self._written.append(stream)
-        stream.next_offset = run.end = offset + 1
-        run.record_bytes += share
         if time_ms > run.newest_ms:
             run.newest_ms = time_ms
-        assert run.rows is not None
-        run.rows += _pack_row(offset, position, position - run.segment, length, time_ms, body_bytes)
-        return offset
+        rows, segment, record_bytes = run.rows, run.segment, run.record_bytes
+        assert rows is not None
+        for position, length, body_bytes in placed:
+            rows += _pack_row(offset, position, position - segment, length, time_ms, body_bytes)
+            record_bytes += length // sharers
+            offset += 1
+        stream.next_offset = run.end = offset
+        run.record_bytes = record_bytes
 
     def apply(self, kind: int, fields: Sequence[Any]) -> None:
         match kind, fields:

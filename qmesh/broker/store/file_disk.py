@@ -28,24 +28,27 @@ else:
 class _File:
     def __init__(self, path: Path, mode: str) -> None:
         self._file = io.FileIO(path, mode, opener=lambda name, flags: os.open(name, flags, 0o600))
+        self._is_at_end = False  # each call to the system costs a turn at the GIL, so appends don't seek
 
     def size(self) -> int:
         return self._file.seek(0, os.SEEK_END)
 
     def read(self, place: int, size: int) -> bytes:
-        self._file.seek(place)
+        self._seek(place)
         return self._file.read(size)
 
     def append(self, data: bytes) -> None:
-        self.overwrite(self.size(), data)
+        if not self._is_at_end:
+            self._file.seek(0, os.SEEK_END)
+            self._is_at_end = True
+        self._write(data)
 
     def overwrite(self, place: int, data: bytes) -> None:
-        self._file.seek(place)
-        rest = memoryview(data)
-        while rest:
-            rest = rest[self._file.write(rest) :]
+        self._seek(place)
+        self._write(data)
 
     def truncate(self, size: int) -> None:
+        self._is_at_end = False
         self._file.truncate(size)
 
     def sync(self) -> None:
@@ -53,6 +56,15 @@ class _File:
 
     def close(self) -> None:
         self._file.close()
+
+    def _seek(self, place: int) -> None:
+        self._is_at_end = False
+        self._file.seek(place)
+
+    def _write(self, data: bytes) -> None:
+        rest = memoryview(data)
+        while rest:
+            rest = rest[self._file.write(rest) :]
 
 
 @implementer(IDisk)

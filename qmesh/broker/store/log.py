@@ -1,7 +1,8 @@
 """Group commit: one write and one sync for everything that arrived during the last sync."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import attrs
 from twisted.logger import Logger
@@ -15,6 +16,7 @@ from qmesh.broker.store.workers import Workers
 _log = Logger()
 
 Callback = Callable[[], object]
+LINGER_SECONDS = 0.05
 
 
 @attrs.frozen
@@ -29,6 +31,9 @@ class CommitLog:
 
     Only one write is ever unsynced, and each begins with a SYNCED record. So damage followed by such a record is
     damage to synced data, and damage that none follows is a torn write.
+
+    A record that `can_wait` starts no sync, since the next publish would have to wait for that one to end. It goes with
+    the next batch, when someone asks for `when_synced`, or within twice `LINGER_SECONDS`.
     """
 
     def __init__(
@@ -57,30 +62,37 @@ class CommitLog:
         self._chunks: list[bytes] = []
         self._callbacks: list[Callback] = []
         self._dirty = False
+        self._due = False  # the open batch is to go as soon as the disk is free
+        self._lingering = False
         self._vouched = True
         self._steps: deque[_Step] = deque()
         self._writing = False
         self._running = False
 
-    def append(self, head: bytes, payload: bytes, length: int) -> None:
-        """Add a record that was encoded for `position`."""
-        self._chunks += (head, payload)
-        self.position += length
-        if not self._dirty:
-            self._touch()
-        if self.position - self.synced_position > self._unsynced_bytes_max and not self.congested:
+    def append(self, chunks: Sequence[bytes], end: int, can_wait: bool = False) -> None:
+        """Add records that were encoded for the positions from `position` to `end`."""
+        self._chunks += chunks
+        self.position = end
+        self._dirty = True
+        if not can_wait:
+            self.request_batch()
+        elif not (self._due or self._lingering):
+            self._linger()
+        if end - self.synced_position > self._unsynced_bytes_max and not self.congested:
             self.congested = True
             self._workers.core.execute(self._state_changed)
+            self.request_batch()
 
-    def append_value(self, kind: Kind, value: object = None) -> None:
+    def append_value(self, kind: Kind, value: object = None, can_wait: bool = False) -> None:
         record = records.encode(kind, self.position, value)
-        self.append(record, b"", len(record))
+        self.append((record,), self.position + len(record), can_wait)
 
     def when_synced(self, callback: Callback) -> None:
         if self.failure is not None:
             return
         if self._dirty:
             self._callbacks.append(callback)
+            self.request_batch()
         elif self._steps:
             self._steps[-1].callbacks.append(callback)
         else:
@@ -115,8 +127,10 @@ class CommitLog:
 
     def request_batch(self) -> None:
         """Have `batch_cut` called soon, even if nothing is appended."""
-        if not self._dirty:
-            self._touch()
+        if not self._due:
+            self._dirty = self._due = True
+            if self._running and not self._steps:
+                self._workers.core.execute(self._next_step)
 
     def retry(self) -> None:
         if self.stalled:
@@ -129,16 +143,22 @@ class CommitLog:
     def stop(self) -> None:
         self._running = False
 
-    def _touch(self) -> None:
-        self._dirty = True
-        if self._running and not self._steps:
-            self._workers.core.execute(self._next_step)
+    def _linger(self) -> None:
+        self._lingering = True
+        self._workers.core.schedule(LINGER_SECONDS, partial(self._lingered, self.batch))
+
+    def _lingered(self, batch: int) -> None:
+        self._lingering = False
+        if batch == self.batch:
+            self.request_batch()
+        elif self._dirty and not self._due:
+            self._linger()
 
     def _cut(self) -> None:
         chunks = self._chunks
         self._steps.append(_Step(lambda: self._appender.append(chunks), self.position, self._callbacks))
         self._callbacks = []
-        self._dirty = self._vouched = False
+        self._dirty = self._due = self._vouched = False
         self.batch += 1
         self._batch_cut()
         self.open_batch()
@@ -146,7 +166,7 @@ class CommitLog:
     def _next_step(self) -> None:
         if self._writing or not self._running or self.failure is not None:
             return
-        if self._dirty and not self._steps:
+        if self._due and not self._steps:
             self._cut()
         if self._steps:
             self._writing = True

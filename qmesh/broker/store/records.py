@@ -9,6 +9,8 @@ other bodies   one MessagePack value
 import struct
 from collections.abc import Iterator, Sequence
 from enum import IntEnum
+from itertools import count as counting
+from itertools import repeat
 from typing import Any
 from zlib import crc32
 
@@ -36,11 +38,14 @@ _CRC = struct.Struct("<I")
 _CHECKED_HEADER = struct.Struct("<IQB")
 _FACTS = struct.Struct("<BBqqII")
 _TARGET = struct.Struct("<QQ")
-_CHECKED_MESSAGE_HEAD = struct.Struct("<IQBBBqqII")
 _TARGETS_PLACE = HEADER.size + _FACTS.size
 _MESSAGE = int(Kind.MESSAGE)
 
-pack_target = _TARGET.pack
+_pack_crc = _CRC.pack
+_pack_message_head = struct.Struct("<IQBBBqqII").pack  # from the length as far as the targets
+
+Placed = tuple[int, int, int]
+"""A message's position, the length of its record, and the size of its body."""
 
 
 def encode(kind: Kind, position: int, value: object = None) -> bytes:
@@ -52,27 +57,34 @@ def encode(kind: Kind, position: int, value: object = None) -> bytes:
 SYNCED_BYTES = len(encode(Kind.SYNCED, 0, bytes(8)))
 
 
-def message_length(message: Message, target_count: int) -> int:
-    return _TARGETS_PLACE + _TARGET.size * target_count + len(message.payload)
+def message_head_bytes(target_count: int) -> int:
+    return _TARGETS_PLACE + _TARGET.size * target_count
 
 
-def encode_message_head(message: Message, length: int, target_count: int, targets: bytes) -> bytes:
-    """All of a message's record but the payload, which is not worth copying before the batch is joined."""
-    checked = (
-        _CHECKED_MESSAGE_HEAD.pack(
-            length,
-            message.position,
-            _MESSAGE,
-            message.format,
-            message.priority,
-            message.time_ms,
-            message.ttl_ms,
-            message.body_bytes,
-            target_count,
+def encode_messages(
+    messages: Sequence[Message], position: int, time_ms: int, first_targets: Sequence[tuple[int, int]]
+) -> tuple[list[bytes], list[Placed]]:
+    """The pieces of consecutive records, whose payloads are not worth copying before the batch is joined.
+
+    Each message is given its time and its position.
+    """
+    count, head_bytes = len(first_targets), message_head_bytes(len(first_targets))
+    columns = [map(_TARGET.pack, repeat(stream_id), counting(offset)) for stream_id, offset in first_targets]
+    all_targets = columns[0] if count == 1 else map(b"".join, zip(*columns, strict=True))
+    chunks: list[bytes] = []
+    placed = []
+    for message, targets in zip(messages, all_targets, strict=False):
+        payload, body_bytes = message.payload, message.body_bytes
+        length = head_bytes + len(payload)
+        message.position, message.time_ms = position, time_ms
+        checked = _pack_message_head(
+            length, position, _MESSAGE, message.format, message.priority, time_ms, message.ttl_ms, body_bytes, count
         )
-        + targets
-    )
-    return _CRC.pack(crc32(message.payload, crc32(checked))) + checked
+        checked += targets
+        chunks += (_pack_crc(crc32(payload, crc32(checked))), checked, payload)
+        placed.append((position, length, body_bytes))
+        position += length
+    return chunks, placed
 
 
 def check(data: memoryview, place: int) -> tuple[int, int, int] | None:

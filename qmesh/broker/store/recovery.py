@@ -95,7 +95,7 @@ def _apply(catalog: Catalog, data: memoryview, place: int, length: int, position
         for stream_id, _ in targets:
             stream = catalog.streams[stream_id]
             stream.has_ttls |= ttl_ms != NO_TTL
-            catalog.add(stream, position, length, length // len(targets), time_ms, body_bytes)
+            catalog.add(stream, [(position, length, body_bytes)], len(targets), time_ms)
     else:
         catalog.apply(kind, records.decode(data, place, length))
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from operator import attrgetter
 from typing import Any, TypeVar
 
 from qmesh.broker.message import NO_TTL, Message
@@ -15,7 +16,7 @@ from qmesh.broker.store.housekeeping import Housekeeper
 from qmesh.broker.store.index import Row
 from qmesh.broker.store.ranges import to_bounds
 from qmesh.broker.store.reader import Entry, Extract, Reader
-from qmesh.broker.store.records import Kind, encode_message_head, message_length, pack_target
+from qmesh.broker.store.records import Kind, encode_messages
 from qmesh.broker.store.recovery import recover
 from qmesh.broker.store.segments import Segment, Segments
 from qmesh.broker.store.workers import Executor, Workers
@@ -24,6 +25,7 @@ __all__ = ["Entry", "Store"]
 
 T = TypeVar("T")
 Failed = Callable[[Exception], None]
+_ttl_ms = attrgetter("ttl_ms")
 
 
 class Store:
@@ -32,6 +34,8 @@ class Store:
 
     A change shows at once, and is on disk by the time a later `when_synced` calls back. A crash loses only the
     newest changes, never one from the middle. No callback is made from inside the call that asked for it.
+
+    A change starts a sync at once, except that a settlement is left for the next: see `CommitLog`.
     """
 
     def __init__(self, disk: IDisk, workers: Workers, segment_bytes: int, reserve_bytes: int) -> None:
@@ -129,20 +133,16 @@ class Store:
 
     def append(self, streams: Sequence[Stream], message: Message, time_ms: int) -> None:
         """Store a message once, as the last entry of each of some distinct streams."""
-        log = self._log
-        count = len(streams)
-        length = message_length(message, count)
-        position = message.position = log.position
-        message.time_ms = time_ms
-        if count == 1:
-            targets = pack_target(streams[0].id, streams[0].next_offset)
-        else:
-            targets = b"".join([pack_target(stream.id, stream.next_offset) for stream in streams])
-        log.append(encode_message_head(message, length, count, targets), message.payload, length)
+        self.append_all(streams, (message,), time_ms)
+
+    def append_all(self, streams: Sequence[Stream], messages: Sequence[Message], time_ms: int) -> None:
+        targets = [(stream.id, stream.next_offset) for stream in streams]
+        chunks, placed = encode_messages(messages, self._log.position, time_ms, targets)
+        self._log.append(chunks, end=placed[-1][0] + placed[-1][1])
+        has_ttls = max(map(_ttl_ms, messages)) != NO_TTL
         for stream in streams:
-            self._catalog.add(stream, position, length, length // count, time_ms, message.body_bytes)
-            if message.ttl_ms != NO_TTL:
-                stream.has_ttls = True
+            self._catalog.add(stream, placed, len(streams), time_ms)
+            stream.has_ttls |= has_ttls
 
     def settle(self, stream: Stream, offsets: Iterable[int]) -> None:
         self.settle_bounds(stream, to_bounds(offsets))
@@ -180,7 +180,7 @@ class Store:
     def _change(self, kind: Kind, *fields: object) -> None:
         if kind in (Kind.SETTLE, Kind.DROP_STREAM):
             assert fields[0] in self.streams, "a record that recovery couldn't replay"
-        self._log.append_value(kind, fields)
+        self._log.append_value(kind, fields, can_wait=kind is Kind.SETTLE)
         self._catalog.apply(kind, fields)
 
     # Reads

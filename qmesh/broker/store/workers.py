@@ -14,11 +14,15 @@ class Executor(Protocol):
     def execute(self, task: Callable[..., object], *args: Any) -> None: ...
 
 
+class Loop(Executor, Protocol):
+    def schedule(self, delay: float, task: Callable[[], object]) -> object: ...
+
+
 @attrs.frozen
 class Workers:
     """Each runs its tasks one at a time, in order. They may all be the same."""
 
-    core: Executor
+    core: Loop
     """Owns the store, and runs every callback."""
     sync: Executor
     read: Executor

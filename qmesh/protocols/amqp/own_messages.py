@@ -13,17 +13,26 @@ class OwnMessages:
 
     def __init__(self) -> None:
         self._positions = array("q")
-        self._latest: Message | None = None
+        self._expected: list[Message] = []
 
     def expect(self, message: Message) -> None:
         """Call this before publishing, since a consumer may be offered the message before that returns."""
-        if self._latest is not None and self._latest.position:
-            self._positions.append(self._latest.position)
-            if len(self._positions) == 2 * self.COUNT_MAX:
-                del self._positions[: self.COUNT_MAX]
-        self._latest = message
+        self._expected.append(message)
+
+    def __enter__(self) -> None:
+        """Goes around the batch that holds the expected messages."""
+
+    def __exit__(self, *_: object) -> None:
+        self._note_positions()
 
     def __contains__(self, message: Message) -> bool:
+        self._note_positions()
         after = bisect_right(self._positions, message.position)
-        is_latest = self._latest is not None and self._latest.position == message.position
-        return is_latest or (after > 0 and self._positions[after - 1] == message.position)
+        return after > 0 and self._positions[after - 1] == message.position
+
+    def _note_positions(self) -> None:
+        if self._expected:
+            self._positions.extend(sorted([each.position for each in self._expected if each.position]))
+            self._expected.clear()
+            if len(self._positions) >= 2 * self.COUNT_MAX:
+                del self._positions[: -self.COUNT_MAX]

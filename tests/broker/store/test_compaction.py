@@ -62,6 +62,7 @@ class CompactionTests(StoreTestCase):
     def test_what_died_before_a_restart_is_freed_after_it(self):
         self.churn(100)
         self.assertGreater(self.log_bytes(), 100_000)
+        self.advance(0.1)
         self.crash()
         self.advance(15)
         self.assertLess(self.log_bytes(), 5000)

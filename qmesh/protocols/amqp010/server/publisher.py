@@ -41,8 +41,9 @@ class Publisher:
                 _, command, key, message = checked
                 self.uncommitted.add(checked, command.destination, key, message)
         else:
-            for _ in self._store(self._check(transfers)):
-                raise LimitError("a full queue refused the message: consume from it, or raise its limit")
+            with self._connection.own_messages, self._host.batch:
+                for _ in self._store(self._check(transfers)):
+                    raise LimitError("a full queue refused the message: consume from it, or raise its limit")
 
     def take_stored(self) -> list[int]:
         """The ids of the transfers to accept once all that has been done so far is on disk."""
@@ -54,7 +55,7 @@ class Publisher:
         self.uncommitted.clear()
         for checked in orphaned:
             self._turn_away(checked, RejectCode.UNROUTABLE)
-        with self._session.broker.atomic():
+        with self._session.broker.atomic(), self._connection.own_messages:
             refused = list(self._store(ready))
             along_with()
         if refused:

@@ -57,6 +57,10 @@ class Publisher:
 
     def store(self, messages: Iterable[Checked]) -> list[int]:
         """Route messages, and return the indexes of those that a full queue refused."""
+        with self._channel.connection.own_messages, self._host.batch:
+            return self._route(messages)
+
+    def _route(self, messages: Iterable[Checked]) -> list[int]:
         channel, publish = self._channel, self._host.publish
         channel.flow.is_publishing = True
         own_messages = channel.connection.own_messages if channel.terms.follows_qpid else None

@@ -129,6 +129,14 @@ class InboundLink:
         if not self._spend_credit(len(transfers)):
             return
         self._connection.flow.is_publishing = True
+        with self._connection.host.batch:
+            stored = self._route(transfers)
+        if self._is_attached:
+            self._unsynced_count += len(transfers)
+            self._broker.when_synced(partial(self._note_synced, len(transfers), stored))
+
+    def _route(self, transfers: list[Transferred]) -> list[list[int]]:
+        """Returns the first and last ids of those to accept once they are on disk."""
         publish, bytes_max = self._publish, self._message_bytes_max
         stored: list[list[int]] = []
         latest = [-2, -2]
@@ -141,7 +149,7 @@ class InboundLink:
                 self._refuse(delivery_id, is_settled, refusal)
                 if self._is_attached:
                     continue
-                return
+                break
             if is_settled:
                 continue
             if not is_routed:
@@ -150,8 +158,7 @@ class InboundLink:
                 latest[1] = delivery_id
             else:
                 stored.append(latest := [delivery_id, delivery_id])
-        self._unsynced_count += len(transfers)
-        self._broker.when_synced(partial(self._note_synced, len(transfers), stored))
+        return stored
 
     def _spend_credit(self, count: int) -> bool:
         if count > self._credit:
