@@ -89,7 +89,7 @@ class Address:
         if self.scheme == ENDPOINT:
             return self.path
         place = self.authority if self.port or ":" in self.host else self.host
-        return f"{self.scheme}://{place}{quote(self.path)}"
+        return f"{self.scheme}://{place}{quote(self.path, errors='surrogateescape')}"
 
 
 def _port(digits: str) -> int:

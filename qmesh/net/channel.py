@@ -36,6 +36,7 @@ class Channel:
     """
 
     outbox_class = Outbox
+    splits_reads = True
 
     def __init__(
         self, connection: INetworkConnection, options: ChannelOptions = DEFAULT_OPTIONS, tail: IHandler | None = None
@@ -148,13 +149,7 @@ class Channel:
         if not self.is_active:
             return
         self.last_read_at = self.now()
-        inbox = self.inbox
-        if inbox.read_once:
-            inbox.read_once = False
-            inbox.review()
-        head = self._head
-        head.fire_channel_read(data)
-        head.fire_channel_read_complete()
+        self.inbox.receive(data)
 
     def sent(self) -> None:
         self.last_write_at = self.last_drain_at = self.now()
@@ -164,6 +159,7 @@ class Channel:
         self._head.fire_exception_caught(error)
 
     def closed(self) -> None:
+        self.inbox.empty()
         self._deactivate()
         if self._close_timer is not None:
             self._close_timer.cancel()

@@ -7,6 +7,7 @@ another loop is never skipped, so that no event can overtake one that went that 
 
 from __future__ import annotations
 
+import functools
 from threading import get_ident
 from typing import TYPE_CHECKING, Any
 
@@ -29,11 +30,22 @@ _PASS_ON = {name: getattr(DuplexHandler, name) for name in _INBOUND | _OUTBOUND}
 _log = Logger("qmesh.net")
 
 
-def _methods_of(handler: IHandler) -> set[str]:
-    """A handler of one direction may use the other's names, such as `close`, for its own ends."""
+@functools.cache
+def _shared(names: frozenset[str]) -> frozenset[str]:
+    """Few sets of names occur, and a copy for each handler would be a third of what a connection weighs."""
+    return names
+
+
+def _methods_of(handler: IHandler) -> tuple[frozenset[str], frozenset[str]]:
+    """Those it has, and those that do more than pass on.
+
+    A handler of one direction may use the other's names, such as `close`, for its own ends.
+    """
     inbound, outbound = IInboundHandler.providedBy(handler), IOutboundHandler.providedBy(handler)
     names = _PASS_ON if inbound == outbound else _INBOUND if inbound else _OUTBOUND
-    return {name for name in names if hasattr(handler, name)}
+    present = {name: method for name in names if (method := getattr(handler, name, None)) is not None}
+    overridden = [name for name, method in present.items() if getattr(method, "__func__", None) is not _PASS_ON[name]]
+    return _shared(frozenset(present)), _shared(frozenset(overridden))
 
 
 @implementer(IHandlerContext)
@@ -49,10 +61,7 @@ class HandlerContext:
         self._listed = True
         self._added = False
         self._write_error: Exception | None = None
-        self._present = _methods_of(handler)
-        self._overridden = {
-            name for name in self._present if getattr(getattr(handler, name), "__func__", None) is not _PASS_ON[name]
-        }
+        self._present, self._overridden = _methods_of(handler)
         self._next: HandlerContext | None = None
         self._previous: HandlerContext | None = None
         self._unlink()
@@ -209,15 +218,19 @@ class HandlerContext:
                 args[-1].set_exception(ClosedChannelError(str(error)))
 
     def _arrive(self, method: str, args: tuple[Any, ...], onward: bool, weight: int) -> None:
+        go_on = self._pass if onward else self._handle
         try:
             if method == "send":
                 self._send(*args)
             elif method == "drain" and self._write_error is not None:
                 args[0].set_exception(self._write_error)
-            elif onward:
-                self._pass(method, *args)
+            elif method == "channel_read" and (pace := self.channel.inbox.pinned_pace):
+                clock = pace.clock
+                started = clock()
+                go_on(method, *args)
+                pace.note(weight, clock() - started)
             else:
-                self._handle(method, *args)
+                go_on(method, *args)
         except Exception as error:
             self._write_error = error
             self.pipeline.head.fire_exception_caught(error)

@@ -150,6 +150,7 @@ class EmbeddedChannel(Channel):
 
     loop: EmbeddedEventLoop
     outbox_class = _AnyOutbox
+    splits_reads = False  # What a test sees must not depend on the machine's speed.
 
     def __init__(
         self,

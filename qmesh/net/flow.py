@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from qmesh.net.errors import ClosedChannelError
 from qmesh.net.handler import OutboundHandler
+from qmesh.net.options import Framing
+from qmesh.net.pace import Pace
 
 if TYPE_CHECKING:
     from qmesh.net.channel import Channel
@@ -16,6 +18,10 @@ if TYPE_CHECKING:
 
 MESSAGE_BYTES_MIN = 64
 """What a message on its way between loops counts for, beyond any bytes that can be seen in it."""
+QUANTA_LENT_MAX = 4
+"""So that one channel's reads do not fill another loop's queue."""
+
+_NOTHING = memoryview(b"")
 
 
 def _weigh(message: Any) -> int:
@@ -27,27 +33,52 @@ def _weigh(message: Any) -> int:
 
 
 class Inbox:
-    """Reads while the handlers want more and no pinned handler is too far behind."""
+    """Reads while the handlers want more and no pinned handler is too far behind.
+
+    A read that would hold a loop up goes on in parts, one for each turn, so that other channels come in between.
+    """
 
     def __init__(self, channel: Channel) -> None:
         self.auto_read = channel.options.auto_read
         self.read_once = False
         self.is_reading = True
+        self.pinned_pace: Pace | None = None
+        """Of the handlers on other loops, once there are any."""
+        self._pace = Pace()
+        self._may_split = channel.splits_reads and channel.options.framing is Framing.STREAM
         self._channel = channel
+        self._rest = _NOTHING
+        self._is_due = False
         self._lock = threading.Lock()
         self._lent_bytes = 0
         self._charged_bytes = 0
         self._behind = False
 
+    def receive(self, data: bytes) -> None:
+        if not self._may_split:
+            self._pass_on(data)
+        elif self._rest or len(data) > self._quantum():
+            self._rest = memoryview(b"".join((self._rest, data)) if self._rest else data)
+            self._pass_on_part()
+        else:
+            self._pass_on_timed(data)
+
+    def empty(self) -> None:
+        """The peer has gone, but what it sent before that still counts."""
+        rest, self._rest = self._rest, _NOTHING
+        if rest and self._channel.is_active:
+            self._pass_on(bytes(rest))
+
     def lend(self, message: Any) -> int:
         """Count a message that is leaving for another loop, as the bytes read since the last one left."""
         channel = self._channel
         with self._lock:
-            bytes_read = channel.connection.bytes_read
+            self.pinned_pace = self.pinned_pace or Pace()
+            bytes_read = channel.connection.bytes_read - len(self._rest)
             weight = max(bytes_read - self._charged_bytes, _weigh(message))
             self._charged_bytes = bytes_read
             self._lent_bytes += weight
-            fell_behind = not self._behind and self._lent_bytes > channel.options.handover_bytes_max
+            fell_behind = not self._behind and self._lent_bytes > self._lent_bytes_max()
             self._behind |= fell_behind
         if fell_behind:
             channel.loop.run(self.review)
@@ -56,15 +87,20 @@ class Inbox:
     def repay(self, weight: int) -> None:
         with self._lock:
             self._lent_bytes -= weight
-            caught_up = self._behind and self._lent_bytes <= self._channel.options.handover_bytes_max // 2
+            caught_up = self._behind and self._lent_bytes <= self._lent_bytes_max() // 2
             self._behind &= not caught_up
         if caught_up:
             self._channel.loop.run(self.review)
 
     def review(self) -> None:
         channel = self._channel
-        wanted = (self.auto_read or self.read_once) and not self._behind
-        if wanted == self.is_reading or not channel.is_active:
+        if not channel.is_active:
+            return
+        if self._rest and self._wants_more() and not self._is_due:
+            self._is_due = True
+            channel.loop.try_execute(self._take_turn)
+        wanted = self._wants_more() and not self._rest
+        if wanted == self.is_reading:
             return
         self.is_reading = wanted
         if wanted:
@@ -72,6 +108,41 @@ class Inbox:
             channel.connection.resume_reading()
         else:
             channel.connection.pause_reading()
+
+    def _wants_more(self) -> bool:
+        return (self.auto_read or self.read_once) and not self._behind
+
+    def _quantum(self) -> int:
+        return self._pace.quantum if self.pinned_pace is None else min(self._pace.quantum, self.pinned_pace.quantum)
+
+    def _lent_bytes_max(self) -> int:
+        most = self._channel.options.handover_bytes_max
+        return min(most, QUANTA_LENT_MAX * self.pinned_pace.quantum) if self._may_split and self.pinned_pace else most
+
+    def _take_turn(self) -> None:
+        self._is_due = False
+        if self._rest and self._wants_more() and self._channel.is_active:
+            self._pass_on_part()
+
+    def _pass_on_part(self) -> None:
+        size = self._quantum()
+        part, self._rest = self._rest[:size], self._rest[size:] or _NOTHING
+        self._pass_on_timed(bytes(part))
+        self.review()
+
+    def _pass_on_timed(self, data: bytes) -> None:
+        clock = self._pace.clock
+        started = clock()
+        self._pass_on(data)
+        self._pace.note(len(data), clock() - started)
+
+    def _pass_on(self, data: bytes) -> None:
+        if self.read_once:
+            self.read_once = False
+            self.review()
+        head = self._channel.pipeline.head
+        head.fire_channel_read(data)
+        head.fire_channel_read_complete()
 
 
 class Outbox(OutboundHandler):

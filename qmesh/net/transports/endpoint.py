@@ -222,7 +222,7 @@ class EndpointListener(BaseTransport):
 
         def opened(port: Any) -> None:
             if isinstance(port, tcp.Port) and os.name == "posix":
-                port.factory = _SparingFactory(port)
+                cast(Any, port).factory = _SparingFactory(port)
             listening.set_result(port)
 
         loop.run(listen)

@@ -24,7 +24,7 @@ from qmesh.net.throttle import ThrottledWarning
 from qmesh.net.transports.base import BaseTransport
 from qmesh.net.transports.stream import SocketConnection
 
-ACCEPTS_PER_TURN = 64
+ACCEPTS_PER_TURN = 16
 ACCEPT_RETRY_SECONDS = 0.1
 FREE_PORT_TRIES = 16
 SPARE_DESCRIPTORS = 32
@@ -232,6 +232,9 @@ class SocketListener(BaseTransport):
                 sock.close()
             else:
                 self._accepted(connection)
+        # A crowd waits in the kernel until those before it are set up, and not in the loop's queue ahead of others.
+        self._unwatch()
+        self._loop.try_execute(self._watch)
 
     def _back_off(self, error: OSError) -> None:
         """The socket stays readable while descriptors are short, so look away for a moment instead of spinning."""

@@ -126,6 +126,8 @@ class TlsConnection(BaseConnection):
             self._unread = b""
             self.bytes_read += len(data)
             self.receiver.received(data)
+            if not self.is_reading and not self.is_closing:  # The end waits behind what the receiver has yet to handle.
+                return
         if self._inner_closed:
             self._end(self._error)
         elif self._session.peer_has_closed:
