@@ -39,7 +39,7 @@ class _Answer(dict[str, Any]):
     """An object from a server that may be RabbitMQ, another version of qmesh, or no broker at all."""
 
     def __missing__(self, key: str) -> Any:
-        raise Failure(f"the server answered without {key!r}, so not as a qmesh broker of this version: check --url")
+        raise _foreign(f"without {key!r}")
 
 
 class Api:
@@ -63,13 +63,13 @@ class Api:
         return self.call("GET", path, **query)
 
     def call(self, method: str, path: str, body: object = None, /, **query: object) -> Any:
-        """The answer's JSON, or None if it has no body."""
+        """The answer's JSON, which is an empty object if it has no body."""
         with self.open(method, path, body, **query) as response:
             content = self.read(response, ANSWER_BYTES_MAX)
         if response.length:
             raise self._lost("the answer was cut off")
         try:
-            return json.loads(content, object_hook=_Answer) if content else None
+            return json.loads(content or "{}", object_hook=_Answer)
         except ValueError:
             raise Failure(f"{self.location} did not answer with JSON: name a broker's --http port") from None
 
@@ -77,6 +77,8 @@ class Api:
         """The items of a list that is paged as RabbitMQ's are."""
         for number in itertools.count(1):
             page = self.get(path, page=number, page_size=PAGE_SIZE, **query)
+            if not isinstance(page, dict):
+                raise _foreign("with a list that has no pages")
             yield from page["items"]
             if number >= page["page_count"]:
                 return
@@ -152,6 +154,10 @@ class Api:
         if response.status == 401:
             return Unauthorized(reason, self.location)
         return Failure(reason, Exit.DENIED if response.status == 403 else Exit.FAILED)
+
+
+def _foreign(how: str) -> Failure:
+    return Failure(f"the server answered {how}, so not as a qmesh broker of this version: check --url")
 
 
 def _host_and_port(location: Location) -> tuple[str, int]:

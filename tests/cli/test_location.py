@@ -64,6 +64,8 @@ class LocationTests(CliTestCase):
             (1, "did not answer with JSON", b"HTTP/1.0 200 OK\r\n\r\n<html>"),
             (1, "answered 404", b"HTTP/1.0 404 Not Found\r\n\r\n<html>"),
             (1, "not as a qmesh broker", b"HTTP/1.0 200 OK\r\n\r\n{}"),
+            (1, "not as a qmesh broker", b"HTTP/1.0 200 OK\r\n\r\n[]"),
+            (1, "not as a qmesh broker", b"HTTP/1.0 204 No Content\r\n\r\n"),
             (3, "cut off", b"HTTP/1.0 200 OK\r\nContent-Length: 9\r\n\r\n{}"),
             (3, "no whole answer", HOSTILE.encode()),
         ]:
