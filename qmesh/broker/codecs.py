@@ -48,7 +48,7 @@ class Amendment:
 
 
 class ICodec(Interface):
-    """Knows one `Format`. It keeps no state, since any thread may call it, and gets only payloads that its protocol has accepted."""
+    """Knows one `Format`, and gets only payloads that its protocol has accepted. Any thread may call it."""
 
     def decode(message: Message) -> NeutralMessage:
         """Raises `UnconvertibleError`."""
