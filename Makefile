@@ -4,7 +4,7 @@ BIN = $(VENV)/bin
 export QMESH_TEST_PROFILE ?= all
 SUITES = $(filter-out tests/interop,$(patsubst %/__init__.py,%,$(wildcard tests/*/__init__.py)))
 
-.PHONY: run test trial lint interop
+.PHONY: run test trial lint interop fuzz bench
 
 run: $(VENV)/installed-base
 	$(BIN)/twistd -n --pidfile= qmesh
@@ -23,6 +23,12 @@ lint: $(VENV)/installed-test $(VENV)/installed-lint
 
 interop: $(VENV)/installed-test $(VENV)/installed-interop
 	$(BIN)/pytest -n 2 --dist loadfile --durations 15 tests/interop
+
+fuzz: $(VENV)/installed-test $(VENV)/installed-fuzz
+	$(BIN)/python -m tests.fuzz
+
+bench: $(VENV)/installed-test $(VENV)/installed-interop $(VENV)/installed-bench
+	$(BIN)/python -m benchmarks
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

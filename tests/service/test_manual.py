@@ -1,14 +1,17 @@
-"""docs/configuration.md says what the code does."""
+"""The pages on configuration and security say what the code does."""
 
 import re
 import tomllib
 from pathlib import Path
 
-from qmesh.service import BrokerOptions
+from qmesh import Message, Producer, amqp_connect
+from qmesh.service import BrokerInstance, BrokerOptions
 from qmesh.service.options import SETTINGS
 from qmesh.testing import TestCase
+from tests.support.certificates import Certificates
 
-MANUAL = (Path(__file__).parents[2] / "docs" / "configuration.md").read_text(encoding="utf-8")
+DOCS = Path(__file__).parents[2] / "docs"
+MANUAL = (DOCS / "configuration.md").read_text(encoding="utf-8")
 
 
 def settings_table():
@@ -19,8 +22,8 @@ def settings_table():
     return "\n".join(rows)
 
 
-def examples(language):
-    found = re.findall(rf"```{language}\n(.*?)```", MANUAL, re.DOTALL)
+def examples(language, page=MANUAL):
+    found = re.findall(rf"```{language}\n(.*?)```", page, re.DOTALL)
     assert found
     return found
 
@@ -36,3 +39,17 @@ class ManualTests(TestCase):
     def test_the_python_examples_run(self):
         for example in examples("python"):
             exec(example, {"print": lambda *_: None})
+
+    def test_the_production_set_up_serves_its_user(self):
+        [example] = examples("toml", (DOCS / "security.md").read_text(encoding="utf-8"))
+        files = Certificates(self.make_folder())
+        settings = tomllib.loads(re.sub(r"0\.0\.0\.0:\d+", "127.0.0.1:0", example))
+        settings |= {"data": "memory", "tls_certificate": files.certificate, "tls_key": files.key}
+        del settings["advertise"]
+        with BrokerInstance(BrokerOptions(**settings, admin_password="secret")) as broker:
+            [amqp], [names] = broker.addresses("amqp"), broker.addresses("nameserver")
+            with amqp_connect(f"amqps://shop:a%20long%20password@{amqp.authority}/?ca={files.ca}") as connection:
+                connection.declare_queue("shop.orders")
+            url = f"rocketmqs://shop:a%20long%20random%20secret%20key@{names.authority}?ca={files.ca}"
+            with Producer(url) as producer:
+                self.assertEqual(producer.send(Message("shop-orders", b"paid")).offset, 0)
