@@ -32,8 +32,7 @@ def results(arguments=None):
     parser.add_argument("--scale", type=float, default=5, help="multiplies the number of messages")
     options = parser.parse_args(arguments)
     with QmeshProcess() as server:
-        queues = [{"name": f"service.tenant-{number}.events"} for number in range(QUEUE_COUNT)]
-        _ask(server, "/api/definitions", json.dumps({"queues": queues}))
+        _fill(server)
         wait_until_quiet(server.pid)
         costs = {path: _cost(server, path) for path in [METRICS, *CONSOLE, "/api/queues"]}
         yield Result("requests", f"The broker's CPU time for one request, with {QUEUE_COUNT:,} queues", costs)
@@ -57,6 +56,14 @@ def _ask(server, path, body=None):
     if response.status != 200:
         raise RuntimeError(f"{path} answered {response.status}: {data!r}")
     return data
+
+
+def _fill(server):
+    """Each queue holds a message, since an empty one is cheaper to count."""
+    names = [f"service.tenant-{number}.events" for number in range(QUEUE_COUNT)]
+    bindings = [{"source": "amq.topic", "destination": name, "destination_type": "queue"} for name in names]
+    _ask(server, "/api/definitions", json.dumps({"queues": [{"name": name} for name in names], "bindings": bindings}))
+    _ask(server, "/api/exchanges/%2F/amq.topic/publish", json.dumps({"routing_key": "", "payload": "waiting"}))
 
 
 def _cost(server, path):

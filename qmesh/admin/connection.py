@@ -22,7 +22,7 @@ from twisted.web import http
 from qmesh.admin.errors import HttpError, bad_request
 from qmesh.admin.guards import SECURITY_HEADERS
 from qmesh.admin.replies import Reply, error_reply
-from qmesh.broker import BrokerError, User
+from qmesh.broker import BrokerError, StoreError, User
 from qmesh.net import HandlerContext, InboundHandler, ScheduledTask
 
 if TYPE_CHECKING:
@@ -276,7 +276,7 @@ class HttpConnection(InboundHandler):
 
     def _failed(self, failure: Failure) -> None:
         """Cutting the connection short is the only way left to tell the client that the reply isn't whole."""
-        if failure.check(HttpError, BrokerError):
+        if failure.check(HttpError, BrokerError, StoreError):
             _log.warn("An HTTP reply was cut short: {why}", why=failure.value)
         else:
             _log.failure("An HTTP request failed", failure)

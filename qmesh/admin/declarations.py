@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, msgpack
 
 from qmesh.broker import (
     ADMINISTRATOR,
@@ -34,12 +34,12 @@ def checked_table(table: Table) -> dict[str, Any]:
     """Only what an AMQP client could have sent, since one may be shown it."""
     entries = dict(table or {})
     try:
+        if len(msgpack.encode(entries)) > FRAME_BYTES_MAX:  # about its size in AMQP, and far quicker to learn
+            raise PreconditionFailedError(f"the table is over {FRAME_BYTES_MAX} bytes: make it smaller")
         encoded = encode_table(entries)
         check_table(encoded, 0, len(encoded))
-    except (AmqpError, ValueError, RecursionError) as error:
+    except (AmqpError, ValueError, OverflowError, RecursionError) as error:
         raise PreconditionFailedError(f"AMQP can't carry that table ({error}): make it simpler") from None
-    if len(encoded) > FRAME_BYTES_MAX:
-        raise PreconditionFailedError(f"the table is over {FRAME_BYTES_MAX} bytes: make it smaller")
     return entries
 
 

@@ -14,7 +14,7 @@ from qmesh.admin.errors import HttpError, bad_request
 from qmesh.admin.node import Node
 from qmesh.admin.replies import Reply, error_reply, json_reply
 from qmesh.admin.routing import Route, Router, discover
-from qmesh.broker import AccessRefusedError, BrokerError, User
+from qmesh.broker import AccessRefusedError, BrokerError, StoreError, User
 from qmesh.net import Channel
 
 _log = Logger()
@@ -58,6 +58,8 @@ class AdminServer:
             return error_reply(HttpError.of(error))
         if isinstance(error, HttpError):
             return error_reply(error)
+        if isinstance(error, StoreError):
+            return error_reply(HttpError(500, str(error)))
         _log.failure("An HTTP request failed")
         return error_reply(HttpError(500, "the request met a fault in qmesh: see the broker's log, and report it"))
 

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable
+from operator import attrgetter
 from typing import Any
 from urllib.parse import quote_plus
 
@@ -12,6 +13,8 @@ from qmesh.admin.call import Call
 from qmesh.admin.node import CHEAP_SLICE_ITEMS
 from qmesh.admin.replies import plain
 from qmesh.broker import DEFAULT_EXCHANGE, Binding, Connection, Exchange, Queue, User, VirtualHost
+from qmesh.broker.queues.queue import Figures
+from qmesh.broker.traffic import Traffic
 
 API_VERSION = "3.10.0"
 """The RabbitMQ whose API this follows, for tools that choose their requests by version."""
@@ -70,12 +73,21 @@ def exchange_name(segment: str) -> str:
     return "" if segment == DEFAULT_EXCHANGE else segment
 
 
-def message_counts(ready: int, unsettled: int) -> Row:
+async def total_figures(call: Call, queues: Iterable[Queue]) -> Figures:
+    total = Figures()
+    async for some in call.node.slices(queues, CHEAP_SLICE_ITEMS):
+        parts = [total, *map(Queue.figures, some)]
+        total = Figures(*(sum(map(attrgetter(name), parts)) for name in Figures.__struct_fields__))
+    return total
+
+
+def message_counts(figures: Figures) -> Row:
+    ready, unsettled = figures.waiting, figures.unsettled
     return {"messages": ready + unsettled, "messages_ready": ready, "messages_unacknowledged": unsettled}
 
 
-def message_stats(published: int, delivered: int, settled: int) -> Row:
-    return {"publish": published, "deliver_get": delivered, "ack": settled}
+def message_stats(counters: Figures | Traffic) -> Row:
+    return {"publish": counters.published, "deliver_get": counters.delivered, "ack": counters.settled}
 
 
 def queue_definition(queue: Queue) -> Row:

@@ -6,6 +6,7 @@ from urllib.parse import quote
 from qmesh.broker import Connection, Format, NeutralMessage
 from qmesh.net import EmbeddedChannel
 from tests.admin.harness import HERE, NEARBY, HttpTestCase
+from tests.broker import harness
 
 Q = "/api/queues/%2F/q"
 PUBLISH = "/api/exchanges/%2F/amq.default/publish"
@@ -44,6 +45,20 @@ class QueueTests(HttpTestCase):
     def test_arguments_that_json_lacks_are_shown(self):
         self.host.declare_queue("q", None, durable=False, arguments={"raw": b"\xff", "nan": float("nan")})
         self.assertEqual(self.get("/api/queues")[0]["arguments"], {"raw": "\\xff", "nan": None})
+
+    def test_the_figures_agree_with_the_queue(self):
+        queue = self.host.declare_queue("q", None, arguments={"x-max-priority": 2})
+        for number in range(9):
+            self.put_message("", "q", priority=number % 3)
+        consumer = harness.Consumer(queue, credit=3)
+        self.patch(harness, "body_of", lambda message: b"")
+        self.pump()
+        queue.settle(consumer.deliveries[:1])
+        counts = {"messages": 8, "messages_ready": 6, "messages_unacknowledged": 2}
+        stats = {"message_stats": {"publish": 9, "deliver_get": 3, "ack": 1}}
+        shown = self.get(Q)
+        self.assertEqual(shown, shown | counts | stats | {"consumers": 1, "message_bytes": queue.stored_bytes})
+        self.assertEqual(self.get("/api/overview?columns=queue_totals,message_stats"), {"queue_totals": counts} | stats)
 
     def test_the_aliveness_test_leaves_nothing(self):
         self.assertEqual(self.get("/api/aliveness-test/%2F"), {"status": "ok"})

@@ -35,7 +35,7 @@ class MetricsTests(HttpTestCase):
         self.assertEqual({key: samples[key] for key in expected}, expected)
 
     def test_names_stay_text_among_many_queues(self):
-        names = ['a"} 1\nqmesh_forged 1', "back\\n\\", "é{,}=", "# TYPE", *map(str, range(1100))]
+        names = ['a"} 1\nqmesh_forged 1', "back\\n\\", "é{,}=", "# TYPE %d", *map(str, range(1100))]
         for name in names:
             self.host.declare_queue(name, None, durable=False)
         self.assertEqual([key[2] for key in self.scrape() if key[0] == "queue_consumers"], names)

@@ -3,7 +3,7 @@
 A client library builds objects for every sample, which for thousands of queues costs many times as much.
 """
 
-from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -14,6 +14,8 @@ from qmesh.admin.call import Call
 from qmesh.admin.node import CHEAP_SLICE_ITEMS, Node
 from qmesh.admin.replies import Reply
 from qmesh.admin.routing import Routes
+from qmesh.broker import Broker, Topic
+from qmesh.broker.queues.queue import Figures
 
 routes = Routes()
 
@@ -21,7 +23,7 @@ routes = Routes()
 class Family(NamedTuple):
     name: str
     help: str
-    read: Callable[[Any], object]
+    read: Callable[[Any], int]
 
     def head(self) -> bytes:
         kind = "counter" if self.name.endswith("_total") else "gauge"
@@ -40,13 +42,12 @@ _BROKER = [
     Family("disk_reserve_bytes", "Publishers stop when less is free.", attrgetter("store.reserve_bytes")),
     Family("disk_failed", "1 once the disk has failed.", lambda broker: int(broker.store.failure is not None)),
     Family("publishers_blocked", "1 while publishing is refused.", lambda broker: int(broker.gate.refusal is not None)),
-    Family("resident_memory_bytes", "Of the process.", lambda _: resident_bytes() or "NaN"),
 ]
 _QUEUE = [
-    Family("queue_messages_ready", "Messages that wait for a consumer.", attrgetter("waiting_count")),
-    Family("queue_messages_unacknowledged", "Messages that consumers hold.", attrgetter("unsettled_count")),
+    Family("queue_messages_ready", "Messages that wait for a consumer.", attrgetter("waiting")),
+    Family("queue_messages_unacknowledged", "Messages that consumers hold.", attrgetter("unsettled")),
     Family("queue_bytes", "What a queue holds of the log.", attrgetter("stored_bytes")),
-    Family("queue_consumers", "Consumers of a queue.", lambda queue: len(queue.subscriptions)),
+    Family("queue_consumers", "Consumers of a queue.", attrgetter("consumers")),
     Family("queue_published_total", "Messages that joined a queue.", attrgetter("published")),
     Family("queue_delivered_total", "Messages given to a queue's consumers.", attrgetter("delivered")),
     Family("queue_settled_total", "Messages that left a queue for good.", attrgetter("settled")),
@@ -58,9 +59,8 @@ _TOPIC = [
         "topic_published_total", "Messages that joined a topic.", lambda topic: sum(p.end for p in topic.partitions)
     ),
 ]
-_READER = [
-    Family("group_lag", "Messages of a topic that a group has still to pass.", lambda pair: pair[0].lag(pair[1]))
-]
+_READER = [Family("group_lag", "Messages of a topic that a group has still to pass.", int)]
+_MEMORY = [Family("resident_memory_bytes", "Of the process.", int)]
 _BUILD = [Family("build_info", "Always 1.", lambda _: 1)]
 
 
@@ -71,30 +71,43 @@ def metrics(call: Call) -> Reply:
 
 async def _scrape(node: Node) -> AsyncGenerator[bytes, None]:
     broker = node.broker
-    readers = [(topic, group) for topic in broker.topics for group in topic.cursors]
-    subjects: list[tuple[list[Family], Iterable[Any], Callable[[Any], str]]] = [
-        (_BUILD, [node], lambda _: f'{{version="{__version__}",broker="{_escaped(node.name)}"}}'),
-        (_BROKER, [broker], lambda _: ""),
-        (_QUEUE, broker.queues(), lambda q: f'{{vhost="{_escaped(q.virtual_host.name)}",queue="{_escaped(q.name)}"}}'),
-        (_TOPIC, broker.topics, lambda topic: f'{{topic="{_escaped(topic.name)}"}}'),
-        (_READER, readers, lambda pair: f'{{topic="{_escaped(pair[0].name)}",group="{_escaped(pair[1])}"}}'),
+    topics = list(broker.topics)
+    subjects: list[tuple[list[Family], Iterator[tuple[str, Any]]]] = [
+        (_BUILD, iter([(f'{{version="{__version__}",broker="{_escaped(node.name)}"}}', None)])),
+        (_BROKER, iter([("", broker)])),
+        (_MEMORY, (("", size) for size in [resident_bytes()] if size)),
+        (_QUEUE, _queues(broker)),
+        (_TOPIC, ((f'{{topic="{_escaped(topic.name)}"}}', topic) for topic in topics)),
+        (_READER, _lags(topics)),
     ]
-    for families, things, label in subjects:
-        slices = [(some, list(map(label, some))) async for some in node.slices(list(things), CHEAP_SLICE_ITEMS)]
-        for piece in _pieces(families, slices):
-            yield piece  # the connection lets the loop turn after each
+    for families, labelled in subjects:
+        slices = [
+            (_lines(label for label, _ in some), [thing for _, thing in some])
+            async for some in node.slices(labelled, CHEAP_SLICE_ITEMS)
+        ]
+        for family in families:
+            head, name = family.head(), f"qmesh_{family.name}".encode()
+            for lines, things in slices:  # the connection lets the loop turn after each piece
+                yield head + name.join(lines) % tuple(map(family.read, things))
+                head = b""
 
 
-def _pieces(families: Iterable[Family], slices: Sequence[tuple[list[Any], list[str]]]) -> Iterator[bytes]:
-    for family in families:
-        lead, name = family.head(), f"qmesh_{family.name}"
-        for things, labels in slices:
-            values = map(family.read, things)
-            yield (
-                lead
-                + "".join([f"{name}{label} {value}\n" for label, value in zip(labels, values, strict=True)]).encode()
-            )
-            lead = b""
+def _queues(broker: Broker) -> Iterator[tuple[str, Figures]]:
+    for host in list(broker.virtual_hosts.values()):
+        start = f'{{vhost="{_escaped(host.name)}",queue="'
+        for queue in list(host.queues.values()):
+            yield f'{start}{_escaped(queue.name)}"}}', queue.figures()
+
+
+def _lags(topics: list[Topic]) -> Iterator[tuple[str, int]]:
+    for topic in topics:
+        for group in list(topic.cursors):
+            yield f'{{topic="{_escaped(topic.name)}",group="{_escaped(group)}"}}', topic.lag(group)
+
+
+def _lines(labels: Iterable[str]) -> list[bytes]:
+    """Joined by a family's name, these make a template for its values."""
+    return [b"", *(f"{each.replace('%', '%%')} %d\n".encode() for each in labels)]
 
 
 def _escaped(text: str) -> str:

@@ -2,19 +2,16 @@
 
 import os
 import time
-from collections.abc import Iterable
-from operator import attrgetter
 from pathlib import Path
 
 from qmesh import __version__
 from qmesh.admin import needs, views
 from qmesh.admin.call import Call
 from qmesh.admin.errors import not_found
-from qmesh.admin.node import CHEAP_SLICE_ITEMS
 from qmesh.admin.paging import columns_of, listing
 from qmesh.admin.replies import Reply, put_reply
 from qmesh.admin.routing import Routes
-from qmesh.broker import Queue, VirtualHost
+from qmesh.broker import VirtualHost
 from qmesh.broker.routing.exchange import DELAYED
 from qmesh.broker.routing.matchers import MATCHERS
 from qmesh.broker.routing.topic_exchange import TopicExchange
@@ -27,12 +24,9 @@ async def overview(call: Call) -> object:
     """The totals are of what the user sees."""
     node, hosts = call.node, views.visible_hosts(call)
     queues, exchanges = await views.visible_queues(call, hosts), await views.visible_exchanges(call, hosts)
-    totals, connections = await _totals(call, queues), views.visible_connections(call)
-    if needs.sees_all(call.user):
-        traffic, topic_count = call.broker.traffic, len(call.broker.topics)
-        stats = views.message_stats(traffic.published, traffic.delivered, traffic.settled)
-    else:
-        stats, topic_count = await _stats(call, queues), sum(isinstance(each, TopicExchange) for each in exchanges)
+    total, connections = await views.total_figures(call, queues), views.visible_connections(call)
+    sees_all = needs.sees_all(call.user)
+    topic_count = len(call.broker.topics) if sees_all else sum(isinstance(each, TopicExchange) for each in exchanges)
     listeners = [
         {
             "node": node.name,
@@ -55,12 +49,12 @@ async def overview(call: Call) -> object:
         "blocked": call.broker.gate.refusal,
         "exchange_types": [{"name": name, "enabled": True} for name in [*MATCHERS, DELAYED]],
         "listeners": listeners,
-        "message_stats": stats,
-        "queue_totals": totals,
+        "message_stats": views.message_stats(call.broker.traffic if sees_all else total),
+        "queue_totals": views.message_counts(total),
         "object_totals": {
             "connections": len(connections),
             "channels": sum(connection.channel_count() for connection in connections),
-            "consumers": sum(len(queue.subscriptions) for queue in queues),
+            "consumers": total.consumers,
             "exchanges": len(exchanges),
             "queues": len(queues),
             "topics": topic_count,
@@ -112,8 +106,8 @@ def delete_virtual_host(call: Call, vhost: str) -> None:
 
 
 async def _describe_host(call: Call, host: VirtualHost) -> views.Row:
-    queues = await views.visible_queues(call, [host])
-    counts = await _totals(call, queues) | {"message_stats": await _stats(call, queues)}
+    total = await views.total_figures(call, await views.visible_queues(call, [host]))
+    counts = views.message_counts(total) | {"message_stats": views.message_stats(total)}
     return {"name": host.name, "tracing": False, "cluster_state": {call.node.name: "running"}, **counts}
 
 
@@ -141,18 +135,3 @@ def resident_bytes() -> int | None:
 
 def _uptime_ms(call: Call) -> int:
     return int((time.monotonic() - call.node.started_at) * 1000)
-
-
-async def _totals(call: Call, queues: Iterable[Queue]) -> views.Row:
-    return views.message_counts(*await _sums(call, queues, "waiting_count", "unsettled_count"))
-
-
-async def _stats(call: Call, queues: Iterable[Queue]) -> views.Row:
-    return views.message_stats(*await _sums(call, queues, "published", "delivered", "settled"))
-
-
-async def _sums(call: Call, queues: Iterable[Queue], *figures: str) -> list[int]:
-    sums = [0] * len(figures)
-    async for some in call.node.slices(queues, CHEAP_SLICE_ITEMS):
-        sums = [so_far + sum(map(attrgetter(figure), some)) for so_far, figure in zip(sums, figures, strict=True)]
-    return sums

@@ -18,7 +18,7 @@ routes = Routes()
 
 _SORT_KEYS: dict[str, Callable[[Queue], Any]] = {
     "vhost": attrgetter("virtual_host.name"),
-    "messages": lambda queue: queue.waiting_count + queue.unsettled_count,
+    "messages": lambda queue: (figures := queue.figures()).waiting + figures.unsettled,
     "messages_ready": attrgetter("waiting_count"),
     "messages_unacknowledged": attrgetter("unsettled_count"),
     "message_bytes": attrgetter("stored_bytes"),
@@ -70,14 +70,15 @@ def _dropped(count: int) -> Reply:
 
 
 def _describe(call: Call, queue: Queue) -> views.Row:
+    figures = queue.figures()
     return {
         **views.queue_definition(queue),
         "type": queue.arguments.queue_type,
         "exclusive": queue.definition.owner is not None,
         "node": call.node.name,
         "state": "running",
-        "consumers": len(queue.subscriptions),
-        **views.message_counts(queue.waiting_count, queue.unsettled_count),
-        "message_bytes": queue.stored_bytes,
-        "message_stats": views.message_stats(queue.published, queue.delivered, queue.settled),
+        "consumers": figures.consumers,
+        **views.message_counts(figures),
+        "message_bytes": figures.stored_bytes,
+        "message_stats": views.message_stats(figures),
     }

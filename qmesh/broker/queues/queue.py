@@ -8,6 +8,7 @@ from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 import attrs
+import msgspec
 from twisted.logger import Logger
 
 from qmesh.broker.context import READ_RETRY_MS, Context
@@ -42,6 +43,16 @@ class QueueDefinition:
     @property
     def survives_restart(self) -> bool:
         return self.durable and self.owner is None
+
+
+class Figures(msgspec.Struct, gc=False):
+    waiting: int = 0
+    unsettled: int = 0
+    stored_bytes: int = 0
+    consumers: int = 0
+    published: int = 0
+    delivered: int = 0
+    settled: int = 0
 
 
 class Queue:
@@ -101,6 +112,20 @@ class Queue:
     @property
     def stored_bytes(self) -> int:
         return sum(backlog.stream.live_bytes for backlog in self.backlogs)
+
+    def figures(self) -> Figures:
+        """The counts above in one pass, for monitors: across thousands of queues, each pass misses the CPU's cache."""
+        declined = self._dispatcher.declined
+        waiting, unsettled, stored_bytes, published = declined.count, -declined.held_count, 0, -self._published_before
+        for backlog in self.backlogs:
+            waiting += backlog.count
+            unsettled += len(backlog.in_flight)
+            published += backlog.stream.next_offset
+            for run in backlog.stream.runs:
+                stored_bytes += run.bytes_of(run.live_count)
+        return Figures(
+            waiting, unsettled, stored_bytes, len(self.subscriptions), published, self.delivered, self.settled
+        )
 
     # Taking messages in
 

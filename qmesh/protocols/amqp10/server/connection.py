@@ -165,7 +165,7 @@ class Connection(ServerConnection[Command]):
         return len(self._sessions)
 
     def _report_channels(self) -> dict[int, list[ConsumerReport]]:
-        return {number: [] for number in self._sessions}
+        return {number: session.report_consumers() for number, session in self._sessions.items()}
 
     # Waiting and ending
 

@@ -9,6 +9,7 @@ from twisted.logger import Logger
 from zope.interface import implementer
 
 from qmesh.broker import Browser, Declined, Delivery, Format, IConsumer, Subscription, UnconvertibleError, settle
+from qmesh.broker.connections import ConsumerReport
 from qmesh.net import ScheduledTask
 from qmesh.protocols.amqp10.server.nodes import check_source, echoed, open_source
 from qmesh.protocols.amqp10.server.outbox import WITHHELD_BYTES_MAX
@@ -38,6 +39,7 @@ class OutboundLink:
         self._outbox = session.outbox
         self._unsettled = session.unsettled.by_id
         self.handle = attach.handle
+        self._name = attach.name
         self._is_presettled = attach.snd_settle_mode == p.SETTLED
         self._encoder = TransferEncoder(session.channel, self.handle, self._is_presettled, connection.frame_bytes_max)
         self._message_bytes_max = attach.max_message_size or 2**64
@@ -83,6 +85,9 @@ class OutboundLink:
         self._subscription.resume()
         if self._is_draining:
             self._drain()
+
+    def report(self) -> ConsumerReport:
+        return ConsumerReport(self._subscription, self._name)
 
     def check_rights(self) -> None:
         check_source(self._connection.access, self._node)

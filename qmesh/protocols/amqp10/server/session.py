@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from qmesh.broker import AccessRefusedError, BrokerError
+from qmesh.broker.connections import ConsumerReport
 from qmesh.protocols.amqp10.server.errors import Refusal, as_error, no_resuming
 from qmesh.protocols.amqp10.server.inbound import InboundLink
 from qmesh.protocols.amqp10.server.outbound import OutboundLink
@@ -107,6 +108,9 @@ class Session:
         for link in list(self._links.values()):
             if link is not None:
                 link.resume()
+
+    def report_consumers(self) -> list[ConsumerReport]:
+        return [link.report() for link in self._links.values() if isinstance(link, OutboundLink)]
 
     def review_rights(self) -> None:
         for link in [each for each in self._links.values() if each is not None]:

@@ -1,0 +1,266 @@
+"""Every HTTP route, with who may use it. A route that isn't in the table fails the test."""
+
+import re
+from urllib.parse import quote
+
+from qmesh.broker import Connection, MemoryDisk, Permission, TopicSettings
+from qmesh.net import EmbeddedChannel
+from tests.admin.harness import HERE, NEARBY, ROUTES
+from tests.admin.inspection.harness import InspectionTestCase
+
+ANYONE, LOGIN, VHOST, MONITOR, ADMINISTRATOR = "anyone", "login", "vhost", "monitor", "administrator"
+QUEUE, SOURCE, TARGET = "hidden-queue", "hidden-source", "hidden-target"
+TOPIC, GROUP = "qmesh.topic.hidden-topic", "qmesh.group.hidden-group"
+DEAD_TOPIC = "%DLQ%hidden-group"
+BODY = b"the-secret-body"
+
+
+def see(*names):
+    """Any right on each of them, or the monitoring tag."""
+    return {"see": names}
+
+
+def rights(configure=(), write=(), read=()):
+    """Exactly these, and no tag will do but administrator."""
+    return {"configure": configure, "write": write, "read": read}
+
+
+Q, X = "/api/queues/{vhost}/{queue}", "/api/exchanges/{vhost}/{exchange}"
+TO_Q, TO_X = "/api/bindings/{vhost}/e/{exchange}/q/{queue}", "/api/bindings/{vhost}/e/{exchange}/e/{destination}"
+T, G = "/api/topics/{topic}", "/api/groups/{group}"
+
+TABLE = {
+    "GET /healthz": ANYONE,
+    "GET /metrics": MONITOR,
+    "GET /api/health/checks/alarms": MONITOR,
+    "GET /api/health/checks/local-alarms": MONITOR,
+    "GET /api/aliveness-test/{vhost}": VHOST,
+    "GET /api/overview": LOGIN,
+    "GET /api/whoami": LOGIN,
+    "GET /api/cluster-name": LOGIN,
+    "GET /api/nodes": MONITOR,
+    "GET /api/nodes/{node}": MONITOR,
+    "GET /api/queues": LOGIN,
+    "GET /api/queues/{vhost}": VHOST,
+    f"GET {Q}": see(QUEUE),
+    f"PUT {Q}": rights(configure=[QUEUE]),
+    f"DELETE {Q}": rights(configure=[QUEUE]),
+    f"DELETE {Q}/contents": rights(read=[QUEUE]),
+    f"GET {Q}/bindings": see(QUEUE),
+    f"POST {Q}/get": rights(read=[QUEUE]),
+    f"GET {Q}/messages": rights(read=[QUEUE]),
+    f"GET {Q}/tail": rights(read=[QUEUE]),
+    f"GET {Q}/dead-letters": rights(read=[QUEUE]),
+    f"POST {Q}/dead-letters/replay": rights(read=[QUEUE]),
+    "GET /api/exchanges": LOGIN,
+    "GET /api/exchanges/{vhost}": VHOST,
+    f"GET {X}": see(SOURCE),
+    f"PUT {X}": rights(configure=[SOURCE]),
+    f"DELETE {X}": rights(configure=[SOURCE]),
+    f"GET {X}/bindings/source": see(SOURCE),
+    f"GET {X}/bindings/destination": see(SOURCE),
+    f"POST {X}/publish": rights(write=[SOURCE]),
+    "GET /api/bindings": LOGIN,
+    "GET /api/bindings/{vhost}": VHOST,
+    f"GET {TO_Q}": see(SOURCE, QUEUE),
+    f"POST {TO_Q}": rights(write=[QUEUE], read=[SOURCE]),
+    f"GET {TO_Q}/{{key}}": see(SOURCE, QUEUE),
+    f"DELETE {TO_Q}/{{key}}": rights(write=[QUEUE], read=[SOURCE]),
+    f"GET {TO_X}": see(SOURCE, TARGET),
+    f"POST {TO_X}": rights(write=[TARGET], read=[SOURCE]),
+    f"GET {TO_X}/{{key}}": see(SOURCE, TARGET),
+    f"DELETE {TO_X}/{{key}}": rights(write=[TARGET], read=[SOURCE]),
+    "GET /api/connections": LOGIN,
+    "GET /api/connections/{connection}": MONITOR,  # another user's, as are the next two
+    "GET /api/connections/{connection}/channels": MONITOR,
+    "DELETE /api/connections/{connection}": ADMINISTRATOR,
+    "GET /api/channels": LOGIN,
+    "GET /api/consumers": LOGIN,
+    "GET /api/consumers/{vhost}": VHOST,
+    "GET /api/vhosts": LOGIN,
+    "GET /api/vhosts/{vhost}": VHOST,
+    "PUT /api/vhosts/{vhost}": ADMINISTRATOR,
+    "DELETE /api/vhosts/{vhost}": ADMINISTRATOR,
+    "GET /api/vhosts/{vhost}/connections": VHOST,
+    "GET /api/vhosts/{vhost}/permissions": ADMINISTRATOR,
+    "GET /api/users": ADMINISTRATOR,
+    "GET /api/users/{user}": ADMINISTRATOR,
+    "PUT /api/users/{user}": ADMINISTRATOR,
+    "DELETE /api/users/{user}": ADMINISTRATOR,
+    "GET /api/users/{user}/permissions": ADMINISTRATOR,
+    "GET /api/permissions": ADMINISTRATOR,
+    "GET /api/permissions/{vhost}/{user}": ADMINISTRATOR,
+    "PUT /api/permissions/{vhost}/{user}": ADMINISTRATOR,
+    "DELETE /api/permissions/{vhost}/{user}": ADMINISTRATOR,
+    "GET /api/definitions": ADMINISTRATOR,
+    "POST /api/definitions": ADMINISTRATOR,
+    "GET /api/definitions/{vhost}": ADMINISTRATOR,
+    "POST /api/definitions/{vhost}": ADMINISTRATOR,
+    "GET /api/policies": LOGIN,
+    "GET /api/policies/{vhost}": VHOST,
+    "PUT /api/policies/{vhost}/{policy}": VHOST,
+    "GET /api/operator-policies": LOGIN,
+    "GET /api/parameters": LOGIN,
+    "GET /api/vhost-limits": LOGIN,
+    "GET /api/topics": LOGIN,
+    f"GET {T}": see(TOPIC),
+    f"PUT {T}": rights(configure=[TOPIC]),
+    f"DELETE {T}": rights(configure=[TOPIC]),
+    f"DELETE {T}/contents": rights(configure=[TOPIC]),
+    f"POST {T}/send": rights(write=[TOPIC]),
+    f"GET {T}/messages": rights(read=[TOPIC]),
+    f"GET {T}/tail": rights(read=[TOPIC]),
+    f"GET {T}/dead-letters": rights(read=[GROUP]),
+    f"POST {T}/dead-letters/replay": rights(read=[GROUP], write=[GROUP]),
+    "GET /api/groups": LOGIN,
+    f"GET {G}": see(GROUP),
+    f"POST {G}/reset": rights(read=[GROUP, TOPIC]),
+    "GET /api/dead-letters": LOGIN,
+    "GET /api/delayed": LOGIN,
+    "DELETE /api/delayed/{position}": rights(read=[TOPIC], write=[TOPIC]),
+    "GET /api/trace": LOGIN,
+    "GET /api/disk": MONITOR,
+    "GET /api/backup": ADMINISTRATOR,
+}
+
+ALL = {"configure": ".*", "write": ".*", "read": ".*"}
+BODIES = {
+    f"POST {Q}/get": {"ackmode": "ack_requeue_false"},
+    f"PUT {X}": {"type": "topic"},
+    f"POST {X}/publish": {"routing_key": "k", "payload": ""},
+    f"POST {TO_Q}": {"routing_key": "new"},
+    f"POST {TO_X}": {"routing_key": "new"},
+    f"POST {Q}/dead-letters/replay": {"all": True},
+    f"POST {T}/dead-letters/replay": {"all": True},
+    f"POST {T}/send": {"body": "x"},
+    f"POST {G}/reset": {"topic": "hidden-topic", "to": "latest"},
+    "PUT /api/permissions/{vhost}/{user}": ALL,
+    "POST /api/definitions": {"queues": [{"name": "new"}]},
+    "POST /api/definitions/{vhost}": {"queues": [{"name": "new"}]},
+}
+QUERIES = {"GET /api/trace": "?key=k"}
+REFUSED_TO_ALL = {
+    "DELETE /api/vhosts/{vhost}",
+    "PUT /api/policies/{vhost}/{policy}",
+}  # `/` stays; there are no policies
+SAYS_NOT_FOUND = {"DELETE /api/delayed/{position}"}  # to a user who may not read the message
+
+ADMINISTRATORS = [{"tags": ["administrator"]}]
+MONITORS = [{"tags": ["monitoring"]}]
+OUTSIDERS = [{}, {"vhost": "elsewhere"} | ALL]
+
+
+def only(names):
+    return "|".join(f"^{re.escape(name)}$" for name in names)
+
+
+def all_but(name):
+    return f"^(?!{re.escape(name)}$)"
+
+
+def users_for(rule):
+    """Those who are just let in, and those who are just kept out, as arguments for `add_user`."""
+    if rule in (ANYONE, LOGIN):
+        return OUTSIDERS, []
+    if rule == VHOST:
+        return [{"read": ""}, *MONITORS], OUTSIDERS
+    if rule == MONITOR:
+        return MONITORS, [ALL]
+    if rule == ADMINISTRATOR:
+        return [], [ALL | {"tags": ["monitoring", "management", "policymaker"]}]
+    if "see" in rule:
+        enough = [{right: only(rule["see"])} for right in ALL]
+        return enough + MONITORS, OUTSIDERS + [dict.fromkeys(ALL, all_but(name)) for name in rule["see"]]
+    lacking = [ALL | MONITORS[0] | {right: all_but(name)} for right in ALL for name in rule[right]]
+    return [{right: only(rule[right]) for right in ALL}], OUTSIDERS + lacking
+
+
+class HttpPermissionTests(InspectionTestCase):
+    def build(self):
+        """A new broker with one of everything, whose names all begin with `hidden`."""
+        self.kill()
+        self.disk = MemoryDisk()
+        self.start()
+        self.broker.add_virtual_host("elsewhere")
+        source = self.exchange(SOURCE, "topic")
+        for destination in self.declare(QUEUE), self.exchange(TARGET, "topic"):
+            self.host.topology.bind(source.name, destination, "k", {})
+        self.put_message(SOURCE, "k", BODY)
+        self.broker.topics.declare("hidden-topic", TopicSettings()).commit("hidden-group", 0, 0)
+        self.broker.topics.declare(DEAD_TOPIC, TopicSettings())
+        send = "/api/topics/hidden-topic/send"
+        self.ask("POST", send, {"body": BODY.decode(), "tag": "k"})
+        position = self.ask("POST", send, {"body": BODY.decode(), "delay_ms": 10**6})["position"]
+        self.add_user("root", ["administrator"])
+        self.add_user("hidden-user")
+        self.broker.users.permit("hidden-user", "/", Permission())
+        self.evictions = []
+        connection = Connection(
+            protocol="AMQP 0-9-1",
+            channel=EmbeddedChannel(loop=self.loop, local_address=HERE, remote_address=NEARBY),
+            user=self.broker.users.get("hidden-user"),
+            virtual_host="/",
+            evict=self.evictions.append,
+            channels=lambda: {1: []},
+        )
+        self.broker.connections.add(connection)
+        self.values = {"vhost": "/", "queue": QUEUE, "exchange": SOURCE, "destination": TARGET, "key": "k"}
+        self.values |= {"topic": "hidden-topic", "group": "hidden-group", "user": "hidden-user", "policy": "p"}
+        self.values |= {"connection": connection.name, "node": "qmesh", "position": str(position), "path*": ""}
+
+    def call(self, route, user="ann", **options):
+        method, path = route.split()
+        values = self.values | ({"topic": DEAD_TOPIC} if "dead-letters" in path else {})
+        path = re.sub(r"{(.*?)}", lambda match: quote(values[match[1]], safe=""), path)
+        return self.request(method, path + QUERIES.get(route, ""), BODIES.get(route), user=user, **options)
+
+    def call_as(self, route, rights):
+        if "ann" in self.broker.users.accounts:
+            self.broker.users.delete("ann")
+        self.add_user("ann", **rights)
+        self.pump()
+        before = self.broker.store.position, len(self.evictions)
+        response = self.call(route)
+        return response, before != (self.broker.store.position, len(self.evictions))
+
+    def test_every_route_is_in_the_table(self):
+        self.assertCountEqual([f"{route.method} {route.path}" for route in ROUTES], TABLE)
+
+    def test_only_the_open_routes_answer_without_a_login(self):
+        self.build()
+        for route, rule in TABLE.items():
+            for login in [{"user": None}, {"user": "guest"}, {"user": "root", "password": "wrong"}]:
+                self.assertEqual(self.call(route, **login).status, 200 if rule == ANYONE else 401, (route, login))
+
+    def test_one_right_too_few_is_refused_and_changes_nothing(self):
+        self.build()
+        for route, rule in TABLE.items():
+            for rights in users_for(rule)[1]:
+                response, changed = self.call_as(route, rights)
+                self.assertIn(response.status, [401, 404] if route in SAYS_NOT_FOUND else [401], (route, rights))
+                self.assertNotEqual(response.json["error"], "not_authorised", "the login itself must have worked")
+                self.assertFalse(changed, (route, rights))
+
+    def test_just_enough_rights_will_do(self):
+        self.build()
+        for route, rule in TABLE.items():
+            for rights in users_for(rule)[0] + ADMINISTRATORS:
+                response, _ = self.call_as(route, rights)
+                expected = [400] if route in REFUSED_TO_ALL else [200, 201, 204]
+                self.assertIn(response.status, expected, (route, rights, response.body))
+                if not route.startswith("GET"):
+                    self.build()
+
+    def test_lists_show_nothing_that_the_user_has_no_right_to(self):
+        self.build()
+        lists = [route for route, rule in TABLE.items() if rule in (LOGIN, VHOST) and route.startswith("GET")]
+        for route in lists:
+            self.assertNotIn(b"hidden", self.call_as(route, dict.fromkeys(ALL, "^mine"))[0].body, route)
+        telling = [route for route in lists if b"hidden" in self.call(route, "root").body]
+        self.assertGreaterEqual(len(telling), 12)
+
+    def test_a_monitor_sees_no_body(self):
+        self.build()
+        gets = [route for route in TABLE if route.startswith("GET")]
+        self.assertEqual([route for route in gets if BODY in self.call_as(route, MONITORS[0])[0].body], [])
+        self.assertGreaterEqual(len([route for route in gets if BODY in self.call(route, "root").body]), 7)
