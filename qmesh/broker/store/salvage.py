@@ -12,7 +12,7 @@ from qmesh.broker.store.disk import IDisk, IFile
 from qmesh.broker.store.errors import DamageError
 from qmesh.broker.store.records import HEADER, Kind
 from qmesh.broker.store.recovery import was_synced
-from qmesh.broker.store.segments import HEADER_BYTES, Segment, base_of, read_header
+from qmesh.broker.store.segments import HEADER_BYTES, Segment, base_of, read_header, segment_names
 
 Record = tuple[int, int, int, int]
 """place, length, position, kind"""
@@ -38,7 +38,8 @@ class Salvage:
         end = next((place for place in unsynced if place > HEADER_BYTES), len(self.data))
         for place, _, _, kind in reversed(self.records):
             if place < end and kind in (Kind.BEGIN, Kind.END, Kind.SYNCED):
-                end = place if kind == Kind.BEGIN else end
+                if kind == Kind.BEGIN and not was_synced(self.segment, self.data, place):
+                    end = place
                 break
         if end < len(self.data):
             self.torn_at = end
@@ -57,12 +58,14 @@ def salvage(disk: IDisk, name: str) -> Salvage:
         if error.errno != errno.EIO:
             raise
     base = base_of(name)
+    # Records that strayed here from a later file must not make this one seem to replace the files in between.
+    next_base = min((base_of(other) for other in segment_names(disk) if other > name), default=2**56)
     found = _find_records(Segment(base), data)
     if found.records:
         view = memoryview(data)
         salts = (records.decode(view, place, length) for place, length, _, kind in found.records if kind == Kind.SYNCED)
         found.segment = Segment(base, salt=next(salts, found.segment.salt))
-    elif (packed := _find_records(Segment(base, packed=True, end=2**56), data)).records:
+    elif (packed := _find_records(Segment(base, packed=True, end=next_base), data)).records:
         found = attrs.evolve(packed, segment=Segment(base, packed=True, end=packed.records[-1][2] + 1))
     found.gaps.insert(0, range(HEADER_BYTES))
     return found

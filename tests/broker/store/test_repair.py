@@ -5,6 +5,7 @@ from random import Random
 from qmesh.broker import Format, Message, TopicSettings
 from qmesh.broker.repair import repair, verify
 from qmesh.broker.store import FormatError, LockedError, StoreError, records, segments
+from qmesh.broker.store.salvage import salvage
 from qmesh.broker.store.segments import HEADER_BYTES, base_of, read_header
 from qmesh.testing import SimulatedDisk
 from tests.broker.harness import body_of, message, numbered
@@ -94,6 +95,27 @@ class RepairTests(RepairTestCase):
         self.damage(b"torn")
         self.assertRegex(self.repair(), r"\(offsets 1\)\nany messages, acknowledgements and definitions in \d+ bytes")
         self.assertEqual((self.drain(), self.drain("later")), ([b"kept"], []))
+
+    def test_a_synced_group_whose_end_is_damaged_is_not_taken_for_a_torn_tail(self):
+        self.publish(b"kept")
+        self.declare("later")
+        self.stop()
+        name = self.segments()[-1]
+        found = salvage(self.disk, name)
+        group_end = max(place for place, _, _, kind in found.records if kind == records.Kind.END)
+        for place, *_ in found.records:
+            if place >= group_end:
+                self.flip(name, place)
+        self.repair()
+        self.assertEqual((self.drain(), self.drain("later")), ([b"kept"], []))
+
+    def test_a_file_put_back_under_an_earlier_name_hides_no_other(self):
+        self.publish_singly(bodies := numbered(60, size=1000))
+        self.stop()
+        names, before = self.segments(), self.disk.contents()
+        self.disk.plant(names[0], before[names[2]])
+        self.repair()
+        self.assertEqual(self.drain(), [body for body in bodies if body not in before[names[0]]])
 
     def test_the_older_checkpoint_makes_up_for_the_newest(self):
         self.publish_singly(bodies := numbered(100, size=1000))
