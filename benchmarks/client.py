@@ -5,7 +5,6 @@ server, and keep the same number of sends open. Both run on their defaults, so q
 and Java's doesn't. Then the latency of `vm://`, alone and beside a busy thread.
 """
 
-import argparse
 import contextlib
 import itertools
 import os
@@ -14,7 +13,7 @@ import tempfile
 import threading
 import time
 
-from benchmarks.measure import alternate, print_table
+from benchmarks.measure import Bar, Result, alternate, parser_for, report
 from benchmarks.rocketmq_load import JavaLoad
 from qmesh.client import Admin, Message, Producer, PullConsumer, PushConsumer
 from tests.support.server import QmeshProcess
@@ -140,17 +139,19 @@ def latency(data, surroundings, seconds):
     }
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+def results(arguments=None):
+    parser = parser_for(__doc__, rounds=3)
     parser.add_argument("--count", type=int, default=50_000, help="messages in each run")
-    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=4, help="for each latency run")
-    options = parser.parse_args()
+    options = parser.parse_args(arguments)
 
-    results = throughput(options.count, options.rounds)
-    print_table(results)
-    ours, java = (results[f"{client}, async send"]["per_cpu_s"] for client in ("qmesh", "Java"))
-    print(f"\nSends per CPU-second: {ours / SENDS_PER_CPU_SECOND_BAR:.2f} x the bar, {ours / java:.2f} x Java's\n")
+    table = throughput(options.count, options.rounds)
+    ours, java = (table[f"{client}, async send"]["per_cpu_s"] for client in ("qmesh", "Java"))
+    bars = [
+        Bar("The client's sends per CPU-second", ours, at_least=SENDS_PER_CPU_SECOND_BAR),
+        Bar("The RocketMQ client's sends", ours / java, peer="Apache's Java client"),
+    ]
+    yield Result("client", "1 KiB, by the client's own CPU time", table, bars)
 
     latencies = {}
     for store, (host, surroundings) in itertools.product(
@@ -159,8 +160,8 @@ def main():
         with tempfile.TemporaryDirectory(prefix="qmesh-benchmark-") as folder:
             data = folder if store == "disk" else store
             latencies[f"vm:// on {store}, {host} host"] = latency(data, surroundings(), options.seconds)
-    print_table(latencies)
+    yield Result("client.latency", "one send at a time", latencies)
 
 
 if __name__ == "__main__":
-    main()
+    report(results())

@@ -7,34 +7,33 @@ optimising compiler and are warmed first. Then the brokers take turns, and each 
 qmesh's name server, which is in the same process, and leaves out Apache's.
 """
 
-import argparse
 import contextlib
 import functools
 
-from benchmarks.measure import alternate, print_table
+from benchmarks.measure import Bar, Result, alternate, parser_for, report
 from benchmarks.rocketmq_load import JavaLoad
 from tests.support.apache_rocketmq import apache_rocketmq
 from tests.support.server import QmeshProcess
 
 TOPIC = "load"
+BARS = {"SYNC_FLUSH": 1.5, "ASYNC_FLUSH": None}
 # Apache's own start script uses G1. The log files are of the default size, so that it needn't keep making new ones.
 APACHE = {"heap": "2g", "options": ("-Xms2g", "-XX:+UseG1GC"), "mappedFileSizeCommitLog": 2**30}
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--rounds", type=int, default=5, help="runs of each broker")
+def results(arguments=None):
+    parser = parser_for(__doc__, rounds=5)
     parser.add_argument("--count", type=int, default=50_000, help="messages in a run")
     parser.add_argument("--warm-up", type=int, default=900_000, help="messages for each JVM before the first run")
     parser.add_argument("--size", type=int, default=1024, help="bytes in a body")
     parser.add_argument("--in-flight", type=int, default=256, help="sends that may wait for an answer")
     parser.add_argument("--style", choices=["async", "sync"], default="async", help="sync takes a thread for each send")
-    load = parser.parse_args()
+    load = parser.parse_args(arguments)
 
     with contextlib.ExitStack() as stack:
         qmesh = stack.enter_context(QmeshProcess(off=["amqp"]))
         targets = {"qmesh": (qmesh.nameserver_address, qmesh.pid)}
-        for flush in ("SYNC_FLUSH", "ASYNC_FLUSH"):
+        for flush in BARS:
             name_server, broker = stack.enter_context(apache_rocketmq(flushDiskType=flush, **APACHE))
             targets[f"Apache {flush}"] = (name_server.address, broker.pid)
         client = stack.enter_context(JavaLoad(qmesh.nameserver_address))
@@ -47,16 +46,14 @@ def main():
         for name in targets:
             run(name, 1)  # Creates the topic and starts its consumer.
             run(name, min(load.warm_up, 20_000) if name == "qmesh" else load.warm_up)
-        results = alternate({name: functools.partial(run, name, load.count) for name in targets}, load.rounds)
+        table = alternate({name: functools.partial(run, name, load.count) for name in targets}, load.rounds)
 
-    print(", ".join(f"{name} {value}" for name, value in vars(load).items()), end="\n\n")
-    print_table(results)
-    print()
-    ours = results.pop("qmesh")
-    for name, theirs in results.items():
-        per_cpu, per_second = (ours[figure] / theirs[figure] for figure in ("per_cpu_s", "per_s"))
-        print(f"qmesh against {name}: {per_cpu:.2f} times per broker CPU-second, {per_second:.2f} times per second")
+    bars = []
+    for flush, at_least in BARS.items():
+        ratio = table["qmesh"]["per_cpu_s"] / table[f"Apache {flush}"]["per_cpu_s"]
+        bars.append(Bar(f"RocketMQ's Java client, {load.size:,} B", ratio, at_least=at_least, peer=f"Apache {flush}"))
+    yield Result("rocketmq", ", ".join(f"{name} {value}" for name, value in vars(load).items()), table, bars)
 
 
 if __name__ == "__main__":
-    main()
+    report(results())

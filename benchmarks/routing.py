@@ -6,13 +6,14 @@ Patterns mix words, `*` and `#`, and each key fits one of them. No key repeats, 
 import functools
 import time
 
-from benchmarks.measure import alternate, print_table
+from benchmarks.measure import Bar, Result, alternate, parser_for, report
 from qmesh.broker import Broker, Format, MemoryDisk, Message, Outcome
 from qmesh.net import EmbeddedEventLoop
 from qmesh.protocols.amqp09.server import AmqpCodec
 
 MESSAGES = 30_000
 QUEUES = 100
+GROWTH_MAX = 1.5
 PATTERNS = ("orders.{}.#", "*.{}.paid.*", "#.{}.*.*")
 
 
@@ -37,12 +38,13 @@ def measure(binding_count):
     return {"us_per_message": seconds / MESSAGES * 1e6}
 
 
-def main():
-    results = alternate({f"{count:,} bindings": functools.partial(measure, count) for count in (1000, 10_000)}, 5)
-    print_table(results)
-    few, many = (figures["us_per_message"] for figures in results.values())
-    print(f"\nTen times the bindings cost {many / few:.2f} times as much")
+def results(arguments=None):
+    rounds = parser_for(__doc__, rounds=5).parse_args(arguments).rounds
+    table = alternate({f"{count:,} bindings": functools.partial(measure, count) for count in (1000, 10_000)}, rounds)
+    few, many = (figures["us_per_message"] for figures in table.values())
+    bar = Bar("Cost of a message with ten times the bindings, to that with fewer", many / few, at_most=GROWTH_MAX)
+    yield Result("routing", "the core alone, on a topic exchange", table, [bar])
 
 
 if __name__ == "__main__":
-    main()
+    report(results())

@@ -3,14 +3,13 @@
 Every server has one worker loop and is warmed up first. "unbatched" is the example with one event for each frame.
 """
 
-import argparse
 import contextlib
 import functools
 import sys
 from pathlib import Path
 
 from benchmarks.echo.load import CONNECTIONS, FRAME_BYTES, measure
-from benchmarks.measure import alternate, print_table
+from benchmarks.measure import Bar, Result, alternate, parser_for, report
 from tests.support import maven
 from tests.support.processes import ServerProcess, free_port
 
@@ -35,27 +34,25 @@ def make_servers():
         yield name, ServerProcess(command(port), ports=[port], env={"ECHO_PORT": port, "ECHO_WORKERS": 1})
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+def results(arguments=None):
+    parser = parser_for(__doc__, rounds=3)
     parser.add_argument("--seconds", type=float, default=3, help="of each run")
-    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--warm-up", type=float, default=10, help="seconds for the JVM's compiler, at each window")
-    arguments = parser.parse_args()
+    options = parser.parse_args(arguments)
     with contextlib.ExitStack() as stack:
         servers = {name: stack.enter_context(server) for name, server in make_servers()}
         for in_flight, bar in BARS.items():
             for name, server in servers.items():
-                measure(server, in_flight, arguments.warm_up if name == "Netty" else 0.5)
+                measure(server, in_flight, options.warm_up if name == "Netty" else 0.5)
             runs = {
-                name: functools.partial(measure, server, in_flight, arguments.seconds)
-                for name, server in servers.items()
+                name: functools.partial(measure, server, in_flight, options.seconds) for name, server in servers.items()
             }
-            results = alternate(runs, arguments.rounds)
-            for figures in results.values():
-                figures["x Netty"] = figures["frames/CPU-s"] / results["Netty"]["frames/CPU-s"]
-            print(f"\n{CONNECTIONS} connections, {FRAME_BYTES}-byte frames, {in_flight} in flight (aim: {bar} x Netty)")
-            print_table(results)
+            table = alternate(runs, options.rounds)
+            for figures in table.values():
+                figures["x Netty"] = figures["frames/CPU-s"] / table["Netty"]["frames/CPU-s"]
+            bars = [Bar(f"Echo server, {in_flight} in flight", table["qmesh"]["x Netty"], at_least=bar, peer="Netty")]
+            yield Result(f"echo.{in_flight}", f"{CONNECTIONS} connections, {FRAME_BYTES}-byte frames", table, bars)
 
 
 if __name__ == "__main__":
-    main()
+    report(results())

@@ -4,18 +4,17 @@
 first publish to the last handler. "published/s" is one caller that waits for each event to be stored.
 """
 
-import argparse
 import contextlib
 import functools
 import re
 import sys
 import time
 import uuid
-from pathlib import Path
 
 from celery import Celery
 
-from benchmarks.measure import alternate, print_table
+from benchmarks.measure import Bar, Result, alternate, parser_for, report
+from benchmarks.servers import ROOT
 from qmesh.events import Event, EventBus
 from tests.events.workers import twistd
 from tests.support.processes import ServerProcess
@@ -23,11 +22,11 @@ from tests.support.rabbitmq import RabbitMQ
 from tests.support.redis import RedisServer
 from tests.support.server import QmeshProcess
 
-ROOT = Path(__file__).resolve().parents[2]
 CELERY = "Celery on RabbitMQ"
 CELERY_WORKER = [sys.executable, "-m", "celery", "--app", "benchmarks.events.on_celery", "worker", "--pool", "solo"]
 CELERY_WORKER += ["--concurrency", "1", "--without-gossip", "--without-mingle", "--without-heartbeat"]
 ONE_BY_ONE = 500
+TIMES_CELERY_MIN = 3
 
 
 def run_bus(url, batch):
@@ -82,25 +81,21 @@ def measure(command, url, queue, batch, publish_one, publish_many):
     return {"handled/s": handled, "end to end/s": end_to_end, "published/s": published}
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
+def results(arguments=None):
+    parser = parser_for(__doc__, rounds=3)
     parser.add_argument("--events", type=int, default=30_000, help="in a batch, at least 2,004; Celery gets a quarter")
-    options = parser.parse_args()
+    options = parser.parse_args(arguments)
     with RabbitMQ() as rabbitmq, QmeshProcess(off=["amqp"]) as qmesh, RedisServer() as redis:
         contenders = {
             CELERY: lambda: run_celery(rabbitmq.amqp_url, options.events // 4),
             "bus on qmesh": lambda: run_bus(qmesh.rocketmq_url, options.events),
             "bus on Redis": lambda: run_bus(redis.url, options.events),
         }
-        results = alternate(contenders, options.rounds)
-    ratios = {
-        f"{name} ÷ Celery": {figure: value / results[CELERY][figure] for figure, value in figures.items()}
-        for name, figures in results.items()
-        if name != CELERY
-    }
-    print_table(results | ratios)
+        table = alternate(contenders, options.rounds)
+    ratios = {name: row["handled/s"] / table[CELERY]["handled/s"] for name, row in table.items() if name != CELERY}
+    bars = [Bar(f"Events, {name}", ratio, at_least=TIMES_CELERY_MIN, peer="Celery") for name, ratio in ratios.items()]
+    yield Result("events", "no-op events with one worker process", table, bars)
 
 
 if __name__ == "__main__":
-    main()
+    report(results())

@@ -2,15 +2,24 @@
 
 import argparse
 
-from benchmarks.measure import print_table
+from benchmarks.measure import Bar, Result, report
 from benchmarks.store.backlog import queued, timers
 from benchmarks.store.full import full
 from benchmarks.store.space import space
 
+MEANINGS = {"count": "messages", "size": "body bytes", "gib": "of bodies in all", "mib": "the file system's size"}
+BOUNDS = {
+    "queued": {"peak MiB": 150, "seconds from restart": 3},
+    "small": {"peak MiB": 250, "seconds from restart": 3},
+    "timers": {"peak MiB": 150, "seconds from restart until a message": 3},
+    "space": {"folder MiB 30 s later": 300},
+}
+"""The most that a figure may be, by how its name starts."""
 
-def main():
+
+def results(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
-    commands = parser.add_subparsers(required=True)
+    commands = parser.add_subparsers(dest="name", required=True)
 
     def command(name, function, about, **defaults):
         sub = commands.add_parser(name, help=about, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
@@ -28,13 +37,18 @@ def main():
     command("full", full, "four ways to fill a small file system; needs root", mib=256).add_argument(
         "--file-system", choices=["tmpfs", "ext4"], default="tmpfs", help="ext4 is on a loop device"
     )
-    options = vars(parser.parse_args())
-    figures = options.pop("function")(**options)
-    print(", ".join(f"{name} {value}" for name, value in options.items()), end="\n\n")
-    print_table({name: {"measured": value} for name, value in figures.items()})
+    options = vars(parser.parse_args(arguments))
+    name, function = options.pop("name"), options.pop("function")
+    figures = function(**options)
+    bars = [
+        Bar(f"{what} ({name})", value, at_most=bound)
+        for start, bound in BOUNDS.get(name, {}).items()
+        for what, value in figures.items()
+        if what.startswith(start)
+    ]
+    about = ", ".join(f"{option} {value}" for option, value in options.items())
+    yield Result(name, about, {what: {"measured": value} for what, value in figures.items()}, bars)
 
-
-MEANINGS = {"count": "messages", "size": "body bytes", "gib": "of bodies in all", "mib": "the file system's size"}
 
 if __name__ == "__main__":
-    main()
+    report(results())

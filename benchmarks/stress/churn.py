@@ -13,7 +13,7 @@ import psutil
 from benchmarks import amqp010_load, amqp10_load, amqp_load
 from benchmarks.amqp_load import AUTO_DELETE, DURABLE, EXCLUSIVE, Connection, Consumer, Publisher
 from benchmarks.measure import Bar, Result
-from benchmarks.servers import TlsQmesh
+from benchmarks.servers import GUEST_LOGIN, TlsQmesh
 from benchmarks.stress.clients import RocketMQClient, dial, reset, rocketmq_request, rocketmq_send
 from qmesh.protocols.rocketmq.wire.bodies import ConsumerData, Subscription
 from qmesh.protocols.rocketmq.wire.codes import PullFlag, Request
@@ -82,7 +82,7 @@ class Visitors:
 
     def visit_http(self, _):
         client = http.client.HTTPConnection(LOOPBACK, self._server.port_of["http"], amqp_load.STALL_SECONDS)
-        client.request("GET", "/api/overview", headers={"Authorization": "Basic Z3Vlc3Q6Z3Vlc3Q="})
+        client.request("GET", "/api/overview", headers=GUEST_LOGIN)
         if (response := client.getresponse()).status != 200:
             sys.exit(f"the broker refused: {response.read()}")
         self._drop(client.sock)

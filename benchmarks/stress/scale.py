@@ -9,7 +9,7 @@ import psutil
 from benchmarks import amqp_load
 from benchmarks.amqp_load import Connection, Consumer, Publisher, method
 from benchmarks.measure import Bar, Result, wait_until_quiet
-from benchmarks.servers import TlsQmesh
+from benchmarks.servers import TlsQmesh, batches, declare_many
 from benchmarks.stress.clients import RocketMQClient, reset
 from tests.support.processes import wait_until
 from tests.support.server import QmeshProcess
@@ -19,7 +19,6 @@ GROWTH_MAX = 1.5
 """What each may cost among ten times as many. Where the cost went with their number, this would be 10."""
 HEARTBEAT_SECONDS = 300
 WARM_UP_COUNT = 50
-BATCH_COUNT = 50
 
 CLIENTS = {
     "amqp": lambda server: Connection(server.amqp_port, heartbeat=HEARTBEAT_SECONDS),
@@ -76,12 +75,6 @@ def queues(count):
     )
 
 
-def declare_many(connection, names):
-    for batch in _batches(names):
-        connection.call(*map(amqp_load.declare_queue, batch))
-        connection.call(*(amqp_load.bind_queue(name, "amq.direct", name) for name in batch))
-
-
 def _keep(count):
     names, filler = [f"queue-{number}" for number in range(count)], amqp_load.new_filler(100)
     with QmeshProcess() as server:
@@ -91,7 +84,7 @@ def _keep(count):
         with _timed(server, figures, "declare", count):
             declare_many(publisher, names)
         with _timed(server, figures, "publish", count):
-            for batch in _batches(names):
+            for batch in batches(names):
                 for name in batch:
                     publisher.publish = amqp_load.publish_to("amq.direct", name)
                     publisher.send(1)
@@ -106,13 +99,9 @@ def _keep(count):
             if any(checker.waiting_count(name) != 1 for name in names):
                 sys.exit("the restart lost or gained messages")
         with _timed(server, figures, "delete", count):
-            for batch in _batches(names):
+            for batch in batches(names):
                 checker.call(*map(amqp_load.delete_queue, batch))
         return figures
-
-
-def _batches(names):
-    return (names[at : at + BATCH_COUNT] for at in range(0, len(names), BATCH_COUNT))
 
 
 @contextlib.contextmanager
