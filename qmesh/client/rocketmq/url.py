@@ -3,13 +3,13 @@
 import os
 import re
 from typing import Self
-from urllib.parse import parse_qsl, unquote, urlsplit
+from urllib.parse import parse_qsl, unquote
 
 import attrs
 
 from qmesh.client.errors import ConfigurationError
 from qmesh.client.tls import TLS_OPTIONS, Tls
-from qmesh.net import Address
+from qmesh.net import Address, AddressError
 from qmesh.protocols.rocketmq.wire.errors import quoted
 from qmesh.protocols.rocketmq.wire.signing import AccessKey
 
@@ -36,7 +36,7 @@ class Cluster:
         place, mark, query = rest.partition("?")
         login, at, place = place.rpartition("@")
         access_key = _parse_login(login) if at else None
-        if scheme == "vm" and (vm := Address.parse(f"vm://{place}{mark}{query}")).host:
+        if scheme == "vm" and (vm := _parse_vm(place + mark + query)).host:
             return cls((Address("vm", vm.host, path="/nameserver"),), vm=vm, access_key=access_key)
         if scheme not in ("rocketmq", "rocketmqs") or not separator:
             shown = re.sub(r".*@|\?.*", "", str(url), flags=re.DOTALL)
@@ -46,7 +46,7 @@ class Cluster:
         tls = Tls.take(options) if scheme == "rocketmqs" else None
         if options:
             raise _unknown_option(scheme, min(options), query)
-        if lookup_url is not None and urlsplit(lookup_url).scheme not in ("http", "https"):
+        if lookup_url is not None and not lookup_url.lower().startswith(("http://", "https://")):
             raise ConfigurationError(f"the look-up address {quoted(lookup_url)} must begin with http:// or https://")
         cluster = cls((), lookup_url, None, access_key, tls)
         listed = place.rstrip("/") or ("" if lookup_url else os.environ.get("NAMESRV_ADDR", ""))
@@ -70,6 +70,13 @@ class Cluster:
         if match is None or not 0 < (port := int(match["port"] or NAME_SERVER_PORT)) < 65536:
             raise ConfigurationError(f"{quoted(text)} is not a server's address: use HOST:PORT or [IPV6]:PORT")
         return Address("tls" if self.tls else "tcp", match["ipv6"] or match["host"], port)
+
+
+def _parse_vm(rest: str) -> Address:
+    try:
+        return Address.parse(f"vm://{rest}")
+    except AddressError as error:
+        raise ConfigurationError(str(error)) from None
 
 
 def _parse_login(login: str) -> AccessKey:

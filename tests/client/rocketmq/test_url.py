@@ -28,6 +28,8 @@ class UrlTests(TestCase):
             "a:1",
             "amqp://a",
             "vm://",
+            "vm://:1]",
+            "rocketmq://?lookup=[",
             "rocketmq://a:0",
             "rocketmq://a?x=1",
             "rocketmq://?lookup=file:///x",

@@ -18,7 +18,8 @@ from tests.support.rocketmq_drivers import driver_command
 from tests.support.server import SCRIPTS
 
 ANN, BROKERS = ("ann", "ann/s+secret="), ("brokers", "the-brokers-secret")
-HERS = r"^qmesh\.(topic\.qmesh-(events|later|dead)-shop$|group\.shop-|topic\.shop-)"
+THE_BUS = r"^qmesh\.((topic|group)\.qmesh-(events|later|dead)-shop$|group\.shop-)"  # As the manual has it.
+HERS = THE_BUS + r"|^qmesh\.topic\.shop-"
 LOCAL_USERS = "org.apache.rocketmq.auth.authentication.provider.LocalAuthenticationMetadataProvider"
 SETTINGS = f"""
 [users.brokers]

@@ -149,6 +149,12 @@ class LimitTests(FrontTestCase):
         for response in (made, self.client.join(t="*"), self.client.send(topic="%RETRY%g"), self.lock(0)):
             self.assert_refused(response, 26, "limit of 1 consumer groups")
 
+    def test_the_brokers_own_limit_on_a_message(self):
+        self.settings = attrs.evolve(self.settings, message_bytes_max=KIB)
+        self.restart()
+        self.assert_refused(self.client.send(bytes(KIB + 1)), 13, "raise message_bytes_max")
+        self.assertEqual(self.client.send(bytes(KIB)).code, 0)
+
     def test_open_transactions(self):
         self.settings = attrs.evolve(self.settings, half_messages_max=1)
         self.restart()

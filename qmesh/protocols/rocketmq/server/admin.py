@@ -1,11 +1,12 @@
 """Requests that make, change and delete topics and groups."""
 
 from qmesh.broker import Broker
+from qmesh.broker.deferreds import synced
 from qmesh.protocols.rocketmq.server.catalog import Catalog, config_of
 from qmesh.protocols.rocketmq.server.connection import Connection
 from qmesh.protocols.rocketmq.server.json_bodies import body_of
 from qmesh.protocols.rocketmq.server.offsets import Offsets
-from qmesh.protocols.rocketmq.server.requests import Handlers, synced
+from qmesh.protocols.rocketmq.server.requests import Handlers
 from qmesh.protocols.rocketmq.server.rights import sees_group, sees_topic
 from qmesh.protocols.rocketmq.wire.bodies import DataVersion, GroupConfig, TopicConfig, TopicConfigs, TopicList
 from qmesh.protocols.rocketmq.wire.codes import Request, Response

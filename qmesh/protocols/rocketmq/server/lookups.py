@@ -3,10 +3,11 @@
 from typing import Final
 
 from qmesh.broker import Broker, Entry, Format, Message, Partition, Right, User
+from qmesh.broker.deferreds import result_of
 from qmesh.protocols.rocketmq.server.catalog import Catalog
 from qmesh.protocols.rocketmq.server.connection import Connection
 from qmesh.protocols.rocketmq.server.payload import join_records, properties_of
-from qmesh.protocols.rocketmq.server.requests import Handlers, result_of
+from qmesh.protocols.rocketmq.server.requests import Handlers
 from qmesh.protocols.rocketmq.server.rights import may, resource_of
 from qmesh.protocols.rocketmq.wire.codes import Request, Response
 from qmesh.protocols.rocketmq.wire.errors import Refusal, quoted

@@ -4,11 +4,12 @@ from collections.abc import Callable, Mapping
 from typing import Final
 
 from qmesh.broker import Broker, Partition
+from qmesh.broker.deferreds import result_of, synced
 from qmesh.protocols.rocketmq.server.catalog import Catalog
 from qmesh.protocols.rocketmq.server.connection import Connection
 from qmesh.protocols.rocketmq.server.holds import Holds
 from qmesh.protocols.rocketmq.server.members import Members
-from qmesh.protocols.rocketmq.server.requests import Handlers, result_of, synced
+from qmesh.protocols.rocketmq.server.requests import Handlers
 from qmesh.protocols.rocketmq.server.settings import RocketMQSettings
 from qmesh.protocols.rocketmq.wire.bodies import MessageQueue
 from qmesh.protocols.rocketmq.wire.codes import Request, Response

@@ -7,11 +7,12 @@ from twisted.internet.defer import Deferred
 
 import qmesh
 from qmesh.broker import Broker, Partition, Right
+from qmesh.broker.deferreds import result_of
 from qmesh.protocols.rocketmq.server.catalog import Catalog
 from qmesh.protocols.rocketmq.server.connection import Connection
 from qmesh.protocols.rocketmq.server.lookups import locate, record_of
 from qmesh.protocols.rocketmq.server.members import ConsumerGroup, Members
-from qmesh.protocols.rocketmq.server.requests import Handlers, result_of
+from qmesh.protocols.rocketmq.server.requests import Handlers
 from qmesh.protocols.rocketmq.server.rights import may, resource_of, sees_group, sees_topic
 from qmesh.protocols.rocketmq.server.settings import RocketMQSettings
 from qmesh.protocols.rocketmq.wire.bodies import KeyValues, MessageQueue, TopicList

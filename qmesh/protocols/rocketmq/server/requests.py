@@ -7,7 +7,7 @@ from typing import Any, Final
 from twisted.internet.defer import Deferred
 from twisted.logger import Logger
 
-from qmesh.broker import Broker, BrokerError, StoreError
+from qmesh.broker import BrokerError, StoreError
 from qmesh.protocols.rocketmq.remoting import RequestHandler
 from qmesh.protocols.rocketmq.server.connection import Connection
 from qmesh.protocols.rocketmq.server.sessions import as_refusal
@@ -43,16 +43,3 @@ def adapt(handler: Callable[[Connection, Command], Any]) -> RequestHandler:
         Deferred.fromCoroutine(finish(connection, request))
 
     return start if inspect.iscoroutinefunction(handler) else handler
-
-
-def result_of(call: Callable[..., None], *args: object) -> Deferred[Any]:
-    """Await a call to the core that ends with `done` and `failed` callbacks."""
-    result: Deferred[Any] = Deferred()
-    call(*args, result.callback, result.errback)
-    return result
-
-
-def synced(broker: Broker) -> Deferred[None]:
-    result: Deferred[None] = Deferred()
-    broker.when_synced(lambda: result.callback(None))
-    return result

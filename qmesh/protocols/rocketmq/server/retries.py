@@ -3,12 +3,13 @@
 from typing import Final
 
 from qmesh.broker import Broker, Format, Topic
+from qmesh.broker.deferreds import synced
 from qmesh.protocols.rocketmq.server.catalog import Catalog
 from qmesh.protocols.rocketmq.server.connection import Connection
 from qmesh.protocols.rocketmq.server.locks import QueueLeases
 from qmesh.protocols.rocketmq.server.lookups import locate
 from qmesh.protocols.rocketmq.server.payload import to_message, to_record
-from qmesh.protocols.rocketmq.server.requests import Handlers, synced
+from qmesh.protocols.rocketmq.server.requests import Handlers
 from qmesh.protocols.rocketmq.server.settings import RocketMQSettings
 from qmesh.protocols.rocketmq.wire import names
 from qmesh.protocols.rocketmq.wire.codes import Request

@@ -43,6 +43,7 @@ class Sending:
         self._retries = retries
         self._transactions = transactions
         self._cluster_stamp = encode_properties({Property.CLUSTER: settings.cluster})
+        self._bytes_max = broker.settings.message_bytes_max
         self._batch = -1
         self._answers: list[_Answer] = []
         self.message_count = 0
@@ -57,13 +58,18 @@ class Sending:
         self._send(connection, request)
 
     def _send(self, connection: Connection, request: Command) -> None:
-        fields = request.fields
+        fields, broker, size = request.fields, self._broker, len(request.body)
         try:
             name, queue_id, born_time = fields["b"], int(fields["e"]), int(fields["g"])
             sys_flag, flag, retries = int(fields["f"]) & _PRODUCER_BITS, int(fields["h"]), int(fields.get("j", 0))
         except (KeyError, ValueError):
             raise _header_fault(request) from None
-        topic = self._broker.topics.get(name) or self._catalog.topic_for_send(name, _field(request, "d", 4))
+        if size > self._bytes_max:
+            raise IllegalMessage(
+                f"a message or batch of {size} bytes is over this broker's limit of {self._bytes_max}: "
+                "split it, or raise message_bytes_max"
+            )
+        topic = broker.topics.get(name) or self._catalog.topic_for_send(name, _field(request, "d", 4))
         check_perm(topic, Perm.WRITE)
         if queue_id < 0:
             queue_id = self.message_count % topic.settings.partition_count
@@ -84,14 +90,14 @@ class Sending:
             message_id = encode_offset_id(connection.store_host, message.position)
             count = 1
         self.message_count += count
-        self._broker.traffic.published += count
+        broker.traffic.published += count
         frame = b"" if request.flag & ONEWAY else encode_send_response(request, message_id, queue_id, offset)
-        if self._batch != self._broker.store.batch:
-            self._batch, self._answers = self._broker.store.batch, []
-            self._broker.when_synced(functools.partial(_answer_all, self._answers))
-        self._answers.append((connection, frame, len(request.body)))
-        connection.begin_work(len(request.body))
-        if self._broker.gate.congested:
+        if self._batch != broker.store.batch:
+            self._batch, self._answers = broker.store.batch, []
+            broker.when_synced(functools.partial(_answer_all, self._answers))
+        self._answers.append((connection, frame, size))
+        connection.begin_work(size)
+        if broker.gate.congested:
             connection.pause()  # Until its answers are out.
 
     def _store_batch(
