@@ -74,10 +74,11 @@ class CommitLog:
         self._chunks += chunks
         self.position = end
         self._dirty = True
-        if not can_wait:
-            self.request_batch()
-        elif not (self._due or self._lingering):
-            self._linger()
+        if not self._due:
+            if not can_wait:
+                self.request_batch()
+            elif not self._lingering:
+                self._linger()
         if end - self.synced_position > self._unsynced_bytes_max and not self.congested:
             self.congested = True
             self._workers.core.execute(self._state_changed)

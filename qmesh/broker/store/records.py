@@ -9,8 +9,6 @@ other bodies   one MessagePack value
 import struct
 from collections.abc import Iterator, Sequence
 from enum import IntEnum
-from itertools import count as counting
-from itertools import repeat
 from typing import Any
 from zlib import crc32
 
@@ -42,6 +40,7 @@ _TARGETS_PLACE = HEADER.size + _FACTS.size
 _MESSAGE = int(Kind.MESSAGE)
 
 _pack_crc = _CRC.pack
+_pack_target = _TARGET.pack
 _pack_message_head = struct.Struct("<IQBBBqqII").pack  # from the length as far as the targets
 
 Placed = tuple[int, int, int]
@@ -57,34 +56,34 @@ def encode(kind: Kind, position: int, value: object = None) -> bytes:
 SYNCED_BYTES = len(encode(Kind.SYNCED, 0, bytes(8)))
 
 
-def message_head_bytes(target_count: int) -> int:
-    return _TARGETS_PLACE + _TARGET.size * target_count
-
-
 def encode_messages(
     messages: Sequence[Message], position: int, time_ms: int, first_targets: Sequence[tuple[int, int]]
-) -> tuple[list[bytes], list[Placed]]:
+) -> tuple[list[bytes], list[Placed], int]:
     """The pieces of consecutive records, whose payloads are not worth copying before the batch is joined.
 
-    Each message is given its time and its position.
+    Also returns where each lies, and where the last ends. Each message is given its time and its position.
     """
-    count, head_bytes = len(first_targets), message_head_bytes(len(first_targets))
-    columns = [map(_TARGET.pack, repeat(stream_id), counting(offset)) for stream_id, offset in first_targets]
-    all_targets = columns[0] if count == 1 else map(b"".join, zip(*columns, strict=True))
+    count = len(first_targets)
+    head_bytes = _TARGETS_PLACE + _TARGET.size * count
+    stream_id, offset = first_targets[0]
     chunks: list[bytes] = []
     placed = []
-    for message, targets in zip(messages, all_targets, strict=False):
+    for step, message in enumerate(messages):
         payload, body_bytes = message.payload, message.body_bytes
         length = head_bytes + len(payload)
         message.position, message.time_ms = position, time_ms
         checked = _pack_message_head(
             length, position, _MESSAGE, message.format, message.priority, time_ms, message.ttl_ms, body_bytes, count
         )
-        checked += targets
+        checked += _pack_target(stream_id, offset + step) if count == 1 else _pack_targets(first_targets, step)
         chunks += (_pack_crc(crc32(payload, crc32(checked))), checked, payload)
         placed.append((position, length, body_bytes))
         position += length
-    return chunks, placed
+    return chunks, placed, position
+
+
+def _pack_targets(first_targets: Sequence[tuple[int, int]], step: int) -> bytes:
+    return b"".join([_pack_target(stream_id, offset + step) for stream_id, offset in first_targets])
 
 
 def check(data: memoryview, place: int) -> tuple[int, int, int] | None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from operator import attrgetter
 from typing import Any, TypeVar
 
 from qmesh.broker.message import NO_TTL, Message
@@ -25,7 +24,6 @@ __all__ = ["Entry", "Store"]
 
 T = TypeVar("T")
 Failed = Callable[[Exception], None]
-_ttl_ms = attrgetter("ttl_ms")
 
 
 class Store:
@@ -137,12 +135,15 @@ class Store:
 
     def append_all(self, streams: Sequence[Stream], messages: Sequence[Message], time_ms: int) -> None:
         targets = [(stream.id, stream.next_offset) for stream in streams]
-        chunks, placed = encode_messages(messages, self._log.position, time_ms, targets)
-        self._log.append(chunks, end=placed[-1][0] + placed[-1][1])
-        has_ttls = max(map(_ttl_ms, messages)) != NO_TTL
+        chunks, placed, end = encode_messages(messages, self._log.position, time_ms, targets)
+        self._log.append(chunks, end)
         for stream in streams:
             self._catalog.add(stream, placed, len(streams), time_ms)
-            stream.has_ttls |= has_ttls
+        for message in messages:
+            if message.ttl_ms != NO_TTL:
+                for stream in streams:
+                    stream.has_ttls = True
+                break
 
     def settle(self, stream: Stream, offsets: Iterable[int]) -> None:
         self.settle_bounds(stream, to_bounds(offsets))

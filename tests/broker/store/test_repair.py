@@ -206,7 +206,7 @@ class RepairTests(RepairTestCase):
 
     def test_a_record_inside_a_damaged_message_is_not_believed(self):
         outer = Message(Format.AMQP_0_9_1, b"", 0)
-        position = self.broker.store._log.position + records.message_head_bytes(1)
+        position = self.broker.store._log.position + records.encode_messages([outer], 0, 0, [(0, 0)])[2]
         outer.payload = records.encode(records.Kind.DELETE, position, ["queues", ["/", "q"]])
         self.host.publish("", "q", outer)
         self.publish(b"kept")
