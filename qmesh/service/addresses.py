@@ -14,8 +14,8 @@ def from_here(bound: Address) -> Address:
     return attrs.evolve(bound, host=_LOOPBACK_FOR_WILDCARD.get(bound.host, bound.host))
 
 
-def amqp_url(bound: Address) -> str:
-    return _url("amqp", bound, "guest:guest@", "/%2F")
+def amqp_url(bound: Address, as_guest: bool) -> str:
+    return _url("amqp", bound, "guest:guest@" if as_guest else "", "/%2F")
 
 
 def rocketmq_url(bound: Address) -> str:

@@ -73,7 +73,8 @@ class BrokerInstance(BlockingService):
 
     @property
     def amqp_url(self) -> str:
-        return addresses.amqp_url(self._first("amqp"))
+        """It logs in as guest for as long as that works, and then names no user."""
+        return addresses.amqp_url(self._first("amqp"), self.core.users.guest.is_current)
 
     @property
     def rocketmq_url(self) -> str:
@@ -100,14 +101,14 @@ class BrokerInstance(BlockingService):
         """What someone who has just started it wants to know, as labels and values."""
         lines = []
         for front, label, form in [
-            ("amqp", "AMQP", addresses.amqp_url),
-            ("nameserver", "Name server", addresses.rocketmq_url),
-            ("rocketmq", "RocketMQ", lambda _: f"broker {self.options.name} of {self.options.cluster}"),
-            ("http", "Console", addresses.http_url),
+            ("amqp", "AMQP", lambda: self.amqp_url),
+            ("nameserver", "Name server", lambda: self.rocketmq_url),
+            ("rocketmq", "RocketMQ", lambda: f"broker {self.options.name} of {self.options.cluster}"),
+            ("http", "Console", lambda: self.http_url),
         ]:
             if bound := self.addresses(front):
                 places = ", ".join(address.authority if address.port else str(address) for address in bound)
-                lines.append((label, f"{form(bound[0])}  (on {places})"))
+                lines.append((label, f"{form()}  (on {places})"))
         if self._has_core:
             lines.append(("Data", self.data_folder or "in memory, and lost when the broker stops"))
         return lines

@@ -13,7 +13,7 @@ def route(listeners, asked_at, advertise=None):
 
 class AddressTests(TestCase):
     def test_a_url_names_loopback_for_a_wildcard(self):
-        self.assertEqual(addresses.amqp_url(*bound("0.0.0.0:1")), "amqp://guest:guest@127.0.0.1:1/%2F")
+        self.assertEqual(addresses.amqp_url(*bound("0.0.0.0:1"), as_guest=True), "amqp://guest:guest@127.0.0.1:1/%2F")
         self.assertEqual(addresses.rocketmq_url(*bound("[::]:1")), "rocketmq://[::1]:1")
 
     def test_a_route_names_the_address_that_the_client_reached(self):
@@ -31,7 +31,7 @@ class AddressTests(TestCase):
         self.assertEqual(addresses.advertised(bound("[::]:1"), "[2001:db8::1]"), "[2001:db8::1]:1")
 
     def test_a_tls_listener_has_a_secure_url(self):
-        self.assertEqual(addresses.amqp_url(*bound("tls://0.0.0.0:1")), "amqps://guest:guest@127.0.0.1:1/%2F")
+        self.assertEqual(addresses.amqp_url(*bound("tls://0.0.0.0:1"), as_guest=False), "amqps://127.0.0.1:1/%2F")
         self.assertEqual(addresses.rocketmq_url(*bound("tls://127.0.0.1:1")), "rocketmqs://127.0.0.1:1")
         self.assertEqual(addresses.http_url(*bound("tls://127.0.0.1:1")), "https://127.0.0.1:1")
         self.assertEqual(addresses.http_url(*bound("[::]:1")), "http://[::1]:1")

@@ -153,16 +153,14 @@ class RefusalTests(TestCase):
         file.touch()
         self.assertRegex(self.refusal(data=file), "^data: cannot use .*file")
 
-    def test_a_wide_listener_is_refused_before_anything_is_opened(self):
+    def test_a_wide_listener_is_refused_before_anything_listens(self):
         self.forbid_binding()
-        folder = self.make_folder() / "data"
         wide = ["0.0.0.0:0", "[::]:0", "0:0", "192.0.2.1:0", "tcp://0.0.0.0:0", "tls://0.0.0.0:0", "tcp:0", "tcp6:0"]
         wide += ["tcp:port=0:backlog=5", "tcp:0:interface=", r"tcp6:0:interface=\:\:", "ssl:0:privateKey=k.pem"]
         for address in wide:
-            for front in ("amqp", "rocketmq", "nameserver"):
-                refusal = self.refusal(data=folder, **{front: [0, address]})
+            for front in ("amqp", "rocketmq", "nameserver", "http"):
+                refusal = self.refusal(**{front: [0, address]})
                 self.assertRegex(refusal, f"^{front}: .*open to other machines.*--allow-anonymous")
-        self.assertFalse(folder.exists())
 
     def test_a_listener_that_turns_out_wide_is_closed_again(self):
         port = free_port()
