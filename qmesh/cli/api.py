@@ -1,4 +1,8 @@
-"""A client for the broker's HTTP API. It follows no redirect and uses no proxy, so only the broker sees a password."""
+"""A client for the broker's HTTP API. It follows no redirect and uses no proxy, so only the broker sees a password.
+
+RabbitMQ has the same default port, the same default login and the same routes, and would do as it is told. So a server
+must show that it is qmesh before it gets a password, and again on each connection that carries a change.
+"""
 
 import base64
 import contextlib
@@ -17,6 +21,8 @@ from qmesh.cli.tls import tls_context
 PAGE_SIZE = 500
 ANSWER_BYTES_MAX = 2**29
 SILENCE_SECONDS_MAX = 120.0
+
+_REFUSAL_BYTES_MAX = 2**20
 
 
 def path(*names: object) -> str:
@@ -48,6 +54,7 @@ class Api:
     def __init__(self, location: Location, timeout: float = SILENCE_SECONDS_MAX) -> None:
         self.location = location
         self._timeout = timeout
+        self._is_recognised = False
         self.host, self.port = _host_and_port(location)
         if location.options.keys() - ({"ca", "cert", "key"} if location.uses_tls else set()):
             raise unusable("its only options are ca, cert and key, for https://")
@@ -102,6 +109,8 @@ class Api:
         given = urlencode({name: value for name, value in query.items() if value is not None}, errors="surrogateescape")
         content = None if body is None else json.dumps(body).encode()
         with contextlib.closing(self._connect()) as connection:
+            if method != "GET" or not self._is_recognised:
+                self._recognise(connection)
             try:
                 # A broker that refuses a long body hangs up on it, and its reason can still be read.
                 with contextlib.suppress(BrokenPipeError, ConnectionResetError):
@@ -136,6 +145,31 @@ class Api:
             ) from None
         return connection
 
+    def _recognise(self, connection: http.client.HTTPConnection) -> None:
+        """A server names itself in the realm for which it asks a stranger to log in."""
+        try:
+            connection.request("GET", self._prefix + path("whoami"))
+            response = connection.getresponse()
+        except (OSError, http.client.HTTPException) as error:
+            raise Failure(
+                f"no whole answer came from {self.location} ({str(error)[:100]}): name a broker's --http port. "
+                "`qmesh doctor` checks each step of the way",
+                Exit.UNREACHABLE,
+            ) from None
+        with response:
+            challenge = response.getheader("WWW-Authenticate", "")
+            if response.status >= 300 and response.status != 401:
+                raise self._refusal(response)
+            if response.status != 401 or 'realm="qmesh"' not in challenge:
+                what = "RabbitMQ, not qmesh" if "RabbitMQ" in challenge else "not a qmesh broker"
+                raise Failure(
+                    f"the server at {self.location} is {what}, so it was left alone: "
+                    "name qmesh's --http port with --url",
+                    Exit.UNREACHABLE,
+                )
+            self.read(response, _REFUSAL_BYTES_MAX)
+        self._is_recognised = True
+
     def _lost(self, cause: object) -> Failure:
         return Failure(
             f"no whole answer came from {self.location} ({str(cause)[:100]}), so a change may or may not have been "
@@ -148,7 +182,7 @@ class Api:
             elsewhere = response.getheader("Location", "elsewhere")
             return Failure(f"{self.location} redirects to {elsewhere}, where no password was sent: use that as --url")
         try:
-            reason = str(json.loads(self.read(response, 2**20))["reason"])
+            reason = str(json.loads(self.read(response, _REFUSAL_BYTES_MAX))["reason"])
         except (ValueError, LookupError, TypeError):
             reason = f"{self.location} answered {response.status} {response.reason}: is that a broker's --http port?"
         if response.status == 401:

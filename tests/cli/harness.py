@@ -17,6 +17,7 @@ from qmesh.testing import TestCase
 
 HOSTILE = "[bold red]x[/] :smile: \x1b[2J\x1b]0;t\x07\x9b\r\n\u202e"
 HOSTILE_SHOWN = r"[bold red]x[/] :smile: \x1b[2J\x1b]0;t\x07\x9b\r\n\u202e"
+CHALLENGE = b'HTTP/1.0 401 No\r\nWWW-Authenticate: Basic realm="%s"\r\n\r\n'
 
 
 class CliTestCase(TestCase):
@@ -72,14 +73,17 @@ class CliTestCase(TestCase):
             time.sleep(0.01)
         return result
 
-    def stub(self, answer):
-        """The URL of a server that gives these bytes to every request, and the list of the requests' paths."""
+    def stub(self, answer, to_strangers=CHALLENGE % b"qmesh"):
+        """The URL of a server that gives `answer` to every request with a login, and a list of those requests."""
         paths = []
 
         class Handler(BaseHTTPRequestHandler):
             def do_GET(self):
-                paths.append(self.path)
-                self.wfile.write(answer)
+                if "Authorization" in self.headers:
+                    paths.append(self.path)
+                self.wfile.write(answer if "Authorization" in self.headers else to_strangers)
+
+            do_PUT = do_POST = do_DELETE = do_GET
 
             def log_message(self, *_):
                 pass

@@ -2,14 +2,17 @@ import json
 import re
 import subprocess
 import sys
+from http.client import HTTPConnection
 from pathlib import Path
+from unittest import mock
 
 from twisted.logger import capturedLogs
 
 from qmesh.cli import location, main, users
+from qmesh.cli.api import Api
 from qmesh.service.options import Role
 from qmesh.service.sources import server_options
-from tests.cli.harness import HOSTILE, HOSTILE_SHOWN, CliTestCase
+from tests.cli.harness import CHALLENGE, HOSTILE, HOSTILE_SHOWN, CliTestCase
 
 
 class LocationTests(CliTestCase):
@@ -70,6 +73,29 @@ class LocationTests(CliTestCase):
             (3, "no whole answer", HOSTILE.encode()),
         ]:
             self.fails(status, rf"\Aqmesh: [ -~]*{pattern}[ -~Â]*\n\Z", "queue list --url", self.stub(answer)[0])
+
+    def test_another_server_gets_neither_the_login_nor_a_change(self):
+        done = b"HTTP/1.0 204 No Content\r\n\r\n"
+        for status, pattern, to_strangers in [
+            (3, "is RabbitMQ, not qmesh.*--url", CHALLENGE % b"RabbitMQ Management"),
+            (3, "is not a qmesh broker", b"HTTP/1.0 401 No\r\n\r\n"),
+            (3, "is not a qmesh broker", done),
+            (1, "answered 404", b"HTTP/1.0 404 Not Found\r\n\r\n"),
+            (3, "no whole answer", b"AMQP"),
+        ]:
+            url, asked = self.stub(done, to_strangers)
+            for command in ("queue delete jobs -y", "queue create jobs", "send queue jobs a", "user delete ann -y"):
+                self.fails(status, pattern, command, "--url", url)
+            self.assertEqual(asked, [])
+
+    def test_a_server_that_takes_the_port_while_a_person_thinks_is_left_alone(self):
+        self.start()
+        self.qmesh("queue create jobs")
+        other, asked = self.stub(b"HTTP/1.0 204 No Content\r\n\r\n", CHALLENGE % b"RabbitMQ Management")
+        connections = [HTTPConnection(url.removeprefix("http://")) for url in (self.broker.http_url, other)]
+        with mock.patch.object(Api, "_connect", side_effect=connections):
+            self.fails(3, "is RabbitMQ", "queue delete jobs --yes")
+        self.assertEqual(asked, [])
 
     def test_a_refusal_stays_text(self):
         body = json.dumps({"reason": HOSTILE})
