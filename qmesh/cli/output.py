@@ -1,6 +1,7 @@
 """What commands print. Results go to stdout, and remarks and progress to stderr.
 
-Names and bodies come from clients, so all text passes through `plain`, and none is read as Rich's markup.
+Names and bodies come from clients, so all text passes through `plain`.
+A row is always one line. Rich draws only the progress bars: its tables take a millisecond for each row.
 """
 
 from __future__ import annotations
@@ -16,19 +17,14 @@ from typing import TYPE_CHECKING, Any
 import click
 
 if TYPE_CHECKING:
-    from rich.console import Console
     from rich.progress import Progress
-    from rich.table import Table
-    from rich.text import Text
 
 Item = Mapping[str, Any]
 Columns = Mapping[str, Callable[[Item], object]]
 """How to fill each column, by its heading."""
 
-ROWS_PER_TABLE = 500
-"""A longer list is printed as it arrives, in several tables."""
-
-_UNFOLDED_WIDTH = 100_000
+ROWS_PER_PRINT = 500
+"""A longer list is printed as it arrives, so its columns may widen on the way."""
 
 
 def plain(text: str) -> str:
@@ -60,23 +56,20 @@ def show_list(as_json: bool, items: Iterable[Item], columns: Columns, if_empty: 
     if as_json:
         _show_json_array(items)
         return
-    rest = iter(items)
-    if not (page := list(itertools.islice(rest, ROWS_PER_TABLE))):
+    rows = ([fill(item) for fill in columns.values()] for item in items)
+    if not (page := list(itertools.islice(rows, ROWS_PER_PRINT))):
         remark(if_empty)
-    while page:
-        _show_table(list(columns), [[fill(item) for fill in columns.values()] for item in page])
-        page = list(itertools.islice(rest, ROWS_PER_TABLE))
+        return
+    table = _Table([any(isinstance(value, int) for value in values) for values in zip(*page, strict=True)])
+    headings, *lines = table.lines([list(columns), *page])
+    click.echo(click.style(headings, bold=True) if sys.stdout.isatty() else headings)
+    while lines:
+        click.echo("\n".join(lines))
+        lines = table.lines(itertools.islice(rows, ROWS_PER_PRINT))
 
 
 def show_facts(facts: Iterable[tuple[str, object]]) -> None:
-    from rich.table import Table
-
-    table = Table.grid(padding=(0, 2))
-    table.add_column(style="bold", no_wrap=True)
-    table.add_column(overflow="fold")
-    for label, value in facts:
-        table.add_row(_cell(label), _cell(value))
-    _print(table)
+    click.echo("\n".join(_Table([False, False]).lines(facts)))
 
 
 @contextlib.contextmanager
@@ -120,40 +113,39 @@ def _show_json_array(items: Iterable[Item]) -> None:
     click.echo("[]" if before == "[\n" else "\n]")
 
 
-def _show_table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
-    from rich.table import Table
+class _Table:
+    def __init__(self, is_numeric: Sequence[bool]) -> None:
+        self._is_numeric = is_numeric
+        self._widths = [0] * len(is_numeric)
 
-    table = Table(box=None, pad_edge=False)
-    for heading, values in zip(headings, zip(*rows, strict=True), strict=True):
-        is_numeric = any(isinstance(value, int) for value in values)
-        table.add_column(heading, justify="right" if is_numeric else "left", no_wrap=is_numeric, overflow="fold")
-    for row in rows:
-        table.add_row(*map(_cell, row))
-    _print(table)
-
-
-def _cell(value: object) -> Text:
-    from rich.text import Text
-
-    return Text(f"{value:,}" if isinstance(value, int) else plain("" if value is None else str(value)))
+    def lines(self, rows: Iterable[Sequence[object]]) -> list[str]:
+        texts = [[_text_of(value) for value in row] for row in rows]
+        for row in texts:
+            self._widths = list(map(max, self._widths, map(_width_of, row)))
+        return ["  ".join(map(_padded, row, self._widths, self._is_numeric)).rstrip() for row in texts]
 
 
-def _print(table: Table) -> None:
-    """Only a terminal has a width to fold at: in a pipe, a row is a line."""
-    console = _console(width=None if sys.stdout.isatty() else _UNFOLDED_WIDTH)
-    with console.capture() as captured:
-        console.print(table)
-    click.echo("\n".join(line.rstrip() for line in captured.get().splitlines()))
+def _text_of(value: object) -> str:
+    return f"{value:,}" if isinstance(value, int) else plain("" if value is None else str(value))
 
 
-def _console(**options: Any) -> Console:
-    from rich.console import Console
+def _width_of(text: str) -> int:
+    if text.isascii():
+        return len(text)
 
-    return Console(markup=False, emoji=False, highlight=False, **options)
+    from rich.cells import cell_len
+
+    return cell_len(text)
+
+
+def _padded(text: str, width: int, is_numeric: bool) -> str:
+    padding = " " * (width - _width_of(text))
+    return padding + text if is_numeric else text + padding
 
 
 def _bar(in_bytes: bool) -> Progress:
     from rich import progress as parts
+    from rich.console import Console
 
     amounts = [parts.DownloadColumn(), parts.TransferSpeedColumn()] if in_bytes else [parts.MofNCompleteColumn()]
     return parts.Progress(
@@ -161,7 +153,7 @@ def _bar(in_bytes: bool) -> Progress:
         parts.BarColumn(),
         *amounts,
         parts.TimeRemainingColumn(),
-        console=_console(stderr=True),
+        console=Console(stderr=True),
         disable=not sys.stderr.isatty(),
         transient=True,
         redirect_stdout=False,
