@@ -93,15 +93,45 @@ def add(accounts: Accounts, name: str, administrator: bool, tags: list[str], no_
     if any(each["name"] == name for each in everyone):
         raise Failure(f"there is a user {name!r} already: `qmesh user passwd` changes its password")
     tags = [*tags, *[_ADMINISTRATOR] * administrator]
-    is_first = _ADMINISTRATOR in tags and not any(_ADMINISTRATOR in each["tags"] for each in everyone)
-    if is_first and no_password:
-        raise click.UsageError("The first administrator needs a password, as nobody else could manage the broker.")
+    is_first = _is_first_administrator(everyone, tags, has_password=not no_password)
     accounts.put(name, tags=tags, **{} if no_password else {"password": _new_password(name)})
     hint = "" if _ADMINISTRATOR in tags else " `qmesh user permit` lets it into a virtual host."
     output.report(as_json, {"name": name, "first_administrator": is_first}, f"Added the user {name!r}.{hint}")
     if is_first:
-        output.remark("That is the first administrator, so guest and unsigned RocketMQ requests have stopped working,")
-        output.remark(f"unless the broker has allow_anonymous. From now on, give --url http://{name}@HOST:PORT.")
+        _tell_that_guest_has_ended(name)
+
+
+@user.command()
+@click.argument("name")
+@click.option("--add", "added", metavar="TAG", multiple=True, help="Such as administrator or monitoring.")
+@click.option("--remove", "removed", metavar="TAG", multiple=True, help="One that the user has.")
+@_with_accounts
+def tag(accounts: Accounts, name: str, added: list[str], removed: list[str], as_json: bool) -> None:
+    """Change a user's tags, and so make or unmake an administrator. Its other tags stay."""
+    if not (added or removed):
+        raise click.UsageError("Give --add or --remove.")
+    found = _find(accounts, name)
+    if absent := set(removed) - set(found["tags"]):
+        raise Failure(f"{name!r} has no tag {min(absent)!r}: `qmesh user list` shows what it has")
+    tags = list(dict.fromkeys([*(each for each in found["tags"] if each not in removed), *added]))
+    is_first = _is_first_administrator(accounts.everyone(), tags, found["has_password"])
+    accounts.put(name, tags=tags)
+    result = {"name": name, "tags": tags, "first_administrator": is_first}
+    output.report(as_json, result, f"The tags of {name!r} are now: {', '.join(tags) or 'none'}.")
+    if is_first:
+        _tell_that_guest_has_ended(name)
+
+
+def _is_first_administrator(everyone: list[Item], tags: list[str], has_password: bool) -> bool:
+    is_first = _ADMINISTRATOR in tags and not any(_ADMINISTRATOR in each["tags"] for each in everyone)
+    if is_first and not has_password:
+        raise click.UsageError("The first administrator needs a password, as nobody else could manage the broker.")
+    return is_first
+
+
+def _tell_that_guest_has_ended(name: str) -> None:
+    output.remark("That is the first administrator, so guest and unsigned RocketMQ requests have stopped working,")
+    output.remark(f"unless the broker has allow_anonymous. From now on, give --url http://{name}@HOST:PORT.")
 
 
 @user.command()
@@ -176,7 +206,7 @@ def forbid(accounts: Accounts, name: str, vhost: str, yes: bool, as_json: bool) 
     """Take away a user's permissions in a virtual host, and close its connections there."""
     found = _find(accounts, name)
     if _ADMINISTRATOR in found["tags"]:
-        raise Failure(f"{name!r} is an administrator, who may do everything: delete it, and add it as a plain user")
+        raise Failure(f"{name!r} is an administrator, who may do everything: `qmesh user tag` can change that")
     if vhost not in found["permissions"]:
         raise Failure(f"{name!r} has no permissions in vhost {vhost!r}: `qmesh user list` shows what it has")
     confirm(yes, f"shut the user {name!r} out of vhost {vhost!r}")

@@ -22,6 +22,21 @@ class UserTests(CliTestCase):
         self.assertEqual(self.qmesh("user add two --administrator --no-password").stderr, "")
         self.fails(1, "no administrator who has a password", "user delete ops --yes")
 
+    def test_an_administrator_is_made_and_unmade(self):
+        self.qmesh("user add ann --tag web", input="one")
+        self.qmesh("user add bob --no-password")
+        self.fails(2, "needs a password", "user tag bob --add administrator")
+        self.assertRegex(self.qmesh("user tag ann --add administrator").stderr, "guest .* stopped working")
+        self.log_in("ann", "one")
+        self.fails(1, "no administrator", "user tag ann --remove administrator")
+        self.fails(1, "no tag 'admin'", "user tag ann --remove admin")
+        self.qmesh("user passwd bob", input="two")
+        self.qmesh("user tag bob --add administrator")
+        self.qmesh("user tag ann --remove administrator --add monitoring")
+        self.qmesh("user list", status=4)
+        self.log_in("bob", "two")
+        self.assertEqual([each["tags"] for each in self.json("user list")], [["web", "monitoring"], ["administrator"]])
+
     def test_a_user_from_start_to_end(self):
         as_ann = {"QMESH_URL": self.broker.http_url.replace("://", "://ann@"), "QMESH_PASSWORD": "two"}
         self.qmesh("user add ann --tag web", QMESH_SET_PASSWORD="one")
