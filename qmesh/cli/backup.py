@@ -29,7 +29,7 @@ _CHUNK_BYTES = 2**18
 def backup(api: Api, folder: Path, as_json: bool) -> None:
     """Copy a running broker, as of one instant, into the new data folder DIR. It needs an administrator.
 
-    DIR appears only once the copy is whole and on disk. To restore it, start a broker with --data DIR.
+    DIR appears only once the copy is whole and on disk. To restore it, start a broker with a copy of it as --data.
     """
     try:
         if folder.exists() and (any(folder.iterdir()) or folder.is_mount()):

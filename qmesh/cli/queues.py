@@ -8,6 +8,7 @@ import click
 from qmesh.cli import output
 from qmesh.cli.api import Api, path
 from qmesh.cli.asking import confirm, json_option, yes_option
+from qmesh.cli.exits import Failure
 from qmesh.cli.location import with_api
 from qmesh.cli.output import counted
 from qmesh.cli.parameters import match_option, pair, title_of, vhost_option
@@ -82,6 +83,8 @@ def purge(api: Api, name: str, vhost: str, yes: bool, as_json: bool) -> None:
 def delete(api: Api, name: str, vhost: str, if_empty: bool, if_unused: bool, yes: bool, as_json: bool) -> None:
     """Delete a queue with its messages and bindings."""
     title, held = title_of("queue", name, vhost), api.get(path("queues", vhost, name))["messages"]
+    if if_empty and held:  # The broker, like RabbitMQ, would overlook those in flight.
+        raise Failure(f"the {title} is not empty: it holds {counted(held, 'message')}, waiting or in flight")
     confirm(yes, f"delete the {title} and its {counted(held, 'message')}")
     conditions = {"if-empty": json.dumps(if_empty), "if-unused": json.dumps(if_unused)}
     api.call("DELETE", path("queues", vhost, name), **conditions)

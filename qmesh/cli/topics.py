@@ -54,14 +54,22 @@ def list_topics(api: Api, match: str | None, as_json: bool) -> None:
 @click.option("--partitions", type=int, metavar="N", help="What RocketMQ calls its queues.  [default: 4]")
 @click.option("--max-age", type=milliseconds, metavar="DURATION", help="Drop older messages, even unread ones.")
 @click.option("--max-size", type=byte_count, metavar="SIZE", help="Drop the oldest beyond this, even unread ones.")
+@yes_option
 @json_option
 @with_api
 def create(
-    api: Api, name: str, partitions: int | None, max_age: int | None, max_size: int | None, as_json: bool
+    api: Api, name: str, partitions: int | None, max_age: int | None, max_size: int | None, yes: bool, as_json: bool
 ) -> None:
-    """Create a topic, or change what is given of one that exists."""
+    """Create a topic, or change what is given of one that exists. It asks before it tightens a limit on messages."""
     fields = {"partitions": partitions, "age_ms_max": max_age, "bytes_max": max_size}
-    api.call("PUT", path("topics", name), {key: value for key, value in fields.items() if value is not None})
+    given = {key: value for key, value in fields.items() if value is not None}
+    if limits := given.keys() - {"partitions"}:
+        old = next((each for each in api.items(path("topics"), name=name) if each["name"] == name), None)
+        if old and old["messages"] and any(old[key] is None or given[key] < old[key] for key in limits):
+            confirm(
+                yes, f"limit the topic {name!r}, and drop any of its {counted(old['messages'], 'message')} past that"
+            )
+    api.call("PUT", path("topics", name), given)
     output.report(as_json, {"name": name}, f"The topic {name!r} is ready.")
 
 
@@ -71,7 +79,7 @@ def create(
 @json_option
 @with_api
 def purge(api: Api, name: str, yes: bool, as_json: bool) -> None:
-    """Drop all of a topic's messages, read or not."""
+    """Drop all of a topic's messages, read or not. Delayed ones and retries stay."""
     confirm(yes, f"drop {_held_by(api, name)} from the topic {name!r}")
     purged = api.call("DELETE", path("topics", name, "contents"))["purged"]
     text = f"Dropped {counted(purged, 'message')} from the topic {name!r}."
@@ -135,7 +143,9 @@ def _point_in_time(text: str) -> str | int:
 def reset(api: Api, name: str, topic: str, to: str | int, yes: bool, as_json: bool) -> None:
     """Make a group read a topic again, or skip ahead. Its members may stay running."""
     place = output.moment(to) if isinstance(to, int) else f"its {to} offsets"
-    confirm(yes, f"move the group {name!r} in the topic {topic!r} to {place}")
+    lags = {each["topic"]: each["lag"] for each in api.get(path("groups", name))["topics"]}
+    standing = f"where it is {counted(lags[topic], 'message')} behind" if topic in lags else "which it has never read"
+    confirm(yes, f"move the group {name!r} in the topic {topic!r}, {standing}, to {place}")
     result = api.call("POST", path("groups", name, "reset"), {"topic": topic, "to": to})
     if as_json:
         output.show_json(result)

@@ -34,6 +34,12 @@ class QueueTests(CliTestCase):
                 self.fails(1, "nothing was changed", command, input="\n")
         self.assertEqual(self.json("queue list")[0]["messages"], 1)
 
+    def test_a_queue_with_a_message_in_flight_is_not_empty(self):
+        self.qmesh("queue create jobs")
+        self.qmesh("send queue jobs a")
+        self.assertEqual(self.channel().basic_get("jobs")[2], b"a")
+        self.fails(1, "not empty", "queue delete jobs --if-empty --yes")
+
     def test_names_that_are_awkward_in_a_url(self):
         names = ["..", "a/b?c#d", "%2F", "ü +"]
         for name in names:
@@ -48,10 +54,22 @@ class QueueTests(CliTestCase):
         for name in names:
             channel.queue_declare(name)
             self.qmesh("topic create", name)
-        with mock.patch.object(api, "PAGE_SIZE", 2), mock.patch.object(output, "ROWS_PER_TABLE", 3):
+        with mock.patch.object(api, "PAGE_SIZE", 2), mock.patch.object(output, "ROWS_PER_PRINT", 3):
             for kind in ("queue", "topic"):
                 self.assertEqual([each["name"] for each in self.json(f"{kind} list")], names)
-                self.assertEqual([row[0] for row in self.rows(f"{kind} list") if row[0] != kind.title()], names)
+                self.assertEqual([row[0] for row in self.rows(f"{kind} list")], names)
+
+    def test_columns_line_up_under_wide_characters(self):
+        for name in ("jobs", "仕事仕事"):
+            self.qmesh("queue create", name)
+        self.assertEqual(
+            self.qmesh("queue list").stdout.splitlines(),
+            [
+                "Queue     Vhost  Waiting  In flight  Consumers  Kind",
+                "jobs      /            0          0          0  durable",
+                "仕事仕事  /            0          0          0  durable",
+            ],
+        )
 
     def test_names_and_bodies_stay_text(self):
         channel, name = self.channel(), HOSTILE.replace("\r\n", "")
@@ -81,6 +99,16 @@ class TopicTests(CliTestCase):
         self.assertEqual(self.qmesh("topic list").stderr, "No topics.\n")
         self.fails(2, "--max-age", "topic create orders --max-age 5")
 
+    def test_a_limit_that_may_drop_messages_needs_a_yes(self):
+        self.qmesh("topic create orders --max-age 2h")
+        self.qmesh("send topic orders a")
+        for harmless in ("--max-age 2h", "--max-age 3h", "--partitions 8"):
+            self.qmesh(f"topic create orders {harmless}")
+        for tighter in ("--max-age 1h", "--max-size 1MiB"):
+            self.fails(2, "drop any of its 1 message.*--yes", f"topic create orders {tighter}")
+        self.qmesh("topic create orders --max-age 1h --yes")
+        self.assertEqual(self.json("topic list")[0]["age_ms_max"], 3_600_000)
+
     def test_lag_and_reset(self):
         self.qmesh("topic create orders --partitions 1")
         with Producer(self.url) as producer:
@@ -89,7 +117,9 @@ class TopicTests(CliTestCase):
             consumer.poll(30, max_messages=1)
             consumer.commit()
         self.assertEqual([self.rows("group list")[0][column] for column in (0, 2)], ["billing", "2"])
-        self.fails(2, "--yes", "group reset billing orders --to latest")
+        self.fails(2, "2 messages behind.*--yes", "group reset billing orders --to latest")
+        self.qmesh("topic create other")
+        self.fails(2, "has never read.*--yes", "group reset billing other --to latest")
         for to, lag in [("latest", 0), ("1h", 3), ("2999-01-01T00:00+00:00", 0), ("earliest", 3)]:
             self.qmesh("group reset billing orders --yes --to", to)
             self.assertEqual(self.json("group list")[0]["lag"], lag)
