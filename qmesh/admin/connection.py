@@ -261,7 +261,8 @@ class HttpConnection(InboundHandler):
 
     async def _has_room(self) -> bool:
         """Wait until the client takes more. False if it has gone."""
-        await self._server.node.breathe()
+        if not self._transport.disconnecting:
+            await self._server.node.breathe()
         if not (self._channel.is_writable or self._transport.disconnecting):
             self._drained = Deferred()
             self._watch_output(STALL_SECONDS)

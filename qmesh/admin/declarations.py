@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, msgpack
 
+from qmesh.admin.node import Node
 from qmesh.broker import (
     ADMINISTRATOR,
     Broker,
@@ -127,8 +128,9 @@ class UserDeclaration(Struct, kw_only=True):
         tags = self.tags.split(",") if isinstance(self.tags, str) else self.tags or []
         return [tag.strip() for tag in tags if tag.strip()]
 
-    async def apply(self, users: Users, name: str) -> None:
+    async def apply(self, node: Node, name: str) -> None:
         check_name(name)
+        users = node.broker.users
         changes: dict[str, Any] = {}
         if self.tags is not None:
             if len(self.tag_list) > TAGS_MAX:
@@ -138,6 +140,7 @@ class UserDeclaration(Struct, kw_only=True):
             changes["secret_key"] = self.secret_key or None
         if self.password is not None or self.password_hash is not None:
             changes["password_hash"] = await self._hash(users)
+            node.check_open()
         old = users.accounts.get(name)
         is_administrator = ADMINISTRATOR in changes.get("tags", old.tags if old else ())
         if not (is_administrator and changes.get("password_hash", old and old.password_hash)):

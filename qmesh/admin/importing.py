@@ -125,6 +125,7 @@ class Import:
             self._node.check_disk()
             for row in some:
                 await self._add(row)
+                self._node.check_open()
         if self._broker.users.has_administrator and not had_administrator:
             self._warn("user", GUEST, "an administrator exists now, so guest no longer manages this broker")
         self.report.not_imported += _foreign(file)
@@ -170,12 +171,12 @@ class Import:
         self._check_broker_wide(row.name)
         users = self._broker.users
         try:
-            await row.apply(users, row.name)
+            await row.apply(self._node, row.name)
         except LockOutError:
             if row.name in users.accounts:
                 raise
             tags = [tag for tag in row.tag_list if tag != ADMINISTRATOR]
-            await msgspec.structs.replace(row, tags=tags).apply(users, row.name)
+            await msgspec.structs.replace(row, tags=tags).apply(self._node, row.name)
             self._warn("user", row.name, "it is no administrator, or nobody could log in: set the tag again")
         if users.get(row.name).password_hash is None:
             self._warn("user", row.name, "it has no password: set one with `qmesh user`")

@@ -29,11 +29,12 @@ class Node:
     """Each with the setting that asked for it."""
     started_at: float = attrs.Factory(time.monotonic)
 
-    def breathe(self) -> Deferred[None]:
-        """Let the loop serve its clients. Anything in the broker may have changed afterwards."""
+    async def breathe(self) -> None:
+        """Let the loop serve its clients. Anything in the broker may have changed afterwards, but it is still open."""
         turn: Deferred[None] = Deferred()
         self.broker.loop.execute(turn.callback, None)
-        return turn
+        await turn
+        self.check_open()
 
     async def slices(self, items: Iterable[T], size: int = SLICE_ITEMS) -> AsyncGenerator[list[T], None]:
         """A few items at a time, with a breath between. A collection is copied first, and an iterator is not."""
@@ -48,6 +49,11 @@ class Node:
         async for some in self.slices(items, CHEAP_SLICE_ITEMS):
             kept += filter(wanted, some)
         return kept
+
+    def check_open(self) -> None:
+        """A request can outlive its connection, and must not write to a store that has closed."""
+        if self.broker.is_closing:
+            raise BlockedError("the broker is stopping: ask again once it is back")
 
     def check_disk(self) -> None:
         if self.broker.store.failure is not None:

@@ -1,6 +1,5 @@
 """From a request to its reply: guards, login, route, rule, handler, sync."""
 
-import inspect
 from collections.abc import Iterable
 from urllib.parse import parse_qsl
 
@@ -10,10 +9,13 @@ from twisted.web.http_headers import Headers
 from qmesh.admin import guards, needs
 from qmesh.admin.call import Call
 from qmesh.admin.connection import HttpConnection, Request
+from qmesh.admin.console.rendering import error_page
+from qmesh.admin.console.visit import Console, Page
 from qmesh.admin.errors import HttpError, bad_request
 from qmesh.admin.node import Node
 from qmesh.admin.replies import Reply, error_reply, json_reply
 from qmesh.admin.routing import Route, Router, discover
+from qmesh.admin.running import run
 from qmesh.broker import AccessRefusedError, BrokerError, StoreError, User
 from qmesh.net import Channel
 
@@ -28,7 +30,9 @@ class AdminServer:
         self.body_bytes = 0
         """What all connections together have set aside for request bodies."""
         self._hosts = {guards.host_name(host) or host.lower() for host in node.hosts}
-        self._router = Router(discover() if routes is None else routes)
+        routes = discover() if routes is None else list(routes)
+        self._router = Router(routes)
+        self._console = Console(routes)
 
     def initialize(self, channel: Channel) -> None:
         channel.pipeline.add_last(HttpConnection(self), loop=self.node.broker.loop)
@@ -50,18 +54,10 @@ class AdminServer:
         try:
             return await self._dispatch(request)
         except Exception as error:
-            return self.reply_to_error(error)
+            return error_page(_refusal_for(error)) if _wants_page(request) else self.reply_to_error(error)
 
     def reply_to_error(self, error: Exception) -> Reply:
-        """Call it while the error is being handled."""
-        if isinstance(error, BrokerError):
-            return error_reply(HttpError.of(error))
-        if isinstance(error, HttpError):
-            return error_reply(error)
-        if isinstance(error, StoreError):
-            return error_reply(HttpError(500, str(error)))
-        _log.failure("An HTTP request failed")
-        return error_reply(HttpError(500, "the request met a fault in qmesh: see the broker's log, and report it"))
+        return error_reply(_refusal_for(error))
 
     async def _dispatch(self, request: Request) -> Reply:
         guards.check_host(request.requestHeaders, request.host, self._hosts)
@@ -72,17 +68,29 @@ class AdminServer:
             raise request.login
         user = None if isinstance(request.login, HttpError) else request.login
         call = Call(self.node, user, found, _parse_query(query), request.requestHeaders, bytes(request.body))
-        route.needs(call)
-        if method != "GET":
-            self.node.check_disk()
-        result = route.handler(call, **found)
-        if inspect.isawaitable(result):
-            result = await result
-        if method != "GET":
-            await self.node.synced()
+        if isinstance(route, Page):
+            return await self._console.answer(route, call, request.client, request.host)
+        result = await run(route, call)
         if isinstance(result, Reply):
             return result
         return Reply(status=204) if result is None else json_reply(result)
+
+
+def _refusal_for(error: Exception) -> HttpError:
+    """Call it while the error is being handled."""
+    if isinstance(error, BrokerError):
+        return HttpError.of(error)
+    if isinstance(error, HttpError):
+        return error
+    if isinstance(error, StoreError):
+        return HttpError(500, str(error))
+    _log.failure("An HTTP request failed")
+    return HttpError(500, "the request met a fault in qmesh: see the broker's log, and report it")
+
+
+def _wants_page(request: Request) -> bool:
+    accepted = guards.header(request.requestHeaders, "Accept") or ""
+    return "text/html" in accepted and not request.uri.startswith(b"/api/")
 
 
 def _parse_query(query: bytes) -> dict[str, str]:

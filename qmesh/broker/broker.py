@@ -60,7 +60,7 @@ class Broker:
         """Called once if the disk fails. The broker acknowledges nothing more, and should be restarted."""
         self._threads: list[ThreadEventLoop] = []
         self._closed: ChannelFuture[None] = ChannelFuture()
-        self._closing = self._failed = False
+        self.is_closing = self._failed = False
         workers = workers or self._make_workers(disk)
         self.store = Store(disk, workers, settings.segment_bytes, settings.disk_reserve_bytes)
         self.when_synced = self.store.when_synced
@@ -214,9 +214,9 @@ class Broker:
             self.on_failure(store.failure)
 
     def _close(self) -> None:
-        if self._closing:
+        if self.is_closing:
             return
-        self._closing = True
+        self.is_closing = True
         self.gate.refusal = "the broker is stopping"
         self.scheduler.stop()
         marks = {backlog.stream.id: backlog.delivered_below for queue in self.queues() for backlog in queue.backlogs}

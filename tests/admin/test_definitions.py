@@ -4,7 +4,7 @@ import hashlib
 import json
 
 from qmesh.broker import MemoryDisk, TopicSettings
-from tests.admin.harness import HttpTestCase
+from tests.admin.harness import HttpTestCase, request_bytes
 
 PATH = "/api/definitions"
 HASH = base64.b64encode(b"salt" + hashlib.sha256(b"salt" + b"pw").digest()).decode()
@@ -73,6 +73,23 @@ class DefinitionsTests(HttpTestCase):
         for body in [*broken, b"", [], {"name": "package.json"}]:
             self.ask("POST", PATH, body, status=400)
         self.assertEqual(self.get(PATH), before)
+
+    def test_an_import_ends_when_the_broker_stops(self):
+        channel, queues = self.connect(), self.host.queues
+
+        def stop_midway():
+            if queues:
+                channel.abort()
+                self.broker.close()
+            else:
+                self.loop.execute(stop_midway)
+
+        self.loop.execute(stop_midway)
+        channel.received(request_bytes("POST", PATH, {"queues": [{"name": str(number)} for number in range(1000)]}))
+        self.pump()
+        self.start()
+        self.assertTrue(0 < len(queues) < 1000)
+        self.assertEqual(self.host.queues.keys(), queues.keys())
 
     def test_an_export_imports_into_a_new_broker(self):
         self.ask("POST", PATH, FILE)

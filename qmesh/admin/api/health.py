@@ -18,7 +18,7 @@ def health(call: Call) -> Reply:
         return _verdict("the disk has failed: mend it and restart the broker")
     if broker.store.low_on_space:
         return _verdict("the disk is nearly full, so publishers are stopped: consume messages or free other space")
-    return _verdict(broker.gate.refusal and "the broker is stopping")
+    return _verdict("the broker is stopping" if broker.is_closing else None)
 
 
 @routes.get("/api/health/checks/alarms", needs=needs.monitoring)

@@ -30,7 +30,7 @@ def show_user(call: Call, user: str) -> object:
 @routes.put("/api/users/{user}", needs=needs.administrator)
 async def put_user(call: Call, user: str) -> Reply:
     existed = user in call.broker.users.accounts
-    await call.json(UserDeclaration).apply(call.broker.users, user)
+    await call.json(UserDeclaration).apply(call.node, user)
     return put_reply(existed)
 
 
