@@ -28,11 +28,8 @@ class Stored(NamedTuple):
     message: Message
     targets: Sequence[tuple[int, int]]
     """The (stream id, offset) pairs that it joined."""
-
-    @property
-    def end(self) -> int:
-        """The position after it."""
-        return self.message.position + records.message_length(self.message, len(self.targets))
+    end: int = 0
+    """The position after it, if `History` found it."""
 
 
 class Stretch(NamedTuple):
@@ -117,7 +114,7 @@ class History:
             if records.check(view, place) is None:
                 raise self._damage(segment, start + place)
             message = records.decode_message(view, place, length, position)
-            yield Stored(message, records.decode_facts(view, place)[3])
+            yield Stored(message, records.decode_facts(view, place)[3], position + length)
 
     def _damage(self, segment: Segment, place: int) -> DamageError:
         return DamageError(self._disk.path(segment.name), place, "a record fails its checksum")
