@@ -10,7 +10,7 @@ import click
 from qmesh.cli import output
 from qmesh.cli.api import Api, path
 from qmesh.cli.asking import confirm, json_option, yes_option
-from qmesh.cli.exits import Exit
+from qmesh.cli.exits import Exit, Failure
 from qmesh.cli.location import with_api
 from qmesh.cli.messages import body_bytes_option, body_limit, body_of
 from qmesh.cli.output import Item, counted
@@ -105,8 +105,15 @@ def replay(
 
 def _replays(api: Api, route: str, request: Item) -> Iterator[Item]:
     yield (result := api.call("POST", route, request))
+    replayed = 0
     while result["cursor"] is not None:
-        yield (result := api.call("POST", route, {**request, "cursor": result["cursor"]}))
+        replayed += result["replayed"]
+        try:
+            result = api.call("POST", route, {**request, "cursor": result["cursor"]})
+        except Failure as error:
+            status = Exit.PARTLY_DONE if replayed else error.status
+            raise Failure(f"stopped after replaying {counted(replayed, 'dead letter')}: {error}", status) from None
+        yield result
 
 
 def _letters_path(kind: str, name: str, vhost: str) -> str:

@@ -2,6 +2,7 @@ import json
 from unittest import mock
 
 from qmesh import PullConsumer, PushConsumer
+from qmesh.broker import BlockedError
 from qmesh.cli import messages
 from qmesh.client import Reject
 from tests.cli.harness import CliTestCase
@@ -93,6 +94,11 @@ class WaitingTests(MessageTestCase):
         self.qmesh("queue delete jobs -y")
         self.assertRegex(self.qmesh("dead replay queue dlq --all -y", status=1).stdout, "and left 1:\n.*jobs")
         self.assertEqual(len(self.json("dead list queue dlq")), 1)
+
+    def test_a_replay_that_is_stopped_says_how_many_went(self):
+        self.reject("a", "b", "c")
+        self.patch(self.broker.core.gate, "check", mock.Mock(side_effect=[None, None, *[BlockedError("full")] * 2]))
+        self.fails(5, "after replaying 2 dead letters: full", "dead replay queue dlq --all -y")
 
     def test_dead_letters_of_a_group(self):
         tries = []

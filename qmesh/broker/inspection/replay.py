@@ -16,6 +16,7 @@ from qmesh.broker.inspection.browsing import Lane, Source, Walk, lanes_of
 from qmesh.broker.inspection.dead_letters import group_that_failed, last_death
 from qmesh.broker.inspection.pages import from_cursor, to_cursor
 from qmesh.broker.inspection.sight import Sight
+from qmesh.broker.inspection.views import plain
 from qmesh.broker.queues.backlog import Backlog, Delivery
 from qmesh.broker.store import Entry
 from qmesh.broker.topics.partition import Partition
@@ -23,6 +24,7 @@ from qmesh.broker.topics.topic import Topic
 
 REPLAY_COUNT_MAX: Final = 1000
 _REASONS_MAX = 10
+_NAME_BYTES_MAX = 255
 
 
 @attrs.define
@@ -64,7 +66,9 @@ async def replay_all(broker: Broker, sight: Sight, source: Source, cursor: str |
             try:
                 _replay(broker, sight, lane, entry)
             except BlockedError:
-                raise
+                if not result.replayed:
+                    raise
+                return attrs.evolve(result, cursor=to_cursor(ceiling, walk.lane_index, entry[0]))
             except BrokerError as error:
                 result.skipped += 1
                 result.reasons = list(dict.fromkeys([*result.reasons, str(error)]))[:_REASONS_MAX]
@@ -105,9 +109,14 @@ def _replay_to_queue(broker: Broker, sight: Sight, letter: Delivery) -> None:
 def _first_address(death: dict[str, Any], key_now: str) -> Amendment:
     """Its consumer should see the exchange and key that it saw before."""
     match death:
-        case {"exchange": str(exchange), "routing-keys": [str(key), *_]}:
+        case {"exchange": str(exchange), "routing-keys": [str(key), *_]} if _is_name(exchange) and _is_name(key):
             return Amendment(headers={}, exchange=exchange, routing_key=None if key == key_now else key)
     return Amendment(headers={})
+
+
+def _is_name(text: str) -> bool:
+    """A client may have written the history."""
+    return plain(text) == text and len(text.encode()) <= _NAME_BYTES_MAX
 
 
 def _checked_group(sight: Sight, topic: Topic) -> str:

@@ -1,4 +1,6 @@
-from qmesh.broker import Format, NeutralMessage
+from unittest import mock
+
+from qmesh.broker import BlockedError, Format, NeutralMessage
 from qmesh.broker.inspection import replay
 from tests.admin.inspection.harness import DEAD, QUEUE, InspectionTestCase, bodies, texts
 
@@ -113,6 +115,26 @@ class QueueTests(DeadLetterTestCase):
         self.add_user("ann", read="dead", write="dead")
         self.assertIn("write access to 'q'", self.replay(user="ann")["reasons"][0])
         self.assertEqual(self.held(QUEUE), [])
+
+    def test_a_forged_address_that_no_protocol_could_carry_is_left_out(self):
+        self.declare_with_dead_letters()
+        for format in (Format.AMQP_0_9_1, Format.AMQP_1_0):
+            for exchange, key in [("é" * 128, "k"), ("e", "k" * 256)]:
+                death = {"queue": "q", "exchange": exchange, "routing-keys": [key]}
+                neutral = NeutralMessage(body=b"x", routing_key="dead", headers={"x-death": [death]})
+                self.host.publish("", "dead", self.broker.codecs[format].encode(neutral))
+        self.assertEqual(self.replay()["replayed"], 4)
+        self.assertEqual([each["routing_key"] for each in self.all_of(f"{QUEUE}/messages")], ["dead"] * 4)
+
+    def test_a_replay_that_the_disk_stops_says_how_far_it_came(self):
+        self.declare_with_dead_letters()
+        self.fill(3)
+        self.reject_all()
+        with mock.patch.object(type(self.broker.gate), "check", side_effect=[None, *[BlockedError("full")] * 2]):
+            result = self.replay()
+            self.replay(all=True, cursor=result["cursor"], status=503)
+        self.assertEqual((result["replayed"], self.held(DEAD)), (1, ["1", "2"]))
+        self.assertEqual(self.replay(all=True, cursor=result["cursor"])["replayed"], 2)
 
     def test_a_request_must_say_which(self):
         self.declare_with_dead_letters()
