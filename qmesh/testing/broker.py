@@ -3,7 +3,9 @@
 import itertools
 import math
 import time
-from collections.abc import Callable, Coroutine
+import weakref
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime, timedelta
 from typing import Any, Self, TypeVar
 
@@ -19,7 +21,7 @@ from qmesh.testing import contents
 from qmesh.testing.clock import MovableClock
 from qmesh.testing.disk import SimulatedDisk
 from qmesh.testing.instance import ControlledInstance
-from qmesh.testing.ports import FRONTS, with_bound_ports
+from qmesh.testing.ports import FRONTS, reserve, with_bound_ports
 
 T = TypeVar("T")
 
@@ -53,6 +55,8 @@ class TemporaryBroker:
         self._disk = SimulatedDisk()
         self._instance: ControlledInstance | None = None
         self._urls: dict[str, str] = {}
+        self._reserved_ports = ExitStack()
+        weakref.finalize(self, self._reserved_ports.close)
 
     def __repr__(self) -> str:
         return f"<TemporaryBroker {self.vm_url}, {'running' if self._instance else 'stopped'}>"
@@ -61,6 +65,7 @@ class TemporaryBroker:
         return self.start()
 
     def __exit__(self, *_: object) -> None:
+        self._reserved_ports.close()
         if self._instance is not None:
             self._retire().discard()
 
@@ -151,6 +156,7 @@ class TemporaryBroker:
         except BaseException:
             registry.take_back(self._name)
             raise
+        self._reserved_ports.close()
         self._options = with_bound_ports(instance)
         self._urls = {name: getattr(instance, name) for name, on in _URL_FRONTS.items() if getattr(self._options, on)}
         return self
@@ -158,8 +164,8 @@ class TemporaryBroker:
     def stop(self) -> None:
         """Shut down cleanly, as for maintenance. It does nothing when stopped."""
         if self._instance is not None:
-            self._instance.settle()
-            self._retire().stop()
+            with self._going_down():
+                pass
 
     def restart(self) -> None:
         """Shut down cleanly, and start again on the same ports and data."""
@@ -168,7 +174,8 @@ class TemporaryBroker:
 
     def cut_power(self) -> None:
         """Drop every connection without a goodbye, lose what was not synced, and start again on the same ports."""
-        self._disk = self._retire().cut_power()
+        with self._going_down() as instance:
+            self._disk = instance.cut_power()
         self.start()
 
     def drop_connections(self) -> None:
@@ -188,6 +195,7 @@ class TemporaryBroker:
     def stall_disk(self) -> None:
         """Keep writes from reaching the disk: nothing more is confirmed, and `cut_power` loses all that follows."""
         instance = self._running()
+        instance.sync()
         instance.at_rest(instance.writer.stall)
 
     def resume_disk(self) -> None:
@@ -205,6 +213,15 @@ class TemporaryBroker:
         instance, self._instance = self._running(), None
         registry.take_back(self._name)
         return instance
+
+    @contextmanager
+    def _going_down(self) -> Iterator[ControlledInstance]:
+        instance = self._retire()
+        try:
+            reserve(instance.stop_listening(), self._reserved_ports)
+            yield instance
+        finally:
+            instance.stop()
 
     def _url(self, name: str) -> str:
         if name not in self._urls:

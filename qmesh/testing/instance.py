@@ -6,10 +6,11 @@ from functools import partial
 from typing import Any, TypeVar
 
 from qmesh.broker.store import Workers
-from qmesh.net import ChannelFuture, EventLoop, ThreadEventLoop
+from qmesh.net import Address, ChannelFuture, EventLoop, ThreadEventLoop
 from qmesh.service import BrokerInstance, BrokerOptions
 from qmesh.testing.clock import MovableClock
 from qmesh.testing.disk import SimulatedDisk
+from qmesh.testing.ports import FRONTS
 
 T = TypeVar("T")
 
@@ -72,6 +73,18 @@ class ControlledInstance(BrokerInstance):
     def settle(self) -> None:
         self.at_rest(lambda: None)
 
+    def sync(self) -> None:
+        """Write what the store would keep for its next sync, as it does with acknowledgements."""
+        self.at_rest(lambda: self.core.when_synced(lambda: None))
+        self.settle()
+
+    def stop_listening(self) -> list[Address]:
+        """Take in the clients that are waiting, and no more. Returns where it listened."""
+        addresses = [address for front in FRONTS for address in self.addresses(front)]
+        self.sync()
+        self._listeners.close()
+        return addresses
+
     def advance(self, span_ms: int) -> None:
         """Stop the clock at each deadline on the way, until all that follows from that deadline is done."""
         clock, scheduler = self._movable_clock, self.core.scheduler
@@ -105,18 +118,13 @@ class ControlledInstance(BrokerInstance):
         self.settle()
 
     def cut_power(self) -> SimulatedDisk:
-        """Stop without a word to any client, and return the disk that the next broker finds."""
+        """Drop every client without a word, and return the disk that the next broker finds. Then call `stop`."""
 
         def cut() -> SimulatedDisk:
             self._abort_connections()
             return self._simulated_disk.copy().cut_power()  # This broker winds down on the original, unheard.
 
-        try:
-            self.settle()
-            self._listeners.close()
-            return self.at_rest(cut)
-        finally:
-            self.stop()
+        return self.at_rest(cut)
 
     def discard(self) -> None:
         """Stop without waiting for clients to take their goodbyes."""

@@ -1,10 +1,15 @@
 """Keeps a broker on the free ports that it was given at its first start."""
 
 import re
+import socket
+import sys
+from collections.abc import Iterable
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import attrs
 
+from qmesh.net import Address
 from qmesh.service import BrokerInstance, BrokerOptions
 
 FRONTS = ("amqp", "rocketmq", "nameserver", "http")
@@ -26,6 +31,19 @@ def with_bound_ports(instance: BrokerInstance) -> BrokerOptions:
     exclusions = (item.partition("@") for item in options.exclude)
     changes["exclude"] = [version + at + renamed.get(listener, "") for version, at, listener in exclusions]
     return attrs.evolve(options, **changes)
+
+
+def reserve(addresses: Iterable[Address], holder: ExitStack) -> None:
+    """Keep the system from giving these ports to another test's broker, which this one's clients would then reach.
+
+    Only on Linux does such a port still refuse connections, and let a listener have it again.
+    """
+    for address in addresses:
+        if address.port and sys.platform == "linux":
+            reserved = holder.enter_context(socket.socket(socket.AF_INET6 if ":" in address.host else socket.AF_INET))
+            reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            with suppress(OSError):  # If it has been taken already, the next start says so.
+                reserved.bind((address.host, address.port))
 
 
 def _fill_in(listener: str, free_ports: list[str]) -> str:

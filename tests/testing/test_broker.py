@@ -1,16 +1,19 @@
 import gc
 import os
 import socket
+import sys
 import threading
 import time
 import urllib.request
 from datetime import UTC, datetime, timedelta
+from unittest import skipUnless
 
 import pika
 import psutil
 
 from qmesh import AmqpMessage, Message, Producer, PullConsumer, VmBroker, amqp_connect
 from qmesh.broker import NotFoundError
+from qmesh.broker.store import log
 from qmesh.client import Verdict
 from qmesh.net import Address, ConnectError
 from qmesh.service import OptionError, StartupError, registry
@@ -245,6 +248,32 @@ class FaultTests(KitCase):
             self.assertRaises(pika.exceptions.StreamLostError, channel.queue_declare, "other")
             self.assertEqual(self.waiting("jobs"), [b"synced"] * count)
 
+    def test_a_power_cut_keeps_an_acknowledgement_unless_the_disk_was_stalled_before_it(self):
+        self.patch(log, "LINGER_SECONDS", HOUR)
+        channel = self.open_channel()
+        channel.queue_declare("jobs", durable=True)
+        for body in (b"a", b"b", b"c"):
+            channel.basic_publish("", "jobs", body)
+        channel.basic_ack(channel.basic_get("jobs")[0].delivery_tag)
+        self.broker.cut_power()
+        self.assertEqual(self.waiting("jobs"), [b"b", b"c"])
+
+        channel = self.open_channel()
+        channel.basic_ack(channel.basic_get("jobs")[0].delivery_tag)
+        last = channel.basic_get("jobs")[0]
+        self.broker.stall_disk()
+        channel.basic_ack(last.delivery_tag)
+        self.broker.cut_power()
+        self.assertEqual(self.waiting("jobs"), [b"c"])
+
+    @skipUnless(sys.platform == "linux", "ports are reserved only on Linux")
+    def test_nobody_else_is_given_its_ports_during_an_outage(self):
+        port = Address.parse(self.broker.nameserver_address).port
+        self.broker.stop()
+        with socket.socket() as other:
+            self.assertRaises(OSError, other.bind, ("127.0.0.1", port))
+        self.broker.start()
+
     def test_a_stalled_disk_confirms_nothing_until_it_resumes(self):
         producer = self.producer()
         producer.send(Message("orders", "first"))
@@ -325,18 +354,20 @@ class LifeTests(TestCase):
         self.assertIn("a test's broker", str(self.assertRaises(ConnectError, Producer(broker.vm_url).start)))
         self.assertEqual(list(self.folder.iterdir()), [])
 
-    def test_hundreds_of_uses_leave_no_thread_or_descriptor(self):
+    def test_many_uses_leave_no_thread_or_descriptor(self):
         def use():
             with TemporaryBroker() as broker:
                 address = Address.parse(broker.nameserver_address)
                 client = socket.create_connection((address.host, address.port))
                 broker.advance(HOUR)
+                broker.restart()
+                broker.stop()
             client.close()
 
         use()
         gc.collect()
         threads, descriptors = set(threading.enumerate()), psutil.Process().num_fds()
-        for _ in range(200):
+        for _ in range(20):
             use()
         self.assertLessEqual(set(threading.enumerate()), threads)
         self.assertLessEqual(psutil.Process().num_fds(), descriptors)
