@@ -224,7 +224,7 @@ class HttpPermissionTests(InspectionTestCase):
         return response, before != (self.broker.store.position, len(self.evictions))
 
     def test_every_route_is_in_the_table(self):
-        self.assertCountEqual([f"{route.method} {route.path}" for route in ROUTES], TABLE)
+        self.assertEqual({f"{route.method} {route.path}" for route in ROUTES} ^ TABLE.keys(), set())
 
     def test_only_the_open_routes_answer_without_a_login(self):
         self.build()
