@@ -1,0 +1,66 @@
+"""What needs no login: logging in and out, and the styles."""
+
+import re
+from urllib.parse import parse_qsl
+
+from qmesh.admin import guards, needs
+from qmesh.admin.call import Call
+from qmesh.admin.console.rendering import static_file
+from qmesh.admin.console.sessions import SESSION_SECONDS
+from qmesh.admin.console.visit import Pages, Visit
+from qmesh.admin.errors import not_found
+from qmesh.admin.replies import Reply
+from qmesh.admin.routing import Route
+from qmesh.broker import AccessRefusedError, Password
+
+routes = Pages()
+
+_STATIC_TYPES = {"console.css": "text/css; charset=utf-8", "icon.svg": "image/svg+xml"}
+_OWN_PAGE = re.compile(r"(/[a-z-]+)+(\?[\w%=&.~-]*)?", re.ASCII)
+_FORM_BYTES_MAX = 8192
+
+
+def static(call: Call, file: str) -> Reply:
+    if file not in _STATIC_TYPES:
+        raise not_found("the console has no such file: reload the page")
+    # Pages put a digest of the file in its URL.
+    return Reply(static_file(file), _STATIC_TYPES[file], headers={"Cache-Control": "max-age=31536000, immutable"})
+
+
+routes.append(Route("GET", "/static/{file}", needs.nothing, static))
+
+
+@routes.page("GET", "/login", is_open=True)
+def login_form(visit: Visit) -> Reply:
+    return visit.show("login.html", destination="/")
+
+
+@routes.page("POST", "/login", is_open=True)
+async def log_in(visit: Visit) -> Reply:
+    call, wanted = visit.call, visit.query.get("to", "")
+    destination = wanted if _OWN_PAGE.fullmatch(wanted) else "/"
+    form = dict(parse_qsl(call.body[:_FORM_BYTES_MAX].decode(errors="replace")))
+    credentials = Password(form.get("user", ""), form.get("password", "").encode())
+    try:
+        user = await call.broker.users.log_in(credentials, visit.peer)
+    except AccessRefusedError as refusal:
+        return visit.show("login.html", 401, destination=destination, refusal=str(refusal), name=credentials.name)
+    visit.console.sessions.end(visit.token)
+    if user is call.broker.users.guest:  # who is let in by address, at each request
+        return _redirect(visit, destination, "")
+    return _redirect(visit, destination, visit.console.sessions.begin(user, visit.now))
+
+
+@routes.page("POST", "/logout", is_open=True)
+def log_out(visit: Visit) -> Reply:
+    visit.console.sessions.end(visit.token)
+    return _redirect(visit, "/login", "")
+
+
+def _redirect(visit: Visit, destination: str, token: str) -> Reply:
+    """An empty token takes the cookie away. Behind a proxy, only the origin tells of TLS."""
+    origin = guards.header(visit.call.headers, "Origin") or ""
+    is_secure = visit.reached.scheme == "tls" or origin.startswith("https:")
+    age = SESSION_SECONDS if token else 0
+    cookie = f"{visit.cookie_name}={token}; Path=/; Max-Age={age}; HttpOnly; SameSite=Strict{'; Secure' * is_secure}"
+    return Reply(status=303, headers={"Location": destination, "Set-Cookie": cookie})

@@ -1,0 +1,174 @@
+"""One request for a page: who makes it, how it reaches the API, and how it is answered."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+from urllib.parse import quote
+
+import attrs
+import msgspec
+
+from qmesh.admin import guards, needs, running
+from qmesh.admin.call import Call
+from qmesh.admin.console import rendering
+from qmesh.admin.console.history import Histories
+from qmesh.admin.console.sessions import Sessions
+from qmesh.admin.errors import HttpError, bad_request
+from qmesh.admin.replies import Reply, encode
+from qmesh.admin.routing import Handler, Route
+from qmesh.broker import AccessRefusedError, Anonymous, BrokerError, User
+from qmesh.net import Address
+
+REFRESH_SECONDS = 3
+
+_SCHEMES = {"amqp": "amqp", "nameserver": "rocketmq", "http": "http"}
+
+
+@attrs.frozen
+class Visit:
+    """An `api` is one of the API's routes as it is declared. Its path is filled in from this page's query."""
+
+    console: Console
+    call: Call
+    path: str
+    peer: Address
+    reached: Address
+
+    @property
+    def query(self) -> Mapping[str, str]:
+        return self.call.query
+
+    @property
+    def now(self) -> float:
+        return self.call.broker.loop.clock.seconds()
+
+    @property
+    def cookie_name(self) -> str:
+        """Browsers share cookies between the ports of a host, which may be different brokers."""
+        return f"qmesh_session_{self.reached.port}"
+
+    @property
+    def token(self) -> str:
+        cookies = (
+            each.strip().partition("=") for each in (guards.header(self.call.headers, "Cookie") or "").split(";")
+        )
+        return next((value for name, _, value in cookies if name == self.cookie_name), "")
+
+    async def ask(self, api: str, body: object = None, **query: object) -> Any:
+        """The route's JSON. A list must be asked for by the page."""
+        result = await self.run(api, body, **query)
+        data = result.body if isinstance(result, Reply) else encode(result)
+        assert isinstance(data, bytes)
+        return msgspec.json.decode(data)
+
+    async def run(self, api: str, body: object = None, **query: object) -> Any:
+        texts = {name: str(value) for name, value in query.items()}
+        call = attrs.evolve(self._call_to(api), query=texts, body=encode(body))
+        return await running.run(self.console.api[api], call)
+
+    def check(self, api: str) -> None:
+        self.console.api[api].needs(self._call_to(api))
+
+    def may(self, api: str) -> bool:
+        try:
+            self.check(api)
+        except AccessRefusedError:
+            return False
+        return True
+
+    def _call_to(self, api: str) -> Call:
+        names = [part[1:-1] for part in self.console.api[api].pattern if part.startswith("{")]
+        if missing := [name for name in names if name not in self.query]:
+            raise bad_request(f"the address names no {missing[0]}: choose one from its list")
+        return attrs.evolve(self.call, path={name: self.query[name] for name in names})
+
+    def show(self, template: str, status: int = 200, **values: Any) -> Reply:
+        return rendering.render(template, status, visit=self, **values)
+
+    def show_live(self, template: str, at_first: bool, **values: Any) -> Reply:
+        """A page that can reload itself. While it does, it must have no field to type in."""
+        live = self.call.flag("live") if "live" in self.query else at_first
+        page = self.show(template, live=live, **values)
+        return attrs.evolve(page, headers={"Refresh": str(REFRESH_SECONDS)}) if live else page
+
+    # For templates
+
+    def here(self, **changes: object) -> str:
+        return rendering.url(self.path, **{**self.query, **changes})
+
+    def client_urls(self) -> dict[str, str]:
+        """By scheme: where this visitor's clients would connect."""
+        urls: dict[str, str] = {}
+        for front, bound in self.call.node.listeners():
+            if front in _SCHEMES and bound.port:
+                urls.setdefault(_SCHEMES[front], self._url_of(_SCHEMES[front], bound))
+        return urls
+
+    def _url_of(self, scheme: str, bound: Address) -> str:
+        if bound.host in ("0.0.0.0", "::"):
+            asked_for = guards.host_name(guards.header(self.call.headers, "Host") or "")
+            bound = attrs.evolve(bound, host=asked_for or self.reached.host)
+        is_guest = self.call.user is self.call.broker.users.guest
+        login = "" if is_guest else quote(self.call.user.name, safe="") + "@"
+        if is_guest and scheme == "amqp":
+            login = "guest:guest@"
+        return f"{scheme}{'s' * (bound.scheme == 'tls')}://{login}{bound.authority}{'/%2F' * (scheme == 'amqp')}"
+
+
+@attrs.frozen
+class Page(Route):
+    """A route whose handler takes a `Visit`. The server asks nothing of it, since the console finds the login."""
+
+    is_open: bool = False
+    """To those who haven't logged in."""
+
+
+class Pages(list[Route]):
+    def page(self, method: str, path: str, is_open: bool = False) -> Callable[[Handler], Handler]:
+        def declare(handler: Handler) -> Handler:
+            self.append(Page(method, path, needs.nothing, handler, is_open))
+            return handler
+
+        return declare
+
+
+class Console:
+    """What one broker's console remembers between requests."""
+
+    def __init__(self, routes: Iterable[Route]) -> None:
+        self.api = {f"{route.method} {route.path}": route for route in routes}
+        self.sessions = Sessions()
+        self.histories = Histories()
+
+    async def answer(self, page: Page, call: Call, peer: Address, reached: Address) -> Reply:
+        _check_own_site(call, page.method)
+        visit = Visit(self, call, page.path, peer, reached)
+        visit = attrs.evolve(visit, call=attrs.evolve(call, login=call.login or await self._visitor(visit)))
+        if visit.call.login is None and not page.is_open:
+            return visit.show("login.html", 401, destination=visit.here() if page.method == "GET" else "/")
+        try:
+            reply = page.handler(visit)
+            reply = await reply if inspect.isawaitable(reply) else reply
+        except BrokerError as refusal:
+            return rendering.error_page(HttpError.of(refusal), visit=visit)
+        except HttpError as error:
+            return rendering.error_page(error, visit=visit)
+        assert isinstance(reply, Reply)
+        return reply
+
+    async def _visitor(self, visit: Visit) -> User | None:
+        if user := self.sessions.user_of(visit.token, visit.now):
+            return user
+        try:
+            return await visit.call.broker.users.log_in(Anonymous(), visit.peer)
+        except AccessRefusedError:
+            return None
+
+
+def _check_own_site(call: Call, method: str) -> None:
+    """Guest has no cookie to withhold, so a form counts only if its browser says that it came from here."""
+    guards.check_origin(call.headers)
+    if method != "GET" and not call.headers.hasHeader(b"Origin"):
+        raise HttpError(403, "the form came with no Origin header: use a current browser, or for a script the API")
