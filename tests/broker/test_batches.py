@@ -29,6 +29,18 @@ class BatchTests(CoreTestCase):
         self.restart()
         self.assertEqual(self.host.queues, {})
 
+    def test_the_time_that_storing_takes_does_not_count_against_a_ttl_of_zero(self):
+        self.declare(message_ttl=0)
+        consumer, append_all = self.consume(), self.broker.store.append_all
+
+        def append_slowly(*args):
+            append_all(*args)
+            self.wall_offset += 0.002
+
+        self.patch(self.broker.store, "append_all", append_slowly)
+        self.publish(b"one")
+        self.assertEqual(consumer.bodies, [b"one"])
+
 
 class LingeringTests(CoreTestCase):
     def setUp(self):

@@ -98,7 +98,7 @@ class Backlog:
         self.body_bytes += body_bytes
         self._cache.holders[self] = None
         self._cache.charge(payload_bytes + OVERHEAD_BYTES * len(messages))
-        self.queue.wake()
+        self.queue.wake(messages[0].time_ms)
 
     def head(self) -> Delivery | None:
         """The next message, or None if that has to be loaded first."""

@@ -34,10 +34,10 @@ class Dispatcher:
         self._running = False
         self._alarms: dict[Backlog, Alarm] = {}  # for when each head expires
 
-    def wake(self) -> None:
+    def wake(self, arrival_ms: int = 0) -> None:
         """Dispatch later in this turn of the loop, once for all that arrived in it."""
         if self._woken_ms is None:
-            self._woken_ms = self._context.scheduler.now_ms()
+            self._woken_ms = arrival_ms or self._context.scheduler.now_ms()
             self._context.loop.execute(self.dispatch)
 
     def get(self, done: Callable[[Delivery | None], None], failed: Callable[[BrokerError], None]) -> None:
