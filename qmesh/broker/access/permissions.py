@@ -11,6 +11,7 @@ from qmesh.broker.routing.topic_exchange import TOPIC_PREFIX
 DEFAULT_EXCHANGE = "amq.default"
 """What patterns call the exchange that has no name."""
 PATTERN_CHARACTERS_MAX = 4096
+_GROUP_TOPIC_PREFIXES = (TOPIC_PREFIX + "%RETRY%", TOPIC_PREFIX + "%DLQ%")
 
 
 class Right(StrEnum):
@@ -19,9 +20,16 @@ class Right(StrEnum):
     READ = "read"
 
 
+def resource(name: str) -> str:
+    """What patterns call a queue or an exchange. A group's retry and dead-letter topics go by the group's name."""
+    if name.startswith(_GROUP_TOPIC_PREFIXES):
+        return group_resource(name.split("%", 2)[2])
+    return name or DEFAULT_EXCHANGE
+
+
 def topic_resource(topic: str) -> str:
     """A topic goes by the name of its exchange, so that one pattern guards it on every protocol."""
-    return TOPIC_PREFIX + topic
+    return resource(TOPIC_PREFIX + topic)
 
 
 def group_resource(group: str) -> str:
@@ -51,4 +59,4 @@ class Permission:
     def allows(self, right: Right, name: str) -> bool:
         pattern: str = getattr(self, right)
         # `$` also matches before a final line break, which would let "orders\n" pass for "orders".
-        return bool(pattern) and re.search(pattern, name.replace("\n", "\0") or DEFAULT_EXCHANGE) is not None
+        return bool(pattern) and re.search(pattern, resource(name).replace("\n", "\0")) is not None

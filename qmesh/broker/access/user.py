@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 
 from zope.interface import Interface, implementer
 
-from qmesh.broker.access.permissions import DEFAULT_EXCHANGE, Permission, Right
+from qmesh.broker.access.permissions import Permission, Right, resource
 from qmesh.broker.errors import AccessRefusedError
 
 ADMINISTRATOR = "administrator"
@@ -63,7 +63,7 @@ class User:
 
     def check(self, right: Right, virtual_host: str, name: str) -> None:
         if not self.may(right, virtual_host, name):
-            access = f"{right} access to {name or DEFAULT_EXCHANGE!r} in vhost {virtual_host!r}"
+            access = f"{right} access to {resource(name)!r} in vhost {virtual_host!r}"
             raise self._refusal(access, "`qmesh user permit` grants it")
 
     def check_administrator(self, action: str) -> None:
