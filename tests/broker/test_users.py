@@ -178,6 +178,40 @@ class HashingTests(TestCase):
         for guess in guesses:
             self.failureResultOf(guess, AccessRefusedError)
 
+    def remember_password(self):
+        self.users.log_in(Password("ann", b"right"), HERE)
+        self.hash_one()
+
+    def test_a_remembered_password_is_no_way_to_guess_faster(self):
+        self.remember_password()
+        self.users.log_in(Password("ann", b"wrong"), FAR).addErrback(lambda _: None)
+        login = self.users.log_in(Password("ann", b"right"), FAR)
+        self.assertNoResult(login)
+        self.successResultOf(self.users.log_in(Password("ann", b"right"), FARTHER))
+        self.hash_one()
+        self.hash_one()
+        self.successResultOf(login)
+        self.successResultOf(self.users.log_in(Password("ann", b"right"), FAR))
+
+    def test_nor_is_a_host_with_too_many_waiting(self):
+        self.remember_password()
+        for n in range(WAITING_PER_HOST_MAX):
+            self.users.log_in(Password("nobody", b"%d" % n), FAR)
+        self.successResultOf(self.users.log_in(Password("ann", b"right"), FAR))
+        for guess in (b"wrong", b"right"):
+            self.failureResultOf(self.users.log_in(Password("ann", guess), FAR), AccessRefusedError)
+
+    def test_an_ipv6_network_is_one_host(self):
+        def guess(host, n):
+            return self.users.log_in(Password("ann", b"%d" % n), Address("tcp", host, 1))
+
+        for n in range(WAITING_PER_HOST_MAX):
+            guess(f"2001:db8::{n:x}", n)
+            guess("::ffff:192.0.2.1", n)
+        self.failureResultOf(guess("2001:db8::ffff", -1), AccessRefusedError)
+        self.assertNoResult(guess("2001:db8:1::1", -1))
+        self.assertNoResult(guess("::ffff:192.0.2.2", -1))
+
 
 class PermissionTests(UsersTestCase):
     def setUp(self):
@@ -204,6 +238,13 @@ class PermissionTests(UsersTestCase):
         self.assertEqual(allowed, {Right.CONFIGURE: [], Right.WRITE: ["", "orders"], Right.READ: ["amid"]})
         self.assertFalse(self.ann.may(Right.READ, "other", "amid"))
         self.assertIn("write '.*'", str(self.assertRaises(PreconditionFailedError, Permission, read="*")))
+
+    def test_the_exchanges_of_a_groups_topics_go_by_its_name(self):
+        for name in ("qmesh.topic.%DLQ%g", "qmesh.topic.%RETRY%g"):
+            self.users.permit("ann", "/", Permission(read=r"^qmesh\.topic\.", write=r"^qmesh\.group\.g$"))
+            error = self.assertRaises(AccessRefusedError, self.ann.check, Right.READ, "/", name)
+            self.assertIn("'qmesh.group.g'", str(error))
+            self.ann.check(Right.WRITE, "/", name)
 
     def test_a_change_reaches_those_who_are_in(self):
         self.users.permit("ann", "/", EVERYTHING)

@@ -104,9 +104,9 @@ class Doorkeeper:
                 raise wrong
             return name.encode()
 
-        if is_known():
+        if is_known() and not self._hasher.is_guessing(peer, user):
             return name.encode()
-        return self._hasher.verify(name, password, hashed or passwords.DECOY, peer.host).addCallback(judge)
+        return self._hasher.verify(user, password, peer).addCallback(judge)
 
     def _check_signature(self, name: str, content: bytes, signature: bytes) -> bytes:
         if name in self._accounts and self._accounts[name].has_signed(content, signature):

@@ -6,7 +6,7 @@ from enum import Enum, auto
 from functools import partial
 from typing import Any, Generic, TypeVar
 
-from twisted.internet.defer import execute
+from twisted.internet.defer import Deferred, execute
 from twisted.logger import Logger
 from twisted.python.failure import Failure
 
@@ -66,6 +66,7 @@ class ServerConnection(DuplexHandler, ABC, Generic[Command]):
         self._heartbeat_frame = heartbeat_frame
         self._state = State.STARTING
         self._has_opened = False
+        self._login: Deferred[Any] | None = None
         self._behind_login: list[Command] = []
         self._close_timer: ScheduledTask | None = None
 
@@ -148,6 +149,8 @@ class ServerConnection(DuplexHandler, ABC, Generic[Command]):
     def handler_removed(self, ctx: HandlerContext) -> None:
         self._release()
         self._state = State.CLOSED
+        if self._login is not None:  # or the queue of passwords would keep us in memory
+            self._login.cancel()
         if self._close_timer is not None:
             self._close_timer.cancel()
 
@@ -164,9 +167,11 @@ class ServerConnection(DuplexHandler, ABC, Generic[Command]):
         """Ends in `_accept_login` or `_refuse_login`, now or later."""
         self._state = State.VERIFYING
         login = execute(read_credentials).addCallback(self.broker.users.log_in, self.flow.link.remote_address)
+        self._login = login
         login.addBoth(self._conclude_login).addErrback(self._note_failure)
 
     def _conclude_login(self, outcome: User | Failure) -> None:
+        self._login = None
         if self._state is not State.VERIFYING:  # it ended meanwhile
             return
         if isinstance(outcome, User):

@@ -69,6 +69,8 @@ class AccessCases:
     def test_a_client_may_leave_before_its_password_is_checked(self):
         hashing = self.hold_hashing()
         self.publisher().send(Publish()).link.finish()
+        (host,) = self.users._hasher._waiting.values()
+        self.assertEqual([list(job.waiters) for job in host.jobs.values()], [[]])  # or else it would stay in memory
         hashing.release()
         self.assertEqual((self.depth(), len(self.broker.connections)), (0, 0))
 
