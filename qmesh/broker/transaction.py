@@ -12,6 +12,7 @@ from qmesh.broker.virtual_host import VirtualHost
 
 UNCOMMITTED_BYTES_MAX = 256 * 2**20
 _MESSAGE_OVERHEAD_BYTES = 512
+_KEY_OVERHEAD_BYTES = 64
 
 Entry = TypeVar("Entry")
 
@@ -39,6 +40,8 @@ class Uncommitted(Generic[Entry]):
     def add(self, entry: Entry, exchange: str, key: str, message: Message, extra_keys: Sequence[str] = ()) -> None:
         self._host.publishable_exchange(exchange)
         size, used = _MESSAGE_OVERHEAD_BYTES + len(message.payload), self._allowance.used_bytes
+        if extra_keys:  # those of a BCC header are no longer in the payload
+            size += sum(_KEY_OVERHEAD_BYTES + len(key) for key in extra_keys)
         if used and used + size > UNCOMMITTED_BYTES_MAX:
             raise LimitError(
                 f"a connection's open transactions may hold {UNCOMMITTED_BYTES_MAX} bytes: commit more often"

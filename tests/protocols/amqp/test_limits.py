@@ -7,6 +7,7 @@ from qmesh.protocols.amqp010.wire import frames as frames010
 from qmesh.protocols.amqp010.wire import methods as m010
 from qmesh.protocols.amqp09.wire import frames as frames09
 from qmesh.protocols.amqp09.wire import methods as m09
+from qmesh.protocols.amqp09.wire.tables import encode_table
 from qmesh.protocols.amqp10.wire import frames as frames10
 from qmesh.protocols.amqp10.wire import performatives as p
 from tests.protocols.amqp.clients import ClientTestCase, On, Publish, plain
@@ -135,6 +136,13 @@ class Amqp091Tests(LimitCases, TransactionCases, ClientTestCase):
     def request(self, client):
         return client.peer.message(bytes(30_000), "nowhere", mandatory=True)
 
+    def test_hidden_keys_count_against_a_transaction(self):
+        self.patch(transaction, "UNCOMMITTED_BYTES_MAX", 100_000)
+        client = self.connect().send(m09.TxSelect())
+        headers = encode_table({"BCC": [str(number) for number in range(1000)]})
+        client.link.write_inbound(client.peer.message(b"", "q", headers=headers) * 2)
+        self.assert_refused(client, client.TOO_LARGE, "commit more often")
+
     def test_a_breach_is_refused_while_its_channel_waits(self):
         client = self.connect()
         self.syncs.hold()
@@ -176,3 +184,8 @@ class Amqp10Tests(LimitCases, ClientTestCase):
 
     def request(self, client):
         return client.frames(p.Attach("n" * 30_000, 0, p.SENDER, target=p.Target("q")), p.Detach(0))
+
+    def test_little_is_kept_of_a_long_link_name(self):
+        self.connect().send(p.Attach("n" * 100_000, 0, p.RECEIVER, source=p.Source("q")))
+        (connection,) = self.broker.connections
+        self.assertEqual([len(each.tag) for each in connection.channels()[0]], [255])

@@ -11,6 +11,7 @@ from zope.interface import implementer
 from qmesh.broker import Browser, Declined, Delivery, Format, IConsumer, Subscription, UnconvertibleError, settle
 from qmesh.broker.connections import ConsumerReport
 from qmesh.net import ScheduledTask
+from qmesh.protocols.amqp10.server.addresses import NAME_BYTES_MAX
 from qmesh.protocols.amqp10.server.nodes import check_source, echoed, open_source
 from qmesh.protocols.amqp10.server.outbox import WITHHELD_BYTES_MAX
 from qmesh.protocols.amqp10.server.payloads import FORMAT, sections_of
@@ -39,7 +40,7 @@ class OutboundLink:
         self._outbox = session.outbox
         self._unsettled = session.unsettled.by_id
         self.handle = attach.handle
-        self._name = attach.name
+        self._name = attach.name[:NAME_BYTES_MAX]  # only to be shown, and it may fill a frame
         self._is_presettled = attach.snd_settle_mode == p.SETTLED
         self._encoder = TransferEncoder(session.channel, self.handle, self._is_presettled, connection.frame_bytes_max)
         self._message_bytes_max = attach.max_message_size or 2**64
