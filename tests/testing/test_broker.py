@@ -15,6 +15,7 @@ from qmesh import AmqpMessage, Message, Producer, PullConsumer, VmBroker, amqp_c
 from qmesh.broker import NotFoundError
 from qmesh.broker.store import log
 from qmesh.client import Verdict
+from qmesh.events import Event, EventBus
 from qmesh.net import Address, ConnectError
 from qmesh.service import OptionError, StartupError, registry
 from qmesh.testing import BrokerTestCase, TemporaryBroker, TestCase, instance
@@ -125,6 +126,25 @@ class AdvanceTests(KitCase):
         self.assertEqual(self.broker.topic_messages("later"), [])
         self.broker.advance(HOUR / 2)
         self.assertEqual(bodies(self.broker.topic_messages("later")), [b"x"])
+
+    def test_delays_and_retries_of_the_event_bus_follow(self):
+        bus, tries = EventBus(self.broker.rocketmq_url), []
+
+        @bus.handler("like", backoff=HOUR)
+        def fail_once(event):
+            tries.append(event.actor)
+            if len(tries) == 1:
+                raise ConnectionError
+
+        with bus, self.assertLogs("qmesh.events"):
+            bus.publish(Event("like", 1), delay=24 * HOUR)
+            self.broker.advance(24 * HOUR - 600)
+            self.assertEqual(tries, [])
+            self.broker.advance(600)
+            self.broker.wait_until(lambda: tries and self.broker.delayed_messages())
+            self.broker.advance(HOUR)
+            bus.drain(60)
+        self.assertEqual(tries, [1, 1])
 
     def test_the_clock_waits_for_each_verdict(self):
         self.patch(instance, "ANSWER_SECONDS_MAX", 60)

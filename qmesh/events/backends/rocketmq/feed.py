@@ -23,6 +23,7 @@ from qmesh.events.parcels import Delivery, Subscription
 from qmesh.events.threads import start_thread
 from qmesh.logs import get_logger
 from qmesh.net import EventLoop, current_loop
+from qmesh.protocols.rocketmq.wire.properties import UNTIMED
 from qmesh.protocols.rocketmq.wire.records import BODY_BYTES_MAX
 
 log = get_logger("qmesh.events")
@@ -122,7 +123,8 @@ class RocketMQFeed:
             if message.queue.topic == self._later_topic:
                 delivery.failures = number(message, FAILURES)
                 # Apache's broker rounds a timer down to the second, and before version 5 ignores it.
-                if (early := number(message, DUE_MS) / 1000 - time.time()) > 0 and (loop := current_loop()):
+                early = number(message, DUE_MS) / 1000 - time.time() if UNTIMED in message.properties else 0
+                if early > 0 and (loop := current_loop()):
                     loop.clock.callLater(early, self._deliver, [delivery])
                     continue
             due.append(delivery)

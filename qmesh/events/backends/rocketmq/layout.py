@@ -9,6 +9,7 @@ import attrs
 
 from qmesh.client import Message, ReceivedMessage
 from qmesh.events.parcels import Parcel, Subscription
+from qmesh.protocols.rocketmq.wire.properties import UNTIMED
 
 # Tags of our own have an @, which no event type has.
 PROMISE = "@promise"
@@ -61,10 +62,10 @@ class Layout:
         properties = {FAILURES: str(parcel.failures)}
         if not delay:
             return [Message(self.later_topic, parcel.body, tag=tag, properties=properties)]
-        due = time.time() + delay
-        timer = {TIMER: uuid.uuid4().hex, DUE_MS: str(int(due * 1000) + 1)}
+        timer = {TIMER: uuid.uuid4().hex, DUE_MS: str(int((time.time() + delay) * 1000) + 1)}
+        properties |= timer | {UNTIMED: "1"}
         return [
-            Message(self.later_topic, parcel.body, tag=tag, properties=properties | timer, deliver_at=due),
+            Message(self.later_topic, parcel.body, tag=tag, properties=properties, delay=delay),
             Message(self.later_topic, b"-", tag=PROMISE, properties=timer | {TIMER_TAG: tag}),
         ]
 

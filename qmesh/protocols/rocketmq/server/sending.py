@@ -18,6 +18,7 @@ from qmesh.protocols.rocketmq.wire.frames import ONEWAY, Command, encode_send_re
 from qmesh.protocols.rocketmq.wire.ids import encode_offset_id, new_unique_key
 from qmesh.protocols.rocketmq.wire.properties import (
     PROPERTIES_BYTES_MAX,
+    UNTIMED,
     Property,
     decode_properties,
     encode_properties,
@@ -129,6 +130,7 @@ class Sending:
         # Left in, these would act again on a consumer that passes the message on.
         properties.pop(Property.DELAY_LEVEL, None)
         properties.pop(Property.TRANSACTION_PREPARED, None)
+        properties.pop(UNTIMED, None)  # Its absence vouches for the delay.
         retries, is_retry = _field(request, "j", 0), topic.name.startswith(GROUP_TOPIC_PREFIXES)
         if is_retry:
             retries_max = _field(request, "l") if "l" in request.fields else None

@@ -7,6 +7,9 @@ from qmesh.protocols.rocketmq.wire.errors import IllegalMessage, quoted
 
 PROPERTIES_BYTES_MAX: Final = 32767
 
+UNTIMED: Final = "qmesh.untimed"
+"""A property to send beside a delay. qmesh takes it off, since it keeps delays in full. Apache leaves it."""
+
 
 class Property:
     """The names that RocketMQ gives a meaning."""
