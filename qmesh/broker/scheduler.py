@@ -29,8 +29,8 @@ class Scheduler:
     """Deadlines are instants of the wall clock, in ms. An alarm never rings before that clock has reached it."""
 
     def __init__(self, loop: EventLoop, wall_clock: Callable[[], float]) -> None:
-        self.lead_ms: Callable[[], int] = lambda: 0
-        """How far this clock has been moved ahead of its clients' clocks, as tests do."""
+        self.from_client: Callable[[int], int] = lambda time_ms: time_ms
+        """An instant that a client took from its own clock, by this one. They differ once a test has moved this."""
         self.awaited: set[object] = set()
         """Questions put to clients and not yet answered. Whoever moves the clock gives them time to be."""
         self._loop = loop
@@ -49,10 +49,6 @@ class Scheduler:
     def due_after(self, delay_ms: int) -> int:
         """The first instant that is certainly `delay_ms` away, since `now_ms` rounds down."""
         return self.now_ms() + delay_ms + 1
-
-    def from_client(self, time_ms: int) -> int:
-        """An instant that a client took from its own clock, by this one."""
-        return time_ms + self.lead_ms()
 
     def call_at(self, due_ms: int, task: Callable[[], object]) -> Alarm:
         alarm = Alarm(due_ms, task)

@@ -17,7 +17,6 @@ from qmesh.service import BrokerOptions, OptionError, StartupError, registry
 from qmesh.service.sources import parse_settings
 from qmesh.service.values import MEMORY
 from qmesh.service.vm import TEST_PREFIX
-from qmesh.testing import contents
 from qmesh.testing.clock import MovableClock
 from qmesh.testing.disk import SimulatedDisk
 from qmesh.testing.instance import ControlledInstance
@@ -133,14 +132,20 @@ class TemporaryBroker:
 
     def queue_messages(self, name: str, virtual_host: str = "/") -> list[NeutralMessage]:
         """Those that wait in a queue, the next first. Any that a consumer has yet to acknowledge are left out."""
+        from qmesh.testing import contents
+
         return self._look(lambda core: contents.of_queue(core, name, virtual_host))
 
     def topic_messages(self, name: str) -> list[NeutralMessage]:
         """All that a topic keeps, read or not, the oldest first."""
+        from qmesh.testing import contents
+
         return self._look(lambda core: contents.of_topic(core, name))
 
     def delayed_messages(self) -> list[NeutralMessage]:
         """Delayed messages and retries that are not due yet, the soonest first."""
+        from qmesh.testing import contents
+
         return self._look(contents.of_timers)
 
     # Outages

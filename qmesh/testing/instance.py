@@ -139,7 +139,7 @@ class ControlledInstance(BrokerInstance):
 
     def _open_core(self, hashing_thread: ThreadEventLoop) -> None:
         super()._open_core(hashing_thread)
-        self.core.scheduler.lead_ms = self._movable_clock.lead_ms
+        self.core.scheduler.from_client = lambda time_ms: time_ms + self._movable_clock.lead_ms()
 
     def _store_workers(self) -> Workers:
         self.writer = _StallableWorker(self._loop)
