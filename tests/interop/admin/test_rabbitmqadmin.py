@@ -9,9 +9,11 @@ from urllib.parse import quote, urlsplit
 
 import pika
 import pytest
+from click.testing import CliRunner
 from proton.utils import BlockingConnection
 
 from qmesh import BrokerInstance, BrokerOptions, amqp_connect
+from qmesh.cli import main
 from tests.support.certificates import Certificates
 from tests.support.processes import LOOPBACK, require_tool, wait_until
 from tests.support.rabbitmq import RabbitMQ
@@ -279,3 +281,12 @@ def assert_same_shape(mine, rabbit, path):
     with contextlib.suppress(TimeoutError):  # RabbitMQ gathers its figures every 5 s
         wait_until(lambda: not differences(mine, rabbit.get(path) or None, same_type), "RabbitMQ's figures", timeout=40)
     assert differences(mine, rabbit.get(path) or None, same_type, path) == []
+
+
+def test_the_qmesh_command_leaves_rabbitmq_alone(rabbit):
+    rabbit("declare", "queue", "name=precious")
+    arguments = ["queue", "delete", "precious", "--yes", "--url", f"http://{LOOPBACK}:{rabbit.port}"]
+    result = CliRunner().invoke(main, arguments)
+    assert result.exit_code == 3
+    assert "is RabbitMQ, not qmesh" in result.stderr
+    assert rabbit.ask("DELETE", "/queues/%2F/precious")[0] == 204
