@@ -1,17 +1,20 @@
 """Keeps the messages held in memory within one budget. Whatever is shed can be read back from the log."""
 
 from collections.abc import Callable, Iterable
+from itertools import islice
+from operator import attrgetter
 from typing import Protocol
 
 from qmesh.broker.message import Message
 
 OVERHEAD_BYTES = 250  # the objects around a payload
 _READ_BYTES_MAX = 1 << 20
+_IDLE_WEIGHINGS = 128
 
 
 class Holder(Protocol):
     busy: bool
-    """Set when consumers take from it, and cleared by each sweep."""
+    """Set when consumers take from it, and cleared by the cache."""
 
     def weigh(self) -> int: ...
 
@@ -23,7 +26,10 @@ def weight(messages: Iterable[Message]) -> int:
 
 
 class Cache:
-    """Counting bytes in and out would cost on every message, so it weighs its holders each time enough has come in."""
+    """Counting bytes in and out would cost on every message, so it weighs its holders each time enough has come in.
+
+    Those that have taken nothing in can't have grown, so thousands of idle queues are weighed only a few at a time.
+    """
 
     def __init__(self, budget_bytes: int, execute: Callable[[Callable[[], None]], None]) -> None:
         self._budget_bytes = budget_bytes
@@ -31,12 +37,14 @@ class Cache:
         self._allowance_bytes = budget_bytes // 4
         self._sweep_due = False
         self.holders: dict[Holder, None] = {}
-        """Add yourself when you may hold something."""
+        """Add yourself whenever you take something in."""
+        self._weights: dict[Holder, int] = {}  # the longest unweighed first
+        self._holders_before = 0
 
     @property
     def read_bytes(self) -> int:
         """How much one holder should read ahead."""
-        return min(self._budget_bytes // (4 * len(self.holders) + 4), _READ_BYTES_MAX) + 1
+        return min(self._budget_bytes // (4 * max(len(self.holders), self._holders_before) + 4), _READ_BYTES_MAX) + 1
 
     def charge(self, size: int) -> None:
         self._allowance_bytes -= size
@@ -48,11 +56,23 @@ class Cache:
     def _sweep(self) -> None:
         self._sweep_due = False
         self._allowance_bytes = self._budget_bytes // 4
-        weights = {holder: size for holder in self.holders if (size := holder.weigh())}
-        excess_bytes = sum(weights.values()) - self._budget_bytes * 3 // 4
-        for holder in sorted(weights, key=lambda holder: (holder.busy, -weights[holder])):
-            if excess_bytes > 0:
-                holder.shed()
-                excess_bytes -= weights.pop(holder)
+        weights = self._weights
+        self._holders_before = len(self.holders)
+        due, self.holders = self.holders | dict.fromkeys(islice(weights, _IDLE_WEIGHINGS)), {}
+        for holder in due:
+            weights.pop(holder, None)
+            if size := holder.weigh():
+                weights[holder] = size
+        if (excess_bytes := sum(weights.values()) - self._budget_bytes * 3 // 4) > 0:
+            self._shed(excess_bytes)
+        for holder in due:
             holder.busy = False
-        self.holders = dict.fromkeys(weights)
+
+    def _shed(self, excess_bytes: int) -> None:
+        """The idle go first, and of those the heaviest."""
+        weights = self._weights
+        for holder in sorted(sorted(weights, key=weights.__getitem__, reverse=True), key=attrgetter("busy")):
+            holder.shed()
+            excess_bytes -= weights.pop(holder)
+            if excess_bytes <= 0:
+                break

@@ -1,5 +1,6 @@
 """A broker that has a process to itself."""
 
+import gc
 import os
 import sys
 from contextlib import nullcontext, suppress
@@ -35,6 +36,7 @@ class Server(Service):
 
     def startService(self) -> None:
         _allow_more_open_files()
+        _calm_the_collector()
         terminal, self._terminal = self._terminal, None
         with terminal or nullcontext():
             try:
@@ -80,6 +82,12 @@ def _reactor() -> Any:
     from twisted.internet import reactor
 
     return reactor
+
+
+def _calm_the_collector() -> None:
+    """A batch makes a few thousand objects and frees them again, which must not set off a collection each time."""
+    gc.freeze()  # Or else every module would be walked in every full collection.
+    gc.set_threshold(10_000, *gc.get_threshold()[1:])
 
 
 def _allow_more_open_files() -> None:

@@ -177,28 +177,3 @@ class Catalog:
         self._written = []
         self.segment = next_segment
         return sealed
-
-    def to_checkpoint(self) -> list[Any]:
-        streams = [
-            (stream.id, stream.durable, stream.next_offset, stream.has_ttls, [_save_run(run) for run in stream.runs])
-            for stream in self.streams.values()
-        ]
-        return [self.next_stream_id, streams, self.tables]
-
-    @classmethod
-    def from_checkpoint(cls, checkpoint: list[Any]) -> Catalog:
-        catalog = cls()
-        catalog.next_stream_id, streams, catalog.tables = checkpoint
-        for stream_id, durable, next_offset, has_ttls, runs in streams:
-            catalog.streams[stream_id] = Stream(stream_id, durable, next_offset, has_ttls, list(map(_load_run, runs)))
-        return catalog
-
-
-def _save_run(run: Run) -> tuple[object, ...]:
-    numbers = run.segment, run.first, run.end, run.oldest_ms, run.newest_ms, run.record_bytes, run.settled_count
-    return *numbers, run.settled.bounds.tolist()
-
-
-def _load_run(fields: list[Any]) -> Run:
-    fields[-1] = RangeSet(fields[-1])
-    return Run(*fields)

@@ -7,21 +7,28 @@ still be rebuilt from that one if the newest is damaged.
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from operator import attrgetter, itemgetter
+from operator import itemgetter
 
 import attrs
 from twisted.logger import Logger
 
-from qmesh.broker.store.catalog import Catalog, Run
+from qmesh.broker.store.checkpoint import SavedRun, load_streams
 from qmesh.broker.store.errors import DamageError
 from qmesh.broker.store.index import Row
 from qmesh.broker.store.reader import Extract, Reader
-from qmesh.broker.store.segments import Segment, Segments, read_checkpoint, write_draft
+from qmesh.broker.store.segments import Segment, Segments, checkpoint_body, write_draft
 
 _log = Logger()
 _WRITE_BYTES = 1 << 20
 
-_Runs = list[tuple[int, Run]]
+
+@attrs.define
+class _Live:
+    """What a checkpoint shows to be live in one segment."""
+
+    count: int = 0
+    stream_ids: list[int] = attrs.Factory(list)
+    runs: list[SavedRun] = attrs.Factory(list)
 
 
 @attrs.frozen
@@ -51,15 +58,15 @@ class Compactor:
         *closed, older, newest = segments
         if older.packed:
             return False
-        live = _runs_by_segment(read_checkpoint(self._disk, older), closed)
-        live_now = _runs_by_segment(read_checkpoint(self._disk, newest), segments)
+        live = _live_by_segment(checkpoint_body(self._disk, older), closed)
+        live_now = _live_by_segment(checkpoint_body(self._disk, newest), segments)
         pinned = {segment for segment in closed if any(segment.base in bases for bases in pinned_bases)}
         kept = pinned | live.keys()
         self._segments.delete([segment for segment in closed if segment not in kept])
         self._surveys = {segment: self._surveys[segment] for segment in live if segment in self._surveys}
 
         # Copying what consumers are about to finish would be wasted work.
-        draining = {segment for segment in live if _count(live_now[segment]) * 2 < _count(live[segment])}
+        draining = {segment for segment in live if live_now[segment].count * 2 < live[segment].count}
         for group in self._groups([segment for segment in closed if segment in kept], live, draining | pinned):
             try:
                 self._pack(group, live)
@@ -68,7 +75,7 @@ class Compactor:
         return bool(draining)
 
     def _groups(
-        self, segments: list[Segment], live: dict[Segment, _Runs], untouchable: set[Segment]
+        self, segments: list[Segment], live: dict[Segment, _Live], untouchable: set[Segment]
     ) -> Iterator[list[Segment]]:
         """Neighbours to pack into one file: the mostly dead, and the small, so that files don't pile up."""
         groups: list[list[Segment]] = [[]]
@@ -94,30 +101,30 @@ class Compactor:
         survey = self._surveys[segment]
         return survey.mostly_dead and survey.file_bytes - survey.live_bytes > self._segment_bytes // 64
 
-    def _survey(self, segment: Segment, runs: _Runs) -> _Survey | None:
+    def _survey(self, segment: Segment, live: _Live) -> _Survey | None:
         survey = self._surveys.get(segment)
-        if survey is None or survey.live_count != _count(runs):
-            untouched_bytes = sum(run.record_bytes for _, run in runs if not run.settled_count)
-            survey = _Survey(_count(runs), untouched_bytes, self._segments.size(segment))
+        if survey is None or survey.live_count != live.count:
+            untouched_bytes = sum(run.record_bytes for run in live.runs if not run.settled_count)
+            survey = _Survey(live.count, untouched_bytes, self._segments.size(segment))
             if survey.mostly_dead:  # by a cheap lower bound, so look closely
                 try:
-                    survey = attrs.evolve(survey, live_bytes=sum(row[3] for row in self._live_rows(segment, runs)))
+                    survey = attrs.evolve(survey, live_bytes=sum(row[3] for row in self._live_rows(segment, live)))
                 except DamageError as error:
                     _log.error("Compaction left a segment as it is: {error}", error=error)
                     return None
             self._surveys[segment] = survey
         return survey
 
-    def _live_rows(self, segment: Segment, runs: _Runs) -> list[Row]:
+    def _live_rows(self, segment: Segment, live: _Live) -> list[Row]:
         by_position: dict[int, Row] = {}
-        for stream_id, run in runs:
+        for stream_id, run in zip(live.stream_ids, map(SavedRun.load, live.runs), strict=True):
             rows = self._reader.rows(Extract.of(stream_id, run, list(run.live_ranges())))
             if len(rows) != run.live_count:
                 raise DamageError(self._disk.path(segment.name), 0, f"messages of stream {stream_id} are missing")
             by_position.update((row[1], row) for row in rows)
         return sorted(by_position.values(), key=itemgetter(1))
 
-    def _pack(self, group: list[Segment], live: dict[Segment, _Runs]) -> None:
+    def _pack(self, group: list[Segment], live: dict[Segment, _Live]) -> None:
         packed = Segment(group[0].base, packed=True, end=self._segments.end(group[-1]), epoch=group[-1].epoch)
         write_draft(self._disk, packed, self._survivors(group, live))
         with self._segments.reading:
@@ -126,7 +133,7 @@ class Compactor:
         self._disk.sync_folder("log")
         self._segments.delete(group[1:])
 
-    def _survivors(self, group: list[Segment], live: dict[Segment, _Runs]) -> Iterator[bytes]:
+    def _survivors(self, group: list[Segment], live: dict[Segment, _Live]) -> Iterator[bytes]:
         chunk = bytearray()
         for segment in group:
             for data, place, row in self._reader.raw_records(segment.base, self._live_rows(segment, live[segment])):
@@ -137,13 +144,13 @@ class Compactor:
         yield bytes(chunk)
 
 
-def _runs_by_segment(catalog: Catalog, segments: Sequence[Segment]) -> dict[Segment, _Runs]:
-    found: dict[Segment, _Runs] = defaultdict(list)
-    for stream in catalog.streams.values():
+def _live_by_segment(checkpoint: memoryview, segments: Sequence[Segment]) -> dict[Segment, _Live]:
+    bases = [segment.base for segment in segments]
+    by_index: dict[int, _Live] = defaultdict(_Live)
+    for stream in load_streams(checkpoint):
         for run in stream.runs:
-            found[segments[bisect_right(segments, run.segment, key=attrgetter("base")) - 1]].append((stream.id, run))
-    return found
-
-
-def _count(runs: _Runs) -> int:
-    return sum(run.live_count for _, run in runs)
+            live = by_index[bisect_right(bases, run.segment) - 1]
+            live.count += run.end - run.first - run.settled_count
+            live.stream_ids.append(stream.id)
+            live.runs.append(run)
+    return defaultdict(_Live, {segments[index]: live for index, live in by_index.items()})

@@ -7,6 +7,7 @@ from twisted.logger import Logger
 from qmesh.broker.store.appender import Appender
 from qmesh.broker.store.backup import Pin
 from qmesh.broker.store.catalog import Catalog, Run
+from qmesh.broker.store.checkpoint import save_catalog
 from qmesh.broker.store.compaction import Compactor
 from qmesh.broker.store.log import CommitLog
 from qmesh.broker.store.reader import Reader
@@ -62,7 +63,7 @@ class Housekeeper:
         """Start a segment, blocking. The one before is then never written again."""
         base = self._catalog.segment
         sealed = self._catalog.seal(self.log.position)
-        self.log.start_segment(self._catalog.to_checkpoint())()
+        self.log.start_segment(save_catalog(self._catalog))()
         self.log.synced_position = self.log.position
         self._checkpoint_taken()
         self.log.open_batch()
@@ -113,7 +114,7 @@ class Housekeeper:
             base = self._catalog.segment
             sealed = self._catalog.seal(position)
             wanting_pins, self._wanting_pins = self._wanting_pins, []
-            self.log.roll(self._catalog.to_checkpoint(), lambda: self._rolled(base, sealed, position, wanting_pins))
+            self.log.roll(save_catalog(self._catalog), lambda: self._rolled(base, sealed, position, wanting_pins))
             self._checkpoint_taken()
 
     def _checkpoint_taken(self) -> None:

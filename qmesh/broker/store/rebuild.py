@@ -8,6 +8,7 @@ from contextlib import closing
 from zlib import crc32
 
 from qmesh.broker.store import records
+from qmesh.broker.store.checkpoint import save_catalog
 from qmesh.broker.store.disk import IDisk
 from qmesh.broker.store.records import Kind
 from qmesh.broker.store.recovery import secure_tail
@@ -35,7 +36,7 @@ def rebuild(disk: IDisk, survey: Survey, report: str, track: Track) -> None:
         data = salvage(disk, last.name).data
         secure_tail(disk, last, data, survey.torn.start if survey.torn else len(data))
 
-    checkpoint = records.encode(Kind.CHECKPOINT, newest.base + HEADER_BYTES, survey.catalog.to_checkpoint())
+    checkpoint = records.encode(Kind.CHECKPOINT, newest.base + HEADER_BYTES, save_catalog(survey.catalog))
     _install(disk, newest, checkpoint)
     for name in track(survey.damaged_names, "Rewriting"):
         _pack(disk, salvage(disk, name))

@@ -22,6 +22,7 @@ import attrs
 
 from qmesh.broker.store import records
 from qmesh.broker.store.catalog import Catalog
+from qmesh.broker.store.checkpoint import load_catalog
 from qmesh.broker.store.disk import IDisk
 from qmesh.broker.store.errors import DamageError, FormatError
 
@@ -92,14 +93,18 @@ def read_header(disk: IDisk, name: str) -> Segment:
 
 
 def read_checkpoint(disk: IDisk, segment: Segment) -> Catalog:
+    catalog = load_catalog(checkpoint_body(disk, segment))
+    catalog.segment = segment.base
+    return catalog
+
+
+def checkpoint_body(disk: IDisk, segment: Segment) -> memoryview:
     with closing(disk.open(segment.name)) as file:
         length = int.from_bytes(file.read(HEADER_BYTES + 4, 4), "little")
         data = memoryview(file.read(HEADER_BYTES, min(length, file.size())))
     if records.check(data, 0) != (length, segment.base + HEADER_BYTES, records.Kind.CHECKPOINT):
         raise DamageError(disk.path(segment.name), HEADER_BYTES, "its checkpoint is missing or fails its checksum")
-    catalog = Catalog.from_checkpoint(records.decode(data, 0, length))
-    catalog.segment = segment.base
-    return catalog
+    return data[records.HEADER.size :]
 
 
 def write_draft(disk: IDisk, segment: Segment, contents: Iterable[bytes]) -> None:
