@@ -6,8 +6,6 @@ from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from enum import Enum, auto
 from typing import Any
 
-from twisted.logger import Logger
-
 from qmesh.broker.batch import Batch
 from qmesh.broker.codecs import Amendment
 from qmesh.broker.context import Context
@@ -32,8 +30,8 @@ from qmesh.broker.timers import Timers
 from qmesh.broker.topics.partition import Partition
 from qmesh.broker.topics.topics import Topics
 from qmesh.broker.values import pack_table, unpack_table
+from qmesh.broker.warnings import Warnings
 
-_log = Logger()
 _NESTED_DISPATCHES_MAX = 16  # a longer chain of full queues goes on in later turns, and not down the stack
 QUEUES = "queues"  # (virtual host, name) -> [auto-delete, arguments, [stream id for each priority]]
 
@@ -59,6 +57,7 @@ class VirtualHost:
         self._now_ms = context.scheduler.now_ms
         self._timers = timers
         self.name = name
+        self.warn = Warnings()
         self.batch = Batch(context)
         self.queues: dict[str, Queue] = {}
         self.topology = Topology(context, name, self.queues, topics)
@@ -106,6 +105,10 @@ class VirtualHost:
         if route.topics:
             self._context.codecs.convert(message, Format.ROCKETMQ)
         return route.queues
+
+    def has_taker(self, exchange: str, key: str, message: Message, extra_keys: Sequence[str] = ()) -> bool:
+        """Whether some consumer would get the message at once, if it were published now."""
+        return any(queue.would_deliver_at_once() for queue in self.queues_for(exchange, key, message, extra_keys))
 
     def publishable_exchange(self, name: str) -> Exchange:
         exchange = self.topology.exchange(name)
@@ -183,7 +186,7 @@ class VirtualHost:
                     try:
                         queue.dead_letters.forward(message, "maxlen")
                     except UnconvertibleError as error:
-                        _log.error("A message that {queue} refused is no dead letter: {why}", queue=queue, why=error)
+                        queue.warn("A message that {queue} refused is no dead letter: {reason!r}", error)
                 refusals.popleft()
         finally:
             refusals.clear()

@@ -28,9 +28,9 @@ from qmesh.broker import (
     settle,
 )
 from qmesh.broker.access.rules import Access
+from qmesh.broker.queues.arguments import TTL_MS_MAX
 from qmesh.protocols.amqp09.server.codec import FORMAT, check_fits_a_frame, routing_keys_in
 from qmesh.protocols.amqp09.server.consumer import payload_for
-from qmesh.protocols.amqp09.server.publisher import EXPIRATION_MS_MAX
 from qmesh.protocols.amqp09.wire.payloads import address_of, body_of, build_payload, properties_of
 from qmesh.protocols.amqp09.wire.properties import Properties
 from qmesh.protocols.amqp09.wire.tables import decode_table, encode_table
@@ -50,7 +50,7 @@ class _Properties(Struct):
     priority: Annotated[int, Meta(ge=0, le=255)] | None = None
     correlation_id: str | None = None
     reply_to: str | None = None
-    expiration: Annotated[int, Meta(ge=0, le=EXPIRATION_MS_MAX)] | None = None
+    expiration: Annotated[int, Meta(ge=0, le=TTL_MS_MAX)] | None = None
     message_id: str | None = None
     timestamp: Annotated[int, Meta(ge=0, le=2**63 - 1)] | None = None
     type: str | None = None

@@ -7,6 +7,7 @@ from zope.interface import Interface, implementer
 
 from qmesh.broker.access.permissions import Permission, Right, resource
 from qmesh.broker.errors import AccessRefusedError
+from qmesh.broker.warnings import Warnings
 
 ADMINISTRATOR = "administrator"
 """The tag of those who may do everything."""
@@ -29,6 +30,7 @@ class User:
         """The fingerprint of a password that has matched the hash."""
         self.is_current = True
         """False once deleted, and for a guest who is no longer welcome."""
+        self.warn = Warnings()
         self.grant((), {})
 
     def __repr__(self) -> str:

@@ -7,7 +7,7 @@ import attrs
 
 from qmesh.broker.errors import PreconditionFailedError
 
-_TEN_YEARS_MS = 315_360_000_000
+TTL_MS_MAX = 315_360_000_000  # ten years, as in RabbitMQ
 
 # These change nothing that a client can see on a single broker whose queues all live on disk.
 _HINTS = {
@@ -71,8 +71,8 @@ class QueueArguments:
             raise refuse("x-dead-letter-routing-key", "'x-dead-letter-exchange' beside it")
         return cls(
             queue_type=choice("x-queue-type", "classic", "quorum") or "classic",
-            message_ttl=number("x-message-ttl", 0, _TEN_YEARS_MS),
-            expires=number("x-expires", 1, _TEN_YEARS_MS),
+            message_ttl=number("x-message-ttl", 0, TTL_MS_MAX),
+            expires=number("x-expires", 1, TTL_MS_MAX),
             max_length=number("x-max-length", 0),
             max_length_bytes=number("x-max-length-bytes", 0),
             overflow=choice("x-overflow", "drop-head", "reject-publish", "reject-publish-dlx"),

@@ -129,7 +129,7 @@ class DeadLetters:
             try:
                 done = self.forward(message, reason) or self._queue.arguments.dead_letter_strategy != "at-least-once"
             except UnconvertibleError as error:
-                _log.error("Kept a message that {queue} can't dead-letter: {error}", queue=self._queue, error=error)
+                self._queue.warn("Kept a message that {queue} can't dead-letter: {reason!r}", error)
                 self._stranded_count += 1
                 return
             except Exception:

@@ -92,6 +92,10 @@ class Queue:
     def __str__(self) -> str:
         return f"queue {self.name!r} in vhost {self.virtual_host.name!r}"
 
+    def warn(self, format: str, error: Exception) -> None:
+        """Log a `reason` that concerns one message of this `queue`, and may concern any number more."""
+        self.virtual_host.warn(format, queue=str(self), reason=str(error)[:1000])
+
     @property
     def published(self) -> int:
         return sum(backlog.stream.next_offset for backlog in self.backlogs) - self._published_before

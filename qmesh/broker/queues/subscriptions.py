@@ -20,6 +20,12 @@ if TYPE_CHECKING:
 class Declined(Exception):
     """Raised by `IConsumer.deliver` to leave a message for other consumers. It never blocks those behind it."""
 
+    @classmethod
+    def as_unfit(cls, delivery: Delivery, error: Exception) -> Declined:
+        """For a message that can't be put in the consumer's protocol, which the log is told."""
+        delivery.queue.warn("A message in {queue} waits for another consumer: {reason!r}", error)
+        return cls()
+
 
 class IConsumer(Interface):
     """A protocol's end of a subscription. Called on the core's loop, and free to call the core back."""

@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from enum import Enum, auto
-from functools import partial
 from typing import Any, Generic, TypeVar
 
 from twisted.internet.defer import Deferred, execute
@@ -26,6 +25,7 @@ CLOSE_SECONDS = 3
 STOPPING = "the broker is stopping"
 
 _log = Logger()
+_LOGGED_CHARACTERS_MAX = 1000
 _warn_of_stranger = ThrottledWarning("Turned away the AMQP client at {peer}: {reason!r}")
 
 
@@ -134,7 +134,7 @@ class ServerConnection(DuplexHandler, ABC, Generic[Command]):
         if isinstance(error, LoginLimitError):
             self._force_close(str(error))
         elif isinstance(error, NetError | OSError):
-            self._warn("Lost the AMQP client at {peer}: {reason!r}", error)
+            self.warn("Lost", error)
             self._hang_up()
         else:
             _log.failure("Failed to serve the AMQP client at {peer}", Failure(error), peer=ctx.channel.remote_address)
@@ -162,6 +162,15 @@ class ServerConnection(DuplexHandler, ABC, Generic[Command]):
             self.flow.review()
         else:
             self.flow.flush()
+
+    def warn(self, what: str, reason: object) -> None:
+        """`what` is fixed text, which goes on with "the AMQP client"."""
+        peer, text = self.flow.link.remote_address, str(reason)[:_LOGGED_CHARACTERS_MAX]
+        if self._has_opened:
+            format = what + " the AMQP client {user!r} at {peer}: {reason!r}"
+            self._user.warn(format, user=self._user.name, peer=peer, reason=text)
+        else:
+            _warn_of_stranger(peer=peer, reason=text)
 
     def _log_in(self, read_credentials: Callable[[], Credentials]) -> None:
         """Ends in `_accept_login` or `_refuse_login`, now or later."""
@@ -217,7 +226,7 @@ class ServerConnection(DuplexHandler, ABC, Generic[Command]):
         """End the connection for `error`. True if the caller must now send a close, whose answer is awaited."""
         if self._state in (State.CLOSING, State.CLOSED):
             return False
-        self._warn("Closing the AMQP connection from {peer}: {reason!r}", error)
+        self.warn("Closing the connection of", error)
         if can_be_told:
             self._release()
             self._state = State.CLOSING
@@ -225,10 +234,6 @@ class ServerConnection(DuplexHandler, ABC, Generic[Command]):
         else:
             self._hang_up()
         return can_be_told
-
-    def _warn(self, format: str, error: Exception) -> None:
-        warn = partial(_log.warn, format) if self._has_opened else _warn_of_stranger
-        warn(peer=self.flow.link.remote_address, reason=str(error))
 
     def _release(self, stopping: bool = False) -> None:
         self.broker.gate.unwatch(self._gate_changed)

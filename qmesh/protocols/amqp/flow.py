@@ -1,5 +1,7 @@
 """Flow control for one connection: batches its output, and stops reading before anything piles up."""
 
+from typing import Any
+
 from qmesh.broker import Broker
 from qmesh.net import HandlerContext, ScheduledTask
 
@@ -77,3 +79,10 @@ class Flow:
             reason = f"it goes on sending requests, but has read no reply for {STALL_SECONDS} seconds"
             link.pipeline.head.fire_exception_caught(TimeoutError(reason))
             link.abort()
+
+
+def send_first_to_back(consumers: dict[Any, Any]) -> None:
+    """Whichever is resumed first may use up a window that they share, so they take turns at that."""
+    if consumers:
+        first = next(iter(consumers))
+        consumers[first] = consumers.pop(first)

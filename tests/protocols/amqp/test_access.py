@@ -109,6 +109,17 @@ class AccessCases:
         self.assertEqual(len(events), len(clients))
         self.assertNotIn(text, repr([client.heard for client in clients] + events) + str([*map(formatEvent, events)]))
 
+    def test_a_user_cannot_fill_the_log_or_drown_out_another(self):
+        with capturedLogs() as events:
+            for name in ["ann"] * 20 + ["root"]:
+                client = self.connect(plain(name))
+                client.send(*client.consume("amq.no\nsuch"))
+                client.link.write_inbound(client.login(*plain(name)))
+                self.assertEqual(len(client.refusals), 2)
+        lines = [*map(formatEvent, events)]
+        self.assertLessEqual(len(lines), 4)
+        self.assertEqual(("'root'" in lines[-1], "\n" in "".join(lines)), (True, False))
+
     def test_an_outsider_cannot_tell_which_virtual_hosts_exist(self):
         (there,), (missing,) = (self.connect(virtual_host=name).refusals for name in ("shop", "none"))
         self.assertEqual(there, (missing[0], missing[1].replace("none", "shop")))

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 import attrs
-from twisted.logger import Logger
 from zope.interface import implementer
 
 from qmesh.broker import (
@@ -33,7 +32,6 @@ if TYPE_CHECKING:
 WINDOW_MAX = 250_000  # transfers that one connection has yet to complete
 HEAD_POLL_SECONDS = 1
 
-_log = Logger()
 _ENDLESS = 2**62
 
 
@@ -166,8 +164,7 @@ class Consumer:
         try:
             return self._session.broker.codecs.convert(delivery.message, Format.AMQP_0_10).payload
         except UnconvertibleError as error:
-            _log.warn("A message in {queue} is left for another consumer: {error}", queue=delivery.queue, error=error)
-            raise Declined from None
+            raise Declined.as_unfit(delivery, error) from None
 
     def _wait_for_bytes(self, delivery: Delivery, size: int) -> None:
         self._credit.bytes_needed = size

@@ -9,6 +9,7 @@ import attrs
 from msgspec.structs import replace
 
 from qmesh.broker import Delivery, LimitError, NotFoundError, reject, requeue, settle
+from qmesh.protocols.amqp.flow import send_first_to_back
 from qmesh.protocols.amqp010.server.consumer import WINDOW_MAX, Consumer, Credit
 from qmesh.protocols.amqp010.wire import methods as m
 from qmesh.protocols.amqp010.wire.errors import ErrorCode, SessionError
@@ -64,12 +65,10 @@ class Deliveries:
         self._tally.consumers -= 1
 
     def resume(self) -> None:
-        """Let every consumer try again. They take turns to go first, since that one may fill the connection."""
+        """Let every consumer try again."""
         for consumer in list(self.consumers.values()):
             consumer.source.resume()
-        if self.consumers:
-            first = next(iter(self.consumers))
-            self.consumers[first] = self.consumers.pop(first)
+        send_first_to_back(self.consumers)
 
     def end(self, broker_is_stopping: bool) -> None:
         self.settle_accepted()

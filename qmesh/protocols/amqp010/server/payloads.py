@@ -9,6 +9,7 @@ import struct
 
 from qmesh.broker import NO_TTL, Format, Message
 from qmesh.broker.access.rules import Access
+from qmesh.broker.queues.arguments import TTL_MS_MAX
 from qmesh.protocols.amqp010.wire.errors import ErrorCode, SessionError
 from qmesh.protocols.amqp010.wire.fields import read_name
 from qmesh.protocols.amqp010.wire.properties import (
@@ -22,7 +23,6 @@ from qmesh.protocols.amqp010.wire.properties import (
 from qmesh.protocols.amqp010.wire.values import check_map
 
 FORMAT = Format.AMQP_0_10.value
-TTL_MS_MAX = 315_360_000_000  # ten years
 
 FLAGS_AT = 10  # the first flags of the delivery properties
 DISCARD_UNROUTABLE, IMMEDIATE, REDELIVERED = 1, 2, 4

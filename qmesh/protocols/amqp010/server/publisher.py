@@ -81,7 +81,7 @@ class Publisher:
         publish, expect = self._host.publish, self._connection.own_messages.expect
         for checked in messages:
             transfer_id, command, key, message = checked
-            if message.payload[FLAGS_AT] & IMMEDIATE and not self._has_taker(command.destination, key, message):
+            if message.payload[FLAGS_AT] & IMMEDIATE and not self._host.has_taker(command.destination, key, message):
                 self._turn_away(checked, RejectCode.IMMEDIATE)
                 continue
             expect(message)
@@ -95,9 +95,6 @@ class Publisher:
                 self._turn_away(checked, RejectCode.UNSPECIFIED)
             else:
                 yield checked
-
-    def _has_taker(self, exchange: str, key: str, message: Message) -> bool:
-        return any(queue.would_deliver_at_once() for queue in self._host.queues_for(exchange, key, message))
 
     def _turn_away(self, checked: Checked, code: RejectCode) -> None:
         """Only a publisher that asked to be answered can be told."""

@@ -6,15 +6,13 @@ complete | carried out, and waiting for a sync | held | not received yet
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from twisted.logger import Logger
-
 from qmesh.broker import AccessRefusedError, BrokerError
 from qmesh.net import ScheduledTask
+from qmesh.protocols.amqp.held import OBJECT_BYTES, Held
 from qmesh.protocols.amqp010.server.definitions import Definitions
 from qmesh.protocols.amqp010.server.deliveries import Deliveries
 from qmesh.protocols.amqp010.server.errors import code_of, not_implemented
@@ -29,8 +27,6 @@ if TYPE_CHECKING:
 
 FLUSH_POLL_SECONDS = 0.01
 
-_log = Logger()
-_OBJECT_BYTES = 200
 _REPORTED_IDS_MAX = 2**30  # a range of half the ids or more would be ambiguous
 _SETTLEMENTS = (m.MessageAccept, m.MessageReject, m.MessageRelease)
 _UNBUILT_CLASSES = {
@@ -59,7 +55,8 @@ class Session:
         self._known_below = self._complete_below = self._syncing_below = self._received_below = 0
         self._wants_sync = self._report_is_due = self._has_selected = False
         self._stored: list[int] = []
-        self._held: deque[tuple[int, Incoming, int]] = deque()
+        self._held: Held[tuple[int, Incoming]] = Held(self.flow)
+        """Each with its id."""
         self._poll: ScheduledTask | None = None
         self._handlers: dict[type, Callable[[Any], m.Result | None]] = {
             m.ExecutionSync: lambda _: None,
@@ -96,10 +93,8 @@ class Session:
             return
         command_id = self._received_below
         self._received_below += len(item.messages) if type(item) is Transfers else 1
-        if (self._held and not self._may_overtake(item)) or not self._try(command_id, item):
-            size = _OBJECT_BYTES + _size_of(item)
-            self._held.append((command_id, item, size))
-            self.flow.held_bytes += size
+        if (self._held.commands and not self._may_overtake(item)) or not self._try(command_id, item):
+            self._held.add((command_id, item), _size_of(item))
             self._has_selected |= isinstance(item, Call) and isinstance(item.method, m.TxSelect)
 
     def control(self, control: m.Control) -> None:
@@ -135,12 +130,10 @@ class Session:
     def retry(self) -> None:
         """What the first held command waits for may have come."""
         held = self._held
-        while held:
-            command_id, item, size = held.popleft()
-            self.flow.held_bytes -= size
-            if not self._try(command_id, item):
-                held.appendleft((command_id, item, size))
-                self.flow.held_bytes += size
+        while held.commands:
+            command, size = held.take()
+            if not self._try(*command):
+                held.put_back(command, size)
                 break
         self.catch_up()
 
@@ -155,11 +148,8 @@ class Session:
         if not self.is_open:
             return
         self.is_open = False
-        if dropped := sum(len(item.messages) for _, item, _ in self._held if isinstance(item, Transfers)):
-            peer = self.flow.link.remote_address
-            _log.warn("{count} incomplete transfers from {peer} went with their session", count=dropped, peer=peer)
-        self.flow.held_bytes -= sum(size for _, _, size in self._held)
-        self._held.clear()
+        if dropped := sum(len(item.messages) for _, item in self._held.take_all() if isinstance(item, Transfers)):
+            self.connection.warn("Dropped incomplete transfers of", f"{dropped} went with their session")
         if self._poll is not None:
             self._poll.cancel()
         self.publisher.roll_back()
@@ -185,8 +175,7 @@ class Session:
                 self.connection.catch_up()
 
         if self.is_open:
-            peer = self.flow.link.remote_address
-            _log.info("Ending a session of the AMQP 0-10 client at {peer}: {reason!r}", peer=peer, reason=str(error))
+            self.connection.warn("Ending a session of", error)
             done_below = self._done_below if command_id is None else min(self._done_below, command_id)
             stored = self.publisher.take_stored()
             self.release()
@@ -269,7 +258,7 @@ class Session:
 
     @property
     def _done_below(self) -> int:
-        return self._held[0][0] if self._held else self._received_below
+        return self._held.commands[0][0] if self._held.commands else self._received_below
 
     @property
     def _is_attached(self) -> bool:
@@ -329,5 +318,5 @@ def _refuse(command: m.Command | m.Unsupported) -> None:
 
 def _size_of(item: Incoming) -> int:
     if isinstance(item, Transfers):
-        return sum(_OBJECT_BYTES + len(header) + len(body) for _, header, body in item.messages)
+        return sum(OBJECT_BYTES + len(header) + len(body) for _, header, body in item.messages)
     return len(repr(item))

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Callable
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Any
 
-from twisted.logger import Logger
-
 from qmesh.broker import AccessRefusedError, BrokerError
+from qmesh.protocols.amqp.held import OBJECT_BYTES, Held
 from qmesh.protocols.amqp09.server.definitions import Definitions
 from qmesh.protocols.amqp09.server.deliveries import Deliveries
 from qmesh.protocols.amqp09.server.errors import as_amqp_error, precondition_failed
@@ -22,9 +20,6 @@ from qmesh.protocols.amqp09.wire.errors import AmqpError, ReplyCode
 
 if TYPE_CHECKING:
     from qmesh.protocols.amqp09.server.connection import Connection
-
-_log = Logger()
-_OBJECT_BYTES = 200
 
 
 class Wait(Enum):
@@ -50,7 +45,7 @@ class AmqpChannel:
         self.deliveries = deliveries = Deliveries(self)
         self.publisher = Publisher(self)
         self._wait: Wait | None = None
-        self._held: deque[tuple[Command, int]] = deque()
+        self._held: Held[Command] = Held(self.flow)
         self._handlers: dict[type[m.Method], Callable[[Any], None]] = {
             m.ChannelOpen: self._open_again,
             m.ChannelFlow: deliveries.set_flow,
@@ -136,13 +131,8 @@ class AmqpChannel:
         if error.code.closes_connection:
             self.connection.fail(error, cause)
         elif self.is_open:
-            _log.info(
-                "Closing channel {number} of the AMQP client at {peer}: {reason!r}",
-                number=self.number,
-                peer=self.flow.link.remote_address,
-                reason=str(error),
-            )
-            closes = [command for command, _ in self._held if _is_close(command)]
+            self.connection.warn("Closing a channel of", error)
+            closes = list(filter(_is_close, self._held.commands))
             self.release()
             self.send(m.ChannelClose(error.code, error.reply_text, *self.connection.dialect.ids[cause]))
             for command in closes:
@@ -153,11 +143,8 @@ class AmqpChannel:
             return
         self.is_open = False
         self._wait = None
-        if dropped := sum(len(command.messages) for command, _ in self._held if isinstance(command, Publishes)):
-            peer = self.flow.link.remote_address
-            _log.warn("{count} unconfirmed messages from {peer} went with their channel", count=dropped, peer=peer)
-        self.flow.held_bytes -= sum(size for _, size in self._held)
-        self._held.clear()
+        if dropped := sum(len(each.messages) for each in self._held.take_all() if isinstance(each, Publishes)):
+            self.connection.warn("Dropped unconfirmed messages of", f"{dropped} went with their channel")
         if self.transaction is not None:
             self.transaction.abandon()
         self.deliveries.release(stopping)
@@ -211,21 +198,18 @@ class AmqpChannel:
 
     def _hold(self, command: Command) -> None:
         if isinstance(command, Publishes):
-            size = sum(_OBJECT_BYTES + len(payload) for _, payload, _, _ in command.messages)
+            self._held.add(command, sum(OBJECT_BYTES + len(payload) for _, payload, _, _ in command.messages))
         else:
-            size = _OBJECT_BYTES + len(repr(command))
-        self._held.append((command, size))
-        self.flow.held_bytes += size
+            self._held.add(command, len(repr(command)))
 
     def _go_on(self) -> None:
-        self._wait = None
-        while self._held and self._wait is None:
-            command, size = self._held.popleft()
-            self.flow.held_bytes -= size
+        held, self._wait = self._held, None
+        while held.commands and self._wait is None:
+            command, size = held.take()
             if not self._try(command):
-                behind, self._held = self._held, deque([(command, size)])
-                self.flow.held_bytes += size - sum(each for _, each in behind)
-                for command, _ in behind:  # some may overtake, now that the wait is for something else
+                behind = held.take_all()
+                held.add(command, size)
+                for command in behind:  # some may overtake, now that the wait is for something else
                     self.receive(command)
 
     def _open_again(self, method: m.ChannelOpen) -> None:

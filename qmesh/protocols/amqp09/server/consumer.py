@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from twisted.logger import Logger
 from zope.interface import implementer
 
 from qmesh.broker import (
@@ -36,8 +35,6 @@ Verdict = Callable[[list[Delivery]], None]
 
 UNLIMITED = 2**29
 
-_log = Logger()
-
 
 def payload_for(delivery: Delivery, codecs: Codecs) -> bytes:
     """What an AMQP client gets of a delivery. Raises `Declined` if there is none that could take it."""
@@ -47,8 +44,7 @@ def payload_for(delivery: Delivery, codecs: Codecs) -> bytes:
             message = codecs.amend(message, Amendment(headers={"x-delivery-count": delivery.returns}))
         check_fits_a_frame(message.payload)
     except UnconvertibleError as error:
-        _log.warn("A message in {queue} waits for another consumer: {error}", queue=delivery.queue, error=error)
-        raise Declined from None
+        raise Declined.as_unfit(delivery, error) from None
     return message.payload
 
 

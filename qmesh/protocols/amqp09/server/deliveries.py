@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from qmesh.broker import reject, requeue, settle
+from qmesh.protocols.amqp.flow import send_first_to_back
 from qmesh.protocols.amqp09.server.consumer import UNLIMITED, Consumer, Unsettled, Verdict
 from qmesh.protocols.amqp09.server.definitions import check_implemented
 from qmesh.protocols.amqp09.server.direct_replies import Requester
@@ -118,10 +119,8 @@ class Deliveries:
         self.resume()
 
     def resume(self) -> None:
-        """Let every consumer try again. They take turns to go first, since that one may use up a shared window."""
-        if self.consumers:
-            first = next(iter(self.consumers))
-            self.consumers[first] = self.consumers.pop(first)
+        """Let every consumer try again."""
+        send_first_to_back(self.consumers)
         for consumer in self.consumers.values():
             if isinstance(consumer, Consumer):
                 consumer.subscription.resume()

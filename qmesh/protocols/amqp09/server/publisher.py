@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from qmesh.broker import NO_TTL, Message, Outcome
+from qmesh.broker.queues.arguments import TTL_MS_MAX
 from qmesh.protocols.amqp09.server.codec import FORMAT, routing_keys_in
 from qmesh.protocols.amqp09.server.confirms import Confirms
 from qmesh.protocols.amqp09.server.errors import precondition_failed
@@ -22,7 +23,6 @@ if TYPE_CHECKING:
 Checked = tuple[Route, Message, Sequence[str]]
 """A message that is fit to route, with the keys of its CC and BCC headers."""
 
-EXPIRATION_MS_MAX = 315_360_000_000  # ten years, as in RabbitMQ
 _ROUTED = Outcome.ROUTED  # looking up an enum's member is slow
 
 
@@ -66,7 +66,7 @@ class Publisher:
         own_messages = channel.connection.own_messages if channel.terms.follows_qpid else None
         rejected = []
         for index, (route, message, extra_keys) in enumerate(messages):
-            if route.immediate and not self._has_taker(route, message, extra_keys):
+            if route.immediate and not self._host.has_taker(route.exchange, route.routing_key, message, extra_keys):
                 self._return(route, message, ReplyCode.NO_CONSUMERS)
                 continue
             if own_messages is not None:
@@ -100,10 +100,6 @@ class Publisher:
         channel.send(m.BasicReturn(code, code.name, route.exchange, route.routing_key))
         channel.flow.reply(content)
 
-    def _has_taker(self, route: Route, message: Message, extra_keys: Sequence[str]) -> bool:
-        queues = self._host.queues_for(route.exchange, route.routing_key, message, extra_keys)
-        return any(queue.would_deliver_at_once() for queue in queues)
-
     def _inspect(self, route: Route, message: Message) -> Checked:
         """Act on the properties that mean something to a broker."""
         access = self._access
@@ -135,6 +131,6 @@ class Publisher:
 
 
 def _milliseconds(expiration: str) -> int:
-    if not (expiration.isascii() and expiration.isdigit() and int(expiration) <= EXPIRATION_MS_MAX):
-        raise precondition_failed(f"invalid expiration {expiration!r}: expected milliseconds, 0 to {EXPIRATION_MS_MAX}")
+    if not (expiration.isascii() and expiration.isdigit() and int(expiration) <= TTL_MS_MAX):
+        raise precondition_failed(f"invalid expiration {expiration!r}: expected milliseconds, 0 to {TTL_MS_MAX}")
     return int(expiration)

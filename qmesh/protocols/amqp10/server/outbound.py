@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
-from twisted.logger import Logger
 from zope.interface import implementer
 
 from qmesh.broker import Browser, Declined, Delivery, Format, IConsumer, Subscription, UnconvertibleError, settle
@@ -28,7 +27,6 @@ SHUNNED_MAX = 10_000
 DRAIN_RETRY_SECONDS = 0.02
 
 _OUTCOMES = tuple(f"amqp:{name}:list" for name in ("accepted", "rejected", "released", "modified"))
-_log = Logger()
 
 
 @implementer(IConsumer)
@@ -162,8 +160,7 @@ class OutboundLink:
             if len(message) > self._message_bytes_max:
                 raise UnconvertibleError(f"it takes {len(message)} bytes, which is over a link's max-message-size")
         except (AmqpError, UnconvertibleError) as error:
-            _log.warn("A message in {queue} waits for another consumer: {error}", queue=delivery.queue, error=error)
-            raise Declined from None
+            raise Declined.as_unfit(delivery, error) from None
         return message
 
     def _drain(self) -> None:

@@ -6,6 +6,7 @@ from datetime import datetime
 from typing import TYPE_CHECKING
 
 from qmesh.broker import NO_TTL, Message, Outcome
+from qmesh.broker.queues.arguments import TTL_MS_MAX
 from qmesh.protocols.amqp10.server.addresses import checked_name, parse_address
 from qmesh.protocols.amqp10.server.nodes import Node
 from qmesh.protocols.amqp10.server.payloads import DEFAULT_PRIORITY, FORMAT, route_prefix
@@ -32,7 +33,6 @@ _Route = tuple[str, str, bytes]
 
 BYTES_BEFORE_BODY_MAX = 128 * 1024  # since those may have to be decoded
 
-_TTL_MS_MAX = 315_360_000_000  # ten years, as for queues
 _HEADER_BYTES_KEPT = 64
 _ROUTED = Outcome.ROUTED  # looking up an enum's member is slow
 
@@ -113,7 +113,7 @@ class Publisher:
         if not expiry_ms:  # some clients write 0 for none
             return ttl_ms
         remaining_ms = self._scheduler.from_client(expiry_ms) - self._scheduler.now_ms()
-        return min(max(remaining_ms, 0), _TTL_MS_MAX if ttl_ms == NO_TTL else ttl_ms)
+        return min(max(remaining_ms, 0), TTL_MS_MAX if ttl_ms == NO_TTL else ttl_ms)
 
     def _route_by(self, properties: Properties) -> _Route:
         address = self._node.address

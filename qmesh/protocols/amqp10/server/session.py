@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from qmesh.broker import AccessRefusedError, BrokerError
 from qmesh.broker.connections import ConsumerReport
+from qmesh.protocols.amqp.flow import send_first_to_back
 from qmesh.protocols.amqp10.server.errors import Refusal, as_error, no_resuming
 from qmesh.protocols.amqp10.server.inbound import InboundLink
 from qmesh.protocols.amqp10.server.outbound import OutboundLink
@@ -100,11 +101,8 @@ class Session:
             self.send(p.Detach(link.handle, closed=True, error=as_error(refusal)))
 
     def resume(self) -> None:
-        """Links take turns to go first, since that one may use up a window that they share."""
         self.outbox.send_withheld()
-        if self._links:
-            first = next(iter(self._links))
-            self._links[first] = self._links.pop(first)
+        send_first_to_back(self._links)
         for link in list(self._links.values()):
             if link is not None:
                 link.resume()

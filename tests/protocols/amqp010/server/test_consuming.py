@@ -93,7 +93,7 @@ class ConsumingTests(ServerTestCase):
             self.host.publish("", "q", foreign_message(body, headers=headers))
         with capturedLogs() as events:
             self.assertEqual(self.peer.subscribe(), [b"fit"])
-        self.assertEqual((self.depth(), ["can't carry" in str(each["error"]) for each in events]), (1, [True]))
+        self.assertEqual((self.depth(), ["can't carry" in each["reason"] for each in events]), (1, [True]))
 
     def test_no_local(self):
         self.assertEqual(self.peer.subscribe(arguments={"x-qpid-no-local": True}), [])

@@ -1,7 +1,6 @@
 from msgspec.structs import replace
 
 from qmesh.broker import BrokerSettings, Format
-from qmesh.protocols.amqp09.server import consumer
 from qmesh.protocols.amqp09.wire import methods as m
 from qmesh.protocols.amqp09.wire.frames import FRAME_BYTES_MAX, HEADER, frame
 from qmesh.protocols.amqp09.wire.properties import Properties, encode_header
@@ -127,9 +126,9 @@ class ConsumerTests(ServerTestCase):
         self.assertEqual(self.peer.get().body, b"1")
         self.assertEqual((self.peer.consume(), self.depth()), ([b"2"], 1))
 
-    def test_a_get_passes_over_any_number_of_them_and_logs_each_once(self):
+    def test_a_get_passes_over_any_number_of_them_and_warns_of_each_once(self):
         warnings = []
-        self.patch(consumer._log, "warn", lambda *_, **fields: warnings.append(fields))
+        self.patch(self.host, "warn", lambda *_, **fields: warnings.append(fields))
         for body, key in [(b"odd", "k" * 300)] * 1001 + [(b"1", "k")]:
             self.host.publish("", "q", replace(message(body, routing_key=key), format=Format.ROCKETMQ))
         self.assertEqual((self.peer.get().body, self.peer.get()), (b"1", m.BasicGetEmpty()))

@@ -3,6 +3,7 @@
 from twisted.logger import capturedLogs, formatEvent
 
 from qmesh.broker import BrokerSettings
+from qmesh.net import throttle
 from qmesh.protocols.amqp10.server import outbound, outbox, session
 from qmesh.protocols.amqp10.server.outbox import Outbox
 from qmesh.protocols.amqp10.wire import performatives as p
@@ -195,6 +196,7 @@ class OutcomeTests(ServerTestCase):
         self.peer.publish(bytes(2000))
         self.host.publish("", "q", core.message(b"foreign", headers={"deep": nested(80)}))
         self.host.publish("", "q", core.message(b"fine"))
+        self.patch(throttle, "QUIET_SECONDS", 0)
         with capturedLogs() as events:
             self.assertEqual(bodies(self.peer.consume(max_message_size=1000)), [b"fine"])
         first, second = map(formatEvent, events)
