@@ -17,15 +17,8 @@ from benchmarks.servers import ROOT
 from benchmarks.workloads import WORKLOADS
 
 BENCHMARKS = {
-    "amqp": ["amqp"],
-    "rocketmq": ["rocketmq"],
-    "startup": ["startup"],
-    "pauses": ["pauses"],
-    "watched": ["watched"],
-    "workers": ["workers"],
-    "versions": ["versions"],
-    "routing": ["routing"],
-    "client": ["client"],
+    **{name: [name] for name in ("amqp", "rocketmq", "startup", "pauses", "watched", "workers")},
+    **{name: [name] for name in ("versions", "routing", "client", "fixture")},
     "events": ["events.__main__"],
     "echo": ["echo.__main__"],
     "scaling": ["echo.scaling"],

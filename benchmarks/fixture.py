@@ -12,7 +12,8 @@ import sys
 import tempfile
 import time
 
-RUNS = 5
+from benchmarks.measure import Result, parser_for, report
+
 BROKERS = 50
 
 
@@ -49,16 +50,17 @@ def measure():
     return figures | {name: medians(each[name] for each in rounds) for name in steps}
 
 
-def main():
+def results(arguments=None):
+    rounds = parser_for(__doc__, rounds=5).parse_args(arguments).rounds
     command = [sys.executable, "-c", "import json, benchmarks.fixture as f; print(json.dumps(f.measure()))"]
     with tempfile.TemporaryDirectory() as cache:  # A first run, not counted, compiles the bytecode, as pip does.
         environment = os.environ | {"PYTHONPYCACHEPREFIX": cache, "PYTHONDONTWRITEBYTECODE": ""}
-        _, *runs = [json.loads(subprocess.check_output(command, env=environment)) for _ in range(1 + RUNS)]
-    print(f"{'median of ' + str(RUNS) + ' processes':30}{'CPU ms':>10}{'real ms':>10}")
-    for name in runs[0]:
-        cpu, real = medians(run[name] for run in runs)
-        print(f"{name:30}{cpu:10.1f}{real:10.1f}")
+        _, *runs = [json.loads(subprocess.check_output(command, env=environment)) for _ in range(1 + rounds)]
+    table = {
+        name: dict(zip(("cpu_ms", "real_ms"), medians(run[name] for run in runs), strict=True)) for name in runs[0]
+    }
+    yield Result("fixture", f"the test kit, median of {rounds} processes", table)
 
 
 if __name__ == "__main__":
-    main()
+    report(results())

@@ -9,7 +9,7 @@ import psutil
 from benchmarks import amqp_load
 from benchmarks.amqp_load import Connection, Consumer, Publisher, method
 from benchmarks.measure import Bar, Result, wait_until_quiet
-from benchmarks.servers import TlsQmesh, batches, declare_many
+from benchmarks.servers import TlsQmesh
 from benchmarks.stress.clients import RocketMQClient, reset
 from tests.support.processes import wait_until
 from tests.support.server import QmeshProcess
@@ -19,6 +19,7 @@ GROWTH_MAX = 1.5
 """What each may cost among ten times as many. Where the cost went with their number, this would be 10."""
 HEARTBEAT_SECONDS = 300
 WARM_UP_COUNT = 50
+BATCH_COUNT = 50
 
 CLIENTS = {
     "amqp": lambda server: Connection(server.amqp_port, heartbeat=HEARTBEAT_SECONDS),
@@ -77,14 +78,17 @@ def queues(count):
 
 def _keep(count):
     names, filler = [f"queue-{number}" for number in range(count)], amqp_load.new_filler(100)
+    batches = [names[at : at + BATCH_COUNT] for at in range(0, count, BATCH_COUNT)]
     with QmeshProcess() as server:
         start_seconds = server.cpu_seconds()
         publisher = Publisher(server.amqp_port).prepare("", filler)
         figures, mib = {}, server.private_mib()
         with _timed(server, figures, "declare", count):
-            declare_many(publisher, names)
+            for batch in batches:
+                publisher.call(*map(amqp_load.declare_queue, batch))
+                publisher.call(*(amqp_load.bind_queue(name, "amq.direct", name) for name in batch))
         with _timed(server, figures, "publish", count):
-            for batch in batches(names):
+            for batch in batches:
                 for name in batch:
                     publisher.publish = amqp_load.publish_to("amq.direct", name)
                     publisher.send(1)
@@ -99,7 +103,7 @@ def _keep(count):
             if any(checker.waiting_count(name) != 1 for name in names):
                 sys.exit("the restart lost or gained messages")
         with _timed(server, figures, "delete", count):
-            for batch in batches(names):
+            for batch in batches:
                 checker.call(*map(amqp_load.delete_queue, batch))
         return figures
 
