@@ -142,7 +142,7 @@ BROKER_CASES = [
     Case(R.DELETE_TOPIC_IN_BROKER, "configure topic.t", topic="t"),
     Case(R.UPDATE_AND_CREATE_SUBSCRIPTIONGROUP, "configure group.g", GroupConfig("g", consume_enable=False)),
     Case(R.DELETE_SUBSCRIPTIONGROUP, "configure group.g", groupName="g", cleanOffset="true"),
-    Case(R.INVOKE_BROKER_TO_RESET_OFFSET, "read topic.t, configure group.g", topic="t", group="g", timestamp=-1),
+    Case(R.INVOKE_BROKER_TO_RESET_OFFSET, MEMBER, topic="t", group="g", timestamp=-1),
     Case(R.GET_BROKER_RUNTIME_INFO, ADMINISTRATOR),
     Case(R.UPDATE_BROKER_CONFIG, ADMINISTRATOR, b"autoCreateTopicEnable=false", answer=Response.NO_PERMISSION),
     Case(R.GET_PRODUCER_CONNECTION_LIST, ADMINISTRATOR, producerGroup="makers"),

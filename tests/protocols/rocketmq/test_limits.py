@@ -174,3 +174,19 @@ class LimitTests(FrontTestCase):
         reply = self.client.send(b"pong", {"REPLY_TO_CLIENT": stalled.id}, code=Request.SEND_REPLY_MESSAGE_V2)
         self.assert_refused(reply, 1, "not reading")
         self.assertEqual(stalled.channel.buffered_bytes, buffered)
+
+    @mock.patch.object(pulling, "PULLS_MAX", 20)
+    def test_a_waiting_pull_counts_for_the_size_of_its_filter(self):
+        waiting = [self.client.start_pull(expression=tag * 10 * KIB, flags=PullFlag.SUSPEND) for tag in "ab"]
+        self.assert_refused(self.client.pull(), 2, "pulls waiting")
+        self.advance(15)
+        self.assertEqual([self.client.response(pull).code for pull in waiting], [19, 19])
+        self.assertEqual(self.client.pull().code, 19)
+
+    def test_a_member_that_keeps_changing_does_not_flood_the_log(self):
+        self.client.join(t="*")
+        fickle = self.connect(client_id=self.client.id)
+        del self.events[:]
+        for number in range(20):
+            fickle.join(t=f"tag{number}", other="*")
+        self.assertEqual(len(self.events), 3)

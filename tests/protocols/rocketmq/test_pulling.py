@@ -190,3 +190,61 @@ class RetentionTests(FrontTestCase):
         self.fill(3)
         self.pass_time(61)
         self.assertEqual(self.first(), "3")
+
+
+class GapTests(FrontTestCase):
+    """A repair, or the replay of one dead letter, takes messages out of the middle of a queue."""
+
+    def setUp(self):
+        super().setUp()
+        self.fill(10, TAGS="a", KEYS="k")
+        self.ids = [record.position for record in self.client.records()]
+        self.remove(2, 3, 7, 8, 9)
+
+    def remove(self, *offsets):
+        for offset in offsets:
+            self.broker.topics.get("t").partitions[0].remove(offset)
+        self.pump()
+
+    def offsets(self, *args, **fields):
+        return [record.queue_offset for record in self.client.records(*args, **fields)]
+
+    def test_pulls_pass_over_gaps_also_after_a_restart(self):
+        for _ in range(2):
+            self.assertEqual(self.offsets(0), [0, 1, 4, 5, 6])
+            self.assertEqual(self.offsets(2, maxMsgNums=1), [4])
+            self.assertEqual(outcome(self.client.pull(0, expression="a", maxMsgNums=2)), (0, 4))
+            self.restart()
+
+    def test_a_gap_at_the_end_is_passed_in_one_pull_so_that_the_lag_reaches_zero(self):
+        self.assertEqual(outcome(self.client.pull(7)), (20, 10))
+        self.client.commit(10)
+        self.assertEqual(self.broker.topics.get("t").lag("g"), 0)
+
+    def test_a_message_after_a_gap_at_the_end_reaches_a_waiting_pull(self):
+        waiting = self.client.start_pull(7, flags=WAIT)
+        self.connect().send(b"new")
+        self.assertEqual([each.queue_offset for each in decode_records(self.client.response(waiting).body)], [10])
+
+    def test_a_removed_message_is_not_found_or_sent_back(self):
+        self.assertEqual(self.client.ask(Request.VIEW_MESSAGE_BY_ID, offset=self.ids[4]).code, 0)
+        for code in (Request.VIEW_MESSAGE_BY_ID, Request.CONSUMER_SEND_MSG_BACK):
+            self.assert_refused(self.client.ask(code, offset=self.ids[3], group="g", delayLevel=0), 1, "no topic has")
+        times = {"beginTimestamp": 0, "endTimestamp": 2**62}
+        found = self.client.ask(Request.QUERY_MESSAGE, topic="t", key="k", maxNum=32, **times)
+        self.assertEqual([record.queue_offset for record in decode_records(found.body)], [0, 1, 4, 5, 6])
+
+    def test_a_group_can_be_reset_into_a_gap_and_reported_there(self):
+        self.client.commit(10)
+        reset = self.client.ask(
+            Request.INVOKE_BROKER_TO_RESET_OFFSET, topic="t", group="g", queueId=0, offset=3, timestamp=-1
+        )
+        self.assertEqual((reset.code, self.offsets(self.client.committed())), (0, [4, 5, 6]))
+        self.assertIn(b'"consumerOffset":3', self.client.ask(Request.GET_CONSUME_STATS, consumerGroup="g").body)
+        self.assertIn(b'"maxOffset":10', self.client.ask(Request.GET_TOPIC_STATS_INFO, topic="t").body)
+
+    def test_a_queue_that_has_lost_everything(self):
+        self.remove(6, 5, 4, 1, 0)
+        self.assertEqual(outcome(self.client.pull(0)), (21, 10))
+        self.client.send(b"new")
+        self.assertEqual(self.offsets(10), [10])

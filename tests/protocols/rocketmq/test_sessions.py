@@ -129,3 +129,22 @@ class SessionTests(SecuredTestCase):
 
     def test_an_endless_name_is_not_matched_or_remembered(self):
         self.assert_refused(self.ann.send(topic="t" * 2000), 1, "longer than")
+
+    def test_replies_go_only_to_a_reader_of_the_reply_topic(self):
+        def reply():
+            return self.client.start_send(b"pong", {"REPLY_TO_CLIENT": self.ann.id}, code=Request.SEND_REPLY_MESSAGE_V2)
+
+        self.permit(read="DefaultCluster_REPLY_TOPIC")
+        self.ann.produce_for()
+        reply()
+        self.assertEqual(len(self.ann.requests(Request.PUSH_REPLY_MESSAGE_TO_CLIENT)), 1)
+        self.permit()
+        refused = reply()
+        self.assertEqual(self.ann.requests(Request.PUSH_REPLY_MESSAGE_TO_CLIENT), [])
+        self.assert_refused(self.client.response(refused), 16, "read on the topic DefaultCluster_REPLY_TOPIC")
+
+        # Nor does she keep the id from its owner by having been first.
+        owner = self.connect(client_id=self.ann.id, key=ROOT)
+        owner.produce_for()
+        reply()
+        self.assertEqual(len(owner.requests(Request.PUSH_REPLY_MESSAGE_TO_CLIENT)), 1)

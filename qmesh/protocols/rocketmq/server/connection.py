@@ -4,8 +4,10 @@ import ipaddress
 from collections.abc import Callable
 from typing import Final
 
+from qmesh.broker import Right
 from qmesh.net import Address, Channel, HandlerContext
 from qmesh.protocols.rocketmq.server.catalog import Catalog
+from qmesh.protocols.rocketmq.server.rights import may, resource_of
 from qmesh.protocols.rocketmq.server.sessions import Service, Session
 from qmesh.protocols.rocketmq.wire.codes import Request
 from qmesh.protocols.rocketmq.wire.errors import Refusal
@@ -36,6 +38,7 @@ class Connection(Session):
         self.client_id = ""
         self.language = "OTHER"
         self.version = 0
+        self.pull_weight = 0
         self.waiters: dict[Callable[[], object], None] = {}
         """Called once, when it may have room again."""
         self._on_login = on_login
@@ -46,6 +49,11 @@ class Connection(Session):
     def has_room(self) -> bool:
         """Whether the client is reading, and more messages may be loaded for it."""
         return self.channel.is_writable and self._unanswered_bytes <= UNANSWERED_BYTES_MAX
+
+    @property
+    def may_get_replies(self) -> bool:
+        """They go by client id, which anyone can claim."""
+        return may(self.user, Right.READ, resource_of(self.catalog.reply_topic))
 
     def logged_in(self, request: Command) -> None:
         peer = self.channel.remote_address  # Behind a proxy, it is known only once data has come.

@@ -13,9 +13,9 @@ from typing import Final
 
 import attrs
 import msgspec
-from twisted.logger import Logger
 
 from qmesh.broker import Right, group_resource
+from qmesh.net import ThrottledWarning
 from qmesh.protocols.rocketmq.server.connection import Connection
 from qmesh.protocols.rocketmq.server.filters import FilterText, check_length, filter_text
 from qmesh.protocols.rocketmq.server.rights import may, resource_of
@@ -30,8 +30,6 @@ PRODUCER_GROUPS_MAX: Final = 10_000
 CONNECTION_PRODUCER_GROUPS_MAX: Final = 1000
 SUBSCRIPTION_BYTES_MAX: Final = 4 * 1024 * 1024
 """What one connection's consumers may say of themselves, as JSON. A plain subscription takes about 150 bytes."""
-
-_log = Logger("qmesh.rocketmq")
 
 
 @attrs.define
@@ -57,9 +55,27 @@ class Member:
         return self.data.message_model != "BROADCASTING"
 
 
+class _Warnings:
+    """Any heartbeat can give cause for one."""
+
+    def __init__(self, now: Callable[[], float]) -> None:
+        self.conflict = ThrottledWarning("{conflict}", now)
+        self.twins = ThrottledWarning(
+            "In the group {group}, {member} has the same client id as the connection from {twin}. Unless it has "
+            "just reconnected, both will consume the same queues: give each its own instance name",
+            now,
+        )
+        self.other_topics = ThrottledWarning(
+            "In the group {group}, {member} and {other} subscribe to different topics. Some queues of a topic "
+            "wait until every member subscribes to it",
+            now,
+        )
+
+
 class ConsumerGroup:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, warnings: _Warnings) -> None:
         self.name = name
+        self._warn = warnings
         self.members: dict[Connection, Member] = {}
         self.subscribers: dict[str, Member] = {}
         """By topic, the member whose filter is the group's."""
@@ -88,10 +104,11 @@ class ConsumerGroup:
         for member in self.members.values():
             conflict = self._find_conflict(member)
             if conflict and conflict != member.conflict:
-                _log.warn("{conflict}", conflict=conflict)
+                self._warn.conflict(conflict=conflict)
             member.conflict = conflict
             if conflict is None:
-                self.subscribers = dict.fromkeys(member.filters, member) | self.subscribers
+                for topic in member.filters:
+                    self.subscribers.setdefault(topic, member)
             if member.connection.channel.is_writable:  # Or else it finds out at its next round, within 20 s.
                 member.connection.notify(Command(Request.NOTIFY_CONSUMER_IDS_CHANGED, {"consumerGroup": self.name}))
         self.contested = {
@@ -117,21 +134,9 @@ class ConsumerGroup:
     def _report_oddities(self, member: Member) -> None:
         others = [other for other in self.members.values() if other is not member]
         if twin := next((other for other in others if other.client_id == member.client_id), None):
-            _log.warn(
-                "In the group {group}, {member} has the same client id as the connection from {twin}. Unless it has "
-                "just reconnected, both will consume the same queues: give each its own instance name",
-                group=self.name,
-                member=str(member),
-                twin=twin.connection.address,
-            )
+            self._warn.twins(group=self.name, member=str(member), twin=twin.connection.address)
         if others and member.shares_queues and others[0].filters.keys() != member.filters.keys():
-            _log.warn(
-                "In the group {group}, {member} and {other} subscribe to different topics. Some queues of a topic "
-                "wait until every member subscribes to it",
-                group=self.name,
-                member=str(member),
-                other=str(others[0]),
-            )
+            self._warn.other_topics(group=self.name, member=str(member), other=str(others[0]))
 
 
 @attrs.define
@@ -156,15 +161,17 @@ class Members:
     def __init__(self, now: Callable[[], float]) -> None:
         self.consumer_groups: dict[str, ConsumerGroup] = {}
         self._now = now
+        self._warnings = _Warnings(now)
         self._producer_groups: dict[str, dict[Connection, float]] = {}
         self._clients: dict[str, Connection] = {}
         self._joined: defaultdict[Connection, _Joined] = defaultdict(_Joined)
 
     def identify(self, connection: Connection, client_id: str) -> None:
-        """Replies go by client id, so one user can't take an id over from another."""
+        """Replies go by client id, so one user can't take an id over from another who may get them."""
         self._forget_id(connection)
         connection.client_id = client_id
-        if self._clients.get(client_id, connection).user is connection.user:
+        holder = self._clients.get(client_id, connection)
+        if holder.user is connection.user or not holder.may_get_replies:
             self._clients[client_id] = connection
 
     def client(self, client_id: str) -> Connection | None:
@@ -203,7 +210,7 @@ class Members:
             )
 
     def add_consumer(self, connection: Connection, data: ConsumerData) -> Member:
-        group = self.consumer_groups.setdefault(data.group_name, ConsumerGroup(data.group_name))
+        group = self.consumer_groups.setdefault(data.group_name, ConsumerGroup(data.group_name, self._warnings))
         self._joined[connection].add(data)
         group.join(Member(connection, connection.client_id, data, self._now()))
         return group.members[connection]

@@ -5,7 +5,7 @@ from typing import Final
 from qmesh.broker import AccessRefusedError, Alarm, Broker, Entry, Format, Partition
 from qmesh.protocols.rocketmq.server.catalog import Catalog, check_perm
 from qmesh.protocols.rocketmq.server.connection import Connection
-from qmesh.protocols.rocketmq.server.filters import Filter, compile_filter
+from qmesh.protocols.rocketmq.server.filters import FilterText, compile_filter
 from qmesh.protocols.rocketmq.server.members import Member, Members
 from qmesh.protocols.rocketmq.server.offsets import Offsets
 from qmesh.protocols.rocketmq.server.payload import join_records, properties_of
@@ -18,6 +18,7 @@ from qmesh.protocols.rocketmq.wire.frames import Command
 
 PULLS_MAX: Final = 10_000
 BROKER_PULLS_MAX: Final = 250_000
+"""A pull counts once more for each KiB of its filter."""
 WAIT_MS_MAX: Final = 60_000
 COUNT_MAX: Final = 1024
 BYTES_MAX: Final = 1024 * 1024
@@ -35,7 +36,7 @@ class Pulling:
         self._catalog = catalog
         self._members = members
         self.pulls: dict[Connection, set[Pull]] = {}
-        self.pull_count = self.message_count = 0
+        self.pull_weight = self.message_count = 0
         self.handlers: Handlers = {Request.PULL_MESSAGE: self._pull, Request.LITE_PULL_MESSAGE: self._pull}
         offsets.on_reset = self._wake_reset
 
@@ -68,13 +69,12 @@ class Pulling:
         if member and member.conflict:
             raise Refusal(Response.SUBSCRIPTION_NOT_LATEST, member.conflict)
         if flags & PullFlag.SUBSCRIPTION:
-            wanted = compile_filter(request.fields.get("expressionType"), request.fields.get("subscription", ""))
+            wanted = request.fields.get("expressionType", ""), request.fields.get("subscription", "")
         else:
             wanted = _filter_of(member or (live.subscribers.get(topic.name) if live else None), topic.name, request)
-        pulls = self.pulls.setdefault(connection, set())
-        if len(pulls) >= PULLS_MAX:
+        if connection.pull_weight >= PULLS_MAX:
             raise Refusal(Response.SYSTEM_BUSY, f"this connection has {PULLS_MAX} pulls waiting, which is the limit")
-        if self.pull_count >= BROKER_PULLS_MAX:
+        if self.pull_weight >= BROKER_PULLS_MAX:
             raise Refusal(Response.SYSTEM_BUSY, f"the broker has {BROKER_PULLS_MAX} pulls waiting, which is the limit")
         wait_ms = min(request.integer("suspendTimeoutMillis"), WAIT_MS_MAX) if flags & PullFlag.SUSPEND else 0
         pull = Pull(self, connection, request, group.group_name, partition, wanted, wait_ms)
@@ -86,12 +86,13 @@ class Pulling:
         # It may wait, so it keeps only what `review` needs of a request that could be large.
         request.fields = {"topic": topic.name, "consumerGroup": group.group_name, "sysFlag": str(flags)}
         request.body, request.remark, request.language = b"", None, ""
-        pulls.add(pull)
-        self.pull_count += 1
+        self.pulls.setdefault(connection, set()).add(pull)
+        self.pull_weight += pull.weight
+        connection.pull_weight += pull.weight
         pull.advance()
 
 
-def _filter_of(member: Member | None, topic: str, request: Command) -> Filter:
+def _filter_of(member: Member | None, topic: str, request: Command) -> FilterText:
     subscription = member.subscriptions.get(topic) if member else None
     if subscription is None:
         raise Refusal(
@@ -99,7 +100,7 @@ def _filter_of(member: Member | None, topic: str, request: Command) -> Filter:
         )
     if subscription.sub_version < request.integer("subVersion", 0):
         raise Refusal(Response.SUBSCRIPTION_NOT_LATEST, "no heartbeat has told the newest subscription yet")
-    return compile_filter(subscription.expression_type, subscription.sub_string)
+    return subscription.expression_type or "", subscription.sub_string
 
 
 class Pull:
@@ -112,7 +113,7 @@ class Pull:
         request: Command,
         group: str,
         partition: Partition,
-        wanted: Filter,
+        wanted: FilterText,
         wait_ms: int,
     ) -> None:
         self._pulling = pulling
@@ -120,7 +121,8 @@ class Pull:
         self._request = request
         self.group = group
         self.partition = partition
-        self._wanted = wanted
+        self._wanted = wanted if compile_filter(*wanted) else None  # As text, which is far smaller while it waits.
+        self.weight = 1 + len(wanted[1]) // 1024
         self._wait_ms = wait_ms
         self.offset = self._asked_offset = request.integer("queueOffset")
         self._count_max = min(max(request.integer("maxMsgNums"), 1), COUNT_MAX)
@@ -166,7 +168,8 @@ class Pull:
     def end(self) -> None:
         self._has_ended = True
         self._pulling.pulls[self._connection].remove(self)
-        self._pulling.pull_count -= 1
+        self._pulling.pull_weight -= self.weight
+        self._connection.pull_weight -= self.weight
         self._connection.waiters.pop(self.advance, None)
         if self._alarm:
             self._alarm.cancel()
@@ -181,9 +184,11 @@ class Pull:
         self._connection.end_work(LOADING_BYTES)
         if self._has_ended:
             return
-        partition, wanted = self.partition, self._wanted
-        # Nothing comes back where retention or a repair has just removed messages.
-        self.offset = entries[-1][0] + 1 if entries else max(self.offset + 1, partition.first)
+        partition, wanted = self.partition, self._wanted and compile_filter(*self._wanted)
+        if entries:
+            self.offset = entries[-1][0] + 1
+        else:  # Retention, a repair or a replay has removed the messages here.
+            self.offset = min([*partition.stream.live_offsets(self.offset + 1, 1), partition.end])
         if any(message.format != _FORMAT for _, message in entries):
             entries = [(offset, self._pulling.broker.codecs.convert(message, _FORMAT)) for offset, message in entries]
         if taken := self._pulling.offsets.holds.taken(self.group, partition):

@@ -29,6 +29,12 @@ class Replies:
         requester = self._members.client(client_id)
         if requester is None or not requester.channel.is_writable:
             raise Refusal(Response.SYSTEM_ERROR, f"the requester {quoted(client_id)} is not connected, or not reading")
+        if not requester.may_get_replies:
+            raise Refusal(
+                Response.NO_PERMISSION,
+                f"the requester {quoted(client_id)} may not get replies: its user needs read on the topic "
+                f"{connection.catalog.reply_topic}",
+            )
         fields |= {
             "bornHost": "{}:{}".format(*connection.born_host),
             "storeHost": "{}:{}".format(*requester.store_host),

@@ -126,6 +126,7 @@ REQUIREMENTS: Final[dict[int, tuple[Rule, ...]]] = {
     Request.LITE_PULL_MESSAGE: (_topic(READ), _pulling_group),
     Request.QUERY_CONSUMER_OFFSET: (_topic(READ), _group(READ)),
     Request.UPDATE_CONSUMER_OFFSET: (_topic(READ), _membership()),
+    Request.INVOKE_BROKER_TO_RESET_OFFSET: (_topic(READ), _group(READ, "group")),  # A member can store any offset.
     Request.CONSUMER_SEND_MSG_BACK: (_membership("group"), *_FOUND_MESSAGE),
     Request.LOCK_BATCH_MQ: (_locks,),
     Request.UNLOCK_BATCH_MQ: (_locks,),
@@ -151,7 +152,6 @@ REQUIREMENTS: Final[dict[int, tuple[Rule, ...]]] = {
     Request.DELETE_TOPIC_IN_BROKER: (_topic(CONFIGURE),),
     Request.UPDATE_AND_CREATE_SUBSCRIPTIONGROUP: (_group_settings,),
     Request.DELETE_SUBSCRIPTIONGROUP: (_group(CONFIGURE, "groupName"),),
-    Request.INVOKE_BROKER_TO_RESET_OFFSET: (_topic(READ), _group(CONFIGURE, "group")),
     # The broker itself, and other people's clients
     Request.GET_BROKER_RUNTIME_INFO: ADMINISTRATOR,
     Request.UPDATE_BROKER_CONFIG: ADMINISTRATOR,  # Who is then told that settings don't change this way.
