@@ -1,5 +1,10 @@
 """What the event bus raises."""
 
+import contextlib
+from collections.abc import Callable, Iterator
+
+import attrs
+
 
 class EventBusError(Exception):
     """The base of the bus's errors, and a mistake in its own settings."""
@@ -23,3 +28,23 @@ class BackendError(EventBusError):
 
 class DrainTimeout(EventBusError, TimeoutError):
     """Some handlers still had work when `drain` ran out of time."""
+
+
+@attrs.frozen
+class Translator:
+    """Turns the errors of a back end's own client into `BackendError`s."""
+
+    kinds: tuple[type[Exception], ...]
+    describe: Callable[[BaseException], str] = str
+
+    def translate(self, error: BaseException) -> BackendError:
+        failure = BackendError(self.describe(error))
+        failure.__cause__ = error
+        return failure
+
+    @contextlib.contextmanager
+    def __call__(self) -> Iterator[None]:
+        try:
+            yield
+        except self.kinds as error:
+            raise self.translate(error) from error

@@ -2,6 +2,7 @@
 
 import threading
 import time
+import traceback
 
 import pytest
 
@@ -199,3 +200,11 @@ class RedisTests(BusCase, TestCase):
             error = self.assertRaises(EventBusError, bus.publish, Event("like"))
             self.assertIn(complaint, str(error))
             self.assertNotIn("secret", str(error))
+
+    def test_a_password_that_breaks_the_url_is_not_shown(self):
+        for password in "secret/secret", "secret#secret", "secret?secret", "[secret]":
+            bus = EventBus(f"redis://127.0.0.1:{password}@127.0.0.1:{free_port()}")
+            self.addCleanup(bus.close)
+            error = self.assertRaises(EventBusError, bus.publish, Event("like"))
+            self.assertIn("percent-encoded", str(error))
+            self.assertNotIn("secret", "".join(traceback.format_exception(error)))

@@ -1,5 +1,6 @@
 """Connections to name servers and brokers, made on demand. Everything here is used on the client's loop."""
 
+import contextlib
 from collections import deque
 from collections.abc import Callable, Container, Mapping
 from typing import Any, NamedTuple, TypeVar
@@ -11,6 +12,7 @@ from qmesh.client.errors import (
     BrokerError,
     ClientError,
     ClientStateError,
+    ConfigurationError,
     LoginRefusedError,
     RequestTimeoutError,
     UnreachableError,
@@ -168,6 +170,7 @@ class Connections:
         handlers: Mapping[int, RequestHandler],
         on_close: Callable[[Connection], object],
     ) -> None:
+        self._tls = cluster.tls
         self._options = attrs.evolve(_OPTIONS, tls=cluster.tls.load() if cluster.tls else None)
         self._key = cluster.access_key
         self._loop = loop
@@ -182,6 +185,7 @@ class Connections:
         if connection is None:
             if self._is_closed:
                 raise ClientStateError("the client has been shut down")
+            self._renew_certificate()
             connection = Connection(self._loop, address, self._handlers, self._forget, self._options, self._key)
             self._by_address[address] = connection
         return connection
@@ -195,6 +199,12 @@ class Connections:
         for connection in connections:
             connection.disconnect()
         return ChannelFuture.all_done(connection.closed for connection in connections)
+
+    def _renew_certificate(self) -> None:
+        """A client may outlive its certificate. While the files are being replaced, the last one serves."""
+        if self._tls and self._tls.certificate:
+            with contextlib.suppress(ConfigurationError):
+                self._options = attrs.evolve(_OPTIONS, tls=self._tls.load())
 
     def _forget(self, connection: Connection) -> None:
         del self._by_address[connection.address]

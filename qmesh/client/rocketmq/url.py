@@ -1,4 +1,7 @@
-"""Where a client finds its name servers, and how it proves itself to them and to the brokers."""
+"""Where a client finds its name servers, and how it proves itself to them and to the brokers.
+
+No error quotes a value from the URL: any part of a mistyped one may be a secret.
+"""
 
 import os
 import re
@@ -16,6 +19,7 @@ from qmesh.protocols.rocketmq.wire.signing import AccessKey
 NAME_SERVER_PORT = 9876
 
 _SERVER = re.compile(r"(?:\[(?P<ipv6>[0-9A-Fa-f:.%\w]+)\]|(?P<host>[\w.-]+))(?::(?P<port>[0-9]{1,5}))?")
+_LOOKUP = re.compile(r"(?i:https?)://[\w.:%\[\]-]+(?:[/?][!-~]*)?")
 _FORMS = "use vm://NAME, rocketmq[s]://[KEY:SECRET@]HOST:PORT[,HOST:PORT] or rocketmq[s]://?lookup=HTTP_URL"
 
 
@@ -24,7 +28,7 @@ class Cluster:
     """A parsed URL. Clients whose clusters are equal can share connections."""
 
     name_servers: tuple[Address, ...] = ()
-    lookup_url: str | None = None
+    lookup_url: str | None = attrs.field(default=None, repr=False)
     vm: Address | None = None
     access_key: AccessKey | None = None
     tls: Tls | None = None
@@ -39,15 +43,14 @@ class Cluster:
         if scheme == "vm" and (vm := _parse_vm(place + mark + query)).host:
             return cls((Address("vm", vm.host, path="/nameserver"),), vm=vm, access_key=access_key)
         if scheme not in ("rocketmq", "rocketmqs") or not separator:
-            shown = re.sub(r".*@|\?.*", "", str(url), flags=re.DOTALL)
-            raise ConfigurationError(f"the URL for {quoted(shown)} can't be used: {_FORMS}")
+            raise ConfigurationError(f"the URL can't be used: {_FORMS}")
         options = dict(parse_qsl(query, keep_blank_values=True))
         lookup_url = options.pop("lookup", None)
         tls = Tls.take(options) if scheme == "rocketmqs" else None
         if options:
             raise _unknown_option(scheme, min(options), query)
-        if lookup_url is not None and not lookup_url.lower().startswith(("http://", "https://")):
-            raise ConfigurationError(f"the look-up address {quoted(lookup_url)} must begin with http:// or https://")
+        if lookup_url is not None and not _LOOKUP.fullmatch(lookup_url):
+            raise ConfigurationError("the look-up address must be http[s]://HOST/PATH, with no login and no spaces")
         cluster = cls((), lookup_url, None, access_key, tls)
         listed = place.rstrip("/") or ("" if lookup_url else os.environ.get("NAMESRV_ADDR", ""))
         if not (name_servers := cluster.parse_servers(listed)) and not lookup_url:
@@ -63,20 +66,23 @@ class Cluster:
         if self.vm is not None:
             return Address("vm", self.vm.host, path="/rocketmq")
         host, _, port = advertised.rpartition(":")
-        return self._parse_server(f"[{host}]:{port}" if ":" in host and "[" not in host else advertised)
+        try:
+            return self._parse_server(f"[{host}]:{port}" if ":" in host and "[" not in host else advertised)
+        except ConfigurationError as error:
+            raise ConfigurationError(f"a route names the broker {quoted(advertised)}, but {error}") from None
 
     def _parse_server(self, text: str) -> Address:
         match = _SERVER.fullmatch(text)
         if match is None or not 0 < (port := int(match["port"] or NAME_SERVER_PORT)) < 65536:
-            raise ConfigurationError(f"{quoted(text)} is not a server's address: use HOST:PORT or [IPV6]:PORT")
+            raise ConfigurationError("a server's address must be HOST, HOST:PORT or [IPV6]:PORT")
         return Address("tls" if self.tls else "tcp", match["ipv6"] or match["host"], port)
 
 
 def _parse_vm(rest: str) -> Address:
     try:
         return Address.parse(f"vm://{rest}")
-    except AddressError as error:
-        raise ConfigurationError(str(error)) from None
+    except AddressError:
+        raise ConfigurationError("vm:// takes one name, with no port. In a secret key, write ? as %3F") from None
 
 
 def _parse_login(login: str) -> AccessKey:

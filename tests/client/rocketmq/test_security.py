@@ -1,5 +1,7 @@
 """The client and the registrar with credentials and TLS, against servers in this process."""
 
+import shutil
+
 from twisted.logger import formatEvent, globalLogPublisher
 
 from qmesh import BrokerInstance, BrokerOptions
@@ -89,6 +91,16 @@ class ClientTests(SecuredCase):
         self.assert_unreachable(self.url(server), "no name server answered")
         certificate, key = self.certificates.client("ann")
         self.send(self.url(server, cert=certificate, key=key))
+
+    def test_a_renewed_client_certificate_is_taken_up(self):
+        strict = f"{TLS}?client_certificate=required"
+        server = self.serve(rocketmq=strict, nameserver=strict, tls_client_ca=self.certificates.ca)
+        certificate, key = Certificates(self.make_folder()).client("ann")
+        admin = self.started(Admin(self.url(server, cert=certificate, key=key)))
+        self.assertIsInstance(admin.queues("shop").exception(), NoRouteError)
+        for renewed, path in zip(self.certificates.client("ann"), (certificate, key), strict=True):
+            shutil.copy(renewed, path)
+        self.assertEqual(admin.queues("shop").result(), [])
 
 
 class RegistrationTests(SecuredCase):

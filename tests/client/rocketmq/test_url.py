@@ -53,8 +53,17 @@ class UrlTests(TestCase):
             "rocketmq://ann:hush@a:0",
             "rocketmq://ann:hush?hush@a",
             "rocketmqs://ann:hush@a?x=1",
+            "rocketmq://ann:hush",
+            "rocketmq:ann:hush",
+            "vm://ann:hush",
+            "vm://ann:hush?hush@shop",
+            "rocketmq://?lookup=http://ann:hush@a/list",
+            "rocketmq://?lookup=ftp://a/list?token=hush",
+            "rocketmq://?lookup=http://a/list?token=hush+hush",
         ]:
             self.assertNotIn("hush", str(self.assertRaises(ConfigurationError, name_servers, url)), url)
+        self.assertNotIn("hush", str(self.assertRaises(ConfigurationError, name_servers, None, "ann:hush@a")))
+        self.assertNotIn("hush", repr(Cluster.parse("rocketmq://?lookup=http://a/list?token=hush")))
 
     def test_tls_holds_for_name_servers_and_brokers(self):
         cluster = Cluster.parse("rocketmqs://a?ca=ca.pem")

@@ -1,5 +1,6 @@
 """`IBackend` on Redis."""
 
+import contextlib
 import math
 from collections.abc import Collection, Iterator, Sequence
 from datetime import UTC, datetime
@@ -32,7 +33,7 @@ class RedisBackend:
     """The URL is redis-py's, with two options of ours, both in seconds: `lease` and `keep`."""
 
     def __init__(self, url: str, bus: str) -> None:
-        options = dict(parse_qsl(urlsplit(url).query))
+        options = _options_of(url)
         self._lease = _pop_seconds(options, "lease", default=30, least=0.3)
         self._keep = _pop_seconds(options, "keep", default=3600, least=0)
         self._server = _connect(f"{url.partition('?')[0]}?{urlencode(options)}")
@@ -109,6 +110,17 @@ class RedisBackend:
             log.warning("This Redis loses recent events when it crashes: set appendonly yes")
         if info.get("maxmemory") and info.get("maxmemory_policy", "").startswith("allkeys"):
             log.warning("This Redis deletes unhandled events when it is full: set maxmemory-policy noeviction")
+
+
+def _options_of(url: str) -> dict[str, str]:
+    """A stray sign in a password moves the rest of it into the port or the options, which later errors would quote."""
+    with contextlib.suppress(ValueError):
+        parts = urlsplit(url)
+        if parts.port != 0 and "@" not in parts.path + parts.query + parts.fragment:
+            return dict(parse_qsl(parts.query))
+    raise EventBusError(
+        "bad Redis URL: write redis://USER:PASSWORD@HOST:PORT/DB, with any / ? # @ [ ] in the password percent-encoded"
+    )
 
 
 def _pop_seconds(options: dict[str, str], name: str, *, default: float, least: float) -> float:

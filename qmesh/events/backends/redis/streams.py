@@ -1,16 +1,14 @@
 """One stream of events, and the commands that work on it."""
 
-import contextlib
 import math
 import uuid
-from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 import attrs
 import redis
 
 from qmesh.events.backends.redis import scripts
-from qmesh.events.errors import BackendError
+from qmesh.events.errors import Translator
 from qmesh.events.parcels import Parcel, Subscription
 
 Command: TypeAlias = tuple[str | bytes | int, ...]
@@ -82,19 +80,12 @@ def position(entry_id: bytes) -> tuple[int, int]:
     return int(milliseconds), int(sequence)
 
 
-def backend_error(error: Exception) -> BackendError:
+def _describe(error: BaseException) -> str:
     if isinstance(error, redis.exceptions.OutOfMemoryError):
         cure = "start the workers that are behind, retire handlers that are gone, or raise maxmemory"
     else:
         cure = "check the URL, and that Redis 7 or newer runs there"
-    failure = BackendError(f"Redis failed ({error}): {cure}")
-    failure.__cause__ = error
-    return failure
+    return f"Redis failed ({error}): {cure}"
 
 
-@contextlib.contextmanager
-def backend_errors() -> Iterator[None]:
-    try:
-        yield
-    except redis.RedisError as error:
-        raise backend_error(error) from error
+backend_errors = Translator((redis.RedisError,), _describe)

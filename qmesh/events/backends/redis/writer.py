@@ -3,7 +3,7 @@
 import threading
 from typing import Any
 
-from qmesh.events.backends.redis.streams import Command, backend_error
+from qmesh.events.backends.redis.streams import Command, backend_errors
 from qmesh.events.errors import BackendError
 from qmesh.events.threads import start_thread
 from qmesh.net import ChannelFuture
@@ -50,7 +50,7 @@ class Writer:
                 replies = [error] * len(batch)
             for (_, future), reply in zip(batch, replies, strict=True):
                 if isinstance(reply, Exception):
-                    future.set_exception(backend_error(reply))
+                    future.set_exception(backend_errors.translate(reply))
                 else:
                     future.set_result(None)
 

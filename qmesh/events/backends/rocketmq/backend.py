@@ -13,7 +13,7 @@ from qmesh.events.backends.rocketmq.dead import DeadLetterTopic
 from qmesh.events.backends.rocketmq.feed import RocketMQFeed
 from qmesh.events.backends.rocketmq.layout import Layout
 from qmesh.events.backends.rocketmq.progress import Progress
-from qmesh.events.backends.rocketmq.topics import TIMEOUT_SECONDS, Topics, backend_error, backend_errors
+from qmesh.events.backends.rocketmq.topics import TIMEOUT_SECONDS, Topics, backend_errors
 from qmesh.events.errors import BackendError
 from qmesh.events.interfaces import IBackend, IFeed
 from qmesh.events.parcels import DeadLetter, Parcel, Subscription
@@ -96,7 +96,7 @@ class RocketMQBackend:
 
 def _report(stored: ChannelFuture[None], sent: concurrent.futures.Future[SendResult]) -> None:
     if error := sent.exception():
-        stored.set_exception(backend_error(error))
+        stored.set_exception(backend_errors.translate(error))
     elif (status := sent.result().status) is not SendStatus.OK:
         complaint = f"the broker took the event but cannot vouch for it ({status.name}): check its disk and replicas"
         stored.set_exception(BackendError(complaint))

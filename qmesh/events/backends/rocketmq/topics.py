@@ -1,16 +1,17 @@
 """Blocking looks at a bus's topics, from outside any consumer group."""
 
-import contextlib
 import time
 from collections.abc import Callable, Iterable, Iterator
 
 from qmesh.client import Admin, ClientError, Message, MessageQueue, Producer, ReceivedMessage
 from qmesh.events.backends.rocketmq.layout import MARKER
-from qmesh.events.errors import BackendError
+from qmesh.events.errors import BackendError, Translator
 from qmesh.net import NetError
 
 TIMEOUT_SECONDS = 10.0
 POLL_SECONDS = 0.01
+
+backend_errors = Translator((ClientError, NetError))
 
 
 class Topics:
@@ -65,17 +66,3 @@ def _wait_for(condition: Callable[[], object], complaint: str) -> None:
         if time.monotonic() > deadline:
             raise BackendError(f"{complaint} after {TIMEOUT_SECONDS:g} s: check the broker's log")
         time.sleep(POLL_SECONDS)
-
-
-def backend_error(error: BaseException) -> BackendError:
-    failure = BackendError(str(error))
-    failure.__cause__ = error
-    return failure
-
-
-@contextlib.contextmanager
-def backend_errors() -> Iterator[None]:
-    try:
-        yield
-    except (ClientError, NetError) as error:
-        raise backend_error(error) from error
