@@ -71,6 +71,10 @@ class Broker:
     def topics(self) -> dict[str, QueueData]:
         return {}
 
+    @property
+    def has_master(self) -> bool:
+        return MASTER_ID in self.nodes
+
     def describe(self, asker: Channel) -> BrokerData:
         return BrokerData(self.cluster, self.name, {id: node.address for id, node in sorted(self.nodes.items())})
 
@@ -97,6 +101,10 @@ class LocalBroker(Broker):
     def topics(self) -> dict[str, QueueData]:
         return queues_by_topic(self.name, self._source.topic_configs().topic_config_table)
 
+    @property
+    def has_master(self) -> bool:
+        return True
+
     def describe(self, asker: Channel) -> BrokerData:
         return BrokerData(self.cluster, self.name, {MASTER_ID: self._address_for(asker)})
 
@@ -114,6 +122,8 @@ class RouteTable:
 
     def __init__(self) -> None:
         self.brokers: dict[str, Broker] = {}
+        self._absent: dict[str, Broker] = {}
+        """Those that have left, for `order_queues` only. Within the same limits, and the oldest is forgotten first."""
 
     def register(self, node: Node, topics: Mapping[str, QueueData], complete: bool) -> None:
         """Add or renew a node. Apache's brokers send a few topics at a time, so only a `complete` list removes any."""
@@ -141,6 +151,7 @@ class RouteTable:
         broker.nodes[node.id] = node
         broker.cluster = node.cluster
         self.brokers[node.name] = broker
+        self._absent.pop(node.name, None)
 
     def add_topic(self, topic: str, queues: QueueData) -> None:
         broker = self.brokers.get(queues.broker_name)
@@ -149,9 +160,17 @@ class RouteTable:
 
     def delete_topic(self, topic: str, cluster: str | None) -> None:
         """A broker that still has the topic brings it back when it next registers."""
-        for broker in self._in_cluster(cluster):
+        for broker in _in_cluster(cluster, (self._absent | self.brokers).values()):
             if not isinstance(broker, LocalBroker):
                 broker.topics.pop(topic, None)
+
+    def allow_sends(self, name: str, allowed: bool) -> int:
+        """Returns how many topics the broker has."""
+        broker = self.brokers.get(name) or self._absent.get(name)
+        if broker is None:
+            return 0
+        broker.accepts_sends = allowed
+        return len(broker.topics)
 
     def node_at(self, cluster: str, address: str) -> Node | None:
         return next((node for node in self._nodes() if (node.cluster, node.address) == (cluster, address)), None)
@@ -161,7 +180,7 @@ class RouteTable:
         broker = self.brokers[node.name]
         del broker.nodes[node.id]
         if not broker.nodes:
-            del self.brokers[node.name]
+            self._remember(self.brokers.pop(node.name))
         _log.info("Broker {name!r} at {address!r} left: {reason}", name=node.name, address=node.address, reason=reason)
 
     def remove_connected_by(self, connection: object) -> None:
@@ -180,6 +199,20 @@ class RouteTable:
             return None
         return TopicRoute([broker.describe(asker) for broker in holders], list(holders.values()))
 
+    def order_queues(self, topic: str) -> str | None:
+        """While a master of the topic is down, what the topic's keys are divided among, as `broker:count;...`.
+
+        Its route has shrunk, so a producer that starts now would put keys elsewhere than those before it did.
+        """
+        counts = {
+            broker: queues.write_queue_nums
+            for _, broker in sorted((self._absent | self.brokers).items())
+            if (queues := broker.queues(topic)) and queues.perm & Perm.WRITE
+        }
+        if all(broker.has_master for broker in counts):
+            return None
+        return ";".join(f"{broker.name}:{count}" for broker, count in counts.items())
+
     def cluster_info(self, asker: Channel) -> ClusterInfo:
         info = ClusterInfo()
         for name, broker in sorted(self.brokers.items()):
@@ -188,13 +221,16 @@ class RouteTable:
         return info
 
     def topic_names(self, cluster: str | None = None) -> list[str]:
-        return sorted({topic for broker in self._in_cluster(cluster) for topic in broker.topics})
+        return sorted({topic for broker in _in_cluster(cluster, self.brokers.values()) for topic in broker.topics})
 
     def _nodes(self) -> list[Node]:
         return [node for broker in self.brokers.values() for node in broker.nodes.values()]
 
-    def _in_cluster(self, cluster: str | None) -> Iterable[Broker]:
-        return (broker for broker in self.brokers.values() if not cluster or broker.cluster == cluster)
+    def _remember(self, broker: Broker) -> None:
+        absent = self._absent
+        absent[broker.name] = broker
+        while len(absent) > NODES_MAX or sum(len(each.topics) for each in absent.values()) > ROUTES_MAX:
+            del absent[next(iter(absent))]
 
     def _set_topics(self, broker: Broker, topics: dict[str, QueueData]) -> None:
         elsewhere = sum(len(other.topics) for other in self.brokers.values() if other is not broker)
@@ -210,6 +246,10 @@ def queues_by_topic(broker_name: str, configs: Mapping[str, TopicConfig]) -> dic
         )
         for topic, config in configs.items()
     }
+
+
+def _in_cluster(cluster: str | None, brokers: Iterable[Broker]) -> Iterable[Broker]:
+    return (broker for broker in brokers if not cluster or broker.cluster == cluster)
 
 
 def _report_arrival(node: Node, previous: Node | None) -> None:

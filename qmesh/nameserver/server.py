@@ -85,6 +85,9 @@ class NameServer:
                 Response.TOPIC_NOT_EXIST,
                 f"No topic route info in name server for the topic {quoted(topic)}: create it, or start its broker",
             )
+        # Only on request, since Java's producer would divide all of its sends by it, ordered or not.
+        if request.boolean("withOrderQueues"):
+            route.order_topic_conf = self._table.order_queues(topic)
         # Old Go clients read every quoted broker id as 0, and would send to a slave.
         standard = request.version >= STANDARD_JSON_VERSION or request.boolean("acceptStandardJsonOnly")
         return request.reply(body=encode_body(route, standard))
@@ -166,10 +169,7 @@ class NameServer:
 
     def _allow_sends(self, allowed: bool, count_field: str, peer: Session, request: Command) -> Command:
         """Steer producers away from a broker that is to be drained, or back to it."""
-        broker = self._table.brokers.get(request.text("brokerName"))
-        if broker:
-            broker.accepts_sends = allowed
-        return request.reply(fields={count_field: str(len(broker.topics) if broker else 0)})
+        return request.reply(fields={count_field: str(self._table.allow_sends(request.text("brokerName"), allowed))})
 
     def _node_named_in(self, request: Command) -> Node | None:
         return self._table.node_at(request.text("clusterName"), request.text("brokerAddr"))

@@ -90,6 +90,50 @@ class RouteTests(NameServerCase):
         self.assert_refused(self.peer().ask(318, b"listenPort=1"), "318", Response.REQUEST_CODE_NOT_SUPPORTED)
 
 
+class OrderQueueTests(NameServerCase):
+    def setUp(self):
+        super().setUp()
+        self.register("b", B, {"orders": 8})
+        self.leaver = self.peer()
+        self.register("a", A, peer=self.leaver)
+
+    def order_queues(self):
+        response = self.peer().ask(Request.GET_ROUTEINFO_BY_TOPIC, topic="orders", withOrderQueues="true")
+        return decode_body(response.body, TopicRoute).order_topic_conf
+
+    def test_a_broker_that_is_down_is_listed_for_those_who_ask(self):
+        self.assertIsNone(self.order_queues())
+        self.leaver.finish()
+        self.assertEqual(self.order_queues(), "a:4;b:8")
+        self.assertIsNone(self.peer().route("orders").order_topic_conf)
+        self.register("a", A)
+        self.assertIsNone(self.order_queues())
+
+    def test_so_is_one_that_has_only_a_slave(self):
+        self.register("a", "192.0.2.12:10911", brokerId=1)
+        self.leaver.finish()
+        self.assertEqual(self.order_queues(), "a:4;b:8")
+
+    def test_wiping_its_write_permission_retires_it(self):
+        self.leaver.finish()
+        self.peer().ask(Request.WIPE_WRITE_PERM_OF_BROKER, brokerName="a")
+        self.assertIsNone(self.order_queues())
+
+    def test_a_topic_made_anew_does_without_it(self):
+        self.leaver.finish()
+        self.peer().ask(Request.DELETE_TOPIC_IN_NAMESRV, topic="orders")
+        self.register("b", B)
+        self.assertIsNone(self.order_queues())
+
+    def test_only_so_many_are_remembered(self):
+        self.patch(routes, "NODES_MAX", 2)
+        self.leaver.finish()
+        for name in "cd":
+            self.register(name, A, peer=(peer := self.peer()))
+            peer.finish()
+        self.assertEqual(self.order_queues(), "b:8;c:4;d:4")
+
+
 class RegistrationTests(NameServerCase):
     def test_partial_registration_keeps_other_topics_and_a_complete_one_does_not(self):
         self.register(topics={"orders": 4})

@@ -49,7 +49,7 @@ def build_route(topic: str, data: TopicRoute, queues_max: int = _QUEUES_MAX) -> 
             readable += queues(held.broker_name, held.read_queue_nums)
         if held.perm & Perm.WRITE and _MASTER in brokers.get(held.broker_name, ()):
             writable += queues(held.broker_name, held.write_queue_nums)
-    # An operator can fix the list as `broker:count;...`, so that it doesn't shrink while a broker is down.
+    # A qmesh name server, or the operator of Apache's, lists `broker:count;...` with the brokers that are down.
     fixed = [item.rpartition(":") for item in (data.order_topic_conf or "").split(";")]
     ordered = [queue for broker, _, count in fixed if count.isdecimal() for queue in queues(broker, int(count))]
     return Route(tuple(readable), tuple(writable), tuple(ordered or writable), tuple(sorted(brokers)))
@@ -132,7 +132,9 @@ class Routes:
                 answered.callback(outcome)
 
     async def _fetch(self, topic: str) -> TopicRoute | None:
-        response = await self._ask(topic, Request.GET_ROUTEINFO_BY_TOPIC, {"topic": topic})
+        # A topic that is yet to be made has no keys on a broker that is down.
+        fields = {"topic": topic} | ({} if topic == DEFAULT_TOPIC else {"withOrderQueues": "true"})
+        response = await self._ask(topic, Request.GET_ROUTEINFO_BY_TOPIC, fields)
         if response is not None:
             data: TopicRoute | None = (found := body_of(response, TopicRoute))
             self._learn(found.broker_datas)

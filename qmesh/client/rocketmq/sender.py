@@ -173,7 +173,9 @@ class Sender:
     def _transmit(self, send: Send, now: float) -> None:
         address = self._instance.routes.masters.get(send.queue.broker_name)
         if address is None:
-            self._retry(send, UnreachableError(f"no master of the broker {send.queue.broker_name!r} is registered"))
+            cure = "start it or, if it is gone for good, restart the name servers and then this producer"
+            trouble = f"no master of the broker {send.queue.broker_name!r} is registered: {cure}"
+            self._retry(send, UnreachableError(trouble))
             return
         send.address = address
         request = send_request(self._group, send.queue, send.entry, send.sys_flag, send.code)
