@@ -5,8 +5,8 @@ import sys
 
 import click
 
+from qmesh.admin.wording import plain
 from qmesh.cli.exits import Exit, Failure
-from qmesh.cli.output import plain
 
 SECRET_LENGTH_MAX = 4096
 

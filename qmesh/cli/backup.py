@@ -12,6 +12,7 @@ from typing import IO, cast
 
 import click
 
+from qmesh.admin import wording
 from qmesh.cli import output
 from qmesh.cli.api import Api, path
 from qmesh.cli.asking import json_option
@@ -41,7 +42,7 @@ def backup(api: Api, folder: Path, as_json: bool) -> None:
         _sync(folder.parent)
     except OSError as error:
         raise Failure(f"cannot write {folder}: {error.strerror}: give a folder with room, that you may write") from None
-    text = f"Backed up {output.size(size)} to {folder}. It holds every message, and the users' secrets."
+    text = f"Backed up {wording.size(size)} to {folder}. It holds every message, and the users' secrets."
     output.report(as_json, {"folder": str(folder), "bytes": size}, text)
 
 

@@ -2,6 +2,7 @@
 
 import click
 
+from qmesh.admin import wording
 from qmesh.cli import output
 from qmesh.cli.asking import json_option
 from qmesh.cli.location import AMQP, ROCKETMQ, Location, ca_option
@@ -42,7 +43,7 @@ def bench(
         {
             "Broker": f"{location} ({lane.protocol})",
             "Messages": f"{result.count:,} of {size:,} bytes in {result.seconds:.2f} s{cut_short}",
-            "Rate": f"{rate:,.0f} a second, {output.size(rate * size)}/s",
+            "Rate": f"{rate:,.0f} a second, {wording.size(rate * size)}/s",
             "Latency": ", ".join(f"{name} {value:,.1f} ms" for name, value in latency.items())
             + f", with up to {in_flight:,} in flight",
         }.items()

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
+from qmesh.admin.wording import counted
 from qmesh.cli.api import Api, Unauthorized, path
 from qmesh.cli.exits import Exit, Failure
 from qmesh.cli.location import AMQP, KEY_VARIABLE, PASSWORD_VARIABLE, ROCKETMQ, Location
-from qmesh.cli.output import counted
 from qmesh.cli.probes import Fault, Probe, Protocol
 from qmesh.cli.tls import tls_context
 from qmesh.client import BrokerError, ClientError, ConfigurationError, amqp_connect

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from qmesh.admin import wording
 from qmesh.cli import output
 from qmesh.cli.asking import json_option
 from qmesh.cli.location import AMQP, DEFAULT_URL, HTTP, ROCKETMQ, URL_VARIABLE, Location, ca_option
@@ -48,7 +49,7 @@ def doctor(url: str, topic: str | None, timeout: int, ca: str | None, as_json: b
 def _show_last(steps: list[Step]) -> None:
     step = steps[-1]
     if len(steps) == 1 or steps[-2].server != step.server:
-        click.secho(output.plain(step.server), bold=True)
+        click.secho(wording.plain(step.server), bold=True)
     click.secho("  ok    " if step.ok else "  FAIL  ", fg="green" if step.ok else "red", nl=False)
     output.say(f"{step.step:<9} {step.detail}")
     if step.cure:

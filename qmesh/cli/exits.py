@@ -5,7 +5,7 @@ from typing import IO, Any
 
 import click
 
-from qmesh.cli.output import plain
+from qmesh.admin.wording import plain
 
 
 class Exit(enum.IntEnum):

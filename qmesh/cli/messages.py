@@ -8,12 +8,14 @@ from typing import Any, BinaryIO
 
 import click
 
+from qmesh.admin import wording
+from qmesh.admin.wording import counted
 from qmesh.cli import output
 from qmesh.cli.api import PAGE_SIZE, Api, path
 from qmesh.cli.asking import has_terminal, json_option
 from qmesh.cli.exits import Exit, Failure
 from qmesh.cli.location import with_api
-from qmesh.cli.output import Item, counted
+from qmesh.cli.output import Item
 from qmesh.cli.parameters import milliseconds, pair, path_of, place_arguments, title_of
 
 BODY_BYTES_MAX = 16 * 2**20
@@ -146,4 +148,4 @@ def _line(entry: Item) -> str:
     in_queue = entry["partition"] is None
     place = f"{entry['state'].replace('_', ' '):<9}" if in_queue else f"{entry['partition']}:{entry['offset']}"
     key = f"[{entry['routing_key']}] " if entry.get("routing_key") else ""
-    return f"{output.moment(entry['stored_ms'])}  {place}  {key}{body_of(entry)}"
+    return f"{wording.moment(entry['stored_ms'])}  {place}  {key}{body_of(entry)}"

@@ -11,10 +11,11 @@ import itertools
 import json
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 import click
+
+from qmesh.admin.wording import plain
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -25,11 +26,6 @@ Columns = Mapping[str, Callable[[Item], object]]
 
 ROWS_PER_PRINT = 500
 """A longer list is printed as it arrives, so its columns may widen on the way."""
-
-
-def plain(text: str) -> str:
-    """One line that can't steer a terminal: whatever isn't printable is written as an escape."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def say(text: str = "", colour: str | None = None) -> None:
@@ -82,26 +78,6 @@ def progress(doing: str, total: int | None, in_bytes: bool = False) -> Iterator[
     with _bar(in_bytes) as bar:
         task = bar.add_task(doing, total=total)
         yield advance
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def size(count: float) -> str:
-    from rich.filesize import decimal
-
-    return decimal(int(count))
-
-
-def moment(epoch_ms: float | None) -> str:
-    """In local time."""
-    if epoch_ms is None:
-        return ""
-    try:
-        return datetime.fromtimestamp(epoch_ms / 1000).isoformat(" ", "seconds")
-    except (OverflowError, ValueError, OSError):  # A client chooses when its message is due.
-        return f"{epoch_ms} ms after 1970"
 
 
 def _show_json_array(items: Iterable[Item]) -> None:

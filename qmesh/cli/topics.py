@@ -6,18 +6,19 @@ from operator import itemgetter
 
 import click
 
+from qmesh.admin import wording
+from qmesh.admin.wording import counted
 from qmesh.cli import output
 from qmesh.cli.api import Api, path
 from qmesh.cli.asking import confirm, json_option, yes_option
 from qmesh.cli.location import with_api
-from qmesh.cli.output import counted
 from qmesh.cli.parameters import byte_count, match_option, milliseconds
 
 _TOPIC_COLUMNS: output.Columns = {
     "Topic": itemgetter("name"),
     "Partitions": itemgetter("partitions"),
     "Messages": itemgetter("messages"),
-    "Size": lambda topic: output.size(topic["bytes"]),
+    "Size": lambda topic: wording.size(topic["bytes"]),
     "Groups": itemgetter("groups"),
     "Lag": itemgetter("lag"),
 }
@@ -142,7 +143,7 @@ def _point_in_time(text: str) -> str | int:
 @with_api
 def reset(api: Api, name: str, topic: str, to: str | int, yes: bool, as_json: bool) -> None:
     """Make a group read a topic again, or skip ahead. Its members may stay running."""
-    place = output.moment(to) if isinstance(to, int) else f"its {to} offsets"
+    place = wording.moment(to) if isinstance(to, int) else f"its {to} offsets"
     lags = {each["topic"]: each["lag"] for each in api.get(path("groups", name))["topics"]}
     standing = f"where it is {counted(lags[topic], 'message')} behind" if topic in lags else "which it has never read"
     confirm(yes, f"move the group {name!r} in the topic {topic!r}, {standing}, to {place}")

@@ -4,6 +4,7 @@ import sys
 
 import click
 
+from qmesh.admin import wording
 from qmesh.cli import output
 from qmesh.cli.api import Api, path
 from qmesh.cli.asking import json_option
@@ -55,11 +56,11 @@ def _show(key: str, found: list[Item], has_more: bool, whole_since_ms: int | Non
     if has_more:
         output.remark("There may be older ones: raise --limit.")
     elif whole_since_ms is not None:
-        output.remark(f"Settled messages from before {output.moment(whole_since_ms)} may have left the log.")
+        output.remark(f"Settled messages from before {wording.moment(whole_since_ms)} may have left the log.")
 
 
 def _facts(message: Item) -> list[tuple[str, str]]:
-    when = f"{output.moment(message['stored_ms'])}, " if message["stored_ms"] is not None else ""
+    when = f"{wording.moment(message['stored_ms'])}, " if message["stored_ms"] is not None else ""
     facts = [
         ("Message", f"{id_of(message) or '(no id)'}, found by its {message['matched'].replace('_', ' ')}"),
         ("Stored", f"{when}at position {message['position']}, from {message['protocol']}"),
@@ -83,7 +84,7 @@ def _describe(place: Item) -> str:
     where = title_of(kind, place["name"], place["vhost"])
     if place["due_ms"] is not None:
         state = "delayed until" if place["state"] == "delayed" else "released or cancelled, after a delay until"
-        return f"{state} {output.moment(place['due_ms'])}, for {where}"
+        return f"{state} {wording.moment(place['due_ms'])}, for {where}"
     if place["partition"] is not None and place["offset"] is not None:
         where += f", partition {place['partition']}, offset {place['offset']}"
     return f"{_state(place)}: {where}"

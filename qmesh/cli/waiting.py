@@ -7,13 +7,15 @@ from operator import itemgetter
 
 import click
 
+from qmesh.admin import wording
+from qmesh.admin.wording import counted
 from qmesh.cli import output
 from qmesh.cli.api import Api, path
 from qmesh.cli.asking import confirm, json_option, yes_option
 from qmesh.cli.exits import Exit, Failure
 from qmesh.cli.location import with_api
 from qmesh.cli.messages import body_bytes_option, body_limit, body_of
-from qmesh.cli.output import Item, counted
+from qmesh.cli.output import Item
 from qmesh.cli.parameters import path_of, place_arguments, title_of
 
 _KINDS = ("queue", "topic", "group")
@@ -26,14 +28,14 @@ _PLACE_COLUMNS: output.Columns = {
 }
 _LETTER_COLUMNS: output.Columns = {
     "Position": lambda letter: str(letter["position"]),
-    "Died": lambda letter: output.moment(letter["death"]["time_ms"] or letter["stored_ms"]),
+    "Died": lambda letter: wording.moment(letter["death"]["time_ms"] or letter["stored_ms"]),
     "In": lambda letter: f"{letter['death']['kind']} {letter['death']['name']}",
     "Reason": lambda letter: letter["death"]["reason"],
     "Body": body_of,
 }
 _DELAYED_COLUMNS: output.Columns = {
     "Position": lambda message: str(message["position"]),
-    "Due": lambda message: output.moment(message["due_ms"]),
+    "Due": lambda message: wording.moment(message["due_ms"]),
     "To": lambda message: title_of(**message["destination"]),
     "Key": lambda message: message.get("routing_key"),
     "Body": body_of,
