@@ -27,12 +27,14 @@ from qmesh.broker.topics.half_messages import HalfMessages
 from qmesh.broker.topics.topics import Topics
 from qmesh.broker.traffic import Traffic
 from qmesh.broker.virtual_host import QUEUES, VirtualHost
+from qmesh.broker.warnings import Warnings
 from qmesh.net import ChannelFuture, EventLoop, ThreadEventLoop
 
 _log = Logger()
 SYSTEM_STREAMS = "system streams"  # (name,) -> stream id
 SYSTEM_STREAM_NAMES = ("timers", "half messages")  # made first, so a repair knows that their ids are 1 and 2
 VIRTUAL_HOSTS = "virtual hosts"  # (name,) -> None
+DELETED_HOSTS = "deleted virtual hosts"  # (name,) -> [log position, next offset of the timers], both when it went
 VIRTUAL_HOSTS_MAX = 10_000
 _RETENTION_INTERVAL_MS = 10_000
 
@@ -58,6 +60,7 @@ class Broker:
         self.settings = settings = settings or BrokerSettings()
         self.on_failure: Callable[[Exception], None] = lambda error: None
         """Called once if the disk fails. The broker acknowledges nothing more, and should be restarted."""
+        self._warn = Warnings()
         self._threads: list[ThreadEventLoop] = []
         self._closed: ChannelFuture[None] = ChannelFuture()
         self.is_closing = self._failed = False
@@ -118,6 +121,12 @@ class Broker:
             for user in self.users.accounts:
                 self.users.forbid(user, name)
             self.store.delete(VIRTUAL_HOSTS, (name,))
+            self._disown_delayed_messages(name)
+
+    def is_orphan(self, destination: Destination, position: int) -> bool:
+        """Whether the delayed message at a position was sent in a virtual host that has been deleted since."""
+        deleted = self.store.table(DELETED_HOSTS).get((destination[1],)) if destination[0] == "exchange" else None
+        return deleted is not None and position < deleted[0]
 
     def queues(self) -> Iterator[Queue]:
         return (queue for host in self.virtual_hosts.values() for queue in host.queues.values())
@@ -148,6 +157,14 @@ class Broker:
             with self.store.atomic():
                 self.store.put(SYSTEM_STREAMS, (name,), self.store.create_stream(durable=True).id)
         return self.store.streams[table[name,]]
+
+    def _disown_delayed_messages(self, name: str) -> None:
+        """Finding them would mean reading all. They are dropped when due, and the row goes some time after that."""
+        waiting = self.timers.stream
+        self.store.put(DELETED_HOSTS, (name,), [self.store.position, waiting.next_offset])
+        first = waiting.first_offset
+        for key in [key for key, (_, end) in self.store.table(DELETED_HOSTS).items() if end <= first]:
+            self.store.delete(DELETED_HOSTS, key)
 
     def _restore_virtual_hosts(self) -> None:
         saved: dict[object, dict[str, list[tuple[Any, Any]]]] = defaultdict(lambda: defaultdict(list))
@@ -182,10 +199,12 @@ class Broker:
     def _release(self, destination: Destination, message: Message) -> None:
         match destination:
             case ["exchange", host, exchange, keys] if host in self.virtual_hosts:
+                if self.is_orphan(destination, message.position):
+                    return
                 try:
                     arrived = self.virtual_hosts[host].forward(exchange, keys, message)
                 except UnconvertibleError as error:
-                    _log.error("A delayed message can't join a topic: {error}", error=error)
+                    self._warn("A delayed message can't join a topic: {reason!r}", reason=str(error))
                     arrived = False
             case ["topic", name, index] if topic := self.topics.get(name):
                 topic.partitions[index % len(topic.partitions)].append(message)
@@ -193,7 +212,7 @@ class Broker:
             case _:
                 arrived = False
         if not arrived:
-            _log.warn("A delayed message for {destination!r} fell due, and nothing took it", destination=destination)
+            self._warn("A delayed message for {place!r} fell due, and nothing took it", place=destination[:3])
 
     def _update_gate(self) -> None:
         store = self.store

@@ -6,7 +6,7 @@ from qmesh.net import ThrottledWarning
 
 
 class Warnings:
-    """Those about one user or one virtual host. Each kind is throttled by itself, so a flood hides no other."""
+    """Those about one user, virtual host or broker. Each kind is throttled by itself, so a flood hides no other."""
 
     def __init__(self) -> None:
         self._by_format: dict[str, ThrottledWarning] = {}

@@ -1,6 +1,7 @@
 import random
 
 from qmesh.broker import BrokerSettings, timers
+from qmesh.broker.broker import DELETED_HOSTS
 from tests.broker.harness import Consumer, CoreTestCase, message, numbered
 
 
@@ -14,6 +15,21 @@ class TimerTests(CoreTestCase):
 
     def delay(self, body, delay_ms):
         self.host.publish("later", "", message(body, headers={"x-delay": delay_ms}))
+
+    def test_a_deleted_virtual_host_leaves_nothing_to_the_next_of_its_name(self):
+        for body in (b"the last tenant's", b"ours"):
+            if "shop" in self.broker.virtual_hosts:
+                self.broker.delete_virtual_host("shop")
+            self.host = self.broker.add_virtual_host("shop")
+            self.exchange("later", "x-delayed-message", table={"x-delayed-type": "fanout"})
+            self.host.topology.bind("later", self.declare(), "", {})
+            self.delay(body, 5000)
+        self.restart()
+        self.advance(6)
+        self.host = self.broker.virtual_host("shop")
+        self.assertEqual(self.drain(), [b"ours"])
+        self.broker.delete_virtual_host("shop")
+        self.assertEqual(self.broker.store.table(DELETED_HOSTS), {})
 
     def test_short_delays_keep_their_order_among_far_off_ones(self):
         for number in range(100_000):

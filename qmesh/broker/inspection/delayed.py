@@ -26,6 +26,12 @@ def place_of(destination: Destination, sight: Sight) -> tuple[View, Resource]:
     return place, sight.topic(name) if kind == "topic" else (virtual_host, name)
 
 
+def is_within_sight(broker: Broker, sight: Sight, destination: Destination, position: int) -> bool:
+    """Rights in a virtual host don't reach what was sent in an earlier one of that name."""
+    is_theirs = sight.user.unrestricted or not broker.is_orphan(destination, position)
+    return is_theirs and sight.reads(place_of(destination, sight)[1])
+
+
 async def list_delayed(broker: Broker, sight: Sight, paging: Paging) -> Page:
     """Soonest first."""
     viewer, page = Viewer(broker.codecs, paging), Page()
@@ -46,29 +52,30 @@ async def list_delayed(broker: Broker, sight: Sight, paging: Paging) -> Page:
     for batch in batches(timers[:count], itemgetter(2)):
         offsets = [offset for _, offset, _ in batch]
         parcels = await read_live(broker, broker.timers.stream, offsets)
-        passed += await in_background(broker, describe, [_opened(parcels.get(each), sight) for each in offsets])
+        opened = [_opened(broker, parcels.get(each), sight) for each in offsets]
+        passed += await in_background(broker, describe, opened)
         if not viewer.room:
             break
     page.cursor = to_cursor(*timers[passed][:2]) if passed < len(timers) else None
     return page
 
 
-def _opened(parcel: Message | None, sight: Sight) -> tuple[View, Message] | None:
+def _opened(broker: Broker, parcel: Message | None, sight: Sight) -> tuple[View, Message] | None:
     """None if it has gone, or is not for this user to see."""
     if parcel is None:
         return None
     destination, message = unwrap(parcel)
-    place, resource = place_of(destination, sight)
+    place, _ = place_of(destination, sight)
     facts = {"stored_ms": None, "due_ms": parcel.time_ms, "destination": place}
-    return (facts, message) if sight.reads(resource) else None
+    return (facts, message) if is_within_sight(broker, sight, destination, parcel.position) else None
 
 
 async def cancel_delayed(broker: Broker, sight: Sight, position: int) -> None:
     """It is durable with the next sync."""
     await synced(broker)
     found: tuple[Any, Entry] | None = await result_of(broker.store.locate, position, [broker.timers.stream])
-    resource = found and place_of(unwrap(found[1][1])[0], sight)[1]
-    if not (found and resource and sight.reads(resource)):
+    destination = found and unwrap(found[1][1])[0]
+    if not (found and destination and is_within_sight(broker, sight, destination, position)):
         raise NotFoundError(f"no delayed message that you may read waits at {position}: it may have fallen due")
-    sight.user.check(Right.WRITE, *resource)
+    sight.user.check(Right.WRITE, *place_of(destination, sight)[1])
     broker.timers.cancel(found[1][0])

@@ -14,7 +14,7 @@ import attrs
 
 from qmesh.broker.broker import Broker
 from qmesh.broker.inspection.browsing import Lane, Source, lanes_of, whereabouts
-from qmesh.broker.inspection.delayed import place_of
+from qmesh.broker.inspection.delayed import is_within_sight, place_of
 from qmesh.broker.inspection.groups import groups_of
 from qmesh.broker.inspection.pages import View
 from qmesh.broker.inspection.sight import Resource, Sight
@@ -65,9 +65,11 @@ class Places:
     def _place(self, copy: Copy, stream_id: int, offset: int) -> View | None:
         broker, sight = self._broker, self._sight
         if copy.destination is not None:
-            place, resource = place_of(copy.destination, sight)
+            if not is_within_sight(broker, sight, copy.destination, copy.stored.message.position):
+                return None
+            place, _ = place_of(copy.destination, sight)
             state = "delayed" if broker.timers.stream.is_live(offset) else "settled"
-            return place | {"state": state, "due_ms": copy.stored.message.time_ms} if sight.reads(resource) else None
+            return place | {"state": state, "due_ms": copy.stored.message.time_ms}
         if stream_id == broker.half_messages.stream.id:
             name = copy.exchange.removeprefix(TOPIC_PREFIX)
             state = "uncommitted" if broker.half_messages.stream.is_live(offset) else "settled"

@@ -1,6 +1,6 @@
 import random
 
-from qmesh.broker import timers
+from qmesh.broker import Permission, timers
 from qmesh.broker.store import Store
 from tests.admin.inspection.harness import QUEUE, InspectionTestCase, bodies
 
@@ -46,6 +46,17 @@ class DelayedTests(InspectionTestCase):
         self.assertEqual(bodies([came]), ["7"])
         for position in first["position"], came["position"], 10**30, "x":
             self.ask("DELETE", f"/api/delayed/{position}", status=404)
+
+    def test_a_user_sees_nothing_of_an_earlier_virtual_host_of_the_same_name(self):
+        self.host = self.broker.add_virtual_host("shop")
+        self.exchange("later", "x-delayed-message", table={"x-delayed-type": "fanout"})
+        self.delay(1)
+        self.broker.delete_virtual_host("shop")
+        self.broker.add_virtual_host("shop")
+        self.add_user("tenant")
+        self.broker.users.permit("tenant", "shop", Permission(".*", ".*", ".*"))
+        self.assertEqual(self.look("/api/delayed", user="tenant")["items"], [])
+        self.ask("DELETE", f"/api/delayed/{self.all_of('/api/delayed')[0]['position']}", status=404, user="tenant")
 
     def test_a_user_sees_and_cancels_only_its_own(self):
         self.delay(1, 2, 3)
