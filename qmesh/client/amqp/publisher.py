@@ -48,6 +48,7 @@ class Publisher:
 
     async def _send_batch(self, link: Link) -> None:
         batch: list[Publication] = []
+        watchdog = self._watch(link)
         try:
             if self._session is None or self._session.failure is not None:
                 self._proven_exchanges.clear()
@@ -62,6 +63,16 @@ class Publisher:
                 publication.is_suspect = True
             if len(batch) == 1:
                 self._conclude(batch[0], error)
+        finally:
+            if watchdog is not None:
+                watchdog.cancel()
+
+    def _watch(self, link: Link) -> ScheduledTask | None:
+        """Leave a broker that confirms nothing and doesn't say why. With no other to go to, it is better to wait."""
+        if len(link.terms.target.addresses) == 1:
+            return None
+        timeout = link.terms.timeout
+        return link.loop.schedule_periodic(timeout, lambda: link.blocked_reason is None and link.time_out(timeout))
 
     def _next_batch(self) -> list[Publication]:
         safe = takewhile(lambda each: each.exchange in self._proven_exchanges and not each.is_suspect, self._pending)

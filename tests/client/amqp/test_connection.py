@@ -4,6 +4,7 @@ import functools
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
+import attrs
 import trustme
 
 from qmesh import AmqpMessage, BrokerInstance, BrokerOptions, amqp_connect
@@ -123,6 +124,18 @@ class OutageTests(BrokerCase):
         self.relay.mute()
         self.assertRaises(RequestTimeoutError, connection.declare_queue, "q")
         self.assertIsInstance(connection.errors.get(timeout=PATIENCE), RequestTimeoutError)
+
+    def test_a_broker_that_confirms_nothing_is_left_for_the_next(self):
+        """Its heartbeats are not missed."""
+        connection = self.connect(self.at(self.relay.port, self.port), heartbeat=600)
+        connection.declare_queue("q")
+        connection.publish("", "q", "first")
+        link = connection._failover.link
+        link.terms = attrs.evolve(link.terms, timeout=0.05)
+        self.relay.mute()
+        connection.publish("", "q", "second")
+        self.assertIsInstance(connection.errors.get(timeout=PATIENCE), RequestTimeoutError)
+        self.assertEqual(connection.address, f"tcp://{LOOPBACK}:{self.port}")
 
     def test_an_exclusive_queue_that_the_lost_connection_still_holds_is_waited_for(self):
         connection = self.connect(version="0-9-1", heartbeat=600)
