@@ -13,7 +13,7 @@ from qmesh.protocols.amqp09.wire.payloads import encode_address, join_payload
 from qmesh.protocols.amqp09.wire.properties import HEADER_START, encode_header, summarize
 from qmesh.protocols.amqp10.server.payloads import route_prefix
 from qmesh.protocols.amqp10.wire import errors as errors_10
-from qmesh.protocols.amqp10.wire.sections import find_sections
+from qmesh.protocols.amqp10.wire.sections import Header, Sections
 from qmesh.protocols.rocketmq.server.payload import NEW_PROPERTIES_BYTES_MAX, to_message
 from qmesh.protocols.rocketmq.wire.compression import Codec, compress
 from qmesh.protocols.rocketmq.wire.errors import Malformed
@@ -61,8 +61,10 @@ def sample_amqp010(chance):
 
 
 def from_amqp10(sections):
-    find_sections(sections)
-    convert(Message(Format.AMQP_1_0, route_prefix("e", "k") + sections, 4))
+    Sections(sections).fields(Header)
+    message = Message(Format.AMQP_1_0, route_prefix("e", "k") + sections, 4)
+    convert(message)
+    CODECS.salvage(message)
 
 
 def from_rocketmq(records):
