@@ -109,7 +109,7 @@ class _Search:
         if is_delayed:
             view["stored_ms"] = None
         fingerprint = crc32(neutral.body, crc32(repr((neutral.message_id, neutral.correlation_id)).encode()))
-        return Copy(stored, destination, view, neutral.exchange, death and death["queue"], fingerprint)
+        return Copy(stored, destination, view, neutral.exchange, death["queue"] if death else None, fingerprint)
 
     def _match(self, message: Message, neutral: NeutralMessage, death: View | None) -> str | None:
         key, earlier_keys = self._key, death and death.get("routing-keys")
