@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from itertools import accumulate
 from typing import TYPE_CHECKING
 
-from qmesh.broker.cache import OVERHEAD_BYTES, weight
+from qmesh.broker.cache import weight
 from qmesh.broker.context import Context
 from qmesh.broker.message import Message
 from qmesh.broker.store import Entry, Row, Stream
@@ -33,29 +35,37 @@ class Partition:
         """Some reader has had everything below this. Retention saves it."""
         self.busy = False
         self._recent: list[Message] = []  # the last of the stream's messages
-        self._recent_at_last_sweep = 0
+        self._recent_at_last_sweep = self._bytes_since_last_sweep = 0
         self._waiters: dict[Callable[[], object], None] = {}
         self._batch = -1
         self._batch_end = [0]
 
     def append(self, message: Message) -> int:
         """Returns its offset. For the core: protocols call `Topic.publish`."""
+        return self.append_all((message,))
+
+    def append_all(self, messages: Sequence[Message]) -> int:
         offset = self.stream.next_offset
         if self.topic.exchange.bindings:
-            self.topic.host.share(self, message)
+            for message in messages:
+                self.topic.host.share(self, message)
         else:
-            self._store.append(self._streams, message, self._context.scheduler.now_ms())
-            self.push(message)
+            self._store.append_all(self._streams, messages, self._context.scheduler.now_ms())
+            self._keep(messages)
         return offset
 
     def push(self, message: Message, was_read: bool = False) -> None:
         """Take in the message that was just appended to the stream. A bound queue that got it too has read it."""
-        store, cache = self._store, self._context.cache
         if was_read and max(self.read_below, self.first) == self.stream.next_offset - 1:
             self.read_below = self.stream.next_offset
-        self._recent.append(message)
+        self._keep((message,))
+
+    def _keep(self, messages: Sequence[Message]) -> None:
+        store, cache, size = self._store, self._context.cache, weight(messages)
+        self._recent += messages
+        self._bytes_since_last_sweep += size
         cache.holders[self] = None
-        cache.charge(len(message.payload) + OVERHEAD_BYTES)
+        cache.charge(size)
         if self._batch != store.batch:
             self._batch = store.batch
             batch_end = self._batch_end = [0]
@@ -89,13 +99,9 @@ class Partition:
         if count <= 0 or self.topic.deleted:
             done([])
         elif start >= 0:
-            entries = list(enumerate(self._recent[start : start + count], offset))
-            for taken, (_, message) in enumerate(entries, 1):
-                bytes_max -= len(message.payload)
-                if bytes_max <= 0:
-                    del entries[taken:]
-                    break
-            done(entries)
+            messages = self._recent[start : start + count]
+            totals = list(accumulate([len(message.payload) for message in messages]))
+            done(list(enumerate(messages[: bisect_left(totals, bytes_max) + 1], offset)))
         else:
             offsets = [each for each in self.stream.live_offsets(offset, count) if each < self.end]
             self._store.read(self.stream, offsets, bytes_max, done, failed)
@@ -175,8 +181,9 @@ class Partition:
     def weigh(self) -> int:
         del self._recent[: self._recent_at_last_sweep]  # readers that keep up are past these by now
         self._recent_at_last_sweep = len(self._recent)
-        return weight(self._recent)
+        size, self._bytes_since_last_sweep = self._bytes_since_last_sweep, 0
+        return size
 
     def shed(self) -> None:
         self._recent.clear()
-        self._recent_at_last_sweep = 0
+        self._recent_at_last_sweep = self._bytes_since_last_sweep = 0

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -75,6 +75,11 @@ class Topic:
         """Store a message and return its offset. Confirm it only from `Broker.when_synced`."""
         self._gate.check()
         return self.partition(index).append(message)
+
+    def publish_all(self, index: int, messages: Sequence[Message]) -> int:
+        """`publish` for several, at much less cost. Returns the first offset."""
+        self._gate.check()
+        return self.partition(index).append_all(messages)
 
     def publish_at(self, due_ms: int, index: int, message: Message) -> None:
         """Store a message that joins a partition when it is due. It gets a new position then."""

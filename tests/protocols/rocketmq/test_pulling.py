@@ -15,6 +15,11 @@ def outcome(response):
 
 
 class PullTests(FrontTestCase):
+    def test_a_faulty_header_is_refused_by_the_name_of_its_field(self):
+        self.fill(1)
+        for value in (None, "first", 2**63):
+            self.assert_refused(self.client.pull(queueId=value), 1, "queueId")
+
     def test_counts_and_bounds(self):
         self.fill(5)
         response = self.client.pull(1, maxMsgNums=2)

@@ -1,11 +1,12 @@
 import struct
 import zlib
+from unittest import mock
 
 from qmesh.broker import BrokerSettings, MemoryDisk
 from qmesh.broker.store import Workers
 from qmesh.net import EmbeddedEventLoop
 from qmesh.protocols.rocketmq.wire.codes import Request
-from qmesh.protocols.rocketmq.wire.frames import ONEWAY, Command
+from qmesh.protocols.rocketmq.wire.frames import ONEWAY, Command, encode_command
 from qmesh.protocols.rocketmq.wire.ids import decode_offset_id
 from qmesh.protocols.rocketmq.wire.records import BODY_BYTES_MAX, BatchEntry, decode_records, encode_batch
 from tests.protocols.rocketmq.harness import FrontTestCase, bodies_of
@@ -109,6 +110,57 @@ class SendTests(FrontTestCase):
         records = self.client.records()
         self.assertEqual(bodies_of(records), [b"past", b"ms", b"seconds", b"at", b"level"])
         self.assertNotIn("DELAY", records[-1].properties)
+
+
+class OneReadTests(FrontTestCase):
+    """The plain sends of one read are stored together."""
+
+    def in_one_read(self, *starts):
+        with mock.patch.object(self.client, "write") as write:
+            opaques = [start() for start in starts]
+        self.client.write(*[call.args[0] for call in write.call_args_list])
+        return [self.client.response(opaque) for opaque in opaques]
+
+    def sending(self, *args, **fields):
+        return lambda: self.client.start_send(*args, **fields)
+
+    def test_each_queue_keeps_the_order_of_the_sends_whatever_their_kind(self):
+        batch = encode_batch([BatchEntry(b"2", ""), BatchEntry(b"3", "")])
+        responses = self.in_one_read(
+            self.sending(b"0"),
+            self.sending(b"other", e=1),
+            self.sending(b"1"),
+            self.sending(batch, code=Request.SEND_BATCH_MESSAGE),
+            self.sending(b"4"),
+            self.sending(b"5", e=-1),
+            self.sending(b"6", {"DELAY": "0"}),
+            self.sending(b"7"),
+        )
+        self.assertEqual([int(each.fields["queueOffset"]) for each in responses], [0, 0, 1, 2, 4, 5, 6, 7])
+        self.crash()
+        records = self.client.records()
+        self.assertEqual(bodies_of(records), [b"%d" % number for number in range(8)])
+        self.assertEqual(decode_offset_id(responses[2].fields["msgId"])[1], records[1].position)
+
+    def test_a_bad_send_does_not_take_its_neighbours_with_it(self):
+        starts = [self.sending(), self.sending(b""), self.sending(e=9), self.sending(e=9), self.sending()]
+        self.assertEqual([each.code for each in self.in_one_read(*starts)], [0, 13, 17, 17, 0])
+        self.assertEqual(len(self.client.records()), 2)
+
+    def test_another_request_comes_after_the_sends_before_it_and_holds_for_those_after(self):
+        def close_topic():
+            counts = {"readQueueNums": 4, "writeQueueNums": 4}
+            return self.client.start(Request.UPDATE_AND_CREATE_TOPIC, topic="t", perm=4, **counts)
+
+        responses = self.in_one_read(self.sending(b"before"), close_topic, self.sending(b"after"))
+        self.assertEqual([each.code for each in responses], [0, 0, 16])
+        self.assertEqual(bodies_of(self.client.records()), [b"before"])
+
+    def test_sends_before_a_broken_frame_are_kept(self):
+        with mock.patch.object(self.client, "write") as write:
+            self.client.start_send()
+        self.client.channel.write_inbound(encode_command(write.call_args.args[0]) + b"\xff" * 8)
+        self.assertEqual(len(self.connect().records()), 1)
 
 
 class SlowDiskTests(FrontTestCase):

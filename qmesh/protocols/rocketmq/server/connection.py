@@ -30,6 +30,7 @@ class Connection(Session):
         catalog: Catalog,
         advertised: Host | None,
         on_login: Callable[["Connection"], object],
+        after_read: Callable[[], object],
         on_close: Callable[["Connection"], object],
     ) -> None:
         self.catalog = catalog
@@ -42,6 +43,7 @@ class Connection(Session):
         self.waiters: dict[Callable[[], object], None] = {}
         """Called once, when it may have room again."""
         self._on_login = on_login
+        self._after_read = after_read
         self._unanswered_bytes = 0
         super().__init__(service, channel, on_close)
 
@@ -86,6 +88,12 @@ class Connection(Session):
     def channel_writability_changed(self, ctx: HandlerContext) -> None:
         self._wake_waiters()
         super().channel_writability_changed(ctx)
+
+    def _dispatch(self) -> None:
+        try:
+            super()._dispatch()
+        finally:
+            self._after_read()
 
     def _wake_waiters(self) -> None:
         waiters, self.waiters = self.waiters, {}

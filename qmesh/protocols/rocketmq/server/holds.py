@@ -48,7 +48,7 @@ class Holds:
 
     def hand_over(self, group: str, partition: Partition) -> bool:
         """If the group's filter has changed under a hold, move `position` back for it, and say so."""
-        hold = self._holds.get(_key(group, partition))
+        hold = self._holds.get(_key(group, partition)) if self._holds else None
         wanted = hold and self._members.filter_of(group, partition.topic.name)
         if not hold or not wanted or wanted == next(reversed(hold.progress)):
             return False
@@ -58,7 +58,7 @@ class Holds:
 
     def absorb(self, group: str, partition: Partition, offset: int) -> bool:
         """Take note of a commit, and return whether it must stay out of the group's stored offset."""
-        topic, hold = partition.topic, self._holds.get(_key(group, partition))
+        topic, hold = partition.topic, self._holds.get(_key(group, partition)) if self._holds else None
         is_contested = self._members.is_contested(group, topic.name)
         if not hold and not is_contested:
             return False
@@ -86,7 +86,7 @@ class Holds:
 
     def taken(self, group: str, partition: Partition) -> Callable[[int, str], bool] | None:
         """Judges by its offset and properties whether an earlier filter has had a message."""
-        hold = self._holds.get(_key(group, partition))
+        hold = self._holds.get(_key(group, partition)) if self._holds else None
         if not hold or len(hold.progress) == 1:
             return None
         earlier = [(compile_filter(*wanted), end) for wanted, end in hold.progress.items()][:-1]

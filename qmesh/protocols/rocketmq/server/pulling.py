@@ -1,6 +1,9 @@
 """Pulls, which wait at the end of a queue until a message comes."""
 
+from collections import defaultdict
 from typing import Final
+
+import msgspec
 
 from qmesh.broker import AccessRefusedError, Alarm, Broker, Entry, Format, Partition
 from qmesh.protocols.rocketmq.server.catalog import Catalog, check_perm
@@ -12,8 +15,9 @@ from qmesh.protocols.rocketmq.server.payload import join_records, properties_of
 from qmesh.protocols.rocketmq.server.requests import LOADING_BYTES, Handlers
 from qmesh.protocols.rocketmq.server.requirements import REQUIREMENTS
 from qmesh.protocols.rocketmq.server.sessions import as_refusal
+from qmesh.protocols.rocketmq.wire.bodies import Long
 from qmesh.protocols.rocketmq.wire.codes import Perm, PullFlag, Request, Response
-from qmesh.protocols.rocketmq.wire.errors import Refusal, quoted
+from qmesh.protocols.rocketmq.wire.errors import Malformed, Refusal, quoted
 from qmesh.protocols.rocketmq.wire.frames import Command
 
 PULLS_MAX: Final = 10_000
@@ -29,13 +33,28 @@ _PASSED_WAIT_MS: Final = 100
 _FORMAT: Final = Format.ROCKETMQ
 
 
+class _Header(msgspec.Struct, rename="camel", gc=False):
+    consumer_group: str
+    topic: str
+    queue_id: Long
+    queue_offset: Long
+    max_msg_nums: Long
+    sys_flag: Long
+    max_msg_bytes: Long = BYTES_MAX
+    commit_offset: Long = -1
+    suspend_timeout_millis: Long = 0
+    sub_version: Long = 0
+    expression_type: str = ""
+    subscription: str = ""
+
+
 class Pulling:
     def __init__(self, broker: Broker, catalog: Catalog, members: Members, offsets: Offsets) -> None:
         self.broker = broker
         self.offsets = offsets
         self._catalog = catalog
         self._members = members
-        self.pulls: dict[Connection, set[Pull]] = {}
+        self.pulls: defaultdict[Connection, set[Pull]] = defaultdict(set)
         self.pull_weight = self.message_count = 0
         self.handlers: Handlers = {Request.PULL_MESSAGE: self._pull, Request.LITE_PULL_MESSAGE: self._pull}
         offsets.on_reset = self._wake_reset
@@ -56,8 +75,12 @@ class Pulling:
                 pull.advance()
 
     def _pull(self, connection: Connection, request: Command) -> None:
-        group, topic = self._catalog.group(request.text("consumerGroup")), self._catalog.topic(request.text("topic"))
-        partition, flags = topic.partition(request.integer("queueId")), request.integer("sysFlag")
+        try:
+            header = msgspec.convert(request.fields, _Header, strict=False)
+        except msgspec.ValidationError as error:
+            raise Malformed(f"the header of a pull can't be read: {error}") from None
+        group, topic = self._catalog.group(header.consumer_group), self._catalog.topic(header.topic)
+        partition = topic.partition(header.queue_id)
         check_perm(topic, Perm.READ)
         live = self._members.consumer_groups.get(group.group_name)
         member = live.members.get(connection) if live else None
@@ -68,65 +91,63 @@ class Pulling:
             )
         if member and member.conflict:
             raise Refusal(Response.SUBSCRIPTION_NOT_LATEST, member.conflict)
-        if flags & PullFlag.SUBSCRIPTION:
-            wanted = request.fields.get("expressionType", ""), request.fields.get("subscription", "")
+        if header.sys_flag & PullFlag.SUBSCRIPTION:
+            wanted = header.expression_type, header.subscription
         else:
-            wanted = _filter_of(member or (live.subscribers.get(topic.name) if live else None), topic.name, request)
+            wanted = _filter_of(member or (live.subscribers.get(topic.name) if live else None), header)
         if connection.pull_weight >= PULLS_MAX:
             raise Refusal(Response.SYSTEM_BUSY, f"this connection has {PULLS_MAX} pulls waiting, which is the limit")
         if self.pull_weight >= BROKER_PULLS_MAX:
             raise Refusal(Response.SYSTEM_BUSY, f"the broker has {BROKER_PULLS_MAX} pulls waiting, which is the limit")
-        wait_ms = min(request.integer("suspendTimeoutMillis"), WAIT_MS_MAX) if flags & PullFlag.SUSPEND else 0
-        pull = Pull(self, connection, request, group.group_name, partition, wanted, wait_ms)
-        self.offsets.follow_filter(group.group_name, partition)
-        if flags & PullFlag.COMMIT_OFFSET:
-            self.offsets.commit(group.group_name, partition, request.integer("commitOffset"))
+        pull = Pull(self, connection, request, header, partition, wanted)
+        if header.sys_flag & PullFlag.COMMIT_OFFSET:
+            self.offsets.commit(group.group_name, partition, header.commit_offset)
+        else:
+            self.offsets.follow_filter(group.group_name, partition)
         if is_broadcast and pull.offset <= partition.end:
             partition.mark_read(pull.offset)
-        # It may wait, so it keeps only what `review` needs of a request that could be large.
-        request.fields = {"topic": topic.name, "consumerGroup": group.group_name, "sysFlag": str(flags)}
-        request.body, request.remark, request.language = b"", None, ""
-        self.pulls.setdefault(connection, set()).add(pull)
+        self.pulls[connection].add(pull)
         self.pull_weight += pull.weight
         connection.pull_weight += pull.weight
         pull.advance()
 
 
-def _filter_of(member: Member | None, topic: str, request: Command) -> FilterText:
-    subscription = member.subscriptions.get(topic) if member else None
+def _filter_of(member: Member | None, header: _Header) -> FilterText:
+    subscription = member.subscriptions.get(header.topic) if member else None
     if subscription is None:
         raise Refusal(
-            Response.SUBSCRIPTION_NOT_EXIST, f"no heartbeat has told the group's subscription to {quoted(topic)} yet"
+            Response.SUBSCRIPTION_NOT_EXIST,
+            f"no heartbeat has told the group's subscription to {quoted(header.topic)} yet",
         )
-    if subscription.sub_version < request.integer("subVersion", 0):
+    if subscription.sub_version < header.sub_version:
         raise Refusal(Response.SUBSCRIPTION_NOT_LATEST, "no heartbeat has told the newest subscription yet")
     return subscription.expression_type or "", subscription.sub_string
 
 
 class Pull:
-    """One request, from its arrival to its answer."""
+    """One request, from its arrival to its answer. It may wait, so it keeps little of what could be large."""
 
     def __init__(
         self,
         pulling: Pulling,
         connection: Connection,
         request: Command,
-        group: str,
+        header: _Header,
         partition: Partition,
         wanted: FilterText,
-        wait_ms: int,
     ) -> None:
         self._pulling = pulling
         self._connection = connection
-        self._request = request
-        self.group = group
+        self._request = Command(request.code, opaque=request.opaque, flag=request.flag, binary=request.binary)
+        self._flags = header.sys_flag
+        self.group = header.consumer_group
         self.partition = partition
-        self._wanted = wanted if compile_filter(*wanted) else None  # As text, which is far smaller while it waits.
+        self._wanted = wanted if compile_filter(*wanted) else None  # The text is far smaller than the filter.
         self.weight = 1 + len(wanted[1]) // 1024
-        self._wait_ms = wait_ms
-        self.offset = self._asked_offset = request.integer("queueOffset")
-        self._count_max = min(max(request.integer("maxMsgNums"), 1), COUNT_MAX)
-        self._bytes_max = min(max(request.integer("maxMsgBytes", BYTES_MAX), 1), BYTES_MAX)
+        self._wait_ms = min(header.suspend_timeout_millis, WAIT_MS_MAX) if header.sys_flag & PullFlag.SUSPEND else 0
+        self.offset = self._asked_offset = header.queue_offset
+        self._count_max = min(max(header.max_msg_nums, 1), COUNT_MAX)
+        self._bytes_max = min(max(header.max_msg_bytes, 1), BYTES_MAX)
         self._alarm: Alarm | None = None
         self._is_reading = self._has_ended = False
 
@@ -159,9 +180,10 @@ class Pull:
             self._answer(Response.PULL_RETRY_IMMEDIATELY if has_moved else Response.PULL_NOT_FOUND, self.offset)
 
     def review(self) -> None:
+        fields = {"topic": self.partition.topic.name, "consumerGroup": self.group, "sysFlag": str(self._flags)}
         try:
             for rule in REQUIREMENTS[self._request.code]:
-                rule(self._connection, self._request)
+                rule(self._connection, Command(self._request.code, fields))
         except AccessRefusedError as error:
             self._fail(error)
 
@@ -189,7 +211,7 @@ class Pull:
             self.offset = entries[-1][0] + 1
         else:  # Retention, a repair or a replay has removed the messages here.
             self.offset = min([*partition.stream.live_offsets(self.offset + 1, 1), partition.end])
-        if any(message.format != _FORMAT for _, message in entries):
+        if [message for _, message in entries if message.format != _FORMAT]:
             entries = [(offset, self._pulling.broker.codecs.convert(message, _FORMAT)) for offset, message in entries]
         if taken := self._pulling.offsets.holds.taken(self.group, partition):
             entries = [(offset, message) for offset, message in entries if not taken(offset, properties_of(message))]

@@ -63,9 +63,9 @@ def _send(connection: "Connection", request: Command) -> None:
     """Whichever of the field's two names the handler goes by. A send makes what is missing."""
     for field in ("b", "topic"):
         if (topic := request.fields.get(field)) is not None:
-            check(connection.user, WRITE, resource_of(topic))
+            check(connection.user, WRITE, resource := resource_of(topic))
             if connection.catalog.is_new(topic):
-                check(connection.user, CONFIGURE, resource_of(topic))
+                check(connection.user, CONFIGURE, resource)
 
 
 def _reply(connection: "Connection", request: Command) -> None:

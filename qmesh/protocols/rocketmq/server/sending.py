@@ -1,20 +1,21 @@
-"""Sends. Each is answered once its message is on disk, together with the others of that sync."""
+"""Sends: plain, in batches, delayed, transactional, and to a group's own topics."""
 
-import functools
+import itertools
 from collections.abc import Mapping
 from typing import Final
 
 from qmesh.broker import Broker, Message, Topic
+from qmesh.protocols.rocketmq.remoting import RequestHandler
 from qmesh.protocols.rocketmq.server.catalog import GROUP_TOPIC_PREFIXES, Catalog, check_perm
 from qmesh.protocols.rocketmq.server.connection import Connection
+from qmesh.protocols.rocketmq.server.intake import Intake, Run
 from qmesh.protocols.rocketmq.server.payload import NEW_PROPERTIES_BYTES_MAX, pack_message
-from qmesh.protocols.rocketmq.server.requests import Handlers
 from qmesh.protocols.rocketmq.server.retries import Retries
 from qmesh.protocols.rocketmq.server.settings import RocketMQSettings
 from qmesh.protocols.rocketmq.server.transactions import Transactions
 from qmesh.protocols.rocketmq.wire.codes import SEND_FIELDS, Perm, Request, SysFlag
 from qmesh.protocols.rocketmq.wire.errors import IllegalMessage, Malformed, quoted
-from qmesh.protocols.rocketmq.wire.frames import ONEWAY, Command, encode_send_response
+from qmesh.protocols.rocketmq.wire.frames import Command, encode_send_response
 from qmesh.protocols.rocketmq.wire.ids import encode_offset_id, new_unique_key
 from qmesh.protocols.rocketmq.wire.properties import (
     PROPERTIES_BYTES_MAX,
@@ -31,12 +32,16 @@ _PRODUCER_BITS: Final = SysFlag.COMPRESSED | SysFlag.MULTI_TAGS | SysFlag.CODEC_
 _BATCH: Final = int(Request.SEND_BATCH_MESSAGE)
 _SHORT_NAMES: Final = {name: letter for letter, name in SEND_FIELDS.items()}
 
-_Answer = tuple[Connection, bytes, int]  # The response, and the size of the request.
-
 
 class Sending:
     def __init__(
-        self, broker: Broker, settings: RocketMQSettings, catalog: Catalog, retries: Retries, transactions: Transactions
+        self,
+        broker: Broker,
+        settings: RocketMQSettings,
+        catalog: Catalog,
+        intake: Intake,
+        retries: Retries,
+        transactions: Transactions,
     ) -> None:
         self._broker = broker
         self._settings = settings
@@ -45,10 +50,9 @@ class Sending:
         self._transactions = transactions
         self._cluster_stamp = encode_properties({Property.CLUSTER: settings.cluster})
         self._bytes_max = broker.settings.message_bytes_max
-        self._batch = -1
-        self._answers: list[_Answer] = []
-        self.message_count = 0
-        self.handlers: Handlers = {
+        self._intake = intake
+        self._turns = itertools.count()
+        self.handlers: dict[int, RequestHandler] = {
             Request.SEND_MESSAGE: self._send_with_long_names,
             Request.SEND_MESSAGE_V2: self._send,
             Request.SEND_BATCH_MESSAGE: self._send,
@@ -59,7 +63,7 @@ class Sending:
         self._send(connection, request)
 
     def _send(self, connection: Connection, request: Command) -> None:
-        fields, broker, size = request.fields, self._broker, len(request.body)
+        fields, size = request.fields, len(request.body)
         try:
             name, queue_id, born_time = fields["b"], int(fields["e"]), int(fields["g"])
             sys_flag, flag, retries = int(fields["f"]) & _PRODUCER_BITS, int(fields["h"]), int(fields.get("j", 0))
@@ -70,44 +74,53 @@ class Sending:
                 f"a message or batch of {size} bytes is over this broker's limit of {self._bytes_max}: "
                 "split it, or raise message_bytes_max"
             )
-        topic = broker.topics.get(name) or self._catalog.topic_for_send(name, _field(request, "d", 4))
-        check_perm(topic, Perm.WRITE)
-        if queue_id < 0:
-            queue_id = self.message_count % topic.settings.partition_count
-        properties, host = fields.get("i", ""), connection.packed_born_host
-        if request.code == _BATCH or fields.get("m") == "true":
-            offset, messages = self._store_batch(connection, request, topic, queue_id, sys_flag, born_time)
-            message_id = ",".join([encode_offset_id(connection.store_host, each.position) for each in messages])
-            count = len(messages)
+        properties, is_batch = fields.get("i", ""), request.code == _BATCH or fields.get("m") == "true"
+        if is_batch or name.startswith(GROUP_TOPIC_PREFIXES) or _may_be_held_back(properties):
+            self._send_alone(connection, request, is_batch, queue_id, sys_flag)
+            return
+        message = pack_message(
+            name, request.body, self._stamped(properties), flag, sys_flag, born_time, connection.packed_born_host,
+            retries, NEW_PROPERTIES_BYTES_MAX,
+        )  # fmt: skip
+        if run := self._intake.runs.get((connection, name, queue_id)):
+            run.messages.append(message)
+            run.requests.append(request)
         else:
-            if name.startswith(GROUP_TOPIC_PREFIXES) or _may_be_held_back(properties):
-                offset, message = self._store_special(connection, request, topic, queue_id, sys_flag)
-            else:
-                message = pack_message(
-                    name, request.body, self._stamped(properties), flag, sys_flag, born_time, host, retries,
-                    NEW_PROPERTIES_BYTES_MAX,
-                )  # fmt: skip
-                offset = topic.publish(queue_id, message)
-            message_id = encode_offset_id(connection.store_host, message.position)
-            count = 1
-        self.message_count += count
-        broker.traffic.published += count
-        frame = b"" if request.flag & ONEWAY else encode_send_response(request, message_id, queue_id, offset)
-        if self._batch != broker.store.batch:
-            self._batch, self._answers = broker.store.batch, []
-            broker.when_synced(functools.partial(_answer_all, self._answers))
-        self._answers.append((connection, frame, size))
-        connection.begin_work(size)
-        if broker.gate.congested:
-            connection.pause()  # Until its answers are out.
+            self._start_run(connection, request, queue_id, message)
+
+    def _start_run(self, connection: Connection, request: Command, queue_id: int, message: Message) -> None:
+        topic, chosen_id = self._destination(request, queue_id)
+        if chosen_id != queue_id:
+            self._intake.store()  # That queue may have a run.
+        self._intake.runs[connection, topic.name, chosen_id] = Run(topic, [message], [request])
+        if topic.exchange.bindings:
+            self._intake.store()  # Routing may refuse one message, and take the next.
+
+    def _send_alone(
+        self, connection: Connection, request: Command, is_batch: bool, queue_id: int, sys_flag: int
+    ) -> None:
+        self._intake.store()
+        topic, queue_id = self._destination(request, queue_id)
+        store = self._store_batch if is_batch else self._store_special
+        offset, messages = store(connection, request, topic, queue_id, sys_flag)
+        message_id = ",".join([encode_offset_id(connection.store_host, each.position) for each in messages])
+        frame = b"" if request.is_oneway else encode_send_response(request, message_id, queue_id, offset)
+        self._intake.confirm(connection, frame, len(messages), len(request.body))
+
+    def _destination(self, request: Command, queue_id: int) -> tuple[Topic, int]:
+        """A negative queue id leaves the choice to the broker."""
+        name = request.fields["b"]
+        topic = self._broker.topics.get(name) or self._catalog.topic_for_send(name, _field(request, "d", 4))
+        check_perm(topic, Perm.WRITE)
+        return topic, next(self._turns) % topic.settings.partition_count if queue_id < 0 else queue_id
 
     def _store_batch(
-        self, connection: Connection, request: Command, topic: Topic, queue_id: int, sys_flag: int, born_time: int
+        self, connection: Connection, request: Command, topic: Topic, queue_id: int, sys_flag: int
     ) -> tuple[int, list[Message]]:
         """All of it, or none."""
         if not 0 < len(request.body) <= BODY_BYTES_MAX:
             raise IllegalMessage(f"a batch must have 1 to {BODY_BYTES_MAX} bytes, and this has {len(request.body)}")
-        host, messages = connection.packed_born_host, []
+        host, born_time, messages = connection.packed_born_host, _field(request, "g"), []
         for body, properties, flag in decode_batch(request.body):
             if _may_be_held_back(properties):
                 decoded = decode_properties(properties)
@@ -118,12 +131,11 @@ class Sending:
                 pack_message(topic.name, body, stamped, flag, sys_flag, born_time, host, 0, NEW_PROPERTIES_BYTES_MAX)
             )
         with self._broker.atomic():
-            offsets = [topic.publish(queue_id, message) for message in messages]
-        return offsets[0], messages
+            return topic.publish_all(queue_id, messages), messages
 
     def _store_special(
         self, connection: Connection, request: Command, topic: Topic, queue_id: int, sys_flag: int
-    ) -> tuple[int, Message]:
+    ) -> tuple[int, list[Message]]:
         """A delayed or transactional message, or one that a consumer sends to its own retry or dead-letter topic."""
         properties = decode_properties(request.fields.get("i", ""))
         due_ms, is_half = self._due_ms(properties), _is_transactional(properties)
@@ -158,7 +170,7 @@ class Sending:
             topic.publish_at(due_ms, queue_id, message)
         else:
             topic.publish(queue_id, message)
-        return offset, message
+        return offset, [message]
 
     def _due_ms(self, properties: Mapping[str, str]) -> int | None:
         """When a message is to be delivered, or None for now."""
@@ -183,14 +195,6 @@ class Sending:
         if "UNIQ_KEY\x01" not in properties:
             properties += encode_properties({Property.UNIQUE_KEY: new_unique_key()})
         return properties if self._cluster_stamp in properties else properties + self._cluster_stamp
-
-
-def _answer_all(answers: list[_Answer]) -> None:
-    for connection, frame, size in answers:
-        if frame:
-            connection.send_frame(frame)
-        connection.end_work(size)
-    answers.clear()
 
 
 def _may_be_held_back(properties: str) -> bool:

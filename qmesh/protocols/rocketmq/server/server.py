@@ -12,6 +12,7 @@ from qmesh.protocols.rocketmq.server.catalog import Catalog
 from qmesh.protocols.rocketmq.server.clients import Clients
 from qmesh.protocols.rocketmq.server.connection import Connection
 from qmesh.protocols.rocketmq.server.front import TopicFront
+from qmesh.protocols.rocketmq.server.intake import Intake
 from qmesh.protocols.rocketmq.server.locks import QueueLeases
 from qmesh.protocols.rocketmq.server.lookups import Lookups
 from qmesh.protocols.rocketmq.server.members import Members
@@ -53,10 +54,9 @@ class RocketMQServer:
         self._pulling = pulling = Pulling(broker, catalog, members, offsets)
         self._transactions = transactions = Transactions(broker, settings, catalog, members)
         retries = Retries(broker, settings, catalog, leases)
-        sending = Sending(broker, settings, catalog, retries, transactions)
-        self._rates = Rate(lambda: sending.message_count), Rate(lambda: pulling.message_count)
+        self._intake = intake = Intake(broker)
+        self._rates = Rate(lambda: intake.message_count), Rate(lambda: pulling.message_count)
         tables = (
-            sending.handlers,
             pulling.handlers,
             offsets.handlers,
             retries.handlers,
@@ -67,13 +67,16 @@ class RocketMQServer:
             Admin(broker, catalog, offsets).handlers,
             Reports(broker, settings, catalog, members, *self._rates).handlers,
         )
-        handlers = {code: adapt(handler) for table in tables for code, handler in table.items()}
+        handlers = {code: intake.after_store(adapt(handler)) for table in tables for code, handler in table.items()}
+        handlers |= Sending(broker, settings, catalog, intake, retries, transactions).handlers
         self.service = Service(broker.loop, broker.users, handlers, STRANGER_BYTES_MAX)
         broker.loop.execute(self._start)
 
     def initialize(self, channel: Channel) -> None:
         """Fill the pipeline of a new connection."""
-        Connection(self.service, channel, self._catalog, self._advertised, self._enrol, self._disconnect)
+        Connection(
+            self.service, channel, self._catalog, self._advertised, self._enrol, self._intake.store, self._disconnect
+        )
 
     def topic_config(self, name: str) -> TopicConfig | None:
         return self._catalog.topic_config(name)

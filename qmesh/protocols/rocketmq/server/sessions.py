@@ -80,12 +80,11 @@ class Session(Remoting):
     def authenticate(self, request: Command) -> None:
         """Raise `AccessRefusedError` unless the request comes from this connection's user, or is its login."""
         name = request.fields.get(ACCESS_KEY)
-        credentials = Anonymous() if name is None else Signed(name, *take_signature(request))
-        match credentials:
-            case Signed(self.user.name, content, signature) if self.user.has_signed(content, signature):
-                return
+        content, signature = take_signature(request)
+        if name == self.user.name and self.user.has_signed(content, signature):
+            return
         try:
-            self._log_in(credentials, request)
+            self._log_in(Anonymous() if name is None else Signed(name, content, signature), request)
         except AccessRefusedError as error:
             self._count_refusal(name, error)
             raise

@@ -6,6 +6,7 @@ request's code, nor the fields' names and boundaries, nor a time or a counter. O
 """
 
 import base64
+import binascii
 import hmac
 from typing import Final
 
@@ -46,7 +47,7 @@ def take_signature(request: Command) -> tuple[bytes, bytes]:
     """
     fields = request.fields
     try:
-        signature = base64.b64decode(fields.pop(SIGNATURE, ""), validate=True)
+        signature = binascii.a2b_base64(fields.pop(SIGNATURE, ""), strict_mode=True)
     except ValueError:
         signature = b""
     if request.version <= _LATE_FIELD_VERSION_MAX:
@@ -58,4 +59,4 @@ def take_signature(request: Command) -> tuple[bytes, bytes]:
 
 
 def _content(fields: dict[str, str], body: bytes) -> bytes:
-    return "".join([fields[name] for name in sorted(fields)]).encode() + body
+    return "".join(map(fields.__getitem__, sorted(fields))).encode() + body

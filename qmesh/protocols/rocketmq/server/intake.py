@@ -1,0 +1,83 @@
+"""Stores the plain sends of one read together, and answers every send once it is on disk."""
+
+import functools
+from typing import NamedTuple
+
+from qmesh.broker import Broker, BrokerError, Message, Topic
+from qmesh.protocols.rocketmq.remoting import RequestHandler
+from qmesh.protocols.rocketmq.server.connection import REQUEST_BYTES_MIN, Connection
+from qmesh.protocols.rocketmq.server.sessions import as_refusal
+from qmesh.protocols.rocketmq.wire.frames import ONEWAY, Command, encode_send_response
+from qmesh.protocols.rocketmq.wire.ids import encode_offset_id
+
+_Answer = tuple[Connection, bytes, int]  # Responses, and what their requests count for.
+
+
+class Run(NamedTuple):
+    """One connection's sends to one queue."""
+
+    topic: Topic
+    messages: list[Message]
+    requests: list[Command]
+
+
+class Intake:
+    """`runs` are stored when a read's requests are through, and before any of them that isn't a plain send."""
+
+    def __init__(self, broker: Broker) -> None:
+        self._broker = broker
+        self._batch = -1
+        self._answers: list[_Answer] = []
+        self.runs: dict[tuple[Connection, str, int], Run] = {}
+        """By topic and queue id."""
+        self.message_count = 0
+
+    def store(self) -> None:
+        if not self.runs:
+            return
+        runs, self.runs = self.runs, {}
+        for (connection, _, queue_id), (topic, messages, requests) in runs.items():
+            try:
+                first = topic.publish_all(queue_id, messages)
+            except BrokerError as error:
+                for request in requests:
+                    connection.refuse(request, as_refusal(error))
+                continue
+            host, frames, size = connection.store_host, [], -REQUEST_BYTES_MIN
+            for offset, (message, request) in enumerate(zip(messages, requests, strict=True), first):
+                size += message.body_bytes + REQUEST_BYTES_MIN
+                if not request.flag & ONEWAY:
+                    message_id = encode_offset_id(host, message.position)
+                    frames.append(encode_send_response(request, message_id, queue_id, offset))
+            self.confirm(connection, b"".join(frames), len(messages), size)
+
+    def after_store(self, handler: RequestHandler) -> RequestHandler:
+        """Keep a request from overtaking the sends before it."""
+
+        def handle(connection: Connection, request: Command) -> Command | None:
+            if self.runs:
+                self.store()
+            return handler(connection, request)
+
+        return handle
+
+    def confirm(self, connection: Connection, frames: bytes, count: int, size: int) -> None:
+        """Send `frames` once the `count` messages that were just stored have been synced."""
+        broker = self._broker
+        self.message_count += count
+        broker.traffic.published += count
+        if self._batch != broker.store.batch:
+            self._batch, self._answers = broker.store.batch, []
+            broker.when_synced(functools.partial(_answer_all, self._answers))
+        self._answers.append((connection, frames, size))
+        connection.begin_work(size)
+        if broker.gate.congested:
+            connection.pause()  # Until its answers are out.
+
+
+def _answer_all(answers: list[_Answer]) -> None:
+    for connection, frames, size in answers:
+        if frames:
+            connection.send_frame(frames)
+        connection.end_work(size)
+    answers.clear()
