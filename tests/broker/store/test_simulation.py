@@ -1,6 +1,8 @@
 import re
 from collections import Counter
 
+from qmesh.broker.batch import Batch
+from qmesh.broker.store.log import CommitLog
 from qmesh.testing import SimulatedDisk, TestCase, disk
 from tests.broker.store.simulation.run import SeedFailed, simulate
 
@@ -10,6 +12,7 @@ MUST_HAPPEN = [
     *("clean stops", "failed syncs", "torn tails cut", "unacknowledged steps lost", "times publishers were stopped"),
     *("segments packed", "segments deleted", "indexes deleted", "indexes spoiled", "stores verified"),
     *("deliveries", "dead letters", "timers released", "half messages committed", "messages dropped by retention"),
+    *("batches regrouped", "lingering settlements synced"),
 ]
 
 
@@ -38,6 +41,14 @@ class SimulationTests(TestCase):
         self.patch(disk._File, "sync", lambda file: None if file._name.endswith(".log") else sync(file))
         self.patch(disk, "_SECTOR_BYTES", 10**6)  # so that what is lost is a clean tail, which only the model can miss
         self.assert_some_seed_reports(r"seed \d+: .*after a restart: lost .*--replay")
+
+    def test_it_reports_a_settlement_that_lingers_for_ever(self):
+        self.patch(CommitLog, "_linger", lambda log: None)
+        self.assert_some_seed_reports("after a restart: unexpected")
+
+    def test_it_reports_a_batch_that_reorders_a_queue(self):
+        self.patch(Batch, "start_run", lambda batch, route: batch.runs.setdefault(route, []))
+        self.assert_some_seed_reports("a batch is out of order")
 
     def test_it_fails_without_the_sync_of_folders(self):
         self.patch(SimulatedDisk, "sync_folder", lambda disk, folder: None)

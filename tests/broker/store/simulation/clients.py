@@ -147,6 +147,9 @@ class Clients:
         self.host.delete_queue(name, self)
         self.host.topology.delete_exchange(name)
         self.broker.topics.delete(name)
+        self._forget(name)
+
+    def _forget(self, name):
         self.model.forget(name)
         self.consumers.pop(name, None)
         self.held = {key: delivery for key, delivery in self.held.items() if key[0][0] != name}
@@ -155,10 +158,37 @@ class Clients:
     # Queues
 
     def publish(self):
+        self._note_published(*self._publish(*self._pick_route()))
+
+    def _pick_route(self):
+        return self._pick([("fan", ""), *(("", name) for name in CONSUMED), ("", self._pick(QUEUES))])
+
+    def _publish(self, exchange, key):
         body, new = self._new_message()
-        exchange, key = self._pick([("fan", ""), *(("", name) for name in CONSUMED), ("", self._pick(QUEUES))])
         self.host.publish(exchange, key, new)
-        self._enqueue(self._bound_to(exchange) if exchange else [key], body, new.position)
+        return body, new, self._bound_to(exchange) if exchange else [key]
+
+    def _note_published(self, body, stored, names):
+        self._enqueue(names, body, stored.position)
+
+    def publish_batch(self):
+        """One read of a connection. The log may interleave queues as it likes, but must keep the order of each."""
+        overlapping = [("fan", ""), *(("", name) for name in self._bound_to("fan")[:1])]
+        routes, sent, ended = [*overlapping, self._pick_route(), self._pick_route()], [], None
+        with suppress(NotFoundError), self.host.batch:  # what came before a refusal is stored
+            for route in self.random.choices(routes, k=self.random.randint(2, 7)):
+                sent.append(self._publish(*route))
+            if self.random.random() < 0.05:  # as when a failed write ends its owner's connection
+                self.host.remove_queue(ended := self._pick(self.host.queues.values()))
+        for name in [name for name in QUEUES if ("queue", name) in self.model.facts]:
+            positions = [stored.position for _, stored, names in sent if name in names]
+            require(all(positions) and positions == sorted(positions), f"a batch is out of order in {name}")
+        in_log_order = sorted(sent, key=lambda each: each[1].position)
+        self.count("batches regrouped", in_log_order != sent)
+        for each in in_log_order:
+            self._note_published(*each)
+        if ended is not None:
+            self._forget(ended.name)
 
     def transact(self):
         with self.broker.atomic(), self.model.atomic():

@@ -14,6 +14,7 @@ FAILED_SYNC_CHANCES = {"recovery": 0.03, "sync": 0.005, "compaction": 0.03}
 CRASH_CHANCE_AFTER_A_MOVE = 0.15
 """For the sync of a message's move, and for the first steps after compaction has moved some."""
 PREEMPTION_CHANCE = 0.2
+TIMER_CHANCE = 0.1
 
 
 class Crash(BaseException):
@@ -34,6 +35,17 @@ class Thread:
         return Alarm(0, task)
 
 
+class StoreLoop:
+    """The core's loop as the store sees it. A timer runs out at a random moment, which may be long after the rest."""
+
+    def __init__(self, core):
+        self.execute = core.execute
+        self.timers = deque()
+
+    def schedule(self, delay, task):
+        self.timers.append(task)
+
+
 class Machine:
     def __init__(self, random, disk, trace, faulty):
         self.random = random
@@ -42,6 +54,8 @@ class Machine:
         self.broker = None
         self.client = None
         """Called on the core's loop, at random moments."""
+        self.at_rest = lambda: None
+        """Called when no thread has work and the store has no timer."""
         self.failed_syncs = set()
         """The names of the threads that had one."""
         self.moved = False
@@ -55,15 +69,22 @@ class Machine:
         self._speeds = {thread: random.choice([1, 3, 9]) for thread in self._threads}
         self.core = self._threads[0]
         self._speeds[self.core] *= 2
+        self._store_loop = StoreLoop(self.core)
         self._client_share = random.choice([0.1, 0.2, 0.4])
         self._running = []  # each was interrupted by the next, in the middle of a disk operation
         disk.before_operation = self._before_operation
 
     def boot(self, settings, wall_clock):
-        self.broker = Broker(self.core, self.disk, lambda _: CODEC, settings, wall_clock, Workers(*self._threads))
+        workers = Workers(self._store_loop, *self._threads[1:])
+        self.broker = Broker(self.core, self.disk, lambda _: CODEC, settings, wall_clock, workers)
 
     def step(self):
         """Let the client or one thread do one thing. False if none can."""
+        timers, is_idle = self._store_loop.timers, not (self._running or any(each.tasks for each in self._threads))
+        if timers and ((is_idle and self.client is None) or self.random.random() < TIMER_CHANCE):
+            self.core.execute(timers.popleft())
+        elif is_idle and not timers:
+            self.at_rest()
         # A real thread would wait for this lock, but all of these are one thread, which it lets through.
         locked = self.broker.store._reader._segments.reading._is_owned()
         ready = [each for each in self._threads[: 2 if locked else 4] if each.tasks and each not in self._running]

@@ -17,6 +17,7 @@ TIMERS = ("timers", 0)
 HALVES = ("halves", 0)
 TRANSIENT = "transient"
 """The name of the queue that isn't durable."""
+_OF_AN_ENTRY = ("entry", "returns", "checks")
 
 
 class Violation(BaseException):
@@ -29,7 +30,11 @@ def require(condition, what):
 
 
 class Model:
-    """After a crash the facts must be the acknowledged ones, plus some first few of the steps taken since."""
+    """After a crash the facts must be the acknowledged ones, plus some first few of the steps taken since.
+
+    Nobody waits for a step that only removes entries, so the store may let it linger. It counts as acknowledged with
+    the next step that is, or once the broker is at rest.
+    """
 
     def __init__(self):
         self.facts = {}
@@ -47,7 +52,15 @@ class Model:
         yield
         self._step = None
         self._steps.append(step)
-        self.when_synced(lambda: self._acknowledge(step))
+        if not _only_removes_entries(step):
+            self.when_synced(lambda: self._acknowledge(step))
+
+    def acknowledge_all(self):
+        """Returns whether that acknowledges any change."""
+        is_change = any(self._steps)
+        while self._steps:
+            self._pass_lingering_step()
+        return is_change
 
     def set(self, key, value):
         """None removes the fact."""
@@ -65,7 +78,7 @@ class Model:
 
     def remove(self, place, offset):
         with self.atomic():
-            for kind in ("entry", "returns", "checks"):
+            for kind in _OF_AN_ENTRY:
                 self.set((kind, *place, offset), None)
 
     def forget(self, name):
@@ -95,8 +108,17 @@ class Model:
         return lost_count
 
     def _acknowledge(self, step):
-        require(self._steps.popleft() is step, "acknowledgements came out of order")
-        _apply(step, self.acknowledged)
+        while self._steps[0] is not step:
+            self._pass_lingering_step()
+        _apply(self._steps.popleft(), self.acknowledged)
+
+    def _pass_lingering_step(self):
+        require(_only_removes_entries(self._steps[0]), "an acknowledgement was skipped")
+        _apply(self._steps.popleft(), self.acknowledged)
+
+
+def _only_removes_entries(step):
+    return all(value is None and key[0] in _OF_AN_ENTRY for key, value in step.items())
 
 
 def _apply(step, facts):

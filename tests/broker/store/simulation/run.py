@@ -21,9 +21,12 @@ from tests.broker.store.simulation.machine import Crash, Machine
 from tests.broker.store.simulation.model import Model, Violation, require
 
 ACTION_COUNT = 160
+CRASH_CHANCE_AT_REST = 0.2
+"""After a settlement that nobody waited for, since any later sync would hide that it was never written."""
 MOVES = ("timers released", "dead letters", "half messages committed")
 ACTIONS = {
-    "publish": 20,
+    "publish": 14,
+    "publish_batch": 3,
     "transact": 3,
     "consume": 8,
     "get": 3,
@@ -128,6 +131,7 @@ class Simulation:
             raise Crash("recovery") from None
         self.count("unacknowledged steps lost", self.model.recover(audit(copy_log(self.disk))))
         self.model.when_synced = self.when_synced
+        machine.at_rest = self.at_rest
         self.clients = Clients(machine.broker, self.model, self.world, self.random, self.count)
 
     def when_synced(self, callback):
@@ -138,6 +142,15 @@ class Simulation:
             callback()
 
         self.machine.broker.when_synced(synced)
+
+    def at_rest(self):
+        store = self.machine.broker.store
+        if store.failure or store.low_on_space or self.machine.broker.is_closing:
+            return
+        if self.model.acknowledge_all():
+            self.count("lingering settlements synced")
+            if self.machine.faulty and self.random.random() < CRASH_CHANCE_AT_REST:
+                self.crash()
 
     def act(self):
         action = self.actions.pop() if self.actions else "crash"
