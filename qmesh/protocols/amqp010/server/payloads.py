@@ -47,8 +47,12 @@ _payload_start = struct.Struct(">IIHBB").pack
 
 def build_message(header: Header, body: bytes) -> Message:
     data, delivery = encode_header(header), header.delivery
-    ttl_ms = min(delivery.ttl, TTL_MS_MAX) if delivery.ttl else NO_TTL  # Qpid takes 0 for none
+    ttl_ms = _ttl_ms(delivery.ttl)
     return Message(FORMAT, b"".join((len(data).to_bytes(4), data, body)), len(body), ttl_ms, delivery.priority or 0)
+
+
+def _ttl_ms(ttl: int | None) -> int:
+    return min(ttl, TTL_MS_MAX) if ttl else NO_TTL  # Qpid takes 0 for none
 
 
 def split(payload: bytes) -> tuple[bytes, bytes]:
@@ -80,7 +84,6 @@ class Intake:
             is_plain = (
                 code == 0x0401
                 and high | _EXCHANGE == _EXCHANGE | _ROUTING_KEY
-                and not low & _TTL
                 and (not low & _PRIORITY or data[8] <= PRIORITY_MAX)
                 and (not low & _MODE or TRANSIENT <= data[9 if low & _PRIORITY else 8] <= PERSISTENT)
                 and key_at + 1 + data[key_at] == end
@@ -93,9 +96,12 @@ class Intake:
         growth = len(self._exchange_field) - (key_at - exchange_at)
         start = _payload_start(len(data) + growth, size + growth, code, low, high | _EXCHANGE)
         payload = b"".join((start, data[8:exchange_at], self._exchange_field, data[key_at:], body))
-        return read_name(data[key_at + 1 : end]), Message(
-            FORMAT, payload, len(body), NO_TTL, data[8] if low & _PRIORITY else 0
-        )
+        ttl_ms = NO_TTL
+        if low & _TTL:
+            ttl_at = 8 + _DELIVERY_BYTES[low & (_PRIORITY | _MODE)]
+            ttl_ms = _ttl_ms(int.from_bytes(data[ttl_at : ttl_at + 8]))
+        priority = data[8] if low & _PRIORITY else 0
+        return read_name(data[key_at + 1 : end]), Message(FORMAT, payload, len(body), ttl_ms, priority)
 
     def _has_plain_message_properties(self, data: bytes, at: int) -> bool:
         size, code, low, high = _struct_start(data, at)

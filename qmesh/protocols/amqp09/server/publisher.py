@@ -10,10 +10,11 @@ from qmesh.broker.queues.arguments import TTL_MS_MAX
 from qmesh.protocols.amqp09.server.codec import FORMAT, routing_keys_in
 from qmesh.protocols.amqp09.server.confirms import Confirms
 from qmesh.protocols.amqp09.server.errors import precondition_failed
+from qmesh.protocols.amqp09.server.notable import expiration_and_user_id, may_need_rewriting
 from qmesh.protocols.amqp09.wire import methods as m
 from qmesh.protocols.amqp09.wire.decoder import Published, Route
 from qmesh.protocols.amqp09.wire.errors import AmqpError, ReplyCode
-from qmesh.protocols.amqp09.wire.payloads import body_of, build_payload, content_of, properties_of
+from qmesh.protocols.amqp09.wire.payloads import body_of, build_payload, content_of, header_of, properties_of
 from qmesh.protocols.amqp09.wire.properties import DIRECT_REPLY_TO
 from qmesh.protocols.amqp09.wire.tables import amend_table, decode_table
 
@@ -106,13 +107,19 @@ class Publisher:
         if route.immediate and not self._channel.terms.follows_qpid:
             raise AmqpError(ReplyCode.NOT_IMPLEMENTED, "immediate=true")  # some clients match this very text
         self._host.publishable_exchange(route.exchange)
-        properties = properties_of(message.payload)
-        if properties.user_id is not None and not access.may_send_as(properties.user_id):
+        header = header_of(message.payload)
+        expiration, user_id = expiration_and_user_id(header)
+        if user_id is not None and not access.may_send_as(user_id):
             raise precondition_failed(
-                f"user_id property set to {properties.user_id!r} but authenticated user was {access.user.name!r}"
+                f"user_id property set to {user_id!r} but authenticated user was {access.user.name!r}"
             )
-        if properties.expiration is not None:
-            message.ttl_ms = _milliseconds(properties.expiration)
+        if expiration is not None:
+            message.ttl_ms = _milliseconds(expiration)
+        return route, message, self._rewrite(route, message) if may_need_rewriting(header) else ()
+
+    def _rewrite(self, route: Route, message: Message) -> list[str]:
+        """Fill in a direct reply address and take out BCC. Returns the keys of CC and BCC."""
+        properties = properties_of(message.payload)
         changed = properties.reply_to == DIRECT_REPLY_TO
         if changed:
             properties.reply_to = self._channel.deliveries.reply_address()
@@ -127,7 +134,7 @@ class Publisher:
                 properties.headers, changed = amend_table(properties.headers, {}, ["BCC"]), True
         if changed:
             message.payload = build_payload(route.exchange, route.routing_key, properties, body_of(message.payload))
-        return route, message, extra_keys
+        return extra_keys
 
 
 def _milliseconds(expiration: str) -> int:

@@ -61,6 +61,7 @@ class IntakeTests(TestCase):
     def test_only_the_exchange_changes(self):
         for seed in range(500):
             header = samples.header(random.Random(seed))
+            header.delivery.ttl = (None, 0, 60_000, 2**63)[seed % 4]
             admitted = self.intake.admit(encode_header(header), b"body")
             header.delivery.exchange = "there"
             self.assertEqual(admitted, (header.delivery.routing_key or "", build_message(header, b"body")), seed)
