@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from qmesh.client.amqp.definitions import Binding, Definition, Exchange, Queue
-from qmesh.client.amqp.link import CLIENT_PROPERTIES, NOT_FOUND, Link, Session, encoding, encoding_message, fitted
+from qmesh.client.amqp.encoding import encoding, encoding_message, fitted
+from qmesh.client.amqp.link import CLIENT_PROPERTIES, NOT_FOUND, Link
 from qmesh.client.amqp.message import AmqpMessage, Conclude, Delivery, Publication, Settlement
+from qmesh.client.amqp.session import Session
 from qmesh.client.errors import UnreachableError
 from qmesh.net import InboundHandler
 from qmesh.protocols.amqp.versions import HEADERS

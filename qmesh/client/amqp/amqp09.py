@@ -5,8 +5,10 @@ from itertools import takewhile
 from typing import Any
 
 from qmesh.client.amqp.definitions import Binding, Definition, Exchange, Queue
-from qmesh.client.amqp.link import CLIENT_PROPERTIES, Link, Session, Terms, encoding, encoding_message, fitted
+from qmesh.client.amqp.encoding import encoding, encoding_message, fitted
+from qmesh.client.amqp.link import CLIENT_PROPERTIES, Link, Terms
 from qmesh.client.amqp.message import AmqpMessage, Conclude, Delivery, Publication, Settlement
+from qmesh.client.amqp.session import Session
 from qmesh.client.errors import BrokerError, ConfigurationError
 from qmesh.net import Address, EventLoop, InboundHandler
 from qmesh.protocols.amqp.timestamps import moment_of

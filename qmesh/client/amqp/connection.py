@@ -12,9 +12,10 @@ from qmesh.client.amqp.consumer import AmqpConsumer
 from qmesh.client.amqp.definitions import Binding, Definition, Exchange, Queue, check_names
 from qmesh.client.amqp.dialer import LINKS
 from qmesh.client.amqp.failover import Failover, Listener, declare, unless_missing
-from qmesh.client.amqp.link import Link, Session, Terms
+from qmesh.client.amqp.link import Link, Terms
 from qmesh.client.amqp.message import AmqpMessage, Delivery, Publication, check_properties
 from qmesh.client.amqp.publisher import Publisher
+from qmesh.client.amqp.session import Session
 from qmesh.client.amqp.url import Target
 from qmesh.client.errors import ClientStateError, ConfigurationError, require_positive
 from qmesh.client.lean_future import LeanFuture

@@ -9,8 +9,9 @@ from collections.abc import AsyncIterator, Generator, Iterator
 from typing import Self
 
 from qmesh.client.amqp.failover import Failover
-from qmesh.client.amqp.link import Link, Session
+from qmesh.client.amqp.link import Link
 from qmesh.client.amqp.message import Delivery
+from qmesh.client.amqp.session import Session
 from qmesh.client.errors import BrokerError, ClientError
 from qmesh.net import ChannelFuture, RejectedError
 from qmesh.net.future import refuse_to_block

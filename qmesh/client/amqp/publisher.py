@@ -7,8 +7,9 @@ saying which. So the first message for an exchange goes alone, as does what is l
 from itertools import islice, takewhile
 
 from qmesh.client.amqp.failover import Failover, is_final
-from qmesh.client.amqp.link import Link, Session
+from qmesh.client.amqp.link import Link
 from qmesh.client.amqp.message import Publication, UnroutableError
+from qmesh.client.amqp.session import Session
 from qmesh.client.backlog import Backlog
 from qmesh.client.errors import ClientError
 from qmesh.client.tasks import Wakeup
@@ -69,10 +70,13 @@ class Publisher:
 
     def _watch(self, link: Link) -> ScheduledTask | None:
         """Leave a broker that confirms nothing and doesn't say why. With no other to go to, it is better to wait."""
-        if len(link.terms.target.addresses) == 1:
-            return None
-        timeout = link.terms.timeout
-        return link.loop.schedule_periodic(timeout, lambda: link.blocked_reason is None and link.time_out(timeout))
+
+        def give_up() -> None:
+            if link.blocked_reason is None:
+                link.time_out(link.terms.timeout)
+
+        has_others = len(link.terms.target.addresses) > 1
+        return link.loop.schedule_periodic(link.terms.timeout, give_up) if has_others else None
 
     def _next_batch(self) -> list[Publication]:
         safe = takewhile(lambda each: each.exchange in self._proven_exchanges and not each.is_suspect, self._pending)
