@@ -7,9 +7,8 @@ its `vhost`. Rules run before anything is looked up, so a refusal doesn't tell w
 from collections.abc import Callable
 
 from qmesh.admin.call import Call
-from qmesh.broker import AccessRefusedError, Right, User, group_resource
+from qmesh.broker import AccessRefusedError, Right, User, group_resource, topic_resource
 from qmesh.broker.routing.topic_exchange import TOPIC_HOST
-from qmesh.protocols.rocketmq.server.rights import resource_of
 
 Rule = Callable[[Call], None]
 
@@ -80,7 +79,7 @@ def sees(user: User, virtual_host: str, name: str) -> bool:
 def _resource(call: Call, parameter: str) -> tuple[str, str]:
     name = call.path[parameter]
     if parameter == "topic":
-        return TOPIC_HOST, resource_of(name)
+        return TOPIC_HOST, topic_resource(name)
     if parameter == "group":
         return TOPIC_HOST, group_resource(name)
     return call.path["vhost"], name

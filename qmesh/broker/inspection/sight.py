@@ -2,7 +2,7 @@
 
 import attrs
 
-from qmesh.broker.access import Right, User, group_resource
+from qmesh.broker.access import Right, User, group_resource, topic_resource
 from qmesh.broker.routing.topic_exchange import TOPIC_HOST
 from qmesh.broker.topics.front import ITopicFront
 
@@ -16,7 +16,7 @@ class Sight:
     front: ITopicFront
 
     def topic(self, name: str) -> Resource:
-        return TOPIC_HOST, self.front.resource(name)
+        return TOPIC_HOST, topic_resource(name)
 
     def group(self, name: str) -> Resource:
         return TOPIC_HOST, group_resource(name)

@@ -32,9 +32,6 @@ class GroupMember:
 class ITopicFront(Interface):
     """Called on the core's loop unless noted. Refusals are `BrokerError`s."""
 
-    def resource(topic: str) -> str:
-        """The name by which permissions know a topic."""
-
     def declare(name: str, settings: TopicSettings) -> None:
         """Make or change a topic, keeping the protocol's own settings."""
 

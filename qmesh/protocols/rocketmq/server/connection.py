@@ -4,10 +4,10 @@ import ipaddress
 from collections.abc import Callable
 from typing import Final
 
-from qmesh.broker import Right
+from qmesh.broker import Right, topic_resource
 from qmesh.net import Address, Channel, HandlerContext
 from qmesh.protocols.rocketmq.server.catalog import Catalog
-from qmesh.protocols.rocketmq.server.rights import may, resource_of
+from qmesh.protocols.rocketmq.server.rights import may
 from qmesh.protocols.rocketmq.server.sessions import Service, Session
 from qmesh.protocols.rocketmq.wire.codes import Request
 from qmesh.protocols.rocketmq.wire.errors import Refusal
@@ -55,7 +55,7 @@ class Connection(Session):
     @property
     def may_get_replies(self) -> bool:
         """They go by client id, which anyone can claim."""
-        return may(self.user, Right.READ, resource_of(self.catalog.reply_topic))
+        return may(self.user, Right.READ, topic_resource(self.catalog.reply_topic))
 
     def logged_in(self, request: Command) -> None:
         peer = self.channel.remote_address  # Behind a proxy, it is known only once data has come.

@@ -21,7 +21,6 @@ from qmesh.protocols.rocketmq.server.catalog import AGE_LIMIT, SIZE_LIMIT, Catal
 from qmesh.protocols.rocketmq.server.members import Members
 from qmesh.protocols.rocketmq.server.offsets import Offsets
 from qmesh.protocols.rocketmq.server.payload import NEW_PROPERTIES_BYTES_MAX, to_message, to_record
-from qmesh.protocols.rocketmq.server.rights import resource_of
 from qmesh.protocols.rocketmq.server.settings import RocketMQSettings
 from qmesh.protocols.rocketmq.wire import names
 from qmesh.protocols.rocketmq.wire.bodies import TopicConfig
@@ -48,9 +47,6 @@ class TopicFront:
         self._catalog = catalog
         self._members = members
         self._offsets = offsets
-
-    def resource(self, topic: str) -> str:
-        return resource_of(topic)
 
     def declare(self, name: str, settings: TopicSettings) -> None:
         topic, count = self._broker.topics.get(name), settings.partition_count

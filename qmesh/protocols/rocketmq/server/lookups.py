@@ -2,13 +2,13 @@
 
 from typing import Final
 
-from qmesh.broker import Broker, Entry, Format, Message, Partition, Right, User
+from qmesh.broker import Broker, Entry, Format, Message, Partition, Right, User, topic_resource
 from qmesh.broker.deferreds import result_of
 from qmesh.protocols.rocketmq.server.catalog import Catalog
 from qmesh.protocols.rocketmq.server.connection import Connection
 from qmesh.protocols.rocketmq.server.payload import join_records, properties_of
 from qmesh.protocols.rocketmq.server.requests import Handlers
-from qmesh.protocols.rocketmq.server.rights import may, resource_of
+from qmesh.protocols.rocketmq.server.rights import may
 from qmesh.protocols.rocketmq.wire.codes import Request, Response
 from qmesh.protocols.rocketmq.wire.errors import Refusal, quoted
 from qmesh.protocols.rocketmq.wire.frames import Command
@@ -64,7 +64,7 @@ async def locate(broker: Broker, user: User, position: int) -> tuple[Partition, 
             f"no topic has a message at {position}. A delayed or transactional message gets a new id when it is "
             "delivered: look for it by its unique key",
         )
-    if not may(user, Right.READ, resource_of(found[0].topic.name)):
+    if not may(user, Right.READ, topic_resource(found[0].topic.name)):
         raise Refusal(
             Response.NO_PERMISSION,
             f"read access to the topic of the message at {position} refused for user {user.name!r}: "

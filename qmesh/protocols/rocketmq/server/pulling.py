@@ -9,7 +9,8 @@ from qmesh.broker import AccessRefusedError, Alarm, Broker, Entry, Format, Parti
 from qmesh.protocols.rocketmq.server.catalog import Catalog, check_perm
 from qmesh.protocols.rocketmq.server.connection import Connection
 from qmesh.protocols.rocketmq.server.filters import FilterText, compile_filter
-from qmesh.protocols.rocketmq.server.members import Member, Members
+from qmesh.protocols.rocketmq.server.groups import Member
+from qmesh.protocols.rocketmq.server.members import Members
 from qmesh.protocols.rocketmq.server.offsets import Offsets
 from qmesh.protocols.rocketmq.server.payload import join_records, properties_of
 from qmesh.protocols.rocketmq.server.requests import LOADING_BYTES, Handlers

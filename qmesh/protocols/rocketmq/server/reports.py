@@ -6,14 +6,15 @@ from typing import Final
 from twisted.internet.defer import Deferred
 
 import qmesh
-from qmesh.broker import Broker, Partition, Right
+from qmesh.broker import Broker, Partition, Right, topic_resource
 from qmesh.broker.deferreds import result_of
 from qmesh.protocols.rocketmq.server.catalog import Catalog
 from qmesh.protocols.rocketmq.server.connection import Connection
+from qmesh.protocols.rocketmq.server.groups import ConsumerGroup
 from qmesh.protocols.rocketmq.server.lookups import locate, record_of
-from qmesh.protocols.rocketmq.server.members import ConsumerGroup, Members
+from qmesh.protocols.rocketmq.server.members import Members
 from qmesh.protocols.rocketmq.server.requests import Handlers
-from qmesh.protocols.rocketmq.server.rights import may, resource_of, sees_group, sees_topic
+from qmesh.protocols.rocketmq.server.rights import may, sees_group, sees_topic
 from qmesh.protocols.rocketmq.server.settings import RocketMQSettings
 from qmesh.protocols.rocketmq.wire.bodies import KeyValues, MessageQueue, TopicList
 from qmesh.protocols.rocketmq.wire.codes import VERSION, Request, Response
@@ -106,7 +107,7 @@ class Reports:
             topic
             for topic in self._broker.topics
             if (topic.name == wanted if wanted else group in topic.cursors)
-            and may(connection.user, Right.READ, resource_of(topic.name))
+            and may(connection.user, Right.READ, topic_resource(topic.name))
         ]
         table = {}
         for partition in [partition for topic in topics for partition in topic.partitions]:

@@ -6,9 +6,9 @@ Every request requires a login. A rule raises if its user lacks a right, before 
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Final
 
-from qmesh.broker import Right, group_resource
+from qmesh.broker import Right, group_resource, topic_resource
 from qmesh.protocols.rocketmq.server.json_bodies import body_of
-from qmesh.protocols.rocketmq.server.rights import check, resource_of, sees_group, sees_topic
+from qmesh.protocols.rocketmq.server.rights import check, sees_group, sees_topic
 from qmesh.protocols.rocketmq.wire import names
 from qmesh.protocols.rocketmq.wire.bodies import CheckClient, GroupConfig, Heartbeat, QueueLocks
 from qmesh.protocols.rocketmq.wire.codes import PullFlag, Request
@@ -29,7 +29,7 @@ def _administrator(session: "Session", request: Command) -> None:
 
 
 def _topic(right: Right) -> Rule:
-    return lambda session, request: check(session.user, right, resource_of(request.text("topic")))
+    return lambda session, request: check(session.user, right, topic_resource(request.text("topic")))
 
 
 def _group(right: Right, field: str = "consumerGroup") -> Rule:
@@ -38,7 +38,7 @@ def _group(right: Right, field: str = "consumerGroup") -> Rule:
 
 def _any_on_topic(session: "Session", request: Command) -> None:
     if not sees_topic(session.user, topic := request.text("topic")):
-        check(session.user, READ, resource_of(topic))
+        check(session.user, READ, topic_resource(topic))
 
 
 def _any_on_group(session: "Session", request: Command) -> None:
@@ -56,26 +56,26 @@ def _check_member(connection: "Connection", group: str, topics: Iterable[str] = 
     if group not in connection.catalog.groups:
         check(connection.user, CONFIGURE, group_resource(group))
     for topic in topics:
-        check(connection.user, READ, resource_of(topic))
+        check(connection.user, READ, topic_resource(topic))
 
 
 def _send(connection: "Connection", request: Command) -> None:
     """Whichever of the field's two names the handler goes by. A send makes what is missing."""
     for field in ("b", "topic"):
         if (topic := request.fields.get(field)) is not None:
-            check(connection.user, WRITE, resource := resource_of(topic))
+            check(connection.user, WRITE, resource := topic_resource(topic))
             if connection.catalog.is_new(topic):
                 check(connection.user, CONFIGURE, resource)
 
 
 def _reply(connection: "Connection", request: Command) -> None:
-    check(connection.user, WRITE, resource_of(connection.catalog.reply_topic))
+    check(connection.user, WRITE, topic_resource(connection.catalog.reply_topic))
 
 
 def _verdict(connection: "Connection", request: Command) -> None:
     """On the topic that the message was sent to, whatever the request says."""
     if topic := connection.catalog.topic_of_transaction(request.integer("commitLogOffset")):
-        check(connection.user, WRITE, resource_of(topic))
+        check(connection.user, WRITE, topic_resource(topic))
 
 
 def _pulling_group(connection: "Connection", request: Command) -> None:
@@ -97,7 +97,7 @@ def _locks(connection: "Connection", request: Command) -> None:
 
 
 def _filter(session: "Session", request: Command) -> None:
-    check(session.user, READ, resource_of(body_of(request, CheckClient).subscription_data.topic))
+    check(session.user, READ, topic_resource(body_of(request, CheckClient).subscription_data.topic))
 
 
 def _group_settings(session: "Session", request: Command) -> None:

@@ -11,12 +11,6 @@ VIRTUAL_HOST: Final = "/"
 _RESOURCE_LENGTH_MAX: Final = 1024
 
 
-def resource_of(topic: str) -> str:
-    """The name that permissions know a topic by. A retry or dead-letter topic goes by its group's."""
-    group = names.owner_of(topic)
-    return topic_resource(topic) if group is None else group_resource(group)
-
-
 def check(user: User, right: Right, resource: str) -> None:
     if len(resource) > _RESOURCE_LENGTH_MAX:  # A user remembers its verdicts, by name.
         raise Malformed(f"{quoted(resource)} is longer than any topic's or group's name")
@@ -29,7 +23,7 @@ def may(user: User, right: Right, resource: str) -> bool:
 
 def sees_topic(user: User, topic: str) -> bool:
     """Any right shows a topic. Everyone sees the default topic, whose route a producer borrows for a new one."""
-    return topic == names.DEFAULT_TOPIC or any(may(user, right, resource_of(topic)) for right in Right)
+    return topic == names.DEFAULT_TOPIC or any(may(user, right, topic_resource(topic)) for right in Right)
 
 
 def sees_group(user: User, group: str) -> bool:

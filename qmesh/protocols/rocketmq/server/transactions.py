@@ -2,13 +2,13 @@
 
 from twisted.logger import Logger
 
-from qmesh.broker import Alarm, Broker, HalfMessage, Message, Right, Topic
+from qmesh.broker import Alarm, Broker, HalfMessage, Message, Right, Topic, topic_resource
 from qmesh.protocols.rocketmq.server.catalog import UNSETTLED_TOPIC, Catalog
 from qmesh.protocols.rocketmq.server.connection import Connection
 from qmesh.protocols.rocketmq.server.members import Members
 from qmesh.protocols.rocketmq.server.payload import to_message, to_record
 from qmesh.protocols.rocketmq.server.requests import Handlers
-from qmesh.protocols.rocketmq.server.rights import may, resource_of
+from qmesh.protocols.rocketmq.server.rights import may
 from qmesh.protocols.rocketmq.server.sessions import as_refusal
 from qmesh.protocols.rocketmq.server.settings import RocketMQSettings
 from qmesh.protocols.rocketmq.wire.codes import Request, Response, SysFlag
@@ -148,7 +148,7 @@ class Transactions:
         producers = [
             each
             for each in self._members.producers(half.group)
-            if each.channel.is_writable and may(each.user, Right.WRITE, resource_of(half.topic))
+            if each.channel.is_writable and may(each.user, Right.WRITE, topic_resource(half.topic))
         ]
         if message is None or not producers:
             return
