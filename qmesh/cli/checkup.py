@@ -1,7 +1,6 @@
 """The way from a URL to a login, for each protocol. A server that fails a step doesn't keep the others from theirs."""
 
 import contextlib
-import ipaddress
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import TypeVar
@@ -15,6 +14,7 @@ from qmesh.cli.tls import tls_context
 from qmesh.client import BrokerError, ClientError, ConfigurationError, amqp_connect
 from qmesh.client.amqp.url import Target
 from qmesh.client.rocketmq.url import Cluster
+from qmesh.nameserver.registration import is_wildcard
 from qmesh.net import Address
 from qmesh.protocols.rocketmq.wire.bodies import BrokerData, ClusterInfo, Heartbeat, TopicRoute
 from qmesh.protocols.rocketmq.wire.codes import Perm, Request, Response
@@ -191,16 +191,9 @@ class Checkup:
 
 def _dialled(cluster: Cluster, broker: BrokerData, advertised: str) -> Address:
     with contextlib.suppress(ConfigurationError):
-        if not _is_wildcard((address := cluster.broker_address(advertised)).host):
+        if not is_wildcard((address := cluster.broker_address(advertised)).host):
             return address
     raise Fault("route", f"{broker.broker_name} is listed at {advertised}, which no client can dial", _ADVERTISE)
-
-
-def _is_wildcard(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_unspecified
-    except ValueError:
-        return False
 
 
 def _body(answer: Command, shape: type[T]) -> T:

@@ -32,7 +32,7 @@ def check_advertised(address: str, name_servers: Iterable[Address | str]) -> Non
     host = host.strip("[]")
     if not (host and port.isascii() and port.isdigit() and len(port) <= 5 and 0 < int(port) < 2**16):
         raise RegistrationError(f"the broker address {quoted(address)} is not HOST:PORT: {_CURE}")
-    if _is_wildcard(host):
+    if is_wildcard(host):
         raise RegistrationError(
             f"the broker address {quoted(address)} is a wildcard, which no client can dial: {_CURE}"
         )
@@ -51,7 +51,7 @@ def _parse_name_server(address: Address | str) -> Address:
         raise RegistrationError(f"can't register with a name server: {error}") from None
 
 
-def _is_wildcard(host: str) -> bool:
+def is_wildcard(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_unspecified
     except ValueError:

@@ -1,17 +1,16 @@
 """The consumer that is asked for messages."""
 
-import contextlib
-import math
+import functools
 import os
-import time
-from collections.abc import AsyncIterator, Generator, Iterator, Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping
 
 from qmesh.client.errors import ConfigurationError, LoginRefusedError, require_positive
 from qmesh.client.rocketmq.consumer import PREFETCH, PREFETCH_BYTES, Consumer
 from qmesh.client.rocketmq.filters import Filter, subscribe_all
 from qmesh.client.rocketmq.message import ReceivedMessage
 from qmesh.client.rocketmq.terms import Place, Terms, check_place
-from qmesh.net import ChannelFuture, RejectedError
+from qmesh.client.taker import Taker
+from qmesh.net import ChannelFuture
 from qmesh.protocols.rocketmq.wire.bodies import MessageQueue
 
 
@@ -43,22 +42,24 @@ class PullConsumer(Consumer):
     def poll(self, timeout: float | None = None, max_messages: int = 256) -> list[ReceivedMessage]:
         """Return as soon as there are any messages, and none after `timeout` seconds or at shutdown."""
         self._check_running()
-        return self._poll(timeout, max_messages)
+        return self._taker(max_messages).take(timeout)
 
     async def poll_async(self, timeout: float | None = None, max_messages: int = 256) -> list[ReceivedMessage]:
         """A coroutine and not a future, so that cancelling it leaves the messages where they are."""
         self._check_running()
-        return await self._poll_async(timeout, max_messages)
+        return await self._taker(max_messages).take_async(timeout)
 
     def __iter__(self) -> Iterator[ReceivedMessage]:
         """Messages until shutdown. They are polled singly, so `commit` covers exactly those given so far."""
         self._check_running()
-        while messages := self._poll(None, 1):
+        taker = self._taker(1)
+        while messages := taker.take(None):
             yield messages[0]
 
     async def __aiter__(self) -> AsyncIterator[ReceivedMessage]:
         self._check_running()
-        while messages := await self._poll_async(None, 1):
+        taker = self._taker(1)
+        while messages := await taker.take_async(None):
             yield messages[0]
 
     def commit(self) -> None:
@@ -83,41 +84,13 @@ class PullConsumer(Consumer):
             raise ConfigurationError("to seek to an offset, give one that is not negative, and its queue")
         return self._tasks.submit(self._member.seek(place, queue))
 
-    def _poll(self, timeout: float | None, count: int) -> list[ReceivedMessage]:
-        for attempt in self._attempts(timeout, count):
-            if isinstance(attempt, list):
-                return attempt
-            attempt.result()
-        return []
-
-    async def _poll_async(self, timeout: float | None, count: int) -> list[ReceivedMessage]:
-        with contextlib.closing(self._attempts(timeout, count)) as attempts:
-            for attempt in attempts:
-                if isinstance(attempt, list):
-                    return attempt
-                await attempt
-        return []
-
-    def _attempts(
-        self, timeout: float | None, count: int
-    ) -> Generator[list[ReceivedMessage] | ChannelFuture[None], None, None]:
-        """Gives futures to wait for, until it can give messages or the time is up."""
+    def _taker(self, count: int) -> Taker[list[ReceivedMessage]]:
         require_positive(max_messages=count)
-        inbox = self._inbox
-        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
-        while not (messages := inbox.take_finished(count)):
-            if refusal := self._member.refused_login:
-                raise LoginRefusedError(str(refusal), refusal.code)
-            left = deadline - time.monotonic()
-            if left <= 0 or inbox.is_closed:
-                return
-            arrival, timer = inbox.arrival(), None
-            try:
-                with contextlib.suppress(RejectedError):  # The consumer has just been shut down.
-                    timer = None if left == math.inf else self._loop.schedule(left, inbox.stop_waiting, arrival)
-                yield arrival
-            finally:
-                inbox.stop_waiting(arrival)
-                if timer is not None:
-                    timer.cancel()
-        yield messages
+        return Taker(self._loop, functools.partial(self._take, count), self._inbox.stop_waiting)
+
+    def _take(self, count: int, may_wait: bool) -> list[ReceivedMessage] | ChannelFuture[None]:
+        if messages := self._inbox.take_finished(count):
+            return messages
+        if refusal := self._member.refused_login:
+            raise LoginRefusedError(str(refusal), refusal.code)
+        return self._inbox.arrival() if may_wait and not self._inbox.is_closed else []
