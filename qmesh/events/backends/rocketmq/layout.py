@@ -42,10 +42,13 @@ class Layout:
         return f"qmesh-dead-{self.bus}"
 
     def group(self, subscription: Subscription) -> str:
-        """Readable where it can be, unique by its digest, and within the 120 characters that every broker takes."""
+        """Readable where it can be, unique by its digest, and within the 120 characters that every broker takes.
+
+        It begins with the bus's name, so that one permission covers a bus.
+        """
         words = f"{self.bus} {subscription.handler} {subscription.type}"
-        readable = re.sub(r"[^A-Za-z0-9_]", "-", words)[-100:]
-        return f"{readable}-{hashlib.sha256(words.encode()).hexdigest()[:16]}"
+        readable = re.sub(r"[^A-Za-z0-9_]", "-", f"{subscription.handler} {subscription.type}")
+        return f"{self.bus}-{readable[len(self.bus) - 99 :]}-{hashlib.sha256(words.encode()).hexdigest()[:16]}"
 
     def tags(self, subscription: Subscription) -> tuple[str, str]:
         """The tag of its type's events, and the tag of its own retries."""
