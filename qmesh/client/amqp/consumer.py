@@ -1,11 +1,9 @@
 """A subscription to a queue, which outlives connections."""
 
 import contextlib
-import math
 import threading
-import time
 from collections import deque
-from collections.abc import AsyncIterator, Generator, Iterator
+from collections.abc import AsyncIterator, Iterator
 from typing import Self
 
 from qmesh.client.amqp.failover import Failover
@@ -13,7 +11,8 @@ from qmesh.client.amqp.link import Link
 from qmesh.client.amqp.message import Delivery
 from qmesh.client.amqp.session import Session
 from qmesh.client.errors import BrokerError, ClientError
-from qmesh.net import ChannelFuture, RejectedError
+from qmesh.client.taker import Taker
+from qmesh.net import ChannelFuture
 from qmesh.net.future import refuse_to_block
 
 
@@ -32,25 +31,17 @@ class AmqpConsumer:
         self._lock = threading.Lock()
         self._deliveries: deque[Delivery] = deque()
         self._waiters: set[ChannelFuture[None]] = set()
+        self._taker: Taker[Delivery | None] = Taker(failover.loop, self._take, self._stop_waiting)
         self._is_ended = False
         self._error: ClientError | None = None
 
     def receive(self, timeout: float | None = None) -> Delivery | None:
         """The next delivery, or None after `timeout` seconds or once it is cancelled or shut down."""
-        for attempt in self._attempts(timeout):
-            if isinstance(attempt, Delivery):
-                return attempt
-            attempt.result()
-        return None
+        return self._taker.take(timeout)
 
     async def receive_async(self, timeout: float | None = None) -> Delivery | None:
         """A coroutine and not a future, so that cancelling it leaves the delivery where it is."""
-        with contextlib.closing(self._attempts(timeout)) as attempts:
-            for attempt in attempts:
-                if isinstance(attempt, Delivery):
-                    return attempt
-                await attempt
-        return None
+        return await self._taker.take_async(timeout)
 
     def __iter__(self) -> Iterator[Delivery]:
         while (delivery := self.receive()) is not None:
@@ -80,7 +71,7 @@ class AmqpConsumer:
     async def __aexit__(self, *_: object) -> None:
         await self.cancel_async()
 
-    # The rest runs on the loop, apart from the last three methods.
+    # The rest runs on the loop, apart from the last two methods.
 
     async def attach(self, link: Link) -> None:
         session = await link.session_for(self.queue)
@@ -148,31 +139,14 @@ class AmqpConsumer:
             self._waiters.remove(waiter)
         waiter.set_result(None)
 
-    def _attempts(self, timeout: float | None) -> Generator[Delivery | ChannelFuture[None], None, None]:
-        """Gives futures to wait for, until it can give a delivery or the time is up."""
-        loop = self._failover.loop
-        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
-        while isinstance(attempt := self._take(left := deadline - time.monotonic()), ChannelFuture):
-            timer = None
-            try:
-                with contextlib.suppress(RejectedError):  # The connection has just been shut down.
-                    timer = None if left == math.inf else loop.schedule(left, self._stop_waiting, attempt)
-                yield attempt
-            finally:
-                self._stop_waiting(attempt)
-                if timer is not None:
-                    timer.cancel()
-        if attempt is not None:
-            yield attempt
-
-    def _take(self, seconds_left: float) -> Delivery | ChannelFuture[None] | None:
+    def _take(self, may_wait: bool) -> Delivery | ChannelFuture[None] | None:
         with self._lock:
             if self._error is not None:
                 raise self._error
             while self._deliveries and not self._is_ended:
                 if not (delivery := self._deliveries.popleft()).is_stale:
                     return delivery
-            if self._is_ended or seconds_left <= 0:
+            if self._is_ended or not may_wait:
                 return None
             self._waiters.add(waiter := ChannelFuture[None](self._failover.loop))
             return waiter
