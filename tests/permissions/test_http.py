@@ -1,11 +1,11 @@
 """Every HTTP route, with who may use it. A route that isn't in the table fails the test."""
 
 import re
-from urllib.parse import quote
+from urllib.parse import quote, urlencode
 
 from qmesh.broker import Connection, MemoryDisk, Permission, TopicSettings
 from qmesh.net import EmbeddedChannel
-from tests.admin.harness import HERE, NEARBY, ROUTES
+from tests.admin.harness import HERE, NEARBY, PASSWORD, ROUTES
 from tests.admin.inspection.harness import InspectionTestCase
 
 ANYONE, LOGIN, VHOST, MONITOR, ADMINISTRATOR = "anyone", "login", "vhost", "monitor", "administrator"
@@ -122,6 +122,34 @@ TABLE = {
     "GET /api/disk": MONITOR,
     "GET /api/backup": ADMINISTRATOR,
 }
+CONSOLE = {
+    "GET /static/{file}": ANYONE,
+    "GET /login": ANYONE,
+    "POST /login": ANYONE,
+    "POST /logout": ANYONE,
+    "GET /": LOGIN,
+    "GET /queues": LOGIN,
+    "GET /queue": see(QUEUE),
+    "GET /queue/purge": rights(read=[QUEUE]),
+    "POST /queue/purge": rights(read=[QUEUE]),
+    "GET /queue/messages": rights(read=[QUEUE]),
+    "GET /queue/dead-letters": rights(read=[QUEUE]),
+    "POST /queue/dead-letters/replay": rights(read=[QUEUE]),
+    "GET /topics": LOGIN,
+    "GET /topic": see(TOPIC),
+    "GET /topic/messages": rights(read=[TOPIC]),
+    "GET /topic/dead-letters": TABLE[f"GET {T}/dead-letters"],
+    "POST /topic/dead-letters/replay": TABLE[f"POST {T}/dead-letters/replay"],
+    "GET /groups": LOGIN,
+    "GET /group": see(GROUP),
+    "GET /connections": LOGIN,
+    "GET /trace": LOGIN,
+    "GET /delayed": LOGIN,
+    "POST /delayed/cancel": rights(read=[TOPIC], write=[TOPIC]),
+    "GET /dead-letters": LOGIN,
+    "GET /disk": MONITOR,
+}
+TABLE |= CONSOLE
 
 ALL = {"configure": ".*", "write": ".*", "read": ".*"}
 BODIES = {
@@ -135,15 +163,24 @@ BODIES = {
     f"POST {T}/send": {"body": "x"},
     f"POST {G}/reset": {"topic": "hidden-topic", "to": "latest"},
     "PUT /api/permissions/{vhost}/{user}": ALL,
+    "POST /login": urlencode({"user": "root", "password": PASSWORD}).encode(),
     "POST /api/definitions": {"queues": [{"name": "new"}]},
     "POST /api/definitions/{vhost}": {"queues": [{"name": "new"}]},
 }
-QUERIES = {"GET /api/trace": "?key=k"}
+QUERIES = {
+    "GET /api/trace": "?key=k",
+    "GET /trace": "?key=k",
+    "GET /group": "?group={group}",
+    "POST /delayed/cancel": "?position={position}",
+    **{route: "?vhost={vhost}&queue={queue}&all=true" for route in CONSOLE if re.search(r" /queue\b", route)},
+    **{route: "?topic={topic}&all=true" for route in CONSOLE if re.search(r" /topic\b", route)},
+}
+SUCCESS = {"POST /login": 303, "POST /logout": 303}
 REFUSED_TO_ALL = {
     "DELETE /api/vhosts/{vhost}",
     "PUT /api/policies/{vhost}/{policy}",
 }  # `/` stays; there are no policies
-SAYS_NOT_FOUND = {"DELETE /api/delayed/{position}"}  # to a user who may not read the message
+SAYS_NOT_FOUND = {"DELETE /api/delayed/{position}", "POST /delayed/cancel"}  # to a user who may not read the message
 
 ADMINISTRATORS = [{"tags": ["administrator"]}]
 MONITORS = [{"tags": ["monitoring"]}]
@@ -177,7 +214,7 @@ def users_for(rule):
 
 class HttpPermissionTests(InspectionTestCase):
     def build(self):
-        """A new broker with one of everything, whose names all begin with `hidden`."""
+        """A new broker with one of everything, whose names all begin with `hidden-`."""
         self.kill()
         self.disk = MemoryDisk()
         self.start()
@@ -206,13 +243,19 @@ class HttpPermissionTests(InspectionTestCase):
         self.broker.connections.add(connection)
         self.values = {"vhost": "/", "queue": QUEUE, "exchange": SOURCE, "destination": TARGET, "key": "k"}
         self.values |= {"topic": "hidden-topic", "group": "hidden-group", "user": "hidden-user", "policy": "p"}
-        self.values |= {"connection": connection.name, "node": "qmesh", "position": str(position), "path*": ""}
+        self.values |= {
+            "connection": connection.name,
+            "node": "qmesh",
+            "position": str(position),
+            "file": "console.css",
+        }
 
     def call(self, route, user="ann", **options):
         method, path = route.split()
         values = self.values | ({"topic": DEAD_TOPIC} if "dead-letters" in path else {})
-        path = re.sub(r"{(.*?)}", lambda match: quote(values[match[1]], safe=""), path)
-        return self.request(method, path + QUERIES.get(route, ""), BODIES.get(route), user=user, **options)
+        path = re.sub(r"{(.*?)}", lambda match: quote(values[match[1]], safe=""), path + QUERIES.get(route, ""))
+        headers = {"Origin": "http://localhost:15672"} if route in CONSOLE else {}
+        return self.request(method, path, BODIES.get(route), user=user, headers=headers, **options)
 
     def call_as(self, route, rights):
         if "ann" in self.broker.users.accounts:
@@ -230,7 +273,8 @@ class HttpPermissionTests(InspectionTestCase):
         self.build()
         for route, rule in TABLE.items():
             for login in [{"user": None}, {"user": "guest"}, {"user": "root", "password": "wrong"}]:
-                self.assertEqual(self.call(route, **login).status, 200 if rule == ANYONE else 401, (route, login))
+                expected = SUCCESS.get(route, 200) if rule == ANYONE else 401
+                self.assertEqual(self.call(route, **login).status, expected, (route, login))
 
     def test_one_right_too_few_is_refused_and_changes_nothing(self):
         self.build()
@@ -238,7 +282,8 @@ class HttpPermissionTests(InspectionTestCase):
             for rights in users_for(rule)[1]:
                 response, changed = self.call_as(route, rights)
                 self.assertIn(response.status, [401, 404] if route in SAYS_NOT_FOUND else [401], (route, rights))
-                self.assertNotEqual(response.json["error"], "not_authorised", "the login itself must have worked")
+                no_login = b'name="password"' if route in CONSOLE else b'"not_authorised"'
+                self.assertNotIn(no_login, response.body, "the login itself must have worked")
                 self.assertFalse(changed, (route, rights))
 
     def test_just_enough_rights_will_do(self):
@@ -246,7 +291,7 @@ class HttpPermissionTests(InspectionTestCase):
         for route, rule in TABLE.items():
             for rights in users_for(rule)[0] + ADMINISTRATORS:
                 response, _ = self.call_as(route, rights)
-                expected = [400] if route in REFUSED_TO_ALL else [200, 201, 204]
+                expected = [400] if route in REFUSED_TO_ALL else [SUCCESS.get(route, 200), 201, 204]
                 self.assertIn(response.status, expected, (route, rights, response.body))
                 if not route.startswith("GET"):
                     self.build()
@@ -255,8 +300,8 @@ class HttpPermissionTests(InspectionTestCase):
         self.build()
         lists = [route for route, rule in TABLE.items() if rule in (LOGIN, VHOST) and route.startswith("GET")]
         for route in lists:
-            self.assertNotIn(b"hidden", self.call_as(route, dict.fromkeys(ALL, "^mine"))[0].body, route)
-        telling = [route for route in lists if b"hidden" in self.call(route, "root").body]
+            self.assertNotIn(b"hidden-", self.call_as(route, dict.fromkeys(ALL, "^mine"))[0].body, route)
+        telling = [route for route in lists if b"hidden-" in self.call(route, "root").body]
         self.assertGreaterEqual(len(telling), 12)
 
     def test_a_monitor_sees_no_body(self):

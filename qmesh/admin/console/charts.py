@@ -8,7 +8,7 @@ import attrs
 
 from qmesh.admin.console.history import KEPT_SECONDS, Sample
 
-_SPANS_SECONDS = (30, 60, 120, KEPT_SECONDS)
+_SPANS_SECONDS = (30, 60, 120, 180, 240, KEPT_SECONDS)
 
 Points = Sequence[tuple[float, float]]
 """Seconds before the newest sample, and the value then. The oldest is first."""

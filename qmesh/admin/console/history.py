@@ -10,8 +10,7 @@ from typing import NamedTuple
 from twisted.internet.defer import Deferred
 
 from qmesh.admin.errors import HttpError
-from qmesh.broker import BrokerError
-from qmesh.net import EventLoop
+from qmesh.broker import Broker, BrokerError
 
 KEPT_SECONDS = 300
 FILL_SECONDS = 5
@@ -37,32 +36,38 @@ Reader = Callable[[], Awaitable[Figures]]
 
 
 class _History:
-    def __init__(self, loop: EventLoop, read: Reader, forget: Callable[[], object]) -> None:
-        self._loop = loop
-        self._forget = forget
-        self._timer = loop.schedule_periodic(FILL_SECONDS, lambda: Deferred.fromCoroutine(self._fill()))
-        self.read = read
-        self.seen_at = loop.clock.seconds()
+    def __init__(self, broker: Broker, read: Reader) -> None:
+        self._now = broker.loop.clock.seconds
+        self._timer = broker.scheduler.call_every(FILL_SECONDS * 1000, lambda: Deferred.fromCoroutine(self._fill()))
+        self._read = read
+        self.seen_at = self._now()
         self.samples: deque[Sample] = deque()
+        self.has_ended = False
 
-    def add(self, figures: Figures) -> None:
-        now, samples = self._loop.clock.seconds(), self.samples
+    def look(self, figures: Figures, read: Reader) -> list[Sample]:
+        self._read, self.seen_at = read, self._now()
+        self._add(figures)
+        *earlier, newest = self.samples  # The newest may be up to a gap old, and the page should agree with itself.
+        return [*earlier, Sample(max(newest.at, self.seen_at), figures)]
+
+    def end(self) -> None:
+        self._timer.cancel()
+        self.has_ended = True
+
+    def _add(self, figures: Figures) -> None:
+        now, samples = self._now(), self.samples
         if not samples or now - samples[-1].at >= GAP_SECONDS_MIN:
             samples.append(Sample(now, figures))
         while now - samples[0].at > KEPT_SECONDS:
             samples.popleft()
 
-    def end(self) -> None:
-        self._timer.cancel()
-        self._forget()
-
     async def _fill(self) -> None:
-        unseen_seconds = self._loop.clock.seconds() - self.seen_at
+        unseen_seconds = self._now() - self.seen_at
         if unseen_seconds > KEPT_SECONDS:
             self.end()
         elif unseen_seconds >= FILL_SECONDS:
             try:
-                self.add(await self.read())
+                self._add(await self._read())
             except (BrokerError, HttpError):
                 self.end()
 
@@ -73,13 +78,11 @@ class Histories:
     def __init__(self) -> None:
         self._kept: dict[Hashable, _History] = {}
 
-    def look(self, loop: EventLoop, subject: Hashable, figures: Figures, read: Reader) -> list[Sample]:
+    def look(self, broker: Broker, subject: Hashable, figures: Figures, read: Reader) -> list[Sample]:
         """All who name one `subject` share its samples, so it must tell apart those who see different figures."""
-        if subject not in self._kept:
-            if len(self._kept) >= HISTORIES_MAX:
-                min(self._kept.values(), key=lambda each: each.seen_at).end()
-            self._kept[subject] = _History(loop, read, lambda: self._kept.pop(subject, None))
-        history = self._kept[subject]
-        history.read, history.seen_at = read, loop.clock.seconds()
-        history.add(figures)
-        return list(history.samples)
+        self._kept = kept = {key: each for key, each in self._kept.items() if not each.has_ended}
+        if subject not in kept:
+            if len(kept) >= HISTORIES_MAX:
+                min(kept.values(), key=lambda each: each.seen_at).end()
+            kept[subject] = _History(broker, read)
+        return kept[subject].look(figures, read)

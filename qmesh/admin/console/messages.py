@@ -59,13 +59,15 @@ async def dead_letters(visit: Visit) -> Reply:
 @routes.page("POST", "/topic/dead-letters/replay")
 async def replay(visit: Visit) -> Reply:
     api, rounds = f"POST {_SOURCES[_kind(visit)]}/dead-letters/replay", []
-    if "position" in visit.query:
+    if visit.query.get("position"):
         rounds.append(await visit.ask(api, {"position": visit.call.number("position", 0)}))
     elif visit.call.flag("all"):
         cursor = visit.query.get("cursor")
-        while not rounds or (cursor and len(rounds) < REPLAY_ROUNDS_MAX):
+        for _ in range(REPLAY_ROUNDS_MAX):
             rounds.append(await visit.ask(api, {"all": True, "cursor": cursor}))
-            cursor = rounds[-1]["cursor"]
+            # A refusal of the next round would hide what these have done.
+            if not (cursor := rounds[-1]["cursor"]) or visit.call.broker.gate.refusal:
+                break
     else:
         raise bad_request("the form doesn't say what to replay: use a button on the page of dead letters")
     return visit.show(

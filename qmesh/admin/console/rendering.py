@@ -86,7 +86,7 @@ def _environment() -> jinja2.Environment:
 
 
 def _number(value: float) -> str:
-    return f"{value:,.0f}" if value >= 10 or value == int(value) else f"{value:.1f}"
+    return f"{value:,.0f}" if value >= 10 else f"{round(value, 1):g}"
 
 
 def _short(value: float) -> str:
@@ -99,7 +99,7 @@ def _short(value: float) -> str:
 
 def _duration(milliseconds: float) -> str:
     """In its two largest units."""
-    parts, rest = [], max(int(milliseconds / 1000), 0)
+    parts, rest = list[str](), max(int(milliseconds / 1000), 0)
     for unit, seconds in _UNITS_SECONDS.items():
         count, rest = divmod(rest, seconds)
         if count or parts:

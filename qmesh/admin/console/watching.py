@@ -116,7 +116,7 @@ def _charts(
             raise not_found("the visitor no longer sees these figures")
         return _figures(await visit.ask(api))
 
-    samples = visit.console.histories.look(visit.call.broker.loop, subject, _figures(answer), read)
+    samples = visit.console.histories.look(visit.call.broker, subject, _figures(answer), read)
     return {"rates": charts.rates(samples), "backlog": charts.backlog(samples)}
 
 

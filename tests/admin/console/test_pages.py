@@ -1,0 +1,210 @@
+"""What pages show and what their forms do."""
+
+from urllib.parse import quote
+
+from qmesh.admin.console import messages
+from qmesh.admin.console.rendering import url
+from qmesh.admin.node import Node
+from qmesh.admin.server import AdminServer
+from qmesh.admin.wording import plain
+from qmesh.broker import TopicSettings
+from qmesh.broker.inspection import replay
+from qmesh.net import Address
+from tests.admin.console.harness import ConsoleTestCase
+
+LISTS = ["/", "/queues", "/topics", "/groups", "/connections", "/trace", "/delayed", "/dead-letters", "/disk"]
+MARKUP = "\"'><marquee onstart=x>{{7*7}}</title></pre>&lt;"
+ODD_NAMES = [MARKUP, "..", "a/../b", "%2F%", "a&queue=b#c+d", "a\r\nb\x00\x1b", "\u202egpj.exe", "שלום", "w" * 255]
+LETTERS = "/queue/dead-letters?vhost=%2F&queue=dead"
+
+
+def names_in(page):
+    return [row.split()[0] for row in page.texts("tr")[1:]]
+
+
+class ListTests(ConsoleTestCase):
+    def test_queues_are_paged_filtered_and_sorted(self):
+        names = [f"q{number:03}" for number in range(120)]
+        for name in names:
+            self.declare(name)
+        self.fill(2, "q117")
+        self.fill(1, "q003")
+        first = self.visit("/queues")
+        second = self.visit(first.link("Next"))
+        self.assertEqual((names_in(first), names_in(second)), (names[:50], names[50:100]))
+        self.assertEqual(names_in(self.visit(second.link("Ready")))[:2], ["q117", "q003"])
+        filtered = self.visit("/queues?name=Q11")
+        self.assertEqual(names_in(self.visit(filtered.link("Name"))), names[:109:-1])
+        self.assertEqual(self.visit("/queues?name=z").link("Clear the filter"), "/queues")
+        self.assertIn("Nothing on this page", self.visit("/queues?page=9").text)
+
+    def test_messages_are_paged_and_stay(self):
+        queue = self.declare()
+        self.fill(25)
+        first = self.visit("/queue/messages?vhost=%2F&queue=q")
+        self.assertEqual(first.texts("pre") + self.visit(first.link("Next")).texts("pre"), [str(n) for n in range(25)])
+        self.assertEqual(queue.waiting_count, 25)
+
+    def test_lag_is_shown_for_topic_and_group(self):
+        self.broker.topics.declare("t", TopicSettings(partition_count=1)).commit("g", 0, 0)
+        for _ in range(3):
+            self.ask("POST", "/api/topics/t/send", {"body": "x"})
+        self.client.join()
+        topic = self.visit(self.visit("/topics").link("t"))
+        self.assertIn("g 3", topic.texts("tr"))
+        self.assertIn("t 0 0 3 3", self.visit(topic.link("g")).texts("tr"))
+        self.assertEqual(self.visit(topic.link("Partition 0")).texts("pre"), ["x"] * 3)
+
+    def test_a_page_that_reloads_has_no_field_and_can_be_paused(self):
+        self.declare()
+        self.broker.topics.declare("t", TopicSettings()).commit("g", 0, 0)
+        live = {path: page for path in LISTS if (page := self.visit(f"{path}?live=true")).headers["Refresh"]}
+        self.assertEqual(list(live), ["/", "/queues", "/topics", "/groups", "/connections", "/disk"])
+        for page in live.values():
+            self.assertEqual(page.texts("input"), [])
+            self.assertIsNone(self.visit(page.values("a", "href")[0]).headers["Refresh"])
+        self.assertEqual([path for path in LISTS if self.visit(path).headers["Refresh"]], ["/"])
+
+    def test_every_page_warns_while_publishers_are_blocked(self):
+        self.assertNotIn("blocked", self.visit("/").text)
+        self.broker.gate.refusal = "the disk is nearly full"
+        for path in LISTS:
+            self.assertIn("Publishers are blocked. The disk is nearly full.", self.visit(path).text)
+
+    def test_an_empty_list_gives_the_addresses_that_this_visitor_can_reach(self):
+        bound = {"amqp": "tls://0.0.0.0:5671", "nameserver": "[::1]:9876", "http": "0.0.0.0:15672"}
+        listeners = [(front, Address.parse(text)) for front, text in bound.items()]
+        self.server = AdminServer(Node(self.broker, hosts=["mq.example"], listeners=lambda: listeners), self.routes)
+        self.assertIn("amqps://guest:guest@localhost:5671/%2F", self.visit("/queues").texts("code"))
+        self.add_user("a$(b)")
+        self.log_in("a$(b)")
+        self.assertEqual(
+            self.visit("/queues", Host="mq.example").texts("code"),
+            [
+                "amqps://a%24%28b%29@mq.example:5671/%2F",
+                "rocketmq://a%24%28b%29@[::1]:9876",
+                "http://a%24%28b%29@mq.example:15672",
+            ],
+        )
+
+    def test_errors_are_pages_for_a_browser_except_under_api(self):
+        for path, status, cause in [
+            ("/queue?vhost=%2F&queue=none", 404, "No queue 'none'"),
+            ("/queue/messages", 400, "names no vhost"),
+            ("/queues?page=x", 400, "whole number"),
+            ("/topics?name=%FF", 400, "UTF-8"),
+            ("/nowhere", 404, "no such path"),
+            ("/static/..%2Fvisit.py", 404, "no such file"),
+            ("/logout", 405, "use POST"),
+        ]:
+            self.assertIn(cause, self.visit(path, status=status).text)
+        self.assertIn("http_hosts", self.visit("/", status=403, Host="other.example").text)
+        self.get("/api/nowhere", headers={"Accept": "text/html"}, status=404)
+
+
+class ActionTests(ConsoleTestCase):
+    def test_a_purge_asks_and_reports(self):
+        queue = self.declare()
+        self.fill(3)
+        question = self.visit(self.visit("/queue?vhost=%2F&queue=q").link("Purge…"))
+        self.assertIn("3 messages", question.text)
+        self.assertEqual(self.post(question.form("Purge the queue")).title, "Purged 3 messages")
+        self.assertEqual(queue.waiting_count, 0)
+
+    def test_a_monitor_is_offered_nothing_that_it_may_not_do(self):
+        self.declare()
+        self.add_user("watcher", ["monitoring"])
+        self.log_in("watcher")
+        self.assertFalse({"Purge…", "Browse messages"} & {*self.visit("/queue?vhost=%2F&queue=q").texts("a")})
+
+    def test_a_delayed_message_is_cancelled_once(self):
+        self.broker.topics.declare("t", TopicSettings())
+        for body, delay_ms in [("later", 7_200_000), ("sooner", 90_000)]:
+            self.ask("POST", "/api/topics/t/send", {"body": body, "delay_ms": delay_ms})
+        page = self.visit("/delayed")
+        self.assertEqual(page.texts("b"), ["1 min 30 s", "2 h"])
+        self.assertIn("Cancelled message", self.post(page.form("Cancel this")).title)
+        self.assertEqual(self.visit("/delayed").texts("pre"), ["later"])
+        self.assertIn("may have fallen due", self.post(page.form("Cancel this"), status=404).text)
+
+    def kill_letters(self, count):
+        queue = self.declare_with_dead_letters()
+        self.fill(count)
+        self.reject_all()
+        return queue
+
+    def test_a_long_replay_goes_on_at_the_next_press(self):
+        self.patch(replay, "REPLAY_COUNT_MAX", 2)
+        self.patch(messages, "REPLAY_ROUNDS_MAX", 2)
+        queue = self.kill_letters(7)
+        page = self.visit(self.visit("/dead-letters").link("dead"))
+        self.assertEqual(self.post(page.form("Replay this")).title, "Replayed 1 dead letter")
+        report = self.post(page.form("Replay them all"))
+        self.assertEqual((report.title, queue.waiting_count), ("Replayed 4 dead letters", 5))
+        report = self.post(report.form("Go on"))
+        self.assertEqual((report.title, report.texts("form"), queue.waiting_count), ("Replayed 2 dead letters", [], 7))
+
+    def test_a_groups_letters_are_replayed_from_its_page(self):
+        self.client.join()
+        self.client.send(b"failing")
+        self.fail_in_group(self.client.records()[0])
+        letters = self.visit(self.visit("/group?group=g").link("See its dead letters"))
+        self.assertIn("Died in group g", letters.text)
+        self.assertEqual(self.post(letters.form("Replay this")).title, "Replayed 1 dead letter")
+        self.assertEqual([each.body for each in self.client.records(topic="%RETRY%g")], [b"failing"])
+
+    def test_a_replay_says_why_letters_stayed(self):
+        self.kill_letters(2)
+        self.ask("DELETE", "/api/queues/%2F/q")
+        report = self.post(self.visit(LETTERS).form("Replay them all"))
+        self.assertIn("2 dead letters could not be replayed", report.text)
+        self.assertIn("no longer exists", report.text)
+
+    def test_a_replay_of_nothing_in_particular_is_refused(self):
+        queue = self.kill_letters(1)
+        for choice in ["", "&position=", "&all=false"]:
+            self.post("/queue/dead-letters/replay?vhost=%2F&queue=dead" + choice, status=400)
+        self.assertEqual(queue.waiting_count, 0)
+
+
+class TextTests(ConsoleTestCase):
+    def visit(self, *args, **options):
+        page = super().visit(*args, **options)
+        self.assertNotIn("marquee", [tag for tag, _, _ in page.elements])
+        self.assertFalse([attributes for _, attributes, _ in page.elements if "onstart" in attributes])
+        self.assertTrue(page.source.replace("\n", "").isprintable())
+        return page
+
+    def test_any_name_leads_to_its_own_queue(self):
+        for name in ODD_NAMES:
+            queue = self.declare(name)
+            self.fill(1, name, message_id=name, headers={name: [name]})
+            page = self.visit(self.visit("/queues").link(plain(name)))
+            self.assertEqual((page.title, page.texts("title")), (plain(name), [f"{plain(name)} · qmesh"]))
+            traced = self.visit(url("/trace", key=name))
+            self.assertEqual(traced.link(plain(name)), url("/queue", vhost="/", queue=name))
+            self.assertEqual(self.visit(page.link("Browse messages")).texts("pre"), ["0"])
+            for path in ["/", "/disk", f"/queues?name={quote(name)}&sort={quote(name)}"]:
+                self.visit(path)
+            self.post(self.visit(page.link("Purge…")).form("Purge"))
+            self.assertEqual(queue.waiting_count, 0)
+
+    def test_markup_stays_text_in_deaths_members_errors_and_logins(self):
+        self.declare_with_dead_letters(MARKUP)
+        self.fill(1, MARKUP)
+        self.reject_all(MARKUP)
+        self.assertIn(f"Died in queue {MARKUP}: rejected", self.visit(LETTERS).text)
+        self.client.id = MARKUP
+        self.client.join()
+        self.assertIn(MARKUP, self.visit("/group?group=g").text)
+        self.assertIn("<marquee", self.visit(url("/topic", topic=MARKUP), status=404).text)
+        self.assertIn(MARKUP, self.post("/login", form={"user": MARKUP}, status=401).values("input", "value"))
+
+    def test_bodies_are_text_or_hexadecimal_and_long_ones_are_cut(self):
+        self.declare()
+        for body in [f"{MARKUP}\r\n\x1b\u202e".encode(), b"\xff<\x00", b"y" * 50_000]:
+            self.put_message("", "q", body, headers={"long": "z" * 50_000})
+        page = self.visit("/queue/messages?vhost=%2F&queue=q")
+        self.assertEqual(page.texts("pre"), [MARKUP + r" \x1b\u202e", "ff 3c 00", "y" * 4096])
+        self.assertIn("Only the start is shown", page.text)
+        self.assertLess(len(page.source), 20_000)
