@@ -12,6 +12,7 @@ from qmesh.protocols.amqp10.wire.errors import malformed
 from qmesh.protocols.amqp10.wire.values import (
     NULL,
     Described,
+    Symbol,
     encode,
     encode_symbol,
     encode_symbols,
@@ -81,7 +82,12 @@ def _layout(kind: type[Composite]) -> list[tuple[str, FieldType, Any]]:
 
 
 def _plain(*kinds: type, write: Callable[[Any], bytes] = encode) -> FieldType:
-    return FieldType(lambda value: value if isinstance(value, kinds) else msgspec.NODEFAULT, write)
+    def read(value: Any) -> Any:
+        if not isinstance(value, kinds):
+            return msgspec.NODEFAULT
+        return str(value) if isinstance(value, Symbol) else value  # msgspec writes no subclass of str
+
+    return FieldType(read, write)
 
 
 def _unsigned(code: bytes, size: int) -> FieldType:

@@ -1,5 +1,7 @@
 import random
 
+import msgspec
+
 from qmesh.protocols.amqp10.wire import sections as s
 from qmesh.protocols.amqp10.wire.errors import AmqpError
 from qmesh.protocols.amqp10.wire.sections import Header, Properties, Sections, encode_section, find_sections
@@ -64,3 +66,10 @@ class SectionTests(TestCase):
             message = properties.encode() + DATA
             _, _, value_at, _, end = find_sections(message)[0]
             self.assertEqual(s.has_user_or_expiry(message, value_at, end), expected)
+
+
+class SymbolTests(TestCase):
+    def test_a_symbol_in_a_field_of_text_is_read_as_plain_text(self):
+        name = Symbol("a")
+        properties = Sections(encode_section(s.PROPERTIES, [name, None, *[name] * 6])).fields(Properties)
+        self.assertEqual([type(each) for each in msgspec.structs.astuple(properties) if each], [str] * 7)
