@@ -1,11 +1,13 @@
 """Taking in a RabbitMQ definitions file.
 
 The whole file is checked for its shape before anything changes. Then each row is applied or reported by itself, so
-importing again after a crash or a correction is safe.
+importing again after a crash or a correction is safe. A permission that would allow more here than it did there is
+left out, since `rabbitmqadmin` shows nobody the report.
 """
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Literal
@@ -29,6 +31,8 @@ from qmesh.broker.access.portal import GUEST
 NO_POLICIES = "qmesh has no policies: give each queue or exchange the matching x- arguments when it is declared"
 _NO_LIMITS = "qmesh has no limits for one user or vhost: use connections_max, channels_max and queues_max"
 _BUILT_IN_GUEST = "guest is built in, with every right until an administrator exists: add a user of another name"
+_NO_KEY_LIMITS = "qmesh doesn't limit routing keys: give this user permissions that are safe with any key"
+_POSIX_CLASS = re.compile(r"\[:\^?[a-z]+:\]")
 _SLICE_ROWS = 50
 
 
@@ -72,9 +76,19 @@ class _Foreign(Struct):
     """Only enough to name it. Its value may hold a password, as a shovel's URI does."""
 
     name: str = ""
-    user: str = ""
     vhost: str | None = None
     component: str = ""
+
+
+class _TopicPermission(Struct):
+    user: str = ""
+    vhost: str | None = None
+    write: str = ""
+    read: str = ""
+
+    @property
+    def is_limit(self) -> bool:
+        return not self.write == self.read == ".*"
 
 
 class Definitions(Struct):
@@ -87,7 +101,7 @@ class Definitions(Struct):
     policies: list[_Foreign] = []
     parameters: list[_Foreign] = []
     global_parameters: list[_Foreign] = []
-    topic_permissions: list[_Foreign] = []
+    topic_permissions: list[_TopicPermission] = []
 
 
 class Remark(Struct):
@@ -113,9 +127,13 @@ class Import:
         self._vhost = vhost
         kinds = ("vhosts", "users", "permissions", "exchanges", "queues", "bindings")
         self.report = Report(dict.fromkeys(kinds, 0))
+        self._limited: set[tuple[str, str | None]] = set()
+        self._users_left_out: set[str] = set()
 
     async def run(self, file: Definitions, unknown_sections: list[str]) -> Report:
         had_administrator = self._broker.users.has_administrator
+        self._limited = {(row.user, row.vhost) for row in file.topic_permissions if row.is_limit}
+        self._users_left_out = {row.name for row in file.users}
         # Administrators first, so that another may then lose the tag, or have it without a password.
         users = sorted(
             file.users, key=lambda user: ADMINISTRATOR not in user.tag_list or not (user.password_hash or user.password)
@@ -145,8 +163,7 @@ class Import:
                     await self._add_user(row)
             case _Permission():
                 with self._attempt("permission", row.user, row.vhost):
-                    self._check_broker_wide(row.user)
-                    row.apply(self._broker, row.vhost, row.user)
+                    self._add_permission(row)
             case _Exchange() | _Queue():
                 with self._attempt("queue" if isinstance(row, _Queue) else "exchange", row.name, self._home(row)):
                     row.apply(self._host(row), row.name)
@@ -178,10 +195,23 @@ class Import:
             tags = [tag for tag in row.tag_list if tag != ADMINISTRATOR]
             await msgspec.structs.replace(row, tags=tags).apply(self._node, row.name)
             self._warn("user", row.name, "it is no administrator, or nobody could log in: set the tag again")
+        self._users_left_out.discard(row.name)
+        if users.get(row.name).is_administrator:
+            self._warn("user", row.name, "an administrator has every right in every vhost, whatever its permissions")
         if users.get(row.name).password_hash is None:
             self._warn("user", row.name, "it has no password: set one with `qmesh user`")
         if row.limits:
             self._warn("user", row.name, _NO_LIMITS)
+
+    def _add_permission(self, row: _Permission) -> None:
+        self._check_broker_wide(row.user)
+        if row.user in self._users_left_out:  # One of that name may exist here, and be someone else.
+            raise PreconditionFailedError("its user was left out: mend that, and import again")
+        if (row.user, row.vhost) in self._limited:
+            raise PreconditionFailedError(f"a topic permission narrowed it, and {_NO_KEY_LIMITS}")
+        if any(map(_POSIX_CLASS.search, (row.configure, row.write, row.read))):
+            raise PreconditionFailedError("Python reads a class such as [:digit:] otherwise: write a range such as 0-9")
+        row.apply(self._broker, row.vhost, row.user)
 
     def _check_broker_wide(self, user: str = "") -> None:
         if self._vhost is not None:
@@ -218,6 +248,6 @@ def _foreign(file: Definitions) -> Iterator[Remark]:
         yield Remark("parameter", row.name, row.vhost, reason)
     for row in file.global_parameters:
         yield Remark("global parameter", row.name, None, "qmesh has none: a cluster's name is the setting `cluster`")
-    for row in file.topic_permissions:
-        reason = "qmesh doesn't limit routing keys, so this user may use any: narrow its permissions on the exchange"
-        yield Remark("topic permission", row.user, row.vhost, reason)
+    for permission in file.topic_permissions:
+        if permission.is_limit:
+            yield Remark("topic permission", permission.user, permission.vhost, _NO_KEY_LIMITS)

@@ -3,6 +3,8 @@ import codecs
 import hashlib
 import json
 
+from twisted.logger import capturedLogs, formatEvent
+
 from qmesh.broker import MemoryDisk, TopicSettings
 from tests.admin.harness import HttpTestCase, request_bytes
 
@@ -24,7 +26,7 @@ FILE = {
     ],
     "vhosts": [{"name": "shop", "metadata": {"default_queue_type": "quorum"}}],
     "permissions": [{"user": "ann", "vhost": "shop"} | ALL, {"user": "guest", "vhost": "shop"} | ALL],
-    "topic_permissions": [{"user": "ann", "vhost": "shop", "exchange": "x", "write": "", "read": ""}],
+    "topic_permissions": [{"user": "ann", "vhost": "shop", "exchange": "x", "write": ".*", "read": ".*"}],
     "parameters": [{"name": "move", "vhost": "shop", "component": "shovel", "value": {}}],
     "global_parameters": [{"name": "cluster_name", "value": "rabbit"}],
     "policies": [{"name": "ha", "vhost": "shop", "pattern": ".*", "definition": {}}],
@@ -51,8 +53,7 @@ class DefinitionsTests(HttpTestCase):
             [f"{each['kind']} {each['name']}" for each in report["not_imported"]],
             [
                 *["user guest", "user odd", "permission guest", "exchange hashed", "queue log", "binding x -> log (k)"],
-                *["policy ha", "parameter move", "global parameter cluster_name", "topic permission ann"],
-                "section novelties",
+                *["policy ha", "parameter move", "global parameter cluster_name", "section novelties"],
             ],
         )
         self.assertEqual([each["name"] for each in report["warnings"]], ["shop", "ann"])
@@ -61,6 +62,32 @@ class DefinitionsTests(HttpTestCase):
         message = {"routing_key": "a.b", "payload": ""}
         reply = self.ask("POST", "/api/exchanges/shop/x/publish", message, user="ann", password="pw")
         self.assertEqual(reply, {"routed": True})
+
+    def test_a_user_gets_no_right_that_its_topic_permissions_denied(self):
+        limit = {"user": "ann", "vhost": "shop", "exchange": "x", "write": "^ann", "read": ".*"}
+        permissions = [{"user": "ann", "vhost": vhost} | ALL for vhost in ("shop", "/")]
+        report = self.ask("POST", PATH, FILE | {"topic_permissions": [limit], "permissions": permissions})
+        self.assertEqual([each["vhost"] for each in self.get("/api/permissions")], ["/"])
+        left = [each["kind"] for each in report["not_imported"] if each["name"] == "ann"]
+        self.assertEqual(left, ["permission", "topic permission"])
+
+    def test_the_rights_of_a_user_who_is_left_out_do_not_go_to_its_namesake(self):
+        namesake = self.add_user("odd")
+        self.ask("POST", PATH, FILE | {"permissions": [{"user": "odd", "vhost": "shop"} | ALL]})
+        self.assertEqual(namesake.permissions, {})
+
+    def test_a_pattern_that_would_mean_something_else_here_is_left_out(self):
+        permission = {"user": "ann", "vhost": "shop"} | ALL | {"read": "^[^[:digit:]]*"}
+        report = self.ask("POST", PATH, FILE | {"permissions": [permission]})
+        self.assertEqual(report["imported"]["permissions"], 0)
+
+    def test_the_log_tells_of_wider_rights_however_much_is_left_out(self):
+        root = {"name": "root", "password_hash": HASH, "tags": "administrator"}
+        with capturedLogs() as events:
+            self.ask("POST", PATH, {"users": [root], "policies": FILE["policies"] * 60})
+        told = "".join(map(formatEvent, events))
+        self.assertIn("every right in every vhost", told)
+        self.assertIn("guest no longer", told)
 
     def test_a_malformed_file_changes_nothing(self):
         before, whole = self.get(PATH), json.dumps(FILE).encode()
@@ -122,6 +149,6 @@ class DefinitionsTests(HttpTestCase):
     def test_an_imported_administrator_takes_over_from_guest(self):
         users = [{"name": "bare", "tags": "administrator"}, {"name": "root", "password": "pw", "tags": "administrator"}]
         report = self.ask("POST", PATH, {"users": users, "queues": [{"name": "q"}]})
-        self.assertEqual([each["name"] for each in report["warnings"]], ["bare", "guest"])
+        self.assertEqual([each["name"] for each in report["warnings"]], ["root", "bare", "bare", "guest"])
         self.get("/api/queues/%2F/q", user="root", password="pw")
         self.assertTrue(self.broker.users.get("bare").is_administrator)

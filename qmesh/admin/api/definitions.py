@@ -43,7 +43,7 @@ async def import_definitions(call: Call, vhost: str | None = None) -> Report:
     # rabbitmqadmin doesn't show the report, and tells its user to look in the log.
     counts = {"imported": sum(report.imported.values()), "left": len(report.not_imported)}
     _log.info("{user!r} imported {imported} definitions, and {left} were left out", user=call.user.name, **counts)
-    for remark in [*report.not_imported, *report.warnings][:_LOGGED_REMARKS_MAX]:
+    for remark in [*report.not_imported[:_LOGGED_REMARKS_MAX], *report.warnings[-_LOGGED_REMARKS_MAX:]]:
         _log.warn("Import of {each.kind} {each.name!r}: {each.reason!r}", each=remark)
     return report
 

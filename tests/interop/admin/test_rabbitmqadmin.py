@@ -161,6 +161,7 @@ def test_definitions_travel_from_rabbitmq_and_back(ours, rabbit, tmp_path):
     assert {(each["kind"], each["name"]) for each in report["not_imported"]} == {
         ("user", "guest"),
         ("permission", "guest"),
+        ("permission", "ann"),
         ("topic permission", "ann"),
         ("policy", "short"),
         ("parameter", "limits"),
