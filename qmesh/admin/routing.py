@@ -31,7 +31,7 @@ NAME_BYTES_MAX = 1024
 class Route:
     method: str
     path: str
-    """`{name}` stands for one segment, and a last `{name*}` for the rest, which may be empty."""
+    """`{name}` stands for one segment. Only `{exchange}` may be empty, as the default exchange's name is."""
     needs: Rule
     handler: Callable[..., object]
     pattern: list[str] = attrs.field(init=False, eq=False)
@@ -41,15 +41,12 @@ class Route:
         return _split(self.path)
 
     def match(self, segments: Sequence[str]) -> dict[str, str] | None:
-        pattern = self.pattern
-        if pattern and pattern[-1].endswith("*}"):
-            segments = [*segments[: len(pattern) - 1], "/".join(segments[len(pattern) - 1 :])]
-        if len(segments) != len(pattern):
+        if len(segments) != len(self.pattern):
             return None
         found = {}
-        for wanted, segment in zip(pattern, segments, strict=True):
-            if wanted.startswith("{") and (segment or wanted.endswith("*}") or wanted == "{exchange}"):
-                found[wanted.strip("{*}")] = segment
+        for wanted, segment in zip(self.pattern, segments, strict=True):
+            if wanted.startswith("{") and (segment or wanted == "{exchange}"):
+                found[wanted.strip("{}")] = segment
             elif wanted != segment:
                 return None
         return found
@@ -85,7 +82,7 @@ def discover() -> list[Route]:
 class Router:
     def __init__(self, routes: Iterable[Route]) -> None:
         # Where two match, the one that is first with a literal segment wins.
-        self._routes = sorted(routes, key=lambda route: [(part[:1] == "{") + ("*" in part) for part in route.pattern])
+        self._routes = sorted(routes, key=lambda route: [part.startswith("{") for part in route.pattern])
 
     def find(self, method: str, path: bytes) -> tuple[Route, dict[str, str]]:
         try:
@@ -96,9 +93,6 @@ class Router:
             raise HttpError(414, f"a part of the path is longer than {NAME_BYTES_MAX} bytes: use a shorter name")
         allowed = set()
         for route in self._routes:
-            # The API's unknown paths are never a matter for a route that takes whatever is left.
-            if segments[:1] == ["api"] and route.pattern[:1] != ["api"]:
-                continue
             if (found := route.match(segments)) is not None:
                 if route.method == method:
                     return route, found
