@@ -8,11 +8,21 @@ import attrs
 import msgspec
 from twisted.web.http_headers import Headers
 
-from qmesh.admin.errors import bad_request
+from qmesh.admin.errors import HttpError, bad_request
 from qmesh.admin.node import Node
 from qmesh.broker import Broker, User
 
 T = TypeVar("T")
+
+STRUCTURE_BYTES_MAX = 256 << 10
+"""Of a user's JSON, beside a message's content. Megabytes of small values would hold the loop while they are built."""
+
+
+class _Content(msgspec.Struct):
+    """The fields in which routes take a message's content, as one string."""
+
+    payload: msgspec.Raw = msgspec.Raw()
+    body: msgspec.Raw = msgspec.Raw()
 
 
 @attrs.frozen
@@ -36,6 +46,15 @@ class Call:
 
     def json(self, shape: type[T]) -> T:
         """The body as a `msgspec.Struct` or another type. An empty body counts as `{}`, and `"true"` as true."""
+        if len(self.body) > STRUCTURE_BYTES_MAX and not self.user.is_administrator:
+            content = self._decode(_Content)
+            if len(self.body) - len(content.payload) - len(content.body) > STRUCTURE_BYTES_MAX:
+                raise HttpError(
+                    413, f"the body has over {STRUCTURE_BYTES_MAX >> 10} KiB that is no message's content: send less"
+                )
+        return self._decode(shape)
+
+    def _decode(self, shape: type[T]) -> T:
         try:
             return msgspec.json.decode(self.body.removeprefix(codecs.BOM_UTF8) or b"{}", type=shape, strict=False)
         except msgspec.ValidationError as error:
@@ -53,7 +72,7 @@ class Call:
         return int(text)
 
     def flag(self, name: str) -> bool:
-        text = self.query.get(name) or "false"
+        text = self.query.get(name, "false")
         if text.lower() not in ("true", "false"):
             raise bad_request(f"{name} is {text[:40]!r}: give true or false")
         return text.lower() == "true"

@@ -125,12 +125,14 @@ class HttpConnection(InboundHandler):
 
     def handler_added(self, ctx: HandlerContext) -> None:
         self._channel = ctx.channel
+        self._server.node.clients.add(ctx.channel)
         self._transport = _Transport(ctx)
         self._parser = _Parser(self)
         self._parser.makeConnection(self._transport)
         self._expect_head()
 
     def handler_removed(self, ctx: HandlerContext) -> None:
+        self._server.node.clients.discard(ctx.channel)
         self._transport.disconnecting = True
         self._cancel_timer()
         self._reserve(0)

@@ -9,12 +9,16 @@ import attrs
 from twisted.internet.defer import Deferred
 
 from qmesh.broker import BlockedError, Broker
-from qmesh.net import Address
+from qmesh.net import Address, Channel
 
 T = TypeVar("T")
+R = TypeVar("R")
 
 SLICE_ITEMS = 200
 CHEAP_SLICE_ITEMS = 1000
+SLICE_SECONDS = 0.005
+UNREAD_BYTES_MAX = 128 << 20
+_SMALL_REPLY_BYTES = 1 << 20
 _FAILURE_CHECK_SECONDS = 0.25
 
 
@@ -28,6 +32,8 @@ class Node:
     listeners: Callable[[], Iterable[tuple[str, Address]]] = tuple
     """Each with the setting that asked for it."""
     started_at: float = attrs.Factory(time.monotonic)
+    clients: set[Channel] = attrs.Factory(set)
+    """The open HTTP connections."""
 
     async def breathe(self) -> None:
         """Let the loop serve its clients. Anything in the broker may have changed afterwards, but it is still open."""
@@ -44,6 +50,19 @@ class Node:
             if len(some) == size:
                 await self.breathe()
 
+    async def mapped(self, items: Iterable[T], work: Callable[[T], R]) -> AsyncGenerator[list[R], None]:
+        """Slices of results, cut by time too, for work whose cost a client chooses, as by a queue's arguments."""
+        async for some in self.slices(items):
+            results, deadline = [], time.monotonic() + SLICE_SECONDS
+            for item in some:
+                results.append(work(item))
+                if time.monotonic() >= deadline:
+                    yield results
+                    await self.breathe()
+                    results, deadline = [], time.monotonic() + SLICE_SECONDS
+            if results:
+                yield results
+
     async def kept(self, items: Iterable[T], wanted: Callable[[T], bool]) -> list[T]:
         kept: list[T] = []
         async for some in self.slices(items, CHEAP_SLICE_ITEMS):
@@ -54,6 +73,11 @@ class Node:
         """A request can outlive its connection, and must not write to a store that has closed."""
         if self.broker.is_closing:
             raise BlockedError("the broker is stopping: ask again once it is back")
+
+    def check_room(self, reply_bytes: int) -> None:
+        """Call it before a reply that is built whole, since each client could leave one unread."""
+        if reply_bytes > _SMALL_REPLY_BYTES and sum(each.buffered_bytes for each in self.clients) > UNREAD_BYTES_MAX:
+            raise BlockedError(f"other clients have {UNREAD_BYTES_MAX >> 20} MiB of replies yet to read: try again")
 
     def check_disk(self) -> None:
         if self.broker.store.failure is not None:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from qmesh.admin.call import Call
 from qmesh.admin.errors import bad_request
 from qmesh.admin.node import CHEAP_SLICE_ITEMS
-from qmesh.admin.replies import Reply, encode, json_reply
+from qmesh.admin.replies import Reply, encode
 
 T = TypeVar("T")
 Row = Mapping[str, Any]
@@ -18,6 +18,7 @@ Row = Mapping[str, Any]
 PAGE_SIZE = 100
 PAGE_SIZE_MAX = 500
 COLUMNS_MAX = 64
+_SORTED_CHARACTERS_MAX = 256
 
 
 async def listing(
@@ -29,7 +30,7 @@ async def listing(
     visible: Callable[[T], bool] | None = None,
     keys: Mapping[str, Callable[[T], Any]] | None = None,
 ) -> Reply:
-    """A page if the call asks for one, and otherwise an array that is written in slices. By name, unless sorted.
+    """A page if the call asks for one, and otherwise an array. Both are written in slices. By name, unless sorted.
 
     Only the items that are sent are described, unless the sort is by a column that has no short cut in `keys`.
     """
@@ -37,8 +38,13 @@ async def listing(
     mine = list(items) if visible is None else await call.node.kept(list(items), visible)
     chosen = mine if matches is None else await call.node.kept(mine, lambda item: matches(name(item)))
     column = call.query.get("sort") or "name"
-    key = {"name": name, **(keys or {})}.get(column) or (lambda item: _comparable(_dig(describe(item), column)))
-    ordered = await _sorted(call, chosen, key)
+    if key := {"name": name, **(keys or {})}.get(column):
+        values = [value async for some in call.node.slices(chosen, CHEAP_SLICE_ITEMS) for value in map(key, some)]
+    else:
+        path = column.split(".")
+        dug = call.node.mapped(chosen, lambda item: _comparable(_dig(describe(item), path)))
+        values = [value async for some in dug for value in some]
+    ordered = await _sorted(call, chosen, values)
     if "page" not in call.query and "page_size" not in call.query:
         return Reply(json_array(call, ordered, lambda item: pick(describe(item))))
 
@@ -48,15 +54,22 @@ async def listing(
     if page <= page_count:
         async for some in call.node.slices(islice(ordered, page * size), size):
             shown = some
-    rows = [pick(describe(item)) for item in shown]
-    counts = {"total_count": len(mine), "filtered_count": len(chosen), "item_count": len(rows)}
-    return json_reply({"items": rows, "page": page, "page_size": size, "page_count": page_count, **counts})
+    counts = {"total_count": len(mine), "filtered_count": len(chosen), "item_count": len(shown)}
+    fields = {"page": page, "page_size": size, "page_count": page_count, **counts}
+    return Reply(_json_page(fields, json_array(call, shown, lambda item: pick(describe(item)))))
+
+
+async def _json_page(fields: Row, items: AsyncGenerator[bytes, None]) -> AsyncGenerator[bytes, None]:
+    yield encode(fields).removesuffix(b"}") + b',"items":'
+    async for piece in items:
+        yield piece
+    yield b"}"
 
 
 async def json_array(call: Call, items: Iterable[T], describe: Callable[[T], object]) -> AsyncGenerator[bytes, None]:
     lead = b"["
-    async for some in call.node.slices(items):
-        yield lead + encode([describe(item) for item in some])[1:-1]
+    async for some in call.node.mapped(items, describe):
+        yield lead + encode(some)[1:-1]
         lead = b","
     yield b"[]" if lead == b"[" else b"]"
 
@@ -66,14 +79,11 @@ def columns_of(call: Call, row: Row) -> Row:
     return _picker(call)(row)
 
 
-async def _sorted(call: Call, items: list[T], key: Callable[[T], Any]) -> Iterator[T]:
+async def _sorted(call: Call, items: list[T], values: list[Any]) -> Iterator[T]:
     """Sorts a slice at a time, and merges the slices only as far as they are read."""
     reverse = call.flag("sort_reverse")
-    values: list[Any] = []
-    runs = []
-    async for some in call.node.slices(items, CHEAP_SLICE_ITEMS):
-        values += map(key, some)
-        runs.append(sorted(range(len(values) - len(some), len(values)), key=values.__getitem__, reverse=reverse))
+    places = call.node.slices(range(len(items)), CHEAP_SLICE_ITEMS)
+    runs = [sorted(some, key=values.__getitem__, reverse=reverse) async for some in places]
     return map(items.__getitem__, heapq.merge(*runs, key=values.__getitem__, reverse=reverse))
 
 
@@ -107,13 +117,15 @@ def _pick(row: Row, paths: list[list[str]]) -> Row:
     return picked
 
 
-def _dig(value: Any, column: str) -> Any:
-    for key in column.split("."):
-        value = value.get(key) if isinstance(value, Mapping) else None
+def _dig(value: Any, path: list[str]) -> Any:
+    for key in path:
+        if not isinstance(value, Mapping):
+            return None
+        value = value.get(key)
     return value
 
 
 def _comparable(value: Any) -> tuple[int, Any]:
     if value is None:
         return 0, 0
-    return (1, value) if isinstance(value, int | float) else (2, str(value))
+    return (1, value) if isinstance(value, int | float) else (2, str(value)[:_SORTED_CHARACTERS_MAX])

@@ -1,6 +1,6 @@
 """From a request to its reply: guards, login, route, rule, handler, sync."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from urllib.parse import parse_qsl
 
 from twisted.logger import Logger
@@ -9,7 +9,7 @@ from twisted.web.http_headers import Headers
 from qmesh.admin import guards, needs
 from qmesh.admin.call import Call
 from qmesh.admin.connection import HttpConnection, Request
-from qmesh.admin.console.rendering import error_page
+from qmesh.admin.console.rendering import error_page, load_templates
 from qmesh.admin.console.visit import Console, Page
 from qmesh.admin.errors import HttpError, bad_request
 from qmesh.admin.node import Node
@@ -17,16 +17,26 @@ from qmesh.admin.replies import Reply, error_reply, json_reply
 from qmesh.admin.routing import Route, Router, discover
 from qmesh.admin.running import run
 from qmesh.broker import AccessRefusedError, BrokerError, StoreError, User
-from qmesh.net import Channel
+from qmesh.net import Channel, ChannelFuture
+
+Aside = Callable[[Callable[[], None]], ChannelFuture[None]]
 
 _log = Logger()
 
 
-class AdminServer:
-    """One broker's HTTP side, shared by its listeners."""
+def _at_once(task: Callable[[], None]) -> ChannelFuture[None]:
+    done: ChannelFuture[None] = ChannelFuture()
+    done.complete_with(task)
+    return done
 
-    def __init__(self, node: Node, routes: Iterable[Route] | None = None) -> None:
+
+class AdminServer:
+    """One broker's HTTP side, shared by its listeners. `aside` runs a slow task off the loop."""
+
+    def __init__(self, node: Node, routes: Iterable[Route] | None = None, aside: Aside = _at_once) -> None:
         self.node = node
+        self._aside = aside
+        self._templates: ChannelFuture[None] | None = None
         self.body_bytes = 0
         """What all connections together have set aside for request bodies."""
         self._hosts = {guards.host_name(host) or host.lower() for host in node.hosts}
@@ -52,9 +62,18 @@ class AdminServer:
 
     async def answer(self, request: Request) -> Reply:
         try:
-            return await self._dispatch(request)
+            if _wants_page(request):
+                await self._load_templates()
+            reply = await self._dispatch(request)
+            if request.method == b"GET" and isinstance(reply.body, bytes):
+                self.node.check_room(len(reply.body))
+            return reply
         except Exception as error:
             return error_page(_refusal_for(error)) if _wants_page(request) else self.reply_to_error(error)
+
+    async def _load_templates(self) -> None:
+        self._templates = self._templates or self._aside(load_templates)
+        await self._templates
 
     def reply_to_error(self, error: Exception) -> Reply:
         return error_reply(_refusal_for(error))

@@ -1,18 +1,21 @@
 """The broker's things as one user may see them, and their descriptions in RabbitMQ's shapes."""
 
 import hashlib
+import heapq
 from collections.abc import Iterable
-from operator import attrgetter
+from itertools import chain
+from operator import itemgetter
 from typing import Any
 from urllib.parse import quote_plus
 
 import attrs
+from msgspec.structs import astuple
 
 from qmesh.admin import needs
 from qmesh.admin.call import Call
 from qmesh.admin.node import CHEAP_SLICE_ITEMS
 from qmesh.admin.replies import plain
-from qmesh.broker import DEFAULT_EXCHANGE, Binding, Connection, Exchange, Queue, User, VirtualHost
+from qmesh.broker import DEFAULT_EXCHANGE, Binding, Broker, Connection, Exchange, Queue, User, VirtualHost
 from qmesh.broker.queues.queue import Figures
 from qmesh.broker.traffic import Traffic
 
@@ -63,6 +66,20 @@ def visible_connections(call: Call, vhost: str | None = None) -> list[Connection
     return [each for each in mine if vhost in (None, each.virtual_host)]
 
 
+def why_blocked(call: Call) -> str | None:
+    """The gate's own words name a queue or a path, which is only for those who see everything."""
+    refusal = call.broker.gate.refusal
+    return refusal and (refusal if needs.sees_all(call.user) else nameless_trouble(call.broker))
+
+
+def nameless_trouble(broker: Broker) -> str | None:
+    if broker.store.failure is not None:
+        return "the disk has failed: mend it and restart the broker"
+    if broker.store.low_on_space:
+        return "the disk is nearly full, so publishers are stopped: consume messages or free other space"
+    return "the broker is stopping" if broker.is_closing else None
+
+
 def any_queue(call: Call, vhost: str, name: str) -> Queue:
     """Even one that is exclusive to a connection, which is no reason not to look at it."""
     host = call.broker.virtual_host(vhost)
@@ -73,12 +90,16 @@ def exchange_name(segment: str) -> str:
     return "" if segment == DEFAULT_EXCHANGE else segment
 
 
-async def total_figures(call: Call, queues: Iterable[Queue]) -> Figures:
-    total = Figures()
+async def survey(call: Call, queues: Iterable[Queue], longest_count: int = 0) -> tuple[Figures, list[Queue]]:
+    """Their total, and those that hold the most messages, in one pass."""
+    total, longest = Figures(), list[tuple[int, Queue]]()
     async for some in call.node.slices(queues, CHEAP_SLICE_ITEMS):
-        parts = [total, *map(Queue.figures, some)]
-        total = Figures(*(sum(map(attrgetter(name), parts)) for name in Figures.__struct_fields__))
-    return total
+        parts = list(map(Queue.figures, some))
+        total = Figures(*map(sum, zip(*map(astuple, [total, *parts]), strict=True)))
+        if longest_count:
+            lengths = zip([each.waiting + each.unsettled for each in parts], some, strict=True)
+            longest = heapq.nlargest(longest_count, chain(longest, lengths), key=itemgetter(0))
+    return total, [queue for _, queue in longest]
 
 
 def message_counts(figures: Figures) -> Row:

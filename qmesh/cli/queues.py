@@ -83,7 +83,7 @@ def purge(api: Api, name: str, vhost: str, yes: bool, as_json: bool) -> None:
 def delete(api: Api, name: str, vhost: str, if_empty: bool, if_unused: bool, yes: bool, as_json: bool) -> None:
     """Delete a queue with its messages and bindings."""
     title, held = title_of("queue", name, vhost), api.get(path("queues", vhost, name))["messages"]
-    if if_empty and held:  # The broker, like RabbitMQ, would overlook those in flight.
+    if if_empty and held:  # The broker would refuse too, but only after the question.
         raise Failure(f"the {title} is not empty: it holds {counted(held, 'message')}, waiting or in flight")
     confirm(yes, f"delete the {title} and its {counted(held, 'message')}")
     conditions = {"if-empty": json.dumps(if_empty), "if-unused": json.dumps(if_unused)}

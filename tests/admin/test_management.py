@@ -1,11 +1,13 @@
 """The routes that follow RabbitMQ's. tests/interop/admin/ holds them against a real one."""
 
 import base64
+import json
 from urllib.parse import quote
 
+from qmesh.admin import node
 from qmesh.broker import Connection, Format, NeutralMessage
 from qmesh.net import EmbeddedChannel
-from tests.admin.harness import HERE, NEARBY, HttpTestCase
+from tests.admin.harness import HERE, NEARBY, HttpTestCase, request_bytes
 from tests.broker import harness
 
 Q = "/api/queues/%2F/q"
@@ -24,6 +26,21 @@ class QueueTests(HttpTestCase):
         self.assertEqual(self.request("DELETE", Q + "/contents").headers["X-Message-Count"], "1")
         self.ask("DELETE", Q + "?if-empty=true", status=204)
         self.ask("DELETE", Q, status=404)
+
+    def test_if_empty_keeps_messages_in_flight_and_is_never_overlooked(self):
+        queue = self.host.declare_queue("q", None)
+        self.put_message("", "q")
+        self.ask("DELETE", Q + "?if-empty", status=400)
+        queue.get(lambda delivery: None, self.fail)
+        self.assertIn("1 message in flight", self.ask("DELETE", Q + "?if-empty=true", status=400)["reason"])
+        self.assertFalse(queue.deleted)
+
+    def test_only_a_payload_may_be_large(self):
+        self.user = self.add_user("ann", configure=".*", write=".*").name
+        table = {"a": [[]] * 100_000}
+        self.ask("PUT", Q, {"arguments": table}, status=413)
+        self.ask("POST", PUBLISH, {"routing_key": "q", "payload": "", "properties": {"headers": table}}, status=413)
+        self.ask("POST", PUBLISH, {"routing_key": "q", "payload": json.dumps(table)}, status=200)
 
     def test_what_amqp_could_not_declare_is_refused(self):
         deep = b'{"arguments": {"a": ' + b"[" * 500 + b"]" * 500 + b"}}"
@@ -59,6 +76,14 @@ class QueueTests(HttpTestCase):
         shown = self.get(Q)
         self.assertEqual(shown, shown | counts | stats | {"consumers": 1, "message_bytes": queue.stored_bytes})
         self.assertEqual(self.get("/api/overview?columns=queue_totals,message_stats"), {"queue_totals": counts} | stats)
+
+    def test_the_overview_finds_the_longest_queues_among_many(self):
+        for number in range(1500):
+            self.host.declare_queue(str(number), None, durable=False)
+        for name in ["1400", "7", "1400", "1400", "7", "8"]:
+            self.put_message("", name)
+        longest = self.get("/api/overview?longest=2")["longest_queues"]
+        self.assertEqual([(each["name"], each["messages"]) for each in longest], [("1400", 3), ("7", 2)])
 
     def test_the_aliveness_test_leaves_nothing(self):
         self.assertEqual(self.get("/api/aliveness-test/%2F"), {"status": "ok"})
@@ -156,6 +181,21 @@ class TransferTests(HttpTestCase):
             self.put_message("", "q", bytes(9 << 20))
         self.assertEqual(len(self.take(truncate=0)), 2)
 
+    def test_large_replies_that_nobody_reads_are_bounded(self):
+        self.patch(node, "UNREAD_BYTES_MAX", 3 << 20)
+        self.put_message("", "q", b"x" * (2 << 20))
+        idlers = [self.connect() for _ in range(4)]
+        for channel in idlers:
+            channel.stall()
+            channel.write_inbound(request_bytes("POST", Q + "/get", {"ackmode": "ack_requeue_true"}))
+            self.pump()
+        self.assertLess(sum(channel.buffered_bytes for channel in idlers), 5 << 20)
+        self.ask("POST", Q + "/get", {"ackmode": "ack_requeue_false"}, status=503)
+        self.get(Q + "/messages?body_bytes=3000000", status=503)
+        self.assertEqual(self.get(Q)["messages_ready"], 1)
+        idlers[0].abort()
+        self.assertEqual(len(self.take()), 1)
+
     def test_expiration_and_bcc_work(self):
         other = self.host.declare_queue("other", None)
         self.publish(properties={"expiration": "1000", "headers": {"BCC": ["other"]}})
@@ -195,6 +235,8 @@ class ConnectionTests(HttpTestCase):
         path = "/api/connections/" + quote(connection.name)
         self.assertEqual([len(self.get("/api/connections", user=user)) for user in ["ann", "bob", "guest"]], [1, 0, 1])
         self.ask("DELETE", path, user="bob", status=401)
+        self.assertEqual(self.get(path + "0", user="bob", status=401), self.get(path, user="bob", status=401))
+        self.get(path + "0", status=404)
         self.ask("DELETE", path, user="ann", headers={"X-Reason": "enough\x1b"})
         self.assertEqual(reasons, ["enough"])
 

@@ -2,8 +2,7 @@
 
 from twisted.logger import capturedLogs, formatEvent
 
-from qmesh.admin import needs
-from qmesh.admin.replies import Reply
+from qmesh.admin import needs, node, views
 from qmesh.admin.routing import Routes
 from qmesh.net import Address
 from qmesh.testing.disk import SimulatedDisk
@@ -94,15 +93,13 @@ class LoginTests(HttpTestCase):
 
 class RoutingTests(HttpTestCase):
     routes = Routes()
-    routes.get("/{path*}", needs=needs.nothing)(lambda call, path: Reply(path.encode() or b"index", "text/plain"))
     routes.get("/api/things/{name}", needs=needs.login)(lambda call, name: name)
     routes.get("/api/things/special", needs=needs.login)(lambda call: "literal")
     routes.get("/api/broken", needs=needs.login)(lambda call: 1 / 0)
 
-    def test_a_literal_beats_a_parameter_which_beats_the_rest(self):
+    def test_a_literal_beats_a_parameter(self):
         self.assertEqual(self.get("/api/things/special/"), "literal")
         self.assertEqual(self.get("/api/things/a%2Fb%20%C3%A9+"), "a/b é+")
-        self.assertEqual([self.request("GET", path).body for path in ["/", "/js/app.js"]], [b"index", b"js/app.js"])
 
     def test_bad_paths_are_refused(self):
         for path, status in [
@@ -158,6 +155,10 @@ class DiskTests(HttpTestCase):
         self.assertNotIn("payroll", reason)
         self.assertIn("payroll", self.get("/api/health/checks/alarms", status=503)["reason"])
         self.assertIn("payroll", self.get("/api/overview")["blocked"])
+        self.add_user("ann", read="^ann")
+        for path in ["/api/overview", "/api/aliveness-test/%2F", "/queues"]:
+            told = self.request("GET", path, user="ann").body
+            self.assertEqual((b"nearly full" in told, b"payroll" in told), (True, False), path)
         self.get("/api/aliveness-test/%2F", status=503)
         self.ask("POST", "/api/exchanges/%2F//publish", {"routing_key": "payroll", "payload": ""}, status=503)
         self.ask("DELETE", "/api/queues/%2F/payroll")
@@ -206,6 +207,16 @@ class PagingTests(HttpTestCase):
             self.get(f"/api/queues?{query}", status=400)
         self.add_user("ann", read=".*")
         self.get("/api/queues?name=a&use_regex=true", user="ann", status=401)
+
+    def test_costly_rows_let_the_loop_turn_after_each(self):
+        self.declare(5)
+        steps, describe, breathe = [], views.queue_definition, node.Node.breathe
+        self.patch(node, "SLICE_SECONDS", 0)
+        self.patch(views, "queue_definition", lambda queue: steps.append("r") or describe(queue))
+        self.patch(node.Node, "breathe", lambda each: steps.append(" ") or breathe(each))
+        for query in ["", "page=1", "sort=arguments"]:
+            self.get(f"/api/queues?{query}")
+        self.assertEqual("".join(steps).split(), ["r"] * 20)
 
     def test_a_long_list_lets_the_loop_turn_and_outlives_its_queues(self):
         names, channel, sizes = self.declare(1500), self.connect(), []

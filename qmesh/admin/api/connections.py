@@ -1,6 +1,7 @@
 """Clients' connections. A user sees and closes its own."""
 
 from collections.abc import AsyncGenerator, Sequence
+from contextlib import suppress
 from operator import itemgetter
 
 from qmesh.admin import needs, views
@@ -10,7 +11,7 @@ from qmesh.admin.node import SLICE_ITEMS
 from qmesh.admin.paging import columns_of, listing
 from qmesh.admin.replies import Reply, plain
 from qmesh.admin.routing import Routes
-from qmesh.broker import Connection, Queue, Subscription
+from qmesh.broker import Connection, NotFoundError, Queue, Subscription
 from qmesh.broker.connections import ConsumerReport
 
 routes = Routes()
@@ -26,8 +27,10 @@ async def list_connections(call: Call, vhost: str | None = None) -> Reply:
 
 def _own_or(rule: needs.Rule) -> needs.Rule:
     def check(call: Call) -> None:
-        if call.broker.connections.get(call.path["connection"]).user is not call.user:
-            rule(call)
+        with suppress(NotFoundError):  # The refusal is the same whether or not it exists.
+            if call.broker.connections.get(call.path["connection"]).user is call.user:
+                return
+        rule(call)
 
     return check
 

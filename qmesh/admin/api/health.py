@@ -1,6 +1,6 @@
 """Whether the broker can do its job."""
 
-from qmesh.admin import needs
+from qmesh.admin import needs, views
 from qmesh.admin.api.transfers import take
 from qmesh.admin.call import Call
 from qmesh.admin.replies import Reply, json_reply
@@ -12,13 +12,7 @@ routes = Routes()
 
 @routes.get("/healthz", needs=needs.nothing)
 def health(call: Call) -> Reply:
-    """The gate's own words name a queue or a path, which a stranger must not learn."""
-    broker = call.broker
-    if broker.store.failure is not None:
-        return _verdict("the disk has failed: mend it and restart the broker")
-    if broker.store.low_on_space:
-        return _verdict("the disk is nearly full, so publishers are stopped: consume messages or free other space")
-    return _verdict("the broker is stopping" if broker.is_closing else None)
+    return _verdict(views.nameless_trouble(call.broker))
 
 
 @routes.get("/api/health/checks/alarms", needs=needs.monitoring)
@@ -38,7 +32,7 @@ async def aliveness_test(call: Call, vhost: str) -> Reply:
         await call.node.synced()
         return _verdict(None if await take(call.broker, queue) else "the test message didn't arrive: see the log")
     except BrokerError as error:
-        return _verdict(str(error))
+        return _verdict(views.why_blocked(call) or str(error))
     finally:
         host.release(owner)
 

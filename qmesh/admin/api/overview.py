@@ -11,12 +11,14 @@ from qmesh.admin.errors import not_found
 from qmesh.admin.paging import columns_of, listing
 from qmesh.admin.replies import Reply, put_reply
 from qmesh.admin.routing import Routes
-from qmesh.broker import VirtualHost
+from qmesh.broker import Queue, VirtualHost
 from qmesh.broker.routing.exchange import DELAYED
 from qmesh.broker.routing.matchers import MATCHERS
 from qmesh.broker.routing.topic_exchange import TopicExchange
 
 routes = Routes()
+
+_LONGEST_MAX = 100
 
 
 @routes.get("/api/overview", needs=needs.login)
@@ -24,7 +26,8 @@ async def overview(call: Call) -> object:
     """The totals are of what the user sees."""
     node, hosts = call.node, views.visible_hosts(call)
     queues, exchanges = await views.visible_queues(call, hosts), await views.visible_exchanges(call, hosts)
-    total, connections = await views.total_figures(call, queues), views.visible_connections(call)
+    total, longest = await views.survey(call, queues, call.number("longest", 0, most=_LONGEST_MAX))
+    connections = views.visible_connections(call)
     sees_all = needs.sees_all(call.user)
     topic_count = len(call.broker.topics) if sees_all else sum(isinstance(each, TopicExchange) for each in exchanges)
     listeners = [
@@ -46,11 +49,12 @@ async def overview(call: Call) -> object:
         "cluster_name": node.cluster,
         "node": node.name,
         "uptime": _uptime_ms(call),
-        "blocked": call.broker.gate.refusal,
+        "blocked": views.why_blocked(call),
         "exchange_types": [{"name": name, "enabled": True} for name in [*MATCHERS, DELAYED]],
         "listeners": listeners,
         "message_stats": views.message_stats(call.broker.traffic if sees_all else total),
         "queue_totals": views.message_counts(total),
+        "longest_queues": [_outline(queue) for queue in longest],
         "object_totals": {
             "connections": len(connections),
             "channels": sum(connection.channel_count() for connection in connections),
@@ -105,8 +109,14 @@ def delete_virtual_host(call: Call, vhost: str) -> None:
     call.broker.delete_virtual_host(vhost)
 
 
+def _outline(queue: Queue) -> views.Row:
+    figures = queue.figures()
+    place = {"name": queue.name, "vhost": queue.virtual_host.name}
+    return {**place, "consumers": figures.consumers, **views.message_counts(figures)}
+
+
 async def _describe_host(call: Call, host: VirtualHost) -> views.Row:
-    total = await views.total_figures(call, await views.visible_queues(call, [host]))
+    total, _ = await views.survey(call, await views.visible_queues(call, [host]))
     counts = views.message_counts(total) | {"message_stats": views.message_stats(total)}
     return {"name": host.name, "tracing": False, "cluster_state": {call.node.name: "running"}, **counts}
 

@@ -8,9 +8,11 @@ from qmesh.admin import needs, views
 from qmesh.admin.api.connections import consumer_rows
 from qmesh.admin.call import Call
 from qmesh.admin.declarations import OWNER, QueueDeclaration
+from qmesh.admin.errors import bad_request
 from qmesh.admin.paging import columns_of, listing
 from qmesh.admin.replies import Reply, put_reply
 from qmesh.admin.routing import Routes
+from qmesh.admin.wording import counted
 from qmesh.broker import Queue, Right
 from qmesh.broker.access.rules import Access
 
@@ -56,7 +58,9 @@ def declare_queue(call: Call, vhost: str, queue: str) -> Reply:
 @routes.delete("/api/queues/{vhost}/{queue}", needs=needs.may(Right.CONFIGURE, "queue"))
 def delete_queue(call: Call, vhost: str, queue: str) -> Reply:
     host = call.broker.virtual_host(vhost)
-    host.queue(queue, OWNER)
+    found = host.queue(queue, OWNER)
+    if call.flag("if-empty") and (held := found.unsettled_count):  # RabbitMQ would drop these, as AMQP's delete does.
+        raise bad_request(f"{found} is not empty: wait until its consumers settle {counted(held, 'message')} in flight")
     return _dropped(host.delete_queue(queue, OWNER, call.flag("if-unused"), call.flag("if-empty")))
 
 

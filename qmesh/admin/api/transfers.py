@@ -115,6 +115,7 @@ async def get(call: Call, vhost: str, queue: str) -> object:
             held_bytes += len(payload)
             rows.append(_describe(payload, wish) | {"redelivered": delivery.redelivered})
             rows[-1]["message_count"] = source.waiting_count
+        call.node.check_room(held_bytes)
     except BaseException:
         requeue(taken, counted=False, seen=False)
         raise

@@ -30,6 +30,14 @@ def render(template: str, status: int = 200, **values: Any) -> Reply:
     return Reply(_environment().get_template(template).render(values).encode(), HTML, status)
 
 
+def load_templates() -> None:
+    """Do now, on any thread, the importing and compiling that would otherwise hold up the first pages."""
+    environment = _environment()
+    for name in environment.list_templates():
+        environment.get_template(name)
+    wording.size(0)  # It imports a library.
+
+
 def error_page(error: HttpError, **values: Any) -> Reply:
     title = "Not allowed" if error.status == 401 else HTTPStatus(error.status).phrase.capitalize()
     page = render("error.html", title=title, reason=error.reason, **values)

@@ -10,7 +10,7 @@ from urllib.parse import quote
 import attrs
 import msgspec
 
-from qmesh.admin import guards, needs, running
+from qmesh.admin import guards, needs, running, views
 from qmesh.admin.call import Call
 from qmesh.admin.console import rendering
 from qmesh.admin.console.history import Histories
@@ -60,8 +60,7 @@ class Visit:
         """The route's JSON. A list must be asked for by the page."""
         result = await self.run(api, body, **query)
         data = result.body if isinstance(result, Reply) else encode(result)
-        assert isinstance(data, bytes)
-        return msgspec.json.decode(data)
+        return msgspec.json.decode(data if isinstance(data, bytes) else b"".join([piece async for piece in data]))
 
     async def run(self, api: str, body: object = None, **query: object) -> Any:
         texts = {name: str(value) for name, value in query.items()}
@@ -94,6 +93,10 @@ class Visit:
         return attrs.evolve(page, headers={"Refresh": str(REFRESH_SECONDS)}) if live else page
 
     # For templates
+
+    @property
+    def why_blocked(self) -> str | None:
+        return views.why_blocked(self.call)
 
     def here(self, **changes: object) -> str:
         return rendering.url(self.path, **{**self.query, **changes})

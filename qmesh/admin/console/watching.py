@@ -25,10 +25,9 @@ async def overview(visit: Visit) -> Reply:
     def audience() -> Hashable:
         return "everything" if needs.sees_all(visit.call.user) else visit.call.user
 
-    subject, whole = audience(), await visit.ask("GET /api/overview")
+    subject, whole = audience(), await visit.ask("GET /api/overview", longest=_LONGEST_ROWS)
     drawn = _charts(visit, subject, "GET /api/overview", whole, lambda: audience() == subject)
-    longest = await visit.ask("GET /api/queues", page_size=_LONGEST_ROWS, sort="messages", sort_reverse=True)
-    return visit.show_live("overview.html", at_first=True, whole=whole, longest=longest["items"], **drawn)
+    return visit.show_live("overview.html", at_first=True, whole=whole, longest=whole["longest_queues"], **drawn)
 
 
 @routes.page("GET", "/queues")
