@@ -54,7 +54,6 @@ async def overview(call: Call) -> object:
         "listeners": listeners,
         "message_stats": views.message_stats(call.broker.traffic if sees_all else total),
         "queue_totals": views.message_counts(total),
-        "longest_queues": [_outline(queue) for queue in longest],
         "object_totals": {
             "connections": len(connections),
             "channels": sum(connection.channel_count() for connection in connections),
@@ -64,6 +63,8 @@ async def overview(call: Call) -> object:
             "topics": topic_count,
         },
     }
+    if "longest" in call.query:
+        whole["longest_queues"] = [_outline(queue) for queue in longest]
     return columns_of(call, whole)
 
 
