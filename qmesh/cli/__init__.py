@@ -1,5 +1,6 @@
 """The `qmesh` command. A subcommand's module is imported only when it is named, and imports what it needs to run."""
 
+import difflib
 import os
 import pkgutil
 import sys
@@ -44,6 +45,21 @@ class _Commands(click.Group):
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         return pkgutil.resolve_name(f"{__name__}.{_MODULES[cmd_name]}:{cmd_name}") if cmd_name in _MODULES else None
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except click.NoSuchOption as error:
+            ctx.fail(f"Options go after the command, as in `qmesh COMMAND {error.option_name}`.")
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        """Click suggests only among the commands that are already imported."""
+        nearest = difflib.get_close_matches(args[0], _MODULES, 1)
+        if nearest and args[0] not in _MODULES and not ctx.resilient_parsing:
+            ctx.fail(f"No such command {args[0]!r}. Did you mean {nearest[0]!r}?")
+        return super().resolve_command(ctx, args)
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         width = max(map(len, _MODULES))

@@ -9,6 +9,7 @@ import contextlib
 import http.client
 import itertools
 import json
+import ssl
 from collections.abc import Iterator
 from typing import Any
 from urllib.parse import quote, urlencode, urlsplit
@@ -136,6 +137,13 @@ class Api:
             connection = http.client.HTTPSConnection(self.host, self.port, timeout=self._timeout, context=self._tls)
         try:
             connection.connect()
+        except ssl.SSLCertVerificationError as error:
+            connection.close()
+            raise Failure(
+                f"the certificate of {self.location} is refused: {error.verify_message.rstrip('.')}: "
+                "name the authority that signed it with --ca FILE, and use a host name that it lists",
+                Exit.UNREACHABLE,
+            ) from None
         except (OSError, UnicodeError) as error:
             connection.close()
             raise Failure(
@@ -152,8 +160,8 @@ class Api:
             response = connection.getresponse()
         except (OSError, http.client.HTTPException) as error:
             raise Failure(
-                f"no whole answer came from {self.location} ({str(error)[:100]}): name a broker's --http port. "
-                "`qmesh doctor` checks each step of the way",
+                f"no whole answer came from {self.location} ({str(error)[:100]}): name a broker's --http port, "
+                "with https:// if that has TLS. `qmesh doctor` checks each step of the way",
                 Exit.UNREACHABLE,
             ) from None
         with response:

@@ -46,6 +46,8 @@ def import_(api: Api, file: BinaryIO, vhost: str | None, yes: bool, as_json: boo
         raise Failure(f"the file is over {FILE_BYTES_MAX // 2**20} MiB: import one vhost at a time", Exit.MISUSED)
     try:
         document = json.loads(content)
+    except UnicodeDecodeError:
+        raise Failure("the file is not UTF-8: save it in that encoding", Exit.MISUSED) from None
     except (ValueError, RecursionError) as error:
         raise Failure(f"the file is not JSON ({error}): give it an export of definitions", Exit.MISUSED) from None
     if vhost is None and isinstance(document, dict) and document.get("users"):

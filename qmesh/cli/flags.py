@@ -13,9 +13,13 @@ from qmesh.service.sources import server_options
 class ServerCommand(click.Command):
     """Takes one line to refuse a flag, as it does for any other reason not to start."""
 
+    allow_extra_args = True
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         try:
-            return super().parse_args(ctx, args)
+            if extra := super().parse_args(ctx, args):
+                ctx.fail(f"{extra[0]!r} belongs to no flag. A file of settings goes after --config.")
+            return extra
         except click.UsageError as error:
             raise SystemExit(f"qmesh: {error.format_message()} See `{ctx.command_path} --help`.") from None
 

@@ -75,9 +75,26 @@ def progress(doing: str, total: int | None, in_bytes: bool = False) -> Iterator[
     def advance(amount: int, left: int | None = None) -> None:
         bar.update(task, advance=amount, total=None if left is None else bar.tasks[0].completed + amount + left)
 
-    with _bar(in_bytes) as bar:
+    with progress_bars(in_bytes) as bar:
         task = bar.add_task(doing, total=total)
         yield advance
+
+
+def progress_bars(in_bytes: bool = False) -> Progress:
+    from rich import progress as parts
+    from rich.console import Console
+
+    amounts = [parts.DownloadColumn(), parts.TransferSpeedColumn()] if in_bytes else [parts.MofNCompleteColumn()]
+    return parts.Progress(
+        parts.TextColumn("{task.description}", markup=False),
+        parts.BarColumn(),
+        *amounts,
+        parts.TimeRemainingColumn(),
+        console=Console(stderr=True),
+        disable=not sys.stderr.isatty(),
+        transient=True,
+        redirect_stdout=False,
+    )
 
 
 def _show_json_array(items: Iterable[Item]) -> None:
@@ -117,20 +134,3 @@ def _width_of(text: str) -> int:
 def _padded(text: str, width: int, is_numeric: bool) -> str:
     padding = " " * (width - _width_of(text))
     return padding + text if is_numeric else text + padding
-
-
-def _bar(in_bytes: bool) -> Progress:
-    from rich import progress as parts
-    from rich.console import Console
-
-    amounts = [parts.DownloadColumn(), parts.TransferSpeedColumn()] if in_bytes else [parts.MofNCompleteColumn()]
-    return parts.Progress(
-        parts.TextColumn("{task.description}", markup=False),
-        parts.BarColumn(),
-        *amounts,
-        parts.TimeRemainingColumn(),
-        console=Console(stderr=True),
-        disable=not sys.stderr.isatty(),
-        transient=True,
-        redirect_stdout=False,
-    )

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING
 
 import click
 
+from qmesh.cli.output import progress_bars
+
 if TYPE_CHECKING:
     from qmesh.broker.repair import Report
 
@@ -57,15 +59,12 @@ def repair(folder: Path) -> None:
 
 
 def _run(check: Callable[..., Report], folder: Path) -> Report:
-    from rich.console import Console
-    from rich.progress import Progress
-
     from qmesh.broker import FileDisk, StoreError
 
     if not (folder / "log").is_dir():
         raise _Refusal(f"{folder} has no log folder in it: name the data folder of a broker, such as qmesh-data/server")
     try:
-        with Progress(console=Console(stderr=True)) as progress:
+        with progress_bars() as progress:
             report = check(FileDisk(folder), lambda names, doing: progress.track(names, description=doing))
     except (StoreError, OSError) as error:
         raise _Refusal(str(error)) from error

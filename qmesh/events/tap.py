@@ -63,6 +63,8 @@ def makeService(options: Options) -> IService:
 
 def _load_bus(target: str) -> EventBus:
     module_name, _, name = target.partition(":")
+    if module_name.endswith(".py"):
+        raise SystemExit(f"qmesh-worker: {module_name} is a file: name its module, with no .py, as in app:bus")
     sys.path.insert(0, os.getcwd())
     try:
         module = importlib.import_module(module_name)

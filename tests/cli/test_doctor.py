@@ -127,6 +127,7 @@ class TlsTests(DoctorTestCase):
 
     def test_the_other_commands_check_the_certificate_too(self):
         self.start_with_tls()
-        self.fails(3, "certificate verify failed", "status")
+        self.fails(3, "certificate .* is refused: .*--ca FILE", "status")
+        self.fails(3, "with https://", "status --url", self.url("http"))
         self.qmesh("status --ca", self.certificates.ca)
         self.fails(2, "give readable PEM files", "status --ca", self.certificates.key)

@@ -1,4 +1,7 @@
 import os
+import re
+import sys
+from pathlib import Path
 from unittest import mock
 
 from click.testing import CliRunner
@@ -10,6 +13,7 @@ from qmesh.cli import main
 from qmesh.service import BrokerOptions
 from qmesh.service.options import SETTINGS
 from qmesh.testing import TestCase
+from tests.support.processes import run
 
 
 def options_of(plugin, *arguments):
@@ -42,6 +46,7 @@ class FlagTests(TestCase):
         for plugin, arguments, expected in [
             ("qmesh", ["--ampq", "1"], "--amqp"),
             ("qmesh", ["--amqp"], "requires an argument"),
+            ("qmesh", ["qmesh.toml"], "goes after --config"),
             ("qmesh", ["--workers", "0"], "--workers: '0' is not a count"),
             ("qmesh-broker", ["--nameserver", "1"], "twistd qmesh-broker --help"),
             ("qmesh-nameserver", ["--data", "x"], "twistd qmesh-nameserver --help"),
@@ -55,10 +60,23 @@ class FlagTests(TestCase):
         self.assertEqual(result.exit_code, 1)
         self.assertRegex(result.output, r"\Aqmesh: .*--amqp.*`qmesh serve --help`.\n\Z")
 
+    def test_the_servers_of_the_clients_manual_can_share_a_machine(self):
+        page = (Path(__file__).parents[2] / "docs" / "client.md").read_text(encoding="utf-8").replace("\\\n", "")
+        servers = [options_of(*command.split()) for command in re.findall(r"twistd --pidfile=\S+ (qmesh-.*)", page)]
+        ports = [port for each in servers for port in (*each.amqp, *each.rocketmq, *each.nameserver, *each.http)]
+        self.assertEqual(len(servers), 3)
+        self.assertCountEqual(ports, set(ports))
+
     def test_every_setting_but_the_secret_ones_has_a_flag(self):
         words = CliRunner().invoke(main, ["serve", "--help"]).output.split()
         without = {setting.name for setting in SETTINGS.values() if setting.flag not in words}
         self.assertEqual(without, {"users", "admin_password", "admin_secret_key"})
 
-    def test_version(self):
-        self.assertEqual(CliRunner().invoke(main, ["--version"]).output, f"qmesh, version {__version__}\n")
+    def test_a_misspelt_command_and_a_misplaced_option_get_their_cures(self):
+        for arguments, cure in [("queues", "Did you mean 'queue'?"), ("--url x status", "`qmesh COMMAND --url`")]:
+            result = CliRunner().invoke(main, arguments)
+            self.assertEqual(result.exit_code, 2)
+            self.assertIn(cure, result.stderr)
+
+    def test_the_package_runs_as_the_command(self):
+        self.assertEqual(run(sys.executable, "-m", "qmesh", "--version"), f"qmesh, version {__version__}\n")

@@ -147,5 +147,6 @@ class DefinitionsTests(CliTestCase):
         self.start()
         document = json.dumps({"users": [{"name": "ann", "password": "secret", "tags": []}]})
         self.fails(2, "passwords.*--yes", "definitions import -", input=document)
-        self.fails(2, "not JSON", "definitions import -", input=b"\xff{")
+        self.fails(2, "not JSON", "definitions import -", input=b"{,")
+        self.fails(2, "not UTF-8: save it", "definitions import -", input='{"vhosts": ["café"]}'.encode("cp1252"))
         self.assertEqual(self.json("user list"), [])

@@ -1,4 +1,5 @@
 import os
+from unittest import mock
 
 from click.testing import CliRunner
 
@@ -32,7 +33,12 @@ class VerifyAndRepairTests(TestCase):
 
     def test_a_sound_store(self):
         for command in ("verify", "repair"):
-            self.check(command, 0, "(?s)Checking.*100%.*sound and holds 3 messages")
+            self.check(command, 0, r"\AThe store is sound and holds 3 messages.\n\Z")
+
+    def test_a_terminal_is_shown_the_progress(self):
+        with mock.patch("qmesh.cli.output.sys") as system, mock.patch.dict(os.environ, FORCE_COLOR="1", TERM="xterm"):
+            system.stderr.isatty.return_value = True
+            self.check("verify", 0, "(?s)Checking.*1/1.*sound and holds 3 messages")
 
     def test_a_torn_tail_is_no_damage(self):
         self.segment.write_bytes(self.segment.read_bytes() + b"torn")

@@ -23,6 +23,7 @@ class WorkerCommandTests(TestCase):
         for arguments, kind, complaint in [
             ("shop", UsageError, "name the bus as MODULE:BUS"),
             ("--grace=-1 shop:idle", UsageError, "from 0 up"),
+            ("app.py:bus", SystemExit, "with no .py"),
             ("absent:bus", SystemExit, "no module 'absent'"),
             ("broken:bus", ModuleNotFoundError, "no_such_library"),
             ("shop:bus", SystemExit, "try shop:idle or shop:spare"),
