@@ -4,6 +4,12 @@ BIN = $(VENV)/bin
 export QMESH_TEST_PROFILE ?= all
 SUITES = $(filter-out tests/interop,$(patsubst %/__init__.py,%,$(wildcard tests/*/__init__.py)))
 
+ifeq ($(origin PYTHON) $(wildcard $(BIN)/pip),command line $(BIN)/pip)
+ifneq ($(shell $(PYTHON) -VV),$(shell $(BIN)/python -VV))
+$(error $(VENV) was made with another Python: delete it, or add VENV=/path/to/another)
+endif
+endif
+
 .PHONY: run test trial lint interop fuzz bench
 
 run: $(VENV)/installed-base
@@ -30,13 +36,15 @@ fuzz: $(VENV)/installed-test $(VENV)/installed-fuzz
 bench: $(VENV)/installed-test $(VENV)/installed-interop $(VENV)/installed-bench
 	$(BIN)/python -m benchmarks
 
-$(BIN)/python:
+# A venv that could not be finished has a python, but no pip.
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("qmesh needs Python 3.11 or newer: add PYTHON=/path/to/one")'
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/installed-base: pyproject.toml | $(BIN)/python
+$(VENV)/installed-base: pyproject.toml | $(BIN)/pip
 	$(BIN)/python -m pip install --quiet --editable .
 	touch $@
 
-$(VENV)/installed-%: pyproject.toml | $(BIN)/python
+$(VENV)/installed-%: pyproject.toml | $(BIN)/pip
 	$(BIN)/python -m pip install --quiet --editable '.[$*]'
 	touch $@
