@@ -48,6 +48,7 @@ class ExternalBroker(QmeshProcess):
     def die_during(self, action):
         """Frozen first, so that it answers nothing of what `action` sends."""
         os.kill(self.pid, signal.SIGSTOP)
+        os.waitpid(self.pid, os.WUNTRACED)  # Its other threads run on until the main one has taken the signal.
         try:
             return action()
         finally:

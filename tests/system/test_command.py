@@ -60,6 +60,8 @@ class CommandTests(CliTestCase):
         self.assertEqual(self.qmesh("backup", folder / "two").stderr, "")
 
     def test_following_ends_quietly_at_a_closed_pipe_and_at_ctrl_c(self):
+        # A shell's background job ignores SIGINT, and its children would inherit that.
+        self.addCleanup(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.default_int_handler))
         self.qmesh("queue create jobs")
         self.qmesh("send queue jobs grüß")
         environment = os.environ | {"PYTHONIOENCODING": "ascii"}
