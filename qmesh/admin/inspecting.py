@@ -27,7 +27,7 @@ def sight_of(call: Call) -> Sight:
 
 def topic_named(call: Call, name: str) -> Topic:
     if (topic := call.broker.topics.get(name)) is None:
-        raise not_found(f"no topic {name!r}: create it, or check the name")
+        raise not_found(f"no topic {name!r}: check the name, or make it with `qmesh topic create`")
     return topic
 
 

@@ -87,6 +87,7 @@ class TopicTests(CliTestCase):
         self.url = self.start().rocketmq_url
 
     def test_a_topic_from_start_to_end(self):
+        self.fails(1, "`qmesh topic create`", "send topic absent hello")
         self.qmesh("topic create orders --partitions 2 --max-age 1h --max-size 1MiB")
         self.qmesh("send topic orders a")
         [topic] = self.json("topic list")
