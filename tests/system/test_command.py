@@ -46,7 +46,9 @@ class CommandTests(CliTestCase):
 
     def test_passwords_are_typed_unseen_and_destruction_is_confirmed(self):
         self.qmesh("queue create jobs")
-        status, first = self.on_terminal("user add ops --administrator", ("of ops: ", "hunter2"), ("Again: ", "hunter2"))
+        status, first = self.on_terminal(
+            "user add ops --administrator", ("of ops: ", "hunter2"), ("Again: ", "hunter2")
+        )
         self.assertEqual(status, 0)
         self.log_in("ops", "")
         status, second = self.on_terminal("queue delete jobs", ("password of ops: ", "hunter2"), ("[y/N]", "y"))
