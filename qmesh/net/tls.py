@@ -20,6 +20,8 @@ File = str | os.PathLike[str]
 
 HANDSHAKE_SECONDS = 10.0
 _READ_BYTES = 64 * 1024
+_CERTIFICATE_CURE = "give a file in ASCII in which each -----BEGIN CERTIFICATE----- starts a line"
+_KEY_CURE = "give the key of the chain's first certificate, as a file in ASCII with a line that has PRIVATE KEY"
 
 
 @attrs.frozen
@@ -83,22 +85,22 @@ def _openssl_context(certificate: File | None, key: File | None, ca: File | None
     context.set_options(SSL.OP_NO_RENEGOTIATION | SSL.OP_NO_COMPRESSION)
     context.set_mode(SSL.MODE_RELEASE_BUFFERS)  # An idle connection would hold 34 KiB of them.
     if certificate is not None:
-        with _explained(f"cannot use {certificate} as a PEM certificate"):
+        with _explained(f"cannot use {certificate} as a PEM certificate", _CERTIFICATE_CURE):
             context.use_certificate_chain_file(os.fspath(certificate))
         with open(key or certificate, "rb") as pem:
             if b"ENCRYPTED" in pem.read():  # OpenSSL would wait for someone to type it.
                 raise TlsError(f"the key in {pem.name} has a passphrase: remove it with `openssl pkey`")
-        with _explained(f"cannot use {key or certificate} as the certificate's PEM key"):
+        with _explained(f"cannot use {key or certificate} as the certificate's PEM key", _KEY_CURE):
             context.use_privatekey_file(os.fspath(key or certificate))
             context.check_privatekey()
     if ca is not None:
-        with _explained(f"cannot use {ca} as a PEM authority"):
+        with _explained(f"cannot use {ca} as a PEM authority", _CERTIFICATE_CURE):
             context.load_verify_locations(os.fspath(ca))
     return context
 
 
 @contextlib.contextmanager
-def _explained(what: str) -> Iterator[None]:
+def _explained(what: str, cure: str = "") -> Iterator[None]:
     from OpenSSL import SSL
 
     try:
@@ -106,7 +108,7 @@ def _explained(what: str) -> Iterator[None]:
     except SSL.Error as error:
         stack = error.args[0] if error.args and isinstance(error.args[0], list) else []
         cause = next((reason for _, _, reason in stack if reason), None) or "the file or data is missing or damaged"
-        raise TlsError(f"{what}: {cause}") from error
+        raise TlsError(f"{what}: {cause}: {cure}" if cure else f"{what}: {cause}") from error
 
 
 class TlsSession:

@@ -118,9 +118,9 @@ class TlsTests(ListenersTestCase):
         for query, settings, expected in [
             ("", {}, "set tls_certificate"),
             ("", {"tls_certificate": folder / "missing.pem"}, "cannot read .*missing.pem"),
-            ("", {"tls_certificate": folder / "empty.pem"}, "empty.pem as a PEM certificate"),
+            ("", {"tls_certificate": folder / "empty.pem"}, "empty.pem as a PEM certificate.*BEGIN CERT"),
             ("", good | {"tls_key": folder}, "cannot read"),
-            ("", good | {"tls_key": self.files.client}, "the certificate's PEM key"),
+            ("", good | {"tls_key": self.files.client}, "the certificate's PEM key.*give the key"),
             ("", good | {"tls_key": folder / "locked.pem"}, "has a passphrase"),
             ("", good | {"tls_client_ca": folder / "empty.pem"}, "as a PEM authority"),
             ("?client_certificate=required", good, "set tls_client_ca"),
