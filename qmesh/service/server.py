@@ -36,7 +36,7 @@ class Server(Service):
 
     def startService(self) -> None:
         _allow_more_open_files()
-        _calm_the_collector()
+        _tune_the_interpreter()
         terminal, self._terminal = self._terminal, None
         with terminal or nullcontext():
             try:
@@ -84,10 +84,10 @@ def _reactor() -> Any:
     return reactor
 
 
-def _calm_the_collector() -> None:
-    """A batch makes a few thousand objects and frees them again, which must not set off a collection each time."""
+def _tune_the_interpreter() -> None:
     gc.freeze()  # Or else every module would be walked in every full collection.
-    gc.set_threshold(10_000, *gc.get_threshold()[1:])
+    gc.set_threshold(10_000, *gc.get_threshold()[1:])  # A batch makes thousands of objects, and frees them again.
+    sys.setswitchinterval(0.001)  # The sync thread waits this long for the GIL, several times for each confirm.
 
 
 def _allow_more_open_files() -> None:

@@ -11,6 +11,8 @@ import selectors
 import socket
 import threading
 from collections.abc import Callable
+from contextlib import suppress
+from queue import Empty, SimpleQueue
 from selectors import EVENT_READ, EVENT_WRITE
 from time import monotonic, time
 from typing import Any
@@ -143,18 +145,18 @@ class TaskReactor(SelectorReactor):
     """Runs timers and tasks, and holds no descriptor."""
 
     def __init__(self, execute: Callable[..., object]) -> None:
-        self._woken = threading.Event()
+        self._wake_ups: SimpleQueue[None] = SimpleQueue()  # in C, unlike an Event
         super().__init__(selectors.SelectSelector(), execute)
 
     def installWaker(self) -> None:
         pass
 
     def wakeUp(self) -> None:
-        self._woken.set()
+        self._wake_ups.put(None)
 
     def poll(self, timeout: float | None) -> Ready:
-        self._woken.wait(timeout)
-        self._woken.clear()
+        with suppress(Empty):
+            self._wake_ups.get(timeout=timeout)
         return []
 
     def _add(self, selectable: Any, these: dict[Any, int], others: dict[Any, int], event: int) -> None:
