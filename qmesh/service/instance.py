@@ -100,12 +100,13 @@ class BrokerInstance(BlockingService):
     def describe(self) -> list[tuple[str, str]]:
         """What someone who has just started it wants to know, as labels and values."""
         lines = []
-        for front, label, form in [
+        forms: list[tuple[str, str, Callable[[], str]]] = [
             ("amqp", "AMQP", lambda: self.amqp_url),
             ("nameserver", "Name server", lambda: self.rocketmq_url),
             ("rocketmq", "RocketMQ", lambda: f"broker {self.options.name} of {self.options.cluster}"),
             ("http", "Console", lambda: self.http_url),
-        ]:
+        ]
+        for front, label, form in forms:
             if bound := self.addresses(front):
                 places = ", ".join(address.authority if address.port else str(address) for address in bound)
                 lines.append((label, f"{form()}  (on {places})"))
