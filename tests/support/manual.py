@@ -7,6 +7,7 @@ from pathlib import Path
 from tests.support.processes import run
 
 PAGE = Path(__file__).parents[2] / "docs" / "testing.md"
+PLAIN = {"PYTEST_ADDOPTS": ""}  # the options of our own run are not the reader's
 
 
 def examples(wanted):
@@ -23,7 +24,7 @@ def needs_celery(source):
 def assert_pass_under_pytest(sources, folder, *options):
     for number, source in enumerate(sources):
         (folder / f"test_example_{number}.py").write_text(source, encoding="utf-8")
-    output = run(sys.executable, "-m", "pytest", "-q", "--strict-markers", *options, cwd=folder)
+    output = run(sys.executable, "-m", "pytest", "-q", "--strict-markers", *options, cwd=folder, env=PLAIN)
     count = sum(source.count("def test_") for source in sources)
     assert re.search(rf"^{count} passed", output, re.MULTILINE), output
     assert not (folder / "qmesh-data").exists()
