@@ -8,7 +8,7 @@ from typing import Protocol
 from qmesh.broker.message import Message
 
 OVERHEAD_BYTES = 250  # the objects around a payload
-_READ_BYTES_MAX = 1 << 20
+_READ_BYTES_MAX = 4 << 20
 _IDLE_WEIGHINGS = 128
 
 

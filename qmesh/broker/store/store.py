@@ -211,6 +211,8 @@ class Store:
                 entries = [entry for entry in entries if stream.is_live(entry[0])]
             done(entries)
 
+        if offsets and (first_run := stream.run_at(offsets[0])):  # looking up many more than will fit is wasted work
+            offsets = offsets[: 2 * bytes_max // (first_run.bytes_of(1) or 1) + 1]
         extracts = list(self._extracts(stream, offsets))
         if not extracts:
             self._workers.core.execute(done, [])

@@ -6,14 +6,17 @@ import contextlib
 import socket
 from collections import deque
 from collections.abc import Sequence
+from time import monotonic
 
 from qmesh.net.address import Address
 from qmesh.net.loops.base import ScheduledTask
+from qmesh.net.pace import READ_SECONDS
 from qmesh.net.transports.base import BaseConnection
 
 # `recv` allocates what it is asked for, and above 128 KiB that means mapping memory: too dear for a small message.
 SMALL_READ_BYTES = 64 * 1024
 LARGE_READ_BYTES = 256 * 1024
+READS_MAX = 8
 JOINED_BYTES_MAX = 256 * 1024
 LINGER_SECONDS = 1.0
 HALF_CLOSED_STALL_SECONDS = 5.0
@@ -58,23 +61,12 @@ class SocketConnection(BaseConnection):
         return "qmesh.net"
 
     def doRead(self) -> None:
-        try:
-            data = self._socket.recv(self._read_bytes)
-        except BlockingIOError:
-            return
-        except OSError as error:
-            self._fail(error)
-            return
-        size = len(data)
-        if self.is_closing:
-            if not size:
-                self._end()
-        elif size:
-            self._read_bytes = SMALL_READ_BYTES if size < SMALL_READ_BYTES else LARGE_READ_BYTES
-            self.bytes_read += size
-            self.receiver.received(data)
-        else:
-            self._peer_finished()
+        """Reads on while more is surely waiting, so that what follows each turn, such as a sync, serves more."""
+        if self._read() == LARGE_READ_BYTES:
+            deadline = monotonic() + READ_SECONDS / 2
+            for _ in range(READS_MAX - 1):
+                if not self.is_reading or self._read() < LARGE_READ_BYTES or monotonic() > deadline:
+                    break
 
     def doWrite(self) -> None:
         backlog = self._backlog
@@ -99,6 +91,26 @@ class SocketConnection(BaseConnection):
 
     def connectionLost(self, reason: object) -> None:
         self._end()
+
+    def _read(self) -> int:
+        try:
+            data = self._socket.recv(self._read_bytes)
+        except BlockingIOError:
+            return 0
+        except OSError as error:
+            self._fail(error)
+            return 0
+        size = len(data)
+        if self.is_closing:
+            if not size:
+                self._end()
+        elif size:
+            self._read_bytes = SMALL_READ_BYTES if size < SMALL_READ_BYTES else LARGE_READ_BYTES
+            self.bytes_read += size
+            self.receiver.received(data)
+        else:
+            self._peer_finished()
+        return size
 
     def _send(self, data: bytes | memoryview) -> int:
         try:

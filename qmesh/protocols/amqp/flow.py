@@ -5,7 +5,7 @@ from typing import Any
 from qmesh.broker import Broker
 from qmesh.net import HandlerContext, ScheduledTask
 
-BATCH_BYTES = 128 * 1024
+BATCH_BYTES = 256 * 1024
 HELD_BYTES_MAX = 1024 * 1024
 UNREAD_REPLY_BYTES_MAX = 4 * 1024 * 1024
 PROBE_SECONDS = 5

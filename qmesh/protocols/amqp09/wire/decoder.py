@@ -170,7 +170,7 @@ class Decoder:
         messages: list[Published] = []
         commands.append(Publishes(channel, messages))
         bytes_max = min(self.limits.frame_bytes_max - FRAME_OVERHEAD, self.limits.body_bytes_max)
-        method_frame = b""
+        method_frame, view = b"", memoryview(data)
         try:
             while True:
                 if not (method_frame and data.startswith(method_frame, at)):
@@ -191,7 +191,7 @@ class Decoder:
                 if not 0 < body_size <= bytes_max or size > bytes_max:
                     break
                 header = data[header_at : body_at - 8]
-                payload = b"".join((_sizes(len(address), size), address, header, data[body_at:stop]))
+                payload = b"".join((_sizes(len(address), size), address, header, view[body_at:stop]))
                 messages.append((route, payload, body_size, summarize(header, flags)))
                 at = stop + 1
         except (IndexError, OverflowError, struct.error, AmqpError):

@@ -25,6 +25,7 @@ from qmesh.protocols.amqp09.wire.tables import short_string
 SIZES = struct.Struct(">HI")
 
 _ADDRESS_AT = SIZES.size
+_WORTH_A_VIEW = 4096  # below this size, a copy is cheaper
 _sizes_of = SIZES.unpack_from
 _next_frame = struct.Struct(">BBHI").pack  # the end of one frame and the start of another
 
@@ -107,7 +108,7 @@ class DeliveryEncoder:
                 _next_frame(FRAME_END, HEADER, channel, header_size),
                 payload[header_at:body_at],
                 _next_frame(FRAME_END, BODY, channel, size - body_at),
-                payload[body_at:],
+                payload[body_at:] if size < _WORTH_A_VIEW else memoryview(payload)[body_at:],
                 b"\xce",
             )
         )
