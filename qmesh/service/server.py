@@ -86,7 +86,7 @@ def _reactor() -> Any:
 
 def _tune_the_interpreter() -> None:
     gc.freeze()  # Or else every module would be walked in every full collection.
-    gc.set_threshold(10_000, *gc.get_threshold()[1:])  # A batch makes thousands of objects, and frees them again.
+    gc.set_threshold(10_000, 2, 3)  # A batch makes thousands of objects, and frees them again.
     sys.setswitchinterval(0.001)  # The sync thread waits this long for the GIL, several times for each confirm.
 
 

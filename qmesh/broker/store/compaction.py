@@ -49,6 +49,7 @@ class Compactor:
         self._reader = reader
         self._segment_bytes = segment_bytes
         self._surveys: dict[Segment, _Survey] = {}
+        self._parsed: dict[Segment, dict[int, _Live]] = {}  # the newest checkpoint, which is the older next time
         self.stopping = False
 
     def run(self, segments: Sequence[Segment], pinned_bases: Sequence[range]) -> bool:
@@ -58,8 +59,11 @@ class Compactor:
         *closed, older, newest = segments
         if older.packed:
             return False
-        live = _live_by_segment(checkpoint_body(self._disk, older), closed)
-        live_now = _live_by_segment(checkpoint_body(self._disk, newest), segments)
+        # Both are read each time, since nothing may be dropped on the word of one that no longer checks out.
+        bodies = {each: checkpoint_body(self._disk, each) for each in (older, newest)}
+        self._parsed = {each: self._parsed.get(each) or _live_by_base(body) for each, body in bodies.items()}
+        live, live_now = _live_by_segment(self._parsed[older], closed), _live_by_segment(self._parsed[newest], segments)
+        del self._parsed[older]
         pinned = {segment for segment in closed if any(segment.base in bases for bases in pinned_bases)}
         kept = pinned | live.keys()
         self._segments.delete([segment for segment in closed if segment not in kept])
@@ -144,13 +148,24 @@ class Compactor:
         yield bytes(chunk)
 
 
-def _live_by_segment(checkpoint: memoryview, segments: Sequence[Segment]) -> dict[Segment, _Live]:
-    bases = [segment.base for segment in segments]
-    by_index: dict[int, _Live] = defaultdict(_Live)
+def _live_by_base(checkpoint: memoryview) -> dict[int, _Live]:
+    """By where the segment began that each run was first written to."""
+    found: dict[int, _Live] = defaultdict(_Live)
     for stream in load_streams(checkpoint):
         for run in stream.runs:
-            live = by_index[bisect_right(bases, run.segment) - 1]
+            live = found[run.segment]
             live.count += run.end - run.first - run.settled_count
             live.stream_ids.append(stream.id)
             live.runs.append(run)
-    return defaultdict(_Live, {segments[index]: live for index, live in by_index.items()})
+    return found
+
+
+def _live_by_segment(by_base: dict[int, _Live], segments: Sequence[Segment]) -> dict[Segment, _Live]:
+    bases = [segment.base for segment in segments]
+    found: dict[Segment, _Live] = defaultdict(_Live)
+    for base, part in by_base.items():
+        live = found[segments[bisect_right(bases, base) - 1]]
+        live.count += part.count
+        live.stream_ids += part.stream_ids
+        live.runs += part.runs
+    return found

@@ -119,7 +119,9 @@ class Housekeeper:
 
     def _checkpoint_taken(self) -> None:
         checkpoint_bytes = self.log.position - self.log.segment.base
-        self._roll_position = self.log.position + max(self._segment_bytes, 4 * checkpoint_bytes)
+        # A checkpoint's bytes cost far more CPU than messages' do, so a large one is followed by a longer segment.
+        stretched_bytes = min(64 * checkpoint_bytes, 2 * self._segment_bytes)
+        self._roll_position = self.log.position + max(self._segment_bytes, stretched_bytes, 4 * checkpoint_bytes)
         self._freed_at_checkpoints = (self._freed_at_checkpoints[1], self._catalog.freed_bytes)
         self._ticks_since_checkpoint = 0
         self._wants_checkpoint = False
