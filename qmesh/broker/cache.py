@@ -53,6 +53,10 @@ class Cache:
             # Two turns away, so that consumers who are waiting for what has just come get it from memory.
             self._execute(lambda: self._execute(self._sweep))
 
+    def forget(self, holder: Holder) -> None:
+        self.holders.pop(holder, None)
+        self._weights.pop(holder, None)
+
     def _sweep(self) -> None:
         self._sweep_due = False
         self._allowance_bytes = self._budget_bytes // 4
@@ -72,7 +76,7 @@ class Cache:
         """The idle go first, and of those the heaviest."""
         weights = self._weights
         for holder in sorted(sorted(weights, key=weights.__getitem__, reverse=True), key=attrgetter("busy")):
+            excess_bytes -= weights.pop(holder, 0)
             holder.shed()
-            excess_bytes -= weights.pop(holder)
             if excess_bytes <= 0:
                 break

@@ -1,5 +1,7 @@
+from qmesh.broker import BrokerSettings
 from qmesh.broker.cache import Cache
 from qmesh.testing import TestCase
+from tests.broker.harness import CoreTestCase
 
 BUDGET = 400_000
 
@@ -50,3 +52,30 @@ class CacheTests(TestCase):
             each.size = 0
         self.pass_through(busy, sweeps=5)
         self.assertEqual(list(self.cache._weights), [busy])
+
+
+class QueueCacheTests(CoreTestCase):
+    settings = BrokerSettings(cache_bytes=BUDGET)
+
+    def test_a_deleted_queue_is_not_kept_for_its_weight(self):
+        doomed = self.declare("doomed")
+        self.publish(b"small", key="doomed")
+        self.declare()
+        self.publish(bytes(BUDGET // 3))
+        (backlog,), weights = doomed.backlogs, self.broker._context.cache._weights
+        self.assertIn(backlog, weights)
+        self.host.delete_queue("doomed", self)
+        self.assertNotIn(backlog, weights)
+
+    def test_queues_that_start_reading_together_share_the_budget(self):
+        names = [f"q{number}" for number in range(40)]
+        for name in names:
+            self.declare(name)
+            self.publish(b"waiting", key=name)
+        self.restart()
+        asked = []
+        self.patch(self.broker.store, "read", lambda stream, offsets, bytes_max, *_: asked.append(bytes_max))
+        for name in names:
+            self.consume(name)
+        self.assertEqual(len(asked), len(names))
+        self.assertLess(sum(asked), BUDGET)

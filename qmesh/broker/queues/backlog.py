@@ -217,7 +217,7 @@ class Backlog:
     def abandon(self) -> None:
         self._forget_waiting()
         self.in_flight.clear()
-        self._cache.holders.pop(self, None)
+        self._cache.forget(self)
 
     def _forget_waiting(self) -> None:
         self._ready.clear()
@@ -285,6 +285,7 @@ class Backlog:
             self.queue.wake()
 
         self._loading = True
+        self._cache.holders[self] = None  # already, so that queues that start reading together get smaller shares
         self._context.store.read(self.stream, offsets, self._cache.read_bytes, loaded, failed)
 
     def _restore_returned(self, entries: list[Entry]) -> None:

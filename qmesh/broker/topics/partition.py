@@ -176,6 +176,7 @@ class Partition:
     def destroy(self) -> None:
         self._store.drop_stream(self.stream)
         self.shed()
+        self._context.cache.forget(self)
         self._context.loop.execute(self._reveal, self.end)
 
     def weigh(self) -> int:
