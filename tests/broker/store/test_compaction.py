@@ -2,7 +2,8 @@ import contextlib
 from itertools import product
 
 from qmesh.broker import TopicSettings
-from qmesh.broker.store.segments import Segment, read_header, segment_names
+from qmesh.broker.store import compaction
+from qmesh.broker.store.segments import HEADER_BYTES, Segment, read_header, segment_names
 from tests.broker.harness import body_of, message, numbered
 from tests.broker.store.simulation.audit import audit, copy_log
 from tests.broker.store.simulation.machine import Crash
@@ -113,3 +114,32 @@ class CompactionTests(StoreTestCase):
         self.assertEqual(self.disk.contents()[name], before)
         self.assertIn(f"{name} is damaged at byte {place}", self.logged)
         self.assertLess(self.log_bytes(), len(before) + 5000)
+
+    def test_each_checkpoint_is_parsed_once(self):
+        parsed, load = [], compaction.load_streams
+        self.patch(compaction, "load_streams", lambda body: parsed.append(bytes(body)) or load(body))
+        self.publish_singly(numbered(200, size=1000))
+        self.assertGreater(len(parsed), 3)
+        self.assertEqual(len(parsed), len(set(parsed)))
+
+    def test_nothing_is_dropped_on_the_word_of_a_checkpoint_damaged_since_it_was_parsed(self):
+        self.churn(100)
+        self.publish_until_a_new_segment()
+        before = self.segments()
+        self.flip(before[-1], HEADER_BYTES)
+        self.publish_until_a_new_segment()
+        self.assertEqual(self.segments()[:-1], before)
+        self.assertIn("Compaction failed", self.logged)
+
+    def test_a_large_checkpoint_doubles_the_segment_at_most(self):
+        for number in range(30):
+            self.declare(f"q{number}")
+        self.publish_until_a_new_segment()
+        self.assertAlmostEqual(self.publish_until_a_new_segment(), 2 * self.settings.segment_bytes, delta=6000)
+
+    def publish_until_a_new_segment(self):
+        newest, published_bytes = self.segments()[-1], 0
+        while self.segments()[-1] == newest:
+            self.publish(bytes(2000), key="idle")
+            published_bytes += 2000
+        return published_bytes
