@@ -16,6 +16,7 @@ from proton.utils import BlockingConnection
 
 from qmesh.client import AmqpMessage, ClientError, Message, Producer, PullConsumer, Verdict, amqp_connect
 from tests.support.processes import LOOPBACK, PATIENCE, wait_until
+from tests.support.server import QmeshProcess
 
 KEY = "paid"
 SENT = AmqpMessage(
@@ -172,6 +173,10 @@ PROTOCOLS = (*AMQP, "rocketmq")
 
 @pytest.fixture(scope="module")
 def clients(qmesh):
+    yield from connect_all(qmesh)
+
+
+def connect_all(qmesh):
     with contextlib.ExitStack() as stack:
         own = {version: OwnAmqp(qmesh, stack, version) for version in ("0-8", "0-9", "0-10")}
         yield own | {"0-9-1": Pika(qmesh, stack), "1.0": Proton(qmesh, stack), "rocketmq": RocketMQ(qmesh, stack)}
@@ -257,27 +262,38 @@ def test_what_rocketmq_cannot_carry_is_refused_at_publish(qmesh, clients, topic,
     assert (refusal.value.state, depth(clients, topic)) == (proton.Delivery.REJECTED, 0)
 
 
-@pytest.mark.parametrize("consumer", ["0-9-1", "0-10"])
-def test_what_a_consumer_cannot_be_given_waits_and_blocks_nothing(qmesh, clients, topic, consumer):
-    native = clients["1.0"]
-    awkward = proton.Message("awkward", address=topic, properties={"n" * 300: 1})
-    native.relay.send(awkward)
-    busy = native.connection.create_receiver(topic, credit=0)
-    native.send(topic, SENT)
-    assert clients[consumer].receive(topic, topic)[2].body == SENT.body
-    qmesh.wait_for_log(f"A message in queue '{topic}'")
-    assert busy.receive().properties == awkward.properties
-    busy.close()
+class TestWhatIsLogged:
+    """Each has a broker of its own, since a broker leaves out warnings that soon follow one of their kind."""
 
+    @pytest.fixture
+    def qmesh(self):
+        with QmeshProcess() as server:
+            yield server
 
-def test_what_amqp_1_0_cannot_be_given_waits_and_blocks_nothing(qmesh, clients, topic):
-    channel = clients["0-9-1"].channel
-    channel.basic_publish("", topic, b"awkward", pika.BasicProperties(content_type="té"))
-    clients["0-9-1"].send(topic, SENT)
-    assert clients["1.0"].receive(topic, topic)[2].body == SENT.body
-    qmesh.wait_for_log(f"A message in queue '{topic}'")
-    method, _, body = channel.basic_get(topic, auto_ack=True)
-    assert (body, method.redelivered) == (b"awkward", False)
+    @pytest.fixture
+    def clients(self, qmesh):
+        yield from connect_all(qmesh)
+
+    @pytest.mark.parametrize("consumer", ["0-9-1", "0-10"])
+    def test_what_a_consumer_cannot_be_given_waits_and_blocks_nothing(self, qmesh, clients, topic, consumer):
+        native = clients["1.0"]
+        awkward = proton.Message("awkward", address=topic, properties={"n" * 300: 1})
+        native.relay.send(awkward)
+        busy = native.connection.create_receiver(topic, credit=0)
+        native.send(topic, SENT)
+        assert clients[consumer].receive(topic, topic)[2].body == SENT.body
+        qmesh.wait_for_log(f"A message in queue '{topic}'")
+        assert busy.receive().properties == awkward.properties
+        busy.close()
+
+    def test_what_amqp_1_0_cannot_be_given_waits_and_blocks_nothing(self, qmesh, clients, topic):
+        channel = clients["0-9-1"].channel
+        channel.basic_publish("", topic, b"awkward", pika.BasicProperties(content_type="té"))
+        clients["0-9-1"].send(topic, SENT)
+        assert clients["1.0"].receive(topic, topic)[2].body == SENT.body
+        qmesh.wait_for_log(f"A message in queue '{topic}'")
+        method, _, body = channel.basic_get(topic, auto_ack=True)
+        assert (body, method.redelivered) == (b"awkward", False)
 
 
 def test_a_rocketmq_dead_letter_keeps_its_body_and_gains_a_history(clients, topic):
