@@ -9,7 +9,6 @@ import time
 from pathlib import Path
 
 import trustme
-from twisted.logger import formatEvent, globalLogPublisher
 
 from qmesh import net
 from qmesh.testing import TestCase
@@ -180,13 +179,3 @@ class NetTestCase(TestCase):
         loop.execute(lambda: (blocked.set(), release.wait(PATIENCE)))
         blocked.wait(PATIENCE)
         return release
-
-    def capture_log(self):
-        lines = []
-
-        def observe(event):
-            lines.append(formatEvent(event))
-
-        globalLogPublisher.addObserver(observe)
-        self.addCleanup(globalLogPublisher.removeObserver, observe)
-        return lines

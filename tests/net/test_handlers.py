@@ -7,6 +7,7 @@ import msgspec
 from qmesh import net
 from qmesh.net import IdleState
 from tests.net.support import PATIENCE, NetTestCase, Probe, eventually, pipeline_of
+from tests.support.logs import capture_log
 
 
 def splits(data):
@@ -139,7 +140,7 @@ class ObjectCodecTests(NetTestCase):
 
 class LoggingTests(NetTestCase):
     def test_logs_briefly_and_passes_everything_on(self):
-        log = self.capture_log()
+        log = capture_log(self)
         channel = net.EmbeddedChannel(net.LoggingHandler())
         channel.write_inbound(b"{evil}\n" * 1000)
         channel.write_outbound(b"out")

@@ -12,6 +12,7 @@ from qmesh import net
 from qmesh.net.loops import threaded
 from qmesh.net.transports.sockets import Watcher
 from tests.net.support import PATIENCE, Echo, NetTestCase, Probe, eventually, unique_name
+from tests.support.logs import capture_log
 
 
 class LoopTests(NetTestCase):
@@ -141,7 +142,7 @@ class LoopTests(NetTestCase):
         self.assertIsNone(loop())
 
     def test_the_warning_names_the_handler_that_blocks(self):
-        log, release = self.capture_log(), threading.Event()
+        log, release = capture_log(self), threading.Event()
 
         class Sluggish(net.InboundHandler):
             def channel_read(self, ctx, message):

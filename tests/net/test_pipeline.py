@@ -4,6 +4,7 @@ from zope.interface.verify import verifyObject
 
 from qmesh import net
 from tests.net.support import PATIENCE, Echo, NetTestCase, Probe, Recorder, eventually, unique_name
+from tests.support.logs import capture_log
 
 
 class Tag(net.DuplexHandler):
@@ -120,7 +121,7 @@ class PipelineTests(NetTestCase):
         self.assertEqual(len(self.flushLoggedErrors(OverflowError)), 1)
 
     def test_the_tail_logs_what_nobody_handled(self):
-        log = self.capture_log()
+        log = capture_log(self)
         self.connect(Probe(), self.listen(net.InboundHandler()).local_address).write_and_flush(b"x")
         eventually(lambda: any("took a message of type bytes" in line for line in log))
         client = self.connect(Probe(), self.listen(Faulty()).local_address)

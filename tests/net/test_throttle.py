@@ -3,11 +3,12 @@ from twisted.internet.task import Clock
 from qmesh.net import ThrottledWarning
 from qmesh.net.throttle import QUIET_SECONDS
 from tests.net.support import NetTestCase
+from tests.support.logs import capture_log
 
 
 class ThrottledWarningTests(NetTestCase):
     def test_what_is_left_out_is_counted_in_the_next_line(self):
-        log, clock = self.capture_log(), Clock()
+        log, clock = capture_log(self), Clock()
         warn = ThrottledWarning("refused {peer}", clock.seconds)
         for peer in "abc":
             warn(peer=peer)

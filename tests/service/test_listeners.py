@@ -6,6 +6,7 @@ from cryptography.hazmat.primitives import serialization
 from qmesh.net import Address, ServerChannel
 from qmesh.service import BrokerOptions, StartupError, listeners
 from tests.net.support import PATIENCE, Echo, NetTestCase, certificates, eventually
+from tests.support.logs import capture_log
 from tests.support.processes import LOOPBACK
 
 PLAIN, TLS = f"{LOOPBACK}:0", f"tls://{LOOPBACK}:0"
@@ -61,7 +62,7 @@ class WidthTests(ListenersTestCase):
 
 class LimitTests(ListenersTestCase):
     def test_the_data_listeners_share_one_limit_and_silent_peers_count(self):
-        log = self.capture_log()
+        log = capture_log(self)
         self.serve({"amqp": PLAIN, "nameserver": f"tcp:0:backlog=9:interface={LOOPBACK}"}, connections_max=2)
         silent, _ = self.dial("amqp"), self.dial("nameserver")
         eventually(lambda: len(self.listeners.connections()) == 2)

@@ -2,14 +2,13 @@
 
 import shutil
 
-from twisted.logger import formatEvent, globalLogPublisher
-
 from qmesh import BrokerInstance, BrokerOptions
 from qmesh.client import Admin, BrokerError, LoginRefusedError, Message, NoRouteError, Producer, PullConsumer
 from qmesh.service.errors import StartupError
 from qmesh.testing import TestCase
 from tests.client.rocketmq.contract import Clients, bodies, poll
 from tests.support.certificates import Certificates
+from tests.support.logs import capture_log
 from tests.support.processes import PATIENCE, wait_until
 
 ANN, ROOT = "ann:secret-of-ann@", "root:secret-of-root@"
@@ -116,7 +115,7 @@ class RegistrationTests(SecuredCase):
         self.assertEqual(self.started(Admin(self.url(self.names, ROOT))).queues("TBW102").result(), [])
 
     def test_a_broker_that_is_refused_says_why(self):
-        lines = self.observe()
+        lines = capture_log(self)
         for options, cause in [
             ({}, "log in as a user"),
             ({"register_as": "ann"}, "log in as an administrator"),
@@ -131,13 +130,3 @@ class RegistrationTests(SecuredCase):
     def test_the_user_must_have_a_secret_key(self):
         with self.assertRaisesRegex(StartupError, "no user 'nobody' with a secret key"):
             self.serve(rocketmq=TLS, register_as="nobody", **self.joining)
-
-    def observe(self):
-        lines = []
-
-        def note(event):
-            lines.append(formatEvent(event))
-
-        globalLogPublisher.addObserver(note)
-        self.addCleanup(globalLogPublisher.removeObserver, note)
-        return lines
