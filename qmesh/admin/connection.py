@@ -264,7 +264,7 @@ class HttpConnection(InboundHandler):
     async def _has_room(self) -> bool:
         """Wait until the client takes more. False if it has gone."""
         if not self._transport.disconnecting:
-            await self._server.node.breathe()
+            await self._server.node.yield_to_loop()
         if not (self._channel.is_writable or self._transport.disconnecting):
             self._drained = Deferred()
             self._watch_output(STALL_SECONDS)

@@ -6,7 +6,7 @@ from qmesh.admin.call import Call
 from qmesh.admin.errors import not_found
 from qmesh.admin.views import any_queue
 from qmesh.broker import Topic
-from qmesh.broker.inspection import Page, Paging, Sight, Source, View
+from qmesh.broker.inspection import AccessScope, Page, Paging, Source, View
 from qmesh.protocols.rocketmq.server.front import front_of
 
 LIMIT_MAX = 1000
@@ -21,8 +21,8 @@ def paging_of(call: Call, limit: int = 100) -> Paging:
     )
 
 
-def sight_of(call: Call) -> Sight:
-    return Sight(call.user, front_of(call.broker))
+def scope_of(call: Call) -> AccessScope:
+    return AccessScope(call.user, front_of(call.broker))
 
 
 def topic_named(call: Call, name: str) -> Topic:

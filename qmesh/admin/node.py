@@ -35,7 +35,7 @@ class Node:
     clients: set[Channel] = attrs.Factory(set)
     """The open HTTP connections."""
 
-    async def breathe(self) -> None:
+    async def yield_to_loop(self) -> None:
         """Let the loop serve its clients. Anything in the broker may have changed afterwards, but it is still open."""
         turn: Deferred[None] = Deferred()
         self.broker.loop.execute(turn.callback, None)
@@ -48,7 +48,7 @@ class Node:
         while some := list(islice(rest, size)):
             yield some
             if len(some) == size:
-                await self.breathe()
+                await self.yield_to_loop()
 
     async def mapped(self, items: Iterable[T], work: Callable[[T], R]) -> AsyncGenerator[list[R], None]:
         """Slices of results, cut by time too, for work whose cost a client chooses, as by a queue's arguments."""
@@ -58,7 +58,7 @@ class Node:
                 results.append(work(item))
                 if time.monotonic() >= deadline:
                     yield results
-                    await self.breathe()
+                    await self.yield_to_loop()
                     results, deadline = [], time.monotonic() + SLICE_SECONDS
             if results:
                 yield results

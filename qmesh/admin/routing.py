@@ -2,7 +2,7 @@
 
     routes = Routes()
 
-    @routes.get("/api/queues/{vhost}/{queue}", needs=needs.sight_of("queue"))
+    @routes.get("/api/queues/{vhost}/{queue}", requires=authorization.scope_of("queue"))
     def show(call: Call, vhost: str, queue: str) -> object: ...
 
 A handler runs on the core's loop, and may be `async` and await Deferreds. It returns a `Reply`, None for 204, or any
@@ -19,8 +19,8 @@ from urllib.parse import unquote_to_bytes
 import attrs
 
 import qmesh.admin
+from qmesh.admin.authorization import Rule
 from qmesh.admin.errors import HttpError, bad_request, not_found
-from qmesh.admin.needs import Rule
 
 Handler = TypeVar("Handler", bound=Callable[..., object])
 
@@ -32,7 +32,7 @@ class Route:
     method: str
     path: str
     """`{name}` stands for one segment. Only `{exchange}` may be empty, as the default exchange's name is."""
-    needs: Rule
+    requires: Rule
     handler: Callable[..., object]
     pattern: list[str] = attrs.field(init=False, eq=False)
 
@@ -53,24 +53,24 @@ class Route:
 
 
 class Routes(list[Route]):
-    def add(self, method: str, path: str, *, needs: Rule) -> Callable[[Handler], Handler]:
+    def add(self, method: str, path: str, *, requires: Rule) -> Callable[[Handler], Handler]:
         def declare(handler: Handler) -> Handler:
-            self.append(Route(method, path, needs, handler))
+            self.append(Route(method, path, requires, handler))
             return handler
 
         return declare
 
-    def get(self, path: str, *, needs: Rule) -> Callable[[Handler], Handler]:
-        return self.add("GET", path, needs=needs)
+    def get(self, path: str, *, requires: Rule) -> Callable[[Handler], Handler]:
+        return self.add("GET", path, requires=requires)
 
-    def put(self, path: str, *, needs: Rule) -> Callable[[Handler], Handler]:
-        return self.add("PUT", path, needs=needs)
+    def put(self, path: str, *, requires: Rule) -> Callable[[Handler], Handler]:
+        return self.add("PUT", path, requires=requires)
 
-    def post(self, path: str, *, needs: Rule) -> Callable[[Handler], Handler]:
-        return self.add("POST", path, needs=needs)
+    def post(self, path: str, *, requires: Rule) -> Callable[[Handler], Handler]:
+        return self.add("POST", path, requires=requires)
 
-    def delete(self, path: str, *, needs: Rule) -> Callable[[Handler], Handler]:
-        return self.add("DELETE", path, needs=needs)
+    def delete(self, path: str, *, requires: Rule) -> Callable[[Handler], Handler]:
+        return self.add("DELETE", path, requires=requires)
 
 
 def discover() -> list[Route]:

@@ -8,7 +8,7 @@ from qmesh.admin.routing import Route
 
 async def run(route: Route, call: Call) -> object:
     """The rule, then the handler. Unless the method is GET, it returns once everything done so far is on disk."""
-    route.needs(call)
+    route.requires(call)
     if route.method != "GET":
         call.node.check_disk()
     result = route.handler(call, **call.path)

@@ -6,7 +6,7 @@ from urllib.parse import parse_qsl
 from twisted.logger import Logger
 from twisted.web.http_headers import Headers
 
-from qmesh.admin import guards, needs
+from qmesh.admin import authorization, guards
 from qmesh.admin.call import Call
 from qmesh.admin.connection import HttpConnection, Request
 from qmesh.admin.console.rendering import error_page, load_templates
@@ -83,7 +83,7 @@ class AdminServer:
         path, _, query = request.uri.partition(b"?")
         method = "GET" if request.method == b"HEAD" else request.method.decode("latin-1")
         route, found = self._router.find(method, path)
-        if isinstance(request.login, HttpError) and route.needs is not needs.nothing:
+        if isinstance(request.login, HttpError) and route.requires is not authorization.public:
             raise request.login
         user = None if isinstance(request.login, HttpError) else request.login
         call = Call(self.node, user, found, _parse_query(query), request.requestHeaders, bytes(request.body))

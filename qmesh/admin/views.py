@@ -11,12 +11,12 @@ from urllib.parse import quote_plus
 import attrs
 from msgspec.structs import astuple
 
-from qmesh.admin import needs
+from qmesh.admin import authorization
 from qmesh.admin.call import Call
 from qmesh.admin.node import CHEAP_SLICE_ITEMS
 from qmesh.admin.replies import plain
 from qmesh.broker import DEFAULT_EXCHANGE, Binding, Broker, Connection, Exchange, Queue, User, VirtualHost
-from qmesh.broker.queues.queue import Figures
+from qmesh.broker.queues.queue import QueueStats
 from qmesh.broker.traffic import Traffic
 
 API_VERSION = "3.10.0"
@@ -29,25 +29,25 @@ def visible_hosts(call: Call, vhost: str | None = None) -> list[VirtualHost]:
     """That one, which the route's rule has allowed, or else all that the user sees."""
     if vhost is not None:
         return [call.broker.virtual_host(vhost)]
-    return [host for host in call.broker.virtual_hosts.values() if needs.sees_vhost(call.user, host.name)]
+    return [host for host in call.broker.virtual_hosts.values() if authorization.sees_vhost(call.user, host.name)]
 
 
 async def visible_queues(call: Call, hosts: Iterable[VirtualHost]) -> list[Queue]:
     queues: list[Queue] = []
     for host in hosts:
         queues += host.queues.values()
-    if needs.sees_all(user := call.user):
+    if authorization.sees_all(user := call.user):
         return queues
-    return await call.node.kept(queues, lambda queue: needs.sees(user, queue.virtual_host.name, queue.name))
+    return await call.node.kept(queues, lambda queue: authorization.sees(user, queue.virtual_host.name, queue.name))
 
 
 async def visible_exchanges(call: Call, hosts: Iterable[VirtualHost]) -> list[Exchange]:
     exchanges: list[Exchange] = []
     for host in hosts:
         exchanges += host.topology.exchanges.values()
-    if needs.sees_all(user := call.user):
+    if authorization.sees_all(user := call.user):
         return exchanges
-    return await call.node.kept(exchanges, lambda each: needs.sees(user, each.virtual_host_name, each.name))
+    return await call.node.kept(exchanges, lambda each: authorization.sees(user, each.virtual_host_name, each.name))
 
 
 async def bindings_from(call: Call, exchanges: Iterable[Exchange]) -> list[Binding]:
@@ -61,15 +61,15 @@ async def bindings_from(call: Call, exchanges: Iterable[Exchange]) -> list[Bindi
 def visible_connections(call: Call, vhost: str | None = None) -> list[Connection]:
     if vhost is not None:
         call.broker.virtual_host(vhost)
-    everyone = needs.sees_all(user := call.user)
+    everyone = authorization.sees_all(user := call.user)
     mine = (each for each in call.broker.connections if everyone or each.user is user)
     return [each for each in mine if vhost in (None, each.virtual_host)]
 
 
 def why_blocked(call: Call) -> str | None:
-    """The gate's own words name a queue or a path, which is only for those who see everything."""
-    refusal = call.broker.gate.refusal
-    return refusal and (refusal if needs.sees_all(call.user) else nameless_trouble(call.broker))
+    """The alarm's own words name a queue or a path, which is only for those who see everything."""
+    refusal = call.broker.alarm.blocked_reason
+    return refusal and (refusal if authorization.sees_all(call.user) else nameless_trouble(call.broker))
 
 
 def nameless_trouble(broker: Broker) -> str | None:
@@ -90,24 +90,24 @@ def exchange_name(segment: str) -> str:
     return "" if segment == DEFAULT_EXCHANGE else segment
 
 
-async def survey(call: Call, queues: Iterable[Queue], longest_count: int = 0) -> tuple[Figures, list[Queue]]:
+async def survey(call: Call, queues: Iterable[Queue], longest_count: int = 0) -> tuple[QueueStats, list[Queue]]:
     """Their total, and those that hold the most messages, in one pass."""
-    total, longest = Figures(), list[tuple[int, Queue]]()
+    total, longest = QueueStats(), list[tuple[int, Queue]]()
     async for some in call.node.slices(queues, CHEAP_SLICE_ITEMS):
-        parts = list(map(Queue.figures, some))
-        total = Figures(*map(sum, zip(*map(astuple, [total, *parts]), strict=True)))
+        parts = list(map(Queue.stats, some))
+        total = QueueStats(*map(sum, zip(*map(astuple, [total, *parts]), strict=True)))
         if longest_count:
             lengths = zip([each.waiting + each.unsettled for each in parts], some, strict=True)
             longest = heapq.nlargest(longest_count, chain(longest, lengths), key=itemgetter(0))
     return total, [queue for _, queue in longest]
 
 
-def message_counts(figures: Figures) -> Row:
+def message_counts(figures: QueueStats) -> Row:
     ready, unsettled = figures.waiting, figures.unsettled
     return {"messages": ready + unsettled, "messages_ready": ready, "messages_unacknowledged": unsettled}
 
 
-def message_stats(counters: Figures | Traffic) -> Row:
+def message_stats(counters: QueueStats | Traffic) -> Row:
     return {"publish": counters.published, "deliver_get": counters.delivered, "ack": counters.settled}
 
 

@@ -38,13 +38,13 @@ from qmesh.broker.queues.browser import Browser
 from qmesh.broker.queues.queue import Queue, reject, requeue, settle
 from qmesh.broker.queues.subscriptions import Declined, IConsumer, Subscription
 from qmesh.broker.routing.exchange import Binding, Exchange, ExchangeDefinition
-from qmesh.broker.scheduler import Alarm
+from qmesh.broker.scheduler import DelayedCall
 from qmesh.broker.settings import BrokerSettings
 from qmesh.broker.store import Entry, FileDisk, IDisk, MemoryDisk, StoreError
 from qmesh.broker.topics.half_messages import HalfMessage
 from qmesh.broker.topics.partition import Partition
 from qmesh.broker.topics.topic import Topic, TopicSettings
-from qmesh.broker.transaction import Allowance, Uncommitted
+from qmesh.broker.transaction import ByteBudget, Uncommitted
 from qmesh.broker.virtual_host import Outcome, VirtualHost
 
 __all__ = [
@@ -53,8 +53,6 @@ __all__ = [
     "NO_TTL",
     "AccessRefusedError",
     "Account",
-    "Alarm",
-    "Allowance",
     "Amendment",
     "Anonymous",
     "Binding",
@@ -63,11 +61,13 @@ __all__ = [
     "BrokerError",
     "BrokerSettings",
     "Browser",
+    "ByteBudget",
     "Certified",
     "Codecs",
     "Connection",
     "Credentials",
     "Declined",
+    "DelayedCall",
     "Delivery",
     "Entry",
     "Exchange",

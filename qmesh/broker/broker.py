@@ -13,21 +13,21 @@ from qmesh.broker.cache import Cache
 from qmesh.broker.codecs import Codecs, ICodec
 from qmesh.broker.connections import Connections
 from qmesh.broker.context import Context
+from qmesh.broker.disk_usage import disk_usage
 from qmesh.broker.errors import LimitError, NotFoundError, PreconditionFailedError, UnconvertibleError
-from qmesh.broker.gate import Gate
-from qmesh.broker.holders import disk_holders
 from qmesh.broker.message import Format, Message
-from qmesh.broker.queues.queue import RETURNS, Queue
+from qmesh.broker.queues.queue import DELIVERY_COUNTS, Queue
+from qmesh.broker.resource_alarm import ResourceAlarm
 from qmesh.broker.routing.topology import BINDINGS, EXCHANGES
 from qmesh.broker.scheduler import Scheduler
 from qmesh.broker.settings import MIB, BrokerSettings
 from qmesh.broker.store import IDisk, Store, Stream, Workers
+from qmesh.broker.throttled_logger import ThrottledLogger
 from qmesh.broker.timers import Destination, Timers
 from qmesh.broker.topics.half_messages import HalfMessages
 from qmesh.broker.topics.topics import Topics
 from qmesh.broker.traffic import Traffic
 from qmesh.broker.virtual_host import QUEUES, VirtualHost
-from qmesh.broker.warnings import Warnings
 from qmesh.net import ChannelFuture, EventLoop, ThreadEventLoop
 
 _log = Logger()
@@ -60,7 +60,7 @@ class Broker:
         self.settings = settings = settings or BrokerSettings()
         self.on_failure: Callable[[Exception], None] = lambda error: None
         """Called once if the disk fails. The broker acknowledges nothing more, and should be restarted."""
-        self._warn = Warnings()
+        self._warn = ThrottledLogger()
         self._threads: list[ThreadEventLoop] = []
         self._closed: ChannelFuture[None] = ChannelFuture()
         self.is_closing = self._failed = False
@@ -71,11 +71,13 @@ class Broker:
         self.atomic = self.store.atomic
         self.scheduler = Scheduler(loop, wall_clock)
         self.codecs = Codecs(load_codec)
-        self.gate = Gate()
+        self.alarm = ResourceAlarm()
         self.traffic = Traffic()
         self.connections = Connections(loop, self.scheduler.now_ms)
         cache = Cache(settings.cache_bytes, loop.execute)
-        self._context = Context(loop, settings, self.store, self.scheduler, cache, self.codecs, self.gate, self.traffic)
+        self._context = Context(
+            loop, settings, self.store, self.scheduler, cache, self.codecs, self.alarm, self.traffic
+        )
         try:
             timers, half_messages = map(self._system_stream, SYSTEM_STREAM_NAMES)
             self.timers = Timers(self._context, timers, self._release)
@@ -88,8 +90,8 @@ class Broker:
         except BaseException:
             self.store.abandon()
             raise
-        self.store.on_pressure = self._update_gate
-        self._update_gate()
+        self.store.on_pressure = self._update_alarm
+        self._update_alarm()
         loop.execute(self._start)
 
     def virtual_host(self, name: str) -> VirtualHost:
@@ -177,18 +179,18 @@ class Broker:
 
     def _delivered_below(self, stream: Stream) -> int:
         """After a crash nobody knows what was delivered, so everything counts as redelivered."""
-        marks: dict[int, int] = self.store.parting_note or {}
+        marks: dict[int, int] = self.store.clean_shutdown_state or {}
         return marks.get(stream.id, stream.next_offset)
 
     def _start(self) -> None:
         self.store.start()
-        returns: Mapping[Any, int] = self.store.table(RETURNS)
+        returns: Mapping[Any, int] = self.store.table(DELIVERY_COUNTS)
         backlogs = {backlog.stream.id: backlog for queue in self.queues() for backlog in queue.backlogs}
         for stream_id, offset in list(returns):
             if stream_id in backlogs and backlogs[stream_id].stream.is_live(offset):
                 backlogs[stream_id].counted.add(offset)
             else:  # a crash came between settling and deleting this
-                self.store.delete(RETURNS, (stream_id, offset))
+                self.store.delete(DELIVERY_COUNTS, (stream_id, offset))
         for queue in self.queues():
             queue.touch()
             queue.wake()
@@ -214,19 +216,19 @@ class Broker:
         if not arrived:
             self._warn("A delayed message for {place!r} fell due, and nothing took it", place=destination[:3])
 
-    def _update_gate(self) -> None:
+    def _update_alarm(self) -> None:
         store = self.store
         refusal = None
         if store.failure is not None:
             refusal = f"the broker's disk failed ({store.failure}): mend it and restart the broker"
         elif store.low_on_space:
             self.topics.enforce_retention()
-            largest = max(disk_holders(self), key=attrgetter("bytes"))
+            largest = max(disk_usage(self), key=attrgetter("bytes"))
             advice = f"consume or delete {largest} ({largest.bytes / MIB:.1f} MiB), or " if largest.bytes else ""
             refusal = f"the broker's disk is nearly full: {advice}free other space"
-        if (refusal is None) != (self.gate.refusal is None):
+        if (refusal is None) != (self.alarm.blocked_reason is None):
             _log.warn("Publishers {state}", state=f"are stopped, since {refusal}" if refusal else "may go on")
-        self.gate.update(refusal, store.congested)
+        self.alarm.update(refusal, store.congested)
         if store.failure is not None and not self._failed:
             self._failed = True
             _log.critical("Nothing more will be acknowledged, since {refusal}", refusal=refusal)
@@ -236,7 +238,7 @@ class Broker:
         if self.is_closing:
             return
         self.is_closing = True
-        self.gate.refusal = "the broker is stopping"
+        self.alarm.blocked_reason = "the broker is stopping"
         self.scheduler.stop()
         marks = {backlog.stream.id: backlog.delivered_below for queue in self.queues() for backlog in queue.backlogs}
         for queue in self.queues():

@@ -12,7 +12,7 @@ _READ_BYTES_MAX = 4 << 20
 _IDLE_WEIGHINGS = 128
 
 
-class Holder(Protocol):
+class CacheUser(Protocol):
     busy: bool
     """Set when consumers take from it, and cleared by the cache."""
 
@@ -26,7 +26,7 @@ def weight(messages: Iterable[Message]) -> int:
 
 
 class Cache:
-    """Counting bytes in and out would cost on every message, so it weighs its holders each time enough has come in.
+    """Counting bytes in and out would cost on every message, so it weighs its users each time enough has come in.
 
     Those that have taken nothing in can't have grown, so thousands of idle queues are weighed only a few at a time.
     """
@@ -36,15 +36,15 @@ class Cache:
         self._execute = execute
         self._allowance_bytes = budget_bytes // 4
         self._sweep_due = False
-        self.holders: dict[Holder, None] = {}
+        self.users: dict[CacheUser, None] = {}
         """Add yourself whenever you take something in."""
-        self._weights: dict[Holder, int] = {}  # the longest unweighed first
-        self._holders_before = 0
+        self._weights: dict[CacheUser, int] = {}  # the longest unweighed first
+        self._users_before = 0
 
     @property
     def read_bytes(self) -> int:
-        """How much one holder should read ahead."""
-        return min(self._budget_bytes // (4 * max(len(self.holders), self._holders_before) + 4), _READ_BYTES_MAX) + 1
+        """How much one user should read ahead."""
+        return min(self._budget_bytes // (4 * max(len(self.users), self._users_before) + 4), _READ_BYTES_MAX) + 1
 
     def charge(self, size: int) -> None:
         self._allowance_bytes -= size
@@ -53,30 +53,30 @@ class Cache:
             # Two turns away, so that consumers who are waiting for what has just come get it from memory.
             self._execute(lambda: self._execute(self._sweep))
 
-    def forget(self, holder: Holder) -> None:
-        self.holders.pop(holder, None)
-        self._weights.pop(holder, None)
+    def forget(self, user: CacheUser) -> None:
+        self.users.pop(user, None)
+        self._weights.pop(user, None)
 
     def _sweep(self) -> None:
         self._sweep_due = False
         self._allowance_bytes = self._budget_bytes // 4
         weights = self._weights
-        self._holders_before = len(self.holders)
-        due, self.holders = self.holders | dict.fromkeys(islice(weights, _IDLE_WEIGHINGS)), {}
-        for holder in due:
-            weights.pop(holder, None)
-            if size := holder.weigh():
-                weights[holder] = size
+        self._users_before = len(self.users)
+        due, self.users = self.users | dict.fromkeys(islice(weights, _IDLE_WEIGHINGS)), {}
+        for user in due:
+            weights.pop(user, None)
+            if size := user.weigh():
+                weights[user] = size
         if (excess_bytes := sum(weights.values()) - self._budget_bytes * 3 // 4) > 0:
             self._shed(excess_bytes)
-        for holder in due:
-            holder.busy = False
+        for user in due:
+            user.busy = False
 
     def _shed(self, excess_bytes: int) -> None:
         """The idle go first, and of those the heaviest."""
         weights = self._weights
-        for holder in sorted(sorted(weights, key=weights.__getitem__, reverse=True), key=attrgetter("busy")):
-            excess_bytes -= weights.pop(holder, 0)
-            holder.shed()
+        for user in sorted(sorted(weights, key=weights.__getitem__, reverse=True), key=attrgetter("busy")):
+            excess_bytes -= weights.pop(user, 0)
+            user.shed()
             if excess_bytes <= 0:
                 break

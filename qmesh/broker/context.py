@@ -4,7 +4,7 @@ import attrs
 
 from qmesh.broker.cache import Cache
 from qmesh.broker.codecs import Codecs
-from qmesh.broker.gate import Gate
+from qmesh.broker.resource_alarm import ResourceAlarm
 from qmesh.broker.scheduler import Scheduler
 from qmesh.broker.settings import BrokerSettings
 from qmesh.broker.store import Store
@@ -25,5 +25,5 @@ class Context:
     scheduler: Scheduler
     cache: Cache
     codecs: Codecs
-    gate: Gate
+    alarm: ResourceAlarm
     traffic: Traffic

@@ -30,7 +30,7 @@ class LimitError(BrokerError):
 
 
 class BlockedError(BrokerError):
-    """The broker takes no messages for now. See `Gate`."""
+    """The broker takes no messages for now. See `ResourceAlarm`."""
 
 
 class UnconvertibleError(BrokerError):

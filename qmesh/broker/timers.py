@@ -2,7 +2,7 @@
 
 A waiting message is an entry in the timers' stream, with its due time as its time and its destination before its
 payload. Releasing it settles that entry and publishes the message in one atomic step, so it happens exactly once.
-Only the soonest are in memory; for each run of the stream, a bookmark says where the others begin.
+Only the soonest are in memory; for each extent of the stream, a bookmark says where the others begin.
 """
 
 import heapq
@@ -16,8 +16,8 @@ from twisted.logger import Logger
 
 from qmesh.broker.context import READ_RETRY_MS, RETRY_MS, Context
 from qmesh.broker.message import Message
-from qmesh.broker.scheduler import Alarm
-from qmesh.broker.store import Entry, Row, Run, Stream
+from qmesh.broker.scheduler import DelayedCall
+from qmesh.broker.store import Entry, Extent, Row, Stream
 
 _log = Logger()
 _IN_MEMORY_MAX = 40_000
@@ -42,10 +42,10 @@ class Timers:
         self.stream = stream
         self._release = release
         self._soonest: list[Timer] = []  # a heap, which may repeat a timer or hold one that has fired
-        self._bookmarks: dict[Run, Timer] = dict.fromkeys(stream.runs, _BEFORE_ALL)
-        self._loading: dict[Run, Timer] = {}  # the one bookmark that is being followed, if any
+        self._bookmarks: dict[Extent, Timer] = dict.fromkeys(stream.extents, _BEFORE_ALL)
+        self._loading: dict[Extent, Timer] = {}  # the one bookmark that is being followed, if any
         self._releasing = False
-        self._alarm: Alarm | None = None
+        self._call: DelayedCall | None = None
 
     def add(self, due_ms: int, destination: Destination, message: Message) -> None:
         """Sets the message's position to that of its waiting form."""
@@ -62,7 +62,7 @@ class Timers:
     def list_from(
         self, start: Turn, count: int, done: Callable[[list[Timer]], None], failed: Callable[[Exception], None]
     ) -> None:
-        """Find the next timers in due order. The index is read only for runs that may have one that memory lacks."""
+        """Find the next timers in due order. The index is read only for extents that may have one that memory lacks."""
         heap = [timer for timer in self._soonest if timer >= start]
         heapq.heapify(heap)
         found: list[Timer] = []
@@ -72,10 +72,12 @@ class Timers:
                 found.append((due_ms, offset, length))
         bookmarks = sorted([*self._bookmarks.items(), *self._loading.items()], key=itemgetter(1))
         parts = (
-            (run, range(first, min(first + _LIST_COUNT, run.end)))
-            for run, bookmark in bookmarks
-            for first in range(run.first, run.end, _LIST_COUNT)
-            if run.live_count and run.newest_ms >= start[0] and (len(found) < count or bookmark[:2] < found[-1][:2])
+            (extent, range(first, min(first + _LIST_COUNT, extent.end)))
+            for extent, bookmark in bookmarks
+            for first in range(extent.first, extent.end, _LIST_COUNT)
+            if extent.live_count
+            and extent.newest_ms >= start[0]
+            and (len(found) < count or bookmark[:2] < found[-1][:2])
         )
 
         def step(timers: list[Timer]) -> None:
@@ -83,8 +85,8 @@ class Timers:
             if (following := next(parts, None)) is None:
                 done(found)
             else:
-                run, part = following
-                self._context.store.scan(self.stream, run, partial(_soonest, start, count), step, failed, part)
+                extent, part = following
+                self._context.store.scan(self.stream, extent, partial(_soonest, start, count), step, failed, part)
 
         step([])
 
@@ -100,39 +102,39 @@ class Timers:
             self._release_due(now_ms, min(each for each in (bookmark, *self._loading.values(), (2**63, 0, 0)) if each))
 
     def _wake_at(self, due_ms: int) -> None:
-        self._alarm = self._context.scheduler.call_by(self._alarm, due_ms, self.work)
+        self._call = self._context.scheduler.call_by(self._call, due_ms, self.work)
 
     def _remember(self, timer: Timer) -> None:
         heapq.heappush(self._soonest, timer)
         if len(self._soonest) > _IN_MEMORY_MAX:
             self._soonest.sort()
             for later in reversed(self._soonest[_IN_MEMORY_MAX // 2 :]):
-                if (run := self.stream.run_at(later[1])) is not None:
-                    self._bookmark(run, later)
+                if (extent := self.stream.extent_at(later[1])) is not None:
+                    self._bookmark(extent, later)
             del self._soonest[_IN_MEMORY_MAX // 2 :]
 
-    def _bookmark(self, run: Run, timer: Timer) -> None:
-        self._bookmarks[run] = min(timer, self._bookmarks.get(run, timer))
+    def _bookmark(self, extent: Extent, timer: Timer) -> None:
+        self._bookmarks[extent] = min(timer, self._bookmarks.get(extent, timer))
 
-    def _load(self, run: Run) -> None:
-        start = self._loading[run] = self._bookmarks.pop(run)
+    def _load(self, extent: Extent) -> None:
+        start = self._loading[extent] = self._bookmarks.pop(extent)
 
         def loaded(timers: list[Timer]) -> None:
             if len(timers) > _LOAD_COUNT:
-                self._bookmark(run, timers.pop())
+                self._bookmark(extent, timers.pop())
             for timer in timers:
                 self._remember(timer)
             go_on()
 
         def failed(error: Exception) -> None:
-            self._bookmark(run, start)
+            self._bookmark(extent, start)
             self._report(error, go_on)
 
         def go_on() -> None:
             self._loading.clear()
             self.work()
 
-        self._context.store.scan(self.stream, run, partial(_soonest, start[:2], _LOAD_COUNT + 1), loaded, failed)
+        self._context.store.scan(self.stream, extent, partial(_soonest, start[:2], _LOAD_COUNT + 1), loaded, failed)
 
     def _release_due(self, now_ms: int, before: Timer) -> None:
         """Release what is due and comes before anything that is still on disk."""

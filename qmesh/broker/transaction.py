@@ -18,7 +18,7 @@ Entry = TypeVar("Entry")
 
 
 @attrs.define
-class Allowance:
+class ByteBudget:
     """Shared by the transactions of one connection."""
 
     used_bytes: int = 0
@@ -27,7 +27,7 @@ class Allowance:
 class Uncommitted(Generic[Entry]):
     """One transaction's messages, each with the entry by which its protocol will publish it."""
 
-    def __init__(self, host: VirtualHost, access: Access, allowance: Allowance) -> None:
+    def __init__(self, host: VirtualHost, access: Access, allowance: ByteBudget) -> None:
         self._host = host
         self._access = access
         self._allowance = allowance

@@ -26,11 +26,11 @@ from qmesh.broker.routing.router import Route
 from qmesh.broker.routing.topic_exchange import TOPIC_HOST, TOPIC_PREFIX
 from qmesh.broker.routing.topology import SavedRows, Topology, check_equivalent, check_not_reserved
 from qmesh.broker.store import Stream
+from qmesh.broker.throttled_logger import ThrottledLogger
 from qmesh.broker.timers import Timers
 from qmesh.broker.topics.partition import Partition
 from qmesh.broker.topics.topics import Topics
 from qmesh.broker.values import pack_table, unpack_table
-from qmesh.broker.warnings import Warnings
 
 _NESTED_DISPATCHES_MAX = 16  # a longer chain of full queues goes on in later turns, and not down the stack
 QUEUES = "queues"  # (virtual host, name) -> [auto-delete, arguments, [stream id for each priority]]
@@ -52,12 +52,12 @@ class VirtualHost:
     def __init__(self, context: Context, timers: Timers, topics: Topics, name: str) -> None:
         self._context = context
         self._store = context.store
-        self._gate = context.gate
+        self._alarm = context.alarm
         self._traffic = context.traffic
         self._now_ms = context.scheduler.now_ms
         self._timers = timers
         self.name = name
-        self.warn = Warnings()
+        self.warn = ThrottledLogger()
         self.batch = Batch(context)
         self.queues: dict[str, Queue] = {}
         self.topology = Topology(context, name, self.queues, topics)
@@ -83,8 +83,8 @@ class VirtualHost:
 
         Raises `UnconvertibleError` for one that reaches a topic and holds what RocketMQ can't carry.
         """
-        if self._gate.refusal is not None:
-            raise BlockedError(self._gate.refusal)
+        if self._alarm.blocked_reason is not None:
+            raise BlockedError(self._alarm.blocked_reason)
         route = None if extra_keys else self._router.known.get((exchange, key))
         if route is None:
             route = self._router.route(self.publishable_exchange(exchange), [key, *extra_keys], message)
@@ -106,7 +106,7 @@ class VirtualHost:
             self._context.codecs.convert(message, Format.ROCKETMQ)
         return route.queues
 
-    def has_taker(self, exchange: str, key: str, message: Message, extra_keys: Sequence[str] = ()) -> bool:
+    def has_ready_consumer(self, exchange: str, key: str, message: Message, extra_keys: Sequence[str] = ()) -> bool:
         """Whether some consumer would get the message at once, if it were published now."""
         return any(queue.would_deliver_at_once() for queue in self.queues_for(exchange, key, message, extra_keys))
 

@@ -40,7 +40,7 @@ def accounts_in(folder: Path) -> Iterator["FolderAccounts"]:
     except BrokerError as error:
         raise Failure(str(error)) from None
     finally:
-        store.close(store.parting_note, lambda: None)
+        store.close(store.clean_shutdown_state, lambda: None)
         loop.advance(0)
 
 

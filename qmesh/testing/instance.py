@@ -100,7 +100,7 @@ class ControlledInstance(BrokerInstance):
             if not self.core.store.can_copy:  # Whatever waits for room tries again many times a second.
                 stop_ms = max(stop_ms, now_ms + span_ms // _STOPS_ON_A_FULL_DISK)
             clock.hold_at(min(max(now_ms, stop_ms), end_ms))
-            scheduler.ring()
+            scheduler.run_due()
             return True
 
         end_ms = self.at_rest(begin)

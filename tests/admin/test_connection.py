@@ -1,6 +1,6 @@
 from twisted.internet.defer import Deferred
 
-from qmesh.admin import connection, needs
+from qmesh.admin import authorization, connection
 from qmesh.admin.errors import bad_request
 from qmesh.admin.replies import Reply
 from qmesh.admin.routing import Routes
@@ -14,19 +14,19 @@ class ConnectionTestCase(HttpTestCase):
         self.routes = routes = Routes()
         self.made, self.closed, self.gate = 0, False, Deferred()
 
-        @routes.post("/size", needs=needs.login)
+        @routes.post("/size", requires=authorization.login)
         def size(call):
             return len(call.body)
 
-        @routes.get("/echo/{word}", needs=needs.nothing)
+        @routes.get("/echo/{word}", requires=authorization.public)
         def echo(call, word):
             return word
 
-        @routes.get("/later", needs=needs.nothing)
+        @routes.get("/later", requires=authorization.public)
         async def later(call):
             return await self.gate
 
-        @routes.get("/stream", needs=needs.nothing)
+        @routes.get("/stream", requires=authorization.public)
         def stream(call):
             return Reply(self.pieces(call.number("fail_at", -1)), "application/octet-stream")
 

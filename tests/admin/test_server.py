@@ -2,7 +2,7 @@
 
 from twisted.logger import capturedLogs, formatEvent
 
-from qmesh.admin import needs, node, views
+from qmesh.admin import authorization, node, views
 from qmesh.admin.routing import Routes
 from qmesh.net import Address
 from qmesh.testing.disk import SimulatedDisk
@@ -93,9 +93,9 @@ class LoginTests(HttpTestCase):
 
 class RoutingTests(HttpTestCase):
     routes = Routes()
-    routes.get("/api/things/{name}", needs=needs.login)(lambda call, name: name)
-    routes.get("/api/things/special", needs=needs.login)(lambda call: "literal")
-    routes.get("/api/broken", needs=needs.login)(lambda call: 1 / 0)
+    routes.get("/api/things/{name}", requires=authorization.login)(lambda call, name: name)
+    routes.get("/api/things/special", requires=authorization.login)(lambda call: "literal")
+    routes.get("/api/broken", requires=authorization.login)(lambda call: 1 / 0)
 
     def test_a_literal_beats_a_parameter(self):
         self.assertEqual(self.get("/api/things/special/"), "literal")
@@ -210,10 +210,10 @@ class PagingTests(HttpTestCase):
 
     def test_costly_rows_let_the_loop_turn_after_each(self):
         self.declare(5)
-        steps, describe, breathe = [], views.queue_definition, node.Node.breathe
+        steps, describe, yield_to_loop = [], views.queue_definition, node.Node.yield_to_loop
         self.patch(node, "SLICE_SECONDS", 0)
         self.patch(views, "queue_definition", lambda queue: steps.append("r") or describe(queue))
-        self.patch(node.Node, "breathe", lambda each: steps.append(" ") or breathe(each))
+        self.patch(node.Node, "yield_to_loop", lambda each: steps.append(" ") or yield_to_loop(each))
         for query in ["", "page=1", "sort=arguments"]:
             self.get(f"/api/queues?{query}")
         self.assertEqual("".join(steps).split(), ["r"] * 20)

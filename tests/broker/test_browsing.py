@@ -5,9 +5,9 @@ from tests.broker.harness import Consumer, CoreTestCase, numbered
 
 
 class Looker(Consumer):
-    def __init__(self, queue, credit=10**9, sees_returns=False):
+    def __init__(self, queue, credit=10**9, sees_requeued=False):
         self.credit, self.declines, self.deliveries, self.bodies, self.was_cancelled = credit, (), [], [], False
-        self.subscription = queue.browse(self, sees_returns)
+        self.subscription = queue.browse(self, sees_requeued)
 
 
 class BrowsingTests(CoreTestCase):
@@ -34,7 +34,7 @@ class BrowsingTests(CoreTestCase):
     def test_a_message_is_acquired_once_and_shown_again_if_it_returns(self):
         queue = self.declare()
         self.publish(b"a", b"b")
-        one, other = self.browse(sees_returns=True), self.browse()
+        one, other = self.browse(sees_requeued=True), self.browse()
         self.assertEqual([queue.acquire(each.deliveries[1]) for each in (one, other)], [True, False])
         requeue(one.deliveries[1:])
         self.pump()

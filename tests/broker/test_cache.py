@@ -6,7 +6,7 @@ from tests.broker.harness import CoreTestCase
 BUDGET = 400_000
 
 
-class Holder:
+class CacheUser:
     busy = False
     size = weighings = 0
 
@@ -22,31 +22,31 @@ class CacheTests(TestCase):
     def setUp(self):
         self.cache = Cache(BUDGET, lambda task: task())
 
-    def fill(self, holder, size):
-        holder.size += size
-        self.cache.holders[holder] = None
+    def fill(self, user, size):
+        user.size += size
+        self.cache.users[user] = None
         self.cache.charge(size)
-        return holder
+        return user
 
-    def pass_through(self, holder, sweeps):
+    def pass_through(self, user, sweeps):
         for _ in range(sweeps):
-            holder.size, holder.busy = 0, True
-            self.fill(holder, BUDGET // 4 + 1)
+            user.size, user.busy = 0, True
+            self.fill(user, BUDGET // 4 + 1)
 
     def test_idle_holders_cost_a_sweep_little(self):
-        idle = [self.fill(Holder(), 10) for _ in range(5000)]
-        self.pass_through(Holder(), sweeps=10)
+        idle = [self.fill(CacheUser(), 10) for _ in range(5000)]
+        self.pass_through(CacheUser(), sweeps=10)
         self.assertLess(sum(each.weighings for each in idle), 7000)
         self.assertEqual({each.size for each in idle}, {10})
 
     def test_idle_holders_still_count_and_go_first(self):
-        idle, busy = [self.fill(Holder(), 1000) for _ in range(250)], Holder()
+        idle, busy = [self.fill(CacheUser(), 1000) for _ in range(250)], CacheUser()
         self.pass_through(busy, sweeps=3)
         self.assertEqual(busy.size, BUDGET // 4 + 1)
         self.assertEqual(sum(each.size for each in idle), 199_000)
 
     def test_holders_that_have_emptied_are_forgotten(self):
-        idle, busy = [self.fill(Holder(), 10) for _ in range(500)], Holder()
+        idle, busy = [self.fill(CacheUser(), 10) for _ in range(500)], CacheUser()
         self.pass_through(busy, sweeps=1)
         for each in idle:
             each.size = 0

@@ -265,7 +265,7 @@ class DeadLetterTests(CoreTestCase):
         self.publish(b"a")
         for returns in range(4):
             delivery = self.get()
-            self.assertEqual((delivery.returns, delivery.redelivered), (returns, returns > 0))
+            self.assertEqual((delivery.delivery_count, delivery.redelivered), (returns, returns > 0))
             requeue([delivery])
             self.pump()
             if returns == 1:

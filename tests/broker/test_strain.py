@@ -316,4 +316,4 @@ class StartUpTests(StrainTestCase):
         self.restart()
         self.host.queues["purged"].purge()
         self.host.delete_queue("deleted", self)
-        self.assertEqual((len(self.broker.store.table("returns")), self.get("kept").returns), (1, 1))
+        self.assertEqual((len(self.broker.store.table("returns")), self.get("kept").delivery_count), (1, 1))

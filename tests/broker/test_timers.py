@@ -57,7 +57,7 @@ class TimerTests(CoreTestCase):
         self.advance(5)
         self.assertEqual(self.host.queues["q"].message_count(), 4000)
         self.wall_offset += 1
-        self.broker.scheduler.ring()
+        self.broker.scheduler.run_due()
         interrupt()
         self.start()
         self.assertEqual(self.host.queues["q"].message_count(), 5000)

@@ -97,7 +97,7 @@ class WaitingTests(MessageTestCase):
 
     def test_a_replay_that_is_stopped_says_how_many_went(self):
         self.reject("a", "b", "c")
-        self.patch(self.broker.core.gate, "check", mock.Mock(side_effect=[None, None, *[BlockedError("full")] * 2]))
+        self.patch(self.broker.core.alarm, "check", mock.Mock(side_effect=[None, None, *[BlockedError("full")] * 2]))
         self.fails(5, "after replaying 2 dead letters: full", "dead replay queue dlq --all -y")
 
     def test_dead_letters_of_a_group(self):

@@ -6,36 +6,36 @@ from contextlib import closing
 from itertools import islice
 from operator import attrgetter
 
-from qmesh.admin import needs
+from qmesh.admin import authorization
 from qmesh.admin.call import Call
 from qmesh.admin.inspecting import paging_of
 from qmesh.admin.node import SLICE_ITEMS
 from qmesh.admin.replies import Reply
 from qmesh.admin.routing import Routes
-from qmesh.broker.holders import Holder, disk_holders
+from qmesh.broker.disk_usage import DiskUsage, disk_usage
 from qmesh.broker.inspection import Backup
 
 routes = Routes()
 
 
-@routes.get("/api/disk", needs=needs.monitoring)
+@routes.get("/api/disk", requires=authorization.monitoring)
 async def disk(call: Call) -> object:
     broker, limit = call.broker, paging_of(call).limit
-    holders, largest, held_bytes = disk_holders(broker), list[Holder](), 0
+    holders, largest, held_bytes = disk_usage(broker), list[DiskUsage](), 0
     while some := list(islice(holders, SLICE_ITEMS)):
         held_bytes += sum(holder.bytes for holder in some)
         largest = heapq.nlargest(limit, largest + [each for each in some if each.bytes], key=attrgetter("bytes"))
-        await call.node.breathe()
+        await call.node.yield_to_loop()
     return {
         "free_bytes": broker.store.free_bytes,
         "reserve_bytes": broker.store.reserve_bytes,
         "held_bytes": held_bytes,
-        "refusal": broker.gate.refusal,
+        "refusal": broker.alarm.blocked_reason,
         "items": largest,
     }
 
 
-@routes.get("/api/backup", needs=needs.administrator)
+@routes.get("/api/backup", requires=authorization.administrator)
 def back_up(call: Call) -> Reply:
     headers = {"Content-Disposition": 'attachment; filename="qmesh-backup.tar"'}
 
@@ -45,6 +45,6 @@ def back_up(call: Call) -> Reply:
             headers["Content-Length"] = str(await backup.open())  # headers go out with the first piece
             while piece := await backup.read():
                 yield piece
-                needs.administrator(call)
+                authorization.administrator(call)
 
     return Reply(pieces(), "application/x-tar", headers=headers)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Literal
 from urllib.parse import quote
 
-from qmesh.admin import needs, views
+from qmesh.admin import authorization, views
 from qmesh.admin.call import Call
 from qmesh.admin.declarations import BindingDeclaration, destination_in
 from qmesh.admin.errors import not_found
@@ -17,45 +17,47 @@ routes = Routes()
 
 _TO_QUEUE = "/api/bindings/{vhost}/e/{exchange}/q/{queue}"
 _TO_EXCHANGE = "/api/bindings/{vhost}/e/{exchange}/e/{destination}"
-_SEES_TO_QUEUE = needs.every(needs.sight_of("exchange"), needs.sight_of("queue"))
-_SEES_TO_EXCHANGE = needs.every(needs.sight_of("exchange"), needs.sight_of("destination"))
-_BINDS_QUEUE = needs.every(needs.may(Right.WRITE, "queue"), needs.may(Right.READ, "exchange"))
-_BINDS_EXCHANGE = needs.every(needs.may(Right.WRITE, "destination"), needs.may(Right.READ, "exchange"))
+_SEES_TO_QUEUE = authorization.every(authorization.scope_of("exchange"), authorization.scope_of("queue"))
+_SEES_TO_EXCHANGE = authorization.every(authorization.scope_of("exchange"), authorization.scope_of("destination"))
+_BINDS_QUEUE = authorization.every(authorization.may(Right.WRITE, "queue"), authorization.may(Right.READ, "exchange"))
+_BINDS_EXCHANGE = authorization.every(
+    authorization.may(Right.WRITE, "destination"), authorization.may(Right.READ, "exchange")
+)
 
 
-@routes.get("/api/bindings", needs=needs.login)
-@routes.get("/api/bindings/{vhost}", needs=needs.sight_of_vhost)
+@routes.get("/api/bindings", requires=authorization.login)
+@routes.get("/api/bindings/{vhost}", requires=authorization.scope_of_vhost)
 async def list_bindings(call: Call, vhost: str | None = None) -> Reply:
     hosts = views.visible_hosts(call, vhost)
     bindings = await views.bindings_from(call, await views.visible_exchanges(call, hosts))
     return await _listing(call, [*await views.visible_queues(call, hosts), *bindings])
 
 
-@routes.get("/api/queues/{vhost}/{queue}/bindings", needs=needs.sight_of("queue"))
+@routes.get("/api/queues/{vhost}/{queue}/bindings", requires=authorization.scope_of("queue"))
 async def list_to_queue(call: Call, vhost: str, queue: str) -> Reply:
     found = views.any_queue(call, vhost, queue)
     return await _listing(call, [found, *found.virtual_host.topology.bindings_to(found)])
 
 
-@routes.get("/api/exchanges/{vhost}/{exchange}/bindings/source", needs=needs.sight_of("exchange"))
+@routes.get("/api/exchanges/{vhost}/{exchange}/bindings/source", requires=authorization.scope_of("exchange"))
 async def list_from_exchange(call: Call, vhost: str, exchange: str) -> Reply:
     host, source = call.broker.virtual_host(vhost), _exchange(call, exchange)
     return await _listing(call, source.bindings if source.name else await views.visible_queues(call, [host]))
 
 
-@routes.get("/api/exchanges/{vhost}/{exchange}/bindings/destination", needs=needs.sight_of("exchange"))
+@routes.get("/api/exchanges/{vhost}/{exchange}/bindings/destination", requires=authorization.scope_of("exchange"))
 async def list_to_exchange(call: Call, vhost: str, exchange: str) -> Reply:
     return await _listing(call, call.broker.virtual_host(vhost).topology.bindings_to(_exchange(call, exchange)))
 
 
-@routes.get(_TO_QUEUE, needs=_SEES_TO_QUEUE)
-@routes.get(_TO_EXCHANGE, needs=_SEES_TO_EXCHANGE)
+@routes.get(_TO_QUEUE, requires=_SEES_TO_QUEUE)
+@routes.get(_TO_EXCHANGE, requires=_SEES_TO_EXCHANGE)
 async def list_between(call: Call, **_: str) -> Reply:
     return await _listing(call, await _between(call))
 
 
-@routes.post(_TO_QUEUE, needs=_BINDS_QUEUE)
-@routes.post(_TO_EXCHANGE, needs=_BINDS_EXCHANGE)
+@routes.post(_TO_QUEUE, requires=_BINDS_QUEUE)
+@routes.post(_TO_EXCHANGE, requires=_BINDS_EXCHANGE)
 def bind(call: Call, vhost: str, exchange: str, **_: str) -> Reply:
     host, declaration = call.broker.virtual_host(vhost), call.json(BindingDeclaration)
     kind, name = _destination(call)
@@ -65,14 +67,14 @@ def bind(call: Call, vhost: str, exchange: str, **_: str) -> Reply:
     return Reply(status=201, headers={"Location": f"{quote(name, safe='')}/{quote(key, safe='')}"})
 
 
-@routes.get(_TO_QUEUE + "/{key}", needs=_SEES_TO_QUEUE)
-@routes.get(_TO_EXCHANGE + "/{key}", needs=_SEES_TO_EXCHANGE)
+@routes.get(_TO_QUEUE + "/{key}", requires=_SEES_TO_QUEUE)
+@routes.get(_TO_EXCHANGE + "/{key}", requires=_SEES_TO_EXCHANGE)
 async def show_binding(call: Call, key: str, **_: str) -> object:
     return _describe(await _find(call, key))
 
 
-@routes.delete(_TO_QUEUE + "/{key}", needs=_BINDS_QUEUE)
-@routes.delete(_TO_EXCHANGE + "/{key}", needs=_BINDS_EXCHANGE)
+@routes.delete(_TO_QUEUE + "/{key}", requires=_BINDS_QUEUE)
+@routes.delete(_TO_EXCHANGE + "/{key}", requires=_BINDS_EXCHANGE)
 async def unbind(call: Call, vhost: str, key: str, **_: str) -> None:
     binding, host = await _find(call, key), call.broker.virtual_host(vhost)
     host.topology.unbind(binding.source.name, destination_in(host, *_destination(call)), binding.key, binding.table)
@@ -108,13 +110,14 @@ async def _listing(call: Call, bindings: Iterable[Binding | Queue]) -> Reply:
         if isinstance(each, Queue):
             return True
         return all(
-            needs.sees(call.user, each.source.virtual_host_name, end.name) for end in (each.source, each.destination)
+            authorization.sees(call.user, each.source.virtual_host_name, end.name)
+            for end in (each.source, each.destination)
         )
 
     def destination_name(each: Binding | Queue) -> str:
         return each.name if isinstance(each, Queue) else each.destination.name
 
-    visible = None if needs.sees_all(call.user) else is_visible
+    visible = None if authorization.sees_all(call.user) else is_visible
     return await listing(call, bindings, _describe, name=destination_name, visible=visible)
 
 

@@ -4,7 +4,7 @@ from collections.abc import AsyncGenerator, Sequence
 from contextlib import suppress
 from operator import itemgetter
 
-from qmesh.admin import needs, views
+from qmesh.admin import authorization, views
 from qmesh.admin.call import Call
 from qmesh.admin.guards import header
 from qmesh.admin.node import SLICE_ITEMS
@@ -19,13 +19,13 @@ routes = Routes()
 _REASON_CHARACTERS_MAX = 150
 
 
-@routes.get("/api/connections", needs=needs.login)
-@routes.get("/api/vhosts/{vhost}/connections", needs=needs.sight_of_vhost)
+@routes.get("/api/connections", requires=authorization.login)
+@routes.get("/api/vhosts/{vhost}/connections", requires=authorization.scope_of_vhost)
 async def list_connections(call: Call, vhost: str | None = None) -> Reply:
     return await listing(call, views.visible_connections(call, vhost), lambda each: _describe(call, each))
 
 
-def _own_or(rule: needs.Rule) -> needs.Rule:
+def _own_or(rule: authorization.Rule) -> authorization.Rule:
     def check(call: Call) -> None:
         with suppress(NotFoundError):  # The refusal is the same whether or not it exists.
             if call.broker.connections.get(call.path["connection"]).user is call.user:
@@ -35,19 +35,19 @@ def _own_or(rule: needs.Rule) -> needs.Rule:
     return check
 
 
-@routes.get("/api/connections/{connection}", needs=_own_or(needs.monitoring))
+@routes.get("/api/connections/{connection}", requires=_own_or(authorization.monitoring))
 def show_connection(call: Call, connection: str) -> object:
     return columns_of(call, _describe(call, call.broker.connections.get(connection)))
 
 
-@routes.delete("/api/connections/{connection}", needs=_own_or(needs.administrator))
+@routes.delete("/api/connections/{connection}", requires=_own_or(authorization.administrator))
 def close_connection(call: Call, connection: str) -> None:
     reason = "".join(filter(str.isprintable, header(call.headers, "X-Reason") or ""))[:_REASON_CHARACTERS_MAX]
     call.broker.connections.get(connection).evict(reason or f"closed by {call.user.name!r} through the HTTP API")
 
 
-@routes.get("/api/channels", needs=needs.login)
-@routes.get("/api/connections/{connection}/channels", needs=_own_or(needs.monitoring))
+@routes.get("/api/channels", requires=authorization.login)
+@routes.get("/api/connections/{connection}/channels", requires=_own_or(authorization.monitoring))
 async def list_channels(call: Call, connection: str | None = None) -> Reply:
     wanted = views.visible_connections(call) if connection is None else [call.broker.connections.get(connection)]
     rows = [
@@ -58,8 +58,8 @@ async def list_channels(call: Call, connection: str | None = None) -> Reply:
     return await listing(call, rows, dict, name=itemgetter("name"))
 
 
-@routes.get("/api/consumers", needs=needs.login)
-@routes.get("/api/consumers/{vhost}", needs=needs.sight_of_vhost)
+@routes.get("/api/consumers", requires=authorization.login)
+@routes.get("/api/consumers/{vhost}", requires=authorization.scope_of_vhost)
 async def list_consumers(call: Call, vhost: str | None = None) -> Reply:
     return await listing(call, await consumer_rows(call, vhost), dict, name=lambda row: row["queue"]["name"])
 
@@ -92,7 +92,7 @@ async def _channels(
             work += 1 + len(consumers)
         if work >= SLICE_ITEMS:
             work = 0
-            await call.node.breathe()
+            await call.node.yield_to_loop()
 
 
 def _describe_channel(call: Call, connection: Connection, number: int) -> views.Row:

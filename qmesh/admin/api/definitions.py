@@ -7,7 +7,7 @@ import msgspec
 from twisted.logger import Logger
 
 from qmesh import __version__
-from qmesh.admin import needs, views
+from qmesh.admin import authorization, views
 from qmesh.admin.call import Call
 from qmesh.admin.errors import bad_request
 from qmesh.admin.importing import Definitions, Import, Report
@@ -24,14 +24,14 @@ _LOGGED_REMARKS_MAX = 50
 _log = Logger("qmesh")
 
 
-@routes.get("/api/definitions", needs=needs.administrator)
-@routes.get("/api/definitions/{vhost}", needs=needs.administrator)
+@routes.get("/api/definitions", requires=authorization.administrator)
+@routes.get("/api/definitions/{vhost}", requires=authorization.administrator)
 def export_definitions(call: Call, vhost: str | None = None) -> Reply:
     return Reply(_export(call, views.visible_hosts(call, vhost), is_whole=vhost is None))
 
 
-@routes.post("/api/definitions", needs=needs.administrator)
-@routes.post("/api/definitions/{vhost}", needs=needs.administrator)
+@routes.post("/api/definitions", requires=authorization.administrator)
+@routes.post("/api/definitions/{vhost}", requires=authorization.administrator)
 async def import_definitions(call: Call, vhost: str | None = None) -> Report:
     if vhost is not None:
         call.broker.virtual_host(vhost)

@@ -1,6 +1,6 @@
 """Whether the broker can do its job."""
 
-from qmesh.admin import needs, views
+from qmesh.admin import authorization, views
 from qmesh.admin.api.transfers import take
 from qmesh.admin.call import Call
 from qmesh.admin.replies import Reply, json_reply
@@ -10,18 +10,18 @@ from qmesh.broker import BrokerError, Format, NeutralMessage
 routes = Routes()
 
 
-@routes.get("/healthz", needs=needs.nothing)
+@routes.get("/healthz", requires=authorization.public)
 def health(call: Call) -> Reply:
     return _verdict(views.nameless_trouble(call.broker))
 
 
-@routes.get("/api/health/checks/alarms", needs=needs.monitoring)
-@routes.get("/api/health/checks/local-alarms", needs=needs.monitoring)
+@routes.get("/api/health/checks/alarms", requires=authorization.monitoring)
+@routes.get("/api/health/checks/local-alarms", requires=authorization.monitoring)
 def alarms(call: Call) -> Reply:
-    return _verdict(call.broker.gate.refusal)
+    return _verdict(call.broker.alarm.blocked_reason)
 
 
-@routes.get("/api/aliveness-test/{vhost}", needs=needs.sight_of_vhost)
+@routes.get("/api/aliveness-test/{vhost}", requires=authorization.scope_of_vhost)
 async def aliveness_test(call: Call, vhost: str) -> Reply:
     """Sends a message through a private queue, which is gone afterwards."""
     host, owner = call.broker.virtual_host(vhost), object()

@@ -5,10 +5,10 @@ from collections.abc import Callable
 import attrs
 import msgspec
 
-from qmesh.admin import needs
+from qmesh.admin import authorization
 from qmesh.admin.call import Call
 from qmesh.admin.errors import bad_request
-from qmesh.admin.inspecting import LIMIT_MAX, page_by_key, paging_of, sight_of, source_of
+from qmesh.admin.inspecting import LIMIT_MAX, page_by_key, paging_of, scope_of, source_of
 from qmesh.admin.routing import Handler, Routes
 from qmesh.broker import Queue, Right, Topic, inspection
 from qmesh.broker.inspection.pages import to_cursor
@@ -23,8 +23,10 @@ class Replay(msgspec.Struct, forbid_unknown_fields=True):
 
 
 def _of_queue_and_topic(method: str, ending: str) -> Callable[[Handler], Handler]:
-    of_queue = routes.add(method, "/api/queues/{vhost}/{queue}/" + ending, needs=needs.may(Right.READ, "queue"))
-    of_topic = routes.add(method, "/api/topics/{topic}/" + ending, needs=needs.may(Right.READ, "topic"))
+    of_queue = routes.add(
+        method, "/api/queues/{vhost}/{queue}/" + ending, requires=authorization.may(Right.READ, "queue")
+    )
+    of_topic = routes.add(method, "/api/topics/{topic}/" + ending, requires=authorization.may(Right.READ, "topic"))
     return lambda handler: of_queue(of_topic(handler))
 
 
@@ -47,7 +49,7 @@ async def tail(call: Call, **_: str) -> object:
 
 @_of_queue_and_topic("GET", "dead-letters")
 async def dead_letters(call: Call, **_: str) -> object:
-    return await inspection.list_dead_letters(call.broker, sight_of(call).front, source_of(call), paging_of(call))
+    return await inspection.list_dead_letters(call.broker, scope_of(call).front, source_of(call), paging_of(call))
 
 
 @_of_queue_and_topic("POST", "dead-letters/replay")
@@ -56,22 +58,22 @@ async def replay(call: Call, **_: str) -> object:
     if wanted.all == (wanted.position is not None):
         raise bad_request('say what to replay: either {"position": N} or {"all": true}')
     if wanted.position is not None:
-        return await inspection.replay_one(call.broker, sight_of(call), source_of(call), wanted.position)
-    return await inspection.replay_all(call.broker, sight_of(call), source_of(call), wanted.cursor)
+        return await inspection.replay_one(call.broker, scope_of(call), source_of(call), wanted.position)
+    return await inspection.replay_all(call.broker, scope_of(call), source_of(call), wanted.cursor)
 
 
-@routes.get("/api/dead-letters", needs=needs.login)
+@routes.get("/api/dead-letters", requires=authorization.login)
 async def dead_letter_places(call: Call) -> object:
-    sight = sight_of(call)
+    scope = scope_of(call)
 
     def describe(place: inspection.Source) -> inspection.View | None:
         if isinstance(place, Queue):
             kind, count = "queue", place.waiting_count + place.unsettled_count
             resource = place.virtual_host.name, place.name
         else:
-            kind, count, resource = "topic", place.message_count, sight.topic(place.name)
-        is_shown = count and needs.sees(call.user, *resource)
+            kind, count, resource = "topic", place.message_count, scope.topic(place.name)
+        is_shown = count and authorization.sees(call.user, *resource)
         return {"kind": kind, "vhost": resource[0], "name": place.name, "messages": count} if is_shown else None
 
-    places = {str(place): place for place in inspection.dead_letter_places(call.broker, sight.front)}
+    places = {str(place): place for place in inspection.dead_letter_places(call.broker, scope.front)}
     return await page_by_key(call, places, lambda key: describe(places[key]))

@@ -8,14 +8,14 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 from qmesh import __version__
-from qmesh.admin import needs
+from qmesh.admin import authorization
 from qmesh.admin.api.overview import resident_bytes
 from qmesh.admin.call import Call
 from qmesh.admin.node import CHEAP_SLICE_ITEMS, Node
 from qmesh.admin.replies import Reply
 from qmesh.admin.routing import Routes
 from qmesh.broker import Broker, Topic
-from qmesh.broker.queues.queue import Figures
+from qmesh.broker.queues.queue import QueueStats
 
 routes = Routes()
 
@@ -41,7 +41,11 @@ _BROKER = [
     Family("disk_free_bytes", "Free space where the data is.", attrgetter("store.free_bytes")),
     Family("disk_reserve_bytes", "Publishers stop when less is free.", attrgetter("store.reserve_bytes")),
     Family("disk_failed", "1 once the disk has failed.", lambda broker: int(broker.store.failure is not None)),
-    Family("publishers_blocked", "1 while publishing is refused.", lambda broker: int(broker.gate.refusal is not None)),
+    Family(
+        "publishers_blocked",
+        "1 while publishing is refused.",
+        lambda broker: int(broker.alarm.blocked_reason is not None),
+    ),
 ]
 _QUEUE = [
     Family("queue_messages_ready", "Messages that wait for a consumer.", attrgetter("waiting")),
@@ -64,7 +68,7 @@ _MEMORY = [Family("resident_memory_bytes", "Of the process.", int)]
 _BUILD = [Family("build_info", "Always 1.", lambda _: 1)]
 
 
-@routes.get("/metrics", needs=needs.monitoring)
+@routes.get("/metrics", requires=authorization.monitoring)
 def metrics(call: Call) -> Reply:
     return Reply(_scrape(call.node), "text/plain; version=0.0.4; charset=utf-8")
 
@@ -92,11 +96,11 @@ async def _scrape(node: Node) -> AsyncGenerator[bytes, None]:
                 head = b""
 
 
-def _queues(broker: Broker) -> Iterator[tuple[str, Figures]]:
+def _queues(broker: Broker) -> Iterator[tuple[str, QueueStats]]:
     for host in list(broker.virtual_hosts.values()):
         start = f'{{vhost="{_escaped(host.name)}",queue="'
         for queue in list(host.queues.values()):
-            yield f'{start}{_escaped(queue.name)}"}}', queue.figures()
+            yield f'{start}{_escaped(queue.name)}"}}', queue.stats()
 
 
 def _lags(topics: list[Topic]) -> Iterator[tuple[str, int]]:

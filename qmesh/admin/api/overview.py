@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 
 from qmesh import __version__
-from qmesh.admin import needs, views
+from qmesh.admin import authorization, views
 from qmesh.admin.call import Call
 from qmesh.admin.errors import not_found
 from qmesh.admin.paging import columns_of, listing
@@ -21,14 +21,14 @@ routes = Routes()
 _LONGEST_MAX = 100
 
 
-@routes.get("/api/overview", needs=needs.login)
+@routes.get("/api/overview", requires=authorization.login)
 async def overview(call: Call) -> object:
     """The totals are of what the user sees."""
     node, hosts = call.node, views.visible_hosts(call)
     queues, exchanges = await views.visible_queues(call, hosts), await views.visible_exchanges(call, hosts)
     total, longest = await views.survey(call, queues, call.number("longest", 0, most=_LONGEST_MAX))
     connections = views.visible_connections(call)
-    sees_all = needs.sees_all(call.user)
+    sees_all = authorization.sees_all(call.user)
     topic_count = len(call.broker.topics) if sees_all else sum(isinstance(each, TopicExchange) for each in exchanges)
     listeners = [
         {
@@ -68,24 +68,24 @@ async def overview(call: Call) -> object:
     return columns_of(call, whole)
 
 
-@routes.get("/api/cluster-name", needs=needs.login)
+@routes.get("/api/cluster-name", requires=authorization.login)
 def cluster_name(call: Call) -> object:
     return {"name": call.node.cluster}
 
 
-@routes.get("/api/nodes", needs=needs.monitoring)
+@routes.get("/api/nodes", requires=authorization.monitoring)
 async def list_nodes(call: Call) -> Reply:
     return await listing(call, [call.node], lambda _: _describe_node(call))
 
 
-@routes.get("/api/nodes/{node}", needs=needs.monitoring)
+@routes.get("/api/nodes/{node}", requires=authorization.monitoring)
 def show_node(call: Call, node: str) -> object:
     if node != call.node.name:
         raise not_found(f"no node {node!r}: each broker answers only for itself, and this one is {call.node.name!r}")
     return columns_of(call, _describe_node(call))
 
 
-@routes.get("/api/vhosts", needs=needs.login)
+@routes.get("/api/vhosts", requires=authorization.login)
 async def list_virtual_hosts(call: Call) -> Reply:
     rows = []
     async for some in call.node.slices(views.visible_hosts(call)):
@@ -93,25 +93,25 @@ async def list_virtual_hosts(call: Call) -> Reply:
     return await listing(call, rows, lambda row: row, name=lambda row: row["name"])
 
 
-@routes.get("/api/vhosts/{vhost}", needs=needs.sight_of_vhost)
+@routes.get("/api/vhosts/{vhost}", requires=authorization.scope_of_vhost)
 async def show_virtual_host(call: Call, vhost: str) -> object:
     return columns_of(call, await _describe_host(call, call.broker.virtual_host(vhost)))
 
 
-@routes.put("/api/vhosts/{vhost}", needs=needs.administrator)
+@routes.put("/api/vhosts/{vhost}", requires=authorization.administrator)
 def add_virtual_host(call: Call, vhost: str) -> Reply:
     existed = vhost in call.broker.virtual_hosts
     call.broker.add_virtual_host(vhost)
     return put_reply(existed)
 
 
-@routes.delete("/api/vhosts/{vhost}", needs=needs.administrator)
+@routes.delete("/api/vhosts/{vhost}", requires=authorization.administrator)
 def delete_virtual_host(call: Call, vhost: str) -> None:
     call.broker.delete_virtual_host(vhost)
 
 
 def _outline(queue: Queue) -> views.Row:
-    figures = queue.figures()
+    figures = queue.stats()
     place = {"name": queue.name, "vhost": queue.virtual_host.name}
     return {**place, "consumers": figures.consumers, **views.message_counts(figures)}
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
 
-from qmesh.admin import needs, views
+from qmesh.admin import authorization, views
 from qmesh.admin.api.connections import consumer_rows
 from qmesh.admin.call import Call
 from qmesh.admin.declarations import OWNER, QueueDeclaration
@@ -20,7 +20,7 @@ routes = Routes()
 
 _SORT_KEYS: dict[str, Callable[[Queue], Any]] = {
     "vhost": attrgetter("virtual_host.name"),
-    "messages": lambda queue: (figures := queue.figures()).waiting + figures.unsettled,
+    "messages": lambda queue: (figures := queue.stats()).waiting + figures.unsettled,
     "messages_ready": attrgetter("waiting_count"),
     "messages_unacknowledged": attrgetter("unsettled_count"),
     "message_bytes": attrgetter("stored_bytes"),
@@ -31,14 +31,14 @@ _SORT_KEYS: dict[str, Callable[[Queue], Any]] = {
 }
 
 
-@routes.get("/api/queues", needs=needs.login)
-@routes.get("/api/queues/{vhost}", needs=needs.sight_of_vhost)
+@routes.get("/api/queues", requires=authorization.login)
+@routes.get("/api/queues/{vhost}", requires=authorization.scope_of_vhost)
 async def list_queues(call: Call, vhost: str | None = None) -> Reply:
     queues = await views.visible_queues(call, views.visible_hosts(call, vhost))
     return await listing(call, queues, lambda queue: _describe(call, queue), keys=_SORT_KEYS)
 
 
-@routes.get("/api/queues/{vhost}/{queue}", needs=needs.sight_of("queue"))
+@routes.get("/api/queues/{vhost}/{queue}", requires=authorization.scope_of("queue"))
 async def show_queue(call: Call, vhost: str, queue: str) -> object:
     found = views.any_queue(call, vhost, queue)
     found.dispatch()
@@ -46,7 +46,7 @@ async def show_queue(call: Call, vhost: str, queue: str) -> object:
     return columns_of(call, _describe(call, found) | {"consumer_details": consumers})
 
 
-@routes.put("/api/queues/{vhost}/{queue}", needs=needs.may(Right.CONFIGURE, "queue"))
+@routes.put("/api/queues/{vhost}/{queue}", requires=authorization.may(Right.CONFIGURE, "queue"))
 def declare_queue(call: Call, vhost: str, queue: str) -> Reply:
     host, declaration = call.broker.virtual_host(vhost), call.json(QueueDeclaration)
     Access(call.user, vhost).check_declare_queue(queue, dict(declaration.arguments or {}))
@@ -55,7 +55,7 @@ def declare_queue(call: Call, vhost: str, queue: str) -> Reply:
     return put_reply(existed)
 
 
-@routes.delete("/api/queues/{vhost}/{queue}", needs=needs.may(Right.CONFIGURE, "queue"))
+@routes.delete("/api/queues/{vhost}/{queue}", requires=authorization.may(Right.CONFIGURE, "queue"))
 def delete_queue(call: Call, vhost: str, queue: str) -> Reply:
     host = call.broker.virtual_host(vhost)
     found = host.queue(queue, OWNER)
@@ -64,7 +64,7 @@ def delete_queue(call: Call, vhost: str, queue: str) -> Reply:
     return _dropped(host.delete_queue(queue, OWNER, call.flag("if-unused"), call.flag("if-empty")))
 
 
-@routes.delete("/api/queues/{vhost}/{queue}/contents", needs=needs.may(Right.READ, "queue"))
+@routes.delete("/api/queues/{vhost}/{queue}/contents", requires=authorization.may(Right.READ, "queue"))
 def purge_queue(call: Call, vhost: str, queue: str) -> Reply:
     return _dropped(call.broker.virtual_host(vhost).queue(queue, OWNER).purge())
 
@@ -74,7 +74,7 @@ def _dropped(count: int) -> Reply:
 
 
 def _describe(call: Call, queue: Queue) -> views.Row:
-    figures = queue.figures()
+    figures = queue.stats()
     return {
         **views.queue_definition(queue),
         "type": queue.arguments.queue_type,

@@ -7,10 +7,10 @@ import attrs
 import msgspec
 from msgspec import UNSET, Meta, UnsetType
 
-from qmesh.admin import needs
+from qmesh.admin import authorization
 from qmesh.admin.call import Call
 from qmesh.admin.errors import bad_request
-from qmesh.admin.inspecting import page_by_key, sight_of, topic_named
+from qmesh.admin.inspecting import page_by_key, scope_of, topic_named
 from qmesh.admin.replies import Reply, put_reply
 from qmesh.admin.routing import Routes
 from qmesh.broker import Right, Topic, TopicSettings, inspection
@@ -43,50 +43,52 @@ class Reset(msgspec.Struct, forbid_unknown_fields=True):
     to: inspection.ResetTarget
 
 
-@routes.get("/api/topics", needs=needs.login)
+@routes.get("/api/topics", requires=authorization.login)
 async def list_topics(call: Call) -> object:
-    sight, topics = sight_of(call), {topic.name: topic for topic in call.broker.topics}
+    scope, topics = scope_of(call), {topic.name: topic for topic in call.broker.topics}
 
     def describe(name: str) -> View | None:
-        is_seen = needs.sees(call.user, *sight.topic(name))
-        return inspection.describe_topic(sight.front, topics[name]) if is_seen else None
+        is_seen = authorization.sees(call.user, *scope.topic(name))
+        return inspection.describe_topic(scope.front, topics[name]) if is_seen else None
 
     return await page_by_key(call, topics, describe)
 
 
-@routes.get("/api/topics/{topic}", needs=needs.sight_of("topic"))
+@routes.get("/api/topics/{topic}", requires=authorization.scope_of("topic"))
 def show_topic(call: Call, topic: str) -> object:
-    sight, found = sight_of(call), topic_named(call, topic)
-    groups = [each for each in inspection.groups_of(sight.front, found) if needs.sees(call.user, *sight.group(each))]
-    return inspection.describe_topic(sight.front, found) | {
+    scope, found = scope_of(call), topic_named(call, topic)
+    groups = [
+        each for each in inspection.groups_of(scope.front, found) if authorization.sees(call.user, *scope.group(each))
+    ]
+    return inspection.describe_topic(scope.front, found) | {
         "offsets": [{"partition": each.index, "first": each.first, "end": each.end} for each in found.partitions],
         "lags": [{"group": group, "lag": found.lag(group)} for group in groups],
     }
 
 
-@routes.put("/api/topics/{topic}", needs=needs.may(Right.CONFIGURE, "topic"))
+@routes.put("/api/topics/{topic}", requires=authorization.may(Right.CONFIGURE, "topic"))
 def declare_topic(call: Call, topic: str) -> Reply:
     before, given = call.broker.topics.get(topic), msgspec.structs.asdict(call.json(TopicChange))
     changes = {name: value for name, value in given.items() if value is not UNSET}
-    sight_of(call).front.declare(topic, attrs.evolve(before.settings if before else TopicSettings(), **changes))
+    scope_of(call).front.declare(topic, attrs.evolve(before.settings if before else TopicSettings(), **changes))
     return put_reply(existed=before is not None)
 
 
-@routes.delete("/api/topics/{topic}", needs=needs.may(Right.CONFIGURE, "topic"))
+@routes.delete("/api/topics/{topic}", requires=authorization.may(Right.CONFIGURE, "topic"))
 def delete_topic(call: Call, topic: str) -> None:
     call.broker.topics.delete(topic_named(call, topic).name)
 
 
 # Reading a topic takes nothing from its other readers, so unlike with a queue that right isn't enough.
-@routes.delete("/api/topics/{topic}/contents", needs=needs.may(Right.CONFIGURE, "topic"))
+@routes.delete("/api/topics/{topic}/contents", requires=authorization.may(Right.CONFIGURE, "topic"))
 def purge_topic(call: Call, topic: str) -> object:
     return {"purged": topic_named(call, topic).purge()}
 
 
-@routes.post("/api/topics/{topic}/send", needs=needs.may(Right.WRITE, "topic"))
+@routes.post("/api/topics/{topic}/send", requires=authorization.may(Right.WRITE, "topic"))
 def send(call: Call, topic: str) -> object:
     broker, found, wanted = call.broker, topic_named(call, topic), call.json(Send)
-    message = sight_of(call).front.compose(found, _body_of(wanted), wanted.tag, wanted.keys, wanted.properties)
+    message = scope_of(call).front.compose(found, _body_of(wanted), wanted.tag, wanted.keys, wanted.properties)
     index = _next_partition(found) if wanted.partition is None else wanted.partition
     offset = None
     if wanted.delay_ms:
@@ -97,36 +99,36 @@ def send(call: Call, topic: str) -> object:
     return {"message_id": message_id, "position": message.position, "partition": index, "offset": offset}
 
 
-@routes.get("/api/groups", needs=needs.login)
+@routes.get("/api/groups", requires=authorization.login)
 async def list_groups(call: Call) -> object:
-    sight = sight_of(call)
-    groups = Groups(call.broker, sight.front)
+    scope = scope_of(call)
+    groups = Groups(call.broker, scope.front)
 
     def describe(name: str) -> View | None:
-        is_seen = needs.sees(call.user, *sight.group(name))
+        is_seen = authorization.sees(call.user, *scope.group(name))
         return groups.describe(name, _seen_topics(call, groups, name)) if is_seen else None
 
     return await page_by_key(call, groups.names, describe)
 
 
-@routes.get("/api/groups/{group}", needs=needs.sight_of("group"))
+@routes.get("/api/groups/{group}", requires=authorization.scope_of("group"))
 def show_group(call: Call, group: str) -> object:
-    groups = Groups(call.broker, sight_of(call).front)
+    groups = Groups(call.broker, scope_of(call).front)
     groups.check_exists(group)
     return groups.detail(group, _seen_topics(call, groups, group))
 
 
-@routes.post("/api/groups/{group}/reset", needs=needs.may(Right.READ, "group"))
+@routes.post("/api/groups/{group}/reset", requires=authorization.may(Right.READ, "group"))
 async def reset_offsets(call: Call, group: str) -> object:
-    sight, wanted = sight_of(call), call.json(Reset)
-    call.user.check(Right.READ, *sight.topic(wanted.topic))
-    Groups(call.broker, sight.front).check_exists(group)
-    return await inspection.reset_offsets(sight.front, group, topic_named(call, wanted.topic), wanted.to)
+    scope, wanted = scope_of(call), call.json(Reset)
+    call.user.check(Right.READ, *scope.topic(wanted.topic))
+    Groups(call.broker, scope.front).check_exists(group)
+    return await inspection.reset_offsets(scope.front, group, topic_named(call, wanted.topic), wanted.to)
 
 
 def _seen_topics(call: Call, groups: Groups, group: str) -> list[Topic]:
-    sight = sight_of(call)
-    return [topic for topic in groups.topics_of(group) if needs.sees(call.user, *sight.topic(topic.name))]
+    scope = scope_of(call)
+    return [topic for topic in groups.topics_of(group) if authorization.sees(call.user, *scope.topic(topic.name))]
 
 
 def _next_partition(topic: Topic) -> int:

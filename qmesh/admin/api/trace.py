@@ -1,14 +1,14 @@
 """Where a message went."""
 
-from qmesh.admin import needs
+from qmesh.admin import authorization
 from qmesh.admin.call import Call
-from qmesh.admin.inspecting import paging_of, sight_of
+from qmesh.admin.inspecting import paging_of, scope_of
 from qmesh.admin.routing import Routes
 from qmesh.broker import inspection
 
 routes = Routes()
 
 
-@routes.get("/api/trace", needs=needs.login)
+@routes.get("/api/trace", requires=authorization.login)
 async def trace(call: Call) -> object:
-    return await inspection.trace(call.broker, sight_of(call), call.query.get("key", ""), paging_of(call, limit=20))
+    return await inspection.trace(call.broker, scope_of(call), call.query.get("key", ""), paging_of(call, limit=20))

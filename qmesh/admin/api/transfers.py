@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Meta, Struct
 from twisted.internet.defer import Deferred
 
-from qmesh.admin import needs, views
+from qmesh.admin import authorization, views
 from qmesh.admin.call import Call
 from qmesh.admin.declarations import OWNER, Table, checked_name, checked_table
 from qmesh.admin.errors import HttpError, bad_request
@@ -73,7 +73,7 @@ class _Get(Struct):
     truncate: Annotated[int, Meta(ge=0)] | None = None
 
 
-@routes.post("/api/exchanges/{vhost}/{exchange}/publish", needs=needs.may(Right.WRITE, "exchange"))
+@routes.post("/api/exchanges/{vhost}/{exchange}/publish", requires=authorization.may(Right.WRITE, "exchange"))
 def publish(call: Call, vhost: str, exchange: str) -> object:
     host, wish = call.broker.virtual_host(vhost), call.json(_Publication)
     exchange = host.publishable_exchange(views.exchange_name(exchange)).name
@@ -103,7 +103,7 @@ def publish(call: Call, vhost: str, exchange: str) -> object:
     return {"routed": outcome is Outcome.ROUTED}
 
 
-@routes.post("/api/queues/{vhost}/{queue}/get", needs=needs.may(Right.READ, "queue"))
+@routes.post("/api/queues/{vhost}/{queue}/get", requires=authorization.may(Right.READ, "queue"))
 async def get(call: Call, vhost: str, queue: str) -> object:
     source, wish = call.broker.virtual_host(vhost).queue(queue, OWNER), call.json(_Get)
     taken: list[Delivery] = []

@@ -3,7 +3,7 @@
 import re
 from urllib.parse import parse_qsl
 
-from qmesh.admin import guards, needs
+from qmesh.admin import authorization, guards
 from qmesh.admin.call import Call
 from qmesh.admin.console.rendering import static_file
 from qmesh.admin.console.sessions import SESSION_SECONDS
@@ -27,7 +27,7 @@ def static(call: Call, file: str) -> Reply:
     return Reply(static_file(file), _STATIC_TYPES[file], headers={"Cache-Control": "max-age=31536000, immutable"})
 
 
-routes.append(Route("GET", "/static/{file}", needs.nothing, static))
+routes.append(Route("GET", "/static/{file}", authorization.public, static))
 
 
 @routes.page("GET", "/login", is_open=True)

@@ -66,7 +66,7 @@ async def replay(visit: Visit) -> Reply:
         for _ in range(REPLAY_ROUNDS_MAX):
             rounds.append(await visit.ask(api, {"all": True, "cursor": cursor}))
             # A refusal of the next round would hide what these have done.
-            if not (cursor := rounds[-1]["cursor"]) or visit.call.broker.gate.refusal:
+            if not (cursor := rounds[-1]["cursor"]) or visit.call.broker.alarm.blocked_reason:
                 break
     else:
         raise bad_request("the form doesn't say what to replay: use a button on the page of dead letters")

@@ -10,7 +10,7 @@ from urllib.parse import quote
 import attrs
 import msgspec
 
-from qmesh.admin import guards, needs, running, views
+from qmesh.admin import authorization, guards, running, views
 from qmesh.admin.call import Call
 from qmesh.admin.console import rendering
 from qmesh.admin.console.history import Histories
@@ -68,7 +68,7 @@ class Visit:
         return await running.run(self.console.api[api], call)
 
     def check(self, api: str) -> None:
-        self.console.api[api].needs(self._call_to(api))
+        self.console.api[api].requires(self._call_to(api))
 
     def may(self, api: str) -> bool:
         try:
@@ -131,7 +131,7 @@ class Page(Route):
 class Pages(list[Route]):
     def page(self, method: str, path: str, is_open: bool = False) -> Callable[[Handler], Handler]:
         def declare(handler: Handler) -> Handler:
-            self.append(Page(method, path, needs.nothing, handler, is_open))
+            self.append(Page(method, path, authorization.public, handler, is_open))
             return handler
 
         return declare

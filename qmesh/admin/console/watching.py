@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from qmesh.admin import needs
+from qmesh.admin import authorization
 from qmesh.admin.console import charts
 from qmesh.admin.console.history import Figures
 from qmesh.admin.console.rendering import url
@@ -23,7 +23,7 @@ _PURGE = f"DELETE {_QUEUE}/contents"
 @routes.page("GET", "/")
 async def overview(visit: Visit) -> Reply:
     def audience() -> Hashable:
-        return "everything" if needs.sees_all(visit.call.user) else visit.call.user
+        return "everything" if authorization.sees_all(visit.call.user) else visit.call.user
 
     subject, whole = audience(), await visit.ask("GET /api/overview", longest=_LONGEST_ROWS)
     drawn = _charts(visit, subject, "GET /api/overview", whole, lambda: audience() == subject)

@@ -7,7 +7,7 @@ from zope.interface import Interface, implementer
 
 from qmesh.broker.access.permissions import Permission, Right, resource
 from qmesh.broker.errors import AccessRefusedError
-from qmesh.broker.warnings import Warnings
+from qmesh.broker.throttled_logger import ThrottledLogger
 
 ADMINISTRATOR = "administrator"
 """The tag of those who may do everything."""
@@ -30,7 +30,7 @@ class User:
         """The fingerprint of a password that has matched the hash."""
         self.is_current = True
         """False once deleted, and for a guest who is no longer welcome."""
-        self.warn = Warnings()
+        self.warn = ThrottledLogger()
         self.grant((), {})
 
     def __repr__(self) -> str:

@@ -4,6 +4,7 @@ Everything here is called on the core's loop, and reads and decodes on another t
 of work, and gives a cursor if there is more.
 """
 
+from qmesh.broker.inspection.access_scope import AccessScope
 from qmesh.broker.inspection.backup import Backup
 from qmesh.broker.inspection.browsing import Source, browse, messages_in
 from qmesh.broker.inspection.dead_letters import dead_letter_places, list_dead_letters
@@ -11,17 +12,16 @@ from qmesh.broker.inspection.delayed import cancel_delayed, list_delayed
 from qmesh.broker.inspection.groups import Groups, ResetTarget, describe_topic, groups_of, reset_offsets
 from qmesh.broker.inspection.pages import Page, Paging, View
 from qmesh.broker.inspection.replay import replay_all, replay_one
-from qmesh.broker.inspection.sight import Sight
 from qmesh.broker.inspection.tailing import tail
 from qmesh.broker.inspection.tracing import trace
 
 __all__ = [
+    "AccessScope",
     "Backup",
     "Groups",
     "Page",
     "Paging",
     "ResetTarget",
-    "Sight",
     "Source",
     "View",
     "browse",

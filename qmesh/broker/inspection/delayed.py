@@ -7,9 +7,9 @@ from qmesh.broker.access import Right
 from qmesh.broker.broker import Broker
 from qmesh.broker.deferreds import in_background, result_of, synced
 from qmesh.broker.errors import NotFoundError
+from qmesh.broker.inspection.access_scope import AccessScope, Resource
 from qmesh.broker.inspection.pages import Page, Paging, View, from_cursor, to_cursor
 from qmesh.broker.inspection.reading import batches, read_live
-from qmesh.broker.inspection.sight import Resource, Sight
 from qmesh.broker.inspection.views import Viewer, plain
 from qmesh.broker.message import Message
 from qmesh.broker.routing.topic_exchange import TOPIC_HOST
@@ -19,24 +19,24 @@ from qmesh.broker.timers import Destination, Timer, unwrap
 _LOOKED_AT_MAX = 1000  # for a user who may read few of them
 
 
-def place_of(destination: Destination, sight: Sight) -> tuple[View, Resource]:
+def place_of(destination: Destination, scope: AccessScope) -> tuple[View, Resource]:
     kind, *fields = destination
     virtual_host, name = (TOPIC_HOST, fields[0]) if kind == "topic" else fields[:2]
     place = {"kind": kind, "vhost": virtual_host, "name": plain(name)}
-    return place, sight.topic(name) if kind == "topic" else (virtual_host, name)
+    return place, scope.topic(name) if kind == "topic" else (virtual_host, name)
 
 
-def is_within_sight(broker: Broker, sight: Sight, destination: Destination, position: int) -> bool:
+def is_within_sight(broker: Broker, scope: AccessScope, destination: Destination, position: int) -> bool:
     """Rights in a virtual host don't reach what was sent in an earlier one of that name."""
-    is_theirs = sight.user.unrestricted or not broker.is_orphan(destination, position)
-    return is_theirs and sight.reads(place_of(destination, sight)[1])
+    is_theirs = scope.user.unrestricted or not broker.is_orphan(destination, position)
+    return is_theirs and scope.reads(place_of(destination, scope)[1])
 
 
-async def list_delayed(broker: Broker, sight: Sight, paging: Paging) -> Page:
+async def list_delayed(broker: Broker, scope: AccessScope, paging: Paging) -> Page:
     """Soonest first."""
     viewer, page = Viewer(broker.codecs, paging), Page()
     start = tuple(from_cursor(paging.cursor, 2)) if paging.cursor else (0, 0)
-    count = paging.limit if sight.user.unrestricted else max(paging.limit, _LOOKED_AT_MAX)
+    count = paging.limit if scope.user.unrestricted else max(paging.limit, _LOOKED_AT_MAX)
     timers: list[Timer] = await result_of(broker.timers.list_from, start, count + 1)
 
     def describe(waiting: list[tuple[View, Message] | None]) -> int:
@@ -52,7 +52,7 @@ async def list_delayed(broker: Broker, sight: Sight, paging: Paging) -> Page:
     for batch in batches(timers[:count], itemgetter(2)):
         offsets = [offset for _, offset, _ in batch]
         parcels = await read_live(broker, broker.timers.stream, offsets)
-        opened = [_opened(broker, parcels.get(each), sight) for each in offsets]
+        opened = [_opened(broker, parcels.get(each), scope) for each in offsets]
         passed += await in_background(broker, describe, opened)
         if not viewer.room:
             break
@@ -60,22 +60,22 @@ async def list_delayed(broker: Broker, sight: Sight, paging: Paging) -> Page:
     return page
 
 
-def _opened(broker: Broker, parcel: Message | None, sight: Sight) -> tuple[View, Message] | None:
+def _opened(broker: Broker, parcel: Message | None, scope: AccessScope) -> tuple[View, Message] | None:
     """None if it has gone, or is not for this user to see."""
     if parcel is None:
         return None
     destination, message = unwrap(parcel)
-    place, _ = place_of(destination, sight)
+    place, _ = place_of(destination, scope)
     facts = {"stored_ms": None, "due_ms": parcel.time_ms, "destination": place}
-    return (facts, message) if is_within_sight(broker, sight, destination, parcel.position) else None
+    return (facts, message) if is_within_sight(broker, scope, destination, parcel.position) else None
 
 
-async def cancel_delayed(broker: Broker, sight: Sight, position: int) -> None:
+async def cancel_delayed(broker: Broker, scope: AccessScope, position: int) -> None:
     """It is durable with the next sync."""
     await synced(broker)
     found: tuple[Any, Entry] | None = await result_of(broker.store.locate, position, [broker.timers.stream])
     destination = found and unwrap(found[1][1])[0]
-    if not (found and destination and is_within_sight(broker, sight, destination, position)):
+    if not (found and destination and is_within_sight(broker, scope, destination, position)):
         raise NotFoundError(f"no delayed message that you may read waits at {position}: it may have fallen due")
-    sight.user.check(Right.WRITE, *place_of(destination, sight)[1])
+    scope.user.check(Right.WRITE, *place_of(destination, scope)[1])
     broker.timers.cancel(found[1][0])

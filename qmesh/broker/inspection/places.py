@@ -13,11 +13,11 @@ from zlib import crc32
 import attrs
 
 from qmesh.broker.broker import Broker
+from qmesh.broker.inspection.access_scope import AccessScope, Resource
 from qmesh.broker.inspection.browsing import Lane, Source, lanes_of, whereabouts
 from qmesh.broker.inspection.delayed import is_within_sight, place_of
 from qmesh.broker.inspection.groups import groups_of
 from qmesh.broker.inspection.pages import View
-from qmesh.broker.inspection.sight import Resource, Sight
 from qmesh.broker.inspection.views import plain
 from qmesh.broker.queues.backlog import Backlog
 from qmesh.broker.routing.topic_exchange import TOPIC_HOST, TOPIC_PREFIX
@@ -45,9 +45,9 @@ class Copy:
 class Places:
     """Says where each copy is now, as far as the user may see. Give it the newest first."""
 
-    def __init__(self, broker: Broker, sight: Sight, marks: list[int]) -> None:
+    def __init__(self, broker: Broker, scope: AccessScope, marks: list[int]) -> None:
         self._broker = broker
-        self._sight = sight
+        self._scope = scope
         self.marks = marks
 
     @cached_property
@@ -63,45 +63,45 @@ class Places:
         return shown
 
     def _place(self, copy: Copy, stream_id: int, offset: int) -> View | None:
-        broker, sight = self._broker, self._sight
+        broker, scope = self._broker, self._scope
         if copy.destination is not None:
-            if not is_within_sight(broker, sight, copy.destination, copy.stored.message.position):
+            if not is_within_sight(broker, scope, copy.destination, copy.stored.message.position):
                 return None
-            place, _ = place_of(copy.destination, sight)
+            place, _ = place_of(copy.destination, scope)
             state = "delayed" if broker.timers.stream.is_live(offset) else "settled"
             return place | {"state": state, "due_ms": copy.stored.message.time_ms}
         if stream_id == broker.half_messages.stream.id:
             name = copy.exchange.removeprefix(TOPIC_PREFIX)
             state = "uncommitted" if broker.half_messages.stream.is_live(offset) else "settled"
-            return {"kind": "transaction", "name": name, "state": state} if sight.reads(sight.topic(name)) else None
+            return {"kind": "transaction", "name": name, "state": state} if scope.reads(scope.topic(name)) else None
         match self._lanes.get(stream_id):
             case Backlog() as backlog:
                 return self._in_queue(copy, backlog, offset)
             case Partition() as partition:
                 return self._in_topic(copy, partition, offset)
-        return {"kind": "deleted", "name": "", "state": "settled"} if sight.user.unrestricted else None
+        return {"kind": "deleted", "name": "", "state": "settled"} if scope.user.unrestricted else None
 
     def _in_queue(self, copy: Copy, backlog: Backlog, offset: int) -> View | None:
         queue, place = backlog.queue, whereabouts(backlog, offset)
         resource = queue.virtual_host.name, queue.name
-        if not self._sight.reads(resource):
+        if not self._scope.reads(resource):
             return None
         if place["state"] == "settled" and self._use_mark(copy, "dead_lettered", resource):
             place["state"] = "dead_lettered"
         return {"kind": "queue", "vhost": queue.virtual_host.name, "name": plain(queue.name)} | place
 
     def _in_topic(self, copy: Copy, partition: Partition, offset: int) -> View | None:
-        topic, sight, place = partition.topic, self._sight, whereabouts(partition, offset)
-        if not sight.reads(sight.topic(topic.name)):
+        topic, scope, place = partition.topic, self._scope, whereabouts(partition, offset)
+        if not scope.reads(scope.topic(topic.name)):
             return None
-        groups = (group for group in groups_of(sight.front, topic) if sight.reads(sight.group(group)))
+        groups = (group for group in groups_of(scope.front, topic) if scope.reads(scope.group(group)))
         states = {group: self._in_group(copy, partition, offset, group) for group in islice(groups, PLACES_MAX)}
         shown = [{"name": group, "state": state} for group, state in states.items() if state]
         return {"kind": "topic", "name": topic.name, "groups": shown} | place
 
     def _in_group(self, copy: Copy, partition: Partition, offset: int, group: str) -> str | None:
         """None if it was removed before the group came to it."""
-        fates = [fate for fate in _FATES if self._use_mark(copy, fate, self._sight.group(group))]
+        fates = [fate for fate in _FATES if self._use_mark(copy, fate, self._scope.group(group))]
         if fates:
             return fates[0]
         if (partition.topic.committed(group, partition.index) or 0) > offset:
@@ -110,15 +110,15 @@ class Places:
 
     def _leave_marks(self, copy: Copy) -> None:
         """Only for places that the user may read, since the cursor shows them."""
-        sight, marks = self._sight, list[tuple[str, Resource]]()
+        scope, marks = self._scope, list[tuple[str, Resource]]()
         match copy.destination, self._lanes.get(copy.stored.targets[0][0]):
             case None, Backlog(queue=queue) if copy.died_in is not None and copy.died_in != queue.name:
                 marks = [("dead_lettered", (queue.virtual_host.name, copy.died_in))]
             case (["topic", topic, _], _) | (None, Partition(topic=Topic(name=topic))):
-                groups = zip(_FATES, (sight.front.failed_group(topic), sight.front.retrying_group(topic)), strict=True)
-                marks = [(fate, sight.group(group)) for fate, group in groups if group is not None]
+                groups = zip(_FATES, (scope.front.failed_group(topic), scope.front.retrying_group(topic)), strict=True)
+                marks = [(fate, scope.group(group)) for fate, group in groups if group is not None]
                 marks = [each for each in marks if _mark(copy, *each) not in self.marks]  # a retry is stored twice
-        self.marks += [_mark(copy, fate, resource) for fate, resource in marks if sight.reads(resource)]
+        self.marks += [_mark(copy, fate, resource) for fate, resource in marks if scope.reads(resource)]
         del self.marks[:-MARKS_MAX]
 
     def _use_mark(self, copy: Copy, fate: str, resource: Resource) -> bool:

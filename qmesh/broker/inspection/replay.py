@@ -12,10 +12,10 @@ from qmesh.broker.broker import Broker
 from qmesh.broker.codecs import Amendment
 from qmesh.broker.deferreds import result_of, synced
 from qmesh.broker.errors import BlockedError, BrokerError, NotFoundError, PreconditionFailedError
+from qmesh.broker.inspection.access_scope import AccessScope
 from qmesh.broker.inspection.browsing import Lane, Source, Walk, lanes_of
 from qmesh.broker.inspection.dead_letters import group_that_failed, last_death
 from qmesh.broker.inspection.pages import from_cursor, to_cursor
-from qmesh.broker.inspection.sight import Sight
 from qmesh.broker.inspection.views import plain
 from qmesh.broker.queues.backlog import Backlog, Delivery
 from qmesh.broker.store import Entry
@@ -37,20 +37,20 @@ class Replayed:
     cursor: str | None = None
 
 
-async def replay_one(broker: Broker, sight: Sight, source: Source, position: int) -> Replayed:
+async def replay_one(broker: Broker, scope: AccessScope, source: Source, position: int) -> Replayed:
     lanes = {lane.stream: lane for lane in lanes_of(source)}
     await synced(broker)
     found: tuple[Any, Entry] | None = await result_of(broker.store.locate, position, lanes)
     if found is None:
         raise NotFoundError(f"{source} has no message at {position}: it may have been replayed or consumed")
-    _replay(broker, sight, lanes[found[0]], found[1])
+    _replay(broker, scope, lanes[found[0]], found[1])
     return Replayed(1)
 
 
-async def replay_all(broker: Broker, sight: Sight, source: Source, cursor: str | None) -> Replayed:
+async def replay_all(broker: Broker, scope: AccessScope, source: Source, cursor: str | None) -> Replayed:
     """Only those that were there at the first call, so that it ends even if they all die again."""
     if isinstance(source, Topic):
-        _checked_group(sight, source)
+        _checked_group(scope, source)
     ceiling, *start = from_cursor(cursor, 3) if cursor else [broker.store.position]
     walk, result = Walk(broker, source, *start), Replayed()
     while lane := walk.next_lane():
@@ -64,7 +64,7 @@ async def replay_all(broker: Broker, sight: Sight, source: Source, cursor: str |
                 break
             walk.offset = entry[0] + 1
             try:
-                _replay(broker, sight, lane, entry)
+                _replay(broker, scope, lane, entry)
             except BlockedError:
                 if not result.replayed:
                     raise
@@ -78,21 +78,21 @@ async def replay_all(broker: Broker, sight: Sight, source: Source, cursor: str |
     return result
 
 
-def _replay(broker: Broker, sight: Sight, lane: Lane, entry: Entry) -> None:
-    broker.gate.check()
+def _replay(broker: Broker, scope: AccessScope, lane: Lane, entry: Entry) -> None:
+    broker.alarm.check()
     if isinstance(lane, Backlog):
-        _replay_to_queue(broker, sight, Delivery(lane, *entry))
+        _replay_to_queue(broker, scope, Delivery(lane, *entry))
     else:
-        _replay_to_group(broker, sight, lane, entry)
+        _replay_to_group(broker, scope, lane, entry)
 
 
-def _replay_to_queue(broker: Broker, sight: Sight, letter: Delivery) -> None:
+def _replay_to_queue(broker: Broker, scope: AccessScope, letter: Delivery) -> None:
     source, host = letter.queue, letter.queue.virtual_host
     neutral = broker.codecs.decode(letter.message)
     death = last_death(neutral)
     if death is None or death["queue"] == source.name:
         raise PreconditionFailedError(f"a message in {source} has not died in another queue, so it stays")
-    sight.user.check(Right.WRITE, host.name, death["queue"])
+    scope.user.check(Right.WRITE, host.name, death["queue"])
     target = host.queues.get(death["queue"])
     if target is None:
         raise PreconditionFailedError(f"queue {death['queue']!r} in vhost {host.name!r} no longer exists: declare it")
@@ -119,14 +119,14 @@ def _is_name(text: str) -> bool:
     return plain(text) == text and len(text.encode()) <= _NAME_BYTES_MAX
 
 
-def _checked_group(sight: Sight, topic: Topic) -> str:
-    group = group_that_failed(sight.front, topic)
-    sight.user.check(Right.WRITE, *sight.group(group))
+def _checked_group(scope: AccessScope, topic: Topic) -> str:
+    group = group_that_failed(scope.front, topic)
+    scope.user.check(Right.WRITE, *scope.group(group))
     return group
 
 
-def _replay_to_group(broker: Broker, sight: Sight, partition: Partition, entry: Entry) -> None:
-    group = _checked_group(sight, partition.topic)
+def _replay_to_group(broker: Broker, scope: AccessScope, partition: Partition, entry: Entry) -> None:
+    group = _checked_group(scope, partition.topic)
     with broker.atomic():
-        sight.front.revive(group, entry[1])
+        scope.front.revive(group, entry[1])
         partition.remove(entry[0])

@@ -104,7 +104,7 @@ class _Search:
         broker, sized = self._broker, list[tuple[_Arrival, int]]()
         for stream_id, offsets in recent.items():
             stream = self._lanes[stream_id].stream
-            for run in [run for run in stream.runs if run.first < offsets.stop and offsets.start < run.end]:
+            for run in [run for run in stream.extents if run.first < offsets.stop and offsets.start < run.end]:
                 part = range(max(run.first, offsets.start), min(run.end, offsets.stop))
                 rows = await result_of(partial(broker.store.scan, part=part), stream, run, list)
                 sized += [((row[1], stream_id, row[0]), row[3]) for row in rows if row[1] < below]

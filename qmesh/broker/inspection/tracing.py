@@ -12,10 +12,10 @@ from qmesh.broker.broker import Broker
 from qmesh.broker.codecs import NeutralMessage
 from qmesh.broker.deferreds import in_background, synced
 from qmesh.broker.errors import PreconditionFailedError
+from qmesh.broker.inspection.access_scope import AccessScope
 from qmesh.broker.inspection.dead_letters import describe_death, last_death
 from qmesh.broker.inspection.pages import SEARCH_BYTES_MAX, Paging, View, from_cursor, to_cursor
 from qmesh.broker.inspection.places import MARKS_MAX, Copy, Places
-from qmesh.broker.inspection.sight import Sight
 from qmesh.broker.inspection.views import Viewer
 from qmesh.broker.message import Message
 from qmesh.broker.store.history import Stored
@@ -36,13 +36,13 @@ class Trace:
     """Settled messages from before then may have left the log. None if nothing has."""
 
 
-async def trace(broker: Broker, sight: Sight, key: str, paging: Paging) -> Trace:
+async def trace(broker: Broker, scope: AccessScope, key: str, paging: Paging) -> Trace:
     if not 0 < len(key.encode()) <= KEY_BYTES_MAX:
         raise PreconditionFailedError(f"give a message's key or id, of 1 to {KEY_BYTES_MAX} bytes")
     await synced(broker)
     end = broker.store.synced_position
     position, *marks = from_cursor(paging.cursor, 1, MARKS_MAX) if paging.cursor else [end]
-    search, places = _Search(broker, sight, key, paging, min(position, end)), Places(broker, sight, marks)
+    search, places = _Search(broker, scope, key, paging, min(position, end)), Places(broker, scope, marks)
     items = []
     while search.goes_on:
         for copy in await in_background(broker, search.step):
@@ -59,12 +59,12 @@ async def trace(broker: Broker, sight: Sight, key: str, paging: Paging) -> Trace
 class _Search:
     """Finds the copies that have the key."""
 
-    def __init__(self, broker: Broker, sight: Sight, key: str, paging: Paging, position: int) -> None:
+    def __init__(self, broker: Broker, scope: AccessScope, key: str, paging: Paging, position: int) -> None:
         self._history = broker.store.history
         self._timers_id = broker.timers.stream.id
-        self._front = sight.front
+        self._front = scope.front
         self._key = key
-        self._named_position = sight.front.position_of(key)
+        self._named_position = scope.front.position_of(key)
         self._needles = [key.encode()]
         if self._named_position is not None:
             self._needles.append(self._named_position.to_bytes(8, "little"))

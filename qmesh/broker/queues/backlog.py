@@ -38,7 +38,7 @@ class Delivery(msgspec.Struct, eq=False):
     """Use the payload at once: it is emptied if memory runs short while the delivery is unsettled."""
     redelivered: bool = False
     declined_by: tuple[object, ...] = ()
-    counted_returns: int = 0
+    requeue_count: int = 0
 
     @property
     def queue(self) -> Queue:
@@ -49,9 +49,9 @@ class Delivery(msgspec.Struct, eq=False):
         return self.backlog.in_flight.get(self.offset) is self
 
     @property
-    def returns(self) -> int:
-        """How often it was requeued. Unless its queue `counts_returns`, that is forgotten if it leaves memory."""
-        return self.queue.returns(self) if self.queue.counts_returns else self.counted_returns
+    def delivery_count(self) -> int:
+        """How often it was requeued. Unless its queue `counts_deliveries`, that is forgotten if it leaves memory."""
+        return self.queue.delivery_count(self) if self.queue.counts_deliveries else self.requeue_count
 
 
 class Backlog:
@@ -68,12 +68,12 @@ class Backlog:
         self.in_flight: dict[int, Delivery] = {}
         self.counted: set[int] = set()
         """The offsets whose requeues are counted in the store."""
-        self.left_count = self._left_bytes = self._left_from = 0
+        self.skipped_count = self._skipped_bytes = self._skipped_from = 0
         self.busy = False
         self.head_changed = True
         """Since the dispatcher last saw when the head expires."""
         self._ready: deque[Delivery] = deque()
-        self._returned: list[int] = []  # sorted offsets of requeued messages that are on disk only
+        self._requeued: list[int] = []  # sorted offsets of requeued messages that are on disk only
         self._unseen: set[int] = set()  # offsets below `delivered_below` that nobody has had after all
         self._tail: list[Delivery] = []
         self._next_load = self._taken_below = stream.first_offset
@@ -96,13 +96,13 @@ class Backlog:
             offset += 1
         self.count += len(messages)
         self.body_bytes += body_bytes
-        self._cache.holders[self] = None
+        self._cache.users[self] = None
         self._cache.charge(payload_bytes + OVERHEAD_BYTES * len(messages))
         self.queue.wake(messages[0].time_ms)
 
     def head(self) -> Delivery | None:
         """The next message, or None if that has to be loaded first."""
-        if not self._ready or (self._returned and self._returned[0] < self._ready[0].offset):
+        if not self._ready or (self._requeued and self._requeued[0] < self._ready[0].offset):
             return None
         return self._ready[0]
 
@@ -123,27 +123,27 @@ class Backlog:
             self.delivered_below = offset + 1
         return delivery
 
-    def take_out_of_turn(self, delivery: Delivery) -> bool:
+    def acquire(self, delivery: Delivery) -> bool:
         """Move any waiting message into flight. False if it doesn't wait, or too many would have been passed over."""
         offset, passed_max = delivery.offset, self._context.settings.unsettled_max
         if offset in self.in_flight or not self.stream.is_live(offset):
             return False
-        if self.left_count and self._left_from <= offset < self._taken_below:
+        if self.skipped_count and self._skipped_from <= offset < self._taken_below:
             return False
         if offset >= self._taken_below:
             passed = self.stream.live_offsets(self._taken_below, min(offset - self._taken_below, passed_max) + 1)
             del passed[bisect_left(passed, offset) :]
-            if passed and len(passed) + max(len(self._returned), len(self._unseen)) > passed_max:
+            if passed and len(passed) + max(len(self._requeued), len(self._unseen)) > passed_max:
                 return False
             passed = [each for each in passed if each not in self.in_flight]
             self._unseen.update(passed[bisect_left(passed, self.delivered_below) :])
-            self._returned += passed[bisect_left(passed, self._next_load) :]
+            self._requeued += passed[bisect_left(passed, self._next_load) :]
             self._taken_below = offset + 1
         if offset >= self._next_load:
             del self._tail[: bisect_right(self._tail, offset, key=_offset)]
             self._next_load = offset + 1
-        elif (at := bisect_left(self._returned, offset)) < len(self._returned) and self._returned[at] == offset:
-            del self._returned[at]
+        elif (at := bisect_left(self._requeued, offset)) < len(self._requeued) and self._requeued[at] == offset:
+            del self._requeued[at]
         else:
             del self._ready[bisect_left(self._ready, offset, key=_offset)]
         self._shed_in_flight()  # it may come without its payload, and those that have theirs must be the newest
@@ -154,12 +154,12 @@ class Backlog:
     def was_seen(self, offset: int) -> bool:
         return offset < self.delivered_below and offset not in self._unseen
 
-    def land(self, delivery: Delivery) -> bool:
+    def remove_unacked(self, delivery: Delivery) -> bool:
         """Take a delivery out of flight. False if it isn't in flight, say because its queue is gone."""
-        return bool(self.land_all((delivery,)))
+        return bool(self.remove_all_unacked((delivery,)))
 
-    def land_all(self, deliveries: Iterable[Delivery]) -> list[int]:
-        """`land` each, and return the offsets of those that were in flight."""
+    def remove_all_unacked(self, deliveries: Iterable[Delivery]) -> list[int]:
+        """`remove_unacked` each, and return the offsets of those that were in flight."""
         in_flight, offsets = self.in_flight, []
         for delivery in deliveries:
             if in_flight.get(offset := delivery.offset) is delivery:
@@ -167,7 +167,7 @@ class Backlog:
                 offsets.append(offset)
         return offsets
 
-    def hand_on(self, delivery: Delivery) -> Delivery:
+    def reissue(self, delivery: Delivery) -> Delivery:
         """Keep a message in flight under a new delivery, so that the old one can no longer settle or requeue it."""
         successor = self.in_flight[delivery.offset] = msgspec.structs.replace(delivery)
         return successor
@@ -182,23 +182,23 @@ class Backlog:
         deliveries = deliveries[: bisect_left(deliveries, self._next_load, key=_offset)]
         self._insert([msgspec.structs.replace(each, redelivered=False) for each in deliveries if each.message.payload])
         if offsets := [each.offset for each in deliveries if not each.message.payload]:
-            among = slice(bisect_left(self._returned, offsets[0]), bisect_left(self._returned, offsets[-1]))
-            self._returned[among] = sorted(self._returned[among] + offsets)
+            among = slice(bisect_left(self._requeued, offsets[0]), bisect_left(self._requeued, offsets[-1]))
+            self._requeued[among] = sorted(self._requeued[among] + offsets)
 
-    def leave(self, delivery: Delivery) -> None:
+    def skip(self, delivery: Delivery) -> None:
         """Land a delivery and remember nothing of it. Its message stays on disk, and waits for a `rewind`."""
-        self.land(delivery)
-        self._left_from = min(self._left_from, delivery.offset) if self.left_count else delivery.offset
-        self.left_count += 1
-        self._left_bytes += delivery.message.body_bytes
+        self.remove_unacked(delivery)
+        self._skipped_from = min(self._skipped_from, delivery.offset) if self.skipped_count else delivery.offset
+        self.skipped_count += 1
+        self._skipped_bytes += delivery.message.body_bytes
 
     def rewind(self) -> None:
         """Go back to the messages that were left. They will count as redelivered."""
-        if self.left_count:
-            self.count += self.left_count
-            self.body_bytes += self._left_bytes
-            self.left_count = self._left_bytes = 0
-            self._next_load = self._taken_below = min(self._left_from, self._taken_below)
+        if self.skipped_count:
+            self.count += self.skipped_count
+            self.body_bytes += self._skipped_bytes
+            self.skipped_count = self._skipped_bytes = 0
+            self._next_load = self._taken_below = min(self._skipped_from, self._taken_below)
             self.head_changed = True
             self.shed()
 
@@ -221,11 +221,11 @@ class Backlog:
 
     def _forget_waiting(self) -> None:
         self._ready.clear()
-        self._returned.clear()
+        self._requeued.clear()
         self._unseen.clear()
         self._tail.clear()
         self._next_load = self.stream.next_offset
-        self.count = self.body_bytes = self.left_count = self._left_bytes = 0
+        self.count = self.body_bytes = self.skipped_count = self._skipped_bytes = 0
         self.head_changed = True
 
     def _insert(self, deliveries: list[Delivery]) -> None:
@@ -244,8 +244,8 @@ class Backlog:
         """Load more if the messages in memory are running out. The queue is woken when they are here."""
         if self._loading or (len(self._ready) > self._read_ahead_at and self.head() is not None):
             return
-        if self._returned:
-            self._load(self._returned[:_READ_COUNT_MAX], None)
+        if self._requeued:
+            self._load(self._requeued[:_READ_COUNT_MAX], None)
         elif self._next_load < self.stream.next_offset:
             if offsets := self._offsets_on_disk(_READ_COUNT_MAX):
                 self._load(offsets, self._next_load)
@@ -266,14 +266,14 @@ class Backlog:
         def loaded(entries: list[Entry]) -> None:
             self._loading = False
             if start is None:
-                self._restore_returned(entries)
+                self._restore_requeued(entries)
             elif start == self._next_load and entries:  # else a purge or a sweep came between
                 self._ready.extend([Delivery(self, *entry) for entry in entries if entry[0] not in self.in_flight])
                 self._next_load = entries[-1][0] + 1
                 if not self._offsets_on_disk(1):
                     self._join_tail()
             self._read_ahead_at = len(entries) // 2
-            self._cache.holders[self] = None
+            self._cache.users[self] = None
             self.queue.wake()
             self._cache.charge(weight(message for _, message in entries))
 
@@ -285,14 +285,14 @@ class Backlog:
             self.queue.wake()
 
         self._loading = True
-        self._cache.holders[self] = None  # already, so that queues that start reading together get smaller shares
+        self._cache.users[self] = None  # already, so that queues that start reading together get smaller shares
         self._context.store.read(self.stream, offsets, self._cache.read_bytes, loaded, failed)
 
-    def _restore_returned(self, entries: list[Entry]) -> None:
+    def _restore_requeued(self, entries: list[Entry]) -> None:
         if entries:
-            messages, end = dict(entries), bisect_right(self._returned, entries[-1][0])
-            wanted = self._returned[:end]
-            self._returned[:end] = [offset for offset in wanted if offset not in messages]
+            messages, end = dict(entries), bisect_right(self._requeued, entries[-1][0])
+            wanted = self._requeued[:end]
+            self._requeued[:end] = [offset for offset in wanted if offset not in messages]
             self._insert([Delivery(self, offset, messages[offset]) for offset in wanted if offset in messages])
 
     def _unshed_in_flight(self) -> list[Delivery]:
@@ -316,8 +316,8 @@ class Backlog:
         fresh = bisect_left(offsets, self._taken_below)
         if fresh < len(offsets):
             self._next_load = min(offsets[fresh], self._next_load)
-        self._returned = sorted(self._returned + offsets[:fresh])
-        del self._returned[bisect_left(self._returned, self._next_load) :]
+        self._requeued = sorted(self._requeued + offsets[:fresh])
+        del self._requeued[bisect_left(self._requeued, self._next_load) :]
         self._ready.clear()
         self._tail.clear()
         self.queue.wake()

@@ -22,9 +22,9 @@ class Browser:
     It reads from the store, and keeps nothing but its place.
     """
 
-    def __init__(self, context: Context, queue: Queue, consumer: IConsumer, sees_returns: bool) -> None:
+    def __init__(self, context: Context, queue: Queue, consumer: IConsumer, sees_requeued: bool) -> None:
         self._context = context
-        self._sees_returns = sees_returns
+        self._sees_requeued = sees_requeued
         self._next = {backlog: backlog.stream.first_offset for backlog in reversed(queue.backlogs)}
         self._read_count = 16
         self.queue = queue
@@ -47,8 +47,8 @@ class Browser:
         self.active = False
         self.queue.browsers.pop(self, None)
 
-    def note_return(self, delivery: Delivery) -> None:
-        if self._sees_returns:
+    def note_requeued(self, delivery: Delivery) -> None:
+        if self._sees_requeued:
             self._next[delivery.backlog] = min(self._next[delivery.backlog], delivery.offset)
 
     def _show(self, backlog: Backlog, start: int, entries: list[Entry]) -> None:

@@ -39,11 +39,11 @@ class DeadLetters:
         """False while more would only pile up in memory. The queue is woken when that ends."""
         return not self._waiting and len(self._unwanted) + self._stranded_count < self._context.settings.unsettled_max
 
-    def bury(self, deliveries: list[Delivery], reason: str) -> None:
+    def dead_letter(self, deliveries: list[Delivery], reason: str) -> None:
         if self._queue.arguments.dead_letter_exchange is None:
             self._queue.settle(deliveries)
         else:
-            self._waiting.extend((each.backlog.hand_on(each), reason) for each in deliveries if each.is_in_flight)
+            self._waiting.extend((each.backlog.reissue(each), reason) for each in deliveries if each.is_in_flight)
             self._work()
 
     def forward(self, message: Message, reason: str) -> bool:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from qmesh.broker.context import Context
 from qmesh.broker.queues.backlog import Delivery
-from qmesh.broker.scheduler import Alarm
+from qmesh.broker.scheduler import DelayedCall
 
 if TYPE_CHECKING:
     from qmesh.broker.queues.queue import Queue
@@ -25,24 +25,24 @@ class DeclinedMessages:
         self._queue = queue
         self._deadline_ms = deadline_ms
         self._held: dict[Decliners, deque[Delivery]] = {}
-        self._alarm: Alarm | None = None
+        self._call: DelayedCall | None = None
         self.held_count = 0
 
     @property
     def count(self) -> int:
-        return self.held_count and self.held_count + sum(backlog.left_count for backlog in self._queue.backlogs)
+        return self.held_count and self.held_count + sum(backlog.skipped_count for backlog in self._queue.backlogs)
 
     def add(self, delivery: Delivery) -> None:
         if self.held_count < self._context.settings.unsettled_max:
             self._held.setdefault(delivery.declined_by, deque()).append(delivery)
             self.held_count += 1
         else:
-            delivery.backlog.leave(delivery)
+            delivery.backlog.skip(delivery)
 
-    def recall(self, has_taker_besides: Callable[[Decliners], bool]) -> bool:
+    def recall(self, has_ready_consumer_besides: Callable[[Decliners], bool]) -> bool:
         """Return one message to its place, if someone who hasn't declined it can take it now."""
         for decliners in self._held:
-            if has_taker_besides(decliners):
+            if has_ready_consumer_besides(decliners):
                 self._queue.requeue([self._pop(decliners)], counted=False, seen=False)
                 return True
         return False
@@ -55,20 +55,20 @@ class DeclinedMessages:
             self._rewind()
 
     def take_expired(self, expired_before_ms: int) -> list[Delivery]:
-        """Also sets an alarm for the next. As in the queue, a message expires once those before it have gone."""
+        """Also sets a call for the next. As in the queue, a message expires once those before it have gone."""
         expired = []
         for decliners, deliveries in list(self._held.items()):
             while deliveries and self._deadline_ms(deliveries[0]) < expired_before_ms:
                 expired.append(self._pop(decliners))
         if self._held:
             due_ms = min(self._deadline_ms(deliveries[0]) for deliveries in self._held.values())
-            self._alarm = self._context.scheduler.call_by(self._alarm, due_ms, self._queue.wake)
+            self._call = self._context.scheduler.call_by(self._call, due_ms, self._queue.wake)
         return expired
 
     def clear(self) -> None:
         self._held, self.held_count = {}, 0
-        if self._alarm is not None:
-            self._alarm.cancel()
+        if self._call is not None:
+            self._call.cancel()
 
     def _pop(self, decliners: Decliners) -> Delivery:
         delivery = self._held[decliners].popleft()

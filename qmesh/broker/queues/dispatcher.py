@@ -12,7 +12,7 @@ from qmesh.broker.message import NO_TTL, Message
 from qmesh.broker.queues.backlog import Backlog, Delivery
 from qmesh.broker.queues.declined import DeclinedMessages, Decliners
 from qmesh.broker.queues.subscriptions import Declined, Subscription
-from qmesh.broker.scheduler import Alarm
+from qmesh.broker.scheduler import DelayedCall
 
 if TYPE_CHECKING:
     from qmesh.broker.queues.queue import Queue
@@ -32,7 +32,7 @@ class Dispatcher:
         self.declined = DeclinedMessages(context, queue, lambda delivery: self.deadline_ms(delivery.message))
         self._woken_ms: int | None = None
         self._running = False
-        self._alarms: dict[Backlog, Alarm] = {}  # for when each head expires
+        self._calls: dict[Backlog, DelayedCall] = {}  # for when each head expires
 
     def wake(self, arrival_ms: int = 0) -> None:
         """Dispatch later in this turn of the loop, once for all that arrived in it."""
@@ -59,7 +59,7 @@ class Dispatcher:
         while self._getters:
             self._getters.popleft()[1](error)
 
-    def _has_taker_besides(self, decliners: Decliners) -> bool:
+    def _has_ready_consumer_besides(self, decliners: Decliners) -> bool:
         if self._getters and _GETTERS not in decliners:
             return True
         return self._queue.subscriptions.next_besides(decliners) is not None
@@ -71,8 +71,8 @@ class Dispatcher:
 
     def stop(self) -> None:
         self.declined.clear()
-        for alarm in self._alarms.values():
-            alarm.cancel()
+        for call in self._calls.values():
+            call.cancel()
 
     def dispatch(self) -> None:
         woken_ms = self._woken_ms
@@ -110,7 +110,7 @@ class Dispatcher:
         is_recalling = declined.held_count > 0
         delivered = 0
         for _ in range(_BURST_MAX):
-            is_recalling = is_recalling and declined.recall(self._has_taker_besides)
+            is_recalling = is_recalling and declined.recall(self._has_ready_consumer_besides)
             backlog = self._first_backlog()
             if backlog is None or len(backlog.in_flight) >= unsettled_max + declined.held_count:
                 while self._getters:
@@ -118,16 +118,16 @@ class Dispatcher:
                 break
             delivery = backlog.head()
             if delivery is None:
-                if self._getters or subscriptions.has_taker():
+                if self._getters or subscriptions.has_ready_consumer():
                     backlog.read_ahead()
                 break
             if self._ttl_ms is not None or delivery.message.ttl_ms != NO_TTL or queue.limited:
                 # A lone message that fits no limit may still go straight to a waiting consumer.
                 overflowing = queue.drops_head and queue.waiting_count > 1 and queue.exceeds_limit()
                 if overflowing or self.deadline_ms(delivery.message) < expired_before_ms:
-                    if not (queue.dead_letters.can_take or self._has_taker_besides(())):
+                    if not (queue.dead_letters.can_take or self._has_ready_consumer_besides(())):
                         break
-                    queue.dead_letters.bury([backlog.take()], "maxlen" if overflowing else "expired")
+                    queue.dead_letters.dead_letter([backlog.take()], "maxlen" if overflowing else "expired")
                     continue
             if self._getters and _GETTERS not in delivery.declined_by:
                 getter = self._getters.popleft()
@@ -164,31 +164,31 @@ class Dispatcher:
     def _trim(self, expired_before_ms: int) -> None:
         queue = self._queue
         if self.declined.held_count:
-            queue.dead_letters.bury(self.declined.take_expired(expired_before_ms), "expired")
+            queue.dead_letters.dead_letter(self.declined.take_expired(expired_before_ms), "expired")
         while queue.drops_head and queue.exceeds_limit() and queue.dead_letters.can_take:
             backlog = self._first_backlog()
             assert backlog is not None
             if backlog.head() is None:
                 backlog.read_ahead()
                 break
-            queue.dead_letters.bury([backlog.take()], "maxlen")
+            queue.dead_letters.dead_letter([backlog.take()], "maxlen")
         for backlog in self._backlogs:
             if backlog.count and (self._ttl_ms is not None or backlog.stream.has_ttls):
                 self._expire(backlog, expired_before_ms)
 
     def _expire(self, backlog: Backlog, expired_before_ms: int) -> None:
-        """Expire messages at the head, and set an alarm for the next. The head is read from disk at most once."""
+        """Expire messages at the head, and set a call for the next. The head is read from disk at most once."""
         if not self._queue.dead_letters.can_take:
             return
         expired = []
         while (head := backlog.head()) is not None and self.deadline_ms(head.message) < expired_before_ms:
             expired.append(backlog.take())
-        alarm = self._alarms.get(backlog)
+        call = self._calls.get(backlog)
         if head is not None:
             backlog.head_changed = False
-            self._alarms[backlog] = self._context.scheduler.call_by(alarm, self.deadline_ms(head.message), self.wake)
-        elif backlog.count and (alarm is None or alarm.task is None or backlog.head_changed):
+            self._calls[backlog] = self._context.scheduler.call_by(call, self.deadline_ms(head.message), self.wake)
+        elif backlog.count and (call is None or call.task is None or backlog.head_changed):
             backlog.read_ahead()
-        self._queue.dead_letters.bury(expired, "expired")
+        self._queue.dead_letters.dead_letter(expired, "expired")
         if expired:
             self.wake()

@@ -20,14 +20,14 @@ from qmesh.broker.queues.browser import Browser
 from qmesh.broker.queues.dead_letters import DeadLetters
 from qmesh.broker.queues.dispatcher import Dispatcher
 from qmesh.broker.queues.subscriptions import IConsumer, Subscription, Subscriptions
-from qmesh.broker.scheduler import Alarm
+from qmesh.broker.scheduler import DelayedCall
 from qmesh.broker.store import Stream
 
 if TYPE_CHECKING:
     from qmesh.broker.virtual_host import VirtualHost
 
 _log = Logger()
-RETURNS = "returns"  # (stream id, offset) -> how often that message was requeued
+DELIVERY_COUNTS = "returns"  # (stream id, offset) -> how often that message was requeued
 
 
 @attrs.frozen(kw_only=True)
@@ -45,7 +45,7 @@ class QueueDefinition:
         return self.durable and self.owner is None
 
 
-class Figures(msgspec.Struct, gc=False):
+class QueueStats(msgspec.Struct, gc=False):
     waiting: int = 0
     unsettled: int = 0
     stored_bytes: int = 0
@@ -73,7 +73,7 @@ class Queue:
         self.arguments = arguments
         self.deleted = False
         self.limited = arguments.max_length is not None or arguments.max_length_bytes is not None
-        self.counts_returns = arguments.delivery_limit is not None or arguments.queue_type == "quorum"
+        self.counts_deliveries = arguments.delivery_limit is not None or arguments.queue_type == "quorum"
         self.backlogs = [Backlog(context, self, stream, delivered_below(stream)) for stream in streams]
         """By rising priority."""
         self.subscriptions = Subscriptions(bool(arguments.single_active_consumer))
@@ -86,7 +86,7 @@ class Queue:
         self.delivered = self.settled = 0
         """Messages since the broker started, as is `published`."""
         self._published_before = sum(stream.next_offset for stream in streams)
-        self._expiry: Alarm | None = None
+        self._expiry: DelayedCall | None = None
         self._read_error: Exception | None = None
 
     def __str__(self) -> str:
@@ -117,7 +117,7 @@ class Queue:
     def stored_bytes(self) -> int:
         return sum(backlog.stream.live_bytes for backlog in self.backlogs)
 
-    def figures(self) -> Figures:
+    def stats(self) -> QueueStats:
         """The counts above in one pass, for monitors: across thousands of queues, each pass misses the CPU's cache."""
         declined = self._dispatcher.declined
         waiting, unsettled, stored_bytes, published = declined.count, -declined.held_count, 0, -self._published_before
@@ -125,9 +125,9 @@ class Queue:
             waiting += backlog.count
             unsettled += len(backlog.in_flight)
             published += backlog.stream.next_offset
-            for run in backlog.stream.runs:
+            for run in backlog.stream.extents:
                 stored_bytes += run.bytes_of(run.live_count)
-        return Figures(
+        return QueueStats(
             waiting, unsettled, stored_bytes, len(self.subscriptions), published, self.delivered, self.settled
         )
 
@@ -166,9 +166,9 @@ class Queue:
         self.wake()
         return subscription
 
-    def browse(self, consumer: IConsumer, sees_returns: bool = False) -> Browser:
-        """Show messages without taking them. If it `sees_returns`, it goes back to each one that is requeued."""
-        browser = Browser(self._context, self, consumer, sees_returns)
+    def browse(self, consumer: IConsumer, sees_requeued: bool = False) -> Browser:
+        """Show messages without taking them. If it `sees_requeued`, it goes back to each one that is requeued."""
+        browser = Browser(self._context, self, consumer, sees_requeued)
         self.browsers[browser] = None
         self.touch()
         self.wake()
@@ -176,7 +176,7 @@ class Queue:
 
     def acquire(self, delivery: Delivery) -> bool:
         """Put what a browser was shown in flight, if it still waits."""
-        if self.deleted or self.has_expired(delivery.message) or not delivery.backlog.take_out_of_turn(delivery):
+        if self.deleted or self.has_expired(delivery.message) or not delivery.backlog.acquire(delivery):
             return False
         self.wake()
         return True
@@ -189,7 +189,7 @@ class Queue:
         return self.waiting_count > 0 and self._dispatcher.has_more_to_do
 
     def would_deliver_at_once(self) -> bool:
-        return not self.message_count() and self.subscriptions.has_taker()
+        return not self.message_count() and self.subscriptions.has_ready_consumer()
 
     def unsubscribe(self, subscription: Subscription) -> None:
         self.subscriptions.remove(subscription)
@@ -229,12 +229,12 @@ class Queue:
     def settle(self, deliveries: Iterable[Delivery]) -> None:
         for backlog, group in groupby(deliveries, attrgetter("backlog")):
             was_full = len(backlog.in_flight) >= self._context.settings.unsettled_max
-            offsets = backlog.land_all(group)
+            offsets = backlog.remove_all_unacked(group)
             self._store.settle(backlog.stream, offsets)
             self.settled += len(offsets)
             self._context.traffic.settled += len(offsets)
             if backlog.counted:
-                self._forget_returns(backlog, backlog.counted.intersection(offsets))
+                self._forget_counts(backlog, backlog.counted.intersection(offsets))
             if was_full:
                 self.wake()
 
@@ -248,29 +248,29 @@ class Queue:
         for backlog, group in _by_backlog(deliveries).items():
             landed = []
             for delivery in sorted(filter(attrgetter("is_in_flight"), set(group)), key=attrgetter("offset")):
-                if counted and self.counts_returns:
-                    returns = self.returns(delivery) + 1
+                if counted and self.counts_deliveries:
+                    returns = self.delivery_count(delivery) + 1
                     if limit is not None and returns > limit:
                         exhausted.append(delivery)
                         continue
-                    self._store.put(RETURNS, (backlog.stream.id, delivery.offset), returns)
+                    self._store.put(DELIVERY_COUNTS, (backlog.stream.id, delivery.offset), returns)
                     backlog.counted.add(delivery.offset)
-                delivery.counted_returns += counted
-                backlog.land(delivery)
+                delivery.requeue_count += counted
+                backlog.remove_unacked(delivery)
                 landed.append(delivery)
             if landed:
                 backlog.put_back(landed, seen)
                 for browser in self.browsers:
-                    browser.note_return(landed[0])
-        self.dead_letters.bury(exhausted, "delivery_limit")
+                    browser.note_requeued(landed[0])
+        self.dead_letters.dead_letter(exhausted, "delivery_limit")
         self.wake()
 
     def reject(self, deliveries: Iterable[Delivery]) -> None:
         """Dead-letter messages, or drop them if the queue has no dead-letter exchange."""
-        self.dead_letters.bury(list(deliveries), "rejected")
+        self.dead_letters.dead_letter(list(deliveries), "rejected")
 
-    def returns(self, delivery: Delivery) -> int:
-        count: int = self._store.table(RETURNS).get((delivery.backlog.stream.id, delivery.offset), 0)
+    def delivery_count(self, delivery: Delivery) -> int:
+        count: int = self._store.table(DELIVERY_COUNTS).get((delivery.backlog.stream.id, delivery.offset), 0)
         return count
 
     # Its life
@@ -289,7 +289,7 @@ class Queue:
         self.dispatch()
         self._dispatcher.declined.recall_all()
         purged = sum(backlog.purge() for backlog in self.backlogs)
-        self._forget_settled_returns()
+        self._forget_settled_counts()
         self.wake()
         return purged
 
@@ -298,7 +298,7 @@ class Queue:
         self.stop()
         for backlog in self.backlogs:
             self._store.drop_stream(backlog.stream)
-        self._forget_settled_returns()
+        self._forget_settled_counts()
         self._dispatcher.fail_getters(NotFoundError(f"no {self}"))
         for subscription in list(self.subscriptions):
             self.subscriptions.remove(subscription)
@@ -314,14 +314,14 @@ class Queue:
         for backlog in self.backlogs:
             backlog.abandon()
 
-    def _forget_settled_returns(self) -> None:
+    def _forget_settled_counts(self) -> None:
         for backlog in self.backlogs:
-            self._forget_returns(backlog, {each for each in backlog.counted if not backlog.stream.is_live(each)})
+            self._forget_counts(backlog, {each for each in backlog.counted if not backlog.stream.is_live(each)})
 
-    def _forget_returns(self, backlog: Backlog, offsets: set[int]) -> None:
+    def _forget_counts(self, backlog: Backlog, offsets: set[int]) -> None:
         for offset in offsets:
             backlog.counted.remove(offset)
-            self._store.delete(RETURNS, (backlog.stream.id, offset))
+            self._store.delete(DELIVERY_COUNTS, (backlog.stream.id, offset))
 
 
 def _by_backlog(deliveries: Iterable[Delivery]) -> dict[Backlog, list[Delivery]]:

@@ -111,7 +111,7 @@ class Subscriptions:
             subscription.in_rotation = True
             self._rotation(subscription.priority).append(subscription)
 
-    def has_taker(self) -> bool:
+    def has_ready_consumer(self) -> bool:
         return self.next(turn=0) is not None
 
     def next(self, turn: int = 1) -> Subscription | None:

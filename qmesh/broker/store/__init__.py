@@ -1,6 +1,6 @@
 """One append-only log that holds streams of messages and tables of definitions. See docs/storage.md."""
 
-from qmesh.broker.store.catalog import Run, Stream
+from qmesh.broker.store.catalog import Extent, Stream
 from qmesh.broker.store.disk import IDisk, IFile
 from qmesh.broker.store.errors import DamageError, FormatError, LockedError, StoreError
 from qmesh.broker.store.file_disk import FileDisk
@@ -12,6 +12,7 @@ from qmesh.broker.store.workers import Workers
 __all__ = [
     "DamageError",
     "Entry",
+    "Extent",
     "FileDisk",
     "FormatError",
     "IDisk",
@@ -19,7 +20,6 @@ __all__ = [
     "LockedError",
     "MemoryDisk",
     "Row",
-    "Run",
     "Store",
     "StoreError",
     "Stream",

@@ -20,7 +20,7 @@ _pack_row = ROW.pack
 
 
 @attrs.define(eq=False)
-class Run:
+class Extent:
     """The consecutive entries of one stream that were written to one segment."""
 
     segment: int
@@ -57,9 +57,9 @@ class Stream:
     next_offset: int = 0
     has_ttls: bool = False
     """Whether any of its messages ever had a TTL."""
-    runs: list[Run] = attrs.Factory(list)
-    """In order, leaving out sealed runs with nothing live."""
-    open_run: Run | None = None
+    extents: list[Extent] = attrs.Factory(list)
+    """In order, leaving out sealed extents with nothing live."""
+    open_extent: Extent | None = None
 
     @property
     def first_offset(self) -> int:
@@ -68,23 +68,23 @@ class Stream:
 
     @property
     def live_count(self) -> int:
-        return sum(run.live_count for run in self.runs)
+        return sum(extent.live_count for extent in self.extents)
 
     @property
     def live_bytes(self) -> int:
         """About how much of the log it holds."""
-        return sum(run.bytes_of(run.live_count) for run in self.runs)
+        return sum(extent.bytes_of(extent.live_count) for extent in self.extents)
 
     def _index_from(self, offset: int) -> int:
-        return bisect_right(self.runs, offset, key=attrgetter("end"))
+        return bisect_right(self.extents, offset, key=attrgetter("end"))
 
-    def run_at(self, offset: int) -> Run | None:
+    def extent_at(self, offset: int) -> Extent | None:
         at = self._index_from(offset)
-        return self.runs[at] if at < len(self.runs) and self.runs[at].first <= offset else None
+        return self.extents[at] if at < len(self.extents) and self.extents[at].first <= offset else None
 
     def is_live(self, offset: int) -> bool:
-        run = self.run_at(offset)
-        return run is not None and offset not in run.settled
+        extent = self.extent_at(offset)
+        return extent is not None and offset not in extent.settled
 
     def is_all_live(self, start: int, end: int) -> bool:
         for live in self.live_ranges(start):
@@ -94,8 +94,8 @@ class Stream:
         return False
 
     def live_ranges(self, start: int = 0) -> Iterator[range]:
-        for at in range(self._index_from(start), len(self.runs)):
-            yield from self.runs[at].live_ranges(start)
+        for at in range(self._index_from(start), len(self.extents)):
+            yield from self.extents[at].live_ranges(start)
 
     def live_offsets(self, start: int, count_max: int) -> list[int]:
         return list(islice(chain.from_iterable(self.live_ranges(start)), count_max))
@@ -104,14 +104,14 @@ class Stream:
         """Returns about how many bytes that frees."""
         freed_bytes = 0
         at = self._index_from(start)
-        while at < len(self.runs) and (run := self.runs[at]).first < end:
-            count = run.settled.add(max(start, run.first), min(end, run.end))
-            run.settled_count += count
-            freed_bytes += run.bytes_of(count)
-            if run.live_count or run is self.open_run:
+        while at < len(self.extents) and (extent := self.extents[at]).first < end:
+            count = extent.settled.add(max(start, extent.first), min(end, extent.end))
+            extent.settled_count += count
+            freed_bytes += extent.bytes_of(count)
+            if extent.live_count or extent is self.open_extent:
                 at += 1
             else:
-                del self.runs[at]
+                del self.extents[at]
         return freed_bytes
 
 
@@ -131,21 +131,21 @@ class Catalog:
     def add(self, stream: Stream, placed: Sequence[Placed], sharers: int, time_ms: int) -> None:
         """Enter messages at the end of a stream. Each record belongs to that many `sharers`."""
         offset = stream.next_offset
-        run = stream.open_run
-        if run is None:
-            run = stream.open_run = Run(self.segment, offset, offset, time_ms, time_ms, rows=bytearray())
-            stream.runs.append(run)
+        extent = stream.open_extent
+        if extent is None:
+            extent = stream.open_extent = Extent(self.segment, offset, offset, time_ms, time_ms, rows=bytearray())
+            stream.extents.append(extent)
             self._written.append(stream)
-        if time_ms > run.newest_ms:
-            run.newest_ms = time_ms
-        rows, segment, record_bytes = run.rows, run.segment, run.record_bytes
+        if time_ms > extent.newest_ms:
+            extent.newest_ms = time_ms
+        rows, segment, record_bytes = extent.rows, extent.segment, extent.record_bytes
         assert rows is not None
         for position, length, body_bytes in placed:
             rows += _pack_row(offset, position, position - segment, length, time_ms, body_bytes)
             record_bytes += length // sharers
             offset += 1
-        stream.next_offset = run.end = offset
-        run.record_bytes = record_bytes
+        stream.next_offset = extent.end = offset
+        extent.record_bytes = record_bytes
 
     def apply(self, kind: int, fields: Sequence[Any]) -> None:
         match kind, fields:
@@ -158,22 +158,22 @@ class Catalog:
             case Kind.DROP_STREAM, (stream_id,):
                 stream = self.streams.pop(stream_id)
                 self.freed_bytes += stream.live_bytes
-                stream.runs.clear()
+                stream.extents.clear()
             case Kind.PUT, (table, key, value):
                 self.tables.setdefault(table, {})[tuple(key)] = value
             case Kind.DELETE, (table, key):
                 del self.tables[table][tuple(key)]
 
-    def seal(self, next_segment: int) -> dict[int, Run]:
-        """End the open runs, and return those with something live, by stream id."""
+    def seal(self, next_segment: int) -> dict[int, Extent]:
+        """End the open extents, and return those with something live, by stream id."""
         sealed = {}
         for stream in self._written:
-            run, stream.open_run = stream.open_run, None
-            if run is not None and stream.runs:
-                if run.live_count:
-                    sealed[stream.id] = run
+            extent, stream.open_extent = stream.open_extent, None
+            if extent is not None and stream.extents:
+                if extent.live_count:
+                    sealed[stream.id] = extent
                 else:
-                    stream.runs.pop()
+                    stream.extents.pop()
         self._written = []
         self.segment = next_segment
         return sealed

@@ -1,17 +1,17 @@
 """A catalog as a checkpoint record holds it: [next stream id, streams, tables].
 
-There is an object here for each queue and each of its runs, so they are kept out of the garbage collector's way.
+There is an object here for each queue and each of its extents, so they are kept out of the garbage collector's way.
 """
 
 from typing import Any
 
 from msgspec import Raw, Struct, msgpack
 
-from qmesh.broker.store.catalog import Catalog, Run, Stream
+from qmesh.broker.store.catalog import Catalog, Extent, Stream
 from qmesh.broker.store.ranges import RangeSet
 
 
-class SavedRun(Struct, array_like=True, gc=False):
+class SavedExtent(Struct, array_like=True, gc=False):
     segment: int
     first: int
     end: int
@@ -21,9 +21,9 @@ class SavedRun(Struct, array_like=True, gc=False):
     settled_count: int
     settled: tuple[int, ...]
 
-    def load(self) -> Run:
+    def load(self) -> Extent:
         times = self.oldest_ms, self.newest_ms
-        return Run(
+        return Extent(
             self.segment, self.first, self.end, *times, self.record_bytes, self.settled_count, RangeSet(self.settled)
         )
 
@@ -33,7 +33,7 @@ class SavedStream(Struct, array_like=True, gc=False):
     durable: bool
     next_offset: int
     has_ttls: bool
-    runs: tuple[SavedRun, ...]
+    extents: tuple[SavedExtent, ...]
 
 
 _decode = msgpack.Decoder(tuple[int, list[SavedStream], Raw]).decode
@@ -41,7 +41,7 @@ _decode = msgpack.Decoder(tuple[int, list[SavedStream], Raw]).decode
 
 def save_catalog(catalog: Catalog) -> list[Any]:
     streams = [
-        SavedStream(each.id, each.durable, each.next_offset, each.has_ttls, tuple(map(_save_run, each.runs)))
+        SavedStream(each.id, each.durable, each.next_offset, each.has_ttls, tuple(map(_save_extent, each.extents)))
         for each in catalog.streams.values()
     ]
     return [catalog.next_stream_id, streams, catalog.tables]
@@ -52,8 +52,8 @@ def load_catalog(body: memoryview) -> Catalog:
     catalog.next_stream_id, streams, tables = _decode(body)
     catalog.tables = msgpack.decode(tables)
     for each in streams:
-        runs = [run.load() for run in each.runs]
-        catalog.streams[each.id] = Stream(each.id, each.durable, each.next_offset, each.has_ttls, runs)
+        extents = [extent.load() for extent in each.extents]
+        catalog.streams[each.id] = Stream(each.id, each.durable, each.next_offset, each.has_ttls, extents)
     return catalog
 
 
@@ -62,8 +62,15 @@ def load_streams(body: memoryview) -> list[SavedStream]:
     return _decode(body)[1]
 
 
-def _save_run(run: Run) -> SavedRun:
-    settled = tuple(run.settled.bounds)
-    return SavedRun(
-        run.segment, run.first, run.end, run.oldest_ms, run.newest_ms, run.record_bytes, run.settled_count, settled
+def _save_extent(extent: Extent) -> SavedExtent:
+    settled = tuple(extent.settled.bounds)
+    return SavedExtent(
+        extent.segment,
+        extent.first,
+        extent.end,
+        extent.oldest_ms,
+        extent.newest_ms,
+        extent.record_bytes,
+        extent.settled_count,
+        settled,
     )

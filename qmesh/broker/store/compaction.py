@@ -12,7 +12,7 @@ from operator import itemgetter
 import attrs
 from twisted.logger import Logger
 
-from qmesh.broker.store.checkpoint import SavedRun, load_streams
+from qmesh.broker.store.checkpoint import SavedExtent, load_streams
 from qmesh.broker.store.errors import DamageError
 from qmesh.broker.store.index import Row
 from qmesh.broker.store.reader import Extract, Reader
@@ -28,7 +28,7 @@ class _Live:
 
     count: int = 0
     stream_ids: list[int] = attrs.Factory(list)
-    runs: list[SavedRun] = attrs.Factory(list)
+    extents: list[SavedExtent] = attrs.Factory(list)
 
 
 @attrs.frozen
@@ -108,7 +108,7 @@ class Compactor:
     def _survey(self, segment: Segment, live: _Live) -> _Survey | None:
         survey = self._surveys.get(segment)
         if survey is None or survey.live_count != live.count:
-            untouched_bytes = sum(run.record_bytes for run in live.runs if not run.settled_count)
+            untouched_bytes = sum(extent.record_bytes for extent in live.extents if not extent.settled_count)
             survey = _Survey(live.count, untouched_bytes, self._segments.size(segment))
             if survey.mostly_dead:  # by a cheap lower bound, so look closely
                 try:
@@ -121,9 +121,9 @@ class Compactor:
 
     def _live_rows(self, segment: Segment, live: _Live) -> list[Row]:
         by_position: dict[int, Row] = {}
-        for stream_id, run in zip(live.stream_ids, map(SavedRun.load, live.runs), strict=True):
-            rows = self._reader.rows(Extract.of(stream_id, run, list(run.live_ranges())))
-            if len(rows) != run.live_count:
+        for stream_id, extent in zip(live.stream_ids, map(SavedExtent.load, live.extents), strict=True):
+            rows = self._reader.rows(Extract.of(stream_id, extent, list(extent.live_ranges())))
+            if len(rows) != extent.live_count:
                 raise DamageError(self._disk.path(segment.name), 0, f"messages of stream {stream_id} are missing")
             by_position.update((row[1], row) for row in rows)
         return sorted(by_position.values(), key=itemgetter(1))
@@ -149,14 +149,14 @@ class Compactor:
 
 
 def _live_by_base(checkpoint: memoryview) -> dict[int, _Live]:
-    """By where the segment began that each run was first written to."""
+    """By where the segment began that each extent was first written to."""
     found: dict[int, _Live] = defaultdict(_Live)
     for stream in load_streams(checkpoint):
-        for run in stream.runs:
-            live = found[run.segment]
-            live.count += run.end - run.first - run.settled_count
+        for extent in stream.extents:
+            live = found[extent.segment]
+            live.count += extent.end - extent.first - extent.settled_count
             live.stream_ids.append(stream.id)
-            live.runs.append(run)
+            live.extents.append(extent)
     return found
 
 
@@ -167,5 +167,5 @@ def _live_by_segment(by_base: dict[int, _Live], segments: Sequence[Segment]) -> 
         live = found[segments[bisect_right(bases, base) - 1]]
         live.count += part.count
         live.stream_ids += part.stream_ids
-        live.runs += part.runs
+        live.extents += part.extents
     return found

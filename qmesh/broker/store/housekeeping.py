@@ -6,7 +6,7 @@ from twisted.logger import Logger
 
 from qmesh.broker.store.appender import Appender
 from qmesh.broker.store.backup import Pin
-from qmesh.broker.store.catalog import Catalog, Run
+from qmesh.broker.store.catalog import Catalog, Extent
 from qmesh.broker.store.checkpoint import save_catalog
 from qmesh.broker.store.compaction import Compactor
 from qmesh.broker.store.log import CommitLog
@@ -81,7 +81,7 @@ class Housekeeper:
             self._wants_checkpoint = True
             self.log.request_batch()
         else:
-            self.log.vouch()
+            self.log.write_sync_marker()
 
     def pin(self, done: Callable[[Pin], None]) -> None:
         """Take a checkpoint, and keep all up to it. Jobs given to the background from `done` on see it unchanged."""
@@ -127,12 +127,14 @@ class Housekeeper:
         self._wants_checkpoint = False
         self._checkpoints_owed = max(self._checkpoints_owed - 1, 0)
 
-    def _write_index(self, base: int, sealed: dict[int, Run]) -> None:
+    def _write_index(self, base: int, sealed: dict[int, Extent]) -> None:
         if sealed:
-            self._reader.write_index(base, {key: run.rows for key, run in sealed.items() if run.rows is not None})
+            self._reader.write_index(
+                base, {key: extent.rows for key, extent in sealed.items() if extent.rows is not None}
+            )
 
     def _rolled(
-        self, base: int, sealed: dict[int, Run], new_base: int, wanting_pins: list[Callable[[Pin], None]]
+        self, base: int, sealed: dict[int, Extent], new_base: int, wanting_pins: list[Callable[[Pin], None]]
     ) -> None:
         def indexed(_: object) -> None:
             _forget_rows(sealed)
@@ -194,6 +196,6 @@ class Housekeeper:
             self._state_changed()
 
 
-def _forget_rows(sealed: dict[int, Run]) -> None:
-    for run in sealed.values():
-        run.rows = None
+def _forget_rows(sealed: dict[int, Extent]) -> None:
+    for extent in sealed.values():
+        extent.rows = None

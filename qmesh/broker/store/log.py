@@ -64,7 +64,7 @@ class CommitLog:
         self._dirty = False
         self._due = False  # the open batch is to go as soon as the disk is free
         self._lingering = False
-        self._vouched = True
+        self._has_sync_marker = True
         self._steps: deque[_Step] = deque()
         self._writing = False
         self._running = False
@@ -103,11 +103,11 @@ class CommitLog:
     def idle(self) -> bool:
         return not (self._dirty or self._steps)
 
-    def vouch(self) -> None:
+    def write_sync_marker(self) -> None:
         """Write the SYNCED record for the last batch without waiting for the next."""
-        if not self._vouched and self.idle:
+        if not self._has_sync_marker and self.idle:
             self._cut()
-            self._vouched = True
+            self._has_sync_marker = True
             self._next_step()
 
     def start_segment(self, checkpoint: object) -> Callable[[], None]:
@@ -159,7 +159,7 @@ class CommitLog:
         chunks = self._chunks
         self._steps.append(_Step(lambda: self._appender.append(chunks), self.position, self._callbacks))
         self._callbacks = []
-        self._dirty = self._due = self._vouched = False
+        self._dirty = self._due = self._has_sync_marker = False
         self.batch += 1
         self._batch_cut()
         self.open_batch()

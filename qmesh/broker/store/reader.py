@@ -8,7 +8,7 @@ import attrs
 
 from qmesh.broker.message import Message
 from qmesh.broker.store import records
-from qmesh.broker.store.catalog import Run
+from qmesh.broker.store.catalog import Extent
 from qmesh.broker.store.errors import DamageError
 from qmesh.broker.store.index import BY_POSITION, ROW, BadIndexError, Index, Row, collect_rows
 from qmesh.broker.store.segments import HEADER_BYTES, Segment, Segments
@@ -24,7 +24,7 @@ _GAP_BYTES = 16 << 10  # reading this much in vain is cheaper than another syste
 
 @attrs.frozen
 class Extract:
-    """Some entries of one run, described so that another thread can find them."""
+    """Some entries of one extent, described so that another thread can find them."""
 
     stream_id: int
     segment: int
@@ -32,12 +32,14 @@ class Extract:
     rows: bytes | None
 
     @classmethod
-    def of(cls, stream_id: int, run: Run, offsets: Sequence[range]) -> "Extract":
-        rows = run.rows
+    def of(cls, stream_id: int, extent: Extent, offsets: Sequence[range]) -> "Extract":
+        rows = extent.rows
         if rows is None:
-            return cls(stream_id, run.segment, offsets, None)
-        parts = [rows[(each.start - run.first) * ROW.size : (each.stop - run.first) * ROW.size] for each in offsets]
-        return cls(stream_id, run.segment, offsets, b"".join(parts))
+            return cls(stream_id, extent.segment, offsets, None)
+        parts = [
+            rows[(each.start - extent.first) * ROW.size : (each.stop - extent.first) * ROW.size] for each in offsets
+        ]
+        return cls(stream_id, extent.segment, offsets, b"".join(parts))
 
     def reaches(self, position: int) -> bool:
         """Whether it has an entry at or after a position in a segment that isn't indexed yet."""

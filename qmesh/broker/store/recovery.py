@@ -23,7 +23,7 @@ class Recovered:
     catalog: Catalog
     end: int = 0
     """The position after the last record."""
-    parting_note: Any = None
+    clean_shutdown_state: Any = None
     """What the CLOSE record said, if the last stop was clean."""
 
 
@@ -35,14 +35,14 @@ def recover(segments: Segments) -> Recovered:
     catalog = read_checkpoint(disk, last)
     with closing(disk.open(last.name)) as file:
         data = file.read(0, file.size())
-    sound_end, whole_end, parting_note = _replay(catalog, last, memoryview(data))
+    sound_end, whole_end, clean_shutdown_state = _replay(catalog, last, memoryview(data))
     if was_synced(last, data, sound_end):
         raise DamageError(disk.path(last.name), sound_end, "a record that was synced fails its checksum")
     for stream in [stream for stream in catalog.streams.values() if not stream.durable]:
         catalog.apply(Kind.DROP_STREAM, (stream.id,))
     _check_nothing_is_missing(segments, catalog)
     secure_tail(disk, last, data, whole_end)
-    return Recovered(catalog, last.base + whole_end, parting_note)
+    return Recovered(catalog, last.base + whole_end, clean_shutdown_state)
 
 
 def secure_tail(disk: IDisk, segment: Segment, data: bytes, end: int) -> None:
@@ -65,7 +65,7 @@ def was_synced(segment: Segment, data: bytes, place: int) -> bool:
 def _replay(catalog: Catalog, segment: Segment, data: memoryview) -> tuple[int, int, Any]:
     """Returns where the sound records end, where the last whole atomic group ends, and the parting note."""
     sound_end = whole_end = HEADER_BYTES
-    parting_note = None
+    clean_shutdown_state = None
     group: list[tuple[int, int, int, int]] | None = None
     for record in records.walk(data, HEADER_BYTES):
         place, length, position, kind = record
@@ -81,12 +81,12 @@ def _replay(catalog: Catalog, segment: Segment, data: memoryview) -> tuple[int, 
         elif group is not None:
             group.append(record)
         elif kind == Kind.CLOSE:
-            parting_note = records.decode(data, place, length)
+            clean_shutdown_state = records.decode(data, place, length)
         elif kind != Kind.CHECKPOINT:
             _apply(catalog, data, *record)
         if group is None:
             whole_end = sound_end
-    return sound_end, whole_end, parting_note
+    return sound_end, whole_end, clean_shutdown_state
 
 
 def _apply(catalog: Catalog, data: memoryview, place: int, length: int, position: int, kind: int) -> None:
@@ -101,7 +101,7 @@ def _apply(catalog: Catalog, data: memoryview, place: int, length: int, position
 
 
 def _check_nothing_is_missing(segments: Segments, catalog: Catalog) -> None:
-    for base in {run.segment for stream in catalog.streams.values() for run in stream.runs}:
+    for base in {extent.segment for stream in catalog.streams.values() for extent in stream.extents}:
         if segments.home(base) is None:
             raise DamageError(segments.disk.path(Segment(base).name), 0, "the file is missing, and held messages")
 

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from qmesh.broker.message import NO_TTL, Message
 from qmesh.broker.store.appender import DiskFullError
 from qmesh.broker.store.backup import Archive, Pin
-from qmesh.broker.store.catalog import Key, Run, Stream
+from qmesh.broker.store.catalog import Extent, Key, Stream
 from qmesh.broker.store.disk import IDisk
 from qmesh.broker.store.errors import DamageError, StoreError
 from qmesh.broker.store.history import History
@@ -67,7 +67,7 @@ class Store:
         self.unpin = self._housekeeper.unpin
         self.history = History(segments)
         """Only for jobs given to `in_background`."""
-        self.parting_note = recovered.parting_note
+        self.clean_shutdown_state = recovered.clean_shutdown_state
         """What was given to `close`, or None after a crash."""
         self.streams: Mapping[int, Stream] = catalog.streams
 
@@ -204,15 +204,17 @@ class Store:
             if len(wanted) != len(entries) or wanted[-1] != entries[-1][0]:
                 last = entries[-1][0] if entries else offsets[-1]
                 for offset in sorted({each for each in offsets if each <= last} - dict(entries).keys()):
-                    if (run := stream.run_at(offset)) is not None and offset not in run.settled:
-                        path = self.disk.path(Segment(run.segment).name)
+                    if (extent := stream.extent_at(offset)) is not None and offset not in extent.settled:
+                        path = self.disk.path(Segment(extent.segment).name)
                         return failed(DamageError(path, 0, f"entry {offset} of stream {stream.id} is missing"))
             if entries and not stream.is_all_live(entries[0][0], entries[-1][0] + 1):
                 entries = [entry for entry in entries if stream.is_live(entry[0])]
             done(entries)
 
-        if offsets and (first_run := stream.run_at(offsets[0])):  # looking up many more than will fit is wasted work
-            offsets = offsets[: 2 * bytes_max // (first_run.bytes_of(1) or 1) + 1]
+        if offsets and (
+            first_extent := stream.extent_at(offsets[0])
+        ):  # looking up many more than will fit is wasted work
+            offsets = offsets[: 2 * bytes_max // (first_extent.bytes_of(1) or 1) + 1]
         extracts = list(self._extracts(stream, offsets))
         if not extracts:
             self._workers.core.execute(done, [])
@@ -224,20 +226,20 @@ class Store:
     def scan(
         self,
         stream: Stream,
-        run: Run,
+        extent: Extent,
         job: Callable[[list[Row]], T],
         done: Callable[[T], None],
         failed: Failed,
         part: range | None = None,
     ) -> None:
-        """Apply `job`, on another thread, to the index rows of a run's live entries, or of a part of its offsets."""
-        live = run.live_ranges() if part is None else run.settled.gaps(part.start, part.stop)
-        extract = Extract.of(stream.id, run, list(live))
+        """Apply `job`, on another thread, to the index rows of an extent's live entries, or of a part of them."""
+        live = extent.live_ranges() if part is None else extent.settled.gaps(part.start, part.stop)
+        extract = Extract.of(stream.id, extent, list(live))
         self._run(lambda: job(self._reader.rows(extract)), done, failed)
 
     def body_bytes(self, stream: Stream) -> int:
         """The size of a stream's live bodies. It blocks, so it is for start-up."""
-        extracts = [Extract.of(stream.id, run, list(run.live_ranges())) for run in stream.runs]
+        extracts = [Extract.of(stream.id, extent, list(extent.live_ranges())) for extent in stream.extents]
         return sum(row[5] for extract in extracts for row in self._reader.rows(extract))
 
     def search(
@@ -284,16 +286,16 @@ class Store:
         self.in_background(lambda: Archive(self._segments, pin, time_seconds), done, failed)
 
     def _extracts(self, stream: Stream, offsets: Sequence[int]) -> Iterator[Extract]:
-        by_run: dict[Run, list[range]] = {}
+        by_extent: dict[Extent, list[range]] = {}
         bounds = to_bounds(offsets)
         for start, end in zip(bounds[::2], bounds[1::2], strict=True):
             while start < end:
-                run = stream.run_at(start)
-                stop = min(end, run.end) if run else start + 1
-                if run:
-                    by_run.setdefault(run, []).append(range(start, stop))
+                extent = stream.extent_at(start)
+                stop = min(end, extent.end) if extent else start + 1
+                if extent:
+                    by_extent.setdefault(extent, []).append(range(start, stop))
                 start = stop
-        return (Extract.of(stream.id, run, ranges) for run, ranges in by_run.items())
+        return (Extract.of(stream.id, extent, ranges) for extent, ranges in by_extent.items())
 
     def _run(
         self, job: Callable[[], T], done: Callable[[T], None], failed: Failed, worker: Executor | None = None
@@ -306,13 +308,13 @@ class Store:
 
     # Stopping
 
-    def close(self, parting_note: object, done: Callable[[], None]) -> None:
+    def close(self, clean_shutdown_state: object, done: Callable[[], None]) -> None:
         """Sync, wait for the workers to finish what they have, and unlock the disk. Make no changes after this."""
         self._closed = True
         self._closing = done
         self._housekeeper.stop()
-        self._log.append_value(Kind.CLOSE, parting_note)
-        self.when_synced(self._vouch_and_release)
+        self._log.append_value(Kind.CLOSE, clean_shutdown_state)
+        self.when_synced(self._mark_and_release)
         self._log.retry()
         if self.failure is not None:
             self._release()
@@ -322,7 +324,7 @@ class Store:
         self._housekeeper.close()
         self.disk.unlock()
 
-    def _vouch_and_release(self) -> None:
+    def _mark_and_release(self) -> None:
         self._log.request_batch()
         self.when_synced(self._release)
 

@@ -11,7 +11,7 @@ import attrs
 
 from qmesh.broker.message import NO_TTL
 from qmesh.broker.store import records
-from qmesh.broker.store.catalog import Catalog, Run, Stream
+from qmesh.broker.store.catalog import Catalog, Extent, Stream
 from qmesh.broker.store.disk import IDisk
 from qmesh.broker.store.errors import DamageError, StoreError
 from qmesh.broker.store.ranges import RangeSet
@@ -187,10 +187,10 @@ class _History:
     def homes_of(self, lost: dict[int, list[range]]) -> set[int]:
         """The bases of the segments that some entries were written to, as far as the checkpoint knows."""
         return {
-            run.segment
+            extent.segment
             for stream_id in lost.keys() & self._checkpoint.streams.keys()
-            for run in self._checkpoint.streams[stream_id].runs
-            if any(gap.start < run.end and run.first < gap.stop for gap in lost[stream_id])
+            for extent in self._checkpoint.streams[stream_id].extents
+            if any(gap.start < extent.end and extent.first < gap.stop for gap in lost[stream_id])
         }
 
 
@@ -202,9 +202,9 @@ def _live(stream: Stream) -> RangeSet:
 
 
 def _collect_entries(found: Salvage, catalog: Catalog, settled: dict[int, RangeSet]) -> None:
-    """Give each stream a run of its live entries in one segment."""
+    """Give each stream an extent of its live entries in one segment."""
     data = memoryview(found.data)
-    runs: dict[int, Run] = {}
+    extents: dict[int, Extent] = {}
     for place, length, _, kind in found.records:
         if kind != Kind.MESSAGE:
             continue
@@ -213,17 +213,19 @@ def _collect_entries(found: Salvage, catalog: Catalog, settled: dict[int, RangeS
             stream = catalog.streams.get(stream_id)
             if stream is None or offset >= stream.next_offset or offset in settled[stream_id]:
                 continue
-            if stream.runs and offset < stream.runs[-1].end:  # from a file that was put back after an earlier repair
+            if (
+                stream.extents and offset < stream.extents[-1].end
+            ):  # from a file that was put back after an earlier repair
                 continue
-            run = runs.get(stream_id)
-            if run is None:
-                run = runs[stream_id] = Run(found.segment.base, offset, offset, time_ms, time_ms)
-                stream.runs.append(run)
-            if offset > run.end:
-                run.settled_count += run.settled.add(run.end, offset)
-            run.end = offset + 1
-            run.record_bytes += length // len(targets)
-            run.newest_ms = max(run.newest_ms, time_ms)
+            extent = extents.get(stream_id)
+            if extent is None:
+                extent = extents[stream_id] = Extent(found.segment.base, offset, offset, time_ms, time_ms)
+                stream.extents.append(extent)
+            if offset > extent.end:
+                extent.settled_count += extent.settled.add(extent.end, offset)
+            extent.end = offset + 1
+            extent.record_bytes += length // len(targets)
+            extent.newest_ms = max(extent.newest_ms, time_ms)
             stream.has_ttls |= ttl_ms != NO_TTL
-    for run in runs.values():
-        run.record_bytes = run.record_bytes * (run.end - run.first) // run.live_count
+    for extent in extents.values():
+        extent.record_bytes = extent.record_bytes * (extent.end - extent.first) // extent.live_count

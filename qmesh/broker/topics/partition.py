@@ -64,7 +64,7 @@ class Partition:
         store, cache, size = self._store, self._context.cache, weight(messages)
         self._recent += messages
         self._bytes_since_last_sweep += size
-        cache.holders[self] = None
+        cache.users[self] = None
         cache.charge(size)
         if self._batch != store.batch:
             self._batch = store.batch
@@ -116,21 +116,23 @@ class Partition:
 
     def offset_at(self, time_ms: int, done: Callable[[int], None], failed: Failed) -> None:
         """Find the first offset stored at or after a time, or `end`. May call back before it returns."""
-        run = next((run for run in self.stream.runs if run.live_count and run.newest_ms >= time_ms), None)
+        extent = next(
+            (extent for extent in self.stream.extents if extent.live_count and extent.newest_ms >= time_ms), None
+        )
 
         def find(rows: list[Row]) -> int:
-            return next((row[0] for row in rows if row[4] >= time_ms), run_end)
+            return next((row[0] for row in rows if row[4] >= time_ms), extent_end)
 
         def found(offset: int) -> None:
             done(min(max(offset, self.first), self.end))
 
-        if run is None:
+        if extent is None:
             done(self.end)
-        elif run.oldest_ms >= time_ms:
-            found(run.first)
+        elif extent.oldest_ms >= time_ms:
+            found(extent.first)
         else:
-            run_end = run.end
-            self._store.scan(self.stream, run, find, found, failed)
+            extent_end = extent.end
+            self._store.scan(self.stream, extent, find, found, failed)
 
     def search(
         self,
@@ -145,8 +147,12 @@ class Partition:
 
         It reads through the log rather than keep an index of keys, which every message would pay for.
         """
-        runs = [run for run in self.stream.runs if run.newest_ms >= times_ms.start and run.oldest_ms < times_ms.stop]
-        first, end = (max(runs[0].first, self.first), min(runs[-1].end, self.end)) if runs else (0, 0)
+        extents = [
+            extent
+            for extent in self.stream.extents
+            if extent.newest_ms >= times_ms.start and extent.oldest_ms < times_ms.stop
+        ]
+        first, end = (max(extents[0].first, self.first), min(extents[-1].end, self.end)) if extents else (0, 0)
         found: list[Entry] = []
 
         def step(entries: list[Entry]) -> None:

@@ -46,9 +46,9 @@ def _trim_older(partition: Partition, time_ms: int, even_unread: bool) -> None:
 
 
 def _offset_keeping(partition: Partition, size: int) -> int:
-    for run in reversed(partition.stream.runs):
-        live_bytes = run.bytes_of(run.live_count)
+    for extent in reversed(partition.stream.extents):
+        live_bytes = extent.bytes_of(extent.live_count)
         if live_bytes > size:
-            return run.end - run.live_count * size // live_bytes
+            return extent.end - extent.live_count * size // live_bytes
         size -= live_bytes
     return partition.first

@@ -40,7 +40,7 @@ class Topic:
     def __init__(self, context: Context, timers: Timers, name: str, settings: TopicSettings) -> None:
         self._context = context
         self._store = context.store
-        self._gate = context.gate
+        self._alarm = context.alarm
         self._timers = timers
         self.name = name
         self.settings = settings
@@ -73,24 +73,24 @@ class Topic:
 
     def publish(self, index: int, message: Message) -> int:
         """Store a message and return its offset. Confirm it only from `Broker.when_synced`."""
-        self._gate.check()
+        self._alarm.check()
         return self.partition(index).append(message)
 
     def publish_all(self, index: int, messages: Sequence[Message]) -> int:
         """`publish` for several, at much less cost. Returns the first offset."""
-        self._gate.check()
+        self._alarm.check()
         return self.partition(index).append_all(messages)
 
     def publish_at(self, due_ms: int, index: int, message: Message) -> None:
         """Store a message that joins a partition when it is due. It gets a new position then."""
-        self._gate.check()
+        self._alarm.check()
         self.partition(index)
         self._timers.add(due_ms, ["topic", self.name, index], message)
 
     def republish(self, index: int, message: Message, due_ms: int | None = None) -> None:
         """Store a retry or a dead letter, even on a nearly full disk: consumers must be able to go on and free it."""
         if not self._store.can_copy:
-            self._gate.check()
+            self._alarm.check()
         partition = self.partition(index)
         if due_ms is None:
             partition.append(message)

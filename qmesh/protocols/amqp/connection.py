@@ -96,7 +96,7 @@ class ServerConnection(DuplexHandler, ABC, Generic[Command]):
     def _report_channels(self) -> dict[int, list[ConsumerReport]]: ...
 
     @abstractmethod
-    def _gate_changed(self) -> None:
+    def _alarm_changed(self) -> None:
         """Let whatever waits for the disk try again."""
 
     @abstractmethod
@@ -203,7 +203,7 @@ class ServerConnection(DuplexHandler, ABC, Generic[Command]):
         self.host = self.broker.virtual_host(virtual_host)
         self._state, self._has_opened = State.OPEN, True
         LoginLimits.lift(self._ctx.pipeline)
-        self.broker.gate.watch(self._gate_changed)
+        self.broker.alarm.watch(self._alarm_changed)
         self.broker.connections.add(
             Connection(
                 protocol=f"AMQP {self._version}",
@@ -236,7 +236,7 @@ class ServerConnection(DuplexHandler, ABC, Generic[Command]):
         return can_be_told
 
     def _release(self, stopping: bool = False) -> None:
-        self.broker.gate.unwatch(self._gate_changed)
+        self.broker.alarm.unwatch(self._alarm_changed)
         self.flow.read_on()
         self._give_back(stopping)
         if self._has_opened:

@@ -18,7 +18,7 @@ class Flow:
 
     def __init__(self, ctx: HandlerContext, broker: Broker, heartbeat_frame: bytes) -> None:
         self._ctx = ctx
-        self._gate = broker.gate
+        self._alarm = broker.alarm
         self._heartbeat = heartbeat_frame
         self.link = ctx.channel
         self.held_bytes = 0
@@ -51,7 +51,7 @@ class Flow:
     def review(self) -> None:
         """Flush, and decide whether to read on."""
         self.flush()
-        self.is_publishing &= self._gate.congested
+        self.is_publishing &= self._alarm.congested
         if self.link.is_writable:
             self._unread_reply_bytes = 0
         if self.is_publishing or self.held_bytes > HELD_BYTES_MAX or self._unread_reply_bytes > UNREAD_REPLY_BYTES_MAX:
@@ -72,7 +72,7 @@ class Flow:
 
     def _check_on_peer(self) -> None:
         """While nothing is read, only a write can show that the peer is gone."""
-        link, waits_for_disk = self.link, self.is_publishing or self._gate.refusal is not None
+        link, waits_for_disk = self.link, self.is_publishing or self._alarm.blocked_reason is not None
         if waits_for_disk or link.is_writable or link.now() - link.last_write_at < STALL_SECONDS:
             self._ctx.write_and_flush(self._heartbeat)
         else:

@@ -67,7 +67,7 @@ class ListTests(ConsoleTestCase):
 
     def test_every_page_warns_while_publishers_are_blocked(self):
         self.assertNotIn("blocked", self.visit("/").text)
-        self.broker.gate.refusal = "the disk is nearly full"
+        self.broker.alarm.blocked_reason = "the disk is nearly full"
         for path in LISTS:
             self.assertIn("Publishers are blocked. The disk is nearly full.", self.visit(path).text)
 

@@ -130,7 +130,7 @@ class QueueTests(DeadLetterTestCase):
         self.declare_with_dead_letters()
         self.fill(3)
         self.reject_all()
-        with mock.patch.object(type(self.broker.gate), "check", side_effect=[None, *[BlockedError("full")] * 2]):
+        with mock.patch.object(type(self.broker.alarm), "check", side_effect=[None, *[BlockedError("full")] * 2]):
             result = self.replay()
             self.replay(all=True, cursor=result["cursor"], status=503)
         self.assertEqual((result["replayed"], self.held(DEAD)), (1, ["1", "2"]))

@@ -1,5 +1,5 @@
 from qmesh.broker import BlockedError, BrokerError
-from qmesh.broker.queues.queue import RETURNS
+from qmesh.broker.queues.queue import DELIVERY_COUNTS
 from qmesh.broker.store import DamageError, FormatError, LockedError, StoreError, segments
 from qmesh.broker.store.segments import HEADER_BYTES
 from tests.broker.harness import message, numbered
@@ -139,7 +139,7 @@ class RecoveryTests(StoreTestCase):
         (name,) = self.segments()
         self.disk.plant(name, self.disk.contents()[name][:-1])
         self.start()
-        self.assertEqual((self.drain("counted"), self.broker.store.table(RETURNS)), ([], {}))
+        self.assertEqual((self.drain("counted"), self.broker.store.table(DELIVERY_COUNTS)), ([], {}))
 
 
 class SyncTests(StoreTestCase):

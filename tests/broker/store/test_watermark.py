@@ -27,7 +27,7 @@ class WatermarkTests(StoreTestCase):
 
     def test_publishers_stop_at_the_reserve_and_go_on_once_consumers_have_freed_it(self):
         changes = []
-        self.broker.gate.watch(lambda: changes.append(self.broker.gate.refusal is None))
+        self.broker.alarm.watch(lambda: changes.append(self.broker.alarm.blocked_reason is None))
         self.declare("small")
         self.publish(b"a", key="small")
         bodies, refusal = self.publish_until_refused(self.publish)
@@ -46,11 +46,11 @@ class WatermarkTests(StoreTestCase):
         bodies, _ = self.publish_until_refused(lambda body: topic.publish(0, message(body)))
         topic.commit("quick", 0, len(bodies))
         self.advance(3)
-        self.assertIn("topic 't', waiting for group 'slow'", self.broker.gate.refusal)
+        self.assertIn("topic 't', waiting for group 'slow'", self.broker.alarm.blocked_reason)
         self.assertEqual(topic.partitions[0].first, 0)
         topic.commit("slow", 0, 200)
         self.advance(4)
-        self.assertEqual((self.broker.gate.refusal, topic.partitions[0].first), (None, 200))
+        self.assertEqual((self.broker.alarm.blocked_reason, topic.partitions[0].first), (None, 200))
 
     def test_a_broker_that_starts_below_the_reserve_refuses_at_once(self):
         bodies, _ = self.publish_until_refused(self.publish)
@@ -67,7 +67,7 @@ class WatermarkTests(StoreTestCase):
         consumer = self.consume()
         self.host.queues["q"].settle(consumer.deliveries)
         self.advance(4)
-        self.assertEqual((consumer.bodies, self.broker.gate.refusal), (bodies, None))
+        self.assertEqual((consumer.bodies, self.broker.alarm.blocked_reason), (bodies, None))
 
     def test_a_write_that_does_not_fit_is_confirmed_only_once_it_does(self):
         confirms = []
@@ -79,7 +79,7 @@ class WatermarkTests(StoreTestCase):
         self.assertEqual(confirms, [])
         self.disk.foreign_bytes = 0
         self.advance(1)
-        self.assertEqual((confirms, self.broker.gate.refusal), ([1], None))
+        self.assertEqual((confirms, self.broker.alarm.blocked_reason), ([1], None))
         self.cut_power()
         self.start()
         self.assertEqual(self.drain(), [body])
@@ -104,7 +104,7 @@ class WatermarkTests(StoreTestCase):
 
     def test_publishers_that_outrun_the_disk_are_slowed(self):
         changes = []
-        self.broker.gate.watch(lambda: changes.append(self.broker.gate.congested))
+        self.broker.alarm.watch(lambda: changes.append(self.broker.alarm.congested))
         self.host.publish("", "q", message(b"a"))
         self.loop.execute(self.publish, *numbered(20, size=1000))
         self.pump()

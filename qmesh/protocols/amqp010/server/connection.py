@@ -4,7 +4,7 @@ from typing import Any
 from weakref import WeakSet
 
 from qmesh import __version__
-from qmesh.broker import AccessRefusedError, Allowance, Broker, NotFoundError, Queue
+from qmesh.broker import AccessRefusedError, Broker, ByteBudget, NotFoundError, Queue
 from qmesh.broker.connections import ConsumerReport
 from qmesh.net import Channel, HandlerContext
 from qmesh.protocols.amqp.connection import STOPPING, ServerConnection, State
@@ -34,7 +34,7 @@ class Connection(ServerConnection[Incoming]):
         self.applies_selectors = False
         """Qpid's JMS client sends its selectors, but applies them itself unless the broker says that it will."""
         self.own_messages = OwnMessages()
-        self.allowance = Allowance()
+        self.allowance = ByteBudget()
         self.tally = Tally()
         self.deleted_queues: WeakSet[Queue] = WeakSet()
         """Those that this client deleted itself, and so needn't hear about."""
@@ -190,7 +190,7 @@ class Connection(ServerConnection[Incoming]):
         for session in list(self.sessions.values()):
             session.review_rights()
 
-    def _gate_changed(self) -> None:
+    def _alarm_changed(self) -> None:
         self._retry_sessions()
 
     def _retry_sessions(self) -> None:

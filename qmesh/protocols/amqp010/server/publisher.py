@@ -81,7 +81,9 @@ class Publisher:
         publish, expect = self._host.publish, self._connection.own_messages.expect
         for checked in messages:
             transfer_id, command, key, message = checked
-            if message.payload[FLAGS_AT] & IMMEDIATE and not self._host.has_taker(command.destination, key, message):
+            if message.payload[FLAGS_AT] & IMMEDIATE and not self._host.has_ready_consumer(
+                command.destination, key, message
+            ):
                 self._turn_away(checked, RejectCode.IMMEDIATE)
                 continue
             expect(message)

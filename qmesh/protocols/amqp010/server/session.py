@@ -198,7 +198,7 @@ class Session:
                 if (result := self._handlers.get(type(method), _refuse)(method)) is not None:
                     self.send(m.ExecutionResult(command_id, result))
             elif isinstance(item, Transfers):
-                if self.broker.gate.refusal is not None:
+                if self.broker.alarm.blocked_reason is not None:
                     return False
                 self.publisher.publish(item.messages)
             else:
@@ -215,7 +215,7 @@ class Session:
 
     def _must_wait(self, method: object) -> bool:
         if isinstance(method, m.TxCommit):
-            return bool(self.publisher.uncommitted) and self.broker.gate.refusal is not None
+            return bool(self.publisher.uncommitted) and self.broker.alarm.blocked_reason is not None
         if isinstance(method, m.QueueQuery | m.ExchangeQuery):  # the answer may be far larger than the question
             return not self.flow.link.is_writable
         if not isinstance(method, m.MessageFlush) or self.deliveries.consumer(method.destination).use_up_credit():

@@ -182,7 +182,7 @@ class AmqpChannel:
         return True
 
     def _is_blocked(self) -> bool:
-        refusal = self.broker.gate.refusal
+        refusal = self.broker.alarm.blocked_reason
         if refusal is None:
             return False
         self._wait = Wait.DISK_SPACE

@@ -1,6 +1,6 @@
 """The handler that joins one client's commands to the core."""
 
-from qmesh.broker import AccessRefusedError, Allowance, Broker, BrokerError, NotFoundError
+from qmesh.broker import AccessRefusedError, Broker, BrokerError, ByteBudget, NotFoundError
 from qmesh.broker.connections import ConsumerReport
 from qmesh.net import Channel, HandlerContext
 from qmesh.protocols.amqp.connection import STOPPING, ServerConnection, State
@@ -29,7 +29,7 @@ class Connection(ServerConnection[Command]):
         self.channels: dict[int, AmqpChannel] = {}
         self.own_messages = OwnMessages()
         self.consumer_count = 0
-        self.allowance = Allowance()
+        self.allowance = ByteBudget()
         self._decoder = decoder
         self._told_blocked = False
 
@@ -66,7 +66,7 @@ class Connection(ServerConnection[Command]):
 
     def catch_up(self) -> None:
         if self._state is State.LEAVING and (
-            self.broker.gate.refusal is not None or not any(each.is_waiting for each in self.channels.values())
+            self.broker.alarm.blocked_reason is not None or not any(each.is_waiting for each in self.channels.values())
         ):
             self._release()
             self.send(0, m.ConnectionCloseOk())
@@ -182,8 +182,8 @@ class Connection(ServerConnection[Command]):
             channel.review_rights()
         self.catch_up()
 
-    def _gate_changed(self) -> None:
-        if self._told_blocked and self.broker.gate.refusal is None:
+    def _alarm_changed(self) -> None:
+        if self._told_blocked and self.broker.alarm.blocked_reason is None:
             self._told_blocked = False
             self.send(0, m.ConnectionUnblocked())
         self._retry_channels()

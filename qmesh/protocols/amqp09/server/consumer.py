@@ -40,8 +40,8 @@ def payload_for(delivery: Delivery, codecs: Codecs) -> bytes:
     """What an AMQP client gets of a delivery. Raises `Declined` if there is none that could take it."""
     try:
         message = codecs.convert(delivery.message, Format.AMQP_0_9_1)
-        if delivery.redelivered and delivery.queue.counts_returns:
-            message = codecs.amend(message, Amendment(headers={"x-delivery-count": delivery.returns}))
+        if delivery.redelivered and delivery.queue.counts_deliveries:
+            message = codecs.amend(message, Amendment(headers={"x-delivery-count": delivery.delivery_count}))
         check_fits_a_frame(message.payload)
     except UnconvertibleError as error:
         raise Declined.as_unfit(delivery, error) from None

@@ -67,7 +67,9 @@ class Publisher:
         own_messages = channel.connection.own_messages if channel.terms.follows_qpid else None
         rejected = []
         for index, (route, message, extra_keys) in enumerate(messages):
-            if route.immediate and not self._host.has_taker(route.exchange, route.routing_key, message, extra_keys):
+            if route.immediate and not self._host.has_ready_consumer(
+                route.exchange, route.routing_key, message, extra_keys
+            ):
                 self._return(route, message, ReplyCode.NO_CONSUMERS)
                 continue
             if own_messages is not None:

@@ -174,7 +174,7 @@ class Connection(ServerConnection[Command]):
             session.review_rights()
         self.catch_up()
 
-    def _gate_changed(self) -> None:
+    def _alarm_changed(self) -> None:
         self.resume()
 
     def _fail(self, refusal: Refusal) -> None:

@@ -205,7 +205,7 @@ class InboundLink:
     def _top_up(self) -> bool:
         """Grant credit, if much is used up and the disk has room."""
         credit = CREDIT - self._unsynced_count
-        if credit - self._credit < CREDIT // 4 or self._broker.gate.refusal is not None:
+        if credit - self._credit < CREDIT // 4 or self._broker.alarm.blocked_reason is not None:
             return False
         self._credit = credit
         self._session.send_flow(self.handle, self._delivery_count, credit)

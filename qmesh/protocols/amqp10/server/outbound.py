@@ -55,7 +55,7 @@ class OutboundLink:
         assert queue is not None
         self._browses = attach.source.distribution_mode == "copy" and not self._node.is_temporary
         self._subscription: Subscription | Browser = (
-            queue.browse(self, sees_returns=False) if self._browses else queue.subscribe(self, priority)
+            queue.browse(self, sees_requeued=False) if self._browses else queue.subscribe(self, priority)
         )
         asked = attach.source.default_outcome
         self.default_outcome = bare(asked) if isinstance(asked, p.Outcome) else p.Modified(delivery_failed=True)
@@ -153,7 +153,7 @@ class OutboundLink:
             if delivery.redelivered:
                 sections = Sections(message)
                 header = sections.fields(Header)
-                count = min(header.delivery_count + delivery.returns, p.SERIAL_MASK)
+                count = min(header.delivery_count + delivery.delivery_count, p.SERIAL_MASK)
                 message = sections.replacing(
                     HEADER, replace(header, first_acquirer=False, delivery_count=count).encode()
                 )

@@ -71,7 +71,7 @@ class Intake:
             broker.when_synced(functools.partial(_answer_all, self._answers))
         self._answers.append((connection, frames, size))
         connection.begin_work(size)
-        if broker.gate.congested:
+        if broker.alarm.congested:
             connection.pause()  # Until its answers are out.
 
 

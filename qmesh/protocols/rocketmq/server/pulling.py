@@ -5,7 +5,7 @@ from typing import Final
 
 import msgspec
 
-from qmesh.broker import AccessRefusedError, Alarm, Broker, Entry, Format, Partition
+from qmesh.broker import AccessRefusedError, Broker, DelayedCall, Entry, Format, Partition
 from qmesh.protocols.rocketmq.server.catalog import Catalog, check_perm
 from qmesh.protocols.rocketmq.server.connection import Connection
 from qmesh.protocols.rocketmq.server.filters import FilterText, compile_filter
@@ -149,7 +149,7 @@ class Pull:
         self.offset = self._asked_offset = header.queue_offset
         self._count_max = min(max(header.max_msg_nums, 1), COUNT_MAX)
         self._bytes_max = min(max(header.max_msg_bytes, 1), BYTES_MAX)
-        self._alarm: Alarm | None = None
+        self._call: DelayedCall | None = None
         self._is_reading = self._has_ended = False
 
     def advance(self) -> None:
@@ -175,7 +175,7 @@ class Pull:
             partition.read(self.offset, count, self._bytes_max, self._loaded, self._not_loaded)
         elif self._wait_ms > 0:
             partition.wait(self.advance)
-            self._alarm = self._alarm or self._pulling.broker.scheduler.call_chore(self._wait_ms, self._stop_waiting)
+            self._call = self._call or self._pulling.broker.scheduler.call_background(self._wait_ms, self._stop_waiting)
         else:
             has_moved = self.offset != self._asked_offset
             self._answer(Response.PULL_RETRY_IMMEDIATELY if has_moved else Response.PULL_NOT_FOUND, self.offset)
@@ -194,8 +194,8 @@ class Pull:
         self._pulling.pull_weight -= self.weight
         self._connection.pull_weight -= self.weight
         self._connection.waiters.pop(self.advance, None)
-        if self._alarm:
-            self._alarm.cancel()
+        if self._call:
+            self._call.cancel()
             self.partition.stop_waiting(self.advance)
 
     def _stop_waiting(self) -> None:
@@ -230,9 +230,9 @@ class Pull:
             self._answer(Response.PULL_RETRY_IMMEDIATELY, self.offset)
         else:
             if self._wait_ms > _PASSED_WAIT_MS:
-                if self._alarm:
-                    self._alarm.cancel()
-                self._alarm, self._wait_ms = None, _PASSED_WAIT_MS
+                if self._call:
+                    self._call.cancel()
+                self._call, self._wait_ms = None, _PASSED_WAIT_MS
             self.advance()
 
     def _not_loaded(self, error: Exception) -> None:

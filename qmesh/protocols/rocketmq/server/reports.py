@@ -69,7 +69,9 @@ class Reports:
         }
 
     def _broker_status(self, connection: Connection, request: Command) -> Command:
-        runs = [each.stream.runs[0] for topic in self._broker.topics for each in topic.partitions if each.stream.runs]
+        runs = [
+            each.stream.extents[0] for topic in self._broker.topics for each in topic.partitions if each.stream.extents
+        ]
         status = dict.fromkeys(_ALWAYS_ZERO, 0) | {
             "brokerActive": "true",
             "brokerVersion": VERSION,
@@ -81,7 +83,7 @@ class Reports:
             "putTps": self._sent.per_second,
             "getTransferedTps": self._pulled.per_second,  # As 4.9 spells it.
             "getTransferredTps": self._pulled.per_second,
-            "delayedMessages": sum(run.live_count for run in self._broker.timers.stream.runs),
+            "delayedMessages": sum(run.live_count for run in self._broker.timers.stream.extents),
             "openTransactions": len(self._broker.half_messages.pending),
         }
         return request.reply(body=encode_body(KeyValues({name: str(value) for name, value in status.items()})))

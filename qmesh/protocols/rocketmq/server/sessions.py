@@ -10,7 +10,7 @@ from qmesh.net import Channel, EventLoop, ThrottledWarning
 from qmesh.protocols.rocketmq.remoting import Remoting, RequestHandler
 from qmesh.protocols.rocketmq.server.requirements import ADMINISTRATOR, REQUIREMENTS
 from qmesh.protocols.rocketmq.server.rights import VIRTUAL_HOST
-from qmesh.protocols.rocketmq.server.strangers import Allowance, StrangerLimits
+from qmesh.protocols.rocketmq.server.strangers import ByteBudget, StrangerLimits
 from qmesh.protocols.rocketmq.wire.codes import Response
 from qmesh.protocols.rocketmq.wire.errors import Refusal, quoted
 from qmesh.protocols.rocketmq.wire.frames import Command
@@ -42,7 +42,7 @@ class Service:
         self.loop = loop
         self.users = users
         self.report_refused_login = ThrottledWarning("{sender} from {peer}: {reason}", loop.clock.seconds)
-        self.allowance = Allowance(stranger_bytes_max)
+        self.allowance = ByteBudget(stranger_bytes_max)
         self.handlers = {int(code): _guarded(code, handler, users.guest) for code, handler in handlers.items()}
 
 

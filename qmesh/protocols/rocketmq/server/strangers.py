@@ -17,7 +17,7 @@ FREE_BYTES: Final = 16 * 1024
 SHARED_BYTES_MAX: Final = 256 * 1024 * 1024
 
 
-class Allowance:
+class ByteBudget:
     """The bytes that one server's strangers may send: `bytes_max` each. Any loop may use it."""
 
     def __init__(self, bytes_max: int) -> None:
@@ -41,7 +41,7 @@ class StrangerLimits(InboundHandler):
 
     sharable = False
 
-    def __init__(self, allowance: Allowance) -> None:
+    def __init__(self, allowance: ByteBudget) -> None:
         self._allowance = allowance
         self._received = self._taken = 0
         self._deadline: ScheduledTask | None = None

@@ -2,7 +2,7 @@
 
 from twisted.logger import Logger
 
-from qmesh.broker import Alarm, Broker, HalfMessage, Message, Right, Topic, topic_resource
+from qmesh.broker import Broker, DelayedCall, HalfMessage, Message, Right, Topic, topic_resource
 from qmesh.protocols.rocketmq.server.catalog import UNSETTLED_TOPIC, Catalog
 from qmesh.protocols.rocketmq.server.connection import Connection
 from qmesh.protocols.rocketmq.server.members import Members
@@ -29,7 +29,7 @@ class Transactions:
         self._catalog = catalog
         self._members = members
         self._interval_ms = int(1000 * settings.transaction_check_interval)
-        self._alarms: dict[int, Alarm] = {}
+        self._calls: dict[int, DelayedCall] = {}
         self.handlers: Handlers = {Request.END_TRANSACTION: self._end}
 
     def start(self) -> None:
@@ -120,12 +120,12 @@ class Transactions:
     def _check_at(self, half: HalfMessage, due_ms: int) -> None:
         self._stop_checking(half)
         position = half.position
-        self._alarms[position] = self._broker.scheduler.call_at(due_ms, lambda: self._check(position))
+        self._calls[position] = self._broker.scheduler.call_at(due_ms, lambda: self._check(position))
 
     def _stop_checking(self, half: HalfMessage) -> None:
         self._broker.scheduler.awaited.discard(half.position)
-        if alarm := self._alarms.pop(half.position, None):
-            alarm.cancel()
+        if call := self._calls.pop(half.position, None):
+            call.cancel()
 
     def _check(self, position: int) -> None:
         half = self._halves.pending[position]
@@ -138,7 +138,9 @@ class Transactions:
             reason = f"{half.check_count} checks brought no verdict"
             self._halves.commit(half, lambda message: self._park(half, message, reason), failed)
         else:
-            if self._broker.gate.refusal is None:  # On a full disk a commit can fail, through no fault of the producer.
+            if (
+                self._broker.alarm.blocked_reason is None
+            ):  # On a full disk a commit can fail, through no fault of the producer.
                 self._halves.count_check(half)
             if self._members.producers(half.group):
                 self._halves.read(half, lambda message: self._ask(half, message), failed)

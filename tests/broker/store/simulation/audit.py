@@ -1,7 +1,7 @@
 """Reads everything that a disk holds, in the model's terms."""
 
 from qmesh.broker import Broker
-from qmesh.broker.queues.queue import RETURNS
+from qmesh.broker.queues.queue import DELIVERY_COUNTS
 from qmesh.broker.store import Workers
 from qmesh.broker.timers import unwrap
 from qmesh.testing import SimulatedDisk
@@ -57,7 +57,7 @@ def audit(disk):
         broker.store.read(stream, stream.live_offsets(0, 10**6), 2**63, entries.extend, unreadable)
         for offset, message in entries:
             facts["entry", *place, offset] = body_of(unwrap(message)[1] if place == TIMERS else message)
-            if count := broker.store.table(RETURNS).get((stream.id, offset)):
+            if count := broker.store.table(DELIVERY_COUNTS).get((stream.id, offset)):
                 facts["returns", *place, offset] = count
     broker.store.abandon()
     return facts

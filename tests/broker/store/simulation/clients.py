@@ -221,8 +221,10 @@ class Clients:
         key = place, offset = (queue.name, queue.backlogs.index(delivery.backlog)), delivery.offset
         first = min(self._waiting(queue.name), key=lambda each: (-each[0][1], each[1]), default=None)
         require(key == first, f"{key} was delivered, and {first} was next")
-        if queue.counts_returns:
-            require(delivery.returns == self.model.facts.get(("returns", *place, offset), 0), f"{key} lost its count")
+        if queue.counts_deliveries:
+            require(
+                delivery.delivery_count == self.model.facts.get(("returns", *place, offset), 0), f"{key} lost its count"
+            )
         self._check_message(place, offset, delivery.message)
         self.held[key] = delivery
         self.count("deliveries")
@@ -274,7 +276,7 @@ class Clients:
     def wait(self, step_ms=None):
         self.world.now_ms += step_ms or self.random.choice([1, 899, 1000, 1000, 1500])
         self.world.latest_ms = max(self.world.latest_ms, self.world.now_ms)
-        self.broker.scheduler.ring()
+        self.broker.scheduler.run_due()
 
     def step_clock(self):
         self.wait(self.random.choice([-60_000, -2000, -1, 12_000, 60_000]))

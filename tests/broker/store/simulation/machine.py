@@ -3,7 +3,7 @@
 import math
 from collections import deque
 
-from qmesh.broker import Alarm, Broker
+from qmesh.broker import Broker, DelayedCall
 from qmesh.broker.store import Workers
 from tests.broker.harness import CODEC
 from tests.broker.store.simulation.model import require
@@ -22,7 +22,7 @@ class Crash(BaseException):
 
 
 class Thread:
-    """A worker, or the core's loop. Time passes only by `Scheduler.ring`."""
+    """A worker, or the core's loop. Time passes only by `Scheduler.run_due`."""
 
     def __init__(self, name):
         self.name = name
@@ -32,7 +32,7 @@ class Thread:
         self.tasks.append((task, args))
 
     def schedule(self, delay, task):
-        return Alarm(0, task)
+        return DelayedCall(0, task)
 
 
 class StoreLoop:

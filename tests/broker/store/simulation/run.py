@@ -10,7 +10,7 @@ import attrs
 from twisted.logger import LogLevel, formatEvent, globalLogPublisher
 
 from qmesh.broker import BrokerSettings, StoreError, timers
-from qmesh.broker.queues.queue import RETURNS
+from qmesh.broker.queues.queue import DELIVERY_COUNTS
 from qmesh.broker.repair import verify
 from qmesh.broker.store import DamageError, index, records
 from qmesh.broker.store.segments import HEADER_BYTES, segment_names
@@ -229,7 +229,7 @@ class Simulation:
             clients.wait(200)
         else:
             raise Violation(f"these never came: {self.model.keys('entry')}")
-        require(not machine.broker.store.table(RETURNS), "delivery counts outlived their messages")
+        require(not machine.broker.store.table(DELIVERY_COUNTS), "delivery counts outlived their messages")
         for name in TOPICS:
             machine.broker.topics.delete(name)
             self.model.forget(name)

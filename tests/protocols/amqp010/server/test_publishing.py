@@ -51,12 +51,12 @@ class PublishingTests(ServerTestCase):
     def test_a_full_disk_holds_transfers_and_lets_accepts_past(self):
         self.peer.send(transfer(b"old"))
         self.peer.subscribe(messages=1)
-        self.broker.gate.update("the disk is full", False)
+        self.broker.alarm.update("the disk is full", False)
         self.peer.send(transfer(b"new"), m.MessageAccept(span(0)), m.ExecutionSync())
         self.assertEqual((self.peer.incomplete, self.depth(), self.host.queues["q"].unsettled_count), (3, 0, 0))
         self.peer.send(*[transfer(bytes(150_000))] * 8)
         self.assertFalse(self.peer.link.auto_read)
-        self.broker.gate.update(None, False)
+        self.broker.alarm.update(None, False)
         self.assertEqual((self.peer.heard(), self.peer.incomplete, self.depth()), ([], 0, 9))
         self.assertTrue(self.peer.link.auto_read)
 

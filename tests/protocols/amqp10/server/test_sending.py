@@ -54,12 +54,12 @@ class SendingTests(ServerTestCase):
         self.assert_error(self.peer.publish(*[b"m"] * (CREDIT + 1)), p.Detach, "transfer-limit-exceeded")
 
     def test_a_full_disk_refuses_by_name_and_withholds_credit(self):
-        self.broker.gate.update("the disk is nearly full", False)
+        self.broker.alarm.update("the disk is nearly full", False)
         self.assert_error(self.peer.publish(b"a"), p.Rejected, "resource-limit-exceeded", "nearly full")
         other = self.connect()
         self.assertEqual([type(each) for each in other.sender()], [p.Attach])
         self.assertEqual(self.peer.call(p.Close()), [p.Close()])
-        self.broker.gate.update(None, False)
+        self.broker.alarm.update(None, False)
         self.assertEqual((other.heard()[0].link_credit, self.depth()), (CREDIT, 0))
 
     def test_frames_are_assembled_and_may_be_aborted(self):

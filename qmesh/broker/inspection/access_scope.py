@@ -11,7 +11,7 @@ Resource = tuple[str, str]
 
 
 @attrs.frozen
-class Sight:
+class AccessScope:
     user: User
     front: ITopicFront
 

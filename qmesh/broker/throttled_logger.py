@@ -5,7 +5,7 @@ from typing import Any
 from qmesh.net import ThrottledWarning
 
 
-class Warnings:
+class ThrottledLogger:
     """Those about one user, virtual host or broker. Each kind is throttled by itself, so a flood hides no other."""
 
     def __init__(self) -> None:

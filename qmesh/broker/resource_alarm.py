@@ -5,19 +5,19 @@ from collections.abc import Callable
 from qmesh.broker.errors import BlockedError
 
 
-class Gate:
+class ResourceAlarm:
     """It changes only between tasks of the core's loop, never in the middle of a call."""
 
     def __init__(self) -> None:
-        self.refusal: str | None = None
+        self.blocked_reason: str | None = None
         """Why publishing raises `BlockedError` now: the disk is nearly full, or has failed."""
         self.congested = False
         """Publishing works but outruns the disk, so stop reading from connections that publish."""
         self._watchers: dict[Callable[[], object], None] = {}
 
     def check(self) -> None:
-        if self.refusal is not None:
-            raise BlockedError(self.refusal)
+        if self.blocked_reason is not None:
+            raise BlockedError(self.blocked_reason)
 
     def watch(self, changed: Callable[[], object]) -> None:
         self._watchers[changed] = None
@@ -25,9 +25,9 @@ class Gate:
     def unwatch(self, changed: Callable[[], object]) -> None:
         self._watchers.pop(changed, None)
 
-    def update(self, refusal: str | None, congested: bool) -> None:
-        changed = (refusal is None, congested) != (self.refusal is None, self.congested)
-        self.refusal, self.congested = refusal, congested
+    def update(self, blocked_reason: str | None, congested: bool) -> None:
+        changed = (blocked_reason is None, congested) != (self.blocked_reason is None, self.congested)
+        self.blocked_reason, self.congested = blocked_reason, congested
         if changed:
             for watcher in list(self._watchers):
                 watcher()

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 @attrs.frozen
-class Holder:
+class DiskUsage:
     kind: Literal["queue", "topic", "delayed", "transactions"]
     bytes: int
     """About how much of the log. A message that several hold counts for its share in each."""
@@ -31,13 +31,13 @@ class Holder:
         return "delayed messages" if self.kind == "delayed" else "open transactions"
 
 
-def disk_holders(broker: Broker) -> Iterator[Holder]:
+def disk_usage(broker: Broker) -> Iterator[DiskUsage]:
     """In no order, and some hold nothing. The broker may change between one and the next."""
     for queue in list(broker.queues()):
         count = queue.waiting_count + queue.unsettled_count
-        yield Holder("queue", queue.stored_bytes, count, queue.virtual_host.name, queue.name)
+        yield DiskUsage("queue", queue.stored_bytes, count, queue.virtual_host.name, queue.name)
     for topic in list(broker.topics):
         slowest = max(topic.cursors, key=topic.lag, default=None)
-        yield Holder("topic", topic.stored_bytes, topic.message_count, topic.host.name, topic.name, slowest)
-    yield Holder("delayed", broker.timers.stream.live_bytes, broker.timers.stream.live_count)
-    yield Holder("transactions", broker.half_messages.stream.live_bytes, len(broker.half_messages.pending))
+        yield DiskUsage("topic", topic.stored_bytes, topic.message_count, topic.host.name, topic.name, slowest)
+    yield DiskUsage("delayed", broker.timers.stream.live_bytes, broker.timers.stream.live_count)
+    yield DiskUsage("transactions", broker.half_messages.stream.live_bytes, len(broker.half_messages.pending))

@@ -1,6 +1,6 @@
 """What a route can require. A rule runs before its handler, and raises `AccessRefusedError`.
 
-`may` and `sight_of` name a parameter of the route's path: `topic`, `group`, or any other for a queue or exchange in
+`may` and `scope_of` name a parameter of the route's path: `topic`, `group`, or any other for a queue or exchange in
 its `vhost`. Rules run before anything is looked up, so a refusal doesn't tell whether the thing exists.
 """
 
@@ -15,7 +15,7 @@ Rule = Callable[[Call], None]
 MONITORING_TAG = "monitoring"
 
 
-def nothing(call: Call) -> None:
+def public(call: Call) -> None:
     """No login."""
 
 
@@ -34,7 +34,7 @@ def administrator(call: Call) -> None:
     call.user.check_administrator("this part of the HTTP API")
 
 
-def sight_of_vhost(call: Call) -> None:
+def scope_of_vhost(call: Call) -> None:
     if not sees_all(call.user):
         call.user.check_virtual_host(call.path["vhost"])
 
@@ -44,7 +44,7 @@ def may(right: Right, parameter: str) -> Rule:
     return lambda call: call.user.check(right, *_resource(call, parameter))
 
 
-def sight_of(parameter: str) -> Rule:
+def scope_of(parameter: str) -> Rule:
     """Any permission on it, or the `monitoring` tag."""
 
     def check(call: Call) -> None:
