@@ -55,6 +55,7 @@ class Broker:
         wall_clock: Callable[[], float] = time.time,
         workers: Workers | None = None,
         hashing_thread: EventLoop | None = None,
+        monotonic_clock: Callable[[], float] | None = None,
     ) -> None:
         self.loop = loop
         self.settings = settings = settings or BrokerSettings()
@@ -69,7 +70,7 @@ class Broker:
         self.when_synced = self.store.when_synced
         """Call back, later and in order, once everything done so far is on disk."""
         self.atomic = self.store.atomic
-        self.scheduler = Scheduler(loop, wall_clock)
+        self.scheduler = Scheduler(loop, wall_clock, monotonic_clock or loop.clock.seconds)
         self.codecs = Codecs(load_codec)
         self.alarm = ResourceAlarm()
         self.traffic = Traffic()

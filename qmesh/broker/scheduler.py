@@ -1,4 +1,8 @@
-"""The one source of time and of wake-ups in the core."""
+"""The core's two clocks, and the calls that wait for them.
+
+An instant that is stored, such as a message's expiry or the end of its delay, is one of the wall clock, so that it
+holds across restarts. Every timeout, lease and periodic job runs on the monotonic clock, which nobody can set.
+"""
 
 import heapq
 import itertools
@@ -25,111 +29,126 @@ class DelayedCall:
         self.task = None
 
 
-class Scheduler:
-    """Deadlines are instants of the wall clock, in ms. A call never runs before that clock has reached it."""
+class _Timeline:
+    """One clock, and a heap of the calls that wait for it."""
 
-    def __init__(self, loop: EventLoop, wall_clock: Callable[[], float]) -> None:
-        self.from_client: Callable[[int], int] = lambda time_ms: time_ms
-        """An instant that a client took from its own clock, by this one. They differ once a test has moved this."""
-        self.awaited: set[object] = set()
-        """Questions put to clients and not yet answered. Whoever moves the clock gives them time to be."""
-        self._loop = loop
-        self._wall_clock = wall_clock
-        self._calls: list[tuple[int, int, DelayedCall]] = []
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self._clock = clock
+        self.calls: list[tuple[int, int, DelayedCall]] = []
         self._order = itertools.count()
         self._tidy_at = 64
-        self._sleep: ScheduledTask | None = None
-        self._last_seen_ms = 0
-        self._repeating: list[DelayedCall] = []
-        self._stopped = False
 
     def now_ms(self) -> int:
-        return int(self._wall_clock() * 1000 + 0.001)  # the float nearest to a whole ms may lie just below it
+        return int(self._clock() * 1000 + 0.001)  # the float nearest to a whole ms may lie just below it
+
+    def add(self, call: DelayedCall) -> bool:
+        """Returns whether the call is now the first."""
+        if len(self.calls) >= self._tidy_at:
+            self.calls = sorted(entry for entry in self.calls if entry[2].task is not None)
+            self._tidy_at = 2 * len(self.calls) + 64
+        heapq.heappush(self.calls, (call.due_ms, next(self._order), call))
+        return self.calls[0][2] is call
+
+    def pop_due(self) -> list[DelayedCall]:
+        now_ms, due = self.now_ms(), []
+        while self.calls and self.calls[0][0] <= now_ms:
+            due.append(heapq.heappop(self.calls)[2])
+        return due
+
+    def foreground_wait_ms(self, wait_ms_max: int) -> int:
+        now_ms, places = self.now_ms(), [0]
+        while places:
+            place = places.pop()
+            if place < len(self.calls) and (call := self.calls[place][2]).due_ms < now_ms + wait_ms_max:
+                if call.task is None or call.is_background:
+                    places += (2 * place + 1, 2 * place + 2)  # its children in the heap
+                else:
+                    wait_ms_max = call.due_ms - now_ms
+        return wait_ms_max
+
+
+class Scheduler:
+    """Times are in ms. A call never runs before its clock has reached it."""
+
+    def __init__(self, loop: EventLoop, wall_clock: Callable[[], float], monotonic_clock: Callable[[], float]) -> None:
+        self.from_client: Callable[[int], int] = lambda time_ms: time_ms
+        """Converts an instant from a client's clock to the broker's. The two differ once a test has moved time on."""
+        self.awaited: set[object] = set()
+        """Questions put to clients and not yet answered. The test kit waits for them before it moves time on."""
+        self._loop = loop
+        self._timelines = self._wall, self._monotonic = _Timeline(wall_clock), _Timeline(monotonic_clock)
+        self.now_ms = self._wall.now_ms
+        """The wall clock, for instants that are stored or shown. Never measure a duration with it."""
+        self.monotonic_ms = self._monotonic.now_ms
+        self._sleep: ScheduledTask | None = None
+        self._stopped = False
 
     def due_after(self, delay_ms: int) -> int:
         """The first instant that is certainly `delay_ms` away, since `now_ms` rounds down."""
         return self.now_ms() + delay_ms + 1
 
-    def call_at(self, due_ms: int, task: Callable[[], object]) -> DelayedCall:
-        call = DelayedCall(due_ms, task)
-        if len(self._calls) >= self._tidy_at:
-            self._calls = sorted(entry for entry in self._calls if entry[2].task is not None)
-            self._tidy_at = 2 * len(self._calls) + 64
-        heapq.heappush(self._calls, (due_ms, next(self._order), call))
-        if self._calls[0][2] is call:
-            self._go_to_sleep()
-        return call
-
     def call_by(self, call: DelayedCall | None, due_ms: int, task: Callable[[], object]) -> DelayedCall:
-        """Keep a call that will run by then, or else replace it."""
+        """Run a task at a stored instant of the wall clock. An earlier `call` is kept, and a later one replaced."""
         if call is not None:
             if call.task is not None and call.due_ms <= due_ms:
                 return call
             call.cancel()
-        return self.call_at(due_ms, task)
+        return self._add(self._wall, due_ms, task)
 
     def call_later(self, delay_ms: int, task: Callable[[], object]) -> DelayedCall:
-        return self.call_at(self.now_ms() + delay_ms, task)
+        """Run a task after a time on the monotonic clock."""
+        return self._add(self._monotonic, self.monotonic_ms() + delay_ms, task)
 
     def call_background(self, delay_ms: int, task: Callable[[], object]) -> DelayedCall:
-        """`call_later` for what keeps coming back and changes no message, so that a moved clock need not stop at it."""
+        """`call_later` for recurring work that changes no message, which the test kit need not stop at."""
         call = self.call_later(delay_ms, task)
         call.is_background = True
         return call
 
     def call_every(self, interval_ms: int, task: Callable[[], object]) -> DelayedCall:
-        """Repeats until cancelled, and goes on when the wall clock steps back."""
+        """`call_background`, again and again until it is cancelled."""
         handle = DelayedCall(0, task)
 
         def repeat() -> None:
             if handle.task is not None:
-                self._repeating.append(self.call_background(interval_ms, repeat))
+                self.call_background(interval_ms, repeat)
                 task()
 
-        self._repeating.append(self.call_background(interval_ms, repeat))
+        self.call_background(interval_ms, repeat)
         return handle
 
     def next_deadline_ms(self, limit_ms: int) -> int:
-        """When the first call that is not a background one is due, or `limit_ms` if that comes sooner."""
-        places = [0]
-        while places:
-            place = places.pop()
-            if place < len(self._calls) and (call := self._calls[place][2]).due_ms < limit_ms:
-                if call.task is None or call.is_background:
-                    places += (2 * place + 1, 2 * place + 2)  # its children in the heap
-                else:
-                    limit_ms = call.due_ms
-        return limit_ms
+        """When, by the wall clock, the first call that is not a background one is due. At most `limit_ms`."""
+        now_ms = self.now_ms()
+        return now_ms + min(timeline.foreground_wait_ms(limit_ms - now_ms) for timeline in self._timelines)
 
     def run_due(self) -> None:
         """Run what is due. Call this after moving an injected clock."""
-        now_ms = self.now_ms()
-        due = [*self._repeating] if now_ms < self._last_seen_ms else []
-        self._last_seen_ms = now_ms
-        while self._calls and self._calls[0][0] <= now_ms:
-            due.append(heapq.heappop(self._calls)[2])
-        for call in due:
+        for call in self._wall.pop_due() + self._monotonic.pop_due():
             task, call.task = call.task, None
             if task is not None and not self._stopped:
                 try:
                     task()
                 except Exception:
                     _log.failure("A scheduled task failed")
-        self._repeating = [call for call in self._repeating if call.task is not None]
         self._go_to_sleep()
 
     def stop(self) -> None:
         self._stopped = True
-        self._calls.clear()
+        for timeline in self._timelines:
+            timeline.calls.clear()
         self._go_to_sleep()
+
+    def _add(self, timeline: _Timeline, due_ms: int, task: Callable[[], object]) -> DelayedCall:
+        call = DelayedCall(due_ms, task)
+        if timeline.add(call):
+            self._go_to_sleep()
+        return call
 
     def _go_to_sleep(self) -> None:
         if self._sleep is not None:
             self._sleep.cancel()
             self._sleep = None
-        if self._calls and not self._stopped:
-            now_ms = self.now_ms()
-            self._last_seen_ms = max(self._last_seen_ms, now_ms)
-            self._sleep = self._loop.schedule(
-                min(max(self._calls[0][0] - now_ms, 0), _SLEEP_MS_MAX) / 1000, self.run_due
-            )
+        waits_ms = [timeline.calls[0][0] - timeline.now_ms() for timeline in self._timelines if timeline.calls]
+        if waits_ms and not self._stopped:
+            self._sleep = self._loop.schedule(max(min(_SLEEP_MS_MAX, *waits_ms), 0) / 1000, self.run_due)

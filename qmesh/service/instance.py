@@ -62,7 +62,7 @@ class BrokerInstance(BlockingService):
         self.options = options or BrokerOptions()
         self.data_folder: str | None = None
         """The absolute path, once started with one."""
-        self._clock = clock or time.time
+        self._clock = clock
         self._disk = disk
         self._on_failure = on_failure
         self._wanted = {
@@ -173,9 +173,10 @@ class BrokerInstance(BlockingService):
                 disk or MemoryDisk(),
                 _load_codec,
                 settings,
-                self._clock,
+                self._clock or time.time,
                 self._store_workers(),
                 hashing_thread,
+                monotonic_clock=self._clock,  # A test that moves its own clock means timeouts to run out too.
             )
         except (StoreError, BrokerError) as error:
             raise StartupError(str(error)) from error

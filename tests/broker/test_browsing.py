@@ -18,6 +18,16 @@ class BrowsingTests(CoreTestCase):
         self.pump()
         return looker
 
+    def test_a_queue_does_not_expire_under_a_browser(self):
+        self.declare(expires=5000)
+        looker = self.browse()
+        self.advance(10)
+        looker.subscription.cancel()
+        self.advance(4)
+        self.assertIn("q", self.host.queues)
+        self.advance(1)
+        self.assertNotIn("q", self.host.queues)
+
     def test_a_browser_sees_what_waits_and_what_comes_and_takes_nothing(self):
         self.declare()
         self.publish(b"held", b"a")

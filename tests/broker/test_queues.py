@@ -187,6 +187,14 @@ class LifeTests(CoreTestCase):
         self.advance(1)
         self.assertNotIn("q", self.host.queues)
 
+    def test_a_step_of_the_wall_clock_neither_hastens_nor_delays_a_queues_expiry(self):
+        self.declare(expires=5000)
+        self.jump(3600)
+        self.jump(-7200)
+        self.assertIn("q", self.host.queues)
+        self.advance(3)
+        self.assertNotIn("q", self.host.queues)
+
     def test_a_different_declaration_is_refused(self):
         self.declare(max_length=3)
         self.declare(max_length=3, queue_type="classic", unknown=1)

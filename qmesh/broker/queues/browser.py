@@ -46,6 +46,7 @@ class Browser:
     def cancel(self, broker_is_stopping: bool = False) -> None:
         self.active = False
         self.queue.browsers.pop(self, None)
+        self.queue.touch()
 
     def note_requeued(self, delivery: Delivery) -> None:
         if self._sees_requeued:

@@ -279,10 +279,18 @@ class Queue:
         """Note a use, which puts off `x-expires`."""
         if self._expiry is not None:
             self._expiry.cancel()
-        if self.arguments.expires is not None and not self.subscriptions and not self.deleted:
-            scheduler = self._context.scheduler
-            due_ms = scheduler.now_ms() + self.arguments.expires
-            self._expiry = scheduler.call_at(due_ms, lambda: self.virtual_host.remove_queue(self))
+        if self.arguments.expires is not None and not (self.subscriptions or self.browsers or self.deleted):
+            self._expiry = self._context.scheduler.call_later(self.arguments.expires, self._expire)
+
+    def _expire(self) -> None:
+        if self.waiting_count:
+            self.virtual_host.warn(
+                "Deleted {queue} with {count} messages, since it was unused for its x-expires of {expires} ms",
+                queue=str(self),
+                count=self.waiting_count,
+                expires=self.arguments.expires,
+            )
+        self.virtual_host.remove_queue(self)
 
     def purge(self) -> int:
         """Drop the waiting messages, and return how many there were."""

@@ -194,6 +194,7 @@ class RetentionTests(FrontTestCase):
         self.client.update_topic(attributes="+qmesh.max.age.ms=60000")
         self.fill(3)
         self.pass_time(61)
+        self.advance(10)  # Retention runs this often.
         self.assertEqual(self.first(), "3")
 
 

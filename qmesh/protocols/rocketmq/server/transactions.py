@@ -35,7 +35,7 @@ class Transactions:
     def start(self) -> None:
         """Producers need a heartbeat's time to come back after a restart, so no check is spent before that."""
         for half in self._halves.pending.values():
-            self._check_at(half, max(self._first_check_ms(half), self._broker.scheduler.due_after(self._interval_ms)))
+            self._check_after(half, max(self._first_wait_ms(half), self._interval_ms + 1))
 
     def prepare(
         self,
@@ -49,7 +49,7 @@ class Transactions:
         """Store a half message, and return the offset that its verdict must quote."""
         self._members.add_producer(connection, group)
         half = self._halves.prepare(message, group, topic.name, queue_id, check_after_ms)
-        self._check_at(half, self._first_check_ms(half))
+        self._check_after(half, self._first_wait_ms(half))
         return half.offset
 
     def _end(self, connection: Connection, request: Command) -> Command | None:
@@ -113,14 +113,15 @@ class Transactions:
             reason=reason,
         )
 
-    def _first_check_ms(self, half: HalfMessage) -> int:
+    def _first_wait_ms(self, half: HalfMessage) -> int:
         default_ms = int(1000 * self._settings.transaction_check_after)
-        return half.time_ms + (default_ms if half.check_after_ms is None else half.check_after_ms)
+        age_ms = max(self._broker.scheduler.now_ms() - half.time_ms, 0)
+        return (default_ms if half.check_after_ms is None else half.check_after_ms) - age_ms
 
-    def _check_at(self, half: HalfMessage, due_ms: int) -> None:
+    def _check_after(self, half: HalfMessage, delay_ms: int) -> None:
         self._stop_checking(half)
         position = half.position
-        self._calls[position] = self._broker.scheduler.call_at(due_ms, lambda: self._check(position))
+        self._calls[position] = self._broker.scheduler.call_later(delay_ms, lambda: self._check(position))
 
     def _stop_checking(self, half: HalfMessage) -> None:
         self._broker.scheduler.awaited.discard(half.position)
@@ -129,7 +130,7 @@ class Transactions:
 
     def _check(self, position: int) -> None:
         half = self._halves.pending[position]
-        self._check_at(half, self._broker.scheduler.now_ms() + self._interval_ms)
+        self._check_after(half, self._interval_ms)
 
         def failed(error: Exception) -> None:
             self._report(half, error)

@@ -274,12 +274,15 @@ class Clients:
         self._append(TIMERS, body)
 
     def wait(self, step_ms=None):
-        self.world.now_ms += step_ms or self.random.choice([1, 899, 1000, 1000, 1500])
+        step_ms = step_ms or self.random.choice([1, 899, 1000, 1000, 1500])
+        self.broker.loop.clock.advance(step_ms / 1000)
+        self.step_clock(step_ms)
+
+    def step_clock(self, step_ms=None):
+        """Move the wall clock alone."""
+        self.world.now_ms += step_ms or self.random.choice([-60_000, -2000, -1, 12_000, 60_000])
         self.world.latest_ms = max(self.world.latest_ms, self.world.now_ms)
         self.broker.scheduler.run_due()
-
-    def step_clock(self):
-        self.wait(self.random.choice([-60_000, -2000, -1, 12_000, 60_000]))
 
     # Topics
 

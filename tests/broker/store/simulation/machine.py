@@ -3,6 +3,8 @@
 import math
 from collections import deque
 
+from twisted.internet.task import Clock
+
 from qmesh.broker import Broker, DelayedCall
 from qmesh.broker.store import Workers
 from tests.broker.harness import CODEC
@@ -27,6 +29,7 @@ class Thread:
     def __init__(self, name):
         self.name = name
         self.tasks = deque()
+        self.clock = Clock()
 
     def execute(self, task, *args):
         self.tasks.append((task, args))
