@@ -19,7 +19,6 @@ CHEAP_SLICE_ITEMS = 1000
 SLICE_SECONDS = 0.005
 UNREAD_BYTES_MAX = 128 << 20
 _SMALL_REPLY_BYTES = 1 << 20
-_FAILURE_CHECK_SECONDS = 0.25
 
 
 @attrs.frozen(eq=False)
@@ -81,21 +80,4 @@ class Node:
 
     def check_disk(self) -> None:
         if self.broker.store.failure is not None:
-            raise BlockedError(
-                f"the broker's disk failed ({self.broker.store.failure}): mend it and restart the broker"
-            )
-
-    async def synced(self) -> None:
-        """Wait until everything done so far is on disk. Raises `BlockedError` if it never will be."""
-        self.check_disk()
-        done: Deferred[None] = Deferred()
-
-        def give_up_if_failed() -> None:
-            if self.broker.store.failure is not None and not done.called:
-                done.callback(None)
-
-        watch = self.broker.loop.schedule_periodic(_FAILURE_CHECK_SECONDS, give_up_if_failed)
-        self.broker.when_synced(lambda: None if done.called else done.callback(None))
-        await done
-        watch.cancel()
-        self.check_disk()
+            raise BlockedError(str(self.broker.store.failure))

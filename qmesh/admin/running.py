@@ -4,6 +4,7 @@ import inspect
 
 from qmesh.admin.call import Call
 from qmesh.admin.routing import Route
+from qmesh.broker.deferreds import synced
 
 
 async def run(route: Route, call: Call) -> object:
@@ -15,5 +16,5 @@ async def run(route: Route, call: Call) -> object:
     if inspect.isawaitable(result):
         result = await result
     if route.method != "GET":
-        await call.node.synced()
+        await synced(call.broker)
     return result

@@ -40,7 +40,7 @@ from qmesh.broker.queues.subscriptions import Declined, IConsumer, Subscription
 from qmesh.broker.routing.exchange import Binding, Exchange, ExchangeDefinition
 from qmesh.broker.scheduler import DelayedCall
 from qmesh.broker.settings import BrokerSettings
-from qmesh.broker.store import Entry, FileDisk, IDisk, MemoryDisk, StoreError
+from qmesh.broker.store import Entry, FileDisk, IDisk, MemoryDisk, StoreError, Table, TableRow
 from qmesh.broker.topics.half_messages import HalfMessage
 from qmesh.broker.topics.partition import Partition
 from qmesh.broker.topics.topic import Topic, TopicSettings
@@ -96,6 +96,8 @@ __all__ = [
     "Signed",
     "StoreError",
     "Subscription",
+    "Table",
+    "TableRow",
     "Topic",
     "TopicSettings",
     "Uncommitted",

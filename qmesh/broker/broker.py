@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from operator import attrgetter
 from typing import Any
 
@@ -21,7 +21,7 @@ from qmesh.broker.resource_alarm import ResourceAlarm
 from qmesh.broker.routing.topology import BINDINGS, EXCHANGES
 from qmesh.broker.scheduler import Scheduler
 from qmesh.broker.settings import MIB, BrokerSettings
-from qmesh.broker.store import IDisk, Store, Stream, Workers
+from qmesh.broker.store import IDisk, Store, Stream, Table, TableRow, Workers
 from qmesh.broker.throttled_logger import ThrottledLogger
 from qmesh.broker.timers import Destination, Timers
 from qmesh.broker.topics.half_messages import HalfMessages
@@ -30,11 +30,19 @@ from qmesh.broker.traffic import Traffic
 from qmesh.broker.virtual_host import QUEUES, VirtualHost
 from qmesh.net import ChannelFuture, EventLoop, ThreadEventLoop
 
+
+class DeletedHostRow(TableRow):
+    position: int
+    """Where the log stood when it was deleted."""
+    timers_end: int
+    """The next offset in the timers' stream at that time."""
+
+
 _log = Logger()
-SYSTEM_STREAMS = "system streams"  # (name,) -> stream id
+SYSTEM_STREAMS = Table("system streams", tuple[str], int)  # name -> stream id
 SYSTEM_STREAM_NAMES = ("timers", "half messages")  # made first, so a repair knows that their ids are 1 and 2
-VIRTUAL_HOSTS = "virtual hosts"  # (name,) -> None
-DELETED_HOSTS = "deleted virtual hosts"  # (name,) -> [log position, next offset of the timers], both when it went
+VIRTUAL_HOSTS = Table("virtual hosts", tuple[str], type(None))
+DELETED_HOSTS = Table("deleted virtual hosts", tuple[str], DeletedHostRow)
 VIRTUAL_HOSTS_MAX = 10_000
 _RETENTION_INTERVAL_MS = 10_000
 
@@ -68,7 +76,7 @@ class Broker:
         workers = workers or self._make_workers(disk)
         self.store = Store(disk, workers, settings.segment_bytes, settings.disk_reserve_bytes)
         self.when_synced = self.store.when_synced
-        """Call back, later and in order, once everything done so far is on disk."""
+        """Call back, later and in order, once everything done so far is on disk, or errback if it never will be."""
         self.atomic = self.store.atomic
         self.scheduler = Scheduler(loop, wall_clock, monotonic_clock or loop.clock.seconds)
         self.codecs = Codecs(load_codec)
@@ -129,7 +137,7 @@ class Broker:
     def is_orphan(self, destination: Destination, position: int) -> bool:
         """Whether the delayed message at a position was sent in a virtual host that has been deleted since."""
         deleted = self.store.table(DELETED_HOSTS).get((destination[1],)) if destination[0] == "exchange" else None
-        return deleted is not None and position < deleted[0]
+        return deleted is not None and position < deleted.position
 
     def queues(self) -> Iterator[Queue]:
         return (queue for host in self.virtual_hosts.values() for queue in host.queues.values())
@@ -164,17 +172,18 @@ class Broker:
     def _disown_delayed_messages(self, name: str) -> None:
         """Finding them would mean reading all. They are dropped when due, and the row goes some time after that."""
         waiting = self.timers.stream
-        self.store.put(DELETED_HOSTS, (name,), [self.store.position, waiting.next_offset])
+        self.store.put(DELETED_HOSTS, (name,), DeletedHostRow(self.store.position, waiting.next_offset))
         first = waiting.first_offset
-        for key in [key for key, (_, end) in self.store.table(DELETED_HOSTS).items() if end <= first]:
+        for key in [key for key, row in self.store.table(DELETED_HOSTS).items() if row.timers_end <= first]:
             self.store.delete(DELETED_HOSTS, key)
 
     def _restore_virtual_hosts(self) -> None:
-        saved: dict[object, dict[str, list[tuple[Any, Any]]]] = defaultdict(lambda: defaultdict(list))
-        for table in (QUEUES, EXCHANGES, BINDINGS):
+        saved: dict[str, dict[Table[Any, Any], list[tuple[Any, Any]]]] = defaultdict(lambda: defaultdict(list))
+        tables: list[Table[Any, Any]] = [QUEUES, EXCHANGES, BINDINGS]
+        for table in tables:
             for key, value in self.store.table(table).items():
                 saved[key[0]][table].append((key, value))
-        stored = [str(name) for (name,) in self.store.table(VIRTUAL_HOSTS)]
+        stored = [name for (name,) in self.store.table(VIRTUAL_HOSTS)]
         for name in dict.fromkeys(["/", *self.settings.virtual_hosts, *stored]):
             self.add_virtual_host(name).restore(saved[name], self._delivered_below)
 
@@ -185,9 +194,8 @@ class Broker:
 
     def _start(self) -> None:
         self.store.start()
-        returns: Mapping[Any, int] = self.store.table(DELIVERY_COUNTS)
         backlogs = {backlog.stream.id: backlog for queue in self.queues() for backlog in queue.backlogs}
-        for stream_id, offset in list(returns):
+        for stream_id, offset in list(self.store.table(DELIVERY_COUNTS)):
             if stream_id in backlogs and backlogs[stream_id].stream.is_live(offset):
                 backlogs[stream_id].counted.add(offset)
             else:  # a crash came between settling and deleting this
@@ -221,7 +229,7 @@ class Broker:
         store = self.store
         refusal = None
         if store.failure is not None:
-            refusal = f"the broker's disk failed ({store.failure}): mend it and restart the broker"
+            refusal = str(store.failure)
         elif store.low_on_space:
             self.topics.enforce_retention()
             largest = max(disk_usage(self), key=attrgetter("bytes"))

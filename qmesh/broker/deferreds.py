@@ -21,8 +21,9 @@ def result_of(call: Callable[..., None], *args: object) -> Deferred[Any]:
 
 
 def synced(broker: Broker) -> Deferred[None]:
+    """Await everything done so far being on disk. It fails with a `BlockedError` if that never will be."""
     result: Deferred[None] = Deferred()
-    broker.when_synced(lambda: result.callback(None))
+    broker.when_synced(lambda: result.callback(None), result.errback)
     return result
 
 

@@ -1,54 +1,51 @@
 """Makes the core's definitions and the store's streams agree again, after some of their records were lost."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from qmesh.broker.broker import SYSTEM_STREAM_NAMES, SYSTEM_STREAMS, VIRTUAL_HOSTS
 from qmesh.broker.routing.topic_exchange import TOPIC_HOST, TOPIC_PREFIX
 from qmesh.broker.routing.topology import BINDINGS, BUILT_IN_EXCHANGES, EXCHANGES
 from qmesh.broker.store import Stream
 from qmesh.broker.store.catalog import Catalog
+from qmesh.broker.store.tables import Tables
 from qmesh.broker.topics.half_messages import HALF_MESSAGES
 from qmesh.broker.topics.topic import CURSORS
 from qmesh.broker.topics.topics import TOPICS
 from qmesh.broker.values import pack_table
-from qmesh.broker.virtual_host import QUEUES
+from qmesh.broker.virtual_host import QUEUES, QueueRow
 
 
 def mend(catalog: Catalog) -> list[str]:
     """Returns a line for each change that an operator should know of."""
+    tables = Tables(catalog.tables)
     for stream_id, name in enumerate(SYSTEM_STREAM_NAMES, 1):
-        _table(catalog, SYSTEM_STREAMS).setdefault((name,), stream_id)
-    owners = stream_owners(catalog)
+        tables[SYSTEM_STREAMS].setdefault((name,), stream_id)
+    owners = stream_owners(tables)
     for stream_id in owners.keys() - catalog.streams.keys():
         catalog.streams[stream_id] = Stream(stream_id, durable=True)
         catalog.next_stream_id = max(catalog.next_stream_id, stream_id + 1)
-    for host, _ in [*_table(catalog, QUEUES), *_table(catalog, EXCHANGES)]:
-        _table(catalog, VIRTUAL_HOSTS)[host,] = None
+    for host, _ in [*tables[QUEUES], *tables[EXCHANGES]]:
+        tables[VIRTUAL_HOSTS][host,] = None
     return [
-        *_adopt_streams(catalog, owners),
-        *_mend_bindings(catalog),
-        *_mend_cursors(catalog),
-        *_mend_half_messages(catalog),
+        *_adopt_streams(catalog, tables, owners),
+        *_mend_bindings(tables),
+        *_mend_cursors(catalog, tables),
+        *_mend_half_messages(catalog, tables),
     ]
 
 
-def stream_owners(catalog: Catalog) -> dict[int, str]:
+def stream_owners(tables: Tables) -> dict[int, str]:
     """A description of each stream that is in use, by id."""
-    owners = {stream_id: f"the {name}" for (name,), stream_id in _table(catalog, SYSTEM_STREAMS).items()}
-    for (host, name), (*_, stream_ids) in _table(catalog, QUEUES).items():
-        owners |= dict.fromkeys(stream_ids, f"queue {name!r} in vhost {host!r}")
-    for (name,), (_, stream_ids) in _table(catalog, TOPICS).items():
-        owners |= {stream_id: f"queue {index} of topic {name!r}" for index, stream_id in enumerate(stream_ids)}
+    owners = {stream_id: f"the {name}" for (name,), stream_id in tables[SYSTEM_STREAMS].items()}
+    for (host, name), queue in tables[QUEUES].items():
+        owners |= dict.fromkeys(queue.stream_ids, f"queue {name!r} in vhost {host!r}")
+    for (name,), topic in tables[TOPICS].items():
+        owners |= {stream_id: f"queue {index} of topic {name!r}" for index, stream_id in enumerate(topic.stream_ids)}
     return owners
 
 
-def _table(catalog: Catalog, name: str) -> dict[Any, Any]:
-    return catalog.tables.setdefault(name, {})
-
-
-def _adopt_streams(catalog: Catalog, owners: dict[int, str]) -> Iterator[str]:
-    queues = _table(catalog, QUEUES)
+def _adopt_streams(catalog: Catalog, tables: Tables, owners: dict[int, str]) -> Iterator[str]:
+    queues = tables[QUEUES]
     for stream in [stream for stream in catalog.streams.values() if stream.id not in owners]:
         if not stream.live_count:
             del catalog.streams[stream.id]
@@ -56,32 +53,32 @@ def _adopt_streams(catalog: Catalog, owners: dict[int, str]) -> Iterator[str]:
         name = f"recovered-{stream.id}"
         while ("/", name) in queues:
             name += "-again"
-        queues["/", name] = [False, pack_table({}), [stream.id]]
+        queues["/", name] = QueueRow(False, pack_table({}), [stream.id])
         yield f"the definition of a queue or topic; its {stream.live_count} messages go to queue {name!r} in vhost '/'"
 
 
-def _mend_bindings(catalog: Catalog) -> Iterator[str]:
+def _mend_bindings(tables: Tables) -> Iterator[str]:
     exchanges = {
-        *_table(catalog, EXCHANGES),
-        *((TOPIC_HOST, TOPIC_PREFIX + name) for (name,) in _table(catalog, TOPICS)),
+        *tables[EXCHANGES],
+        *((TOPIC_HOST, TOPIC_PREFIX + name) for (name,) in tables[TOPICS]),
     }
 
     def is_exchange(host: str, name: str) -> bool:
         return name in BUILT_IN_EXCHANGES or (host, name) in exchanges
 
-    bindings = _table(catalog, BINDINGS)
+    bindings = tables[BINDINGS]
     for key in list(bindings):
         host, source, to_exchange, name, _, _ = key
-        arrives = is_exchange(host, name) if to_exchange else (host, name) in _table(catalog, QUEUES)
+        arrives = is_exchange(host, name) if to_exchange else (host, name) in tables[QUEUES]
         if not (arrives and is_exchange(host, source)):
             del bindings[key]
             yield f"the binding from {source!r} to {name!r} in vhost {host!r}, since one of the two is gone"
 
 
-def _mend_cursors(catalog: Catalog) -> Iterator[str]:
-    cursors, topics = _table(catalog, CURSORS), _table(catalog, TOPICS)
+def _mend_cursors(catalog: Catalog, tables: Tables) -> Iterator[str]:
+    cursors, topics = tables[CURSORS], tables[TOPICS]
     for (name, group, index), offset in list(cursors.items()):
-        stream_ids = topics[name,][1] if (name,) in topics else []
+        stream_ids = topics[name,].stream_ids if (name,) in topics else []
         if index < len(stream_ids):
             stream = catalog.streams[stream_ids[index]]
             stream.next_offset = max(stream.next_offset, offset)  # or the group would skip new messages
@@ -90,12 +87,12 @@ def _mend_cursors(catalog: Catalog) -> Iterator[str]:
             yield f"the offset of group {group!r} in queue {index} of topic {name!r}, since that queue is gone"
 
 
-def _mend_half_messages(catalog: Catalog) -> Iterator[str]:
-    stream = catalog.streams[_table(catalog, SYSTEM_STREAMS)["half messages",]]
-    halves = _table(catalog, HALF_MESSAGES)
-    for key in [key for key, (offset, *_) in halves.items() if not stream.is_live(offset)]:
+def _mend_half_messages(catalog: Catalog, tables: Tables) -> Iterator[str]:
+    stream = catalog.streams[tables[SYSTEM_STREAMS]["half messages",]]
+    halves = tables[HALF_MESSAGES]
+    for key in [key for key, half in halves.items() if not stream.is_live(half.offset)]:
         del halves[key]
-    unknown = set(stream.live_offsets(0, stream.live_count)) - {offset for offset, *_ in halves.values()}
+    unknown = set(stream.live_offsets(0, stream.live_count)) - {half.offset for half in halves.values()}
     for offset in unknown:
         stream.settle(offset, offset + 1)
     if unknown:

@@ -9,6 +9,7 @@ from qmesh.broker.mending import mend, stream_owners
 from qmesh.broker.store import IDisk
 from qmesh.broker.store.rebuild import rebuild
 from qmesh.broker.store.survey import Survey, Track, take_survey
+from qmesh.broker.store.tables import Tables
 
 _RANGES_SHOWN = 10
 
@@ -47,7 +48,7 @@ def _surveyed(disk: IDisk, track: Track) -> Iterator[tuple[Survey, Report]]:
     try:
         survey = take_survey(disk, track)
         mended = mend(survey.catalog)
-        owners = stream_owners(survey.catalog)
+        owners = stream_owners(Tables(survey.catalog.tables))
         losses = [
             *(_describe(offsets, owners.get(key, "an unknown queue or topic")) for key, offsets in survey.lost.items()),
             *(f"any messages, acknowledgements and definitions in {where}" for where in survey.lost_changes),

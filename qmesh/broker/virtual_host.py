@@ -25,7 +25,7 @@ from qmesh.broker.routing.exchange import Exchange
 from qmesh.broker.routing.router import Route
 from qmesh.broker.routing.topic_exchange import TOPIC_HOST, TOPIC_PREFIX
 from qmesh.broker.routing.topology import SavedRows, Topology, check_equivalent, check_not_reserved
-from qmesh.broker.store import Stream
+from qmesh.broker.store import Stream, Table, TableRow
 from qmesh.broker.throttled_logger import ThrottledLogger
 from qmesh.broker.timers import Timers
 from qmesh.broker.topics.partition import Partition
@@ -33,7 +33,16 @@ from qmesh.broker.topics.topics import Topics
 from qmesh.broker.values import pack_table, unpack_table
 
 _NESTED_DISPATCHES_MAX = 16  # a longer chain of full queues goes on in later turns, and not down the stack
-QUEUES = "queues"  # (virtual host, name) -> [auto-delete, arguments, [stream id for each priority]]
+
+
+class QueueRow(TableRow):
+    auto_delete: bool
+    arguments: bytes
+    stream_ids: list[int]
+    """One for each priority."""
+
+
+QUEUES = Table("queues", tuple[str, str], QueueRow)  # by virtual host and name
 
 
 class Outcome(Enum):
@@ -69,9 +78,9 @@ class VirtualHost:
             topics.attach(self)
 
     def restore(self, saved: SavedRows, delivered_below: Callable[[Stream], int]) -> None:
-        for (_, name), (auto_delete, table, stream_ids) in saved[QUEUES]:
-            definition = QueueDefinition(name=name, auto_delete=auto_delete, table=unpack_table(table))
-            streams = [self._store.streams[each] for each in stream_ids]
+        for (_, name), row in saved[QUEUES]:
+            definition = QueueDefinition(name=name, auto_delete=row.auto_delete, table=unpack_table(row.arguments))
+            streams = [self._store.streams[each] for each in row.stream_ids]
             arguments = self._parse(definition)
             self.queues[name] = Queue(self._context, self, definition, arguments, streams, delivered_below)
         self.topology.restore(saved)
@@ -237,7 +246,7 @@ class VirtualHost:
             ]
             if definition.survives_restart:
                 self._store.put(
-                    QUEUES, (self.name, definition.name), [auto_delete, table, [each.id for each in streams]]
+                    QUEUES, (self.name, definition.name), QueueRow(auto_delete, table, [each.id for each in streams])
                 )
         queue = self.queues[definition.name] = Queue(self._context, self, definition, parsed, streams, lambda _: 0)
         if exclusive:

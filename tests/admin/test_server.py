@@ -127,7 +127,7 @@ class DiskTests(HttpTestCase):
 
     def test_a_change_is_answered_only_once_it_is_synced(self):
         waiting, channel = [], self.connect()
-        self.broker.when_synced = waiting.append
+        self.broker.when_synced = lambda done, failed: waiting.append(done)
         self.assertEqual(self.exchange_bytes(channel, request_bytes("PUT", "/api/queues/%2F/q")), [])
         waiting.pop()()
         self.assertEqual(responses_in(channel.read_outbound_bytes())[0].status, 201)

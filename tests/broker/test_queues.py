@@ -13,6 +13,7 @@ from qmesh.broker import (
     requeue,
     settle,
 )
+from qmesh.broker.queues.queue import DELIVERY_COUNTS
 from tests.broker.harness import Consumer, CoreTestCase, numbered
 
 
@@ -279,7 +280,7 @@ class DeadLetterTests(CoreTestCase):
             if returns == 1:
                 self.crash()
         self.assertEqual((self.drain(), self.deaths()), ([], [(b"a", "delivery_limit")]))
-        self.assertEqual(self.broker.store.table("returns"), {})
+        self.assertEqual(self.broker.store.table(DELIVERY_COUNTS), {})
 
     def test_a_retry_loop_counts_its_deaths(self):
         self.declare_mortal(to="wait")

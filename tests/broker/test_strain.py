@@ -15,6 +15,7 @@ from qmesh.broker import (
     requeue,
     settle,
 )
+from qmesh.broker.queues.queue import DELIVERY_COUNTS
 from tests.broker.harness import CODEC, CoreTestCase, body_of, message, numbered
 
 
@@ -316,4 +317,4 @@ class StartUpTests(StrainTestCase):
         self.restart()
         self.host.queues["purged"].purge()
         self.host.delete_queue("deleted", self)
-        self.assertEqual((len(self.broker.store.table("returns")), self.get("kept").delivery_count), (1, 1))
+        self.assertEqual((len(self.broker.store.table(DELIVERY_COUNTS)), self.get("kept").delivery_count), (1, 1))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from enum import Enum
-from typing import Any, Final
+from typing import Final
 
 import attrs
 from twisted.internet.defer import Deferred
@@ -15,10 +15,19 @@ from qmesh.broker.access.permissions import Permission
 from qmesh.broker.access.portal import GUEST, Doorkeeper
 from qmesh.broker.access.user import ADMINISTRATOR, User
 from qmesh.broker.errors import LimitError, NotFoundError, PreconditionFailedError
-from qmesh.broker.store import Store
+from qmesh.broker.store import Store, Table, TableRow
 from qmesh.net import Address, EventLoop
 
-USERS = "users"  # (name,) -> [password hash, secret key, tags, {virtual host: [configure, write, read]}]
+
+class UserRow(TableRow):
+    password_hash: str | None
+    secret_key: bytes | None
+    tags: tuple[str, ...]
+    patterns: dict[str, tuple[str, str, str]]
+    """By virtual host: configure, write and read."""
+
+
+USERS = Table("users", tuple[str], UserRow)
 USERS_MAX = 100_000
 NAME_BYTES_MAX = 255
 
@@ -67,7 +76,7 @@ class Users:
         self._hasher = Hasher(loop, hashing_thread)
         self._doorkeeper = Doorkeeper(self.accounts, self.guest, self._hasher, allow_anonymous, self._save)
         for (name,), row in (store.table(USERS) if store else {}).items():
-            self._restore(str(name), row)
+            self._restore(name, row)
         self.ignored_first = bool(first and self.accounts)
         """Whether `first` came too late to count."""
         for account in () if self.accounts else first:
@@ -141,10 +150,10 @@ class Users:
         if self._administrators == {user}:
             raise PreconditionFailedError(f"{user.name!r} is the last administrator: add another first")
 
-    def _restore(self, name: str, row: Sequence[Any]) -> None:
+    def _restore(self, name: str, row: UserRow) -> None:
         user = self.accounts[name] = User(name)
-        user.password_hash, user.secret_key, tags, patterns = row
-        user.grant(tags, {virtual_host: Permission(*each) for virtual_host, each in patterns.items()})
+        user.password_hash, user.secret_key = row.password_hash, row.secret_key
+        user.grant(row.tags, {virtual_host: Permission(*each) for virtual_host, each in row.patterns.items()})
         if user.is_administrator:
             self._administrators.add(user)
 
@@ -163,7 +172,7 @@ class Users:
             return
         if user.is_current:
             patterns = {virtual_host: attrs.astuple(each) for virtual_host, each in user.permissions.items()}
-            self._store.put(USERS, (user.name,), [user.password_hash, user.secret_key, user.tags, patterns])
+            self._store.put(USERS, (user.name,), UserRow(user.password_hash, user.secret_key, user.tags, patterns))
         else:
             self._store.delete(USERS, (user.name,))
 

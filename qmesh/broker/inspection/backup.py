@@ -72,6 +72,8 @@ class Backup:
         self._idle_seconds += not self._is_working
         if self._idle_seconds > STALL_SECONDS:
             self._end(f"it made no progress for {STALL_SECONDS} s: check the client and the broker's disk")
+        elif self._store.failure is not None:
+            self._end(str(self._store.failure))
         elif self._store.low_on_space and not self._was_low:
             self._end("the disk ran low, and compaction must go on: free some space")
 

@@ -21,13 +21,13 @@ from qmesh.broker.queues.dead_letters import DeadLetters
 from qmesh.broker.queues.dispatcher import Dispatcher
 from qmesh.broker.queues.subscriptions import IConsumer, Subscription, Subscriptions
 from qmesh.broker.scheduler import DelayedCall
-from qmesh.broker.store import Stream
+from qmesh.broker.store import Stream, Table
 
 if TYPE_CHECKING:
     from qmesh.broker.virtual_host import VirtualHost
 
 _log = Logger()
-DELIVERY_COUNTS = "returns"  # (stream id, offset) -> how often that message was requeued
+DELIVERY_COUNTS = Table("returns", tuple[int, int], int)  # stream id, offset -> how often it was requeued
 
 
 @attrs.frozen(kw_only=True)
@@ -270,7 +270,7 @@ class Queue:
         self.dead_letters.dead_letter(list(deliveries), "rejected")
 
     def delivery_count(self, delivery: Delivery) -> int:
-        count: int = self._store.table(DELIVERY_COUNTS).get((delivery.backlog.stream.id, delivery.offset), 0)
+        count = self._store.table(DELIVERY_COUNTS).get((delivery.backlog.stream.id, delivery.offset), 0)
         return count
 
     # Its life

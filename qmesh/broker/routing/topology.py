@@ -12,14 +12,24 @@ from qmesh.broker.queues.queue import Queue
 from qmesh.broker.routing.exchange import Binding, Exchange, ExchangeDefinition
 from qmesh.broker.routing.router import Router
 from qmesh.broker.routing.topic_exchange import TOPIC_HOST, TOPIC_PREFIX, TopicExchange
+from qmesh.broker.store import Table, TableRow
 from qmesh.broker.topics.topic import Topic, TopicSettings
 from qmesh.broker.topics.topics import Topics
 from qmesh.broker.values import pack_table, unpack_table
 
-EXCHANGES = "exchanges"  # (virtual host, name) -> [type, auto-delete, internal, arguments]
-BINDINGS = "bindings"  # (virtual host, source, 1 if to an exchange, destination, key, arguments) -> None
 
-SavedRows = Mapping[str, Iterable[tuple[Any, Any]]]
+class ExchangeRow(TableRow):
+    type: str
+    auto_delete: bool
+    internal: bool
+    arguments: bytes
+
+
+EXCHANGES = Table("exchanges", tuple[str, str], ExchangeRow)  # by virtual host and name
+BINDINGS = Table("bindings", tuple[str, str, int, str, str, bytes], type(None))
+"""Keyed by virtual host, source, 1 if the destination is an exchange, destination, routing key and arguments."""
+
+SavedRows = Mapping[Table[Any, Any], Iterable[tuple[Any, Any]]]
 """By table, the keys and values that belong to one virtual host."""
 
 _TOPIC_NAME = re.compile(r"[A-Za-z0-9_-]{1,127}")
@@ -67,9 +77,13 @@ class Topology:
         self._binding_count = 0
 
     def restore(self, saved: SavedRows) -> None:
-        for (host, name), (type, auto_delete, internal, table) in saved[EXCHANGES]:
+        for (host, name), row in saved[EXCHANGES]:
             definition = ExchangeDefinition(
-                name=name, type=type, auto_delete=auto_delete, internal=internal, table=unpack_table(table)
+                name=name,
+                type=row.type,
+                auto_delete=row.auto_delete,
+                internal=row.internal,
+                table=unpack_table(row.arguments),
             )
             self.exchanges[name] = Exchange(host, definition)
         for (_, source, to_exchange, name, key, table), _ in saved[BINDINGS]:
@@ -97,7 +111,9 @@ class Topology:
         if len(self.exchanges) >= self._context.settings.exchanges_max:
             raise LimitError(f"vhost {self._host!r} has its limit of {len(self.exchanges)} exchanges: delete some")
         if definition.survives_restart:
-            saved = [definition.type, definition.auto_delete, definition.internal, pack_table(definition.table)]
+            saved = ExchangeRow(
+                definition.type, definition.auto_delete, definition.internal, pack_table(definition.table)
+            )
             self._store.put(EXCHANGES, (self._host, definition.name), saved)
         self.exchanges[definition.name] = exchange
         self.router.forget()
@@ -166,7 +182,7 @@ class Topology:
         _check_not_default(destination.name)
         return Binding(self.exchange(source), destination, key, table)
 
-    def _key(self, binding: Binding) -> tuple[str | int | bytes, ...]:
+    def _key(self, binding: Binding) -> tuple[str, str, int, str, str, bytes]:
         to_exchange = int(isinstance(binding.destination, Exchange))
         return self._host, binding.source.name, to_exchange, binding.destination.name, binding.key, binding.packed_table
 

@@ -1,8 +1,14 @@
 """Why a store can't be used. Each message names the cause and the cure."""
 
+from qmesh.broker.errors import BlockedError
+
 
 class StoreError(Exception):
     """The store can't be opened, read or written."""
+
+
+class FailedError(StoreError, BlockedError):
+    """The store writes nothing more, so what was not yet synced never will be."""
 
 
 class LockedError(StoreError):

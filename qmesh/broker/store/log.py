@@ -9,6 +9,7 @@ from twisted.logger import Logger
 
 from qmesh.broker.store import records
 from qmesh.broker.store.appender import Appender, DiskFullError
+from qmesh.broker.store.errors import FailedError
 from qmesh.broker.store.records import Kind
 from qmesh.broker.store.segments import HEADER_BYTES, Segment
 from qmesh.broker.store.workers import Workers
@@ -16,6 +17,8 @@ from qmesh.broker.store.workers import Workers
 _log = Logger()
 
 Callback = Callable[[], object]
+Errback = Callable[[Exception], object]
+_Waiter = tuple[Callback, Errback | None]
 LINGER_SECONDS = 0.05
 
 
@@ -23,7 +26,7 @@ LINGER_SECONDS = 0.05
 class _Step:
     write: Callable[[], None]
     end: int
-    callbacks: list[Callback]
+    waiters: list[_Waiter]
 
 
 class CommitLog:
@@ -57,10 +60,10 @@ class CommitLog:
         self.congested = False
         self.stalled = False
         """The disk has no room for the next write, which waits for `retry`."""
-        self.failure: Exception | None = None
-        """After this nothing more is written, and no callback is called."""
+        self.failure: FailedError | None = None
+        """After this nothing more is written or counts as synced."""
         self._chunks: list[bytes] = []
-        self._callbacks: list[Callback] = []
+        self._waiters: list[_Waiter] = []
         self._dirty = False
         self._due = False  # the open batch is to go as soon as the disk is free
         self._lingering = False
@@ -88,16 +91,33 @@ class CommitLog:
         record = records.encode(kind, self.position, value)
         self.append((record,), self.position + len(record), can_wait)
 
-    def when_synced(self, callback: Callback) -> None:
+    def when_synced(self, done: Callback, failed: Errback | None = None) -> None:
+        """Call `done` once everything appended so far is on disk, or else `failed` with the `FailedError`.
+
+        Leave `failed` out only where silence is the right answer, as for a publisher confirm.
+        """
         if self.failure is not None:
-            return
-        if self._dirty:
-            self._callbacks.append(callback)
+            if failed is not None:
+                self._workers.core.execute(failed, self.failure)
+        elif self._dirty:
+            self._waiters.append((done, failed))
             self.request_batch()
         elif self._steps:
-            self._steps[-1].callbacks.append(callback)
+            self._steps[-1].waiters.append((done, failed))
         else:
-            self._workers.core.execute(callback)
+            self._workers.core.execute(done)
+
+    def fail(self, error: FailedError) -> None:
+        """Stop for good, and tell everyone who waits for a sync."""
+        if self.failure is not None:
+            return
+        self.failure = error
+        waiters = [waiter for step in self._steps for waiter in step.waiters] + self._waiters
+        self._steps.clear()
+        self._waiters = []
+        self._workers.core.execute(self._state_changed)
+        for done, failed in waiters:
+            self.when_synced(done, failed)
 
     @property
     def idle(self) -> bool:
@@ -120,7 +140,7 @@ class CommitLog:
     def roll(self, checkpoint: object, done: Callback) -> None:
         """`start_segment` in the background. Only `batch_cut` may call this."""
         write = self.start_segment(checkpoint)
-        self._steps.append(_Step(write, self.position, [done]))
+        self._steps.append(_Step(write, self.position, [(done, None)]))
 
     def open_batch(self) -> None:
         self._chunks = [records.encode(Kind.SYNCED, self.position, self.segment.salt)]
@@ -157,8 +177,8 @@ class CommitLog:
 
     def _cut(self) -> None:
         chunks = self._chunks
-        self._steps.append(_Step(lambda: self._appender.append(chunks), self.position, self._callbacks))
-        self._callbacks = []
+        self._steps.append(_Step(lambda: self._appender.append(chunks), self.position, self._waiters))
+        self._waiters = []
         self._dirty = self._due = self._has_sync_marker = False
         self.batch += 1
         self._batch_cut()
@@ -174,6 +194,8 @@ class CommitLog:
             self._workers.run(self._workers.sync, self._steps[0].write, self._written, self._failed)
 
     def _written(self, _: None) -> None:
+        if self.failure is not None:
+            return
         step = self._steps.popleft()
         self._writing = False
         self.synced_position = step.end
@@ -182,7 +204,7 @@ class CommitLog:
             self.congested &= not relieved
             self.stalled = False
             self._workers.core.execute(self._state_changed)
-        for callback in step.callbacks:
+        for callback, _failed in step.waiters:
             try:
                 callback()
             except Exception:
@@ -193,6 +215,6 @@ class CommitLog:
         self._writing = False
         if isinstance(error, DiskFullError):
             self.stalled = True
+            self._state_changed()
         else:
-            self.failure = error
-        self._state_changed()
+            self.fail(FailedError(f"the broker's disk failed ({error}): mend it and restart the broker"))

@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 from qmesh.broker.message import NO_TTL, Message
 from qmesh.broker.store.appender import DiskFullError
 from qmesh.broker.store.backup import Archive, Pin
-from qmesh.broker.store.catalog import Extent, Key, Stream
+from qmesh.broker.store.catalog import Extent, Stream
 from qmesh.broker.store.disk import IDisk
-from qmesh.broker.store.errors import DamageError, StoreError
+from qmesh.broker.store.errors import DamageError, FailedError, StoreError
 from qmesh.broker.store.history import History
 from qmesh.broker.store.housekeeping import Housekeeper
 from qmesh.broker.store.index import Row
@@ -18,6 +18,7 @@ from qmesh.broker.store.reader import Entry, Extract, Reader
 from qmesh.broker.store.records import Kind, encode_messages
 from qmesh.broker.store.recovery import recover
 from qmesh.broker.store.segments import Segment, Segments
+from qmesh.broker.store.tables import K, Table, Tables, V
 from qmesh.broker.store.workers import Executor, Workers
 
 __all__ = ["Entry", "Store"]
@@ -49,6 +50,7 @@ class Store:
             self._segments = segments = Segments(disk)
             recovered = recover(segments)
             self._catalog = catalog = recovered.catalog
+            self._tables = Tables(catalog.tables)
             self._reader = Reader(segments)
             self._housekeeper = Housekeeper(
                 segments, self._reader, workers, catalog, recovered.end, segment_bytes, reserve_bytes, self._changed
@@ -61,6 +63,7 @@ class Store:
             raise
         self._log = self._housekeeper.log
         self.when_synced = self._log.when_synced
+        self.fail = self._log.fail
         self.start = self._log.start
         self.tick = self._housekeeper.tick
         self.pin = self._housekeeper.pin
@@ -109,7 +112,7 @@ class Store:
         return self._housekeeper.reserve_bytes
 
     @property
-    def failure(self) -> Exception | None:
+    def failure(self) -> FailedError | None:
         return self._log.failure
 
     @property
@@ -153,17 +156,20 @@ class Store:
         if bounds:
             self._change(Kind.SETTLE, stream.id, bounds)
 
-    def table(self, name: str) -> Mapping[Key, Any]:
-        """A live view. After a restart, tuples in values have become lists."""
-        return self._catalog.tables.setdefault(name, {})
+    def table(self, table: Table[K, V]) -> Mapping[K, V]:
+        """A live view of its rows."""
+        return self._tables[table]
 
-    def put(self, table: str, key: Key, value: object) -> None:
-        """The value is anything that MessagePack can hold, and must not be changed afterwards."""
-        self._change(Kind.PUT, table, key, value)
+    def put(self, table: Table[K, V], key: K, row: V, can_wait: bool = False) -> None:
+        """The row must not be changed afterwards. One that `can_wait` starts no sync, like a settlement."""
+        self._log.append_value(Kind.PUT, (table.name, key, row), can_wait)
+        self._tables[table][key] = row
 
-    def delete(self, table: str, key: Key) -> None:
-        if key in self.table(table):
-            self._change(Kind.DELETE, table, key)
+    def delete(self, table: Table[K, Any], key: K, can_wait: bool = False) -> None:
+        rows = self._tables[table]
+        if key in rows:
+            self._log.append_value(Kind.DELETE, (table.name, key), can_wait)
+            del rows[key]
 
     @contextmanager
     def atomic(self) -> Iterator[None]:
@@ -219,7 +225,7 @@ class Store:
         if not extracts:
             self._workers.core.execute(done, [])
         elif extracts[-1].reaches(self._log.synced_position):
-            self.when_synced(start)
+            self.when_synced(start, failed)
         else:
             start()
 
@@ -252,7 +258,7 @@ class Store:
         def job() -> list[Entry]:
             return [entry for extract in extracts for entry in self._reader.search(extract, needle)]
 
-        self.when_synced(lambda: self._run(job, done, failed))
+        self.when_synced(lambda: self._run(job, done, failed), failed)
 
     def locate(
         self,

@@ -1,24 +1,19 @@
 """Transactional sends: a message is stored at once, and joins its topic only when its producer commits."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
 
-import attrs
+from msgspec.structs import astuple, replace
 
 from qmesh.broker.context import Context
 from qmesh.broker.errors import LimitError
 from qmesh.broker.message import Message
-from qmesh.broker.store import Entry, Stream
+from qmesh.broker.store import Entry, Stream, Table, TableRow
 from qmesh.broker.values import check_storable
-
-HALF_MESSAGES = "half messages"  # (position,) -> the other fields of a HalfMessage
 
 Failed = Callable[[Exception], None]
 
 
-@attrs.frozen
-class HalfMessage:
-    position: int
+class HalfMessageRow(TableRow):
     offset: int
     """In the stream of half messages."""
     time_ms: int
@@ -31,13 +26,20 @@ class HalfMessage:
     check_count: int = 0
 
 
+class HalfMessage(HalfMessageRow, kw_only=True):
+    position: int
+
+
+HALF_MESSAGES = Table("half messages", tuple[int], HalfMessageRow)  # by position
+
+
 class HalfMessages:
     def __init__(self, context: Context, stream: Stream) -> None:
         self._context = context
         self._store = context.store
         self.stream = stream
-        saved: Mapping[Any, Any] = self._store.table(HALF_MESSAGES)
-        self.pending = {position: HalfMessage(position, *fields) for (position,), fields in saved.items()}
+        saved = self._store.table(HALF_MESSAGES)
+        self.pending = {position: HalfMessage(*astuple(row), position=position) for (position,), row in saved.items()}
         """Those without a verdict, by position, oldest first."""
         self._committing: set[int] = set()
 
@@ -51,7 +53,9 @@ class HalfMessages:
         with self._store.atomic():
             offset = self.stream.next_offset
             self._store.append([self.stream], message, self._context.scheduler.now_ms())
-            half = HalfMessage(message.position, offset, message.time_ms, group, topic, partition, check_after_ms)
+            half = HalfMessage(
+                offset, message.time_ms, group, topic, partition, check_after_ms, position=message.position
+            )
             self._save(half)
         return half
 
@@ -61,7 +65,7 @@ class HalfMessages:
     def count_check(self, half: HalfMessage) -> None:
         """Record that its producers were asked once more."""
         if self.is_open(half.position):
-            self._save(attrs.evolve(self.pending[half.position], check_count=half.check_count + 1))
+            self._save(replace(self.pending[half.position], check_count=half.check_count + 1))
 
     def read(self, half: HalfMessage, done: Callable[[Message | None], None], failed: Failed) -> None:
         """Gives None if it was settled meanwhile."""
@@ -102,7 +106,7 @@ class HalfMessages:
 
     def _save(self, half: HalfMessage) -> None:
         self.pending[half.position] = half
-        self._store.put(HALF_MESSAGES, (half.position,), attrs.astuple(half)[1:])
+        self._store.put(HALF_MESSAGES, (half.position,), HalfMessageRow(*astuple(half)[:-1]))
 
     def _end(self, half: HalfMessage) -> None:
         del self.pending[half.position]

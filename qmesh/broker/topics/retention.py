@@ -3,11 +3,12 @@
 from twisted.logger import Logger
 
 from qmesh.broker.context import Context
+from qmesh.broker.store import Table
 from qmesh.broker.topics.partition import Partition
 from qmesh.broker.topics.topic import Topic
 
 _log = Logger()
-READ_MARKS = "read marks"  # (stream id,) -> Partition.read_below
+READ_MARKS = Table("read marks", tuple[int], int)  # stream id -> Partition.read_below
 
 
 def enforce_retention(context: Context, topic: Topic) -> None:

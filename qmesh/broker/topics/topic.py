@@ -10,7 +10,7 @@ import attrs
 from qmesh.broker.context import Context
 from qmesh.broker.errors import NotFoundError
 from qmesh.broker.message import Message
-from qmesh.broker.store import Stream
+from qmesh.broker.store import Stream, Table
 from qmesh.broker.timers import Timers
 from qmesh.broker.topics.partition import Partition
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from qmesh.broker.routing.topic_exchange import TopicExchange
     from qmesh.broker.virtual_host import VirtualHost
 
-CURSORS = "cursors"  # (topic, group, partition) -> the next offset that the group needs
+CURSORS = Table("cursors", tuple[str, str, int], int)  # topic, group, partition -> the next offset that it needs
 
 
 @attrs.frozen(kw_only=True)

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
 import attrs
 
 from qmesh.broker.context import Context
 from qmesh.broker.errors import LimitError
-from qmesh.broker.store import Entry, Stream
+from qmesh.broker.store import Entry, Stream, Table, TableRow
 from qmesh.broker.timers import Timers
 from qmesh.broker.topics.front import ITopicFront
 from qmesh.broker.topics.partition import Failed, Partition
@@ -20,7 +20,14 @@ from qmesh.broker.values import check_storable
 if TYPE_CHECKING:
     from qmesh.broker.virtual_host import VirtualHost
 
-TOPICS = "topics"  # (name,) -> [the fields of its settings, [stream id for each partition]]
+
+class TopicRow(TableRow):
+    settings: TopicSettings
+    stream_ids: list[int]
+    """One for each partition."""
+
+
+TOPICS = Table("topics", tuple[str], TopicRow)
 
 
 class Topics:
@@ -35,14 +42,12 @@ class Topics:
         """Set by the protocol that serves topics."""
         self.watchers: list[Callable[[], object]] = []
         """Called after a topic is made, changed or deleted."""
-        saved: Mapping[Any, Any] = self._store.table(TOPICS)
-        for (name,), (settings, stream_ids) in saved.items():
-            topic = self._topics[name] = Topic(context, timers, name, TopicSettings(**settings))
-            for stream_id in stream_ids:
+        for (name,), row in self._store.table(TOPICS).items():
+            topic = self._topics[name] = Topic(context, timers, name, row.settings)
+            for stream_id in row.stream_ids:
                 partition = self._add_partition(topic, self._store.streams[stream_id])
                 partition.mark_read(self._store.table(READ_MARKS).get((stream_id,), 0))
-        cursors: Mapping[Any, int] = self._store.table(CURSORS)
-        for (name, group, index), offset in cursors.items():
+        for (name, group, index), offset in self._store.table(CURSORS).items():
             self._topics[name].cursors.setdefault(group, {})[index] = offset
 
     def attach(self, host: VirtualHost) -> None:
@@ -75,7 +80,7 @@ class Topics:
         with self._store.atomic():
             while len(topic.partitions) < settings.partition_count:
                 self._add_partition(topic, self._store.create_stream(durable=True))
-            self._store.put(TOPICS, (name,), [attrs.asdict(settings), [each.stream.id for each in topic.partitions]])
+            self._store.put(TOPICS, (name,), TopicRow(settings, [each.stream.id for each in topic.partitions]))
         self._announce()
         return topic
 

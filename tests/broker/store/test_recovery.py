@@ -1,4 +1,5 @@
 from qmesh.broker import BlockedError, BrokerError
+from qmesh.broker.deferreds import synced
 from qmesh.broker.queues.queue import DELIVERY_COUNTS
 from qmesh.broker.store import DamageError, FormatError, LockedError, StoreError, segments
 from qmesh.broker.store.segments import HEADER_BYTES
@@ -163,10 +164,14 @@ class SyncTests(StoreTestCase):
         self.disk.fails_syncs = True
         self.host.publish("", "q", message(b"unsure"))
         self.broker.when_synced(lambda: confirms.append(1))
+        waiting = [synced(self.broker)]
         self.pump()
         self.disk.fails_syncs = False
         self.broker.when_synced(lambda: confirms.append(2))
+        waiting.append(synced(self.broker))
         self.advance(10)
+        for each in waiting:
+            self.assertIn("disk failed", self.failureResultOf(each, BlockedError).getErrorMessage())
         self.assertIn("disk failed", str(self.assertRaises(BlockedError, self.publish, b"refused")))
         self.restart()
         self.assertEqual((len(failures), confirms, self.drain()), (1, [], [b"kept"]))

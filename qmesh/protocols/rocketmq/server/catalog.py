@@ -6,7 +6,7 @@ from typing import Any, Final
 import attrs
 import msgspec
 
-from qmesh.broker import Broker, Partition, Topic, TopicSettings
+from qmesh.broker import Broker, Partition, Table, Topic, TopicSettings
 from qmesh.protocols.rocketmq.server.settings import RocketMQSettings
 from qmesh.protocols.rocketmq.wire import names
 from qmesh.protocols.rocketmq.wire.bodies import GroupConfig, TopicConfig
@@ -18,7 +18,7 @@ SIZE_LIMIT: Final = "qmesh.max.bytes"
 UNSETTLED_TOPIC: Final = "TRANS_CHECK_MAX_TIME_TOPIC"
 GROUP_TOPIC_PREFIXES: Final = (names.RETRY_PREFIX, names.DEAD_LETTER_PREFIX)
 
-_GROUPS: Final = "rocketmq groups"  # (name,) -> a GroupConfig
+_GROUPS: Final = Table("rocketmq groups", tuple[str], GroupConfig)
 _DEFAULT_QUEUE_COUNT: Final = 8
 _TRACE_AGE_MS: Final = 72 * 3_600_000
 
@@ -40,8 +40,7 @@ class Catalog:
             count = _DEFAULT_QUEUE_COUNT
             built_in.append(TopicConfig(names.DEFAULT_TOPIC, count, count, Perm.READ_WRITE | Perm.INHERIT))
         self.built_in = {config.topic_name: config for config in built_in}
-        saved = [msgspec.convert(fields, GroupConfig) for fields in broker.store.table(_GROUPS).values()]
-        self.groups = {config.group_name: config for config in saved}
+        self.groups = {config.group_name: config for config in broker.store.table(_GROUPS).values()}
 
     def topic(self, name: str) -> Topic:
         if topic := self._topics.get(name):
@@ -117,7 +116,7 @@ class Catalog:
             )
         if max(map(int.bit_length, (each for each in msgspec.structs.astuple(config) if isinstance(each, int)))) > 31:
             raise Malformed("the numbers in a group's settings must fit in 32 bits")
-        self._store.put(_GROUPS, (config.group_name,), msgspec.to_builtins(config))
+        self._store.put(_GROUPS, (config.group_name,), config)
         self.groups[config.group_name] = config
         return config
 

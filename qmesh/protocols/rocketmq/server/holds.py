@@ -4,21 +4,22 @@ The group's stored offset stays where it is, which also holds off retention, and
 stored apart. When another filter takes over it starts from the held offset, and leaves out what the earlier ones took.
 """
 
-from collections.abc import Callable, Mapping
-from typing import Any, Final
+from collections.abc import Callable
+from typing import Final
 
 import attrs
 from twisted.logger import Logger
 
-from qmesh.broker import Broker, Partition
+from qmesh.broker import Broker, Partition, Table
 from qmesh.protocols.rocketmq.server.filters import FilterText, compile_filter
 from qmesh.protocols.rocketmq.server.members import EXPIRY_SECONDS, Members
 
 FILTERS_MAX: Final = 8
 """What an older filter took is forgotten, and may be delivered again."""
 
-_HOLDS: Final = "rocketmq holds"  # _Key -> [[filter's kind, its expression, its offset], ...]
 _Key = tuple[str, str, int]  # Group, topic and stream id, which tells a topic from one made anew.
+HOLDS: Final = Table("rocketmq holds", tuple[str, str, int], list[tuple[str, str, int]])
+"""By `_Key`, each filter's kind, expression and offset."""
 _log = Logger("qmesh.rocketmq")
 
 
@@ -35,7 +36,7 @@ class Holds:
         self._store = broker.store
         self._now = broker.loop.clock.seconds
         self._members = members
-        saved: Mapping[Any, Any] = self._store.table(_HOLDS)
+        saved = self._store.table(HOLDS)
         self._holds: dict[_Key, _Hold] = {
             key: _Hold({(kind, text): offset for kind, text, offset in rows}, self._now() + EXPIRY_SECONDS)
             for key, rows in saved.items()
@@ -108,7 +109,7 @@ class Holds:
 
     def _delete(self, key: _Key) -> None:
         self._holds.pop(key, None)
-        self._store.delete(_HOLDS, key)
+        self._store.delete(HOLDS, key)
 
     def _save(self, group: str, partition: Partition, hold: _Hold, wanted: FilterText, offset: int) -> None:
         if next(reversed(hold.progress.items()), None) == (wanted, offset):
@@ -117,7 +118,7 @@ class Holds:
         others = [each for each in hold.progress.items() if each[0] != wanted]
         hold.progress = dict([*others, (wanted, offset)][-FILTERS_MAX:])
         self._holds[_key(group, partition)] = hold
-        self._store.put(_HOLDS, _key(group, partition), [[*text, end] for text, end in hold.progress.items()])
+        self._store.put(HOLDS, _key(group, partition), [(*text, end) for text, end in hold.progress.items()])
 
 
 def _key(group: str, partition: Partition) -> _Key:
