@@ -7,9 +7,10 @@ import functools
 import time
 
 from benchmarks.measure import Bar, Result, alternate, parser_for, report
-from qmesh.broker import Broker, Format, MemoryDisk, Message, Outcome
+from qmesh.broker import Broker, MemoryDisk, Message, Outcome
+from qmesh.discovery import Plugins
 from qmesh.net import EmbeddedEventLoop
-from qmesh.protocols.amqp09.server import AmqpCodec
+from qmesh.protocols.formats import AMQP_0_9_1, FORMATS
 
 MESSAGES = 30_000
 QUEUES = 100
@@ -19,7 +20,7 @@ PATTERNS = ("orders.{}.#", "*.{}.paid.*", "#.{}.*.*")
 
 def measure(binding_count):
     loop = EmbeddedEventLoop()
-    broker = Broker(loop, MemoryDisk(), lambda _: AmqpCodec())
+    broker = Broker(loop, MemoryDisk(), Plugins(FORMATS))
     host = broker.virtual_host("/")
     queues = [host.declare_queue(f"queue-{number}", None) for number in range(QUEUES)]
     for number in range(binding_count):
@@ -28,7 +29,7 @@ def measure(binding_count):
     keys = [f"orders.shop{number % binding_count}.paid.{number}" for number in range(MESSAGES)]
 
     started = time.process_time()
-    outcomes = {host.publish("amq.topic", key, Message(Format.AMQP_0_9_1, b"x", 1)) for key in keys}
+    outcomes = {host.publish("amq.topic", key, Message(AMQP_0_9_1.id, b"x", 1)) for key in keys}
     seconds = time.process_time() - started
 
     if outcomes != {Outcome.ROUTED}:

@@ -32,7 +32,7 @@ from qmesh.broker.errors import (
     UnconvertibleError,
     UnknownExchangeTypeError,
 )
-from qmesh.broker.message import NO_TTL, Format, Message
+from qmesh.broker.message import NO_TTL, Message
 from qmesh.broker.queues.backlog import Delivery
 from qmesh.broker.queues.browser import Browser
 from qmesh.broker.queues.queue import Queue, reject, requeue, settle
@@ -73,7 +73,6 @@ __all__ = [
     "Exchange",
     "ExchangeDefinition",
     "FileDisk",
-    "Format",
     "HalfMessage",
     "IAmendingCodec",
     "ICodec",

@@ -10,12 +10,12 @@ from twisted.logger import Logger
 
 from qmesh.broker.access import Users
 from qmesh.broker.cache import Cache
-from qmesh.broker.codecs import Codecs, ICodec
+from qmesh.broker.codecs import Codecs
 from qmesh.broker.connections import Connections
 from qmesh.broker.context import Context
 from qmesh.broker.disk_usage import disk_usage
 from qmesh.broker.errors import LimitError, NotFoundError, PreconditionFailedError, UnconvertibleError
-from qmesh.broker.message import Format, Message
+from qmesh.broker.message import Message
 from qmesh.broker.queues.queue import DELIVERY_COUNTS, Queue
 from qmesh.broker.resource_alarm import ResourceAlarm
 from qmesh.broker.routing.topology import BINDINGS, EXCHANGES
@@ -28,6 +28,7 @@ from qmesh.broker.topics.half_messages import HalfMessages
 from qmesh.broker.topics.topics import Topics
 from qmesh.broker.traffic import Traffic
 from qmesh.broker.virtual_host import QUEUES, VirtualHost
+from qmesh.discovery import Plugins
 from qmesh.net import ChannelFuture, EventLoop, ThreadEventLoop
 
 
@@ -58,7 +59,7 @@ class Broker:
         self,
         loop: EventLoop,
         disk: IDisk,
-        load_codec: Callable[[Format], ICodec],
+        plugins: Plugins,
         settings: BrokerSettings | None = None,
         wall_clock: Callable[[], float] = time.time,
         workers: Workers | None = None,
@@ -66,6 +67,7 @@ class Broker:
         monotonic_clock: Callable[[], float] | None = None,
     ) -> None:
         self.loop = loop
+        self.plugins = plugins
         self.settings = settings = settings or BrokerSettings()
         self.on_failure: Callable[[Exception], None] = lambda error: None
         """Called once if the disk fails. The broker acknowledges nothing more, and should be restarted."""
@@ -79,7 +81,7 @@ class Broker:
         """Call back, later and in order, once everything done so far is on disk, or errback if it never will be."""
         self.atomic = self.store.atomic
         self.scheduler = Scheduler(loop, wall_clock, monotonic_clock or loop.clock.seconds)
-        self.codecs = Codecs(load_codec)
+        self.codecs = Codecs(plugins)
         self.alarm = ResourceAlarm()
         self.traffic = Traffic()
         self.connections = Connections(loop, self.scheduler.now_ms)

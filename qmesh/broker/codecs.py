@@ -1,14 +1,16 @@
-"""The neutral form of a message, and the codecs through which protocols convert to and from it."""
+"""Message formats, and the codecs that convert between each of them and one neutral form."""
 
 from collections.abc import Callable, Mapping
 from datetime import datetime
 from typing import Any
 
 import attrs
-from zope.interface import Interface
+from twisted.plugin import IPlugin
+from zope.interface import Attribute, Interface, implementer
 
 from qmesh.broker.errors import UnconvertibleError
-from qmesh.broker.message import Format, Message
+from qmesh.broker.message import Message
+from qmesh.discovery import PluginError, Plugins, load, load_failures
 
 
 @attrs.define(kw_only=True)
@@ -48,7 +50,7 @@ class Amendment:
 
 
 class ICodec(Interface):
-    """Knows one `Format`, and gets only payloads that its protocol has accepted. Any thread may call it."""
+    """Reads and writes one format. It gets only payloads that its protocol has accepted, and on any thread."""
 
     def decode(message: Message) -> NeutralMessage:
         """Raises `UnconvertibleError`."""
@@ -78,17 +80,67 @@ class ILenientCodec(ICodec):
         """As `decode`, but leaving those parts out. `amend` must work on any such message."""
 
 
-class Codecs:
-    """Loads each codec on first use, since a stored message may be in the format of a listener that is off."""
+class IMessageFormat(Interface):
+    """A plugin: one way to encode a message. Messages are stored in the format that they arrived in."""
 
-    def __init__(self, load: Callable[[Format], ICodec]) -> None:
-        self._load = load
+    id: int = Attribute("Stored with each message, so it never changes. Outside packages choose from 64 to 255.")
+    name: str = Attribute("Shown as a message's protocol.")
+    codec: str | Callable[[], ICodec] = Attribute('The class of its `ICodec`, or `"MODULE:NAME"` of that class.')
+    reads_topics: bool = Attribute("Whether topics refuse a message that can't be converted to it, for their readers.")
+
+
+@implementer(IPlugin, IMessageFormat)
+@attrs.frozen(slots=False)
+class MessageFormat:
+    """Declares an `IMessageFormat`."""
+
+    id: int = attrs.field(validator=[attrs.validators.ge(1), attrs.validators.le(255)])
+    name: str
+    codec: str | Callable[[], ICodec]
+    reads_topics: bool = False
+
+
+class Codecs:
+    """The codec of each format id. One is loaded on first use, whether or not its protocol's listener is on."""
+
+    def __init__(self, plugins: Plugins) -> None:
+        self._plugins = plugins
+        self._known = list(plugins.known(IMessageFormat).values())
+        self._topic_formats = [each.id for each in self._known if each.reads_topics]
         self._loaded: dict[int, ICodec] = {}
 
     def __getitem__(self, format: int) -> ICodec:
+        """Raises `UnconvertibleError` if the format's plugin is missing or broken."""
         if format not in self._loaded:
-            self._loaded[format] = self._load(Format(format))
+            try:
+                plugin = self._find(format)
+                self._loaded[format] = load(plugin.name, plugin.codec)()
+            except PluginError as error:
+                raise UnconvertibleError(str(error)) from error
         return self._loaded[format]
+
+    def _find(self, format: int) -> IMessageFormat:
+        found = [each for each in self._known if each.id == format]
+        found = found or [each for each in self._plugins.all(IMessageFormat).values() if each.id == format]
+        if not found:
+            raise PluginError(
+                f"no installed plugin reads message format {format}: install the package that stored such messages, "
+                f"and restart the broker{load_failures(IMessageFormat)}"
+            )
+        if len(found) > 1:
+            raise PluginError(f"the formats {found[0].name!r} and {found[1].name!r} share id {format}: uninstall one")
+        return found[0]
+
+    def name_of(self, format: int) -> str:
+        try:
+            return self._find(format).name
+        except PluginError:
+            return f"format {format}"
+
+    def check_for_topics(self, message: Message) -> None:
+        """Raise `UnconvertibleError` for a message that a topic's readers could not be given."""
+        for format in self._topic_formats:
+            self.convert(message, format)
 
     def decode(self, message: Message) -> NeutralMessage:
         return self[message.format].decode(message)
@@ -111,7 +163,7 @@ class Codecs:
         except UnconvertibleError:
             return {}
 
-    def convert(self, message: Message, format: Format) -> Message:
+    def convert(self, message: Message, format: int) -> Message:
         """The message itself if it is in that format already. Raises `UnconvertibleError`."""
         if message.format == format:
             return message
@@ -122,7 +174,7 @@ class Codecs:
     def amend(self, message: Message, amendment: Amendment) -> Message:
         """A message whose format can't be amended moves to the first one that can, and can carry it."""
         refusal = UnconvertibleError("no protocol can hold the headers of a dead letter")
-        for format in (Format(message.format), *Format):
+        for format in (message.format, *(each.id for each in self._known)):
             codec = self[format]
             if IAmendingCodec.providedBy(codec):
                 try:

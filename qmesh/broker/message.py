@@ -1,25 +1,15 @@
 """A message as the core sees it: an opaque payload, and the few facts that queues need."""
 
-from enum import IntEnum
-
 import msgspec
 
 NO_TTL = -1
-
-
-class Format(IntEnum):
-    """How a payload is encoded. The numbers are stored on disk."""
-
-    AMQP_0_9_1 = 1
-    AMQP_0_10 = 2
-    AMQP_1_0 = 3
-    ROCKETMQ = 4
 
 
 class Message(msgspec.Struct, gc=False):
     """Belongs to the core once published: the store fills in `time_ms` and `position`."""
 
     format: int
+    """The `id` of the `IMessageFormat` that can read `payload`."""
     payload: bytes
     """Everything its protocol needs to deliver it. Never empty."""
     body_bytes: int

@@ -18,7 +18,7 @@ from qmesh.broker.errors import (
     ResourceLockedError,
     UnconvertibleError,
 )
-from qmesh.broker.message import Format, Message
+from qmesh.broker.message import Message
 from qmesh.broker.queues.arguments import QueueArguments
 from qmesh.broker.queues.queue import Queue, QueueDefinition
 from qmesh.broker.routing.exchange import Exchange
@@ -90,7 +90,7 @@ class VirtualHost:
     def publish(self, exchange: str, key: str, message: Message, extra_keys: Sequence[str] = ()) -> Outcome:
         """Route and store a message. Confirm it only from `Broker.when_synced`.
 
-        Raises `UnconvertibleError` for one that reaches a topic and holds what RocketMQ can't carry.
+        Raises `UnconvertibleError` for one that reaches a topic and that its readers couldn't be given.
         """
         if self._alarm.blocked_reason is not None:
             raise BlockedError(self._alarm.blocked_reason)
@@ -112,7 +112,7 @@ class VirtualHost:
         route = None if extra_keys else self._router.known.get((exchange, key))
         route = route or self._router.route(self.publishable_exchange(exchange), [key, *extra_keys], message)
         if route.topics:
-            self._context.codecs.convert(message, Format.ROCKETMQ)
+            self._context.codecs.check_for_topics(message)
         return route.queues
 
     def has_ready_consumer(self, exchange: str, key: str, message: Message, extra_keys: Sequence[str] = ()) -> bool:
@@ -146,7 +146,7 @@ class VirtualHost:
         """Also returns whether the message was stored anywhere."""
         self.batch.flush()
         if route.topics and home is None:
-            self._context.codecs.convert(message, Format.ROCKETMQ)  # refuse now what its readers couldn't be given
+            self._context.codecs.check_for_topics(message)
         for exchange, delay_ms in route.delays:
             # As in RabbitMQ's plugin, consumers see the delay negated. That also lets it through when it is due.
             waiting = self._context.codecs.amend(message, Amendment(headers={"x-delay": -delay_ms}))

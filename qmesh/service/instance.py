@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import pkgutil
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -11,10 +10,12 @@ from functools import partial
 
 from twisted.logger import Logger
 
-from qmesh.broker import Broker, BrokerError, FileDisk, Format, ICodec, IDisk, MemoryDisk, StoreError, Users
+from qmesh.broker import Broker, BrokerError, FileDisk, IDisk, MemoryDisk, StoreError, Users
 from qmesh.broker.store import Workers
+from qmesh.discovery import Plugins
 from qmesh.net import Address, EventLoopGroup, ThreadEventLoop
 from qmesh.protocols.amqp.negotiation import negotiate
+from qmesh.protocols.formats import FORMATS
 from qmesh.service import addresses, rocketmq
 from qmesh.service.amqp import SERVERS, AmqpServers
 from qmesh.service.errors import StartupError
@@ -27,12 +28,6 @@ FRONTS = ("amqp", "rocketmq", "nameserver")
 GOODBYE_SECONDS = 5.0
 
 _log = Logger("qmesh")
-_CODECS = {
-    Format.AMQP_0_9_1: "qmesh.protocols.amqp09.server.codec:AmqpCodec",
-    Format.AMQP_0_10: "qmesh.protocols.amqp010.server.codec:Amqp010Codec",
-    Format.AMQP_1_0: "qmesh.protocols.amqp10.server.codec:Amqp10Codec",
-    Format.ROCKETMQ: "qmesh.protocols.rocketmq.server.codec:RocketMQCodec",
-}
 
 
 class BrokerInstance(BlockingService):
@@ -171,7 +166,7 @@ class BrokerInstance(BlockingService):
             self.core = Broker(
                 self._loop,
                 disk or MemoryDisk(),
-                _load_codec,
+                Plugins(FORMATS),
                 settings,
                 self._clock or time.time,
                 self._store_workers(),
@@ -197,8 +192,3 @@ class BrokerInstance(BlockingService):
         for listener in self._wanted["amqp"]:
             offered = [version for version in self.options.amqp_versions(listener) if version in SERVERS]
             self._listeners.bind("amqp", [listener], partial(negotiate, offered, servers.server_for))
-
-
-def _load_codec(format: Format) -> ICodec:
-    codec: ICodec = pkgutil.resolve_name(_CODECS[format])()
-    return codec

@@ -4,17 +4,18 @@ import base64
 import http.client
 import io
 import json
-import pkgutil
 
 import attrs
 
 from qmesh.admin.node import Node
 from qmesh.admin.routing import discover
 from qmesh.admin.server import AdminServer
-from qmesh.broker import Broker, Format, NeutralMessage, Permission, hash_password
+from qmesh.broker import Broker, NeutralMessage, Permission, hash_password
+from qmesh.discovery import Plugins
 from qmesh.net import Address, EmbeddedChannel
-from qmesh.service.instance import _CODECS
+from qmesh.protocols.formats import FORMATS
 from tests.broker.harness import CoreTestCase
+from tests.support.formats import Format
 
 PASSWORD = "correct horse"
 ROUTES = discover()
@@ -75,9 +76,7 @@ class HttpTestCase(CoreTestCase):
 
     def start(self, **settings):
         self.settings = attrs.evolve(self.settings, **settings)
-        self.broker = Broker(
-            self.loop, self.disk, lambda format: pkgutil.resolve_name(_CODECS[format])(), self.settings, self.now
-        )
+        self.broker = Broker(self.loop, self.disk, Plugins(FORMATS), self.settings, self.now)
         self.host = self.broker.virtual_host("/")
         self.node = Node(self.broker, hosts=self.hosts, listeners=lambda: [("http", HERE)])
         self.server = AdminServer(self.node, self.routes)

@@ -5,10 +5,11 @@ import json
 from urllib.parse import quote
 
 from qmesh.admin import node
-from qmesh.broker import Connection, Format, NeutralMessage
+from qmesh.broker import Connection, NeutralMessage
 from qmesh.net import EmbeddedChannel
 from tests.admin.harness import HERE, NEARBY, HttpTestCase, request_bytes
 from tests.broker import harness
+from tests.support.formats import Format
 
 Q = "/api/queues/%2F/q"
 PUBLISH = "/api/exchanges/%2F/amq.default/publish"

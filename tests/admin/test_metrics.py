@@ -1,7 +1,8 @@
 from prometheus_client.parser import text_string_to_metric_families
 
-from qmesh.broker import Format, NeutralMessage, TopicSettings
+from qmesh.broker import NeutralMessage, TopicSettings
 from tests.admin.harness import HttpTestCase
+from tests.support.formats import Format
 
 
 class MetricsTests(HttpTestCase):

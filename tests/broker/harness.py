@@ -10,7 +10,6 @@ from qmesh.broker import (
     BrokerSettings,
     Declined,
     ExchangeDefinition,
-    Format,
     IAmendingCodec,
     IConsumer,
     MemoryDisk,
@@ -19,6 +18,7 @@ from qmesh.broker import (
 )
 from qmesh.net import EmbeddedEventLoop
 from qmesh.testing import TestCase
+from tests.support.formats import Format, with_codecs
 
 START_SECONDS = 1_800_000_000
 
@@ -113,7 +113,7 @@ class CoreTestCase(TestCase):
 
     def start(self, **settings):
         self.settings = attrs.evolve(self.settings, **settings)
-        self.broker = Broker(self.loop, self.disk, lambda _: CODEC, self.settings, self.now)
+        self.broker = Broker(self.loop, self.disk, with_codecs(lambda _: CODEC), self.settings, self.now)
         self.host = self.broker.virtual_host("/")
         self.pump()
 

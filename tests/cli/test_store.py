@@ -9,13 +9,16 @@ from qmesh.cli import main
 from qmesh.net import EmbeddedEventLoop
 from qmesh.testing import TestCase
 from tests.broker.harness import CODEC, message
+from tests.support.formats import with_codecs
 
 
 class VerifyAndRepairTests(TestCase):
     def setUp(self):
         self.folder = self.make_folder()
         loop = EmbeddedEventLoop()
-        broker = Broker(loop, FileDisk(self.folder), lambda _: CODEC, workers=Workers(loop, loop, loop, loop))
+        broker = Broker(
+            loop, FileDisk(self.folder), with_codecs(lambda _: CODEC), workers=Workers(loop, loop, loop, loop)
+        )
         broker.virtual_host("/").declare_queue("[red]q", self)
         for body in (b"first", b"second", b"third"):
             broker.virtual_host("/").publish("", "[red]q", message(body))

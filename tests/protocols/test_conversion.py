@@ -8,7 +8,7 @@ from decimal import Decimal
 
 import attrs
 
-from qmesh.broker import Amendment, Codecs, Format, NeutralMessage, UnconvertibleError
+from qmesh.broker import Amendment, Codecs, NeutralMessage, UnconvertibleError
 from qmesh.protocols.amqp010.server.codec import Amqp010Codec
 from qmesh.protocols.amqp09.server.codec import AmqpCodec
 from qmesh.protocols.amqp10.server.codec import Amqp10Codec
@@ -18,10 +18,11 @@ from qmesh.protocols.rocketmq.wire.codes import SysFlag
 from qmesh.protocols.rocketmq.wire.records import Record
 from qmesh.testing import TestCase
 from tests.protocols.conversion_samples import random_neutral
+from tests.support.formats import Format, with_codecs
 
 AMQP = (Format.AMQP_0_9_1, Format.AMQP_0_10, Format.AMQP_1_0)
 KINDS = dict(zip((*AMQP, Format.ROCKETMQ), (AmqpCodec, Amqp010Codec, Amqp10Codec, RocketMQCodec), strict=True))
-CODECS = Codecs(lambda format: KINDS[format]())
+CODECS = Codecs(with_codecs(lambda format: KINDS[format]()))
 
 
 def nested(depth):

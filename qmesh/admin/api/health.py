@@ -5,8 +5,9 @@ from qmesh.admin.api.transfers import take
 from qmesh.admin.call import Call
 from qmesh.admin.replies import Reply, json_reply
 from qmesh.admin.routing import Routes
-from qmesh.broker import BrokerError, Format, NeutralMessage
+from qmesh.broker import BrokerError, NeutralMessage
 from qmesh.broker.deferreds import synced
+from qmesh.protocols.formats import AMQP_0_9_1
 
 routes = Routes()
 
@@ -29,7 +30,7 @@ async def aliveness_test(call: Call, vhost: str) -> Reply:
     try:
         queue = host.declare_queue("", owner, exclusive=True)
         probe = NeutralMessage(body=b"test_message", routing_key=queue.name)
-        host.publish("", queue.name, call.broker.codecs[Format.AMQP_0_9_1].encode(probe))
+        host.publish("", queue.name, call.broker.codecs[AMQP_0_9_1.id].encode(probe))
         await synced(call.broker)
         return _verdict(None if await take(call.broker, queue) else "the test message didn't arrive: see the log")
     except BrokerError as error:

@@ -10,14 +10,8 @@ from typing import Any
 from qmesh.broker.codecs import Codecs, NeutralMessage
 from qmesh.broker.errors import UnconvertibleError
 from qmesh.broker.inspection.pages import PAGE_BYTES_MAX, Paging, View
-from qmesh.broker.message import Format, Message
+from qmesh.broker.message import Message
 
-_PROTOCOLS: dict[int, str] = {
-    Format.AMQP_0_9_1: "amqp-0-9-1",
-    Format.AMQP_0_10: "amqp-0-10",
-    Format.AMQP_1_0: "amqp-1.0",
-    Format.ROCKETMQ: "rocketmq",
-}
 _PROPERTIES = (
     *("message_id", "correlation_id", "reply_to", "type", "content_type", "content_encoding"),
     *("user_id", "app_id", "priority", "ttl_ms", "persistent"),
@@ -55,7 +49,7 @@ class Viewer:
         return {
             "position": message.position,
             "stored_ms": message.time_ms,
-            "protocol": _PROTOCOLS[message.format],
+            "protocol": self._codecs.name_of(message.format),
             "exchange": plain(neutral.exchange),
             "routing_key": plain(neutral.routing_key),
             "properties": {name: plain(value) for name, value in properties.items() if value is not None},

@@ -1,11 +1,12 @@
 from datetime import UTC, datetime
 from decimal import Decimal
 
-from qmesh.broker import Format, Message, NeutralMessage
+from qmesh.broker import Message, NeutralMessage
 from qmesh.broker.inspection import browsing, messages_in
 from qmesh.broker.store import history
 from qmesh.protocols.rocketmq.wire.compression import Codec, compress
 from tests.admin.inspection.harness import QUEUE, InspectionTestCase, bodies, texts
+from tests.support.formats import Format
 
 MESSAGES, TAIL = f"{QUEUE}/messages", f"{QUEUE}/tail"
 

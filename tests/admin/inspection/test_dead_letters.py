@@ -1,8 +1,9 @@
 from unittest import mock
 
-from qmesh.broker import BlockedError, Format, NeutralMessage
+from qmesh.broker import BlockedError, NeutralMessage
 from qmesh.broker.inspection import replay
 from tests.admin.inspection.harness import DEAD, QUEUE, InspectionTestCase, bodies, texts
+from tests.support.formats import Format
 
 GROUP_DEAD = "/api/topics/%25DLQ%25g"
 

@@ -1,9 +1,10 @@
 import uuid
 
-from qmesh.broker import Format, NeutralMessage
+from qmesh.broker import NeutralMessage
 from qmesh.broker.inspection import tracing
 from qmesh.broker.store import history
 from tests.admin.inspection.harness import InspectionTestCase, bodies, texts
+from tests.support.formats import Format
 
 
 class TraceTests(InspectionTestCase):

@@ -2,7 +2,7 @@ import errno
 from itertools import count
 from random import Random
 
-from qmesh.broker import Format, Message, TopicSettings
+from qmesh.broker import Message, TopicSettings
 from qmesh.broker.repair import repair, verify
 from qmesh.broker.store import FormatError, LockedError, StoreError, records, segments
 from qmesh.broker.store.salvage import salvage
@@ -12,6 +12,7 @@ from tests.broker.harness import body_of, message, numbered
 from tests.broker.store.simulation.audit import audit, copy_log
 from tests.broker.store.simulation.machine import Crash
 from tests.broker.store.support import StoreTestCase, crashing
+from tests.support.formats import Format
 
 
 class RepairTestCase(StoreTestCase):

@@ -3,7 +3,7 @@
 from contextlib import suppress
 from datetime import UTC, datetime
 
-from qmesh.broker import Amendment, Format, Message, UnconvertibleError
+from qmesh.broker import Amendment, Message, UnconvertibleError
 from qmesh.broker.access.rules import Access
 from qmesh.protocols.amqp010.server.payloads import Intake
 from qmesh.protocols.amqp010.wire import errors as errors_010
@@ -24,6 +24,7 @@ from tests.protocols.amqp010.server.test_codec import GUEST
 from tests.protocols.amqp010.wire import samples as samples_010
 from tests.protocols.amqp09.wire import samples as samples_09
 from tests.protocols.test_conversion import CODECS
+from tests.support.formats import Format
 
 DEATH = {"queue": "q", "count": 1, "time": datetime.fromtimestamp(1, UTC), "routing-keys": ["k"]}
 AMENDMENT = Amendment(headers={"x-death": [DEATH]}, exchange="dead", routing_key="key", clears_ttl=True)

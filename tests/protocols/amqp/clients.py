@@ -5,7 +5,7 @@ A step is a method, `On` or `Publish`. The clients wait for no answer, so whatev
 
 import attrs
 
-from qmesh.broker import BrokerSettings, Format, NeutralMessage
+from qmesh.broker import BrokerSettings, NeutralMessage
 from qmesh.broker.access import ADMINISTRATOR, Permission, hash_password
 from qmesh.protocols.amqp.versions import HEADERS
 from qmesh.protocols.amqp010.server.codec import Amqp010Codec
@@ -25,6 +25,7 @@ from tests.protocols.amqp.harness import VersionTestCase
 from tests.protocols.amqp010.server import harness as harness010
 from tests.protocols.amqp09.server import harness as harness09
 from tests.protocols.amqp10.server import harness as harness10
+from tests.support.formats import Format
 
 PASSWORD = b"s3cret-w0rd"
 EVERYTHING = Permission(".*", ".*", ".*")

@@ -10,6 +10,7 @@ from qmesh.testing import TestCase
 from tests.broker.harness import CODEC as FOREIGN_CODEC
 from tests.broker.harness import START_SECONDS
 from tests.protocols.amqp09.server.harness import SlowSyncs
+from tests.support.formats import with_codecs
 
 
 class VersionTestCase(TestCase):
@@ -28,7 +29,7 @@ class VersionTestCase(TestCase):
         self.broker = Broker(
             self.loop,
             self.disk,
-            lambda format: self.codecs.get(format, FOREIGN_CODEC),
+            with_codecs(lambda format: self.codecs.get(format, FOREIGN_CODEC)),
             self.settings,
             lambda: START_SECONDS + self.loop.clock.seconds(),
             Workers(self.loop, self.syncs, self.loop, self.loop),

@@ -18,6 +18,7 @@ from qmesh.protocols.rocketmq.wire.properties import encode_properties
 from qmesh.protocols.rocketmq.wire.records import decode_records
 from qmesh.protocols.rocketmq.wire.signing import AccessKey
 from tests.broker.harness import CoreTestCase
+from tests.support.formats import with_codecs
 
 ROOT, ANN = AccessKey("root", "the secret of root"), AccessKey("ann", "the secret of ann")
 
@@ -136,7 +137,9 @@ class FrontTestCase(CoreTestCase):
 
     def start(self, **settings):
         self.front_settings = attrs.evolve(self.front_settings, **settings)
-        self.broker = Broker(self.loop, self.disk, self.load_codec, self.settings, self.now, self.make_workers())
+        self.broker = Broker(
+            self.loop, self.disk, with_codecs(self.load_codec), self.settings, self.now, self.make_workers()
+        )
         self.server = RocketMQServer(self.broker, self.front_settings)
         self.client = self.connect()
 

@@ -3,7 +3,7 @@ from decimal import Decimal
 
 from zope.interface.verify import verifyObject
 
-from qmesh.broker import Format, ICodec, NeutralMessage, UnconvertibleError
+from qmesh.broker import ICodec, NeutralMessage, UnconvertibleError
 from qmesh.protocols.rocketmq.server.codec import RocketMQCodec
 from qmesh.protocols.rocketmq.server.payload import to_message, to_record
 from qmesh.protocols.rocketmq.wire.codes import Request
@@ -12,6 +12,7 @@ from qmesh.protocols.rocketmq.wire.records import Record
 from qmesh.testing import TestCase
 from tests.broker.harness import PlainCodec, message
 from tests.protocols.rocketmq.harness import FrontTestCase
+from tests.support.formats import Format
 
 CODEC = RocketMQCodec()
 WHEN = datetime(2030, 1, 2, tzinfo=UTC)

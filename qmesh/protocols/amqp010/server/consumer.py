@@ -12,7 +12,6 @@ from qmesh.broker import (
     Browser,
     Declined,
     Delivery,
-    Format,
     IConsumer,
     PreconditionFailedError,
     Queue,
@@ -25,6 +24,7 @@ from qmesh.protocols.amqp010.server.payloads import FORMAT, as_redelivered, spli
 from qmesh.protocols.amqp010.wire import methods as m
 from qmesh.protocols.amqp010.wire.errors import ErrorCode, SessionError
 from qmesh.protocols.amqp010.wire.frames import TransferEncoder
+from qmesh.protocols.formats import AMQP_0_10
 
 if TYPE_CHECKING:
     from qmesh.protocols.amqp010.server.session import Session
@@ -162,7 +162,7 @@ class Consumer:
 
     def _convert(self, delivery: Delivery) -> bytes:
         try:
-            return self._session.broker.codecs.convert(delivery.message, Format.AMQP_0_10).payload
+            return self._session.broker.codecs.convert(delivery.message, AMQP_0_10.id).payload
         except UnconvertibleError as error:
             raise Declined.as_unfit(delivery, error) from None
 

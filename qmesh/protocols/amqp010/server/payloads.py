@@ -7,7 +7,7 @@ The header is the publisher's, except that it starts with delivery properties, a
 
 import struct
 
-from qmesh.broker import NO_TTL, Format, Message
+from qmesh.broker import NO_TTL, Message
 from qmesh.broker.access.rules import Access
 from qmesh.broker.queues.arguments import TTL_MS_MAX
 from qmesh.protocols.amqp010.wire.errors import ErrorCode, SessionError
@@ -21,8 +21,9 @@ from qmesh.protocols.amqp010.wire.properties import (
     encode_header,
 )
 from qmesh.protocols.amqp010.wire.values import check_map
+from qmesh.protocols.formats import AMQP_0_10
 
-FORMAT = Format.AMQP_0_10.value
+FORMAT = AMQP_0_10.id
 
 FLAGS_AT = 10  # the first flags of the delivery properties
 DISCARD_UNROUTABLE, IMMEDIATE, REDELIVERED = 1, 2, 4

@@ -12,7 +12,6 @@ from qmesh.broker import (
     Codecs,
     Declined,
     Delivery,
-    Format,
     IConsumer,
     Queue,
     UnconvertibleError,
@@ -23,6 +22,7 @@ from qmesh.protocols.amqp09.server.errors import precondition_failed
 from qmesh.protocols.amqp09.wire import methods as m
 from qmesh.protocols.amqp09.wire.errors import AmqpError
 from qmesh.protocols.amqp09.wire.payloads import DeliveryEncoder
+from qmesh.protocols.formats import AMQP_0_9_1
 
 if TYPE_CHECKING:
     from qmesh.protocols.amqp09.server.channel import AmqpChannel
@@ -39,7 +39,7 @@ UNLIMITED = 2**29
 def payload_for(delivery: Delivery, codecs: Codecs) -> bytes:
     """What an AMQP client gets of a delivery. Raises `Declined` if there is none that could take it."""
     try:
-        message = codecs.convert(delivery.message, Format.AMQP_0_9_1)
+        message = codecs.convert(delivery.message, AMQP_0_9_1.id)
         if delivery.redelivered and delivery.queue.counts_deliveries:
             message = codecs.amend(message, Amendment(headers={"x-delivery-count": delivery.delivery_count}))
         check_fits_a_frame(message.payload)

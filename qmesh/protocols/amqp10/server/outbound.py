@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 from zope.interface import implementer
 
-from qmesh.broker import Browser, Declined, Delivery, Format, IConsumer, Subscription, UnconvertibleError, settle
+from qmesh.broker import Browser, Declined, Delivery, IConsumer, Subscription, UnconvertibleError, settle
 from qmesh.broker.connections import ConsumerReport
 from qmesh.net import ScheduledTask
 from qmesh.protocols.amqp10.server.addresses import NAME_BYTES_MAX
@@ -19,6 +19,7 @@ from qmesh.protocols.amqp10.wire import performatives as p
 from qmesh.protocols.amqp10.wire.errors import AmqpError, Condition
 from qmesh.protocols.amqp10.wire.frames import TransferEncoder
 from qmesh.protocols.amqp10.wire.sections import HEADER, Header, Sections
+from qmesh.protocols.formats import AMQP_1_0
 
 if TYPE_CHECKING:
     from qmesh.protocols.amqp10.server.session import Session
@@ -149,7 +150,7 @@ class OutboundLink:
         if delivery.message.position in self._shunned:
             raise Declined
         try:
-            message = sections_of(self._connection.broker.codecs.convert(delivery.message, Format.AMQP_1_0).payload)
+            message = sections_of(self._connection.broker.codecs.convert(delivery.message, AMQP_1_0.id).payload)
             if delivery.redelivered:
                 sections = Sections(message)
                 header = sections.fields(Header)

@@ -5,9 +5,9 @@ size of the next two (2) | exchange size (2) | exchange | routing key | sections
 
 import struct
 
-from qmesh.broker import Format
+from qmesh.protocols.formats import AMQP_1_0
 
-FORMAT = Format.AMQP_1_0.value
+FORMAT = AMQP_1_0.id
 DEFAULT_PRIORITY = 4
 
 _SIZES = struct.Struct(">HH")

@@ -8,7 +8,6 @@ from zope.interface import implementer
 
 from qmesh.broker import (
     Broker,
-    Format,
     Message,
     NeutralMessage,
     Partition,
@@ -17,6 +16,7 @@ from qmesh.broker import (
     TopicSettings,
 )
 from qmesh.broker.topics.front import GroupMember, ITopicFront
+from qmesh.protocols.formats import ROCKETMQ
 from qmesh.protocols.rocketmq.server.catalog import AGE_LIMIT, SIZE_LIMIT, Catalog, check_perm
 from qmesh.protocols.rocketmq.server.members import Members
 from qmesh.protocols.rocketmq.server.offsets import Offsets
@@ -103,10 +103,10 @@ class TopicFront:
         return names.owner_of(topic) if topic.startswith(names.DEAD_LETTER_PREFIX) else None
 
     def attempts(self, message: Message) -> int:
-        return max(to_record(message).reconsume_times, 1) if message.format == Format.ROCKETMQ else 1
+        return max(to_record(message).reconsume_times, 1) if message.format == ROCKETMQ.id else 1
 
     def revive(self, group: str, letter: Message) -> None:
-        record = to_record(self._broker.codecs.convert(letter, Format.ROCKETMQ))
+        record = to_record(self._broker.codecs.convert(letter, ROCKETMQ.id))
         record.topic, record.reconsume_times = names.retry_topic(group), 0
         record.properties.pop(Property.RECONSUME_TIME, None)
         with _as_broker_error():

@@ -2,8 +2,9 @@
 
 from typing import Final
 
-from qmesh.broker import Broker, Entry, Format, Message, Partition, Right, User, topic_resource
+from qmesh.broker import Broker, Entry, Message, Partition, Right, User, topic_resource
 from qmesh.broker.deferreds import result_of
+from qmesh.protocols.formats import ROCKETMQ
 from qmesh.protocols.rocketmq.server.catalog import Catalog
 from qmesh.protocols.rocketmq.server.connection import Connection
 from qmesh.protocols.rocketmq.server.payload import join_records, properties_of
@@ -35,7 +36,7 @@ class Lookups:
         count_max = min(max(request.integer("maxNum"), 1), FOUND_COUNT_MAX)
 
         def has_key(message: Message) -> bool:
-            properties = decode_properties(properties_of(self._broker.codecs.convert(message, Format.ROCKETMQ)))
+            properties = decode_properties(properties_of(self._broker.codecs.convert(message, ROCKETMQ.id)))
             return key == properties.get(Property.UNIQUE_KEY) or key in properties.get(Property.KEYS, "").split()
 
         found: list[tuple[Partition, Entry]] = []
@@ -74,5 +75,5 @@ async def locate(broker: Broker, user: User, position: int) -> tuple[Partition, 
 
 
 def record_of(broker: Broker, connection: Connection, partition: Partition, entry: Entry) -> bytes:
-    entry = entry[0], broker.codecs.convert(entry[1], Format.ROCKETMQ)
+    entry = entry[0], broker.codecs.convert(entry[1], ROCKETMQ.id)
     return join_records([entry], partition.topic.name, partition.index, connection.packed_store_host)

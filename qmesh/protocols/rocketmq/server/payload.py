@@ -11,7 +11,8 @@ import struct
 from collections.abc import Iterable
 from typing import Final
 
-from qmesh.broker import Entry, Format, Message
+from qmesh.broker import Entry, Message
+from qmesh.protocols.formats import ROCKETMQ
 from qmesh.protocols.rocketmq.wire.codes import SysFlag
 from qmesh.protocols.rocketmq.wire.errors import IllegalMessage
 from qmesh.protocols.rocketmq.wire.names import TOPIC_LENGTH_MAX
@@ -38,7 +39,7 @@ NEW_PROPERTIES_BYTES_MAX: Final = PROPERTIES_BYTES_MAX - 511
 
 _HEAD = struct.Struct(">IiiqiIH21p")
 _BODY_START: Final = _HEAD.size
-_FORMAT: Final = int(Format.ROCKETMQ)
+_FORMAT: Final = ROCKETMQ.id
 
 
 def pack_message(

@@ -5,7 +5,8 @@ from typing import Final
 
 import msgspec
 
-from qmesh.broker import AccessRefusedError, Broker, DelayedCall, Entry, Format, Partition
+from qmesh.broker import AccessRefusedError, Broker, DelayedCall, Entry, Partition
+from qmesh.protocols.formats import ROCKETMQ
 from qmesh.protocols.rocketmq.server.catalog import Catalog, check_perm
 from qmesh.protocols.rocketmq.server.connection import Connection
 from qmesh.protocols.rocketmq.server.filters import FilterText, compile_filter
@@ -31,7 +32,7 @@ BYTES_MAX: Final = 1024 * 1024
 _FILTERED_COUNT: Final = 256
 # Once a pull has passed over messages it ends soon, so that the group's offset can pass them too.
 _PASSED_WAIT_MS: Final = 100
-_FORMAT: Final = Format.ROCKETMQ
+_FORMAT: Final = ROCKETMQ.id
 
 
 class _Header(msgspec.Struct, rename="camel", gc=False):

@@ -2,8 +2,9 @@
 
 from typing import Final
 
-from qmesh.broker import Broker, Format, Topic
+from qmesh.broker import Broker, Topic
 from qmesh.broker.deferreds import synced
+from qmesh.protocols.formats import ROCKETMQ
 from qmesh.protocols.rocketmq.server.catalog import Catalog
 from qmesh.protocols.rocketmq.server.connection import Connection
 from qmesh.protocols.rocketmq.server.locks import QueueLeases
@@ -45,7 +46,7 @@ class Retries:
         partition, (_, message) = await locate(self._broker, connection.user, request.integer("offset"))
         group = self._catalog.group(request.text("group"))
         level, retries_max = request.integer("delayLevel"), request.integer("maxReconsumeTimes", group.retry_max_times)
-        record = to_record(self._broker.codecs.convert(message, Format.ROCKETMQ))
+        record = to_record(self._broker.codecs.convert(message, ROCKETMQ.id))
         record.properties.setdefault(Property.RETRY_TOPIC, partition.topic.name)
         record.properties.setdefault(
             Property.ORIGIN_MESSAGE_ID, encode_offset_id(connection.store_host, message.position)

@@ -8,6 +8,7 @@ from qmesh.testing import SimulatedDisk
 from tests.broker.harness import CODEC, body_of
 from tests.broker.store.simulation.machine import Thread
 from tests.broker.store.simulation.model import HALVES, TIMERS, Violation
+from tests.support.formats import with_codecs
 
 
 class AtOnce:
@@ -39,7 +40,7 @@ def unreadable(error):
 
 def audit(disk):
     """The facts, according to a broker that is opened on the disk and never started."""
-    broker = Broker(Thread("core"), disk, lambda _: CODEC, workers=Workers(*[AtOnce()] * 4))
+    broker = Broker(Thread("core"), disk, with_codecs(lambda _: CODEC), workers=Workers(*[AtOnce()] * 4))
     facts = {("queue", queue.name): True for queue in broker.queues()}
     for exchange in broker.virtual_host("/").topology.exchanges.values():
         if exchange.name and not exchange.name.startswith(("amq.", "qmesh.")):

@@ -9,6 +9,7 @@ from qmesh.broker import Broker, DelayedCall
 from qmesh.broker.store import Workers
 from tests.broker.harness import CODEC
 from tests.broker.store.simulation.model import require
+from tests.support.formats import with_codecs
 
 CRASH_CHANCES = {"recovery": 0.006, "sync": 0.008, "read": 0.002, "compaction": 0.005}
 """Before each disk operation, and three times as much before a sync, when most is at stake."""
@@ -79,7 +80,7 @@ class Machine:
 
     def boot(self, settings, wall_clock):
         workers = Workers(self._store_loop, *self._threads[1:])
-        self.broker = Broker(self.core, self.disk, lambda _: CODEC, settings, wall_clock, workers)
+        self.broker = Broker(self.core, self.disk, with_codecs(lambda _: CODEC), settings, wall_clock, workers)
 
     def step(self):
         """Let the client or one thread do one thing. False if none can."""

@@ -1,6 +1,5 @@
 """A real core and real pipelines on one loop that the test drives, with the test as the client."""
 
-from qmesh.broker import Format
 from qmesh.protocols.amqp.versions import HEADERS
 from qmesh.protocols.amqp010.server.codec import Amqp010Codec
 from qmesh.protocols.amqp010.server.server import Amqp010Server
@@ -15,6 +14,7 @@ from qmesh.protocols.amqp010.wire.properties import (
     encode_header,
 )
 from tests.protocols.amqp.harness import VersionTestCase
+from tests.support.formats import Format
 
 HEADER = HEADERS["0-10"][0]
 LOGIN = m.ConnectionStartOk(response=b"\0guest\0guest")

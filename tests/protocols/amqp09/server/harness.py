@@ -2,7 +2,7 @@
 
 import attrs
 
-from qmesh.broker import Broker, BrokerSettings, Format, MemoryDisk
+from qmesh.broker import Broker, BrokerSettings, MemoryDisk
 from qmesh.broker.store import Workers
 from qmesh.net import EmbeddedChannel, EmbeddedEventLoop
 from qmesh.protocols.amqp.negotiation import negotiate
@@ -16,6 +16,7 @@ from qmesh.protocols.amqp09.wire.tables import decode_table, encode_table
 from qmesh.testing import TestCase
 from tests.broker.harness import CODEC as FOREIGN_CODEC
 from tests.broker.harness import START_SECONDS
+from tests.support.formats import Format, with_codecs
 
 MIB = 2**20
 CAPABILITIES = dict.fromkeys(["authentication_failure_close", "connection.blocked", "consumer_cancel_notify"], True)
@@ -139,7 +140,7 @@ class ServerTestCase(TestCase):
         self.broker = Broker(
             self.loop,
             self.disk,
-            lambda format: AmqpCodec() if format is Format.AMQP_0_9_1 else FOREIGN_CODEC,
+            with_codecs(lambda format: AmqpCodec() if format is Format.AMQP_0_9_1 else FOREIGN_CODEC),
             self.settings,
             lambda: START_SECONDS + self.loop.clock.seconds(),
             Workers(self.loop, self.syncs, self.loop, self.loop),

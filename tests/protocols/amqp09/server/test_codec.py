@@ -3,12 +3,13 @@ from random import Random
 
 from zope.interface.verify import verifyObject
 
-from qmesh.broker import Amendment, Format, IAmendingCodec, Message, NeutralMessage, UnconvertibleError
+from qmesh.broker import Amendment, IAmendingCodec, Message, NeutralMessage, UnconvertibleError
 from qmesh.protocols.amqp09.server import AmqpCodec
 from qmesh.protocols.amqp09.wire.payloads import build_payload
 from qmesh.protocols.amqp09.wire.properties import Properties
 from qmesh.testing import TestCase
 from tests.protocols.amqp09.wire import samples
+from tests.support.formats import Format
 
 CODEC = AmqpCodec()
 

@@ -1,12 +1,13 @@
 from msgspec.structs import replace
 
-from qmesh.broker import BrokerSettings, Format
+from qmesh.broker import BrokerSettings
 from qmesh.protocols.amqp09.wire import methods as m
 from qmesh.protocols.amqp09.wire.frames import FRAME_BYTES_MAX, HEADER, frame
 from qmesh.protocols.amqp09.wire.properties import Properties, encode_header
 from qmesh.protocols.amqp09.wire.tables import encode_table
 from tests.broker.harness import message, numbered
 from tests.protocols.amqp09.server.harness import ServerTestCase, headers_of
+from tests.support.formats import Format
 
 
 class PrefetchTests(ServerTestCase):

@@ -2,13 +2,13 @@
 
 import attrs
 
-from qmesh.broker import Format
 from qmesh.protocols.amqp10.server import Amqp10Codec, Amqp10Server
 from qmesh.protocols.amqp10.wire import performatives as p
 from qmesh.protocols.amqp10.wire.decoder import Acceptances, Frame, Transfers, decode
 from qmesh.protocols.amqp10.wire.frames import AMQP_HEADER, FRAME_BYTES_MAX, TransferEncoder, encode_frame
 from qmesh.protocols.amqp10.wire.sections import DATA, Header, Sections, encode_section
 from tests.protocols.amqp.harness import VersionTestCase
+from tests.support.formats import Format
 
 SENDING, RECEIVING = 0, 1  # the usual handles
 
