@@ -104,7 +104,7 @@ class Backoff:
         self._next = self._first
 
 
-class Complaints:
+class ThrottledLogger:
     """Logs a fault that keeps coming back once a minute, not each time."""
 
     INTERVAL = 60.0

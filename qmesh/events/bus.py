@@ -21,11 +21,11 @@ from twisted.plugin import getPlugins
 from qmesh.events import codec
 from qmesh.events.backends import backend_for
 from qmesh.events.discovery import find_handlers
+from qmesh.events.envelopes import DELAY_SECONDS_MAX, DeadLetter, Envelope, Subscription
 from qmesh.events.errors import DrainTimeout, EventBusError, HandlerError, InvalidEvent
 from qmesh.events.event import EventType, type_name
 from qmesh.events.handlers import Handler, Policy, default_name
 from qmesh.events.interfaces import IBackend, IEventHandler
-from qmesh.events.parcels import DELAY_SECONDS_MAX, DeadLetter, Parcel, Subscription
 from qmesh.events.worker import Worker
 from qmesh.net import ChannelFuture
 
@@ -98,8 +98,8 @@ class EventBus(Service):
         if not isinstance(seconds, int | float) or not 0 <= seconds <= DELAY_SECONDS_MAX:
             raise InvalidEvent(f"delay is {delay!r}: give seconds or a timedelta, from 0 to 3 days")
         whole = codec.as_event(event)
-        parcel = Parcel(type_name(whole.type), codec.encode(whole))
-        return self._connect().store(parcel, seconds)
+        envelope = Envelope(type_name(whole.type), codec.encode(whole))
+        return self._connect().store(envelope, seconds)
 
     # Handlers
 
@@ -123,7 +123,7 @@ class EventBus(Service):
         """
         if any(callable(candidate) and not isinstance(candidate, type) for candidate in types):
             raise HandlerError('the decorator needs event types: write @bus.handler("like")')
-        policy = self._policy.but(retries=retries, backoff=backoff, concurrency=concurrency)
+        policy = self._policy.replace(retries=retries, backoff=backoff, concurrency=concurrency)
 
         def register(function: F) -> F:
             self._add(Handler.build(name or default_name(function, function), types, function, policy))
@@ -147,7 +147,7 @@ class EventBus(Service):
         definition = provider if isinstance(provider, type) else type(provider)
         name = getattr(provider, "name", None) or default_name(definition, provider.handle)
         settings = {setting: getattr(provider, setting, None) for setting in ("retries", "backoff", "concurrency")}
-        self._add(Handler.build(name, provider.event_types, provider.handle, self._policy.but(**settings)))
+        self._add(Handler.build(name, provider.event_types, provider.handle, self._policy.replace(**settings)))
         self._registered.append(handler)
 
     def scan(self, package: str | ModuleType) -> None:
@@ -193,7 +193,7 @@ class EventBus(Service):
     def replay(self, letters: DeadLetter | Iterable[DeadLetter]) -> None:
         """Give each dead letter back to its handler alone, with a full set of retries."""
         backend, letters = self._connect(), _as_list(letters)
-        for stored in [backend.store(Parcel(letter.type, letter.body, letter.handler), 0) for letter in letters]:
+        for stored in [backend.store(Envelope(letter.type, letter.body, letter.handler), 0) for letter in letters]:
             stored.result()
         backend.discard(letters)
 

@@ -20,7 +20,7 @@ EVENT_BYTES_MAX = 2**20
 NESTING_MAX = 64
 
 
-class _Envelope(msgspec.Struct):
+class _StoredEvent(msgspec.Struct):
     type: str
     id: str
     time: Annotated[datetime, msgspec.Meta(tz=True)]
@@ -29,7 +29,7 @@ class _Envelope(msgspec.Struct):
     data: msgspec.Raw = msgspec.Raw(b"{}")
 
 
-_decode_envelope = msgspec.json.Decoder(_Envelope).decode
+_decode_stored = msgspec.json.Decoder(_StoredEvent).decode
 
 
 def as_event(published: object) -> Event:
@@ -53,7 +53,7 @@ def encode(event: Event) -> bytes:
     for field in "data", "actor", "owner", "id":
         _check(getattr(event, field), field, NESTING_MAX)
     data = msgspec.json.encode(event.data)
-    body = msgspec.json.encode(_Envelope(name, event.id, event.time, event.actor, event.owner, msgspec.Raw(data)))
+    body = msgspec.json.encode(_StoredEvent(name, event.id, event.time, event.actor, event.owner, msgspec.Raw(data)))
     if len(body) > EVENT_BYTES_MAX:
         raise InvalidEvent(
             f"the event takes {len(body):,} bytes and the limit is {EVENT_BYTES_MAX:,}: "
@@ -67,16 +67,16 @@ def encode(event: Event) -> bytes:
 def decode(body: bytes, event_type: EventType | None = None) -> Event:
     """The event as a handler of `event_type` sees it: with its enum member as the type, or its class as the data."""
     try:
-        envelope = _decode_envelope(body)
+        stored = _decode_stored(body)
         if isinstance(event_type, type):
-            data: Any = msgspec.json.decode(envelope.data, type=event_type)
+            data: Any = msgspec.json.decode(stored.data, type=event_type)
         else:
-            data = msgspec.json.decode(envelope.data)
+            data = msgspec.json.decode(stored.data)
     except Exception as error:  # The user's validators run here, and may raise anything.
         wanted = event_type.__name__ if isinstance(event_type, type) else "an event"
         raise UndecodableEvent(f"cannot read this as {wanted}: {error}") from error
-    kind = event_type if isinstance(event_type, enum.Enum) else envelope.type
-    return Event(kind, envelope.actor, envelope.owner, data, id=envelope.id, time=envelope.time)
+    kind = event_type if isinstance(event_type, enum.Enum) else stored.type
+    return Event(kind, stored.actor, stored.owner, data, id=stored.id, time=stored.time)
 
 
 def _check(value: Any, path: str, depth: int) -> None:

@@ -21,7 +21,7 @@ class WorkerCrashed(EventBusError):
 
 
 @attrs.frozen(eq=False)
-class Trial:
+class SuspectRun:
     key: str
     is_alone: bool
 
@@ -32,33 +32,33 @@ class CrashGuard:
     def __init__(self, backend: IBackend) -> None:
         self._backend = backend
         self._changed = threading.Condition()
-        self._trials: set[Trial] = set()
+        self._runs: set[SuspectRun] = set()
         self._is_paused = False
 
-    def begin(self, key: str) -> Trial | None:
+    def begin(self, key: str) -> SuspectRun | None:
         """Block until the suspect may run, or raise `WorkerCrashed`. None means that the worker is stopping."""
         crashes = 0
         with contextlib.suppress(BackendError):
-            crashes = self._backend.get_count(key)
+            crashes = self._backend.get_crash_count(key)
         if crashes >= CRASHES_MAX:
             raise WorkerCrashed(
                 f"the worker's process died {crashes} times while it ran this event: "
                 "look for os._exit, a fault in an extension module or too little memory"
             )
-        trial = Trial(key, is_alone=crashes > 0)
+        run = SuspectRun(key, is_alone=crashes > 0)
         with self._changed:
-            while trial.is_alone and not self._is_paused and any(other.is_alone for other in self._trials):
+            while run.is_alone and not self._is_paused and any(other.is_alone for other in self._runs):
                 self._changed.wait()
             if self._is_paused:
                 return None
-            self._trials.add(trial)
-        self._set_count(key, crashes + 1)
-        return trial
+            self._runs.add(run)
+        self._set_crash_count(key, crashes + 1)
+        return run
 
-    def end(self, trial: Trial) -> None:
-        self._set_count(trial.key, 0)
+    def end(self, run: SuspectRun) -> None:
+        self._set_crash_count(run.key, 0)
         with self._changed:
-            self._trials.discard(trial)
+            self._runs.discard(run)
             self._changed.notify_all()
 
     def pause(self) -> None:
@@ -69,11 +69,11 @@ class CrashGuard:
     def close(self) -> None:
         """To outlast the grace period is no crash."""
         with self._changed:
-            trials = list(self._trials)
+            runs = list(self._runs)
         with contextlib.suppress(BackendError):
-            for trial in trials:
-                self._backend.set_count(trial.key, 0)
+            for run in runs:
+                self._backend.set_crash_count(run.key, 0)
 
-    def _set_count(self, key: str, count: int) -> None:
+    def _set_crash_count(self, key: str, count: int) -> None:
         with contextlib.suppress(BackendError):
-            self._backend.set_count(key, count)
+            self._backend.set_crash_count(key, count)

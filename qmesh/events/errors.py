@@ -31,7 +31,7 @@ class DrainTimeout(EventBusError, TimeoutError):
 
 
 @attrs.frozen
-class Translator:
+class ErrorTranslator:
     """Turns the errors of a back end's own client into `BackendError`s."""
 
     kinds: tuple[type[Exception], ...]

@@ -8,9 +8,9 @@ from typing import Any
 
 import attrs
 
+from qmesh.events.envelopes import Subscription
 from qmesh.events.errors import HandlerError, InvalidEvent
 from qmesh.events.event import NAME, NAME_RULE, EventType, type_name
-from qmesh.events.parcels import Subscription
 
 BACKOFF_SECONDS_MAX = 3600.0
 
@@ -32,7 +32,7 @@ class Policy:
     backoff: float = attrs.field(validator=_at_least(0, int, float))
     concurrency: int = attrs.field(validator=_at_least(1, int))
 
-    def but(self, **changes: Any) -> "Policy":
+    def replace(self, **changes: Any) -> "Policy":
         """A copy with those of the changes that are not None."""
         return attrs.evolve(self, **{name: value for name, value in changes.items() if value is not None})
 

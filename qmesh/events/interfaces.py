@@ -5,7 +5,7 @@ from typing import Any
 
 from zope.interface import Attribute, Interface
 
-from qmesh.events.parcels import DeadLetter, Delivery, Parcel, Subscription
+from qmesh.events.envelopes import DeadLetter, Delivery, Envelope, Subscription
 from qmesh.net import ChannelFuture
 
 
@@ -21,7 +21,7 @@ class IEventHandler(Interface):
         """Act on one event, or raise to be given it again later. May be `async`, and is called concurrently."""
 
 
-class IFeed(Interface):
+class IBackendConsumer(Interface):
     """This worker's share of one handler's events. Any thread may call it."""
 
     def start(deliver: Callable[[list[Delivery]], None]) -> None:
@@ -43,13 +43,13 @@ class IFeed(Interface):
 class IBackend(Interface):
     """Where one bus keeps its events. Any thread may call it, and its failures are `BackendError`s."""
 
-    def store(parcel: Parcel, delay: float) -> ChannelFuture[None]:
-        """Deliver the parcel, `delay` seconds from now at the earliest. Done once stored; blocks while many are not."""
+    def store(envelope: Envelope, delay: float) -> ChannelFuture[None]:
+        """Store an event for delivery after `delay` seconds. Blocks while too many writes are pending."""
 
-    def subscribe(handler: str, types: Collection[str], concurrency: int) -> IFeed:
-        """A feed for a handler that runs `concurrency` events at once.
+    def subscribe(handler: str, types: Collection[str], concurrency: int) -> IBackendConsumer:
+        """A consumer for a handler that runs `concurrency` events at once.
 
-        Feeds of one subscription share its events. A new subscription starts at the oldest event that is kept.
+        Consumers of one subscription share its events. A new subscription starts at the oldest event that is kept.
         """
 
     def unfinished(subscriptions: Collection[Subscription]) -> list[Subscription]:
@@ -58,8 +58,8 @@ class IBackend(Interface):
     def retire(subscription: Subscription) -> None:
         """Forget the subscription, so that no event is kept for its sake."""
 
-    def bury(parcel: Parcel, error: str) -> ChannelFuture[None]:
-        """Keep the parcel as a dead letter of its handler. Done once stored."""
+    def dead_letter(envelope: Envelope, error: str) -> ChannelFuture[None]:
+        """Keep the envelope as a dead letter of its handler. Done once stored."""
 
     def dead_letters() -> Iterator[DeadLetter]:
         """Every handler's dead letters, oldest first."""
@@ -67,11 +67,11 @@ class IBackend(Interface):
     def discard(letters: Sequence[DeadLetter]) -> None:
         """Remove dead letters. One that is gone already is no error."""
 
-    def get_count(key: str) -> int:
+    def get_crash_count(key: str) -> int:
         """What this worker, or the one that had the event before, set under this key. Zero if none, or if it is old."""
 
-    def set_count(key: str, count: int) -> None:
+    def set_crash_count(key: str, count: int) -> None:
         """Blocks until it is stored."""
 
     def close() -> None:
-        """Wait for what is being stored, and release every connection and thread. Close the feeds first."""
+        """Wait for what is being stored, and release every connection and thread. Close the consumers first."""

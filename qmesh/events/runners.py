@@ -1,6 +1,6 @@
-"""Running one handler: its events wait in one queue, and up to `concurrency` lanes take them in turn.
+"""Running one handler: its events wait in one queue, and up to `concurrency` slots take them in turn.
 
-A lane is a thread for a plain handler and a task for an `async` one. No lane serves two handlers, which is why a slow
+A slot is a thread for a plain handler and a task for an `async` one. No slot serves two handlers, which is why a slow
 handler cannot hold up another. A delivery is finished only after its handler returned or its retry or dead letter was
 stored, so whenever the process dies, each event is still with the back end in one form or the other.
 """
@@ -18,12 +18,12 @@ from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 from qmesh.events import codec
-from qmesh.events.crashes import CrashGuard, Trial, WorkerCrashed
+from qmesh.events.crashes import CrashGuard, SuspectRun, WorkerCrashed
+from qmesh.events.envelopes import Delivery, Envelope
 from qmesh.events.errors import BackendError, EventBusError, UndecodableEvent
 from qmesh.events.event import Event
 from qmesh.events.handlers import Handler
 from qmesh.events.interfaces import IBackend
-from qmesh.events.parcels import Delivery, Parcel
 from qmesh.events.threads import start_thread
 from qmesh.logs import get_logger
 from qmesh.net import ChannelFuture
@@ -54,19 +54,19 @@ class Runner(abc.ABC):
         self._backend = backend
         self._guard = guard
         self._get_loop = get_loop
-        self._feed = backend.subscribe(handler.name, list(handler.types), handler.policy.concurrency)
+        self._consumer = backend.subscribe(handler.name, list(handler.types), handler.policy.concurrency)
         self._waiting: collections.deque[Delivery] = collections.deque()
         self._changed = threading.Condition(threading.Lock())
-        self._lanes = 0
+        self._slots = 0
         self._paused = False
         self._abandoned = threading.Event()
 
     def start(self) -> None:
-        self._feed.start(self._deliver)
+        self._consumer.start(self._deliver)
 
     def pause(self) -> None:
         """Start on no more events."""
-        self._feed.pause()
+        self._consumer.pause()
         with self._changed:
             self._paused = True
             self._changed.notify_all()
@@ -74,10 +74,10 @@ class Runner(abc.ABC):
     def close(self, deadline: float) -> None:
         """After `pause`, wait until `deadline` for the running events, and give the others back."""
         with self._changed:
-            if not self._changed.wait_for(lambda: not self._lanes, deadline - time.monotonic()):
-                log.warning("Stopped waiting for %s: %d events will run again", self._handler.name, self._lanes)
+            if not self._changed.wait_for(lambda: not self._slots, deadline - time.monotonic()):
+                log.warning("Stopped waiting for %s: %d events will run again", self._handler.name, self._slots)
         self._abandon()
-        self._feed.close()
+        self._consumer.close()
 
     def _abandon(self) -> None:
         self._abandoned.set()
@@ -87,14 +87,14 @@ class Runner(abc.ABC):
             if self._paused:
                 return
             self._waiting.extend(deliveries)
-            self._staff(len(deliveries))
+            self._fill_slots(len(deliveries))
 
     @abc.abstractmethod
-    def _staff(self, arrivals: int) -> None:
-        """With the lock held, see that enough lanes are at work."""
+    def _fill_slots(self, arrivals: int) -> None:
+        """With the lock held, see that enough slots are at work."""
 
-    def _leave_lane(self) -> None:
-        self._lanes -= 1
+    def _free_slot(self) -> None:
+        self._slots -= 1
         if self._paused:
             self._changed.notify_all()
 
@@ -103,72 +103,76 @@ class Runner(abc.ABC):
         try:
             event = codec.decode(delivery.body, event_type)
         except UndecodableEvent as error:
-            raise _Hopeless from error
+            raise _NotRetryable from error
         _current_event.set(event)
         return self._handler.function(event.data if isinstance(event_type, type) else event)
 
-    def _begin_trial(self, delivery: Delivery, key: str) -> Trial | None:
+    def _begin_suspect(self, delivery: Delivery, key: str) -> SuspectRun | None:
         """None if the suspect is not to run."""
         try:
             return self._guard.begin(key)
         except WorkerCrashed as error:
-            self._fail(delivery, error, is_hopeless=True)
+            self._fail(delivery, error, is_final=True)
             return None
 
-    def _fail(self, delivery: Delivery, error: BaseException, is_hopeless: bool = False) -> None:
+    def _fail(self, delivery: Delivery, error: BaseException, is_final: bool = False) -> None:
         """Store a retry or a dead letter, however long the back end takes to accept it."""
         name, policy = self._handler.name, self._handler.policy
-        parcel = Parcel(delivery.type, delivery.body, name, delivery.failures + 1)
-        is_dead = is_hopeless or parcel.failures > policy.retries
-        if isinstance(error, _Hopeless) and error.__cause__:
+        envelope = Envelope(delivery.type, delivery.body, name, delivery.failures + 1)
+        is_dead = is_final or envelope.failures > policy.retries
+        if isinstance(error, _NotRetryable) and error.__cause__:
             is_dead, error = True, error.__cause__
-        delay = policy.delay_after(parcel.failures)
+        delay = policy.delay_after(envelope.failures)
         level, outcome = (logging.ERROR, "dead-lettered") if is_dead else (logging.WARNING, f"next in {delay:g} s")
-        what = _identify(parcel)
-        log.log(level, "%s failed on %s, attempt %d; %s", name, what, parcel.failures, outcome, exc_info=error)
+        what = _identify(envelope)
+        log.log(level, "%s failed on %s, attempt %d; %s", name, what, envelope.failures, outcome, exc_info=error)
         while not self._abandoned.is_set():
             try:
-                stored = self._backend.bury(parcel, _describe(error)) if is_dead else self._backend.store(parcel, delay)
+                stored = (
+                    self._backend.dead_letter(envelope, _describe(error))
+                    if is_dead
+                    else self._backend.store(envelope, delay)
+                )
                 stored.result()
             except BackendError as refusal:
                 log.warning("Cannot store the failure of %s, and will keep trying: %s", name, refusal)
                 self._abandoned.wait(STORE_AGAIN_SECONDS)
             else:
-                self._feed.finish(delivery)
+                self._consumer.finish(delivery)
                 return
 
 
 class ThreadRunner(Runner):
     """Threads start on demand and then stay, so that what a handler keeps per thread is reused."""
 
-    _idle_lanes = 0
+    _idle_slots = 0
 
-    def _staff(self, arrivals: int) -> None:
+    def _fill_slots(self, arrivals: int) -> None:
         self._changed.notify(arrivals)
-        for _ in range(min(len(self._waiting) - self._idle_lanes, self._handler.policy.concurrency - self._lanes)):
-            start_thread(self._handler.name, self._run_lane)
-            self._lanes += 1
+        for _ in range(min(len(self._waiting) - self._idle_slots, self._handler.policy.concurrency - self._slots)):
+            start_thread(self._handler.name, self._run_slot)
+            self._slots += 1
 
     def _next(self) -> Delivery | None:
         with self._changed:
             while not self._paused:
                 if self._waiting:
                     return self._waiting.popleft()
-                self._idle_lanes += 1
+                self._idle_slots += 1
                 self._changed.wait()
-                self._idle_lanes -= 1
-            self._leave_lane()
+                self._idle_slots -= 1
+            self._free_slot()
             return None
 
-    def _run_lane(self) -> None:
+    def _run_slot(self) -> None:
         while delivery := self._next():
-            if not self._feed.holds(delivery):
+            if not self._consumer.holds(delivery):
                 continue
             if delivery.suspect_key is None:
                 self._handle(delivery)
-            elif trial := self._begin_trial(delivery, delivery.suspect_key):
+            elif run := self._begin_suspect(delivery, delivery.suspect_key):
                 self._handle(delivery)
-                self._guard.end(trial)
+                self._guard.end(run)
 
     def _handle(self, delivery: Delivery) -> None:
         try:
@@ -178,7 +182,7 @@ class ThreadRunner(Runner):
         except BaseException as error:
             self._fail(delivery, error)
         else:
-            self._feed.finish(delivery)
+            self._consumer.finish(delivery)
 
 
 class TaskRunner(Runner):
@@ -189,14 +193,14 @@ class TaskRunner(Runner):
         self._loop = get_loop()
         self._tasks: set[asyncio.Task[None]] = set()
 
-    def _staff(self, arrivals: int) -> None:
-        if more := min(arrivals, self._handler.policy.concurrency - self._lanes):
-            self._loop.call_soon_threadsafe(self._start_lanes, more)
-            self._lanes += more
+    def _fill_slots(self, arrivals: int) -> None:
+        if more := min(arrivals, self._handler.policy.concurrency - self._slots):
+            self._loop.call_soon_threadsafe(self._start_tasks, more)
+            self._slots += more
 
-    def _start_lanes(self, count: int) -> None:
+    def _start_tasks(self, count: int) -> None:
         for _ in range(count):
-            task = self._loop.create_task(self._run_lane())
+            task = self._loop.create_task(self._run_slot())
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
 
@@ -209,31 +213,31 @@ class TaskRunner(Runner):
         with self._changed:
             if self._waiting and not self._paused:
                 return self._waiting.popleft()
-            self._leave_lane()
+            self._free_slot()
             return None
 
-    async def _run_lane(self) -> None:
+    async def _run_slot(self) -> None:
         while delivery := self._next():
-            if not self._feed.holds(delivery):
+            if not self._consumer.holds(delivery):
                 continue
             try:
                 if delivery.suspect_key is None:
                     await self._handle(delivery)
-                elif trial := await _in_thread(self._begin_trial, delivery, delivery.suspect_key):
+                elif run := await _in_thread(self._begin_suspect, delivery, delivery.suspect_key):
                     await self._handle(delivery)
-                    await _in_thread(self._guard.end, trial)
+                    await _in_thread(self._guard.end, run)
             except asyncio.CancelledError:  # We were abandoned, or the application's loop is closing.
                 with self._changed:
-                    self._leave_lane()
+                    self._free_slot()
                 raise
 
     async def _handle(self, delivery: Delivery) -> None:
         # A task each: it has its own context, and yields to the other handlers even if it never awaits.
         error = await asyncio.create_task(self._attempt(delivery))
-        if (lane := asyncio.current_task()) and lane.cancelling():
+        if (slot := asyncio.current_task()) and slot.cancelling():
             raise asyncio.CancelledError
         if error is None:
-            self._feed.finish(delivery)
+            self._consumer.finish(delivery)
         else:
             await _in_thread(self._fail, delivery, error)
 
@@ -245,7 +249,7 @@ class TaskRunner(Runner):
         return None
 
 
-class _Hopeless(Exception):
+class _NotRetryable(Exception):
     """Its cause would only happen again, so no retry is made."""
 
 
@@ -260,11 +264,11 @@ async def _await(awaitable: Awaitable[object]) -> None:
         raise RuntimeError("the handler tried to end the loop") from error
 
 
-def _identify(parcel: Parcel) -> str:
+def _identify(envelope: Envelope) -> str:
     try:
-        return f"{parcel.type} {codec.decode(parcel.body).id!r:.100}"
+        return f"{envelope.type} {codec.decode(envelope.body).id!r:.100}"
     except UndecodableEvent:
-        return f"an unreadable {parcel.type}"
+        return f"an unreadable {envelope.type}"
 
 
 def _describe(error: BaseException) -> str:

@@ -15,8 +15,8 @@ from zope.interface.verify import verifyObject
 
 from qmesh.events import DrainTimeout, Event, EventBus, UndecodableEvent, current_event
 from qmesh.events.codec import EVENT_BYTES_MAX
-from qmesh.events.interfaces import IBackend, IFeed
-from qmesh.events.parcels import Parcel
+from qmesh.events.envelopes import Envelope
+from qmesh.events.interfaces import IBackend, IBackendConsumer
 from tests.events.workers import Journal, WorkerProcess
 from tests.support.processes import PATIENCE, wait_until
 
@@ -67,9 +67,9 @@ class DeliveryContract(BusCase):
     def test_back_end_provides_the_interfaces(self):
         backend = self.make_bus()._connect()
         verifyObject(IBackend, backend)
-        feed = backend.subscribe("handler", ["like"], 1)
-        self.addCleanup(feed.close)
-        verifyObject(IFeed, feed)
+        consumer = backend.subscribe("handler", ["like"], 1)
+        self.addCleanup(consumer.close)
+        verifyObject(IBackendConsumer, consumer)
 
     def test_events_published_before_any_worker_reach_each_handler_of_their_type(self):
         publisher, worker = self.make_bus(), self.make_bus()
@@ -243,7 +243,7 @@ class FailureContract(BusCase):
     def test_undecodable_events_are_dead_lettered_at_once(self):
         bus = self.make_bus(backoff=3000)
         seen = self.record(bus, "like", Shipped)
-        bus._connect().store(Parcel("like", b"\x80\x04 not JSON"), 0).result()
+        bus._connect().store(Envelope("like", b"\x80\x04 not JSON"), 0).result()
         bus.publish(Event("Shipped", data={"parcels": "none"}))
         bus.publish(Event("like", 1))
         bus.drain(PATIENCE)

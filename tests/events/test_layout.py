@@ -1,5 +1,5 @@
 from qmesh.events.backends.rocketmq.layout import Layout
-from qmesh.events.parcels import Subscription
+from qmesh.events.envelopes import Subscription
 from qmesh.testing import TestCase
 
 

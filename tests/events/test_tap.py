@@ -20,7 +20,7 @@ class WorkerCommandTests(TestCase):
         self.enterContext(contextlib.chdir(folder))
         self.patch(sys, "path", sys.path[:])
         self.addCleanup(sys.modules.pop, "shop", None)
-        for arguments, kind, complaint in [
+        for arguments, kind, problem in [
             ("shop", UsageError, "name the bus as MODULE:BUS"),
             ("--grace=-1 shop:idle", UsageError, "from 0 up"),
             ("app.py:bus", SystemExit, "with no .py"),
@@ -29,4 +29,4 @@ class WorkerCommandTests(TestCase):
             ("shop:bus", SystemExit, "try shop:idle or shop:spare"),
             ("shop:idle", SystemExit, "has no handlers"),
         ]:
-            self.assertIn(complaint, str(self.assertRaises(kind, self.make_service, *arguments.split())))
+            self.assertIn(problem, str(self.assertRaises(kind, self.make_service, *arguments.split())))

@@ -9,18 +9,18 @@ from unittest import mock
 from zope.interface import implementer
 
 from qmesh.events import BackendError, Event, EventBusError, codec, current_event, runners
+from qmesh.events.envelopes import Delivery
 from qmesh.events.handlers import Handler, Policy
-from qmesh.events.interfaces import IFeed
-from qmesh.events.parcels import Delivery
+from qmesh.events.interfaces import IBackendConsumer
 from qmesh.events.worker import Worker
 from qmesh.net import ChannelFuture
 from qmesh.testing import TestCase
 from tests.support.processes import PATIENCE, wait_until
 
 
-@implementer(IFeed)
+@implementer(IBackendConsumer)
 class Recorder:
-    """The part of a back end that a worker uses, and its one feed."""
+    """The part of a back end that a worker uses, and its one consumer."""
 
     def __init__(self):
         self.calls = queue.Queue()
@@ -30,16 +30,16 @@ class Recorder:
     def subscribe(self, handler, types, concurrency):
         return self
 
-    def store(self, parcel, delay):
-        return self._write("retry", parcel.handler, parcel.failures, delay)
+    def store(self, envelope, delay):
+        return self._write("retry", envelope.handler, envelope.failures, delay)
 
-    def bury(self, parcel, error):
-        return self._write("bury", parcel.failures, error.splitlines()[-1])
+    def dead_letter(self, envelope, error):
+        return self._write("dead_letter", envelope.failures, error.splitlines()[-1])
 
-    def get_count(self, key):
+    def get_crash_count(self, key):
         return self.counts.get(key, 0)
 
-    def set_count(self, key, count):
+    def set_crash_count(self, key, count):
         self.counts[key] = count
 
     def _write(self, *call):
@@ -101,7 +101,7 @@ class RunnerCases:
             self.expect(("retry", "mail", 2, 10), ("finish", "a"))
         self.assertIn("mail failed on like 'a', attempt 2; next in 10 s", "".join(logs.output))
         self.deliver("b", failures=2)
-        self.expect(("bury", 3, "ZeroDivisionError: division by zero"), ("finish", "b"))
+        self.expect(("dead_letter", 3, "ZeroDivisionError: division by zero"), ("finish", "b"))
 
     def test_failure_that_cannot_be_stored_is_offered_again(self):
         self.patch(runners, "STORE_AGAIN_SECONDS", 0)
@@ -136,7 +136,7 @@ class RunnerCases:
         self.run_handler(lambda event: counts.append(self.backend.counts[event.actor]))
         self.backend.counts.update(twice=2, thrice=3)
         self.deliver("never", "twice", "thrice", suspects=True)
-        self.expect(("finish", "never"), ("finish", "twice"), ("bury", 1, mock.ANY), ("finish", "thrice"))
+        self.expect(("finish", "never"), ("finish", "twice"), ("dead_letter", 1, mock.ANY), ("finish", "thrice"))
         self.assertEqual((counts, self.backend.counts), ([1, 3], {"never": 0, "twice": 0, "thrice": 3}))
 
     def test_event_that_moved_to_another_worker_is_not_started(self):

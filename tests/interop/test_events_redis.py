@@ -188,7 +188,7 @@ class RedisTests(BusCase, TestCase):
 
     def test_bad_urls_are_explained(self):
         url = f"redis://:secret@127.0.0.1:{free_port()}"
-        for options, complaint in [
+        for options, problem in [
             ("", "check the URL"),
             ("?lease=soon", "lease=soon"),
             ("?keep=-1", "from 0 up"),
@@ -198,7 +198,7 @@ class RedisTests(BusCase, TestCase):
             bus = EventBus(url + options)
             self.addCleanup(bus.close)
             error = self.assertRaises(EventBusError, bus.publish, Event("like"))
-            self.assertIn(complaint, str(error))
+            self.assertIn(problem, str(error))
             self.assertNotIn("secret", str(error))
 
     def test_a_password_that_breaks_the_url_is_not_shown(self):

@@ -4,10 +4,10 @@ import uuid
 from collections.abc import Sequence
 from typing import Any
 
+from qmesh.client.amqp.broker_connection import CLIENT_PROPERTIES, NOT_FOUND, BrokerConnection
 from qmesh.client.amqp.definitions import Binding, Definition, Exchange, Queue
-from qmesh.client.amqp.encoding import encoding, encoding_message, fitted
-from qmesh.client.amqp.link import CLIENT_PROPERTIES, NOT_FOUND, Link
-from qmesh.client.amqp.message import AmqpMessage, Conclude, Delivery, Publication, Settlement
+from qmesh.client.amqp.encoding import check_size, encoding, encoding_message
+from qmesh.client.amqp.message import AmqpMessage, Complete, Delivery, Publication, Settlement
 from qmesh.client.amqp.session import Session
 from qmesh.client.errors import UnreachableError
 from qmesh.net import InboundHandler
@@ -30,19 +30,19 @@ _CHANNELS_MAX = 65535
 _REPORTED_IDS_MAX = 2**30  # Ids wrap around, so a range must stay well short of half of them.
 
 
-class Link010(Link):
+class Connection010(BrokerConnection):
     def decoder(self) -> InboundHandler:
         return SegmentDecoder(_LIMITS)
 
     async def log_in(self) -> None:
-        target = self.terms.target
+        target = self.parameters.target
         start: m.ConnectionStart = await self._ask(HEADERS[self.version][0], m.ConnectionStart)
         start_ok = m.ConnectionStartOk(dict(CLIENT_PROPERTIES), *self._sasl_answer(start.mechanisms))
-        tune: m.ConnectionTune = await self._present(frames.frame(0, start_ok), m.ConnectionTune)
+        tune: m.ConnectionTune = await self._authenticate(frames.frame(0, start_ok), m.ConnectionTune)
         channel_max = tune.channel_max or _CHANNELS_MAX
         self._sessions_max = channel_max - 1
         self.frame_bytes_max = max(tune.max_frame_size or frames.FRAME_BYTES_MAX, frames.FRAME_BYTES_MIN)
-        heartbeat = min(max(self.terms.heartbeat, tune.heartbeat_min), tune.heartbeat_max)
+        heartbeat = min(max(self.parameters.heartbeat, tune.heartbeat_min), tune.heartbeat_max)
         self.transmit(frames.frame(0, m.ConnectionTuneOk(channel_max, self.frame_bytes_max, heartbeat)))
         self._start_heartbeats(frames.HEARTBEAT_FRAME, heartbeat)
         await self._ask(frames.frame(0, m.ConnectionOpen(target.virtual_host)), m.ConnectionOpenOk)
@@ -56,7 +56,7 @@ class Link010(Link):
         elif not isinstance(method, m.ConnectionHeartbeat):
             self.answer(method)
 
-    def _say_goodbye(self) -> None:
+    def _send_close(self) -> None:
         self.transmit(frames.frame(0, m.ConnectionClose()))
 
 
@@ -66,12 +66,12 @@ class Session010(Session):
     A consumer gets one credit for each delivery that it settles. A window would open as soon as one had arrived.
     """
 
-    def __init__(self, link: Link, number: int) -> None:
-        super().__init__(link, number)
+    def __init__(self, connection: BrokerConnection, number: int) -> None:
+        super().__init__(connection, number)
         self._name = uuid.uuid4().hex.encode()
         self._next_id = 0
         self._incomplete: dict[int, Publication | None] = {}
-        self._conclude: Conclude | None = None
+        self._complete: Complete | None = None
         self._result: object = None
         self._first_incoming_id = self._next_incoming_id = 0
         self._will_report = False
@@ -79,7 +79,7 @@ class Session010(Session):
 
     async def open(self) -> None:
         self._send(m.SessionAttach(self._name))
-        await self.next_answer(self.link.terms.timeout)
+        await self.next_answer(self.connection.parameters.timeout)
         self._send(m.SessionCommandPoint(0, 0))
 
     async def declare(self, definition: Definition) -> None:
@@ -114,11 +114,11 @@ class Session010(Session):
     async def count(self, queue: str) -> int:
         result = await self._call(m.QueueQuery(queue))
         if not isinstance(result, m.QueueQueryResult) or not result.queue:
-            raise self.link.refusal(NOT_FOUND, f"there is no queue {queue!r}")
+            raise self.connection.refusal(NOT_FOUND, f"there is no queue {queue!r}")
         return result.message_count
 
     async def get(self, queue: str) -> Delivery | None:
-        tag = self.link.new_tag()
+        tag = self.connection.new_tag()
         fetched = await self._call(*_subscription(queue, tag, 1), m.MessageFlush(tag))
         self._command(m.MessageCancel(tag))
         return fetched if isinstance(fetched, Delivery) else None
@@ -130,10 +130,10 @@ class Session010(Session):
         self._cancelled_tag = tag  # Credit for it would now be an error.
         await self._call(m.MessageCancel(tag))
 
-    async def publish(self, batch: Sequence[Publication], conclude: Conclude) -> None:
-        self._conclude = conclude
+    async def publish(self, batch: Sequence[Publication], complete: Complete) -> None:
+        self._complete = complete
         for publication in batch:
-            with encoding_message(self.link.version, publication, conclude):
+            with encoding_message(self.connection.version, publication, complete):
                 self._write_message(publication)
         self._incomplete[self._command(m.ExecutionSync(), sync=True)] = None
         await self.next_answer(None)
@@ -160,8 +160,8 @@ class Session010(Session):
             case m.SessionDetach() | m.SessionDetached():
                 if isinstance(control, m.SessionDetach):
                     self._send(m.SessionDetached(self._name))
-                del self.link.sessions[self.number]
-                self.end(UnreachableError(f"{self.link.address} ended the session"))
+                del self.connection.sessions[self.number]
+                self.end(UnreachableError(f"{self.connection.address} ended the session"))
             case _ if self.failure is not None:
                 pass
             case m.SessionCompleted():
@@ -180,12 +180,12 @@ class Session010(Session):
             case m.ExecutionResult():
                 self._result = command.value
             case m.ExecutionException():
-                self.end(self.link.refusal(command.error_code, command.description))
+                self.end(self.connection.refusal(command.error_code, command.description))
             case m.MessageReject():
                 for each in ids_in(command.transfers, self._incomplete, self._next_id):
-                    if (rejected := self._incomplete[each]) is not None and self._conclude is not None:
+                    if (rejected := self._incomplete[each]) is not None and self._complete is not None:
                         is_unroutable = command.code == RejectCode.UNROUTABLE
-                        self._conclude(
+                        self._complete(
                             rejected, rejected.unroutable() if is_unroutable else rejected.refused(command.text)
                         )
 
@@ -207,14 +207,14 @@ class Session010(Session):
     def _completed(self, commands: Ranges) -> None:
         completed = ids_in(commands, self._incomplete, self._next_id)
         for each in completed:
-            if (publication := self._incomplete.pop(each)) is not None and self._conclude is not None:
-                self._conclude(publication, None)
+            if (publication := self._incomplete.pop(each)) is not None and self._complete is not None:
+                self._complete(publication, None)
         if completed and not self._incomplete:
             self.answer()
 
     def _take_id(self) -> int:
         if not self._will_report:
-            self._will_report = self.link.loop.try_execute(self._report_completed)
+            self._will_report = self.connection.loop.try_execute(self._report_completed)
         self._next_incoming_id += 1
         return self._next_incoming_id - 1
 
@@ -230,20 +230,20 @@ class Session010(Session):
         if self.owned_queue is not None:
             result = await self._call(m.ExchangeQuery(name))
             if isinstance(result, m.ExchangeQueryResult) and result.not_found:
-                raise self.link.refusal(NOT_FOUND, f"there is no exchange {name!r}")
+                raise self.connection.refusal(NOT_FOUND, f"there is no exchange {name!r}")
 
     async def _call(self, *commands: m.Command) -> object:
         """Gives the result or the message that they brought, if any."""
-        with encoding(self.link.version):
+        with encoding(self.connection.version):
             for command in commands:
                 self._incomplete[self._command(command, sync=command is commands[-1])] = None
-        await self.next_answer(self.link.terms.timeout)
+        await self.next_answer(self.connection.parameters.timeout)
         result, self._result = self._result, None
         return result
 
     def _send(self, method: m.Control | m.Command, sync: bool = False) -> None:
-        framed = frames.frame(self.number, method, sync, self.link.frame_bytes_max)
-        self.link.transmit(fitted(framed, SEGMENT_BYTES_MAX))
+        framed = frames.frame(self.number, method, sync, self.connection.frame_bytes_max)
+        self.connection.transmit(check_size(framed, SEGMENT_BYTES_MAX))
 
     def _command(self, command: m.Command, sync: bool = False) -> int:
         self._send(command, sync)
@@ -251,10 +251,10 @@ class Session010(Session):
         return self._next_id - 1
 
     def _write_message(self, publication: Publication) -> None:
-        header = fitted(encode_header(_header_of(publication)), SEGMENT_BYTES_MAX)
+        header = check_size(encode_header(_header_of(publication)), SEGMENT_BYTES_MAX)
         transfer = m.MessageTransfer(publication.exchange, m.ACCEPT_EXPLICIT)  # Only then may a broker reject it.
-        encoder = frames.TransferEncoder(self.number, transfer, limit=self.link.frame_bytes_max)
-        self.link.transmit(encoder.encode(header, publication.message.body))
+        encoder = frames.TransferEncoder(self.number, transfer, limit=self.connection.frame_bytes_max)
+        self.connection.transmit(encoder.encode(header, publication.message.body))
         self._incomplete[self._next_id] = publication
         self._next_id += 1
 
@@ -270,7 +270,7 @@ class Session010(Session):
         if consumer_tag in self.receivers and consumer_tag != self._cancelled_tag:
             self._command(m.MessageFlow(consumer_tag, m.MESSAGES, 1))
 
-    def _leave(self) -> None:
+    def _send_close(self) -> None:
         self._send(m.SessionDetach(self._name))
 
 

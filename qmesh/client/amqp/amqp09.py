@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from itertools import takewhile
 from typing import Any
 
+from qmesh.client.amqp.broker_connection import CLIENT_PROPERTIES, BrokerConnection, ConnectionParameters
 from qmesh.client.amqp.definitions import Binding, Definition, Exchange, Queue
-from qmesh.client.amqp.encoding import encoding, encoding_message, fitted
-from qmesh.client.amqp.link import CLIENT_PROPERTIES, Link, Terms
-from qmesh.client.amqp.message import AmqpMessage, Conclude, Delivery, Publication, Settlement
+from qmesh.client.amqp.encoding import check_size, encoding, encoding_message
+from qmesh.client.amqp.message import AmqpMessage, Complete, Delivery, Publication, Settlement
 from qmesh.client.amqp.session import Session
 from qmesh.client.errors import BrokerError, ConfigurationError
 from qmesh.net import Address, EventLoop, InboundHandler
@@ -28,9 +28,9 @@ _SAME_NAMES = (
 )
 
 
-class Link09(Link):
-    def __init__(self, loop: EventLoop, address: Address, version: str, terms: Terms) -> None:
-        super().__init__(loop, address, version, terms)
+class Connection09(BrokerConnection):
+    def __init__(self, loop: EventLoop, address: Address, version: str, parameters: ConnectionParameters) -> None:
+        super().__init__(loop, address, version, parameters)
         self.dialect = next(dialect for dialect in DIALECTS if dialect.name == version)
         self.has_confirms = False
 
@@ -38,7 +38,7 @@ class Link09(Link):
         return CommandDecoder(self.dialect, Limits())
 
     async def log_in(self) -> None:
-        frame, target, heartbeat = self.dialect.frame, self.terms.target, self.terms.heartbeat
+        frame, target, heartbeat = self.dialect.frame, self.parameters.target, self.parameters.heartbeat
         start: m.ConnectionStart = await self._ask(self.dialect.header, m.ConnectionStart)
         sasl_answer = self._sasl_answer(start.mechanisms.decode(errors="replace").split())
         offered = start.server_properties.get("capabilities")
@@ -46,7 +46,7 @@ class Link09(Link):
         properties = {**CLIENT_PROPERTIES, "capabilities": dict.fromkeys(_CAPABILITIES, True)}
         properties["qpid.close_when_no_route"] = "false"  # Broker-J's default for a transaction, in place of a return.
         start_ok = m.ConnectionStartOk(properties, *sasl_answer)
-        tune: m.ConnectionTune = await self._present(frame(0, start_ok), m.ConnectionTune)
+        tune: m.ConnectionTune = await self._authenticate(frame(0, start_ok), m.ConnectionTune)
         self._sessions_max = tune.channel_max or _CHANNELS_MAX
         frame_max = max(tune.frame_max or frames.FRAME_BYTES_MAX, frames.FRAME_BYTES_MIN)
         self.frame_bytes_max = min(frame_max, frames.FRAME_BYTES_MAX)
@@ -71,26 +71,26 @@ class Link09(Link):
             case _:
                 self.answer(method)
 
-    def _say_goodbye(self) -> None:
+    def _send_close(self) -> None:
         self.transmit(self.dialect.frame(0, m.ConnectionClose()))
 
 
 class Session09(Session):
     """Where the broker has no confirms, each batch of messages is a transaction, and its commit stands for them."""
 
-    link: Link09
+    connection: Connection09
 
-    def __init__(self, link: Link09, number: int) -> None:
-        super().__init__(link, number)
+    def __init__(self, connection: Connection09, number: int) -> None:
+        super().__init__(connection, number)
         self._request: type[m.Method] = m.ChannelOpen
-        self._conclude: Conclude | None = None
+        self._complete: Complete | None = None
         self._published = 0
         self._unconfirmed: dict[int, Publication] = {}
         self._returnable: dict[Publication, bytes] = {}
 
     def asks(self, method_id: tuple[int, int]) -> bool:
         """Whether it is waiting for the answer to that method."""
-        return self._waiting is not None and self.link.dialect.ids[self._request] == method_id
+        return self._waiting is not None and self.connection.dialect.ids[self._request] == method_id
 
     async def open(self) -> None:
         await self._call(m.ChannelOpen())
@@ -105,8 +105,10 @@ class Session09(Session):
                 await self._call(m.QueueBind(0, queue, exchange, key, arguments=arguments))
 
     async def unbind(self, binding: Binding) -> None:
-        if m.QueueUnbind not in self.link.dialect.ids:
-            raise ConfigurationError(f"AMQP {self.link.version} can't unbind: delete the queue, or use a later version")
+        if m.QueueUnbind not in self.connection.dialect.ids:
+            raise ConfigurationError(
+                f"AMQP {self.connection.version} can't unbind: delete the queue, or use a later version"
+            )
         await self._call(m.QueueUnbind(0, binding.queue, binding.exchange, binding.key, binding.arguments))
 
     async def delete_exchange(self, name: str) -> None:
@@ -133,25 +135,25 @@ class Session09(Session):
     async def unsubscribe(self, tag: str) -> None:
         await self._call(m.BasicCancel(tag))
 
-    async def publish(self, batch: Sequence[Publication], conclude: Conclude) -> None:
-        if self._conclude is None:
-            await self._call(m.ConfirmSelect() if self.link.has_confirms else m.TxSelect())
-        self._conclude, self._request = conclude, m.BasicPublish
+    async def publish(self, batch: Sequence[Publication], complete: Complete) -> None:
+        if self._complete is None:
+            await self._call(m.ConfirmSelect() if self.connection.has_confirms else m.TxSelect())
+        self._complete, self._request = complete, m.BasicPublish
         for publication in batch:
-            with encoding_message(self.link.version, publication, conclude):
+            with encoding_message(self.connection.version, publication, complete):
                 self._write_message(publication)
         if self._unconfirmed:
-            await (self.next_answer(None) if self.link.has_confirms else self._commit())
+            await (self.next_answer(None) if self.connection.has_confirms else self._commit())
 
     def receive(self, incoming: Any) -> None:
         match incoming:
             case Call(_, m.ChannelClose() as close):
                 self._send(m.ChannelCloseOk())
                 if self.failure is None:  # Otherwise our own close has crossed it, and is still to be answered.
-                    del self.link.sessions[self.number]
-                    self.end(self.link.refusal(close.reply_code, close.reply_text))
+                    del self.connection.sessions[self.number]
+                    self.end(self.connection.refusal(close.reply_code, close.reply_text))
             case Call(_, m.ChannelCloseOk()):
-                del self.link.sessions[self.number]
+                del self.connection.sessions[self.number]
             case _ if self.failure is not None:
                 pass
             case Content(_, m.BasicDeliver() as deliver):
@@ -174,7 +176,9 @@ class Session09(Session):
                 self._confirmed(method.delivery_tag, method.multiple, is_stored=False)
             case m.BasicCancel():
                 if (receiver := self.receivers.pop(method.consumer_tag, None)) is not None:
-                    receiver.cut_off(BrokerError("the broker cancelled it, as when its queue is deleted", 404))
+                    receiver.cancel_with_error(
+                        BrokerError("the broker cancelled it, as when its queue is deleted", 404)
+                    )
             case m.ChannelFlow():
                 self._send(m.ChannelFlowOk(method.active))
             case _:
@@ -189,20 +193,22 @@ class Session09(Session):
         self._confirmed(self._published, True, is_stored=True)
 
     async def _call(self, method: m.Method) -> Any:
-        with encoding(self.link.version):
+        with encoding(self.connection.version):
             self._send(method)
         self._request = type(method)
-        return await self.next_answer(self.link.terms.timeout)
+        return await self.next_answer(self.connection.parameters.timeout)
 
     def _send(self, method: m.Method) -> None:
-        self.link.transmit(fitted(self.link.dialect.frame(self.number, method), self.link.frame_bytes_max))
+        self.connection.transmit(
+            check_size(self.connection.dialect.frame(self.number, method), self.connection.frame_bytes_max)
+        )
 
     def _write_message(self, publication: Publication) -> None:
-        link, body = self.link, publication.message.body
+        connection, body = self.connection, publication.message.body
         header = encode_header(_properties_of(publication.message), len(body))
-        fitted(header, link.frame_bytes_max - frames.FRAME_OVERHEAD)
+        check_size(header, connection.frame_bytes_max - frames.FRAME_OVERHEAD)
         self._send(m.BasicPublish(0, publication.exchange, publication.routing_key, publication.mandatory))
-        link.transmit(frames.content_frames(self.number, header, body, link.frame_bytes_max))
+        connection.transmit(frames.content_frames(self.number, header, body, connection.frame_bytes_max))
         self._published += 1
         self._unconfirmed[self._published] = publication
         if publication.mandatory:
@@ -210,9 +216,9 @@ class Session09(Session):
 
     def _confirmed(self, last: int, multiple: bool, is_stored: bool) -> None:
         for tag in list(takewhile(lambda tag: tag <= (last or tag), self._unconfirmed)) if multiple else [last]:
-            if self._conclude is not None and (publication := self._unconfirmed.pop(tag, None)) is not None:
+            if self._complete is not None and (publication := self._unconfirmed.pop(tag, None)) is not None:
                 self._returnable.pop(publication, None)
-                self._conclude(publication, None if is_stored else publication.refused("its queue may be full"))
+                self._complete(publication, None if is_stored else publication.refused("its queue may be full"))
         if not self._unconfirmed:
             self.answer()
 
@@ -225,9 +231,9 @@ class Session09(Session):
                     found = publication
                     break
                 found = found or publication
-        if found is not None and self._conclude is not None:
+        if found is not None and self._complete is not None:
             del self._returnable[found]
-            self._conclude(found, found.unroutable())
+            self._complete(found, found.unroutable())
 
     def _delivery(self, method: m.BasicDeliver | m.BasicGetOk, consumer_tag: str, content: Content) -> Delivery:
         self.unsettled[method.delivery_tag] = consumer_tag
@@ -242,11 +248,11 @@ class Session09(Session):
 
     def _settle(self, tag: int, consumer_tag: str, settlement: Settlement) -> None:
         if settlement is Settlement.ACK:
-            self.link.transmit(frames.ack_frame(self.number, tag, False))
+            self.connection.transmit(frames.ack_frame(self.number, tag, False))
         else:
             self._send(m.BasicReject(tag, requeue=settlement is Settlement.REQUEUE))
 
-    def _leave(self) -> None:
+    def _send_close(self) -> None:
         self._send(m.ChannelClose())
 
 

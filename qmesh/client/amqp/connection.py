@@ -8,12 +8,12 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import attrs
 
+from qmesh.client.amqp.broker_connection import BrokerConnection, ConnectionParameters
 from qmesh.client.amqp.consumer import AmqpConsumer
 from qmesh.client.amqp.definitions import Binding, Definition, Exchange, Queue, check_names
-from qmesh.client.amqp.dialer import LINKS
-from qmesh.client.amqp.failover import Failover, Listener, declare, unless_missing
-from qmesh.client.amqp.link import Link, Terms
+from qmesh.client.amqp.failover import Failover, Listener, declare, ignore_not_found
 from qmesh.client.amqp.message import AmqpMessage, Delivery, Publication, check_properties
+from qmesh.client.amqp.negotiation import CONNECTION_CLASSES
 from qmesh.client.amqp.publisher import Publisher
 from qmesh.client.amqp.session import Session
 from qmesh.client.amqp.url import Target
@@ -72,29 +72,31 @@ class AmqpConnection(Client):
         pending_bytes_max: int = 64 * 2**20,
     ) -> None:
         super().__init__()
-        if version is not None and version not in LINKS:
-            raise ConfigurationError(f"version is one of {', '.join(LINKS)}, or None to negotiate, not {version!r}")
+        if version is not None and version not in CONNECTION_CLASSES:
+            raise ConfigurationError(
+                f"version is one of {', '.join(CONNECTION_CLASSES)}, or None to negotiate, not {version!r}"
+            )
         if on_error is not None and not callable(on_error):
             raise ConfigurationError(f"on_error is a function that takes an exception, not {on_error!r}")
         require_positive(timeout=timeout, connect_timeout=connect_timeout)
         require_positive(pending_max=pending_max, pending_bytes_max=pending_bytes_max)
         _require_short(heartbeat=heartbeat)
-        versions = tuple(LINKS) if version is None else (version,)
-        self._terms = Terms(Target.parse(url), versions, timeout, connect_timeout, heartbeat)
+        versions = tuple(CONNECTION_CLASSES) if version is None else (version,)
+        self._parameters = ConnectionParameters(Target.parse(url), versions, timeout, connect_timeout, heartbeat)
         self._on_error = on_error
         self._bounds = pending_max, pending_bytes_max
 
     @property
     def version(self) -> str | None:
         """The version in use, or None while there is no connection."""
-        link = self._failover and self._failover.link
-        return link.version if link else None
+        connection = self._failover and self._failover.connection
+        return connection.version if connection else None
 
     @property
     def address(self) -> str | None:
         """The broker in use, or None while there is no connection."""
-        link = self._failover and self._failover.link
-        return str(link.address) if link else None
+        connection = self._failover and self._failover.connection
+        return str(connection.address) if connection else None
 
     def declare_exchange_async(
         self, name: str, type: str = "direct", *, durable: bool = True, arguments: Arguments = None
@@ -132,9 +134,9 @@ class AmqpConnection(Client):
         check_names(queue=_named(queue), exchange=exchange, key=key)
         binding = Binding(queue, exchange, key, arguments)
 
-        async def unbind(link: Link) -> None:
-            with unless_missing():
-                await (await link.session_for(queue)).unbind(binding)
+        async def unbind(connection: BrokerConnection) -> None:
+            with ignore_not_found():
+                await (await connection.session_for(queue)).unbind(binding)
             failover.definitions.forget(binding)
 
         return _request(failover := self._running(), unbind)
@@ -142,9 +144,9 @@ class AmqpConnection(Client):
     def delete_exchange_async(self, name: str) -> ChannelFuture[None]:
         check_names(name=name)
 
-        async def delete(link: Link) -> None:
-            with unless_missing():
-                await (await link.session_for()).delete_exchange(name)
+        async def delete(connection: BrokerConnection) -> None:
+            with ignore_not_found():
+                await (await connection.session_for()).delete_exchange(name)
             failover.definitions.exchange_deleted(name)
 
         return _request(failover := self._running(), delete)
@@ -153,12 +155,12 @@ class AmqpConnection(Client):
         """Its messages go with it, and this connection's consumers of it are cancelled."""
         check_names(name=_named(name))
 
-        async def delete(link: Link) -> None:
+        async def delete(connection: BrokerConnection) -> None:
             for consumer in [consumer for consumer in failover.consumers if consumer.queue == name]:
                 consumer.end()
                 await consumer.detach()
-            with unless_missing():
-                await (await link.session_for(name)).delete_queue(name)
+            with ignore_not_found():
+                await (await connection.session_for(name)).delete_queue(name)
             failover.definitions.queue_deleted(name)
 
         return _request(failover := self._running(), delete)
@@ -180,8 +182,8 @@ class AmqpConnection(Client):
         _require_short(prefetch=prefetch)
         consumer = AmqpConsumer(failover := self._running(), queue, prefetch)
 
-        async def consume(link: Link) -> AmqpConsumer:
-            await consumer.attach(link)
+        async def consume(connection: BrokerConnection) -> AmqpConsumer:
+            await consumer.attach(connection)
             failover.consumers[consumer] = None
             return consumer
 
@@ -198,7 +200,7 @@ class AmqpConnection(Client):
         message = message if isinstance(message, AmqpMessage) else AmqpMessage(message)
         check_properties(message)
         message = attrs.evolve(message, message_id=message.message_id or str(uuid.uuid4()))
-        timeout = self._terms.timeout
+        timeout = self._parameters.timeout
         deadline = self._running().loop.clock.seconds() + timeout
         publication = Publication(exchange, routing_key, message, mandatory, deadline, LeanFuture())
         self._publisher.backlog.put(publication, len(message.body), timeout)
@@ -227,9 +229,9 @@ class AmqpConnection(Client):
     flush = _blocking(flush_async)
 
     def _open(self, resources: contextlib.ExitStack, wait: bool) -> None:
-        if self._terms.target.vm is not None:
-            resources.enter_context(hold_vm(self._terms.target.vm))
-        failover = self._failover = Failover(self._loop, self._terms, self._on_error)
+        if self._parameters.target.vm is not None:
+            resources.enter_context(hold_vm(self._parameters.target.vm))
+        failover = self._failover = Failover(self._loop, self._parameters, self._on_error)
         self._publisher = Publisher(failover, *self._bounds)
         resources.callback(lambda: Tasks(self._loop).submit(self._finish(failover)).result())
         failover.tasks.submit(failover.start(wait)).result()
@@ -253,8 +255,8 @@ class AmqpConnection(Client):
         return self._failover
 
     def _declare(self, definition: Definition, result: T) -> ChannelFuture[T]:
-        async def declare_and_record(link: Link) -> T:
-            await declare(link, definition)
+        async def declare_and_record(connection: BrokerConnection) -> T:
+            await declare(connection, definition)
             failover.definitions.add(definition)
             return result
 
@@ -265,8 +267,8 @@ class AmqpConnection(Client):
     ) -> ChannelFuture[T]:
         check_names(queue=_named(queue))
 
-        async def ask_session(link: Link) -> T:
-            return await ask(await link.session_for(queue, to_fetch))
+        async def ask_session(connection: BrokerConnection) -> T:
+            return await ask(await connection.session_for(queue, to_fetch))
 
         return _request(self._running(), ask_session)
 
@@ -274,7 +276,7 @@ class AmqpConnection(Client):
 amqp_connect = AmqpConnection
 
 
-def _request(failover: Failover, request: Callable[[Link], Awaitable[T]]) -> ChannelFuture[T]:
+def _request(failover: Failover, request: Callable[[BrokerConnection], Awaitable[T]]) -> ChannelFuture[T]:
     return failover.tasks.submit(failover.perform(request))
 
 

@@ -6,12 +6,12 @@ from collections import deque
 from collections.abc import AsyncIterator, Iterator
 from typing import Self
 
+from qmesh.client.amqp.broker_connection import BrokerConnection
 from qmesh.client.amqp.failover import Failover
-from qmesh.client.amqp.link import Link
 from qmesh.client.amqp.message import Delivery
 from qmesh.client.amqp.session import Session
 from qmesh.client.errors import BrokerError, ClientError
-from qmesh.client.taker import Taker
+from qmesh.client.poller import Poller
 from qmesh.net import ChannelFuture
 from qmesh.net.future import refuse_to_block
 
@@ -31,17 +31,17 @@ class AmqpConsumer:
         self._lock = threading.Lock()
         self._deliveries: deque[Delivery] = deque()
         self._waiters: set[ChannelFuture[None]] = set()
-        self._taker: Taker[Delivery | None] = Taker(failover.loop, self._take, self._stop_waiting)
+        self._poller: Poller[Delivery | None] = Poller(failover.loop, self._take, self._stop_waiting)
         self._is_ended = False
         self._error: ClientError | None = None
 
     def receive(self, timeout: float | None = None) -> Delivery | None:
         """The next delivery, or None after `timeout` seconds or once it is cancelled or shut down."""
-        return self._taker.take(timeout)
+        return self._poller.poll(timeout)
 
     async def receive_async(self, timeout: float | None = None) -> Delivery | None:
         """A coroutine and not a future, so that cancelling it leaves the delivery where it is."""
-        return await self._taker.take_async(timeout)
+        return await self._poller.poll_async(timeout)
 
     def __iter__(self) -> Iterator[Delivery]:
         while (delivery := self.receive()) is not None:
@@ -73,13 +73,13 @@ class AmqpConsumer:
 
     # The rest runs on the loop, apart from the last two methods.
 
-    async def attach(self, link: Link) -> None:
-        session = await link.session_for(self.queue)
+    async def attach(self, connection: BrokerConnection) -> None:
+        session = await connection.session_for(self.queue)
         if self._is_ended:
             return
         with self._lock:
             self._deliveries.clear()
-        self._session, self._tag = session, link.new_tag()
+        self._session, self._tag = session, connection.new_tag()
         session.receivers[self._tag] = self
         await session.subscribe(self.queue, self._tag, self._prefetch)
 
@@ -97,7 +97,7 @@ class AmqpConsumer:
             self._deliveries.append(delivery)
         self._wake_all()
 
-    def cut_off(self, error: ClientError) -> None:
+    def cancel_with_error(self, error: ClientError) -> None:
         if not self._is_ended:
             code = error.code if isinstance(error, BrokerError) else 0
             self._error = BrokerError(f"the consumer of {self.queue!r} has ended: {error}", code)

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
-from qmesh.client.amqp.message import Conclude, Publication
+from qmesh.client.amqp.message import Complete, Publication
 from qmesh.client.errors import ConfigurationError, InvalidMessageError
 from qmesh.protocols.amqp010.wire.errors import ProtocolError
 from qmesh.protocols.amqp09.wire.errors import AmqpError
@@ -11,7 +11,7 @@ from qmesh.protocols.amqp09.wire.errors import AmqpError
 _ENCODING_ERRORS = (ValueError, TypeError, AttributeError, OverflowError, RecursionError, AmqpError, ProtocolError)
 
 
-def fitted(data: bytes, bytes_max: int) -> bytes:
+def check_size(data: bytes, bytes_max: int) -> bytes:
     """A broker would answer a larger header or method by closing the whole connection."""
     if len(data) > bytes_max:
         raise ValueError(f"the fields take {len(data)} bytes, and must fit in {bytes_max}")
@@ -28,9 +28,9 @@ def encoding(version: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def encoding_message(version: str, publication: Publication, conclude: Conclude) -> Iterator[None]:
+def encoding_message(version: str, publication: Publication, complete: Complete) -> Iterator[None]:
     """Fails a message that the wire can't carry, and lets the rest of its batch go on."""
     try:
         yield
     except _ENCODING_ERRORS as error:
-        conclude(publication, InvalidMessageError(f"a property or header can't be sent in AMQP {version}: {error}"))
+        complete(publication, InvalidMessageError(f"a property or header can't be sent in AMQP {version}: {error}"))

@@ -141,7 +141,7 @@ class Publication:
     mandatory: bool
     deadline: float
     future: ChannelFuture[None]
-    is_suspect: bool = False
+    goes_alone: bool = False
     """Whether it was in a batch that the broker refused for the sake of one message."""
 
     def unroutable(self) -> UnroutableError:
@@ -156,5 +156,5 @@ class Publication:
         return f"the message with the key {self.routing_key!r} on the exchange {self.exchange!r}"
 
 
-Conclude = Callable[[Publication, ClientError | None], None]
+Complete = Callable[[Publication, ClientError | None], None]
 """Gives a publication its outcome. Only the first counts."""

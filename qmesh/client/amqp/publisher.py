@@ -6,8 +6,8 @@ saying which. So the first message for an exchange goes alone, as does what is l
 
 from itertools import islice, takewhile
 
+from qmesh.client.amqp.broker_connection import BrokerConnection
 from qmesh.client.amqp.failover import Failover, is_final
-from qmesh.client.amqp.link import Link
 from qmesh.client.amqp.message import Publication, UnroutableError
 from qmesh.client.amqp.session import Session
 from qmesh.client.backlog import Backlog
@@ -25,7 +25,7 @@ class Publisher:
         self._pending: dict[Publication, None] = {}
         self._wakeup = Wakeup(failover.loop)
         self._session: Session | None = None
-        self._proven_exchanges: set[str] = set()
+        self._known_exchanges: set[str] = set()
         self._timer: ScheduledTask | None = None
 
     async def run(self) -> None:
@@ -33,7 +33,7 @@ class Publisher:
             while True:
                 await self._wakeup.wait()
                 while self._pending:
-                    await self._send_batch(await self._failover.next_link())
+                    await self._send_batch(await self._failover.next_connection())
         finally:
             if self._timer is not None:
                 self._timer.cancel()
@@ -47,50 +47,50 @@ class Publisher:
             self._expire()
         self._wakeup.set()
 
-    async def _send_batch(self, link: Link) -> None:
+    async def _send_batch(self, connection: BrokerConnection) -> None:
         batch: list[Publication] = []
-        watchdog = self._watch(link)
+        watchdog = self._watch(connection)
         try:
             if self._session is None or self._session.failure is not None:
-                self._proven_exchanges.clear()
+                self._known_exchanges.clear()
                 batch = self._next_batch()
-                self._session = await link.open_session(is_reserved=True)
+                self._session = await connection.open_session(is_reserved=True)
             batch = self._next_batch()
-            await self._session.publish(batch, self._conclude)
+            await self._session.publish(batch, self._complete)
         except ClientError as error:
-            if not is_final(error, link):
+            if not is_final(error, connection):
                 return
             for publication in batch:
-                publication.is_suspect = True
+                publication.goes_alone = True
             if len(batch) == 1:
-                self._conclude(batch[0], error)
+                self._complete(batch[0], error)
         finally:
             if watchdog is not None:
                 watchdog.cancel()
 
-    def _watch(self, link: Link) -> ScheduledTask | None:
+    def _watch(self, connection: BrokerConnection) -> ScheduledTask | None:
         """Leave a broker that confirms nothing and doesn't say why. With no other to go to, it is better to wait."""
 
         def give_up() -> None:
-            if link.blocked_reason is None:
-                link.time_out(link.terms.timeout)
+            if connection.blocked_reason is None:
+                connection.time_out(connection.parameters.timeout)
 
-        has_others = len(link.terms.target.addresses) > 1
-        return link.loop.schedule_periodic(link.terms.timeout, give_up) if has_others else None
+        has_others = len(connection.parameters.target.addresses) > 1
+        return connection.loop.schedule_periodic(connection.parameters.timeout, give_up) if has_others else None
 
     def _next_batch(self) -> list[Publication]:
-        safe = takewhile(lambda each: each.exchange in self._proven_exchanges and not each.is_suspect, self._pending)
+        safe = takewhile(lambda each: each.exchange in self._known_exchanges and not each.goes_alone, self._pending)
         return list(safe) or list(islice(self._pending, 1))
 
-    def _conclude(self, publication: Publication, error: ClientError | None) -> None:
+    def _complete(self, publication: Publication, error: ClientError | None) -> None:
         if publication not in self._pending:
             return
         del self._pending[publication]
         self.backlog.release(1, len(publication.message.body))
         if error is None or isinstance(error, UnroutableError):
-            if len(self._proven_exchanges) > _EXCHANGES_MAX:
-                self._proven_exchanges.clear()
-            self._proven_exchanges.add(publication.exchange)
+            if len(self._known_exchanges) > _EXCHANGES_MAX:
+                self._known_exchanges.clear()
+            self._known_exchanges.add(publication.exchange)
         if error is None:
             publication.future.set_result(None)
         else:
@@ -100,6 +100,6 @@ class Publisher:
         loop = self._failover.loop
         now = loop.clock.seconds()
         for publication in list(takewhile(lambda each: each.deadline <= now, self._pending)):
-            self._conclude(publication, self._failover.explain_delay())
+            self._complete(publication, self._failover.timeout_error())
         oldest = next(iter(self._pending), None)
         self._timer = None if oldest is None else loop.schedule(oldest.deadline - now, self._expire)

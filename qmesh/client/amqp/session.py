@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from twisted.internet.defer import Deferred
 
 from qmesh.client.amqp.definitions import Binding, Definition
-from qmesh.client.amqp.message import Conclude, Delivery, Publication, Settlement
+from qmesh.client.amqp.message import Complete, Delivery, Publication, Settlement
 from qmesh.client.errors import (
     ClientError,
     InvalidMessageError,
@@ -20,20 +20,20 @@ from qmesh.client.errors import (
 )
 
 if TYPE_CHECKING:
-    from qmesh.client.amqp.link import Link
+    from qmesh.client.amqp.broker_connection import BrokerConnection
 
 
 class Receiver(Protocol):
     def deliver(self, delivery: Delivery) -> None: ...
 
-    def cut_off(self, error: ClientError) -> None:
+    def cancel_with_error(self, error: ClientError) -> None:
         """The broker will send no more, though the connection may go on."""
 
 
-class Conversation:
+class ReplyWaiter:
     """Waits for one answer at a time. Whoever waits resumes at once, so it is ready for the next."""
 
-    link: Link
+    connection: BrokerConnection
     failure: ClientError | None = None
     """Why it ended."""
     _waiting: Deferred[Any] | None = None
@@ -43,7 +43,7 @@ class Conversation:
         if self.failure is not None:
             raise self.failure
         waiting = self._waiting = Deferred()
-        timer = None if timeout is None else self.link.loop.schedule(timeout, self.link.time_out, timeout)
+        timer = None if timeout is None else self.connection.loop.schedule(timeout, self.connection.time_out, timeout)
         try:
             return await waiting
         finally:
@@ -61,11 +61,11 @@ class Conversation:
             waiting.errback(error)
 
 
-class Session(Conversation):
+class Session(ReplyWaiter):
     """A request returns once the broker has carried it out, or raises a `BrokerError`."""
 
-    def __init__(self, link: Link, number: int) -> None:
-        self.link = link
+    def __init__(self, connection: BrokerConnection, number: int) -> None:
+        self.connection = connection
         self.number = number
         self.receivers: dict[str, Receiver] = {}
         self.unsettled: dict[int, str] = {}
@@ -83,20 +83,20 @@ class Session(Conversation):
         if self.failure is not None:
             return
         self.failure = error
-        if self.owned_queue is not None and self.link.failure is None:
+        if self.owned_queue is not None and self.connection.failure is None:
             # The queue is gone, and a new connection brings it back with its bindings and consumers.
-            self.link.abort(UnreachableError(f"the exclusive queue {self.owned_queue!r} was lost: {error}"))
-        if self.link.failure is None and self._waiting is None:
+            self.connection.abort(UnreachableError(f"the exclusive queue {self.owned_queue!r} was lost: {error}"))
+        if self.connection.failure is None and self._waiting is None:
             for receiver in list(self.receivers.values()):
-                receiver.cut_off(error)
+                receiver.cancel_with_error(error)
         self._stop_waiting(error)
 
     def settle_soon(self, tag: int, settlement: Settlement) -> None:
         """From any thread."""
-        self.link.loop.try_execute(self._settle_if_open, tag, settlement)
+        self.connection.loop.try_execute(self._settle_if_open, tag, settlement)
 
     def refuse_oversized(self, body_bytes: int) -> None:
-        self._leave()
+        self._send_close()
         self.end(InvalidMessageError(f"a message of {body_bytes} bytes is too large to receive, and stays queued"))
 
     async def open(self) -> None:
@@ -130,8 +130,8 @@ class Session(Conversation):
     async def unsubscribe(self, tag: str) -> None:
         raise NotImplementedError
 
-    async def publish(self, batch: Sequence[Publication], conclude: Conclude) -> None:
-        """Return once each is concluded, however long that takes."""
+    async def publish(self, batch: Sequence[Publication], complete: Complete) -> None:
+        """Return once each is completed, however long that takes."""
         raise NotImplementedError
 
     def receive(self, incoming: Any) -> None:
@@ -141,7 +141,7 @@ class Session(Conversation):
     def _settle(self, tag: int, consumer_tag: str, settlement: Settlement) -> None:
         raise NotImplementedError
 
-    def _leave(self) -> None:
+    def _send_close(self) -> None:
         """Ask the broker to end the session."""
         raise NotImplementedError
 

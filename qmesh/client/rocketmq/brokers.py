@@ -74,30 +74,30 @@ class Brokers:
         return await self.connection(broker).ask(request, timeout, accept)
 
     async def min_offset(self, queue: MessageQueue) -> int:
-        return integer_of(await self.ask(queue.broker_name, Request.GET_MIN_OFFSET, _naming(queue)), "offset")
+        return integer_of(await self.ask(queue.broker_name, Request.GET_MIN_OFFSET, _queue_fields(queue)), "offset")
 
     async def max_offset(self, queue: MessageQueue) -> int:
-        return integer_of(await self.ask(queue.broker_name, Request.GET_MAX_OFFSET, _naming(queue)), "offset")
+        return integer_of(await self.ask(queue.broker_name, Request.GET_MAX_OFFSET, _queue_fields(queue)), "offset")
 
     async def offset_at(self, queue: MessageQueue, epoch_ms: int) -> int:
-        fields = _naming(queue, timestamp=epoch_ms)
+        fields = _queue_fields(queue, timestamp=epoch_ms)
         return integer_of(await self.ask(queue.broker_name, Request.SEARCH_OFFSET_BY_TIMESTAMP, fields), "offset")
 
     async def committed_offset(self, group: str, queue: MessageQueue) -> int | None:
-        fields = _naming(queue, consumerGroup=group, setZeroIfNotFound="false")
+        fields = _queue_fields(queue, consumerGroup=group, setZeroIfNotFound="false")
         accept = (Response.SUCCESS, Response.QUERY_NOT_FOUND)
         response = await self.ask(queue.broker_name, Request.QUERY_CONSUMER_OFFSET, fields, accept=accept)
         return integer_of(response, "offset") if response.code == Response.SUCCESS else None
 
     async def commit_offset(self, group: str, queue: MessageQueue, offset: int) -> None:
-        fields = _naming(queue, consumerGroup=group, commitOffset=offset)
+        fields = _queue_fields(queue, consumerGroup=group, commitOffset=offset)
         await self.ask(queue.broker_name, Request.UPDATE_CONSUMER_OFFSET, fields)
 
     async def pull(
         self, group: str, queue: MessageQueue, offset: int, subscription: Subscription, count: int, wait: float = 0.0
     ) -> Pulled:
         """The filter goes with each pull, so that no other member's heartbeat can change it."""
-        fields = _naming(
+        fields = _queue_fields(
             queue,
             consumerGroup=group,
             queueOffset=offset,
@@ -164,5 +164,5 @@ class Brokers:
         return lag
 
 
-def _naming(queue: MessageQueue, **fields: object) -> dict[str, object]:
+def _queue_fields(queue: MessageQueue, **fields: object) -> dict[str, object]:
     return {"topic": queue.topic, "queueId": queue.queue_id, **fields}

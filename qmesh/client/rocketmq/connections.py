@@ -69,7 +69,7 @@ class Connection(Remoting):
         self.loop = loop
         self.address = address
         self.is_open = False
-        self.announced: dict[object, float] = {}
+        self.heartbeat_at: dict[object, float] = {}
         """When each producer's or consumer's heartbeat was last accepted here."""
         self.closed: ChannelFuture[None] = ChannelFuture(loop)
         self._report_close = on_close

@@ -7,13 +7,13 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from qmesh.client.errors import ConfigurationError, require_positive
+from qmesh.client.rocketmq.consumer_config import ConsumerConfig, Position
 from qmesh.client.rocketmq.consumer_member import ConsumerMember
 from qmesh.client.rocketmq.filters import Filter, subscribe_all
 from qmesh.client.rocketmq.inbox import Inbox
 from qmesh.client.rocketmq.instance import RocketMQClient
 from qmesh.client.rocketmq.message import ReceivedMessage
 from qmesh.client.rocketmq.offsets import LocalOffsets
-from qmesh.client.rocketmq.terms import Place, Terms
 from qmesh.client.tasks import log
 from qmesh.net import ChannelFuture
 from qmesh.protocols.rocketmq.wire.bodies import MessageQueue
@@ -31,26 +31,26 @@ class Consumer(RocketMQClient):
     def __init__(
         self,
         url: str | None,
-        terms: Terms,
+        config: ConsumerConfig,
         prefetch: int,
         prefetch_bytes: int,
         offsets_file: str | os.PathLike[str] | None,
         client_id: str | None,
     ) -> None:
         super().__init__(url, client_id)
-        require_positive(prefetch=prefetch, prefetch_bytes=prefetch_bytes, commit_interval=terms.commit_interval)
-        if offsets_file is not None and not terms.broadcast:
+        require_positive(prefetch=prefetch, prefetch_bytes=prefetch_bytes, commit_interval=config.commit_interval)
+        if offsets_file is not None and not config.broadcast:
             raise ConfigurationError("offsets_file is for broadcast=True: the brokers keep a shared group's offsets")
-        self.group = terms.group
-        self._terms = terms
+        self.group = config.group
+        self._config = config
         self._offsets_file = None if offsets_file is None else Path(offsets_file)
-        self._inbox = Inbox(int(prefetch), prefetch_bytes, terms.ordered)
+        self._inbox = Inbox(int(prefetch), prefetch_bytes, config.ordered)
 
     @property
     def assignment(self) -> list[MessageQueue]:
         """The queues that this consumer reads at the moment."""
         self._check_running()
-        return sorted(self._member.holdings.readers.copy())
+        return sorted(self._member.assigned.readers.copy())
 
     def lag(self) -> int:
         """How many messages the whole group has yet to finish. Those still waiting out a delay are not counted.
@@ -64,8 +64,8 @@ class Consumer(RocketMQClient):
         return self._tasks.submit(self._member.lag())
 
     def _open(self, resources: contextlib.ExitStack, wait: bool) -> None:
-        local = LocalOffsets(self._offsets_file) if self._terms.broadcast else None
-        member = self._member = ConsumerMember(self._terms, self._inbox, local, self._messages_arrived)
+        local = LocalOffsets(self._offsets_file) if self._config.broadcast else None
+        member = self._member = ConsumerMember(self._config, self._inbox, local, self._messages_arrived)
         self._join(resources, member)
         self._loop.submit(member.prepare).result()
         resources.callback(self._stop_consuming)
@@ -73,7 +73,7 @@ class Consumer(RocketMQClient):
 
     def _stop_consuming(self) -> None:
         self._inbox.close()
-        grace = min(self._terms.grace, GRACE_SECONDS_AT_EXIT) if self._is_exiting else self._terms.grace
+        grace = min(self._config.grace, GRACE_SECONDS_AT_EXIT) if self._is_exiting else self._config.grace
         self._tasks.submit(self._member.stop(grace)).result()
 
     def _messages_arrived(self) -> None:
@@ -94,16 +94,16 @@ class CallbackConsumer(Consumer):
         group: str,
         topics: Mapping[str, Filter],
         on_messages: Callable[[list[ReceivedMessage]], object],
-        start_from: Place = "first",
+        start_from: Position = "first",
         commit_interval: float = 1.0,
         prefetch: int = PREFETCH,
         prefetch_bytes: int = PREFETCH_BYTES,
         client_id: str | None = None,
     ) -> None:
-        terms = Terms(
+        config = ConsumerConfig(
             group=group, subscriptions=subscribe_all(topics), start_from=start_from, commit_interval=commit_interval
         )
-        super().__init__(url, terms, prefetch, prefetch_bytes, None, client_id)
+        super().__init__(url, config, prefetch, prefetch_bytes, None, client_id)
         self._on_messages = on_messages
         self._is_paused = False
 

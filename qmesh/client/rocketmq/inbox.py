@@ -25,10 +25,10 @@ class QueueBuffer:
         self.unfinished: dict[int, ReceivedMessage] = {}
         self.unfinished_bytes = 0
         self.taken: set[ReceivedMessage] = set()
-        self.resting = 0
+        self.suspended = 0
         self.lease_until = math.inf
         self.is_open = True
-        self.is_listed = False
+        self.is_ready = False
         self.wants_room = False
         self.on_change = on_change
 
@@ -53,18 +53,18 @@ class Inbox:
         self._waiters: dict[ChannelFuture[None], None] = {}
 
     def take(self, count: int = 1) -> list[ReceivedMessage]:
-        """Up to `count` messages. Each must be passed to `finish` or to `set_aside`."""
+        """Up to `count` messages. Each must be passed to `finish` or to `suspend`."""
         messages: list[ReceivedMessage] = []
         with self._lock:
             while self._ready and len(messages) < count:
                 buffer = self._ready.popleft()
-                buffer.is_listed = False
-                if self._can_give(buffer):
+                buffer.is_ready = False
+                if self._can_deliver(buffer):
                     share = 1 if self._is_ordered else min(count - len(messages), len(buffer.waiting))
                     given = [buffer.waiting.popleft() for _ in range(share)]
                     buffer.taken.update(given)
                     messages += given
-                    self._list(buffer)
+                    self._mark_ready(buffer)
         return messages
 
     def take_finished(self, count: int) -> list[ReceivedMessage]:
@@ -85,23 +85,23 @@ class Inbox:
                     if buffer.wants_room and self._room(buffer):
                         buffer.wants_room = False
                         buffer.on_change()
-                self._give_back(buffer, message)
+                self._end_handling(buffer, message)
                 message.buffer = None
 
-    def set_aside(self, message: ReceivedMessage) -> None:
-        """Keep a taken message unfinished, to be `put_back` later or to be fetched again by the queue's next owner."""
+    def suspend(self, message: ReceivedMessage) -> None:
+        """Keep a taken message unfinished, to be `resume` later or to be fetched again by the queue's next owner."""
         with self._lock:
             if (buffer := message.buffer) is not None:
-                buffer.resting += 1
-                self._give_back(buffer, message)
+                buffer.suspended += 1
+                self._end_handling(buffer, message)
 
-    def put_back(self, message: ReceivedMessage) -> None:
+    def resume(self, message: ReceivedMessage) -> None:
         with self._lock:
             if (buffer := message.buffer) is not None:
-                buffer.resting -= 1
+                buffer.suspended -= 1
                 if self.holds(message):
                     buffer.waiting.appendleft(message)
-                self._list(buffer)
+                self._mark_ready(buffer)
         self.wake(1)
 
     def holds(self, message: ReceivedMessage) -> bool:
@@ -174,7 +174,7 @@ class Inbox:
                 buffer.unfinished_bytes += len(message.record.body)
             buffer.waiting += messages
             buffer.next_offset = next_offset
-            self._list(buffer)
+            self._mark_ready(buffer)
         self.wake(1 if self._is_ordered else len(messages))
 
     def restart(self, buffer: QueueBuffer, offset: int) -> None:
@@ -189,7 +189,7 @@ class Inbox:
         """Give out this queue's messages until that time only."""
         with self._lock:
             buffer.lease_until = until
-            self._list(buffer)
+            self._mark_ready(buffer)
         self.wake(1)
 
     def position(self, buffer: QueueBuffer) -> int:
@@ -205,19 +205,19 @@ class Inbox:
             return 0
         return count_max - len(buffer.unfinished)
 
-    def _can_give(self, buffer: QueueBuffer) -> bool:
+    def _can_deliver(self, buffer: QueueBuffer) -> bool:
         if not buffer.waiting or not buffer.is_open:
             return False
-        return not self._is_ordered or (not buffer.taken and not buffer.resting and self.now() < buffer.lease_until)
+        return not self._is_ordered or (not buffer.taken and not buffer.suspended and self.now() < buffer.lease_until)
 
-    def _list(self, buffer: QueueBuffer) -> None:
-        if not buffer.is_listed and self._can_give(buffer):
-            buffer.is_listed = True
+    def _mark_ready(self, buffer: QueueBuffer) -> None:
+        if not buffer.is_ready and self._can_deliver(buffer):
+            buffer.is_ready = True
             self._ready.append(buffer)
 
-    def _give_back(self, buffer: QueueBuffer, message: ReceivedMessage) -> None:
+    def _end_handling(self, buffer: QueueBuffer, message: ReceivedMessage) -> None:
         buffer.taken.discard(message)
         if buffer.is_open:
-            self._list(buffer)
+            self._mark_ready(buffer)
         elif not buffer.taken:
             buffer.on_change()

@@ -24,7 +24,7 @@ from qmesh.protocols.rocketmq.wire.fastjson import encode_body
 from qmesh.protocols.rocketmq.wire.frames import Command
 
 HEARTBEAT_SECONDS = 30.0
-_FAREWELL_SECONDS = 3.0
+_UNREGISTER_SECONDS = 3.0
 
 
 class Member:
@@ -34,10 +34,10 @@ class Member:
     notice: str | None = None
     """What a broker said of its latest heartbeat. A qmesh broker says why a consumer must stand by."""
 
-    def __init__(self, identity: ProducerData | ConsumerData) -> None:
-        self.identity = identity
-        self.group = identity.group_name
-        self.key = ("producer" if isinstance(identity, ProducerData) else "consumer", self.group)
+    def __init__(self, heartbeat_data: ProducerData | ConsumerData) -> None:
+        self.heartbeat_data = heartbeat_data
+        self.group = heartbeat_data.group_name
+        self.key = ("producer" if isinstance(heartbeat_data, ProducerData) else "consumer", self.group)
 
     def connection_lost(self, address: Address) -> None:
         """The broker there, if it is one, has forgotten this member."""
@@ -64,7 +64,7 @@ class ClientInstance:
         self.name_servers = NameServers(loop, cluster, self.connections)
         self.routes = Routes(loop, cluster, self.name_servers)
         self.brokers = Brokers(self.routes, self.connections)
-        self._tidying = loop.schedule_periodic(FORGET_SECONDS, self.routes.forget_unused)
+        self._route_expiry = loop.schedule_periodic(FORGET_SECONDS, self.routes.forget_unused)
 
     @classmethod
     def join(cls, loop: EventLoop, cluster: Cluster, client_id: str | None, member: Member | None) -> "ClientInstance":
@@ -85,39 +85,41 @@ class ClientInstance:
 
     async def leave(self, member: Member | None) -> None:
         if member is not None:
-            await attempt_all(self._unregister(member, c) for c in self.connections.current() if member in c.announced)
+            await attempt_all(
+                self._unregister(member, c) for c in self.connections.current() if member in c.heartbeat_at
+            )
             del self._members[member.key]
         self._users -= 1
         if not self._users:
             self._all.remove(self)
-            self._tidying.cancel()
+            self._route_expiry.cancel()
             await ChannelFuture.all_done([self.connections.close(), self.name_servers.lookup])
 
-    async def announce(self, member: Member, broker: str) -> None:
+    async def send_heartbeat(self, member: Member, broker: str) -> None:
         """Send the member's heartbeat, unless the broker has had a recent one on the present connection."""
         connection, now = self.brokers.connection(broker), self.loop.clock.seconds()
-        if now - connection.announced.setdefault(member, float("-inf")) < HEARTBEAT_SECONDS:
+        if now - connection.heartbeat_at.setdefault(member, float("-inf")) < HEARTBEAT_SECONDS:
             return
-        if isinstance(member.identity, ProducerData):
-            heartbeat = Heartbeat(self.client_id, producer_data_set=[member.identity])
+        if isinstance(member.heartbeat_data, ProducerData):
+            heartbeat = Heartbeat(self.client_id, producer_data_set=[member.heartbeat_data])
         else:
-            heartbeat = Heartbeat(self.client_id, consumer_data_set=[member.identity])
+            heartbeat = Heartbeat(self.client_id, consumer_data_set=[member.heartbeat_data])
         try:
             response = await connection.ask(Command(Request.HEART_BEAT, body=encode_body(heartbeat)))
         except RequestTimeoutError:
             connection.disconnect(politely=False)  # A host that lost power leaves a connection that looks open.
             raise
-        connection.announced[member], member.notice = now, response.remark
+        connection.heartbeat_at[member], member.notice = now, response.remark
 
     async def _unregister(self, member: Member, connection: Connection) -> None:
-        del connection.announced[member]
+        del connection.heartbeat_at[member]
         if connection.is_open:
             fields = {"clientID": self.client_id, f"{member.key[0]}Group": member.group}
-            await connection.ask(Command(Request.UNREGISTER_CLIENT, fields), _FAREWELL_SECONDS)
+            await connection.ask(Command(Request.UNREGISTER_CLIENT, fields), _UNREGISTER_SECONDS)
 
     def _connection_closed(self, connection: Connection) -> None:
         for member in list(self._members.values()):
-            if connection.announced.get(member, float("-inf")) > float("-inf"):
+            if connection.heartbeat_at.get(member, float("-inf")) > float("-inf"):
                 member.connection_lost(connection.address)
 
     def _serve(self, connection: Connection, request: Command) -> Command:

@@ -38,13 +38,13 @@ class NameServers:
         """
         await self._look_up_if_due()
         outcomes: dict[Address, Command | Exception] = {}
-        news = Wakeup(self._loop)
+        wakeup = Wakeup(self._loop)
 
         def note(connection: Connection, outcome: Command | Exception) -> None:
             if isinstance(outcome, TimeoutError):
                 connection.disconnect(politely=False)
             outcomes[connection.address] = outcome
-            news.set()
+            wakeup.set()
 
         unasked, count, is_unknown = self._addresses[::-1], len(self._addresses), False
         while len(outcomes) < count:
@@ -52,7 +52,7 @@ class NameServers:
                 connection = self._connections.to(unasked.pop())
                 connection.submit(Command(code, fields), functools.partial(note, connection), REQUEST_SECONDS)
             known = len(outcomes)
-            await news.wait(PATIENCE_SECONDS)
+            await wakeup.wait(PATIENCE_SECONDS)
             for address, outcome in outcomes.items():
                 if isinstance(outcome, Command) and outcome.code == Response.SUCCESS:
                     self._addresses.sort(key=address.__ne__)

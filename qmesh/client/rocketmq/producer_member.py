@@ -41,14 +41,14 @@ class ProducerMember(Member):
         self._bytes_max = bytes_max
         self._order_queues = order_queues
         self._replies: dict[str, Deferred[ReceivedMessage]] = {}
-        self._news: Wakeup | None = None
+        self._wakeup: Wakeup | None = None
 
     def start(self, tasks: Tasks) -> None:
-        self._news = news = Wakeup(self.instance.loop)
+        self._wakeup = wakeup = Wakeup(self.instance.loop)
         self.sender = Sender(
-            self.instance, tasks, self.group, news.set, self._count_max, self._bytes_max, self._order_queues
+            self.instance, tasks, self.group, wakeup.set, self._count_max, self._bytes_max, self._order_queues
         )
-        tasks.spawn(self._stay_known(news))
+        tasks.spawn(self._send_heartbeats(wakeup))
         tasks.spawn(self._refresh_routes())
 
     async def request(self, send: Send, correlation_id: str) -> ReceivedMessage:
@@ -72,8 +72,8 @@ class ProducerMember(Member):
             asking.cancel()
 
     def connection_lost(self, address: Address) -> None:
-        if self._news is not None:
-            self._news.set()
+        if self._wakeup is not None:
+            self._wakeup.set()
 
     def serve(self, connection: Connection, request: Command) -> Command | None:
         if request.code == Request.PUSH_REPLY_MESSAGE_TO_CLIENT:
@@ -92,12 +92,12 @@ class ProducerMember(Member):
     async def _ask(self, send: Send) -> None:
         # A broker can pass a reply only to a client whose heartbeat it has had.
         route = await self.instance.routes.for_sending(send.topic, ROUTE_REFRESH_SECONDS)
-        await attempt_all(self.instance.announce(self, broker) for broker in route.brokers)
+        await attempt_all(self.instance.send_heartbeat(self, broker) for broker in route.brokers)
         self.sender.backlog.put(send, send.size, 0)
         assert send.future is not None
         await send.future
 
-    async def _stay_known(self, news: Wakeup) -> None:
+    async def _send_heartbeats(self, wakeup: Wakeup) -> None:
         """A producer that can check transactions goes to every broker, since one may hold a dead sibling's."""
         backoff = Backoff(0.25, HEARTBEAT_SECONDS / 6)
         while True:
@@ -106,9 +106,9 @@ class ProducerMember(Member):
                 with contextlib.suppress(ClientError):
                     brokers.update(await self.instance.routes.discover_brokers())
             masters = brokers & self.instance.routes.masters.keys()
-            await attempt_all(self.instance.announce(self, broker) for broker in masters)
+            await attempt_all(self.instance.send_heartbeat(self, broker) for broker in masters)
             await sleep(self.instance.loop, 0.1)
-            await news.wait(backoff.next())
+            await wakeup.wait(backoff.next())
 
     async def _refresh_routes(self) -> None:
         while True:

@@ -5,11 +5,11 @@ import os
 from collections.abc import AsyncIterator, Iterator, Mapping
 
 from qmesh.client.errors import ConfigurationError, LoginRefusedError, require_positive
+from qmesh.client.poller import Poller
 from qmesh.client.rocketmq.consumer import PREFETCH, PREFETCH_BYTES, Consumer
+from qmesh.client.rocketmq.consumer_config import ConsumerConfig, Position, check_position
 from qmesh.client.rocketmq.filters import Filter, subscribe_all
 from qmesh.client.rocketmq.message import ReceivedMessage
-from qmesh.client.rocketmq.terms import Place, Terms, check_place
-from qmesh.client.taker import Taker
 from qmesh.net import ChannelFuture
 from qmesh.protocols.rocketmq.wire.bodies import MessageQueue
 
@@ -23,43 +23,43 @@ class PullConsumer(Consumer):
         *,
         group: str,
         topics: Mapping[str, Filter],
-        start_from: Place = "first",
+        start_from: Position = "first",
         broadcast: bool = False,
         offsets_file: str | os.PathLike[str] | None = None,
         prefetch: int = PREFETCH,
         prefetch_bytes: int = PREFETCH_BYTES,
         client_id: str | None = None,
     ) -> None:
-        terms = Terms(
+        config = ConsumerConfig(
             group=group,
             subscriptions=subscribe_all(topics),
             start_from=start_from,
             broadcast=broadcast,
-            commits_by_hand=True,
+            manual_commit=True,
         )
-        super().__init__(url, terms, prefetch, prefetch_bytes, offsets_file, client_id)
+        super().__init__(url, config, prefetch, prefetch_bytes, offsets_file, client_id)
 
     def poll(self, timeout: float | None = None, max_messages: int = 256) -> list[ReceivedMessage]:
         """Return as soon as there are any messages, and none after `timeout` seconds or at shutdown."""
         self._check_running()
-        return self._taker(max_messages).take(timeout)
+        return self._poller(max_messages).poll(timeout)
 
     async def poll_async(self, timeout: float | None = None, max_messages: int = 256) -> list[ReceivedMessage]:
         """A coroutine and not a future, so that cancelling it leaves the messages where they are."""
         self._check_running()
-        return await self._taker(max_messages).take_async(timeout)
+        return await self._poller(max_messages).poll_async(timeout)
 
     def __iter__(self) -> Iterator[ReceivedMessage]:
         """Messages until shutdown. They are polled singly, so `commit` covers exactly those given so far."""
         self._check_running()
-        taker = self._taker(1)
-        while messages := taker.take(None):
+        poller = self._poller(1)
+        while messages := poller.poll(None):
             yield messages[0]
 
     async def __aiter__(self) -> AsyncIterator[ReceivedMessage]:
         self._check_running()
-        taker = self._taker(1)
-        while messages := await taker.take_async(None):
+        poller = self._poller(1)
+        while messages := await poller.poll_async(None):
             yield messages[0]
 
     def commit(self) -> None:
@@ -68,25 +68,25 @@ class PullConsumer(Consumer):
 
     def commit_async(self) -> ChannelFuture[None]:
         self._check_running()
-        for reader in self._member.holdings.readers.copy().values():
-            reader.approved = reader.position
-        return self._tasks.submit(self._member.holdings.commit())
+        for reader in self._member.assigned.readers.copy().values():
+            reader.to_commit = reader.position
+        return self._tasks.submit(self._member.assigned.commit())
 
-    def seek(self, place: Place | int, queue: MessageQueue | None = None) -> None:
+    def seek(self, place: Position | int, queue: MessageQueue | None = None) -> None:
         """Go on from a place in one queue of the `assignment`, or in all of them. An offset needs its queue."""
         self.seek_async(place, queue).result()
 
-    def seek_async(self, place: Place | int, queue: MessageQueue | None = None) -> ChannelFuture[None]:
+    def seek_async(self, place: Position | int, queue: MessageQueue | None = None) -> ChannelFuture[None]:
         self._check_running()
         if not isinstance(place, int):
-            check_place(place)
+            check_position(place)
         elif place < 0 or queue is None:
             raise ConfigurationError("to seek to an offset, give one that is not negative, and its queue")
         return self._tasks.submit(self._member.seek(place, queue))
 
-    def _taker(self, count: int) -> Taker[list[ReceivedMessage]]:
+    def _poller(self, count: int) -> Poller[list[ReceivedMessage]]:
         require_positive(max_messages=count)
-        return Taker(self._loop, functools.partial(self._take, count), self._inbox.stop_waiting)
+        return Poller(self._loop, functools.partial(self._take, count), self._inbox.stop_waiting)
 
     def _take(self, count: int, may_wait: bool) -> list[ReceivedMessage] | ChannelFuture[None]:
         if messages := self._inbox.take_finished(count):

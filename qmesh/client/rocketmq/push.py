@@ -12,11 +12,11 @@ from twisted.internet.interfaces import IReactorFromThreads
 from qmesh.client.errors import ClientStateError, ConfigurationError, require_positive
 from qmesh.client.lifecycle import State
 from qmesh.client.rocketmq.consumer import PREFETCH, PREFETCH_BYTES, Consumer
+from qmesh.client.rocketmq.consumer_config import ConsumerConfig, Position
 from qmesh.client.rocketmq.encoding import check_group
 from qmesh.client.rocketmq.filters import Filter, subscribe, subscribe_all
 from qmesh.client.rocketmq.message import ReceivedMessage
 from qmesh.client.rocketmq.retries import Redelivery, Reject, Retry, RetryPolicy, describe
-from qmesh.client.rocketmq.terms import Place, Terms
 from qmesh.client.rocketmq.workers import AsyncioWorkers, Handler, ReactorWorkers, ThreadWorkers, Workers, is_async
 from qmesh.client.tasks import log
 from qmesh.protocols.rocketmq.wire.codes import RECONSUME_TIMES_MAX
@@ -43,7 +43,7 @@ class PushConsumer(Consumer):
         ordered: bool = False,
         broadcast: bool = False,
         offsets_file: str | os.PathLike[str] | None = None,
-        start_from: Place = "first",
+        start_from: Position = "first",
         max_retries: int | None = RECONSUME_TIMES_MAX,
         retry_delay: float | Callable[[int], float] | None = None,
         loop: asyncio.AbstractEventLoop | IReactorFromThreads | None = None,
@@ -62,7 +62,7 @@ class PushConsumer(Consumer):
         if not broadcast:
             retries = retry_topic(check_group(group))
             subscriptions[retries] = subscribe(retries, "*")
-        terms = Terms(
+        config = ConsumerConfig(
             group=group,
             subscriptions=subscriptions,
             start_from=start_from,
@@ -71,7 +71,7 @@ class PushConsumer(Consumer):
             commit_interval=commit_interval,
             grace=grace,
         )
-        super().__init__(url, terms, prefetch, prefetch_bytes, offsets_file, client_id)
+        super().__init__(url, config, prefetch, prefetch_bytes, offsets_file, client_id)
         self._handler = handler
         self._concurrency = math.ceil(concurrency)
         self._handler_loop = loop
@@ -80,7 +80,7 @@ class PushConsumer(Consumer):
     def _open(self, resources: contextlib.ExitStack, wait: bool) -> None:
         stopped_last = resources.enter_context(contextlib.ExitStack())
         super()._open(resources, wait)
-        self._redelivery = Redelivery(self._loop, self._instance.brokers, self._inbox, self._terms)
+        self._redelivery = Redelivery(self._loop, self._instance.brokers, self._inbox, self._config)
         self._workers = self._start_workers()
         stopped_last.callback(self._workers.stop)
 
@@ -102,7 +102,7 @@ class PushConsumer(Consumer):
         trace = None if isinstance(error, Retry | Reject) else error
         if self._policy.gives_up(message, error):
             log.error("The group %r makes %r a dead letter: %r", self.group, message, describe(error), exc_info=trace)
-            work = self._redelivery.bury(message, describe(error))
+            work = self._redelivery.dead_letter(message, describe(error))
         else:
             if trace is not None:
                 log.warning("The group %r will retry %r", self.group, message, exc_info=trace)

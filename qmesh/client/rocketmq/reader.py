@@ -9,7 +9,7 @@ from qmesh.client.errors import ClientError
 from qmesh.client.rocketmq.brokers import Pulled
 from qmesh.client.rocketmq.inbox import Inbox, QueueBuffer
 from qmesh.client.rocketmq.offsets import OffsetStore
-from qmesh.client.tasks import Backoff, Complaints, Tasks, Wakeup, Work, log, sleep
+from qmesh.client.tasks import Backoff, Tasks, ThrottledLogger, Wakeup, Work, log, sleep
 from qmesh.net import EventLoop, RejectedError
 from qmesh.protocols.rocketmq.wire.bodies import MessageQueue
 from qmesh.protocols.rocketmq.wire.codes import Response
@@ -21,7 +21,7 @@ Pull = Callable[[MessageQueue, int, int], Work[Pulled]]
 
 
 class QueueReader:
-    """`approved` is the offset to save. It follows the finished messages, unless the user commits by hand."""
+    """`to_commit` is the offset to save. It follows the finished messages, unless the user commits by hand."""
 
     def __init__(
         self,
@@ -33,17 +33,17 @@ class QueueReader:
         pull: Pull,
         store: OffsetStore,
         on_fill: Callable[[], None],
-        complaints: Complaints,
+        throttled_log: ThrottledLogger,
     ) -> None:
         self.queue = queue
-        self.approved = offset
+        self.to_commit = offset
         self.saved: int | None = offset
         self._loop = loop
         self._inbox = inbox
         self._pull = pull
         self._store = store
         self._on_fill = on_fill
-        self._complaints = complaints
+        self._throttled_log = throttled_log
         self._changed = Wakeup(loop)
         self._saving = DeferredLock()
         self._pulling = Tasks(loop)
@@ -79,7 +79,7 @@ class QueueReader:
     async def save(self) -> None:
         # One at a time, or an older offset could overtake a newer one inside the broker.
         async with self._saving:
-            if (offset := self.approved) != self.saved:
+            if (offset := self.to_commit) != self.saved:
                 await self._store.save(self.queue, offset)
                 self.saved = offset
 
@@ -97,7 +97,7 @@ class QueueReader:
             try:
                 pulled = await self._pull(self.queue, offset, min(room, PULL_COUNT_MAX))
             except ClientError as error:
-                self._complaints.warn(f"The topic {self.queue.topic!r} can't be read for now", error)
+                self._throttled_log.warn(f"The topic {self.queue.topic!r} can't be read for now", error)
                 await sleep(self._loop, backoff.next())
                 continue
             self._accept(pulled, offset)

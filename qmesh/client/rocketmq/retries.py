@@ -16,11 +16,11 @@ import attrs
 from qmesh.client.errors import BrokerError, ClientError, ConfigurationError
 from qmesh.client.rocketmq.brokers import Brokers
 from qmesh.client.rocketmq.connections import read_response
+from qmesh.client.rocketmq.consumer_config import ConsumerConfig
 from qmesh.client.rocketmq.inbox import Inbox
 from qmesh.client.rocketmq.message import ERROR_PROPERTY, SYSTEM_PROPERTIES, ReceivedMessage
 from qmesh.client.rocketmq.sends import STORED, send_request
-from qmesh.client.rocketmq.terms import Terms
-from qmesh.client.tasks import Backoff, Complaints, log, sleep
+from qmesh.client.tasks import Backoff, ThrottledLogger, log, sleep
 from qmesh.net import EventLoop
 from qmesh.protocols.rocketmq.wire.bodies import MessageQueue
 from qmesh.protocols.rocketmq.wire.codes import DELAY_LEVELS, Request, SysFlag
@@ -81,35 +81,35 @@ class RetryPolicy:
 
 
 class Redelivery:
-    def __init__(self, loop: EventLoop, brokers: Brokers, inbox: Inbox, terms: Terms) -> None:
+    def __init__(self, loop: EventLoop, brokers: Brokers, inbox: Inbox, config: ConsumerConfig) -> None:
         self._loop = loop
         self._brokers = brokers
         self._inbox = inbox
-        self._group = terms.group
-        self._is_local = terms.ordered or terms.broadcast
-        self._complaints = Complaints(loop)
+        self._group = config.group
+        self._is_local = config.ordered or config.broadcast
+        self._throttled_log = ThrottledLogger(loop)
 
     async def retry(self, message: ReceivedMessage, delay: float | None, error: str) -> None:
         if not self._is_local:
-            await self._give_back(message, delay, error, is_final=False)
+            await self._send_back(message, delay, error, is_final=False)
             return
-        self._inbox.set_aside(message)
+        self._inbox.suspend(message)
         await sleep(self._loop, DELAY_LEVELS[min(message.retries, len(DELAY_LEVELS) - 1)] if delay is None else delay)
         message.retries += 1
-        self._inbox.put_back(message)
+        self._inbox.resume(message)
 
-    async def bury(self, message: ReceivedMessage, error: str) -> None:
-        await self._give_back(message, None, error, is_final=True)
+    async def dead_letter(self, message: ReceivedMessage, error: str) -> None:
+        await self._send_back(message, None, error, is_final=True)
 
-    async def _give_back(self, message: ReceivedMessage, delay: float | None, error: str, is_final: bool) -> None:
+    async def _send_back(self, message: ReceivedMessage, delay: float | None, error: str, is_final: bool) -> None:
         backoff = Backoff(0.1, 5.0)
         while True:
             try:
                 await self._store_copy(message, delay, error, is_final)
             except ClientError as fault:
-                self._complaints.warn(f"The group {self._group!r} can't give back a message that failed", fault)
+                self._throttled_log.warn(f"The group {self._group!r} can't give back a message that failed", fault)
                 if not self._inbox.holds(message):
-                    self._inbox.set_aside(message)
+                    self._inbox.suspend(message)
                     return
                 await sleep(self._loop, backoff.next())
             else:

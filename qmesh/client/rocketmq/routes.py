@@ -73,7 +73,7 @@ class Routes:
         self._cluster = cluster
         self._name_servers = name_servers
         self._known: dict[str, tuple[float, TopicRoute | None]] = {}
-        self._askers: dict[str, list[Deferred[TopicRoute | None]]] = {}
+        self._waiters: dict[str, list[Deferred[TopicRoute | None]]] = {}
         self.masters: dict[str, Address] = {}
         """The last known address of each broker's master."""
         self.sources: dict[str, Address] = {}
@@ -118,14 +118,14 @@ class Routes:
             if self._clock.seconds() - asked_at < age_max:
                 return data
         answered: Deferred[TopicRoute | None] = Deferred()
-        askers = self._askers.setdefault(topic, [])
-        askers.append(answered)
-        if len(askers) == 1:
-            Deferred.fromCoroutine(self._fetch(topic)).addBoth(self._tell_askers, topic)
+        waiters = self._waiters.setdefault(topic, [])
+        waiters.append(answered)
+        if len(waiters) == 1:
+            Deferred.fromCoroutine(self._fetch(topic)).addBoth(self._notify_waiters, topic)
         return await answered
 
-    def _tell_askers(self, outcome: TopicRoute | Failure | None, topic: str) -> None:
-        for answered in self._askers.pop(topic):
+    def _notify_waiters(self, outcome: TopicRoute | Failure | None, topic: str) -> None:
+        for answered in self._waiters.pop(topic):
             if isinstance(outcome, Failure):
                 answered.errback(outcome)
             else:

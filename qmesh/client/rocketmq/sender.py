@@ -1,10 +1,10 @@
 """Takes a producer's sends to their queues, and retries them until their time is up. Lives on the loop.
 
 A send has no timer of its own unless it must wait for a route or for a retry. Small sends that have gathered for the
-same queue travel as one batch, in a carrier. Nothing ever waits for company.
+same queue travel as one batch, in a merged. Nothing ever waits for company.
 
 An Apache broker stores the requests of one connection on several threads, and a retry can be overtaken anywhere. So
-ordered sends wait in a lane for each queue, and a lane has one carrier under way.
+ordered sends wait in a lane for each queue, and a lane has one merged under way.
 """
 
 import functools
@@ -23,12 +23,12 @@ from qmesh.client.errors import (
     UnreachableError,
 )
 from qmesh.client.rocketmq.connections import explain
-from qmesh.client.rocketmq.gaps import Gaps, Place
 from qmesh.client.rocketmq.instance import ClientInstance
 from qmesh.client.rocketmq.message import SendResult
+from qmesh.client.rocketmq.order_guard import OrderGuard, Scope
 from qmesh.client.rocketmq.routes import Route
-from qmesh.client.rocketmq.sends import STORED, Send, board, send_request
-from qmesh.client.tasks import Backoff, Complaints, Tasks, sleep
+from qmesh.client.rocketmq.sends import STORED, Send, merge, send_request
+from qmesh.client.tasks import Backoff, Tasks, ThrottledLogger, sleep
 from qmesh.net import ChannelFuture, ScheduledTask
 from qmesh.protocols.rocketmq.wire.bodies import MessageQueue
 from qmesh.protocols.rocketmq.wire.codes import Response
@@ -41,7 +41,7 @@ AVOID_SILENT_SECONDS = 30.0
 """Longer for one that timed out, since each try there costs a send."""
 
 _ROUTE_AGE_MAX = 0.2
-_PASSING = {Response.SYSTEM_BUSY, Response.SERVICE_NOT_AVAILABLE, Response.FLOW_CONTROL, Response.GO_AWAY}
+_TRANSIENT = {Response.SYSTEM_BUSY, Response.SERVICE_NOT_AVAILABLE, Response.FLOW_CONTROL, Response.GO_AWAY}
 _PARTICULAR_TO_A_BROKER = {Response.SYSTEM_ERROR, Response.NO_PERMISSION, Response.TOPIC_NOT_EXIST}
 
 
@@ -54,7 +54,7 @@ class _Topic:
         self.turn_when_refreshed = -1
         self.keyed_queues = keyed_queues
         """Fixed by the user or the first ordered send, as a route shrinks while a broker is down, which moves keys."""
-        self.lanes: dict[MessageQueue, deque[Send]] = {}
+        self.ordered_sends: dict[MessageQueue, deque[Send]] = {}
         self.unrouted: dict[Send, ScheduledTask] = {}
         self.is_resolving = False
         self.route_error: ClientError | None = None
@@ -79,12 +79,12 @@ class Sender:
         self._group = group
         self._on_route = on_route
         self._order_queues = order_queues
-        self._gaps = Gaps()
+        self._order_guard = OrderGuard()
         self._topics: dict[str, _Topic] = {}
         self._avoided_until: dict[str, float] = {}
         self._unfinished: set[Send] = set()
         self._flushes: list[tuple[set[Send], ChannelFuture[None]]] = []
-        self._complaints = Complaints(instance.loop)
+        self._throttled_log = ThrottledLogger(instance.loop)
 
     @property
     def brokers(self) -> set[str]:
@@ -100,7 +100,7 @@ class Sender:
     def resume_order(self, resumed: ChannelFuture[None]) -> None:
         """Only after a flush, or a send that was made before could slip through."""
         flushed: ChannelFuture[None] = ChannelFuture(self._loop)
-        flushed.add_done_callback(lambda _: resumed.complete_with(self._gaps.clear))
+        flushed.add_done_callback(lambda _: resumed.complete_with(self._order_guard.clear))
         self.flush(flushed)
 
     def refresh_routes(self) -> None:
@@ -130,10 +130,10 @@ class Sender:
                 self._dispatch(send, now)
         for waiting in gathered.values():
             while waiting:
-                self._transmit(board(waiting) if len(waiting) > 1 else waiting.pop(), now)
+                self._transmit(merge(waiting) if len(waiting) > 1 else waiting.pop(), now)
 
     def _dispatch(self, send: Send, now: float) -> None:
-        if send.is_ordered and self._refuse_after_gap(send, send.topic):
+        if send.is_ordered and self._refuse_if_stopped(send, send.topic):
             return
         topic = self._topics.get(send.topic) or self._topic(send.topic)
         if not topic.rotation:
@@ -153,11 +153,11 @@ class Sender:
             else:
                 if not send.is_ordered:
                     self._transmit(send, now)
-                elif not self._refuse_after_gap(send, send.queue):
-                    self._enter_lane(topic, send)
+                elif not self._refuse_if_stopped(send, send.queue):
+                    self._enqueue_ordered(topic, send)
 
-    def _refuse_after_gap(self, send: Send, place: Place) -> bool:
-        if (refusal := self._gaps.refusal(place)) is not None:
+    def _refuse_if_stopped(self, send: Send, scope: Scope) -> bool:
+        if (refusal := self._order_guard.refusal(scope)) is not None:
             self._fail(send, refusal)
         return refusal is not None
 
@@ -198,16 +198,16 @@ class Sender:
     def _retry(self, send: Send, error: ClientError) -> None:
         """Go to another broker at once. When all have failed, pause, unless waiting can't help."""
         code = error.code if isinstance(error, BrokerError) else None
-        may_pass = code is None or code in _PASSING
-        if not may_pass and code not in _PARTICULAR_TO_A_BROKER:
-            if len(send.passengers) > 1:
+        is_transient = code is None or code in _TRANSIENT
+        if not is_transient and code not in _PARTICULAR_TO_A_BROKER:
+            if len(send.parts) > 1:
                 self._send_singly(send)
             else:
                 self._fail(send, error)
             return
         now, topic, broker = self._now(), self._topic(send.topic), send.queue.broker_name
         self._start_resolving(topic)
-        if may_pass:
+        if is_transient:
             is_silent = isinstance(error, RequestTimeoutError)
             self._avoided_until[broker] = now + (AVOID_SILENT_SECONDS if is_silent else AVOID_SECONDS)
         send.failed_at |= {broker}
@@ -217,7 +217,7 @@ class Sender:
             self._fail(send, RequestTimeoutError(f"{error}. Before that, {earlier}") if earlier else error)
         elif send.pick is None and any(queue.broker_name not in send.failed_at for queue in topic.rotation):
             self._resend(send, error)
-        elif may_pass:
+        elif is_transient:
             send.failed_at = frozenset({broker})
             self._loop.schedule(min(send.backoff.next(), send.deadline - now), self._resend, send, error)
         else:
@@ -232,41 +232,41 @@ class Sender:
         else:
             self._transmit(send, now)
 
-    def _send_singly(self, carrier: Send) -> None:
+    def _send_singly(self, merged: Send) -> None:
         """A broker that refuses a batch, for its size perhaps, may take its messages."""
-        topic, now = self._topic(carrier.topic), self._now()
-        for send in carrier.passengers:
+        topic, now = self._topic(merged.topic), self._now()
+        for send in merged.parts:
             send.may_merge = False
-        if carrier.is_ordered:
-            topic.lanes[carrier.queue].extendleft(reversed(carrier.passengers))
-            self._advance_lane(topic, carrier.queue)
+        if merged.is_ordered:
+            topic.ordered_sends[merged.queue].extendleft(reversed(merged.parts))
+            self._send_next_ordered(topic, merged.queue)
         else:
-            for send in carrier.passengers:
+            for send in merged.parts:
                 self._dispatch(send, now)
 
     def _succeed(self, send: Send, results: list[SendResult]) -> None:
-        if len(send.passengers) > 1:
-            for passenger, result in zip(send.passengers, results, strict=True):
-                passenger.succeed([result])
+        if len(send.parts) > 1:
+            for part, result in zip(send.parts, results, strict=True):
+                part.succeed([result])
         else:
-            (send.passengers[0] if send.passengers else send).succeed(results)
-        self._retire(send.passengers or [send])
-        if send.passengers and send.is_ordered:
-            self._advance_lane(self._topics[send.topic], send.queue)
+            (send.parts[0] if send.parts else send).succeed(results)
+        self._release(send.parts or [send])
+        if send.parts and send.is_ordered:
+            self._send_next_ordered(self._topics[send.topic], send.queue)
 
     def _fail(self, send: Send, error: BaseException) -> None:
-        failed = list(send.passengers or [send])
-        if send.passengers and send.is_ordered:
+        failed = list(send.parts or [send])
+        if send.parts and send.is_ordered:
             # What waits behind a failed send fails with it, or a second try of the first would arrive after the rest.
-            failed += self._topics[send.topic].lanes.pop(send.queue)
-            self._gaps.note(send.queue, failed, error)
+            failed += self._topics[send.topic].ordered_sends.pop(send.queue)
+            self._order_guard.record(send.queue, failed, error)
         for each in failed:
             if not each.is_watched:
-                self._complaints.warn("A message could not be sent", error)
+                self._throttled_log.warn("A message could not be sent", error)
             each.fail(error)
-        self._retire(failed)
+        self._release(failed)
 
-    def _retire(self, sends: Sequence[Send]) -> None:
+    def _release(self, sends: Sequence[Send]) -> None:
         self._unfinished.difference_update(sends)
         self.backlog.release(len(sends), sum([send.size for send in sends]))
         for flush in self._flushes[:]:
@@ -275,21 +275,21 @@ class Sender:
                 self._flushes.remove(flush)
                 flush[1].set_result(None)
 
-    def _enter_lane(self, topic: _Topic, send: Send) -> None:
-        if send.queue in topic.lanes:
-            topic.lanes[send.queue].append(send)
+    def _enqueue_ordered(self, topic: _Topic, send: Send) -> None:
+        if send.queue in topic.ordered_sends:
+            topic.ordered_sends[send.queue].append(send)
         else:
-            topic.lanes[send.queue] = deque([send])
-            self._loop.execute(self._advance_lane, topic, send.queue, send.deadline)
+            topic.ordered_sends[send.queue] = deque([send])
+            self._loop.execute(self._send_next_ordered, topic, send.queue, send.deadline)
 
-    def _advance_lane(self, topic: _Topic, queue: MessageQueue, deadline: float | None = None) -> None:
+    def _send_next_ordered(self, topic: _Topic, queue: MessageQueue, deadline: float | None = None) -> None:
         """A send's time starts when it reaches the head of its lane."""
-        if not topic.lanes[queue]:
-            del topic.lanes[queue]
+        if not topic.ordered_sends[queue]:
+            del topic.ordered_sends[queue]
             return
-        carrier, now = board(topic.lanes[queue]), self._now()
-        carrier.deadline = deadline or now + carrier.timeout
-        self._transmit(carrier, now)
+        merged, now = merge(topic.ordered_sends[queue]), self._now()
+        merged.deadline = deadline or now + merged.timeout
+        self._transmit(merged, now)
 
     def _start_resolving(self, topic: _Topic) -> None:
         if not topic.is_resolving:
@@ -335,7 +335,7 @@ class Sender:
         error, failed = topic.route_error or silence, [send]
         if send.is_ordered:  # Any of the others may be for the same queue.
             failed = [each for each in topic.unrouted if each.is_ordered]
-            self._gaps.note(topic.name, failed, error)
+            self._order_guard.record(topic.name, failed, error)
         for each in failed:
             topic.unrouted.pop(each).cancel()
             self._fail(each, error)

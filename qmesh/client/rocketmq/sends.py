@@ -36,8 +36,8 @@ class Send:
     is_ordered = False
     is_oneway = False
     may_merge = False
-    passengers: Sequence["Send"] = ()
-    """The sends that this one carries, if it is a carrier."""
+    parts: Sequence["Send"] = ()
+    """The sends that this one carries, if it is a merged."""
     is_watched = False
     """Whether a caller is waiting, so that a failure needs no log line and leaves no gap."""
 
@@ -117,23 +117,23 @@ class ReplySend(Send):
             self.future.set_result(None)
 
 
-def board(waiting: deque[Send]) -> Send:
-    """A carrier for the first of one queue's sends, and for those behind it that can share a batch with it."""
+def merge(waiting: deque[Send]) -> Send:
+    """A merged for the first of one queue's sends, and for those behind it that can share a batch with it."""
     head = waiting.popleft()
-    passengers, size = [head], head.size
+    parts, size = [head], head.size
     while head.may_merge and waiting and waiting[0].may_merge and waiting[0].timeout == head.timeout:
         if (size := size + waiting[0].size) > MERGE_BYTES_MAX:
             break
-        passengers.append(waiting.popleft())
-    if len(passengers) == 1:
-        carrier = Send(head.topic, head.entry, head.message_ids, head.timeout, None)
-        carrier.code, carrier.sys_flag = head.code, head.sys_flag
+        parts.append(waiting.popleft())
+    if len(parts) == 1:
+        merged = Send(head.topic, head.entry, head.message_ids, head.timeout, None)
+        merged.code, merged.sys_flag = head.code, head.sys_flag
     else:
-        message_ids = [send.message_ids[0] for send in passengers]
-        carrier = BatchSend(head.topic, [send.entry for send in passengers], message_ids, head.timeout, None)
-    carrier.passengers, carrier.queue, carrier.deadline = passengers, head.queue, head.deadline
-    carrier.pick, carrier.is_ordered = head.pick, head.is_ordered
-    return carrier
+        message_ids = [send.message_ids[0] for send in parts]
+        merged = BatchSend(head.topic, [send.entry for send in parts], message_ids, head.timeout, None)
+    merged.parts, merged.queue, merged.deadline = parts, head.queue, head.deadline
+    merged.pick, merged.is_ordered = head.pick, head.is_ordered
+    return merged
 
 
 def send_request(

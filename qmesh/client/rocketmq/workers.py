@@ -85,7 +85,7 @@ class _CoroutineWorkers:
     def _wait_for(self, future: ChannelFuture[None]) -> Awaitable[None]:
         raise NotImplementedError
 
-    def _give_way(self) -> Awaitable[None]:
+    def _yield_to_loop(self) -> Awaitable[None]:
         raise NotImplementedError
 
     def _is_cancelled(self) -> bool:
@@ -96,7 +96,7 @@ class _CoroutineWorkers:
         turn_ends = 0.0
         while not inbox.is_closed:
             if time.monotonic() > turn_ends:  # A handler that never suspends would starve the rest of its loop.
-                await self._give_way()
+                await self._yield_to_loop()
                 turn_ends = time.monotonic() + _TURN_SECONDS / self._count
             if not (messages := inbox.take()):
                 await self._wait_for(inbox.arrival())
@@ -106,7 +106,7 @@ class _CoroutineWorkers:
                     await result
             except BaseException as error:
                 if isinstance(error, GeneratorExit) or self._is_cancelled():
-                    inbox.set_aside(messages[0])
+                    inbox.suspend(messages[0])
                     raise
                 self._on_failure(messages[0], error)
             else:
@@ -150,7 +150,7 @@ class AsyncioWorkers(_CoroutineWorkers):
     def _wait_for(self, future: ChannelFuture[None]) -> Awaitable[None]:
         return future
 
-    def _give_way(self) -> Awaitable[None]:
+    def _yield_to_loop(self) -> Awaitable[None]:
         return asyncio.sleep(0)
 
     def _is_cancelled(self) -> bool:
@@ -179,7 +179,7 @@ class ReactorWorkers(_CoroutineWorkers):
     def _wait_for(self, future: ChannelFuture[None]) -> Awaitable[None]:
         return future.as_deferred(self._reactor)
 
-    def _give_way(self) -> Awaitable[None]:
+    def _yield_to_loop(self) -> Awaitable[None]:
         return deferLater(self._reactor, 0)
 
     def _is_cancelled(self) -> bool:

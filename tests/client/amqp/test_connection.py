@@ -130,8 +130,8 @@ class OutageTests(BrokerCase):
         connection = self.connect(self.at(self.relay.port, self.port), heartbeat=600)
         connection.declare_queue("q")
         connection.publish("", "q", "first")
-        link = connection._failover.link
-        link.terms = attrs.evolve(link.terms, timeout=0.05)
+        link = connection._failover.connection
+        link.parameters = attrs.evolve(link.parameters, timeout=0.05)
         self.relay.mute()
         connection.publish("", "q", "second")
         self.assertIsInstance(connection.errors.get(timeout=PATIENCE), RequestTimeoutError)
@@ -141,7 +141,7 @@ class OutageTests(BrokerCase):
         connection = self.connect(version="0-9-1", heartbeat=600)
         consumer = connection.consume(name := connection.declare_queue())
         self.relay.mute()
-        connection._failover.link.channel.abort()
+        connection._failover.connection.channel.abort()
         reports = [connection.errors.get(timeout=PATIENCE) for _ in range(3)]
         self.assertEqual([report.code for report in reports[1:]], [405, 405])
         self.relay.cut()

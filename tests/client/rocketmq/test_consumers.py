@@ -29,7 +29,7 @@ class ConsumerCase(FakeClusterCase):
         super().setUp()
         self.names.brokers = [self.a]
         self.a.stored = [text.encode() for text in numbers(3)]
-        self.patch(consumer_member, "ROUND_SECONDS_UNSETTLED", 0.02)
+        self.patch(consumer_member, "REBALANCE_SECONDS_INCOMPLETE", 0.02)
 
     def consumer(self, kind, **settings):
         return self.started(kind(self.url, group="g", topics={"orders": "*"}, **settings))

@@ -53,10 +53,10 @@ class InboxTests(TestCase):
         buffer = self.fill([0, 1])
         inbox.lease(buffer, 30)
         (first,) = inbox.take(2)
-        inbox.set_aside(first)
+        inbox.suspend(first)
         self.assertEqual(inbox.take(), [])
         arrival = inbox.arrival()
-        inbox.put_back(first)
+        inbox.resume(first)
         self.assertEqual((arrival.done(), inbox.take_finished(2)), (True, [first]))
         self.now = 30
         self.assertEqual(inbox.take(), [])

@@ -10,7 +10,7 @@ from proton.utils import BlockingConnection, LinkDetached
 
 from qmesh import BrokerInstance, BrokerOptions, amqp_connect
 from qmesh.client import BrokerError, LoginRefusedError, UnreachableError
-from qmesh.client.amqp.dialer import LINKS
+from qmesh.client.amqp.negotiation import CONNECTION_CLASSES
 from tests.support.certificates import Certificates
 from tests.support.processes import LOOPBACK, PATIENCE
 
@@ -84,7 +84,7 @@ def with_proton(port, certificates):
     return connect
 
 
-@pytest.fixture(params=LINKS)
+@pytest.fixture(params=CONNECTION_CLASSES)
 def with_ours(request, port, certificates):
     def connect(password=None, files=None, host=HOST, ca=certificates.ca, options=""):
         login = f"ann:{quote(password, safe='')}@" if password else ""

@@ -11,12 +11,12 @@ import redis
 from zope.interface import implementer
 
 from qmesh.events.backends.redis import scripts
-from qmesh.events.backends.redis.feed import RedisFeed
+from qmesh.events.backends.redis.consumer import RedisConsumer
 from qmesh.events.backends.redis.streams import Stream, backend_errors, have_work, position
 from qmesh.events.backends.redis.writer import Writer
+from qmesh.events.envelopes import DeadLetter, Envelope, Subscription
 from qmesh.events.errors import EventBusError
-from qmesh.events.interfaces import IBackend, IFeed
-from qmesh.events.parcels import DeadLetter, Parcel, Subscription
+from qmesh.events.interfaces import IBackend, IBackendConsumer
 from qmesh.logs import get_logger
 from qmesh.net import ChannelFuture
 
@@ -42,14 +42,14 @@ class RedisBackend:
         self._writer = Writer(self._server)
         self._has_checked_settings = False
 
-    def store(self, parcel: Parcel, delay: float) -> ChannelFuture[None]:
-        return self._writer.write(Stream.of(self._prefix, parcel.type, parcel.handler).append(parcel, delay))
+    def store(self, envelope: Envelope, delay: float) -> ChannelFuture[None]:
+        return self._writer.write(Stream.of(self._prefix, envelope.type, envelope.handler).append(envelope, delay))
 
-    def subscribe(self, handler: str, types: Collection[str], concurrency: int) -> IFeed:
+    def subscribe(self, handler: str, types: Collection[str], concurrency: int) -> IBackendConsumer:
         streams = [stream for name in types for stream in Stream.read_by(self._prefix, Subscription(handler, name))]
         with backend_errors():
             self._check_settings()
-            return RedisFeed(self._server, handler, streams, concurrency, lease=self._lease, keep=self._keep)
+            return RedisConsumer(self._server, handler, streams, concurrency, lease=self._lease, keep=self._keep)
 
     def unfinished(self, subscriptions: Collection[Subscription]) -> list[Subscription]:
         reads = [(each, stream) for each in subscriptions for stream in Stream.read_by(self._prefix, each)]
@@ -64,11 +64,11 @@ class RedisBackend:
                 self._server.xgroup_destroy(shared.key, subscription.handler)
             self._server.delete(own.key, own.later_key)
 
-    def bury(self, parcel: Parcel, error: str) -> ChannelFuture[None]:
-        assert parcel.handler is not None
-        about = "handler", parcel.handler, "type", parcel.type, "attempts", parcel.failures, "error", error
+    def dead_letter(self, envelope: Envelope, error: str) -> ChannelFuture[None]:
+        assert envelope.handler is not None
+        about = "handler", envelope.handler, "type", envelope.type, "attempts", envelope.failures, "error", error
         return self._writer.write(
-            ("EVAL", scripts.APPEND_EVEN_IF_FULL, 1, self._dead_key, "event", parcel.body, *about)
+            ("EVAL", scripts.APPEND_EVEN_IF_FULL, 1, self._dead_key, "event", envelope.body, *about)
         )
 
     def dead_letters(self) -> Iterator[DeadLetter]:
@@ -83,11 +83,11 @@ class RedisBackend:
             with backend_errors():
                 self._server.xdel(self._dead_key, *(letter.id for letter in letters))
 
-    def get_count(self, key: str) -> int:
+    def get_crash_count(self, key: str) -> int:
         with backend_errors():
             return int(self._server.get(self._count_key(key)) or 0)
 
-    def set_count(self, key: str, count: int) -> None:
+    def set_crash_count(self, key: str, count: int) -> None:
         with backend_errors():
             if count:
                 self._server.eval(scripts.SET_EVEN_IF_FULL, 1, self._count_key(key), count, COUNT_SECONDS)

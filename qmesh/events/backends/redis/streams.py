@@ -8,8 +8,8 @@ import attrs
 import redis
 
 from qmesh.events.backends.redis import scripts
-from qmesh.events.errors import Translator
-from qmesh.events.parcels import Parcel, Subscription
+from qmesh.events.envelopes import Envelope, Subscription
+from qmesh.events.errors import ErrorTranslator
 
 Command: TypeAlias = tuple[str | bytes | int, ...]
 
@@ -30,14 +30,14 @@ class Stream:
     def read_by(cls, prefix: str, subscription: Subscription) -> tuple["Stream", "Stream"]:
         return cls.of(prefix, subscription.type), cls.of(prefix, subscription.type, subscription.handler)
 
-    def append(self, parcel: Parcel, delay: float) -> Command:
+    def append(self, envelope: Envelope, delay: float) -> Command:
         if delay:
             script = scripts.SCHEDULE if self.is_shared else scripts.SCHEDULE_EVEN_IF_FULL
-            member = b"%s %d %s" % (uuid.uuid4().hex.encode(), parcel.failures, parcel.body)
+            member = b"%s %d %s" % (uuid.uuid4().hex.encode(), envelope.failures, envelope.body)
             return "EVAL", script, 1, self.later_key, math.ceil(delay * 1000), member
         if self.is_shared:
-            return "XADD", self.key, b"*", b"event", parcel.body
-        return "EVAL", scripts.APPEND_EVEN_IF_FULL, 1, self.key, "event", parcel.body, "failures", parcel.failures
+            return "XADD", self.key, b"*", b"event", envelope.body
+        return "EVAL", scripts.APPEND_EVEN_IF_FULL, 1, self.key, "event", envelope.body, "failures", envelope.failures
 
     def join(self, server: Any, group: str) -> None:
         server.eval(scripts.JOIN, 1, self.key, group)
@@ -88,4 +88,4 @@ def _describe(error: BaseException) -> str:
     return f"Redis failed ({error}): {cure}"
 
 
-backend_errors = Translator((redis.RedisError,), _describe)
+backend_errors = ErrorTranslator((redis.RedisError,), _describe)

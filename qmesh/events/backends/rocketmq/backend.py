@@ -8,15 +8,15 @@ from collections.abc import Collection, Iterator, Sequence
 from zope.interface import implementer
 
 from qmesh.client import Admin, Message, Producer, SendResult, SendStatus
-from qmesh.events.backends.rocketmq.counts import Counts
-from qmesh.events.backends.rocketmq.dead import DeadLetterTopic
-from qmesh.events.backends.rocketmq.feed import RocketMQFeed
+from qmesh.events.backends.rocketmq.consumer import RocketMQConsumer
+from qmesh.events.backends.rocketmq.crash_counts import CrashCounts
+from qmesh.events.backends.rocketmq.dead_letters import DeadLetterTopic
 from qmesh.events.backends.rocketmq.layout import Layout
 from qmesh.events.backends.rocketmq.progress import Progress
 from qmesh.events.backends.rocketmq.topics import TIMEOUT_SECONDS, Topics, backend_errors
+from qmesh.events.envelopes import DeadLetter, Envelope, Subscription
 from qmesh.events.errors import BackendError
-from qmesh.events.interfaces import IBackend, IFeed
-from qmesh.events.parcels import DeadLetter, Parcel, Subscription
+from qmesh.events.interfaces import IBackend, IBackendConsumer
 from qmesh.net import ChannelFuture
 
 
@@ -31,16 +31,18 @@ class RocketMQBackend:
             self._clients = clients.pop_all()
         self._progress = Progress(self._layout, self._topics)
         self._dead = DeadLetterTopic(self._layout.dead_topic, self._topics)
-        self._counts = Counts(self._layout.dead_topic, self._topics)
+        self._counts = CrashCounts(self._layout.dead_topic, self._topics)
         self._has_topics = False
 
-    def store(self, parcel: Parcel, delay: float) -> ChannelFuture[None]:
-        return self._send(*self._layout.messages(parcel, delay))
+    def store(self, envelope: Envelope, delay: float) -> ChannelFuture[None]:
+        return self._send(*self._layout.messages(envelope, delay))
 
-    def subscribe(self, handler: str, types: Collection[str], concurrency: int) -> IFeed:
+    def subscribe(self, handler: str, types: Collection[str], concurrency: int) -> IBackendConsumer:
         with backend_errors():
             self._create_topics()
-            return RocketMQFeed(self._url, self._layout, self._counts, [Subscription(handler, name) for name in types])
+            return RocketMQConsumer(
+                self._url, self._layout, self._counts, [Subscription(handler, name) for name in types]
+            )
 
     def unfinished(self, subscriptions: Collection[Subscription]) -> list[Subscription]:
         with backend_errors():
@@ -52,8 +54,8 @@ class RocketMQBackend:
             self._topics.admin.delete_group(self._layout.group(subscription)).result()
         self._progress.forget()
 
-    def bury(self, parcel: Parcel, error: str) -> ChannelFuture[None]:
-        return self._send(self._dead.message(parcel, error))
+    def dead_letter(self, envelope: Envelope, error: str) -> ChannelFuture[None]:
+        return self._send(self._dead.message(envelope, error))
 
     def dead_letters(self) -> Iterator[DeadLetter]:
         with backend_errors():
@@ -63,10 +65,10 @@ class RocketMQBackend:
         with backend_errors():
             self._dead.discard(letters)
 
-    def get_count(self, key: str) -> int:
+    def get_crash_count(self, key: str) -> int:
         return self._counts.get(key)
 
-    def set_count(self, key: str, count: int) -> None:
+    def set_crash_count(self, key: str, count: int) -> None:
         with backend_errors():
             self._counts.set(key, count)
 
@@ -81,16 +83,16 @@ class RocketMQBackend:
                 self._topics.create(topic)
             self._has_topics = True
 
-    def _send(self, message: Message, promise: Message | None = None) -> ChannelFuture[None]:
-        """Done once both are answered. Only `drain` reads a promise, so its failure is not the event's."""
+    def _send(self, message: Message, notice: Message | None = None) -> ChannelFuture[None]:
+        """Done once both are answered. Only `drain` reads a notice, so its failure is not the event's."""
         stored: ChannelFuture[None] = ChannelFuture()
         report = functools.partial(_report, stored)
         with backend_errors():
             sent = self._producer.send_async(message)
-            if promise is None:
+            if notice is None:
                 sent.add_done_callback(report)
             else:
-                self._producer.send_async(promise).add_done_callback(lambda _: sent.add_done_callback(report))
+                self._producer.send_async(notice).add_done_callback(lambda _: sent.add_done_callback(report))
         return stored
 
 
@@ -98,7 +100,7 @@ def _report(stored: ChannelFuture[None], sent: concurrent.futures.Future[SendRes
     if error := sent.exception():
         stored.set_exception(backend_errors.translate(error))
     elif (status := sent.result().status) is not SendStatus.OK:
-        complaint = f"the broker took the event but cannot vouch for it ({status.name}): check its disk and replicas"
-        stored.set_exception(BackendError(complaint))
+        problem = f"the broker took the event but cannot vouch for it ({status.name}): check its disk and replicas"
+        stored.set_exception(BackendError(problem))
     else:
         stored.set_result(None)

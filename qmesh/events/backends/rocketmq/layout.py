@@ -8,15 +8,15 @@ import uuid
 import attrs
 
 from qmesh.client import Message, ReceivedMessage
-from qmesh.events.parcels import Parcel, Subscription
+from qmesh.events.envelopes import Envelope, Subscription
 from qmesh.protocols.rocketmq.wire.properties import UNTIMED
 
 # Tags of our own have an @, which no event type has.
-PROMISE = "@promise"
+TIMER_NOTICE = "@promise"
 MARKER = "@marker"
 LETTER = "@letter"
 TOMBSTONE = "@tombstone"
-NOTE = "@note"
+CRASH_COUNT = "@note"
 
 COUNT = "qmesh.count"
 DUE_MS = "qmesh.due"
@@ -57,22 +57,22 @@ class Layout:
     def filter(self, subscription: Subscription) -> str:
         return " || ".join(self.tags(subscription))
 
-    def messages(self, parcel: Parcel, delay: float) -> list[Message]:
-        """The parcel's message and, if that will be invisible for a while, a promise of it for `drain` to see."""
-        if parcel.handler is None and not delay:
-            return [Message(self.events_topic, parcel.body, tag=parcel.type)]
-        tag = parcel.type if parcel.handler is None else self.tags(Subscription(parcel.handler, parcel.type))[1]
-        properties = {FAILURES: str(parcel.failures)}
+    def messages(self, envelope: Envelope, delay: float) -> list[Message]:
+        """The envelope's message and, if that will be invisible for a while, a notice of it for `drain` to see."""
+        if envelope.handler is None and not delay:
+            return [Message(self.events_topic, envelope.body, tag=envelope.type)]
+        tag = envelope.type if envelope.handler is None else self.tags(Subscription(envelope.handler, envelope.type))[1]
+        properties = {FAILURES: str(envelope.failures)}
         if not delay:
-            return [Message(self.later_topic, parcel.body, tag=tag, properties=properties)]
+            return [Message(self.later_topic, envelope.body, tag=tag, properties=properties)]
         timer = {TIMER: uuid.uuid4().hex, DUE_MS: str(int((time.time() + delay) * 1000) + 1)}
         properties |= timer | {UNTIMED: "1"}
         return [
-            Message(self.later_topic, parcel.body, tag=tag, properties=properties, delay=delay),
-            Message(self.later_topic, b"-", tag=PROMISE, properties=timer | {TIMER_TAG: tag}),
+            Message(self.later_topic, envelope.body, tag=tag, properties=properties, delay=delay),
+            Message(self.later_topic, b"-", tag=TIMER_NOTICE, properties=timer | {TIMER_TAG: tag}),
         ]
 
 
-def number(message: ReceivedMessage, name: str) -> int:
+def int_property(message: ReceivedMessage, name: str) -> int:
     text = message.properties.get(name, "")
     return int(text[:18]) if text.isdecimal() else 0

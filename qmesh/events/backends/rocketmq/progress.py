@@ -5,11 +5,11 @@ import time
 from collections.abc import Collection
 
 from qmesh.client import MessageQueue
-from qmesh.events.backends.rocketmq.layout import DUE_MS, PROMISE, TIMER, TIMER_TAG, Layout, number
+from qmesh.events.backends.rocketmq.layout import DUE_MS, TIMER, TIMER_NOTICE, TIMER_TAG, Layout, int_property
 from qmesh.events.backends.rocketmq.topics import Topics
-from qmesh.events.parcels import Subscription
+from qmesh.events.envelopes import Subscription
 
-PROMISE_SECONDS = 60  # So long after its due time, a promise is taken for that of a send that failed.
+NOTICE_SECONDS = 60  # So long after its due time, a notice is taken for that of a send that failed.
 
 
 class Progress:
@@ -19,7 +19,7 @@ class Progress:
         self._lock = threading.Lock()
         self._finished_to: dict[tuple[Subscription, MessageQueue], int] = {}
         self._timers_read_to: dict[MessageQueue, int] = {}
-        self._promised: dict[str, tuple[str, int]] = {}  # A timer's tag and due time, by its id.
+        self._pending: dict[str, tuple[str, int]] = {}  # A timer's tag and due time, by its id.
         self._arrived: dict[str, int] = {}
 
     def unfinished(self, subscriptions: Collection[Subscription]) -> list[Subscription]:
@@ -65,20 +65,20 @@ class Progress:
         for queue, end in ends.items():
             if queue.topic == self._layout.later_topic:
                 self._read_timers(queue, end)
-        expired_ms = (time.time() - PROMISE_SECONDS) * 1000
+        expired_ms = (time.time() - NOTICE_SECONDS) * 1000
         self._arrived = {timer: due for timer, due in self._arrived.items() if due > expired_ms}
-        self._promised = {timer: promise for timer, promise in self._promised.items() if promise[1] > expired_ms}
-        awaited = {tag for tag, _ in self._promised.values()}
+        self._pending = {timer: notice for timer, notice in self._pending.items() if notice[1] > expired_ms}
+        awaited = {tag for tag, _ in self._pending.values()}
         return [subscription for subscription in subscriptions if awaited.intersection(self._layout.tags(subscription))]
 
     def _read_timers(self, queue: MessageQueue, end: int) -> None:
-        """Pair each promise with its timer's message, whichever we come upon first."""
+        """Pair each notice with its timer's message, whichever we come upon first."""
         for message in self._topics.read(queue, self._timers_read_to.get(queue, 0), end):
             self._timers_read_to[queue] = message.offset + 1
             if timer := message.properties.get(TIMER):
-                if message.tag != PROMISE:
-                    self._promised.pop(timer, None)
-                    self._arrived[timer] = number(message, DUE_MS)
+                if message.tag != TIMER_NOTICE:
+                    self._pending.pop(timer, None)
+                    self._arrived[timer] = int_property(message, DUE_MS)
                 elif timer not in self._arrived:
-                    self._promised[timer] = message.properties.get(TIMER_TAG, ""), number(message, DUE_MS)
+                    self._pending[timer] = message.properties.get(TIMER_TAG, ""), int_property(message, DUE_MS)
         self._timers_read_to[queue] = end

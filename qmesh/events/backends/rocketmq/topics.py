@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterable, Iterator
 
 from qmesh.client import Admin, ClientError, Message, MessageQueue, Producer, ReceivedMessage
 from qmesh.events.backends.rocketmq.layout import MARKER
-from qmesh.events.errors import BackendError, Translator
+from qmesh.events.errors import BackendError, ErrorTranslator
 from qmesh.net import NetError
 
 TIMEOUT_SECONDS = 10.0
 POLL_SECONDS = 0.01
 
-backend_errors = Translator((ClientError, NetError))
+backend_errors = ErrorTranslator((ClientError, NetError))
 
 
 class Topics:
@@ -60,9 +60,9 @@ class Topics:
         self.send_visibly((Message(queue.topic, b"-", tag=MARKER), queue) for queue in one_per_broker.values())
 
 
-def _wait_for(condition: Callable[[], object], complaint: str) -> None:
+def _wait_for(condition: Callable[[], object], problem: str) -> None:
     deadline = time.monotonic() + TIMEOUT_SECONDS
     while not condition():
         if time.monotonic() > deadline:
-            raise BackendError(f"{complaint} after {TIMEOUT_SECONDS:g} s: check the broker's log")
+            raise BackendError(f"{problem} after {TIMEOUT_SECONDS:g} s: check the broker's log")
         time.sleep(POLL_SECONDS)

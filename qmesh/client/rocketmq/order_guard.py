@@ -12,38 +12,38 @@ from qmesh.client.lean_future import LeanFuture
 from qmesh.client.rocketmq.sends import Send
 from qmesh.protocols.rocketmq.wire.bodies import MessageQueue
 
-Place = MessageQueue | str
+Scope = MessageQueue | str
 """A queue or, for sends that failed before they had one, their whole topic."""
 
 
 @attrs.define
-class _Gap:
+class _Failure:
     cause: str
     futures: list[LeanFuture[object]] = attrs.Factory(list)
     has_refused: bool = False
 
 
-class Gaps:
+class OrderGuard:
     def __init__(self) -> None:
-        self._gaps: dict[Place, _Gap] = {}
+        self._failures: dict[Scope, _Failure] = {}
 
-    def note(self, place: Place, failed: Iterable[Send], error: BaseException) -> None:
+    def record(self, scope: Scope, failed: Iterable[Send], error: BaseException) -> None:
         if futures := [send.future for send in failed if send.future is not None and not send.is_watched]:
-            self._gaps.setdefault(place, _Gap(str(error))).futures += futures
+            self._failures.setdefault(scope, _Failure(str(error))).futures += futures
 
-    def refusal(self, place: Place) -> OrderStoppedError | None:
+    def refusal(self, scope: Scope) -> OrderStoppedError | None:
         """Why no ordered send may go there, if that is so."""
-        if not self._gaps or (gap := self._gaps.get(place)) is None:
+        if not self._failures or (failure := self._failures.get(scope)) is None:
             return None
         # Judged only now, because a send can fail before its caller gets as far as the await.
-        if not gap.has_refused and all(future.is_awaited for future in gap.futures):
-            del self._gaps[place]
+        if not failure.has_refused and all(future.is_awaited for future in failure.futures):
+            del self._failures[scope]
             return None
-        gap.has_refused = True
+        failure.has_refused = True
         return OrderStoppedError(
-            f"an earlier ordered send to {place!r} failed ({gap.cause}), and this one must not overtake it: "
+            f"an earlier ordered send to {scope!r} failed ({failure.cause}), and this one must not overtake it: "
             "call resume_order(), then send again what failed"
         )
 
     def clear(self) -> None:
-        self._gaps.clear()
+        self._failures.clear()

@@ -1,17 +1,17 @@
-"""Small counters that outlive a worker: each change is a note in one queue, and a key's latest note holds."""
+"""Small counters that outlive a worker: each change is a update in one queue, and a key's latest update holds."""
 
 import threading
 
 from qmesh.client import Message, MessageQueue
-from qmesh.events.backends.rocketmq.layout import COUNT, NOTE, number
+from qmesh.events.backends.rocketmq.layout import COUNT, CRASH_COUNT, int_property
 from qmesh.events.backends.rocketmq.topics import Topics
 from qmesh.events.errors import BackendError
 
-NOTES_READ_MAX = 1024
+UPDATES_READ_MAX = 1024
 KEYS_MAX = 4096
 
 
-class Counts:
+class CrashCounts:
     """A count is forgotten once many others have changed since."""
 
     def __init__(self, topic: str, topics: Topics) -> None:
@@ -31,15 +31,17 @@ class Counts:
             if queues[0] != self._queue:
                 self._queue, self._read_to = queues[0], 0
             end = self._topics.admin.max_offset(queues[0]).result()
-            for note in self._topics.read(queues[0], max(self._read_to, end - NOTES_READ_MAX), end, NOTE, page=256):
-                self._remember(note.body, number(note, COUNT))
+            for update in self._topics.read(
+                queues[0], max(self._read_to, end - UPDATES_READ_MAX), end, CRASH_COUNT, page=256
+            ):
+                self._remember(update.body, int_property(update, COUNT))
             self._read_to = end
 
     def get(self, key: str) -> int:
         return self._counts.get(key.encode(), 0)
 
     def set(self, key: str, count: int) -> None:
-        self._topics.send(Message(self._topic, key, tag=NOTE, properties={COUNT: str(count)}), self._queue)
+        self._topics.send(Message(self._topic, key, tag=CRASH_COUNT, properties={COUNT: str(count)}), self._queue)
         self._remember(key.encode(), count)
 
     def _remember(self, key: bytes, count: int) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 import attrs
 
 from qmesh import __version__
-from qmesh.client.amqp.session import Conversation, Session
+from qmesh.client.amqp.session import ReplyWaiter, Session
 from qmesh.client.amqp.url import Target
 from qmesh.client.errors import (
     BrokerError,
@@ -31,7 +31,7 @@ _CLOSE_SECONDS = 5.0
 
 
 @attrs.frozen
-class Terms:
+class ConnectionParameters:
     target: Target
     versions: tuple[str, ...]
     """Best first."""
@@ -40,16 +40,16 @@ class Terms:
     heartbeat: int
 
 
-class Link(Conversation, InboundHandler):
+class BrokerConnection(ReplyWaiter, InboundHandler):
     sharable = False
     channel: Channel
 
-    def __init__(self, loop: EventLoop, address: Address, version: str, terms: Terms) -> None:
-        self.link = self
+    def __init__(self, loop: EventLoop, address: Address, version: str, parameters: ConnectionParameters) -> None:
+        self.connection = self
         self.loop = loop
         self.address = address
         self.version = version
-        self.terms = terms
+        self.parameters = parameters
         self.sessions: dict[int, Session] = {}
         self.ended: ChannelFuture[None] = ChannelFuture(loop)
         self.blocked_reason: str | None = None
@@ -106,10 +106,10 @@ class Link(Conversation, InboundHandler):
     def refusal(self, code: int, text: str) -> BrokerError:
         return BrokerError(f"{self.address} refused with code {code}: {' '.join(text[:1000].split())}", code)
 
-    async def hang_up(self) -> None:
+    async def close_gracefully(self) -> None:
         """The broker's answer shows that it has seen every settlement."""
         with contextlib.suppress(ClientError):
-            self._say_goodbye()
+            self._send_close()
             await self.next_answer(_CLOSE_SECONDS)
         self.abort(ClientStateError("the connection has been shut down"))
         await self.channel.close_future
@@ -146,18 +146,18 @@ class Link(Conversation, InboundHandler):
     def _receive(self, method: Any) -> None:
         raise NotImplementedError
 
-    def _say_goodbye(self) -> None:
+    def _send_close(self) -> None:
         raise NotImplementedError
 
     async def _ask(self, frames: bytes, expected: type[Any]) -> Any:
         """A step of the handshake."""
         self.transmit(frames)
-        answer = await self.next_answer(self.terms.connect_timeout)
+        answer = await self.next_answer(self.parameters.connect_timeout)
         if not isinstance(answer, expected):
             raise UnreachableError(f"{self.address} sent {type(answer).__name__} in place of {expected.__name__}")
         return answer
 
-    async def _present(self, start_ok: bytes, expected: type[Any]) -> Any:
+    async def _authenticate(self, start_ok: bytes, expected: type[Any]) -> Any:
         """The step of the handshake that carries the credentials."""
         try:
             return await self._ask(start_ok, expected)
@@ -166,7 +166,7 @@ class Link(Conversation, InboundHandler):
 
     def _sasl_answer(self, offered: Sequence[str]) -> tuple[str, bytes]:
         """The mechanism and its response."""
-        target = self.terms.target
+        target = self.parameters.target
         if target.is_external:
             mechanism, response, cure = "EXTERNAL", b"", "have it trust the certificate, or add USER:PASSWORD@"
         else:

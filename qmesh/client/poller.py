@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 
 @attrs.define
-class Taker(Generic[T]):
+class Poller(Generic[T]):
     """The caller itself takes, once it is awake, so a wait that is cancelled leaves the messages where they are."""
 
     loop: EventLoop
@@ -23,13 +23,13 @@ class Taker(Generic[T]):
     stop_waiting: Callable[[ChannelFuture[None]], None]
     """Completes such a future, unless it is done. Any thread may call it."""
 
-    def take(self, timeout: float | None) -> T:
+    def poll(self, timeout: float | None) -> T:
         with contextlib.closing(self._attempts(timeout)) as attempts:
             while isinstance(outcome := next(attempts), ChannelFuture):
                 outcome.result()
             return outcome
 
-    async def take_async(self, timeout: float | None) -> T:
+    async def poll_async(self, timeout: float | None) -> T:
         with contextlib.closing(self._attempts(timeout)) as attempts:
             while isinstance(outcome := next(attempts), ChannelFuture):
                 await outcome

@@ -14,12 +14,12 @@ import attrs
 from zope.interface import implementer
 
 from qmesh.client import CallbackConsumer, InvalidMessageError, MessageQueue, ReceivedMessage
-from qmesh.events.backends.rocketmq.counts import Counts
-from qmesh.events.backends.rocketmq.layout import DUE_MS, FAILURES, Layout, number
+from qmesh.events.backends.rocketmq.crash_counts import CrashCounts
+from qmesh.events.backends.rocketmq.layout import DUE_MS, FAILURES, Layout, int_property
 from qmesh.events.backends.rocketmq.topics import backend_errors
+from qmesh.events.envelopes import Delivery, Subscription
 from qmesh.events.errors import BackendError
-from qmesh.events.interfaces import IFeed
-from qmesh.events.parcels import Delivery, Subscription
+from qmesh.events.interfaces import IBackendConsumer
 from qmesh.events.threads import start_thread
 from qmesh.logs import get_logger
 from qmesh.net import EventLoop, current_loop
@@ -35,7 +35,7 @@ SUSPECTS = 64
 
 
 @attrs.define
-class _Tenure:
+class _Assignment:
     """One spell of holding a queue. Its messages wait until the first has been counted."""
 
     first: ReceivedMessage
@@ -44,12 +44,12 @@ class _Tenure:
     suspects_left: int = 0
 
 
-@implementer(IFeed)
-class RocketMQFeed:
-    def __init__(self, url: str, layout: Layout, counts: Counts, subscriptions: Iterable[Subscription]) -> None:
+@implementer(IBackendConsumer)
+class RocketMQConsumer:
+    def __init__(self, url: str, layout: Layout, counts: CrashCounts, subscriptions: Iterable[Subscription]) -> None:
         self._later_topic = layout.later_topic
         self._counts = counts
-        self._tenures: dict[tuple[str, MessageQueue], _Tenure] = {}
+        self._assignments: dict[tuple[str, MessageQueue], _Assignment] = {}
         self._consumers = {
             subscription.type: CallbackConsumer(
                 url,
@@ -83,47 +83,47 @@ class RocketMQFeed:
             if error := stopped.exception():
                 log.warning("Could not report to the broker, so the last events will run again: %s", error)
         with contextlib.suppress(BackendError), backend_errors():
-            for (event_type, _), tenure in self._tenures.items():
-                if tenure.first.buffer is not None:  # Unfinished, but this is no death.
-                    self._counts.set(self._start_key(event_type, tenure), 0)
+            for (event_type, _), assignment in self._assignments.items():
+                if assignment.first.buffer is not None:  # Unfinished, but this is no death.
+                    self._counts.set(self._start_key(event_type, assignment), 0)
 
     def _received(self, event_type: str, messages: list[ReceivedMessage]) -> None:
         for queue, run in itertools.groupby(messages, lambda message: message.queue):
             batch = list(run)
-            tenure = self._tenures.get((event_type, queue))
-            if tenure is None or tenure.buffer is not batch[0].buffer:
-                tenure = self._tenures[event_type, queue] = _Tenure(batch[0], batch[0].buffer, batch)
-                start_thread("count", self._count_start, current_loop(), event_type, tenure)
-            elif tenure.waiting is not None:
-                tenure.waiting += batch
+            assignment = self._assignments.get((event_type, queue))
+            if assignment is None or assignment.buffer is not batch[0].buffer:
+                assignment = self._assignments[event_type, queue] = _Assignment(batch[0], batch[0].buffer, batch)
+                start_thread("count", self._count_start, current_loop(), event_type, assignment)
+            elif assignment.waiting is not None:
+                assignment.waiting += batch
             else:
-                self._hand_over(event_type, tenure, batch)
+                self._hand_over(event_type, assignment, batch)
 
-    def _count_start(self, loop: EventLoop, event_type: str, tenure: _Tenure) -> None:
-        key, false_starts = self._start_key(event_type, tenure), 0
+    def _count_start(self, loop: EventLoop, event_type: str, assignment: _Assignment) -> None:
+        key, false_starts = self._start_key(event_type, assignment), 0
         try:
             with contextlib.suppress(BackendError), backend_errors():
                 self._counts.refresh()
                 false_starts = self._counts.get(key)
                 self._counts.set(key, false_starts + 1)
         finally:
-            loop.try_execute(self._begin_tenure, event_type, tenure, SUSPECTS * false_starts**2)
+            loop.try_execute(self._begin_assignment, event_type, assignment, SUSPECTS * false_starts**2)
 
-    def _begin_tenure(self, event_type: str, tenure: _Tenure, suspects: int) -> None:
-        messages, tenure.waiting, tenure.suspects_left = tenure.waiting or [], None, suspects
-        self._hand_over(event_type, tenure, messages)
+    def _begin_assignment(self, event_type: str, assignment: _Assignment, suspects: int) -> None:
+        messages, assignment.waiting, assignment.suspects_left = assignment.waiting or [], None, suspects
+        self._hand_over(event_type, assignment, messages)
 
-    def _hand_over(self, event_type: str, tenure: _Tenure, messages: list[ReceivedMessage]) -> None:
+    def _hand_over(self, event_type: str, assignment: _Assignment, messages: list[ReceivedMessage]) -> None:
         due = []
         for message in messages:
             delivery = Delivery(event_type, _body(message), 0, message)
-            if tenure.suspects_left:
-                tenure.suspects_left -= 1
+            if assignment.suspects_left:
+                assignment.suspects_left -= 1
                 delivery.suspect_key = self._key(event_type, message)
             if message.queue.topic == self._later_topic:
-                delivery.failures = number(message, FAILURES)
+                delivery.failures = int_property(message, FAILURES)
                 # Apache's broker rounds a timer down to the second, and before version 5 ignores it.
-                early = number(message, DUE_MS) / 1000 - time.time() if UNTIMED in message.properties else 0
+                early = int_property(message, DUE_MS) / 1000 - time.time() if UNTIMED in message.properties else 0
                 if early > 0 and (loop := current_loop()):
                     loop.clock.callLater(early, self._deliver, [delivery])
                     continue
@@ -131,8 +131,8 @@ class RocketMQFeed:
         if due:
             self._deliver(due)
 
-    def _start_key(self, event_type: str, tenure: _Tenure) -> str:
-        return f"start {self._key(event_type, tenure.first)}"
+    def _start_key(self, event_type: str, assignment: _Assignment) -> str:
+        return f"start {self._key(event_type, assignment.first)}"
 
     def _key(self, event_type: str, message: ReceivedMessage) -> str:
         queue = message.queue

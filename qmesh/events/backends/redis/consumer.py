@@ -15,8 +15,8 @@ import redis
 from zope.interface import implementer
 
 from qmesh.events.backends.redis.streams import Stream, release_due
-from qmesh.events.interfaces import IFeed
-from qmesh.events.parcels import Delivery
+from qmesh.events.envelopes import Delivery
+from qmesh.events.interfaces import IBackendConsumer
 from qmesh.events.threads import start_thread
 from qmesh.logs import get_logger
 
@@ -33,8 +33,8 @@ NEARLY_FULL = 0.8
 GIVEN_BACK_MS = 10**12  # Only a lease that `close` dated 1970 is so old.
 
 
-@implementer(IFeed)
-class RedisFeed:
+@implementer(IBackendConsumer)
+class RedisConsumer:
     def __init__(
         self, server: Any, group: str, streams: Iterable[Stream], concurrency: int, *, lease: float, keep: float
     ) -> None:
@@ -45,21 +45,21 @@ class RedisFeed:
         self._concurrency = concurrency
         self._lease_ms = int(lease * 1000)
         self._keep_ms = int(keep * 1000)
-        self._held: set[Receipt] = set()  # The feed's thread owns this; others speak through `_finished`.
+        self._held: set[Receipt] = set()  # The consumer's thread owns this; others speak through `_finished`.
         self._finished: collections.deque[Receipt] = collections.deque()
         self._unacknowledged: list[Receipt] = []
-        self._pace = _Pace()
+        self._throughput = _Throughput()
         self._wake_at = 0
         self._wake = threading.Event()
         self._closed = threading.Event()
         self._paused = False
         self._thread: threading.Thread | None = None
-        self._renewing = _Every(lease / 3)
-        self._claiming = _Every(min(lease / 3, 1.0))
+        self._renewing = _Interval(lease / 3)
+        self._claiming = _Interval(min(lease / 3, 1.0))
         self._join()
 
     def start(self, deliver: Callable[[list[Delivery]], None]) -> None:
-        self._thread = start_thread(f"feed-{self._group}", self._run, deliver)
+        self._thread = start_thread(f"consumer-{self._group}", self._run, deliver)
 
     def holds(self, delivery: Delivery) -> bool:
         return True
@@ -107,22 +107,22 @@ class RedisFeed:
         self._acknowledge()
         if self._renewing.is_due():
             self._set_leases()
-            self._tidy()
+            self._trim()
         # Hold what the handler will get through shortly, and no more, so that other workers get the rest.
-        window = max(self._concurrency, min(self._pace.recent, PREFETCH_MAX))
+        window = max(self._concurrency, min(self._throughput.recent, PREFETCH_MAX))
         room = window - len(self._held)
         if self._paused or room <= 0:
             self._wake_at = max(1, len(self._held) - max(window // 2, self._concurrency - 1))
             self._wake.wait(BUSY_WAIT_MS / 1000)
             return []
         if self._claiming.is_due() and (claimed := self._claim(room)):
-            self._claiming.hurry()
+            self._claiming.make_due()
             return claimed
         return self._read(room)
 
     def _acknowledge(self) -> None:
         finished = [self._finished.popleft() for _ in range(len(self._finished))]
-        self._pace.count(len(finished))
+        self._throughput.count(len(finished))
         self._unacknowledged += finished
         for key, ids in _by_stream(self._unacknowledged).items():
             self._server.xack(key, self._group, *ids)
@@ -158,7 +158,7 @@ class RedisFeed:
         for key, ids in _by_stream(self._held).items():
             self._server.xclaim(key, self._group, self._consumer, 0, ids, time=lent_at_ms, justid=True)
 
-    def _tidy(self) -> None:
+    def _trim(self) -> None:
         seconds, microseconds = self._server.time()
         now_ms = seconds * 1000 + microseconds // 1000
         memory = self._server.info("memory")
@@ -170,7 +170,7 @@ class RedisFeed:
             stream.forget_idle_consumers(self._server, self._group, self._lease_ms)
 
 
-class _Every:
+class _Interval:
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
         self._next = 0.0
@@ -182,15 +182,15 @@ class _Every:
         self._next = now + self._seconds
         return True
 
-    def hurry(self) -> None:
+    def make_due(self) -> None:
         self._next = 0.0
 
 
-class _Pace:
+class _Throughput:
     """How many events were finished in about the last `PREFETCH_SECONDS`."""
 
     def __init__(self) -> None:
-        self._period = _Every(PREFETCH_SECONDS)
+        self._period = _Interval(PREFETCH_SECONDS)
         self._previous = self._current = 0
 
     @property

@@ -10,13 +10,13 @@ from twisted.internet.defer import DeferredLock
 
 from qmesh.client.errors import ClientError
 from qmesh.client.rocketmq.brokers import Pulled
+from qmesh.client.rocketmq.consumer_config import ConsumerConfig, Position
 from qmesh.client.rocketmq.inbox import Inbox
 from qmesh.client.rocketmq.instance import ClientInstance
 from qmesh.client.rocketmq.message import epoch_ms
 from qmesh.client.rocketmq.offsets import OffsetStore
 from qmesh.client.rocketmq.reader import QueueReader
-from qmesh.client.rocketmq.terms import Place, Terms
-from qmesh.client.tasks import Complaints, Tasks, Wakeup, attempt_all, gather, log
+from qmesh.client.tasks import Tasks, ThrottledLogger, Wakeup, attempt_all, gather, log
 from qmesh.net import Address
 from qmesh.protocols.rocketmq.wire.bodies import MessageQueue, QueueLocks
 
@@ -25,11 +25,11 @@ LEASE_SECONDS = 30.0
 """How long a lock is trusted. A broker keeps it for 60 seconds."""
 
 
-class Holdings:
+class AssignedQueues:
     def __init__(
         self,
         instance: ClientInstance,
-        terms: Terms,
+        config: ConsumerConfig,
         inbox: Inbox,
         store: OffsetStore,
         on_fill: Callable[[], None],
@@ -39,20 +39,20 @@ class Holdings:
         self._instance = instance
         self._loop = instance.loop
         self._brokers = instance.brokers
-        self._terms = terms
+        self._config = config
         self._inbox = inbox
         self._store = store
         self._on_fill = on_fill
         self._on_release = on_release
-        self._leaving: dict[MessageQueue, QueueReader] = {}
-        self._left = Wakeup(self._loop)
+        self._releasing: dict[MessageQueue, QueueReader] = {}
+        self._released = Wakeup(self._loop)
         self._stop_by = math.inf
         self._locks_asked: set[MessageQueue] = set()
         self._leases: dict[MessageQueue, float] = {}
         self._locking = DeferredLock()
         self._tasks = Tasks(self._loop)
-        self._complaints = Complaints(self._loop)
-        self._committing = self._loop.schedule_periodic(terms.commit_interval, self._commit_in_background)
+        self._throttled_log = ThrottledLogger(self._loop)
+        self._committing = self._loop.schedule_periodic(config.commit_interval, self._commit_in_background)
 
     @property
     def is_settled(self) -> bool:
@@ -61,19 +61,19 @@ class Holdings:
 
     def keep_only(self, wanted: Collection[MessageQueue]) -> None:
         for queue in [queue for queue in self.readers if queue not in wanted]:
-            self._let_go(queue, commit=True)
+            self._release(queue, commit=True)
 
-    async def take(self, wanted: dict[MessageQueue, Place]) -> None:
+    async def take(self, wanted: dict[MessageQueue, Position]) -> None:
         """Read each of these queues that is free, from the group's offset or else from the place given."""
-        if self._terms.uses_locks:
-            await self._settle_locks(wanted)
+        if self._config.uses_locks:
+            await self._update_locks(wanted)
         new = [queue for queue in wanted if queue not in self.readers and self._may_read(queue)]
         await gather(self._start_reading(queue, wanted[queue]) for queue in new)
 
     async def commit(self) -> None:
         await gather(self._save(reader) for reader in list(self.readers.values()))
 
-    async def seek(self, place: Place | int, queues: Collection[MessageQueue]) -> None:
+    async def seek(self, place: Position | int, queues: Collection[MessageQueue]) -> None:
         readers = [self.readers[queue] for queue in queues]
         offsets = await gather(self._offset_of(queue, place) for queue in queues)
         for reader, offset in zip(readers, offsets, strict=True):
@@ -84,7 +84,7 @@ class Holdings:
         for queue, reader in self.readers.items():
             if self._instance.routes.sources.get(queue.broker_name) == address:
                 reader.saved = None
-                if self._terms.uses_locks:
+                if self._config.uses_locks:
                     self._inbox.lease(reader.buffer, -math.inf)
 
     async def release_all(self, grace: float) -> None:
@@ -93,16 +93,16 @@ class Holdings:
         self._inbox.close()
         self._committing.cancel()
         self.keep_only(())
-        while self._leaving:
-            await self._left.wait()
-        await self._settle_locks(())
+        while self._releasing:
+            await self._released.wait()
+        await self._update_locks(())
         self._tasks.cancel()
 
     def _may_read(self, queue: MessageQueue) -> bool:
-        has_lock = not self._terms.uses_locks or self._leases.get(queue, -math.inf) > self._inbox.now()
-        return has_lock and queue not in self._leaving and not self._inbox.is_closed
+        has_lock = not self._config.uses_locks or self._leases.get(queue, -math.inf) > self._inbox.now()
+        return has_lock and queue not in self._releasing and not self._inbox.is_closed
 
-    async def _start_reading(self, queue: MessageQueue, place: Place) -> None:
+    async def _start_reading(self, queue: MessageQueue, place: Position) -> None:
         stored = await self._store.load(queue)
         offset = await self._offset_of(queue, place) if stored is None else stored
         if stored is None:
@@ -118,12 +118,12 @@ class Holdings:
             pull=self._pull,
             store=self._store,
             on_fill=self._on_fill,
-            complaints=self._complaints,
+            throttled_log=self._throttled_log,
         )
         self._inbox.lease(reader.buffer, self._leases.get(queue, math.inf))
         reader.start()
 
-    async def _offset_of(self, queue: MessageQueue, place: Place | int) -> int:
+    async def _offset_of(self, queue: MessageQueue, place: Position | int) -> int:
         match place:
             case int():
                 return place
@@ -135,65 +135,67 @@ class Holdings:
                 return await self._brokers.offset_at(queue, epoch_ms(place))
 
     async def _pull(self, queue: MessageQueue, offset: int, count: int) -> Pulled:
-        subscription = self._terms.subscriptions[queue.topic]
-        return await self._brokers.pull(self._terms.group, queue, offset, subscription, count, LONG_POLL_SECONDS)
+        subscription = self._config.subscriptions[queue.topic]
+        return await self._brokers.pull(self._config.group, queue, offset, subscription, count, LONG_POLL_SECONDS)
 
-    def _approve(self, reader: QueueReader) -> None:
-        if not self._terms.commits_by_hand:
-            reader.approved = reader.position
+    def _advance_commit_offset(self, reader: QueueReader) -> None:
+        if not self._config.manual_commit:
+            reader.to_commit = reader.position
 
     async def _save(self, reader: QueueReader) -> None:
-        self._approve(reader)
+        self._advance_commit_offset(reader)
         await reader.save()
 
     async def _try_to_save(self, reader: QueueReader) -> None:
         try:
             await self._save(reader)
         except ClientError as error:
-            self._complaints.warn(f"The group {self._terms.group!r} can't commit, so messages may come again", error)
+            self._throttled_log.warn(
+                f"The group {self._config.group!r} can't commit, so messages may come again", error
+            )
 
     def _commit_in_background(self) -> None:
         for reader in self.readers.values():
-            self._approve(reader)
-            if reader.approved != reader.saved and not reader.is_saving:
+            self._advance_commit_offset(reader)
+            if reader.to_commit != reader.saved and not reader.is_saving:
                 self._tasks.spawn(self._try_to_save(reader))
 
-    def _let_go(self, queue: MessageQueue, commit: bool) -> None:
-        reader = self._leaving[queue] = self.readers.pop(queue)
+    def _release(self, queue: MessageQueue, commit: bool) -> None:
+        reader = self._releasing[queue] = self.readers.pop(queue)
         reader.stop()
-        self._tasks.spawn(self._see_off(reader, commit))
+        self._tasks.spawn(self._finish_release(reader, commit))
 
-    async def _see_off(self, reader: QueueReader, commit: bool) -> None:
+    async def _finish_release(self, reader: QueueReader, commit: bool) -> None:
         # Order allows no second handler beside a slow one, however long it takes.
-        patience = math.inf if self._terms.ordered else self._loop.clock.seconds() + self._terms.grace
+        patience = math.inf if self._config.ordered else self._loop.clock.seconds() + self._config.grace
         try:
             if commit and reader.buffer.taken:
                 await self._try_to_save(reader)
             await reader.until_idle(lambda: min(patience, self._stop_by))
             if commit:
                 await self._try_to_save(reader)
-            if reader.buffer.taken and self._terms.grace:
+            if reader.buffer.taken and self._config.grace:
                 log.warning("A handler is still busy with %s, so its message will come again", reader.queue)
                 self._locks_asked.discard(reader.queue)  # The lock is left to expire.
         finally:
-            del self._leaving[reader.queue]
-            self._left.set()
+            del self._releasing[reader.queue]
+            self._released.set()
             self._on_release()
 
-    async def _settle_locks(self, wanted: Collection[MessageQueue]) -> None:
+    async def _update_locks(self, wanted: Collection[MessageQueue]) -> None:
         # One change at a time, or a renewal could overtake an unlock.
         async with self._locking:
-            needed = {*self._leaving, *(() if self._inbox.is_closed else wanted)}
+            needed = {*self._releasing, *(() if self._inbox.is_closed else wanted)}
             brokers = {queue.broker_name for queue in needed | self._locks_asked}
-            outcomes = await attempt_all(self._settle_locks_at(broker, needed) for broker in brokers)
+            outcomes = await attempt_all(self._update_locks_at(broker, needed) for broker in brokers)
         for outcome in outcomes:
             if outcome is not None:
-                self._complaints.warn(f"The group {self._terms.group!r} can't lock its queues for now", outcome)
+                self._throttled_log.warn(f"The group {self._config.group!r} can't lock its queues for now", outcome)
 
-    async def _settle_locks_at(self, broker: str, needed: set[MessageQueue]) -> None:
+    async def _update_locks_at(self, broker: str, needed: set[MessageQueue]) -> None:
         def locks(queues: set[MessageQueue]) -> QueueLocks:
             here = sorted(queue for queue in queues if queue.broker_name == broker)
-            return QueueLocks(self._terms.group, self._instance.client_id, here)
+            return QueueLocks(self._config.group, self._instance.client_id, here)
 
         surplus, request = locks(self._locks_asked - needed), locks(needed)
         for queue in surplus.mq_set:
@@ -211,4 +213,4 @@ class Holdings:
             if queue in self.readers:
                 self._inbox.lease(self.readers[queue].buffer, self._leases[queue])
                 if queue not in granted:
-                    self._let_go(queue, commit=False)
+                    self._release(queue, commit=False)

@@ -23,7 +23,7 @@ class Subscription:
 
 
 @attrs.frozen
-class Parcel:
+class Envelope:
     """An encoded event, for every handler of its type or, as a retry or a replay, for one."""
 
     type: str
@@ -34,7 +34,7 @@ class Parcel:
 
 @attrs.define
 class Delivery:
-    """An event that a feed has lent to its handler. `receipt` is the feed's own.
+    """An event that a consumer has lent to its handler. `receipt` is the consumer's own.
 
     It has a `suspect_key`, the same in every worker, if a worker may have died while it held the event.
     """

@@ -12,7 +12,7 @@ import msgspec
 from qmesh.client import Message, MessageQueue, ReceivedMessage
 from qmesh.events.backends.rocketmq.layout import LETTER, TOMBSTONE
 from qmesh.events.backends.rocketmq.topics import Topics
-from qmesh.events.parcels import DeadLetter, Parcel
+from qmesh.events.envelopes import DeadLetter, Envelope
 
 ABOUT = "qmesh.about"
 
@@ -22,10 +22,10 @@ class DeadLetterTopic:
         self._topic = self._group = topic
         self._topics = topics
 
-    def message(self, parcel: Parcel, error: str) -> Message:
+    def message(self, envelope: Envelope, error: str) -> Message:
         # JSON escapes the control characters that separate a message's properties.
-        about = {"handler": parcel.handler, "type": parcel.type, "attempts": parcel.failures, "error": error}
-        return Message(self._topic, parcel.body, tag=LETTER, properties={ABOUT: msgspec.json.encode(about).decode()})
+        about = {"handler": envelope.handler, "type": envelope.type, "attempts": envelope.failures, "error": error}
+        return Message(self._topic, envelope.body, tag=LETTER, properties={ABOUT: msgspec.json.encode(about).decode()})
 
     def letters(self) -> Iterator[DeadLetter]:
         ends = self._topics.ends(self._topics.queues(self._topic))
