@@ -23,7 +23,7 @@ from qmesh.admin.errors import HttpError, bad_request
 from qmesh.admin.guards import SECURITY_HEADERS
 from qmesh.admin.replies import Reply, error_reply
 from qmesh.broker import BrokerError, StoreError, User
-from qmesh.net import HandlerContext, InboundHandler, ScheduledTask
+from qmesh.net import ConnectionLimit, HandlerContext, InboundHandler, ReadTimeout, ScheduledTask
 
 if TYPE_CHECKING:
     from qmesh.admin.server import AdminServer
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 KIB, MIB = 1 << 10, 1 << 20
 HEAD_BYTES_MAX = 16 * KIB
 HEADERS_MAX = 100
-STRANGER_BODY_BYTES_MAX = 4 * KIB
+ANONYMOUS_BODY_BYTES_MAX = 4 * KIB
 USER_BODY_BYTES_MAX = 4 * MIB
 ADMINISTRATOR_BODY_BYTES_MAX = 32 * MIB
 ALL_BODIES_BYTES_MAX = 128 * MIB
@@ -120,11 +120,12 @@ class HttpConnection(InboundHandler):
         self._is_complete = False
         self._is_idle = False
         self._declared_bytes = self._reserved_bytes = 0
-        self._timer: ScheduledTask | None = None
+        self._timer: ScheduledTask | ReadTimeout | None = None
         self._drained: Deferred[None] | None = None
 
     def handler_added(self, ctx: HandlerContext) -> None:
-        self._channel = ctx.channel
+        self._ctx, self._channel = ctx, ctx.channel
+        ConnectionLimit.set_idle(ctx.channel, True)
         self._server.node.clients.add(ctx.channel)
         self._transport = _Transport(ctx)
         self._parser = _Parser(self)
@@ -160,7 +161,7 @@ class HttpConnection(InboundHandler):
         if self._transport.disconnecting:
             return
         self._request, self._declared_bytes, self._is_idle = request, declared_bytes, False
-        self._set_timer(BODY_SECONDS, self._too_slow, "body", BODY_SECONDS)
+        self._expect("body", BODY_SECONDS)
         checking = Deferred.fromCoroutine(self._server.identify(request.requestHeaders, self._channel))
         checking.addCallbacks(self._identified, self._failed, (request,))
 
@@ -203,6 +204,8 @@ class HttpConnection(InboundHandler):
 
     def _identified(self, login: User | HttpError, request: Request) -> None:
         request.login = login
+        if not isinstance(login, HttpError):
+            ConnectionLimit.set_idle(self._channel, False)
         self._judge_body(request)
         if self._is_complete:
             self._answer_when_ready()
@@ -211,7 +214,7 @@ class HttpConnection(InboundHandler):
 
     def _judge_body(self, request: Request) -> None:
         size, login = max(self._declared_bytes, len(request.body)), request.login
-        if size <= STRANGER_BODY_BYTES_MAX or login is None or self._transport.disconnecting:
+        if size <= ANONYMOUS_BODY_BYTES_MAX or login is None or self._transport.disconnecting:
             return
         if isinstance(login, HttpError):
             self.refuse(login)
@@ -231,6 +234,7 @@ class HttpConnection(InboundHandler):
     def _answer_when_ready(self) -> None:
         """In a task of its own, so that a run of pipelined requests neither deepens the stack nor holds the loop."""
         if (request := self._request) is not None and request.login is not None:
+            ConnectionLimit.set_idle(self._channel, False)
             self._judge_body(request)
             self._loop.execute(lambda: Deferred.fromCoroutine(self._answer(request)).addErrback(self._failed))
 
@@ -246,6 +250,7 @@ class HttpConnection(InboundHandler):
         if not self._transport.disconnecting:
             self._request, self._is_complete, self._is_idle = None, False, True
             self._reserve(0)
+            ConnectionLimit.set_idle(self._channel, True)
             self._watch_output(IDLE_SECONDS)
             request.finish()
             self._feed()
@@ -290,7 +295,11 @@ class HttpConnection(InboundHandler):
 
     def _expect_head(self) -> None:
         self._is_idle = False
-        self._set_timer(HEAD_SECONDS, self._too_slow, "headers", HEAD_SECONDS)
+        self._expect("headers", HEAD_SECONDS)
+
+    def _expect(self, part: str, seconds: float) -> None:
+        self._cancel_timer()
+        self._timer = ReadTimeout(self._ctx, seconds, self._too_slow, part, seconds)
 
     def _too_slow(self, part: str, seconds: float) -> None:
         if self._channel.connection.bytes_read:
@@ -301,9 +310,11 @@ class HttpConnection(InboundHandler):
     def _watch_output(self, patience: float) -> None:
         """Close once the client has taken nothing for that long."""
 
-        def check(drained_before: float) -> None:
+        def check(drained_before: float, has_polled: bool = False) -> None:
             if self._channel.last_drain_at > drained_before:
                 self._watch_output(patience)
+            elif not has_polled:  # its next request may have waited through a long turn
+                self._set_timer(0, check, drained_before, True)
             else:
                 self._channel.close()
 

@@ -22,14 +22,13 @@ from qmesh.broker.routing.topology import BINDINGS, EXCHANGES
 from qmesh.broker.scheduler import Scheduler
 from qmesh.broker.settings import MIB, BrokerSettings
 from qmesh.broker.store import IDisk, Store, Stream, Table, TableRow, Workers
-from qmesh.broker.throttled_logger import ThrottledLogger
 from qmesh.broker.timers import Destination, Timers
 from qmesh.broker.topics.half_messages import HalfMessages
 from qmesh.broker.topics.topics import Topics
 from qmesh.broker.traffic import Traffic
 from qmesh.broker.virtual_host import QUEUES, VirtualHost
 from qmesh.discovery import Plugins
-from qmesh.net import ChannelFuture, EventLoop, ThreadEventLoop
+from qmesh.net import ChannelFuture, EventLoop, ThreadEventLoop, ThrottledLogger
 
 
 class DeletedHostRow(TableRow):

@@ -26,11 +26,11 @@ from qmesh.broker.routing.router import Route
 from qmesh.broker.routing.topic_exchange import TOPIC_HOST, TOPIC_PREFIX
 from qmesh.broker.routing.topology import SavedRows, Topology, check_equivalent, check_not_reserved
 from qmesh.broker.store import Stream, Table, TableRow
-from qmesh.broker.throttled_logger import ThrottledLogger
 from qmesh.broker.timers import Timers
 from qmesh.broker.topics.partition import Partition
 from qmesh.broker.topics.topics import Topics
 from qmesh.broker.values import pack_table, unpack_table
+from qmesh.net import ThrottledLogger
 
 _NESTED_DISPATCHES_MAX = 16  # a longer chain of full queues goes on in later turns, and not down the stack
 

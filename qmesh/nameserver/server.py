@@ -21,7 +21,7 @@ from qmesh.protocols.rocketmq.wire.frames import Command
 LIFETIME_SECONDS: Final = 120
 SCAN_SECONDS: Final = 5.0
 NAME_LENGTH_MAX: Final = 512
-STRANGER_BYTES_MAX: Final = 20 * 1024 * 1024
+LOGIN_BYTES_MAX: Final = 20 * 1024 * 1024
 """A broker begins with its registration, which may fill a frame."""
 
 _ORDERED_TOPICS: Final = "ORDER_TOPIC_CONFIG"
@@ -52,7 +52,7 @@ class NameServer:
             Request.ADD_WRITE_PERM_OF_BROKER: functools.partial(self._allow_sends, True, "addTopicCount"),
             **self._notes.handlers(),
         }
-        self.service = Service(loop, users, handlers, STRANGER_BYTES_MAX)
+        self.service = Service(loop, users, handlers, LOGIN_BYTES_MAX)
 
     def start(self) -> None:
         self._scan = self._loop.schedule_periodic(SCAN_SECONDS, self._expire)

@@ -13,6 +13,7 @@ from qmesh.net.errors import (
     ConnectError,
     CorruptedFrameError,
     DecoderError,
+    LoginLimitError,
     NetError,
     RejectedError,
     TlsError,
@@ -25,6 +26,7 @@ from qmesh.net.handlers.framing import DelimiterBasedFrameDecoder, LengthFieldBa
 from qmesh.net.handlers.idle import IdleState, IdleStateHandler
 from qmesh.net.handlers.limit import ConnectionLimit
 from qmesh.net.handlers.logging import LoggingHandler
+from qmesh.net.handlers.login import LoginLimits
 from qmesh.net.handlers.objects import ObjectCodec
 from qmesh.net.handlers.tls import TlsHandler
 from qmesh.net.interfaces import (
@@ -52,7 +54,8 @@ from qmesh.net.loops.threaded import LOOP_KINDS, ThreadEventLoop
 from qmesh.net.options import ChannelOptions, Framing
 from qmesh.net.pipeline import ChannelPipeline
 from qmesh.net.server import ServerBootstrap, ServerChannel
-from qmesh.net.throttle import ThrottledWarning
+from qmesh.net.throttle import ThrottledLogger, ThrottledWarning
+from qmesh.net.timeouts import ReadTimeout
 from qmesh.net.tls import TlsContext, TlsEstablished
 from qmesh.net.transports.base import BaseConnection, BaseTransport
 from qmesh.net.transports.registry import TransportPlugin, incoming_transport, outgoing_transport
@@ -109,16 +112,20 @@ __all__ = [
     "LengthFieldBasedFrameDecoder",
     "LengthFieldPrepender",
     "LoggingHandler",
+    "LoginLimitError",
+    "LoginLimits",
     "NetError",
     "ObjectCodec",
     "OutboundHandler",
     "ReactorEventLoop",
+    "ReadTimeout",
     "RejectedError",
     "ScheduledTask",
     "ServerBootstrap",
     "ServerChannel",
     "ThreadEventLoop",
     "ThreadPerChannelGroup",
+    "ThrottledLogger",
     "ThrottledWarning",
     "TlsContext",
     "TlsError",

@@ -43,3 +43,7 @@ class TooLongFrameError(DecoderError):
 
 class CorruptedFrameError(DecoderError):
     """A frame's header or content makes no sense."""
+
+
+class LoginLimitError(NetError):
+    """A client took too long to log in, or sent too much before it had."""

@@ -53,6 +53,16 @@ class Inbox:
         self._lent_bytes = 0
         self._charged_bytes = 0
         self._behind = False
+        self._paused_at = self._paused_seconds = 0.0
+
+    @property
+    def reading_seconds(self) -> float:
+        """A clock that stands still while the channel isn't reading."""
+        return (self._channel.now() if self.is_reading else self._paused_at) - self._paused_seconds
+
+    @property
+    def has_unhandled_input(self) -> bool:
+        return bool(self._rest or self._lent_bytes)
 
     def receive(self, data: bytes) -> None:
         if not self._may_split:
@@ -105,8 +115,10 @@ class Inbox:
         self.is_reading = wanted
         if wanted:
             channel.last_read_at = channel.now()
+            self._paused_seconds += channel.last_read_at - self._paused_at
             channel.connection.resume_reading()
         else:
+            self._paused_at = channel.now()
             channel.connection.pause_reading()
 
     def _wants_more(self) -> bool:

@@ -1,5 +1,6 @@
 """Warnings that peers can provoke at will, and that must not fill the log."""
 
+import functools
 import time
 from collections.abc import Callable
 from typing import Any
@@ -11,22 +12,30 @@ QUIET_SECONDS = 10.0
 _log = Logger("qmesh.net")
 
 
-class ThrottledWarning:
-    """One kind of log line. After each it keeps quiet for a while, and the next says how many were left out."""
+class ThrottledLogger:
+    """Logs each format at most once in `QUIET_SECONDS`, and says in the next line how many were left out.
 
-    def __init__(self, format: str, clock: Callable[[], float] = time.monotonic) -> None:
-        self._format = format
+    Each format is throttled by itself, so a flood of one kind of line hides no other.
+    """
+
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
-        self._quiet_until = float("-inf")
-        self._left_out = 0
+        self._quiet: dict[str, tuple[float, int]] = {}  # format -> until when, and how many were left out
 
-    def __call__(self, **fields: Any) -> None:
+    def __call__(self, format: str, /, **fields: Any) -> None:
         now = self._clock()
-        if now < self._quiet_until:
-            self._left_out += 1
-            return
-        self._quiet_until = now + QUIET_SECONDS
-        left_out, self._left_out = self._left_out, 0
-        _log.warn(
-            self._format + " ({left_out} more since the last such line)" * bool(left_out), left_out=left_out, **fields
-        )
+        until, left_out = self._quiet.get(format, (now, 0))
+        if now < until:
+            self._quiet[format] = until, left_out + 1
+        else:
+            self._quiet[format] = now + QUIET_SECONDS, 0
+            _log.warn(
+                format + " ({left_out} more since the last such line)" * bool(left_out), left_out=left_out, **fields
+            )
+
+
+class ThrottledWarning(functools.partial[None]):
+    """A `ThrottledLogger` for one format. Call it with the fields."""
+
+    def __new__(cls, format: str, clock: Callable[[], float] = time.monotonic) -> "ThrottledWarning":
+        return super().__new__(cls, ThrottledLogger(clock), format)

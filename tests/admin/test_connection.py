@@ -113,7 +113,7 @@ class BoundTests(ConnectionTestCase):
 
     def test_a_stranger_may_send_only_a_small_body(self):
         for options in [{"user": None}, {"password": "wrong"}]:
-            self.assert_refused(self.connect(), self.head(connection.STRANGER_BODY_BYTES_MAX + 1, **options), 401)
+            self.assert_refused(self.connect(), self.head(connection.ANONYMOUS_BODY_BYTES_MAX + 1, **options), 401)
             self.assert_refused(self.connect(), self.chunked(1, **options), 401)
 
     def test_a_body_is_judged_by_its_declared_length(self):

@@ -1,6 +1,6 @@
 from twisted.internet.task import Clock
 
-from qmesh.net import ThrottledWarning
+from qmesh.net import ThrottledLogger, ThrottledWarning
 from qmesh.net.throttle import QUIET_SECONDS
 from tests.net.support import NetTestCase
 from tests.support.logs import capture_log
@@ -16,3 +16,9 @@ class ThrottledWarningTests(NetTestCase):
             clock.advance(QUIET_SECONDS)
             warn(peer=peer)
         self.assertEqual(log, ["refused a", "refused d (2 more since the last such line)", "refused e"])
+
+    def test_a_flood_of_one_kind_hides_no_other(self):
+        log, warn = capture_log(self), ThrottledLogger(Clock().seconds)
+        for format in ["refused {peer}", "refused {peer}", "lost {peer}"]:
+            warn(format, peer="a")
+        self.assertEqual(log, ["refused a", "lost a"])

@@ -7,7 +7,7 @@ from zope.interface import Interface, implementer
 
 from qmesh.broker.access.permissions import Permission, Right, resource
 from qmesh.broker.errors import AccessRefusedError
-from qmesh.broker.throttled_logger import ThrottledLogger
+from qmesh.net import ThrottledLogger
 
 ADMINISTRATOR = "administrator"
 """The tag of those who may do everything."""

@@ -8,8 +8,7 @@ from qmesh.net.channel import Channel
 from qmesh.net.context import HandlerContext
 from qmesh.net.handler import Handler
 from qmesh.net.loops.base import ScheduledTask
-
-_CLOCK_ERROR_SECONDS = 1e-6
+from qmesh.net.timeouts import CLOCK_ERROR_SECONDS
 
 
 class IdleState(enum.Enum):
@@ -40,12 +39,15 @@ class IdleStateHandler(Handler):
         for timer in self._timers.values():
             timer.cancel()
 
-    def _check(self, ctx: HandlerContext, state: IdleState) -> None:
+    def _check(self, ctx: HandlerContext, state: IdleState, has_polled: bool = False) -> None:
         channel, period = ctx.channel, self._periods[state]
         if not channel.is_active:
             return
         remaining = _last_activity(channel, state) + period - channel.now()
-        idle = remaining <= _CLOCK_ERROR_SECONDS
+        idle = remaining <= CLOCK_ERROR_SECONDS
+        if idle and not has_polled:  # What the peer sent during a long turn is read before a timer that is set now.
+            self._timers[state] = ctx.loop.schedule(0, self._check, ctx, state, True)
+            return
         self._timers[state] = ctx.loop.schedule(period if idle else min(remaining, period), self._check, ctx, state)
         if idle:
             ctx.fire_user_event_triggered(state)

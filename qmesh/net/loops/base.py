@@ -217,8 +217,7 @@ class ScheduledTask:
     ) -> None:
         self._loop = loop
         self._interval = interval
-        self._task = task
-        self._args = args
+        self._task: tuple[Callable[..., object], tuple[Any, ...]] | None = task, args
         self._call: IDelayedCall | None = None
         self.cancelled = False
         self._due = loop.clock.seconds() + delay
@@ -229,6 +228,7 @@ class ScheduledTask:
 
     def cancel(self) -> None:
         self.cancelled = True
+        self._task = None  # Its owner usually holds this object, which would make a cycle.
         self._loop.run(self._disarm)
 
     def _arm(self) -> None:
@@ -245,12 +245,15 @@ class ScheduledTask:
 
     def _fire(self) -> None:
         self._disarm()
-        if self.cancelled:
+        if (call := self._task) is None:
             return
+        task, args = call
+        if self._interval is None:
+            self._task = None
         try:
-            self._task(*self._args)
+            task(*args)
         except BaseException:
-            self._loop._task_failed(self._task)
+            self._loop._task_failed(task)
         if self._interval is not None:
             now = self._loop.clock.seconds()
             self._due += self._interval

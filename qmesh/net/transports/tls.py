@@ -46,7 +46,7 @@ class TlsConnection(BaseConnection):
         if self._handshake is None:
             self.loop = loop
             self._handshake = ChannelFuture(loop)
-            self._timer = loop.schedule(HANDSHAKE_SECONDS, self._fail, handshake_timed_out())
+            self._timer = loop.schedule(HANDSHAKE_SECONDS, self._time_out)
             self._inner.start(loop, self)
             self._send_output()
         return self._handshake
@@ -108,6 +108,10 @@ class TlsConnection(BaseConnection):
             self._handshake.set_exception(self._error or TlsError("the peer hung up during the TLS handshake"))
         if self.is_started:
             self._end(self._error)
+
+    def _time_out(self) -> None:
+        """After one more poll, since the peer's answer may have waited through a long turn."""
+        self._timer = self.loop.schedule(0, self._fail, handshake_timed_out())
 
     def _established(self) -> None:
         assert self._handshake is not None and self._timer is not None

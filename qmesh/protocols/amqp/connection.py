@@ -13,9 +13,17 @@ from qmesh.broker import AccessRefusedError, Broker, VirtualHost
 from qmesh.broker.access import Credentials, User
 from qmesh.broker.access.rules import Access
 from qmesh.broker.connections import Connection, ConsumerReport
-from qmesh.net import Channel, DuplexHandler, HandlerContext, NetError, ScheduledTask, ThrottledWarning
+from qmesh.net import (
+    Channel,
+    DuplexHandler,
+    HandlerContext,
+    LoginLimitError,
+    LoginLimits,
+    NetError,
+    ScheduledTask,
+    ThrottledWarning,
+)
 from qmesh.protocols.amqp.flow import Flow
-from qmesh.protocols.amqp.negotiation import LoginLimitError, LoginLimits
 from qmesh.protocols.amqp.sasl import Sasl
 
 Command = TypeVar("Command")
@@ -26,7 +34,7 @@ STOPPING = "the broker is stopping"
 
 _log = Logger()
 _LOGGED_CHARACTERS_MAX = 1000
-_warn_of_stranger = ThrottledWarning("Turned away the AMQP client at {peer}: {reason!r}")
+_warn_before_login = ThrottledWarning("Turned away the AMQP client at {peer}: {reason!r}")
 
 
 class State(Enum):
@@ -133,6 +141,7 @@ class ServerConnection(DuplexHandler, ABC, Generic[Command]):
         """For those that aren't a breach of the protocol."""
         if isinstance(error, LoginLimitError):
             self._force_close(str(error))
+            self._hang_up()
         elif isinstance(error, NetError | OSError):
             self.warn("Lost", error)
             self._hang_up()
@@ -170,7 +179,7 @@ class ServerConnection(DuplexHandler, ABC, Generic[Command]):
             format = what + " the AMQP client {user!r} at {peer}: {reason!r}"
             self._user.warn(format, user=self._user.name, peer=peer, reason=text)
         else:
-            _warn_of_stranger(peer=peer, reason=text)
+            _warn_before_login(peer=peer, reason=text)
 
     def _log_in(self, read_credentials: Callable[[], Credentials]) -> None:
         """Ends in `_accept_login` or `_refuse_login`, now or later."""
@@ -202,7 +211,7 @@ class ServerConnection(DuplexHandler, ABC, Generic[Command]):
         self.access = Access(self._user, virtual_host)
         self.host = self.broker.virtual_host(virtual_host)
         self._state, self._has_opened = State.OPEN, True
-        LoginLimits.lift(self._ctx.pipeline)
+        LoginLimits.lift(self._ctx.channel)
         self.broker.alarm.watch(self._alarm_changed)
         self.broker.connections.add(
             Connection(

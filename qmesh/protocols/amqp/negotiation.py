@@ -1,13 +1,17 @@
 """What happens before a connection has a protocol version or a user."""
 
 from collections.abc import Callable, Collection
-from contextlib import suppress
 from typing import Any
 
 from zope.interface import Interface
 
-from qmesh.net import ByteToMessageDecoder, Channel, ChannelPipeline, HandlerContext, InboundHandler, NetError
+from qmesh.net import ByteToMessageDecoder, Channel, ChannelPipeline, HandlerContext, LoginLimitError, LoginLimits
 from qmesh.protocols.amqp.versions import HEADER_BYTES, VERSION_BY_HEADER, counter_offer
+
+LOGIN_SECONDS = 10
+LOGIN_BYTES_MAX = 64 * 1024
+LOGIN_FRAME_BYTES_MAX = 16 * 1024
+"""For the decoders of 0-x to start with."""
 
 
 class IVersionServer(Interface):
@@ -22,7 +26,8 @@ class IVersionServer(Interface):
 
 def negotiate(offered: Collection[str], server_for: Callable[[str], IVersionServer], channel: Channel) -> None:
     """Set up a new channel to serve any of the `offered` versions."""
-    channel.pipeline.add_last(LoginLimits(), LoginLimits.NAME).add_last(VersionNegotiator(offered, server_for))
+    channel.pipeline.add_last(LoginLimits(LOGIN_SECONDS, LOGIN_BYTES_MAX))
+    channel.pipeline.add_last(VersionNegotiator(offered, server_for))
 
 
 class VersionNegotiator(ByteToMessageDecoder):
@@ -49,47 +54,8 @@ class VersionNegotiator(ByteToMessageDecoder):
         ctx.pipeline.remove(self)
         return start + HEADER_BYTES
 
-
-class LoginLimitError(NetError):
-    """The channel is closed right behind it."""
-
-
-class LoginLimits(InboundHandler):
-    """Until they are lifted, a client has little time and little room, so that strangers cannot hold either."""
-
-    NAME = "login-limits"
-    SECONDS = 10
-    BYTES_MAX = 64 * 1024
-    FRAME_BYTES_MAX = 16 * 1024
-    """For the decoders of 0-x to start with."""
-
-    sharable = False
-    _room = BYTES_MAX
-
-    @classmethod
-    def lift(cls, pipeline: ChannelPipeline) -> None:
-        with suppress(KeyError):  # the connection has just ended, on another loop
-            pipeline.remove(cls.NAME)
-
-    def handler_added(self, ctx: HandlerContext) -> None:
-        reason = f"a client has {self.SECONDS} seconds to log in and open its connection"
-        self._timer = ctx.loop.schedule(self.SECONDS, self._refuse, ctx, reason)
-
-    def handler_removed(self, ctx: HandlerContext) -> None:
-        self._timer.cancel()
-
-    def channel_read(self, ctx: HandlerContext, data: bytes) -> None:
-        allowed, excess = data[: self._room], data[self._room :]
-        self._room -= len(allowed)
-        if allowed:
-            ctx.fire_channel_read(allowed)
-        if excess and ctx.is_removed:
-            ctx.fire_channel_read(excess)
-        elif excess:
-            self._refuse(ctx, f"a client may send {self.BYTES_MAX} bytes before its connection is open: wait for that")
-
-    def _refuse(self, ctx: HandlerContext, reason: str) -> None:
-        if ctx.channel.is_active:
-            if ctx.pipeline.get(VersionNegotiator.__name__) is None:  # or else nobody knows how to tell the client
-                ctx.fire_exception_caught(LoginLimitError(reason))
-            ctx.channel.close()
+    def exception_caught(self, ctx: HandlerContext, error: Exception) -> None:
+        if isinstance(error, LoginLimitError):  # without a version, there is no way to tell the client
+            ctx.close()
+        else:
+            ctx.fire_exception_caught(error)

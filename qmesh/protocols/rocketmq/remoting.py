@@ -15,6 +15,7 @@ from qmesh.net import (
     IdleState,
     IdleStateHandler,
     InboundHandler,
+    LoginLimitError,
     ScheduledTask,
     ThrottledWarning,
 )
@@ -193,6 +194,8 @@ class Remoting(InboundHandler):
     def exception_caught(self, ctx: HandlerContext, error: Exception) -> None:
         if isinstance(error, Refusal):
             self.dismiss(error)
+        elif isinstance(error, LoginLimitError):
+            self.dismiss(Refusal(Response.NO_PERMISSION, str(error)))
         else:
             self.write_out()
             ctx.fire_exception_caught(error)

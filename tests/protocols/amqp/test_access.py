@@ -10,7 +10,7 @@ from qmesh.broker.access import Permission
 from qmesh.broker.access.rules import IMPERSONATOR
 from qmesh.net import throttle
 from qmesh.protocols.amqp import connection
-from qmesh.protocols.amqp.negotiation import LoginLimits
+from qmesh.protocols.amqp.negotiation import LOGIN_BYTES_MAX
 from qmesh.protocols.amqp010.wire import methods as m010
 from qmesh.protocols.amqp09.wire import methods as m09
 from qmesh.protocols.amqp09.wire.tables import encode_table
@@ -61,7 +61,7 @@ class AccessCases:
 
     def test_what_waits_behind_a_login_is_bounded(self):
         hashing = self.hold_hashing()
-        client = self.publisher().send(*[Publish(body=bytes(1024))] * (LoginLimits.BYTES_MAX // 1024))
+        client = self.publisher().send(*[Publish(body=bytes(1024))] * (LOGIN_BYTES_MAX // 1024))
         self.assertFalse(client.link.is_active)
         hashing.release()
         self.assertEqual((self.depth(), len(self.broker.connections)), (0, 0))

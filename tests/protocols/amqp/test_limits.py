@@ -2,7 +2,7 @@
 
 from qmesh.broker import BrokerSettings, transaction
 from qmesh.protocols.amqp.flow import PROBE_SECONDS, STALL_SECONDS
-from qmesh.protocols.amqp.negotiation import LoginLimits
+from qmesh.protocols.amqp.negotiation import LOGIN_BYTES_MAX, LOGIN_SECONDS
 from qmesh.protocols.amqp010.wire import frames as frames010
 from qmesh.protocols.amqp010.wire import methods as m010
 from qmesh.protocols.amqp09.wire import frames as frames09
@@ -27,7 +27,7 @@ class LimitCases:
 
     def test_time_to_log_in(self):
         mute, slow, opened = self.dial(), self.logged_in(), self.connect()
-        self.loop.advance(LoginLimits.SECONDS - 1)
+        self.loop.advance(LOGIN_SECONDS - 1)
         slow.link.write_inbound(self.heartbeat)
         self.loop.advance(1)
         self.assertEqual([each.link.is_active for each in (mute, slow, opened)], [False, False, True])
@@ -37,7 +37,7 @@ class LimitCases:
     def test_bytes_before_login(self):
         client = self.dial()
         client.link.write_inbound(client.header)
-        client.link.write_inbound(self.heartbeat * ((LoginLimits.BYTES_MAX - 8) // len(self.heartbeat)))
+        client.link.write_inbound(self.heartbeat * ((LOGIN_BYTES_MAX - 8) // len(self.heartbeat)))
         self.assertTrue(client.link.is_active)
         client.link.write_inbound(self.heartbeat)
         self.assertFalse(client.link.is_active)

@@ -5,27 +5,22 @@ import attrs
 from qmesh.broker import Partition
 from qmesh.nameserver import NameServer
 from qmesh.nameserver import server as name_server
-from qmesh.protocols.rocketmq.server import filters, json_bodies, locks, members, pulling, server, strangers
+from qmesh.protocols.rocketmq.server import filters, json_bodies, locks, members, pulling, server
 from qmesh.protocols.rocketmq.wire.bodies import GroupConfig, MessageQueue, QueueLocks
 from qmesh.protocols.rocketmq.wire.codes import PullFlag, Request
-from qmesh.protocols.rocketmq.wire.frames import FRAME_BYTES_MAX, REQUEST_HEADER_BYTES_MAX, Command, encode_command
+from qmesh.protocols.rocketmq.wire.frames import FRAME_BYTES_MAX, REQUEST_HEADER_BYTES_MAX
 from qmesh.protocols.rocketmq.wire.records import BODY_BYTES_MAX
 from tests.protocols.rocketmq.harness import ANN, FrontTestCase, SecuredTestCase
 
 KIB = 1024
 
 
-class StrangerChecks:
+class LoginLimitChecks:
     """`code` is a request that the server answers for anyone who has logged in."""
 
     def assert_dismissed(self, client, code, cause):
         self.assert_refused(client.response(0), code, cause)
         self.assertFalse(client.channel.is_active)
-
-    def start_frame(self, size):
-        stranger = self.connect()
-        stranger.channel.write_inbound(encode_command(Command(self.code, body=bytes(size)))[:-1])
-        return stranger
 
     def test_the_time_to_log_in_runs_from_the_first_byte(self):
         prompt, slow = self.connect(key=ANN), self.connect()
@@ -51,15 +46,6 @@ class StrangerChecks:
         self.assert_dismissed(stranger, 16, "before it has logged in")
         self.assertEqual(ann.ask(self.code).code, 0)
 
-    @mock.patch.object(strangers, "SHARED_BYTES_MAX", 100 * KIB)
-    def test_strangers_share_an_allowance_that_small_requests_do_without(self):
-        first = self.start_frame(115 * KIB)
-        self.assert_dismissed(self.start_frame(20 * KIB), 2, "too many connections")
-        self.assertEqual(self.connect(key=ANN).ask(self.code).code, 0)
-        first.channel.finish()
-        for _ in range(2):
-            self.assertEqual(self.connect(key=ANN).ask(self.code, bytes(100 * KIB)).code, 0)
-
     def test_a_frame_or_a_header_is_judged_by_its_declared_length(self):
         for frame, header in [(FRAME_BYTES_MAX + 1, 2), (FRAME_BYTES_MAX, REQUEST_HEADER_BYTES_MAX + 1)]:
             client = self.connect()
@@ -67,17 +53,17 @@ class StrangerChecks:
             self.assert_dismissed(client, 1, "over the limit")
 
 
-class BrokerStrangerTests(StrangerChecks, SecuredTestCase):
+class BrokerLoginLimitTests(LoginLimitChecks, SecuredTestCase):
     code = Request.GET_ALL_TOPIC_CONFIG
-    bytes_max = server.STRANGER_BYTES_MAX
+    bytes_max = server.LOGIN_BYTES_MAX
 
     def test_the_first_request_may_be_the_largest_send(self):
         self.assertEqual(self.connect(key=ANN).send(bytes(BODY_BYTES_MAX), {"big": "x" * 32_000}).code, 0)
 
 
-class NameServerStrangerTests(StrangerChecks, SecuredTestCase):
+class NameServerLoginLimitTests(LoginLimitChecks, SecuredTestCase):
     code = Request.GET_BROKER_CLUSTER_INFO
-    bytes_max = name_server.STRANGER_BYTES_MAX
+    bytes_max = name_server.LOGIN_BYTES_MAX
 
     def setUp(self):
         super().setUp()

@@ -6,7 +6,7 @@ from zope.interface import implementer
 
 from qmesh.broker import Broker
 from qmesh.net import ChannelPipeline
-from qmesh.protocols.amqp.negotiation import IVersionServer, LoginLimits
+from qmesh.protocols.amqp.negotiation import LOGIN_FRAME_BYTES_MAX, IVersionServer
 from qmesh.protocols.amqp010.handlers import SegmentDecoder
 from qmesh.protocols.amqp010.server.connection import Connection
 from qmesh.protocols.amqp010.server.definitions import Claims
@@ -20,7 +20,7 @@ class Amqp010Server:
         self._claims: Claims = WeakKeyDictionary()
 
     def install(self, header: bytes, pipeline: ChannelPipeline) -> None:
-        small = LoginLimits.FRAME_BYTES_MAX
+        small = LOGIN_FRAME_BYTES_MAX
         decoding = SegmentDecoder(Limits(small, self._broker.settings.message_bytes_max, segment_bytes_max=small))
         connection = Connection(self._broker, pipeline.channel, decoding.decoder, self._claims)
         pipeline.add_last(decoding).add_last(connection, loop=self._broker.loop)

@@ -4,7 +4,7 @@ from zope.interface import implementer
 
 from qmesh.broker import Broker
 from qmesh.net import ChannelPipeline
-from qmesh.protocols.amqp.negotiation import IVersionServer, LoginLimits
+from qmesh.protocols.amqp.negotiation import LOGIN_FRAME_BYTES_MAX, IVersionServer
 from qmesh.protocols.amqp09.handlers import CommandDecoder
 from qmesh.protocols.amqp09.server.connection import Connection
 from qmesh.protocols.amqp09.server.direct_replies import Requesters
@@ -20,6 +20,6 @@ class AmqpServer:
 
     def install(self, header: bytes, pipeline: ChannelPipeline) -> None:
         dialect = DIALECT_BY_HEADER[header]
-        decoding = CommandDecoder(dialect, Limits(LoginLimits.FRAME_BYTES_MAX, self._broker.settings.message_bytes_max))
+        decoding = CommandDecoder(dialect, Limits(LOGIN_FRAME_BYTES_MAX, self._broker.settings.message_bytes_max))
         connection = Connection(self._broker, pipeline.channel, dialect, decoding.decoder, self._requesters)
         pipeline.add_last(decoding).add_last(connection, loop=self._broker.loop)

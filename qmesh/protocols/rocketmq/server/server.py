@@ -32,7 +32,7 @@ from qmesh.protocols.rocketmq.wire.codes import Response
 from qmesh.protocols.rocketmq.wire.errors import Refusal
 from qmesh.protocols.rocketmq.wire.records import Host
 
-STRANGER_BYTES_MAX: Final = 8 * 1024 * 1024
+LOGIN_BYTES_MAX: Final = 8 * 1024 * 1024
 """The largest send, and what may be read while another loop checks its signature."""
 
 _SWEEP_SECONDS: Final = 10
@@ -69,7 +69,7 @@ class RocketMQServer:
         )
         handlers = {code: intake.after_store(adapt(handler)) for table in tables for code, handler in table.items()}
         handlers |= Sending(broker, settings, catalog, intake, retries, transactions).handlers
-        self.service = Service(broker.loop, broker.users, handlers, STRANGER_BYTES_MAX)
+        self.service = Service(broker.loop, broker.users, handlers, LOGIN_BYTES_MAX)
         broker.loop.execute(self._start)
 
     def initialize(self, channel: Channel) -> None:

@@ -6,20 +6,21 @@ from typing import Any, Final
 from twisted.python.failure import Failure
 
 from qmesh.broker import AccessRefusedError, Anonymous, BlockedError, BrokerError, NotFoundError, Signed, User, Users
-from qmesh.net import Channel, EventLoop, ThrottledWarning
+from qmesh.net import Channel, EventLoop, LoginLimits, ThrottledWarning
 from qmesh.protocols.rocketmq.remoting import Remoting, RequestHandler
 from qmesh.protocols.rocketmq.server.requirements import ADMINISTRATOR, REQUIREMENTS
 from qmesh.protocols.rocketmq.server.rights import VIRTUAL_HOST
-from qmesh.protocols.rocketmq.server.strangers import ByteBudget, StrangerLimits
 from qmesh.protocols.rocketmq.wire.codes import Response
 from qmesh.protocols.rocketmq.wire.errors import Refusal, quoted
 from qmesh.protocols.rocketmq.wire.frames import Command
 from qmesh.protocols.rocketmq.wire.signing import ACCESS_KEY, LOGIN_REFUSED, take_signature
 
+LOGIN_SECONDS: Final = 30
+"""From the first byte, since Java clients open connections long before they use them."""
 REFUSED_LOGINS_MAX: Final = 100
 """Then the connection closes. Not at the first, or requests that were already on their way would get no reason."""
 
-_STRANGER: Final = User("")
+_NOT_LOGGED_IN: Final = User("")
 _CODES: Final[dict[type[Exception], int]] = {
     NotFoundError: Response.TOPIC_NOT_EXIST,
     AccessRefusedError: Response.NO_PERMISSION,
@@ -37,12 +38,13 @@ class Service:
     """What the sessions of one server share. Each of its `handlers` is reached only through its requirements."""
 
     def __init__(
-        self, loop: EventLoop, users: Users, handlers: Mapping[int, RequestHandler], stranger_bytes_max: int
+        self, loop: EventLoop, users: Users, handlers: Mapping[int, RequestHandler], login_bytes_max: int
     ) -> None:
         self.loop = loop
         self.users = users
         self.report_refused_login = ThrottledWarning("{sender} from {peer}: {reason}", loop.clock.seconds)
-        self.allowance = ByteBudget(stranger_bytes_max)
+        self.login_bytes_max = login_bytes_max
+        """The first request is the login, and its signature covers its body, so this has room for a large one."""
         self.handlers = {int(code): _guarded(code, handler, users.guest) for code, handler in handlers.items()}
 
 
@@ -70,11 +72,10 @@ class Session(Remoting):
 
     def __init__(self, service: Service, channel: Channel, on_close: Callable[[Any], object]) -> None:
         super().__init__(service.handlers, on_close, server=True)
-        self.user = _STRANGER
+        self.user = _NOT_LOGGED_IN
         self._service = service
         self._refused_logins = 0
-        self._limits = StrangerLimits(service.allowance)
-        channel.pipeline.add_last(self._limits)
+        channel.pipeline.add_last(LoginLimits(LOGIN_SECONDS, service.login_bytes_max, from_first_byte=True))
         self.install(channel, service.loop)
 
     def authenticate(self, request: Command) -> None:
@@ -100,16 +101,12 @@ class Session(Remoting):
         [user] = outcomes  # Only a password would have to wait.
         if isinstance(user, Failure):
             user.raiseException()
-        if self.user is not _STRANGER:
+        if self.user is not _NOT_LOGGED_IN:
             raise AccessRefusedError(f"{LOGIN_REFUSED}: this connection is another user's: open one for each")
         user.check_virtual_host(VIRTUAL_HOST)
         self.user = user
-        self.channel.loop.run(self._lift_limits)
+        LoginLimits.lift(self.channel)
         self.logged_in(request)
-
-    def _lift_limits(self) -> None:
-        if self.channel.is_active:
-            self.channel.pipeline.remove(self._limits)
 
     def _count_refusal(self, name: str | None, error: AccessRefusedError) -> None:
         self._refused_logins += 1

@@ -1,5 +1,5 @@
 from qmesh.net import Address
-from qmesh.protocols.amqp.negotiation import LoginLimits
+from qmesh.protocols.amqp.negotiation import LOGIN_SECONDS
 from qmesh.protocols.amqp010.wire import methods as m
 from qmesh.protocols.amqp010.wire.errors import DetachCode
 from qmesh.protocols.amqp010.wire.frames import frame
@@ -40,7 +40,7 @@ class ConnectionTests(ServerTestCase):
 
     def test_only_a_login_lifts_the_deadline(self):
         stranger = self.greet()
-        self.loop.advance(LoginLimits.SECONDS)
+        self.loop.advance(LOGIN_SECONDS)
         self.assertEqual((stranger.link.is_active, self.peer.link.is_active), (False, True))
 
     def test_heartbeats(self):

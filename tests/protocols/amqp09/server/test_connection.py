@@ -3,7 +3,7 @@ from random import Random
 from qmesh.broker import BrokerSettings
 from qmesh.net import Address
 from qmesh.protocols.amqp.connection import CLOSE_SECONDS
-from qmesh.protocols.amqp.negotiation import LoginLimits
+from qmesh.protocols.amqp.negotiation import LOGIN_SECONDS
 from qmesh.protocols.amqp09.wire import methods as m
 from qmesh.protocols.amqp09.wire.dialects import AMQP_0_8, AMQP_0_9, AMQP_0_9_1
 from qmesh.protocols.amqp09.wire.frames import HEARTBEAT_FRAME
@@ -92,7 +92,7 @@ class HandshakeTests(ServerTestCase):
             self.start_ok("PLAIN", bytes(20000)),
         )
         self.assert_closed(large, 501, "over the limit")
-        self.loop.advance(LoginLimits.SECONDS)
+        self.loop.advance(LOGIN_SECONDS)
         self.assertEqual([each.link.is_active for each in (silent, slow, self.peer)], [False, False, True])
 
 
