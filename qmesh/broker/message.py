@@ -19,3 +19,5 @@ class Message(msgspec.Struct, gc=False):
     """When it was stored or, in the timers' stream, when it is due."""
     position: int = 0
     """Its name in the log: unique in this broker, and unchanged by restarts and compaction."""
+    extra_keys: tuple[str, ...] = ()
+    """Routing keys beside its own, from AMQP's CC and BCC. Stored outside the payload, so BCC stays hidden."""
