@@ -5,8 +5,9 @@ from typing import Any
 
 import click
 
-from qmesh.service.errors import OptionError
-from qmesh.service.options import SETTINGS, BrokerOptions, Role, Setting
+from qmesh.discovery import load_failures
+from qmesh.plugin import IListener, OptionError, Role, Setting, values
+from qmesh.service.options import BrokerOptions, settings_for
 from qmesh.service.sources import server_options
 
 
@@ -15,22 +16,33 @@ class ServerCommand(click.Command):
 
     allow_extra_args = True
 
+    def __init__(self, name: str, role: Role, **details: Any) -> None:
+        super().__init__(name, **details)
+        self._role = role
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         try:
+            self.params = _flags_for(self._role, args)
             if extra := super().parse_args(ctx, args):
                 ctx.fail(f"{extra[0]!r} belongs to no flag. A file of settings goes after --config.")
             return extra
+        except OptionError as error:
+            raise SystemExit(f"qmesh: {error}") from None
         except click.UsageError as error:
-            raise SystemExit(f"qmesh: {error.format_message()} See `{ctx.command_path} --help`.") from None
+            failures = load_failures(IListener)
+            raise SystemExit(f"qmesh: {error.format_message()}{failures} See `{ctx.command_path} --help`.") from None
 
 
-def flags_for(role: Role) -> list[click.Parameter]:
+def _flags_for(role: Role, args: list[str]) -> list[click.Parameter]:
+    """Those of installed plugins are among them if `args` has a flag that is not built in, such as --help."""
+    named = {values.key(arg.partition("=")[0].removeprefix("--no-").lstrip("-")) for arg in args if arg.startswith("-")}
+    settings = settings_for(named - {"config"}).values()
     config = click.Option(["--config"], metavar="FILE", help="A TOML file of settings. Flags and QMESH_* win over it.")
-    return [config, *(_flag(each) for each in SETTINGS.values() if role in each.roles and not each.is_secret)]
+    return [config, *(_flag(each) for each in settings if role in each.roles and not each.is_secret)]
 
 
 def options_from(role: Role, config: str | None, **flags: Any) -> BrokerOptions:
-    """The options that the parsed `flags_for(role)` lead to."""
+    """The options that a `ServerCommand`'s parsed flags lead to."""
     given = {name: value for name, value in flags.items() if value not in (None, ())}
     try:
         return server_options(role, given, os.environ, config)

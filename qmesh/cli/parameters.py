@@ -31,13 +31,13 @@ def title_of(kind: str, name: str, vhost: str | None = "/") -> str:
 
 def milliseconds(text: str) -> int:
     """A duration, as the settings take one."""
-    from qmesh.service.values import duration
+    from qmesh.plugin.values import duration
 
     return duration(text) // timedelta(milliseconds=1)
 
 
 def byte_count(text: str) -> int:
-    from qmesh.service.values import size
+    from qmesh.plugin.values import size
 
     return size(text)
 

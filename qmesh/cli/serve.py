@@ -5,11 +5,11 @@ from typing import Any
 
 import click
 
-from qmesh.cli.flags import ServerCommand, flags_for, options_from
-from qmesh.service.options import Role
+from qmesh.cli.flags import ServerCommand, options_from
+from qmesh.plugin import Role
 
 
-@click.command(cls=ServerCommand, params=flags_for(Role.ALL_IN_ONE))
+@click.command(cls=ServerCommand, role=Role.ALL_IN_ONE)
 def serve(**flags: Any) -> None:
     """Run a broker and a name server until SIGTERM or Ctrl-C, as `twistd -n qmesh` does."""
     options = options_from(Role.ALL_IN_ONE, **flags)

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 import click
 from twisted.python import usage
 
-from qmesh.cli.flags import ServerCommand, flags_for, options_from
-from qmesh.service.options import BrokerOptions, Role
+from qmesh.cli.flags import ServerCommand, options_from
+from qmesh.plugin import Role
+from qmesh.service.options import BrokerOptions
 from qmesh.service.server import Server
 
 _STDOUT = (None, "-")
@@ -41,7 +42,7 @@ class Flags(usage.Options):
         self._role = role
 
     def parseOptions(self, options: Sequence[str] | None = None) -> None:
-        command = ServerCommand(self._role.value, params=flags_for(self._role))
+        command = ServerCommand(self._role.value, self._role)
         try:
             context = command.make_context(f"twistd {command.name}", list(options or ()))
         except click.exceptions.Exit as finished:

@@ -1,6 +1,6 @@
-"""The one place where the core, the protocols and the name server are wired together. See docs/configuration.md."""
+"""The server: it reads the settings, and starts the core and the listener plugins. See docs/configuration.md."""
 
-from qmesh.service.errors import OptionError, StartupError
+from qmesh.plugin.errors import OptionError, StartupError
 from qmesh.service.instance import BrokerInstance
 from qmesh.service.options import BrokerOptions
 from qmesh.service.vm import VmBroker, registry

@@ -11,7 +11,7 @@ from qmesh.broker import BrokerError
 from qmesh.broker.access import ADMINISTRATOR, Account, Permission, Right
 from qmesh.broker.access.passwords import check_password
 from qmesh.broker.access.users import check_name, check_secret_key
-from qmesh.service import values
+from qmesh.plugin import values
 
 _KEYS = ("password", "secret_key", "administrator", "tags", "permissions", *Right)
 _EXAMPLE = 'write a table such as [users.alice], with password = "..." under it'

@@ -6,25 +6,25 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial
+from typing import Any
 
+import attrs
+from twisted.application.service import IService
+from twisted.internet.defer import maybeDeferred
 from twisted.logger import Logger
 
 from qmesh.broker import Broker, BrokerError, FileDisk, IDisk, MemoryDisk, StoreError, Users
 from qmesh.broker.store import Workers
-from qmesh.discovery import Plugins
-from qmesh.net import Address, EventLoopGroup, ThreadEventLoop
-from qmesh.protocols.amqp.negotiation import negotiate
-from qmesh.protocols.formats import FORMATS
-from qmesh.service import addresses, rocketmq
-from qmesh.service.amqp import SERVERS, AmqpServers
-from qmesh.service.errors import StartupError
+from qmesh.discovery import PluginError, load
+from qmesh.listeners import LISTENERS, addresses
+from qmesh.net import Address, ChannelFuture, EventLoopGroup, ThreadEventLoop
+from qmesh.plugin import IListener, Role, StartupError
+from qmesh.plugin.values import MEMORY
+from qmesh.service.context import ListenerContext
 from qmesh.service.lifecycle import BlockingService
-from qmesh.service.listeners import Listeners
-from qmesh.service.options import BrokerOptions
-from qmesh.service.values import MEMORY
+from qmesh.service.options import BrokerOptions, plugins_with
+from qmesh.service.ports import Ports
 
-FRONTS = ("amqp", "rocketmq", "nameserver")
 GOODBYE_SECONDS = 5.0
 
 _log = Logger("qmesh")
@@ -38,7 +38,7 @@ class BrokerInstance(BlockingService):
 
     `clock` gives the time of day in seconds, for delays and expiry. `disk` stands in for `options.data`. `vm` is a
     name under which every protocol is also served inside this process. `on_failure` is called, on the broker's thread,
-    if the disk fails.
+    if the disk fails. Other keywords, such as `plugins`, are those of `BrokerOptions`, and win over `options`.
     """
 
     core: Broker
@@ -52,19 +52,22 @@ class BrokerInstance(BlockingService):
         disk: IDisk | None = None,
         vm: str | None = None,
         on_failure: Callable[[Exception], None] = lambda error: None,
+        **settings: Any,
     ) -> None:
         super().__init__()
-        self.options = options or BrokerOptions()
+        self.options = attrs.evolve(options, **settings) if options else BrokerOptions(**settings)
         self.data_folder: str | None = None
         """The absolute path, once started with one."""
         self._clock = clock
         self._disk = disk
         self._on_failure = on_failure
-        self._wanted = {
-            front: [*getattr(self.options, front), *([f"vm://{vm}/{front}"] * bool(vm))] for front in FRONTS
-        }
-        self._wanted["http"] = list(self.options.http)
-        self._has_core = [front for front, wanted in self._wanted.items() if wanted] != ["nameserver"]
+        self._wanted: list[tuple[IListener, list[str]]] = []
+        for listener in self.options.listeners():
+            is_in_process = vm and listener.in_process and listener in LISTENERS
+            in_process = [f"vm://{vm}/{listener.name}"] if is_in_process else []
+            if wanted := [*getattr(self.options, listener.name), *in_process]:
+                self._wanted.append((listener, wanted))
+        self._has_core = not self._wanted or any(Role.NAME_SERVER not in each.roles for each, _ in self._wanted)
 
     @property
     def amqp_url(self) -> str:
@@ -86,32 +89,28 @@ class BrokerInstance(BlockingService):
         """Of the console, with the management API under `/api`."""
         return addresses.http_url(self._first("http"))
 
-    def addresses(self, front: str) -> list[Address]:
-        """Where `amqp`, `rocketmq`, `nameserver` or `http` is bound."""
+    def addresses(self, listener: str) -> list[Address]:
+        """Where a listener, such as `amqp`, is bound."""
         if not self.running:
             raise StartupError("the broker is not running, so it has no addresses yet: start it first")
-        return self._listeners.addresses(front)
+        return self._ports.addresses(listener)
 
     def describe(self) -> list[tuple[str, str]]:
         """What someone who has just started it wants to know, as labels and values."""
         lines = []
-        forms: list[tuple[str, str, Callable[[], str]]] = [
-            ("amqp", "AMQP", lambda: self.amqp_url),
-            ("nameserver", "Name server", lambda: self.rocketmq_url),
-            ("rocketmq", "RocketMQ", lambda: f"broker {self.options.name} of {self.options.cluster}"),
-            ("http", "Console", lambda: self.http_url),
-        ]
-        for front, label, form in forms:
-            if bound := self.addresses(front):
-                places = ", ".join(address.authority if address.port else str(address) for address in bound)
-                lines.append((label, f"{form()}  (on {places})"))
+        for name, context in self._contexts.items():
+            places = ", ".join(each.authority if each.port else str(each) for each in self.addresses(name))
+            label, text = context.announcement or (name, "")
+            lines.append((label, f"{text}  (on {places})".strip()))
         if self._has_core:
             lines.append(("Data", self.data_folder or "in memory, and lost when the broker stops"))
         return lines
 
-    def _first(self, front: str) -> Address:
-        if not (bound := self.addresses(front)):
-            raise StartupError(f"this broker has no {front} listener: add {front}=0 to its options for a free port")
+    def _first(self, listener: str) -> Address:
+        if not (bound := self.addresses(listener)):
+            raise StartupError(
+                f"this broker has no {listener} listener: add {listener}=0 to its options for a free port"
+            )
         return bound[0]
 
     def _open(self) -> Callable[[], object]:
@@ -119,31 +118,54 @@ class BrokerInstance(BlockingService):
         with ExitStack() as self._stack:
             workers = self._stack.enter_context(EventLoopGroup(self.options.workers, "qmesh"))
             self._loop = workers.loops[0]
-            options, wanted = self.options, self._wanted
-            listeners = self._listeners = Listeners(self._loop, workers, options)
-            users = self._open_users()
-            for front in wanted:
-                listeners.check(front, wanted[front], users.has_administrator)
-
-            self._farewells = ExitStack()
-            self._stack.callback(self._listeners.close_connections, GOODBYE_SECONDS)
-            self._stack.enter_context(self._farewells)
-            self._stack.callback(self._listeners.close)
-            if self._wanted["amqp"]:
-                self._serve_amqp()
-            topics = None
-            if wanted["rocketmq"]:
-                topics = rocketmq.serve_rocketmq(self.core, options, listeners, wanted["rocketmq"])
-            if wanted["nameserver"]:
-                stop = rocketmq.serve_names(self._loop, users, options, listeners, wanted["nameserver"], topics)
-                self._farewells.callback(stop)
-            if wanted["http"]:
-                from qmesh.service.http import serve_http
-
-                serve_http(self.core, options, listeners)
-            if topics is not None and options.register:
-                self._stack.callback(rocketmq.register(self.core, options, listeners, topics))
+            self._ports = Ports(self._loop, workers, self.options)
+            try:
+                self._open_listeners(self._open_users())
+            except PluginError as error:
+                raise StartupError(str(error)) from error
             return self._stack.pop_all().close
+
+    def _open_listeners(self, users: Users) -> None:
+        """At a stop their services end first, then the ports close, and then the connections."""
+        for listener, wanted in self._wanted:
+            self._ports.check(listener.name, wanted, users.has_administrator)
+        cleanups = self._stack.enter_context(ExitStack())
+        self._stack.callback(self._ports.close_connections, GOODBYE_SECONDS)
+        self._stack.callback(self._ports.close)
+        services: dict[str, IService] = {}
+        self._contexts: dict[str, ListenerContext] = {}
+        for listener, wanted in self._wanted:
+            context = self._contexts[listener.name] = ListenerContext(
+                options=self.options,
+                addresses=wanted,
+                loop=self._loop,
+                users=users,
+                services=services,
+                listener=listener,
+                broker=self.core if self._has_core else None,
+                ports=self._ports,
+                cleanups=cleanups,
+            )
+            if (service := load(listener.name, listener.make_service)(context)) is not None:
+                services[listener.name] = service
+        for name, service in services.items():
+            self._loop.submit(service.startService).result()
+            self._stack.callback(self._stop_service, name, service)
+
+    def _stop_service(self, name: str, service: IService) -> None:
+        """A plugin that fails or hangs here must not keep the broker from its final sync."""
+        stopped: ChannelFuture[None] = ChannelFuture()
+
+        def stop() -> None:
+            stopping = maybeDeferred(service.stopService)
+            stopping.addErrback(lambda failure: _log.failure("The {name} listener failed to stop", failure, name=name))
+            stopping.addCallback(lambda _: stopped.set_result(None))
+
+        self._loop.execute(stop)
+        try:
+            stopped.result(GOODBYE_SECONDS)
+        except TimeoutError:
+            _log.warn("The {name} listener took over {seconds} s to stop", name=name, seconds=GOODBYE_SECONDS)
 
     def _open_users(self) -> Users:
         """They are the core's, if there is one."""
@@ -166,7 +188,7 @@ class BrokerInstance(BlockingService):
             self.core = Broker(
                 self._loop,
                 disk or MemoryDisk(),
-                Plugins(FORMATS),
+                plugins_with(self.options.plugins),
                 settings,
                 self._clock or time.time,
                 self._store_workers(),
@@ -186,9 +208,3 @@ class BrokerInstance(BlockingService):
     def _store_workers(self) -> Workers | None:
         """Where the store does its work, if not where the core would choose."""
         return None
-
-    def _serve_amqp(self) -> None:
-        servers = AmqpServers(self.core)
-        for listener in self._wanted["amqp"]:
-            offered = [version for version in self.options.amqp_versions(listener) if version in SERVERS]
-            self._listeners.bind("amqp", [listener], partial(negotiate, offered, servers.server_for))

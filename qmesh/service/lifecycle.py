@@ -10,7 +10,7 @@ from twisted.internet.defer import Deferred
 
 from qmesh.net import ChannelFuture
 from qmesh.net.future import refuse_to_block
-from qmesh.service.errors import StartupError
+from qmesh.plugin.errors import StartupError
 
 
 class BlockingService(Service):

@@ -1,32 +1,25 @@
-"""Every setting, declared once. Flags, TOML keys, variables, `vm://` queries and the manual derive from this."""
+"""A broker's settings: the core's, which are declared here, and those that listener plugins add."""
 
-import enum
-import functools
-from collections.abc import Callable
+# ruff: noqa: RUF009 (`_setting` makes an attrs field)
+
+import difflib
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import attrs
 
 from qmesh.broker import Account, BrokerSettings
-from qmesh.protocols.amqp.versions import VERSIONS
+from qmesh.discovery import PluginError, Plugins, load_failures
+from qmesh.listeners import LISTENERS
+from qmesh.plugin import IListener, OptionError, Role, Setting, values
+from qmesh.protocols.formats import FORMATS
 from qmesh.protocols.rocketmq.server.settings import RocketMQSettings
-from qmesh.service import values
 from qmesh.service.accounts import account, accounts
-from qmesh.service.errors import OptionError
 
-
-class Role(enum.Enum):
-    """What a server process runs, named after its twistd plugin."""
-
-    ALL_IN_ONE = "qmesh"
-    BROKER = "qmesh-broker"
-    NAME_SERVER = "qmesh-nameserver"
-
+T = TypeVar("T")
 
 _ALL = tuple(Role)
-_BROKERS = (Role.ALL_IN_ONE, Role.BROKER)
-_NAME_SERVERS = (Role.ALL_IN_ONE, Role.NAME_SERVER)
 _CORE = BrokerSettings()
 _ROCKETMQ = RocketMQSettings()
 # The log measures a record, and the span of a segment, in 32 bits.
@@ -38,267 +31,119 @@ _RANGES = {
 }
 
 
-@attrs.frozen
-class Setting:
-    """A field of `BrokerOptions`, as people meet it.
+def _setting(default: Any, *details: Any, **more: Any) -> Any:
+    """A field of `BrokerOptions`, from the arguments of `Setting` that follow the name."""
+    setting = Setting("unnamed", default, *details, **more)
+    return attrs.field(default=default, repr=not setting.is_secret, metadata={Setting: setting})
 
-    `server_default` replaces `default` in a server process, which opens its listeners without being asked.
+
+@attrs.frozen(kw_only=True, init=False)
+class BrokerOptions:
+    """A broker's settings, each in any form that a flag or the configuration file takes. See docs/configuration.md.
+
+    The fields are the core's settings. Those of listeners, such as `amqp`, are keywords and attributes just the same.
     """
 
-    name: str
-    default: Any
-    convert: Callable[[Any], Any]
-    help: str
-    roles: tuple[Role, ...]
-    server_default: str | None
+    data: str = _setting(
+        "./qmesh-data/server",
+        values.folder,
+        "The folder that holds the messages, or 'memory' to keep nothing after a stop.",
+    )
+    users: tuple[Account, ...] = _setting((), accounts, "The users to make if there are none yet.", _ALL, kind="TABLE")
+    admin_user: str = _setting("admin", values.text, "The name of the first administrator.", _ALL)
+    admin_password: str | None = _setting(
+        None, values.secret, "Makes that administrator, with this password, if there are no users yet.", _ALL
+    )
+    admin_secret_key: str | None = _setting(
+        None, values.secret, "The same, with this key to sign RocketMQ requests.", _ALL
+    )
+    allow_anonymous: bool = _setting(False, values.switch, "Let anyone who can reach a listener in as guest.", _ALL)
+    tls_certificate: str | None = _setting(None, values.file, "The PEM certificate chain of tls:// listeners.", _ALL)
+    tls_key: str | None = _setting(None, values.file, "Its private key, unless that is in the same file.", _ALL)
+    tls_client_ca: str | None = _setting(None, values.file, "The authorities that sign client certificates.", _ALL)
+    tls_ca: str | None = _setting(
+        None, values.file, "The authorities that sign name servers' certificates, if not the system's."
+    )
+    workers: int = _setting(1, values.count, "Event loops that serve connections.", _ALL)
+    name: str = _setting(_ROCKETMQ.broker_name, values.name, "This broker's name, unique in its cluster.")
+    cluster: str = _setting(_ROCKETMQ.cluster, values.name, "The name of this broker's cluster.")
+    advertise: str | None = _setting(
+        None, values.advertised, "Where clients reach the RocketMQ listener, if not at the address it is bound to."
+    )
+    virtual_hosts: tuple[str, ...] = _setting((), values.items, "AMQP virtual hosts to make, beside '/'.")
+    retention: timedelta = _setting(
+        timedelta(milliseconds=_CORE.retention_ms),
+        values.duration,
+        "How long a topic keeps messages that everyone has read.",
+    )
+    auto_create_topics: bool = _setting(
+        _ROCKETMQ.auto_create_topics, values.switch, "Make a topic when a RocketMQ client first sends to it."
+    )
+    delay_levels: tuple[timedelta, ...] = _setting(
+        tuple(timedelta(seconds=level) for level in _ROCKETMQ.delay_levels),
+        values.durations,
+        "RocketMQ's delay levels, which also space out retries.",
+    )
+    transaction_check_after: timedelta = _setting(
+        timedelta(seconds=_ROCKETMQ.transaction_check_after),
+        values.duration,
+        "When a producer is first asked about an open transaction.",
+    )
+    transaction_check_interval: timedelta = _setting(
+        timedelta(seconds=_ROCKETMQ.transaction_check_interval), values.duration, "How often it is asked again."
+    )
+    transaction_checks_max: int = _setting(
+        _ROCKETMQ.transaction_checks_max, values.count, "How many times it is asked before the message is set aside."
+    )
+    message_bytes_max: int = _setting(_CORE.message_bytes_max, values.size, "The largest message body, up to 1GiB.")
+    cache_bytes: int = _setting(
+        _CORE.cache_bytes, values.size, "About how much of the waiting messages is also kept in memory."
+    )
+    segment_bytes: int = _setting(
+        _CORE.segment_bytes, values.size, "The size of a log file, from 64KiB to 1GiB, but at most a 32nd of the disk."
+    )
+    disk_reserve_bytes: int = _setting(
+        _CORE.disk_reserve_bytes, values.size, "Publishers stop when less is free. At most a quarter of the disk."
+    )
+    connections_max: int = _setting(50_000, values.count, "Client connections, logged in or not.", _ALL)
+    channels_max: int = _setting(_CORE.channels_max, values.count, "Channels or sessions of an AMQP connection.")
+    consumers_max: int = _setting(_CORE.consumers_max, values.count, "Consumers or links of an AMQP connection.")
+    unsettled_max: int = _setting(
+        _CORE.unsettled_max, values.count, "Unacknowledged deliveries of a queue, for each priority."
+    )
+    queues_max: int = _setting(_CORE.queues_max, values.count, "Queues in a virtual host.")
+    exchanges_max: int = _setting(_CORE.exchanges_max, values.count, "Exchanges in a virtual host.")
+    bindings_max: int = _setting(_CORE.bindings_max, values.count, "Bindings in a virtual host.")
+    topics_max: int = _setting(_CORE.topics_max, values.count, "Topics.")
+    auto_created_topics_max: int = _setting(
+        _ROCKETMQ.auto_created_topics_max, values.count, "Topics beyond which a send makes no new one."
+    )
+    groups_max: int = _setting(_ROCKETMQ.groups_max, values.count, "RocketMQ consumer groups.")
+    partitions_max: int = _setting(_CORE.partitions_max, values.count, "Queues in a topic.")
+    half_messages_max: int = _setting(_CORE.half_messages_max, values.count, "Open RocketMQ transactions.")
+    plugins: tuple[object, ...] = ()
+    """Plugins to use beside the built-in and the installed ones."""
+    listener_settings: Mapping[str, Any] = attrs.field(factory=dict, hash=False, repr=lambda given: str(list(given)))
+    """Those that differ from their defaults. Some may be secret, so the repr has only their names."""
 
-    @property
-    def flag(self) -> str:
-        return "--" + self.name.replace("_", "-")
+    def __init__(
+        self, *, plugins: Iterable[object] = (), listener_settings: Mapping[str, Any] | None = None, **settings: Any
+    ) -> None:
+        plugins = tuple(plugins)
+        parsed = parse_settings({**(listener_settings or {}), **settings}, plugins=plugins)
+        declared = settings_for(parsed, plugins)
+        core = {name: parsed.pop(name) for name in _CORE_SETTINGS if name in parsed}
+        changed = {name: value for name, value in parsed.items() if value != declared[name].default}
+        self.__attrs_init__(**core, plugins=plugins, listener_settings=changed)
 
-    @property
-    def kind(self) -> str:
-        return "TABLE" if self.convert is accounts else values.KINDS[self.convert]
-
-    @property
-    def is_secret(self) -> bool:
-        """Such a setting has no flag, since anyone can read a command line."""
-        return self.convert in (values.secret, accounts)
-
-    @property
-    def is_switch(self) -> bool:
-        return isinstance(self.default, bool)
-
-    @property
-    def is_list(self) -> bool:
-        return isinstance(self.default, tuple) and not self.is_secret
-
-    @property
-    def shown_default(self) -> str:
-        return self.server_default or values.show(self.default, self.convert)
-
-    def parse(self, value: Any, label: str) -> Any:
-        """Convert a value. `label` is what the user called the setting, for the error."""
-        try:
-            return None if value is None and self.default is None else self.convert(value)
-        except ValueError as error:
-            raise OptionError(f"{label}: {error}") from None
-
-
-SETTINGS: dict[str, Setting] = {}
-
-
-def _about(help: str, roles: tuple[Role, ...] = _BROKERS, server_default: str | None = None) -> dict[str, Any]:
-    return {"help": help, "roles": roles, "server_default": server_default}
-
-
-def _declare(_: type, fields: list[Any]) -> list[Any]:
-    """Fill `SETTINGS`, and have each field's errors name it."""
-    SETTINGS.update({each.name: Setting(each.name, each.default, each.converter, **each.metadata) for each in fields})
-    return [
-        each.evolve(converter=functools.partial(setting.parse, label=each.name), repr=not setting.is_secret)
-        for each, setting in zip(fields, SETTINGS.values(), strict=True)
-    ]
-
-
-@attrs.frozen(kw_only=True, field_transformer=_declare)
-class BrokerOptions:
-    """A broker's settings, each in any form that a flag or the configuration file takes. See docs/configuration.md."""
-
-    data: str = attrs.field(
-        default="./qmesh-data/server",
-        converter=values.folder,
-        metadata=_about("The folder that holds the messages, or 'memory' to keep nothing after a stop."),
-    )
-    amqp: tuple[str, ...] = attrs.field(
-        default=(), converter=values.listeners, metadata=_about("Where AMQP clients connect.", server_default="5672")
-    )
-    rocketmq: tuple[str, ...] = attrs.field(
-        default=(),
-        converter=values.listeners,
-        metadata=_about("Where RocketMQ clients send and consume.", server_default="10911"),
-    )
-    nameserver: tuple[str, ...] = attrs.field(
-        default=(),
-        converter=values.listeners,
-        metadata=_about("Where RocketMQ clients ask for routes.", _NAME_SERVERS, server_default="9876"),
-    )
-    http: tuple[str, ...] = attrs.field(
-        default=(),
-        converter=values.listeners,
-        metadata=_about("Where the console, the management API and the metrics are.", server_default="15672"),
-    )
-    http_hosts: tuple[str, ...] = attrs.field(
-        default=(),
-        converter=values.items,
-        metadata=_about("Host names by which browsers and tools reach the HTTP listener."),
-    )
-    users: tuple[Account, ...] = attrs.field(
-        default=(), converter=accounts, metadata=_about("The users to make if there are none yet.", _ALL)
-    )
-    admin_user: str = attrs.field(
-        default="admin", converter=values.text, metadata=_about("The name of the first administrator.", _ALL)
-    )
-    admin_password: str | None = attrs.field(
-        default=None,
-        converter=values.secret,
-        metadata=_about("Makes that administrator, with this password, if there are no users yet.", _ALL),
-    )
-    admin_secret_key: str | None = attrs.field(
-        default=None,
-        converter=values.secret,
-        metadata=_about("The same, with this key to sign RocketMQ requests.", _ALL),
-    )
-    allow_anonymous: bool = attrs.field(
-        default=False,
-        converter=values.switch,
-        metadata=_about("Let anyone who can reach a listener in as guest.", _ALL),
-    )
-    tls_certificate: str | None = attrs.field(
-        default=None, converter=values.file, metadata=_about("The PEM certificate chain of tls:// listeners.", _ALL)
-    )
-    tls_key: str | None = attrs.field(
-        default=None, converter=values.file, metadata=_about("Its private key, unless that is in the same file.", _ALL)
-    )
-    tls_client_ca: str | None = attrs.field(
-        default=None,
-        converter=values.file,
-        metadata=_about("The authorities that vouch for client certificates.", _ALL),
-    )
-    tls_ca: str | None = attrs.field(
-        default=None,
-        converter=values.file,
-        metadata=_about("The authorities that vouch for name servers, if not the system's."),
-    )
-    exclude: tuple[str, ...] = attrs.field(
-        default=(),
-        converter=values.amqp_versions,
-        metadata=_about("AMQP versions to refuse, everywhere or, as in 0-10@5673, on one listener."),
-    )
-    workers: int = attrs.field(
-        default=1, converter=values.count, metadata=_about("Event loops that serve connections.", _ALL)
-    )
-    name: str = attrs.field(
-        default=_ROCKETMQ.broker_name,
-        converter=values.name,
-        metadata=_about("This broker's name, unique in its cluster."),
-    )
-    cluster: str = attrs.field(
-        default=_ROCKETMQ.cluster, converter=values.name, metadata=_about("The name of this broker's cluster.")
-    )
-    register: tuple[str, ...] = attrs.field(
-        default=(), converter=values.peers, metadata=_about("Name servers to register with.")
-    )
-    register_as: str | None = attrs.field(
-        default=None, converter=values.text, metadata=_about("The user whose secret key signs the registration.")
-    )
-    advertise: str | None = attrs.field(
-        default=None,
-        converter=values.advertised,
-        metadata=_about("Where clients reach the RocketMQ listener, if not at the address it is bound to."),
-    )
-    virtual_hosts: tuple[str, ...] = attrs.field(
-        default=(), converter=values.items, metadata=_about("AMQP virtual hosts to make, beside '/'.")
-    )
-    retention: timedelta = attrs.field(
-        default=timedelta(milliseconds=_CORE.retention_ms),
-        converter=values.duration,
-        metadata=_about("How long a topic keeps messages that everyone has read."),
-    )
-    auto_create_topics: bool = attrs.field(
-        default=_ROCKETMQ.auto_create_topics,
-        converter=values.switch,
-        metadata=_about("Make a topic when a RocketMQ client first sends to it."),
-    )
-    delay_levels: tuple[timedelta, ...] = attrs.field(
-        default=tuple(timedelta(seconds=level) for level in _ROCKETMQ.delay_levels),
-        converter=values.durations,
-        metadata=_about("RocketMQ's delay levels, which also space out retries."),
-    )
-    transaction_check_after: timedelta = attrs.field(
-        default=timedelta(seconds=_ROCKETMQ.transaction_check_after),
-        converter=values.duration,
-        metadata=_about("When a producer is first asked about an open transaction."),
-    )
-    transaction_check_interval: timedelta = attrs.field(
-        default=timedelta(seconds=_ROCKETMQ.transaction_check_interval),
-        converter=values.duration,
-        metadata=_about("How often it is asked again."),
-    )
-    transaction_checks_max: int = attrs.field(
-        default=_ROCKETMQ.transaction_checks_max,
-        converter=values.count,
-        metadata=_about("How many times it is asked before the message is set aside."),
-    )
-    message_bytes_max: int = attrs.field(
-        default=_CORE.message_bytes_max, converter=values.size, metadata=_about("The largest message body, up to 1GiB.")
-    )
-    cache_bytes: int = attrs.field(
-        default=_CORE.cache_bytes,
-        converter=values.size,
-        metadata=_about("About how much of the waiting messages is also kept in memory."),
-    )
-    segment_bytes: int = attrs.field(
-        default=_CORE.segment_bytes,
-        converter=values.size,
-        metadata=_about("The size of a log file, from 64KiB to 1GiB, but at most a 32nd of the disk."),
-    )
-    disk_reserve_bytes: int = attrs.field(
-        default=_CORE.disk_reserve_bytes,
-        converter=values.size,
-        metadata=_about("Publishers stop when less is free. At most a quarter of the disk."),
-    )
-    connections_max: int = attrs.field(
-        default=50_000, converter=values.count, metadata=_about("Client connections, logged in or not.", _ALL)
-    )
-    channels_max: int = attrs.field(
-        default=_CORE.channels_max,
-        converter=values.count,
-        metadata=_about("Channels or sessions of an AMQP connection."),
-    )
-    consumers_max: int = attrs.field(
-        default=_CORE.consumers_max,
-        converter=values.count,
-        metadata=_about("Consumers or links of an AMQP connection."),
-    )
-    unsettled_max: int = attrs.field(
-        default=_CORE.unsettled_max,
-        converter=values.count,
-        metadata=_about("Unacknowledged deliveries of a queue, for each priority."),
-    )
-    queues_max: int = attrs.field(
-        default=_CORE.queues_max, converter=values.count, metadata=_about("Queues in a virtual host.")
-    )
-    exchanges_max: int = attrs.field(
-        default=_CORE.exchanges_max, converter=values.count, metadata=_about("Exchanges in a virtual host.")
-    )
-    bindings_max: int = attrs.field(
-        default=_CORE.bindings_max, converter=values.count, metadata=_about("Bindings in a virtual host.")
-    )
-    topics_max: int = attrs.field(default=_CORE.topics_max, converter=values.count, metadata=_about("Topics."))
-    auto_created_topics_max: int = attrs.field(
-        default=_ROCKETMQ.auto_created_topics_max,
-        converter=values.count,
-        metadata=_about("Topics beyond which a send makes no new one."),
-    )
-    groups_max: int = attrs.field(
-        default=_ROCKETMQ.groups_max, converter=values.count, metadata=_about("RocketMQ consumer groups.")
-    )
-    partitions_max: int = attrs.field(
-        default=_CORE.partitions_max, converter=values.count, metadata=_about("Queues in a topic.")
-    )
-    half_messages_max: int = attrs.field(
-        default=_CORE.half_messages_max, converter=values.count, metadata=_about("Open RocketMQ transactions.")
-    )
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or (setting := settings_for([name], self.plugins).get(name)) is None:
+            raise AttributeError(f"there is no setting {name!r}")
+        return self.listener_settings.get(name, setting.default)
 
     def __attrs_post_init__(self) -> None:
-        if self.register and not self.rocketmq:
-            raise OptionError("register: only a RocketMQ listener can be registered: set rocketmq to a port")
-        for _, at, listener in (item.partition("@") for item in self.exclude):
-            if at and listener not in self.amqp:
-                raise OptionError(f"exclude: {listener!r} is not an AMQP listener: write it just as it is in amqp")
-        if not all(map(self.amqp_versions, self.amqp or [""])):
-            raise OptionError("exclude: no AMQP version is left: keep one, or set amqp to off and exclude none")
+        for listener in self.listeners():
+            listener.check(self)
         for name, (least, most) in _RANGES.items():
             if not SETTINGS[name].convert(least) <= (value := getattr(self, name)) <= SETTINGS[name].convert(most):
                 raise OptionError(f"{name}: {value} is out of range: give from {least} to {most}")
@@ -319,23 +164,83 @@ class BrokerOptions:
         except ValueError as error:
             raise OptionError(f"admin_user: {error}") from None
 
-    def amqp_versions(self, listener: str) -> list[str]:
-        """Those that a listener offers, best first."""
-        return [version for version in VERSIONS if not {version, f"{version}@{listener}"} & set(self.exclude)]
+    def listeners(self) -> list[IListener]:
+        """The listener plugins that these options may have turned on, in the order in which they start."""
+        return _listeners_for(self.listener_settings, self.plugins)
 
     def core_settings(self) -> BrokerSettings:
-        own = {"retention_ms": self.retention // timedelta(milliseconds=1), "users": self.first_users()}
-        return BrokerSettings(**self._shared(BrokerSettings) | own)
+        retention_ms = self.retention // timedelta(milliseconds=1)
+        return self.build(BrokerSettings, retention_ms=retention_ms, users=self.first_users())
 
-    def rocketmq_settings(self, advertised: str | None) -> RocketMQSettings:
-        return RocketMQSettings(broker_name=self.name, advertised=advertised, **self._shared(RocketMQSettings))
+    def build(self, part: type[T], **others: Any) -> T:
+        """Make an attrs class from `others` and the settings that have its fields' names, with times in seconds."""
+        declared = settings_for(self.listener_settings, self.plugins)
+        shared = attrs.fields_dict(cast(Any, part)).keys() & declared
+        return part(**{name: _in_seconds(getattr(self, name)) for name in shared} | others)
 
-    def _shared(self, part: type) -> dict[str, Any]:
-        """The settings that a part knows by the same name."""
-        return {name: _in_seconds(getattr(self, name)) for name in attrs.fields_dict(part) if name in SETTINGS}
+
+_CORE_SETTINGS: dict[str, Setting] = {
+    field.name: attrs.evolve(field.metadata[Setting], name=field.name)
+    for field in attrs.fields(BrokerOptions)
+    if field.metadata
+}
+
+
+def plugins_with(given: Iterable[object]) -> Plugins:
+    """The built-in plugins, those `given`, and the installed ones."""
+    return Plugins([*FORMATS, *LISTENERS, *given])
+
+
+def settings_for(names: Iterable[str], plugins: Sequence[object] = ()) -> dict[str, Setting]:
+    """The settings of the core and the known listeners, and of the installed ones too if `names` needs that."""
+    if not plugins and SETTINGS.keys() >= set(names):
+        return SETTINGS
+    return _settings_of(_listeners_for(names, plugins))
+
+
+def parse_settings(written: Mapping[str, Any], origin: str = "", plugins: Sequence[object] = ()) -> dict[str, Any]:
+    """Check and convert settings that people wrote. Errors begin with `origin`, such as a file's name."""
+    parsed, declared, prefix = {}, settings_for([*map(values.key, written)], plugins), origin and f"{origin}: "
+    for key, value in written.items():
+        name = values.key(key)
+        if name not in declared:
+            nearest = difflib.get_close_matches(name, declared, 1)
+            cure = f"did you mean {nearest[0]}?" if nearest else f"the settings are {', '.join(declared)}"
+            raise OptionError(f"{prefix}there is no setting {key!r}: {cure}{load_failures(IListener)}")
+        if name in parsed:
+            raise OptionError(f"{prefix}{name} is set twice: keep one")
+        parsed[name] = declared[name].parse(value, prefix + name)
+    return parsed
+
+
+def _listeners_for(names: Iterable[str], given: Sequence[object]) -> list[IListener]:
+    plugins = plugins_with(given)
+    try:
+        known = list(plugins.known(IListener).values())
+        return known if _settings_of(known).keys() >= set(names) else list(plugins.all(IListener).values())
+    except PluginError as error:
+        raise OptionError(str(error)) from error
+
+
+def _settings_of(listeners: Iterable[IListener]) -> dict[str, Setting]:
+    declared = {"data": _CORE_SETTINGS["data"]}  # The help and the manual begin with it.
+    for each in listeners:
+        port = each.default_port if each in LISTENERS else None
+        for setting in (Setting(each.name, (), values.listeners, each.help, each.roles, port), *each.settings):
+            if setting.name in {*declared, *_RESERVED_NAMES}:
+                raise OptionError(
+                    f"the plugin {each.name!r} adds the setting {setting.name}, which is taken: rename it"
+                )
+            declared[setting.name] = setting
+    return declared | _CORE_SETTINGS
 
 
 def _in_seconds(value: Any) -> Any:
     if isinstance(value, tuple):
         return tuple(map(_in_seconds, value))
     return value.total_seconds() if isinstance(value, timedelta) else value
+
+
+_RESERVED_NAMES = {*dir(BrokerOptions), "config", "help", "clock", "disk", "vm", "on_failure"}
+SETTINGS = _settings_of(LISTENERS)
+"""Those of the core and of the built-in listeners."""

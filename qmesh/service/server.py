@@ -12,9 +12,10 @@ from twisted.internet.error import ReactorNotRunning
 from twisted.logger import Logger
 
 from qmesh import __version__
-from qmesh.service.errors import StartupError
+from qmesh.plugin import Role
+from qmesh.plugin.errors import StartupError
 from qmesh.service.instance import BrokerInstance
-from qmesh.service.options import BrokerOptions, Role
+from qmesh.service.options import BrokerOptions
 
 _log = Logger("qmesh")
 

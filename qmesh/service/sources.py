@@ -1,6 +1,7 @@
-"""Where settings come from: flags, `QMESH_*` variables, a TOML file, or the query of a `vm://` URL."""
+"""Where a server's settings come from: flags, `QMESH_*` variables and a TOML file."""
 
 import difflib
+import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,14 +9,15 @@ from typing import Any
 
 from twisted.logger import Logger
 
-from qmesh.service import values
-from qmesh.service.errors import OptionError
-from qmesh.service.options import SETTINGS, BrokerOptions, Role
+from qmesh.plugin import OptionError, Role
+from qmesh.service.options import SETTINGS, BrokerOptions, parse_settings, settings_for
 
 VARIABLE_PREFIX = "QMESH_"
 CONFIG_VARIABLE = "QMESH_CONFIG"
 CONFIG_BYTES_MAX = 2**20
 
+# The command's and Kubernetes's own. Looking for them among the installed plugins would slow the start.
+_OTHER_VARIABLE = re.compile(r"QMESH_(CONFIG|URL|(\w+_)?(SERVICE_(HOST|PORT\w*)|PORT_\d+_\w+)|PORT)")
 _log = Logger()
 
 
@@ -27,26 +29,14 @@ def server_options(
     Settings that `role` has no use for are checked and left out, so one file can serve a whole cluster.
     """
     config = config or environment.get(CONFIG_VARIABLE)
-    chosen = {name: setting.server_default for name, setting in SETTINGS.items() if setting.server_default}
+    chosen: dict[str, Any] = {
+        name: setting.server_default for name, setting in SETTINGS.items() if setting.server_default
+    }
     chosen |= _from_file(config) if config else {}
     chosen |= _from_environment(environment)
-    chosen |= {name: SETTINGS[name].parse(value, SETTINGS[name].flag) for name, value in flags.items()}
-    return BrokerOptions(**{name: value for name, value in chosen.items() if role in SETTINGS[name].roles})
-
-
-def parse_settings(written: Mapping[str, Any], origin: str) -> dict[str, Any]:
-    """Check and convert settings that people wrote."""
-    parsed = {}
-    for key, value in written.items():
-        name = values.key(key)
-        if name not in SETTINGS:
-            nearest = _nearest(name, cutoff=0.6)
-            cure = f"did you mean {nearest}?" if nearest else f"the settings are {', '.join(SETTINGS)}"
-            raise OptionError(f"{origin}: there is no setting {key!r}: {cure}")
-        if name in parsed:
-            raise OptionError(f"{origin}: {name} is set twice: keep one")
-        parsed[name] = SETTINGS[name].parse(value, f"{origin}: {name}")
-    return parsed
+    declared = settings_for([*chosen, *flags])
+    chosen |= {name: declared[name].parse(value, declared[name].flag) for name, value in flags.items()}
+    return BrokerOptions(**{name: value for name, value in chosen.items() if role in declared[name].roles})
 
 
 def _from_file(path: str) -> dict[str, Any]:
@@ -67,19 +57,17 @@ def _from_file(path: str) -> dict[str, Any]:
 
 
 def _from_environment(environment: Mapping[str, str]) -> dict[str, Any]:
-    parsed = {}
-    for variable, value in environment.items():
-        if not variable.startswith(VARIABLE_PREFIX) or variable == CONFIG_VARIABLE or not value:
-            continue
-        name = variable.removeprefix(VARIABLE_PREFIX).lower()
-        if name in SETTINGS:
-            parsed[name] = SETTINGS[name].parse(value, variable)
-        elif nearest := _nearest(name, cutoff=0.75):
-            # Not an error: Kubernetes makes up QMESH_* variables for any service of that name.
-            meant = VARIABLE_PREFIX + nearest.upper()
+    variables = {
+        variable.removeprefix(VARIABLE_PREFIX).lower(): variable
+        for variable, value in environment.items()
+        if variable.startswith(VARIABLE_PREFIX) and value and not _OTHER_VARIABLE.fullmatch(variable)
+    }
+    parsed, declared = {}, settings_for(variables)
+    for name, variable in variables.items():
+        if name in declared:
+            parsed[name] = declared[name].parse(environment[variable], variable)
+        elif nearest := difflib.get_close_matches(name, declared, 1, cutoff=0.75):
+            # Not an error: Kubernetes makes up variables for any service whose name begins with qmesh.
+            meant = VARIABLE_PREFIX + nearest[0].upper()
             _log.warn("{variable} is not a setting: did you mean {meant}?", variable=variable, meant=meant)
     return parsed
-
-
-def _nearest(name: str, cutoff: float) -> str | None:
-    return next(iter(difflib.get_close_matches(name, SETTINGS, 1, cutoff)), None)

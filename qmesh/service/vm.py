@@ -3,24 +3,24 @@
 import functools
 import os
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import attrs
 
+from qmesh.listeners import LISTENERS
 from qmesh.net import Address, ConnectError
 from qmesh.net.fork import abandon_in_child
-from qmesh.service import values
-from qmesh.service.errors import OptionError, StartupError
+from qmesh.plugin import values
+from qmesh.plugin.errors import OptionError, StartupError
 from qmesh.service.instance import BrokerInstance
 from qmesh.service.lifecycle import BlockingService
-from qmesh.service.options import BrokerOptions
-from qmesh.service.sources import parse_settings
+from qmesh.service.options import BrokerOptions, parse_settings
 
 TEST_PREFIX = "qmesh-test-"
 """Names that begin so belong to `qmesh.testing`. No client starts one, however long it outlives its test."""
 
-_PATHS = ("", "/amqp", "/rocketmq", "/nameserver")
+_PATHS = ("", *(f"/{each.name}" for each in LISTENERS if each.in_process))
 
 
 @attrs.define
@@ -120,12 +120,16 @@ class VmBroker(BlockingService):
     instance: BrokerInstance
     """The broker, once started."""
 
-    def __init__(self, url: str, *, clock: Any = None, disk: Any = None, **settings: Any) -> None:
+    def __init__(
+        self, url: str, *, clock: Any = None, disk: Any = None, plugins: Sequence[object] = (), **settings: Any
+    ) -> None:
         super().__init__()
         address = Address.parse(url if "://" in url else f"vm://{url}")
-        self._name, from_query = _parse(address)
+        self._name, from_query = _parse(address, plugins)
         self.url = f"vm://{self._name}"
-        self._settings = from_query | parse_settings(settings, "VmBroker")
+        self._settings = from_query | parse_settings(settings, "VmBroker", plugins)
+        if plugins:
+            self._settings["plugins"] = tuple(plugins)
         self._world = {"clock": clock, "disk": disk}
 
     def _open(self) -> Callable[[], None]:
@@ -143,11 +147,11 @@ def acquire(address: Address) -> Callable[[], None] | None:
         raise ConnectError(str(error)) from error
 
 
-def _parse(address: Address) -> tuple[str, dict[str, Any]]:
+def _parse(address: Address, plugins: Sequence[object] = ()) -> tuple[str, dict[str, Any]]:
     if address.scheme != "vm" or address.port or address.path.rstrip("/") not in _PATHS:
         raise OptionError(f"{address} is not a vm broker's URL: write vm://NAME or vm://NAME?data=memory")
     try:
         name = values.name(address.host)  # It names a folder.
     except ValueError as error:
         raise OptionError(f"{address}: {error}") from None
-    return name, parse_settings(address.options, f"vm://{name}")
+    return name, parse_settings(address.options, f"vm://{name}", plugins)

@@ -4,7 +4,7 @@ import itertools
 import math
 import time
 import weakref
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime, timedelta
 from typing import Any, Self, TypeVar
@@ -12,27 +12,33 @@ from typing import Any, Self, TypeVar
 from twisted.internet.defer import Deferred
 
 from qmesh.broker import Broker, NeutralMessage, NotFoundError
-from qmesh.net import ChannelFuture
+from qmesh.listeners import LISTENERS
+from qmesh.net import Address, ChannelFuture
+from qmesh.plugin.values import MEMORY
 from qmesh.service import BrokerOptions, OptionError, StartupError, registry
-from qmesh.service.sources import parse_settings
-from qmesh.service.values import MEMORY
+from qmesh.service.options import parse_settings
 from qmesh.service.vm import TEST_PREFIX
 from qmesh.testing.clock import MovableClock
 from qmesh.testing.disk import SimulatedDisk
 from qmesh.testing.instance import ControlledInstance
-from qmesh.testing.ports import FRONTS, reserve, with_bound_ports
+from qmesh.testing.ports import reserve, with_bound_ports
 
 T = TypeVar("T")
 
 ADVANCE_MAX = timedelta(days=36_500)
 
 # The store sets aside a file as large as its reserve, which on this disk is memory.
-_DEFAULTS = {"disk_reserve_bytes": "4MiB", **dict.fromkeys(FRONTS, "127.0.0.1:0")}
+_DEFAULTS = {"disk_reserve_bytes": "4MiB", **{each.name: "127.0.0.1:0" for each in LISTENERS if each.default_port}}
 _FIXED: dict[str, tuple[Any, str]] = {
     "data": (MEMORY, "keeps its data on a simulated disk"),
     "workers": (1, "has one event loop"),
 }
-_URL_FRONTS = {"amqp_url": "amqp", "rocketmq_url": "nameserver", "nameserver_address": "nameserver", "http_url": "http"}
+_URL_LISTENERS = {
+    "amqp_url": "amqp",
+    "rocketmq_url": "nameserver",
+    "nameserver_address": "nameserver",
+    "http_url": "http",
+}
 _numbers = itertools.count(1)
 
 
@@ -43,12 +49,12 @@ class TemporaryBroker:
     have sent, and returns when its own effect is complete. Call them from one thread at a time.
     """
 
-    def __init__(self, **settings: Any) -> None:
-        chosen = _DEFAULTS | parse_settings(settings, "the test broker")
+    def __init__(self, *, plugins: Sequence[object] = (), **settings: Any) -> None:
+        chosen = _DEFAULTS | parse_settings(settings, "the test broker", plugins)
         for name, (value, reason) in _FIXED.items():
             if chosen.setdefault(name, value) != value:
                 raise OptionError(f"{name}: the test broker {reason}: leave that out, or use a BrokerInstance")
-        self._options = BrokerOptions(**chosen)
+        self._options = BrokerOptions(plugins=plugins, **chosen)
         self._name = f"{TEST_PREFIX}{next(_numbers)}"
         self._clock = MovableClock()
         self._disk = SimulatedDisk()
@@ -94,6 +100,10 @@ class TemporaryBroker:
     def vm_url(self) -> str:
         """For any of qmesh's clients in this process, with no socket."""
         return f"vm://{self._name}"
+
+    def addresses(self, listener: str) -> list[Address]:
+        """Where a listener is bound while the broker runs, such as that of a plugin which was given port 0."""
+        return self._running().addresses(listener)
 
     # Time
 
@@ -163,7 +173,9 @@ class TemporaryBroker:
             raise
         self._reserved_ports.close()
         self._options = with_bound_ports(instance)
-        self._urls = {name: getattr(instance, name) for name, on in _URL_FRONTS.items() if getattr(self._options, on)}
+        self._urls = {
+            name: getattr(instance, name) for name, on in _URL_LISTENERS.items() if getattr(self._options, on)
+        }
         return self
 
     def stop(self) -> None:
@@ -231,7 +243,7 @@ class TemporaryBroker:
     def _url(self, name: str) -> str:
         if name not in self._urls:
             self._running()
-            raise StartupError(f"the test broker has no {name}: leave out {_URL_FRONTS[name]}='off'")
+            raise StartupError(f"the test broker has no {name}: leave out {_URL_LISTENERS[name]}='off'")
         return self._urls[name]
 
     def _with_moving_disk(self) -> ControlledInstance:

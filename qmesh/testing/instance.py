@@ -10,7 +10,6 @@ from qmesh.net import Address, ChannelFuture, EventLoop, ThreadEventLoop
 from qmesh.service import BrokerInstance, BrokerOptions
 from qmesh.testing.clock import MovableClock
 from qmesh.testing.disk import SimulatedDisk
-from qmesh.testing.ports import FRONTS
 
 T = TypeVar("T")
 
@@ -80,9 +79,9 @@ class ControlledInstance(BrokerInstance):
 
     def stop_listening(self) -> list[Address]:
         """Take in the clients that are waiting, and no more. Returns where it listened."""
-        addresses = [address for front in FRONTS for address in self.addresses(front)]
+        addresses = [address for _, address in self._ports.all_addresses()]
         self.sync()
-        self._listeners.close()
+        self._ports.close()
         return addresses
 
     def advance(self, span_ms: int) -> None:
@@ -128,7 +127,7 @@ class ControlledInstance(BrokerInstance):
 
     def discard(self) -> None:
         """Stop without waiting for clients to take their goodbyes."""
-        self._listeners.close()
+        self._ports.close()
         self._loop.submit(self._abort_connections).result()
         self.stop()
 
@@ -146,7 +145,7 @@ class ControlledInstance(BrokerInstance):
         return Workers(core=self._loop, sync=self.writer, read=self._loop, background=self._loop)
 
     def _abort_connections(self) -> ChannelFuture[None]:
-        return ChannelFuture.all_done([channel.abort() for channel in self._listeners.connections()])
+        return ChannelFuture.all_done([channel.abort() for channel in self._ports.connections()])
 
     def _hear_answers(self) -> bool:
         """Wait for the producers who were just asked for a verdict. Returns whether all of them answered."""

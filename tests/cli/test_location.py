@@ -10,7 +10,7 @@ from twisted.logger import capturedLogs
 
 from qmesh.cli import location, main, users
 from qmesh.cli.api import Api
-from qmesh.service.options import Role
+from qmesh.plugin import Role
 from qmesh.service.sources import server_options
 from tests.cli.harness import CHALLENGE, HOSTILE, HOSTILE_SHOWN, CliTestCase
 

@@ -3,9 +3,9 @@ import stat
 import textwrap
 
 from qmesh.broker import Account, Permission
+from qmesh.plugin import Role
+from qmesh.plugin.errors import OptionError
 from qmesh.service import BrokerInstance, BrokerOptions
-from qmesh.service.errors import OptionError
-from qmesh.service.options import Role
 from qmesh.service.sources import server_options
 from qmesh.testing import TestCase
 

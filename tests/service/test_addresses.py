@@ -1,5 +1,5 @@
+from qmesh.listeners import addresses
 from qmesh.net import Address
-from qmesh.service import addresses
 from qmesh.testing import TestCase
 
 

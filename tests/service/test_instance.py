@@ -158,9 +158,9 @@ class RefusalTests(TestCase):
         wide = ["0.0.0.0:0", "[::]:0", "0:0", "192.0.2.1:0", "tcp://0.0.0.0:0", "tls://0.0.0.0:0", "tcp:0", "tcp6:0"]
         wide += ["tcp:port=0:backlog=5", "tcp:0:interface=", r"tcp6:0:interface=\:\:", "ssl:0:privateKey=k.pem"]
         for address in wide:
-            for front in ("amqp", "rocketmq", "nameserver", "http"):
-                refusal = self.refusal(**{front: [0, address]})
-                self.assertRegex(refusal, f"^{front}: .*open to other machines.*--allow-anonymous")
+            for listener in ("amqp", "rocketmq", "nameserver", "http"):
+                refusal = self.refusal(**{listener: [0, address]})
+                self.assertRegex(refusal, f"^{listener}: .*open to other machines.*--allow-anonymous")
 
     def test_a_listener_that_turns_out_wide_is_closed_again(self):
         port = free_port()

@@ -5,8 +5,9 @@ import attrs
 from twisted.logger import capturedLogs, formatEvent
 
 from qmesh.broker import BrokerSettings
+from qmesh.plugin import Role
 from qmesh.service import BrokerOptions, OptionError
-from qmesh.service.options import SETTINGS, Role
+from qmesh.service.options import SETTINGS
 from qmesh.service.sources import server_options
 from qmesh.testing import TestCase
 

@@ -124,7 +124,7 @@ class _Transport:
         self._protocol.connectionLost(Failure(self._reason))
 
 
-def _serve(loop: EventLoop, connection: INetworkConnection, factory: Any) -> Any:
+def connect_protocol(loop: EventLoop, connection: INetworkConnection, factory: Any) -> Any:
     """Connect a new protocol and return it, or return None if the factory declines."""
     try:
         if (protocol := factory.buildProtocol(connection.remote_address)) is None:
@@ -149,7 +149,9 @@ class _Port:
 
     def startListening(self) -> None:
         try:
-            self._listener.accept(self._loop, lambda connection: _serve(self._loop, connection, self._factory))
+            self._listener.accept(
+                self._loop, lambda connection: connect_protocol(self._loop, connection, self._factory)
+            )
         except BindError as taken:
             raise error.CannotListenError(str(self._listener.address), 0, taken) from None
         self._listening = True
@@ -195,7 +197,7 @@ class VmEndpoint:
             raise error.ConnectionRefusedError(string=str(failure.value))
 
         def serve(connection: INetworkConnection) -> Any:
-            if (protocol := _serve(loop, connection, protocolFactory)) is None:
+            if (protocol := connect_protocol(loop, connection, protocolFactory)) is None:
                 raise error.NoProtocol()
             return protocol
 

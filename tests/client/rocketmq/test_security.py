@@ -4,7 +4,7 @@ import shutil
 
 from qmesh import BrokerInstance, BrokerOptions
 from qmesh.client import Admin, BrokerError, LoginRefusedError, Message, NoRouteError, Producer, PullConsumer
-from qmesh.service.errors import StartupError
+from qmesh.plugin.errors import StartupError
 from qmesh.testing import TestCase
 from tests.client.rocketmq.contract import Clients, bodies, poll
 from tests.support.certificates import Certificates

@@ -6,8 +6,9 @@ from qmesh.client.amqp.url import Target as AmqpUrl
 from qmesh.client.errors import ClientError
 from qmesh.client.rocketmq.url import Cluster
 from qmesh.net import Address, AddressError
-from qmesh.service.errors import OptionError
-from qmesh.service.options import SETTINGS, Role
+from qmesh.plugin import Role
+from qmesh.plugin.errors import OptionError
+from qmesh.service.options import SETTINGS
 from qmesh.service.sources import server_options
 from tests.fuzz.harness import Parser, Target, text_parser
 

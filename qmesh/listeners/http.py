@@ -1,28 +1,26 @@
-"""The HTTP listeners. twisted.web and the routes are imported, off the loops, when the first client connects."""
+"""The HTTP listener. twisted.web and the routes are imported, off the loops, when the first client connects."""
 
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 
-from qmesh.broker import Broker
+from qmesh.listeners import addresses
 from qmesh.net import Address, Channel, ChannelFuture
-from qmesh.service.listeners import Listeners
-from qmesh.service.options import BrokerOptions
+from qmesh.plugin import ListenerContext
 
 _Initialize = Callable[[Channel], None]
 _THREAD_NAME = "qmesh-http-import"
 
 
-def serve_http(broker: Broker, options: BrokerOptions, listeners: Listeners) -> None:
-    listeners.bind("http", options.http, _LazyServer(broker, options, listeners).initialize)
+def make_service(context: ListenerContext) -> None:
+    first, *_ = context.listen(_LazyServer(context).initialize)
+    context.announce("Console", addresses.http_url(first))
 
 
 class _LazyServer:
-    def __init__(self, broker: Broker, options: BrokerOptions, listeners: Listeners) -> None:
-        self._broker = broker
-        self._options = options
-        self._listeners = listeners
+    def __init__(self, context: ListenerContext) -> None:
+        self._context = context
         self._started_at = time.monotonic()
         self._lock = threading.Lock()  # clients arrive on any loop
         self._built: ChannelFuture[_Initialize] | None = None
@@ -50,12 +48,7 @@ class _LazyServer:
         from qmesh.admin.node import Node
         from qmesh.admin.server import AdminServer
 
-        options = self._options
+        context, options = self._context, self._context.options
         hosts = [*options.http_hosts, *(Address.parse(each).host for each in options.http), options.advertise or ""]
-        node = Node(self._broker, options.name, options.cluster, hosts, self._bound, self._started_at)
+        node = Node(context.broker, options.name, options.cluster, hosts, context.all_bound, self._started_at)
         return AdminServer(node, aside=partial(ChannelFuture.in_thread, _THREAD_NAME)).initialize
-
-    def _bound(self) -> Iterator[tuple[str, Address]]:
-        for front in ("amqp", "rocketmq", "nameserver", "http"):
-            for address in self._listeners.addresses(front):
-                yield front, address

@@ -1,4 +1,4 @@
-"""A broker's listeners: who may reach them, their TLS, and how many connections they hold."""
+"""A broker's listening ports: who may reach them, their TLS, and how many connections they hold."""
 
 import os
 import re
@@ -22,11 +22,9 @@ from qmesh.net import (
     TlsContext,
 )
 from qmesh.net.address import ENDPOINT
-from qmesh.service.errors import StartupError
+from qmesh.plugin import IListener, StartupError
 from qmesh.service.options import BrokerOptions
 
-HTTP_CONNECTIONS_MAX = 128
-"""Counted apart, so that an operator can still get in when the data listeners are full."""
 KEPT_DESCRIPTORS = 256
 """Of the limit on open files, but at most a quarter of it: for HTTP and for the broker's own files."""
 
@@ -35,50 +33,57 @@ _INTERFACE = re.compile(r":interface=((?:\\.|[^:\\])*)")
 _TLS_OPTIONS = ("cert", "key", "ca", "client_certificate")
 
 
-class Listeners:
-    """Each is known by its front, the setting that asks for it: `amqp`, `rocketmq`, `nameserver` or `http`."""
+class Ports:
+    """The bound addresses of all listeners. `name` arguments are a listener's name, such as `amqp`."""
 
     def __init__(self, boss: EventLoop, workers: IEventLoopGroup, options: BrokerOptions) -> None:
         self._boss = boss
         self._workers = workers
         self._options = options
         self._may_be_wide = options.allow_anonymous
-        self._data_limit = _data_limit(options.connections_max)
-        self._http_limit = ConnectionLimit(HTTP_CONNECTIONS_MAX, "close some consoles, or poll over fewer connections")
+        self._shared_limit = _shared_limit(options.connections_max)
+        self._own_limits: dict[str, ConnectionLimit] = {}
         self._servers: list[tuple[str, ServerChannel]] = []
 
-    def check(self, front: str, addresses: Iterable[str], guarded: bool) -> None:
+    def check(self, name: str, addresses: Iterable[str], guarded: bool) -> None:
         """Refuse what is plainly wrong, before anything listens. `guarded` says that an administrator exists."""
         self._may_be_wide = guarded or self._options.allow_anonymous
         for text in addresses:
             address = Address.parse(text)
             if not self._may_be_wide and _looks_wide(address):
-                raise _too_wide(front, text)
-            self._tls_for(front, address)
+                raise _too_wide(name, text)
+            self._tls_for(name, address)
 
-    def bind(self, front: str, addresses: Iterable[str], initialize: Callable[[Channel], object]) -> None:
+    def bind(self, listener: IListener, addresses: Iterable[str], initialize: Callable[[Channel], object]) -> None:
+        name, limit = listener.name, self._shared_limit
+        if listener.connections_max is not None:
+            cure = f"close some {name} clients, or have them share connections"
+            limit = self._own_limits.setdefault(name, ConnectionLimit(listener.connections_max, cure))
         for text in addresses:
             address = Address.parse(text)
-            tls = self._tls_for(front, address)
+            tls = self._tls_for(name, address)
             bootstrap = ServerBootstrap(
                 self._boss,
                 self._workers,
-                handler=self._http_limit if front == "http" else self._data_limit,
+                handler=limit,
                 child_handler=ChannelInitializer(initialize),
                 child_options=ChannelOptions(tls=tls),
             )
             try:
                 server = bootstrap.bind(text if tls is None else attrs.evolve(address, options={}))
             except NetError as error:
-                raise StartupError(f"{front}: {error}") from error
-            self._servers.append((front, server))
+                raise StartupError(f"{name}: {error}") from error
+            self._servers.append((name, server))
             # Only now is it known where an inherited socket or another package's transport listens.
             if not (self._may_be_wide or server.is_loopback):
-                raise _too_wide(front, text)
+                raise _too_wide(name, text)
 
-    def addresses(self, front: str) -> list[Address]:
-        """Where that front's listeners are really bound, in the order given."""
-        return [address for name, server in self._servers if name == front for address in server.addresses]
+    def addresses(self, name: str) -> list[Address]:
+        """Where a listener is really bound, in the order given."""
+        return [address for listener, address in self.all_addresses() if listener == name]
+
+    def all_addresses(self) -> list[tuple[str, Address]]:
+        return [(name, address) for name, server in self._servers for address in server.addresses]
 
     def connections(self) -> list[Channel]:
         return [child for _, server in self._servers for child in server.children]
@@ -96,13 +101,13 @@ class Listeners:
         except TimeoutError:
             ChannelFuture.all_done([child.abort() for child in children]).result()
 
-    def _tls_for(self, front: str, address: Address) -> TlsContext | None:
+    def _tls_for(self, name: str, address: Address) -> TlsContext | None:
         if address.scheme != "tls":
             return None
         try:
             return _tls_context(address, self._options)
         except (NetError, ValueError) as error:
-            raise StartupError(f"{front}: {address}: {error}") from error
+            raise StartupError(f"{name}: {address}: {error}") from error
 
 
 def _tls_context(address: Address, options: BrokerOptions) -> TlsContext:
@@ -123,7 +128,7 @@ def _tls_context(address: Address, options: BrokerOptions) -> TlsContext:
     return TlsContext.server(certificate, key, client_ca, client_required=demand == "required")
 
 
-def _data_limit(connections_max: int) -> ConnectionLimit:
+def _shared_limit(connections_max: int) -> ConnectionLimit:
     descriptors = os.sysconf("SC_OPEN_MAX") if os.name == "posix" else 0
     if 0 < (room := descriptors - min(KEPT_DESCRIPTORS, descriptors // 4)) < connections_max:
         return ConnectionLimit(room, "raise the limit on open files (ulimit -n)")
@@ -145,9 +150,9 @@ def _resolves_wide(host: str) -> bool:
     return not all(Address("tcp", str(place[0])).is_loopback for *_, place in found)
 
 
-def _too_wide(front: str, address: str) -> StartupError:
+def _too_wide(name: str, address: str) -> StartupError:
     return StartupError(
-        f"{front}: {address.partition('?')[0]} is open to other machines, and anyone there could read and delete "
+        f"{name}: {address.partition('?')[0]} is open to other machines, and anyone there could read and delete "
         "messages: define an administrator with admin_user and admin_password, give a bare port to stay on loopback, "
         "or pass --allow-anonymous if you trust the whole network"
     )

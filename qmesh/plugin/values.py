@@ -11,7 +11,6 @@ from datetime import timedelta
 from typing import Any
 
 from qmesh.net import Address
-from qmesh.protocols.amqp.versions import VERSIONS
 
 MEMORY = "memory"
 
@@ -155,18 +154,6 @@ def advertised(value: str | None) -> str:
     return match[0]
 
 
-def amqp_versions(value: str | Iterable[str] | None) -> tuple[str, ...]:
-    """Each is a version, or `VERSION@LISTENER` to speak of one listener only."""
-    by_spelling = {version.replace(".", "-"): version for version in VERSIONS}
-    found = []
-    for item in items(value):
-        written, at, listener = item.partition("@")
-        if (version := by_spelling.get(written.replace(".", "-"))) is None:
-            raise ValueError(f"{written!r} is not an AMQP version that qmesh serves: use {', '.join(VERSIONS)}")
-        found.append(version + at + listener)
-    return tuple(found)
-
-
 def items(value: object) -> tuple[str, ...]:
     """The items of a list, or of text with commas between them."""
     if isinstance(value, Mapping):
@@ -183,13 +170,12 @@ def show(value: object, parser: Callable[[Any], Any]) -> str:
     if isinstance(value, tuple):
         return " ".join(show(item, parser) for item in value)
     if isinstance(value, int) and parser is size:
-        return f"{value / 2**20:g}MiB"
+        return f"{value / 2**20:g}MiB" if value >= 2**20 else str(value)
     return "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
 
 
 KINDS: dict[Callable[[Any], Any], str] = {
     advertised: "HOST[:PORT]",
-    amqp_versions: "VERSION[@LISTENER]",
     count: "N",
     duration: "DURATION",
     durations: "DURATION",

@@ -1,10 +1,12 @@
-"""Every version of AMQP on one port."""
+"""The AMQP listener, which serves every version on one port."""
 
 import pkgutil
 import threading
+from functools import partial
 
-from qmesh.broker import Broker
-from qmesh.protocols.amqp.negotiation import IVersionServer
+from qmesh.listeners import addresses, offered_versions
+from qmesh.plugin import Broker, ListenerContext
+from qmesh.protocols.amqp.negotiation import IVersionServer, negotiate
 
 SERVERS = {
     "1.0": "qmesh.protocols.amqp10.server:Amqp10Server",
@@ -15,8 +17,15 @@ SERVERS = {
 }
 
 
+def make_service(context: ListenerContext) -> None:
+    servers = AmqpServers(context.broker)
+    for address in context.addresses:
+        context.listen(partial(negotiate, offered_versions(context.options, address), servers.server_for), [address])
+    context.announce("AMQP", addresses.amqp_url(context.bound("amqp")[0], context.users.guest.is_current))
+
+
 class AmqpServers:
-    """One broker's servers, shared by its listeners. Each is imported when a client first asks for it."""
+    """One broker's servers, shared by its ports. Each is imported when a client first asks for it."""
 
     def __init__(self, broker: Broker) -> None:
         self._broker = broker

@@ -1,10 +1,13 @@
 import socket
 import ssl
 
+import attrs
 from cryptography.hazmat.primitives import serialization
 
+from qmesh.listeners import LISTENERS
 from qmesh.net import Address, ServerChannel
-from qmesh.service import BrokerOptions, StartupError, listeners
+from qmesh.service import BrokerOptions, StartupError
+from qmesh.service.ports import Ports
 from tests.net.support import PATIENCE, Echo, NetTestCase, certificates, eventually
 from tests.support.logs import capture_log
 from tests.support.processes import LOOPBACK
@@ -12,16 +15,19 @@ from tests.support.processes import LOOPBACK
 PLAIN, TLS = f"{LOOPBACK}:0", f"tls://{LOOPBACK}:0"
 
 
-class ListenersTestCase(NetTestCase):
-    def serve(self, fronts, guarded=False, **settings):
-        """Echo on each front's address."""
-        self.listeners = listeners.Listeners(self.group.next(), self.group, BrokerOptions(**settings))
-        for front, address in fronts.items():
-            self.listeners.check(front, [address], guarded)
-            self.listeners.bind(front, [address], lambda channel: channel.pipeline.add_last(Echo()))
+class PortsTestCase(NetTestCase):
+    def setUp(self):
+        self.declared = {each.name: each for each in LISTENERS}
 
-    def dial(self, front):
-        peer = socket.create_connection((LOOPBACK, self.listeners.addresses(front)[0].port), PATIENCE)
+    def serve(self, listeners, guarded=False, **settings):
+        """Echo on each listener's address."""
+        self.ports = Ports(self.group.next(), self.group, BrokerOptions(**settings))
+        for listener, address in listeners.items():
+            self.ports.check(listener, [address], guarded)
+            self.ports.bind(self.declared[listener], [address], lambda channel: channel.pipeline.add_last(Echo()))
+
+    def dial(self, listener):
+        peer = socket.create_connection((LOOPBACK, self.ports.addresses(listener)[0].port), PATIENCE)
         self.addCleanup(peer.close)
         return peer
 
@@ -33,10 +39,10 @@ class ListenersTestCase(NetTestCase):
             return False
 
 
-class WidthTests(ListenersTestCase):
+class WidthTests(PortsTestCase):
     def test_a_wide_address_needs_an_administrator_or_allow_anonymous(self):
         def check(guarded, **settings):
-            listeners.Listeners(None, None, BrokerOptions(**settings)).check("http", ["0.0.0.0:0"], guarded)
+            Ports(None, None, BrokerOptions(**settings)).check("http", ["0.0.0.0:0"], guarded)
 
         self.assert_refused(StartupError, "define an administrator", check, False)
         check(True)
@@ -51,57 +57,58 @@ class WidthTests(ListenersTestCase):
         self.serve({"amqp": f"haproxy:tcp:0:interface={LOOPBACK}"})
         for claim, host in [("TCP4 192.0.2.7", "192.0.2.7"), ("TCP4 127.0.0.1", LOOPBACK), ("UNKNOWN", LOOPBACK)]:
             peer = self.dial("amqp")
-            (channel,) = eventually(self.listeners.connections)
+            (channel,) = eventually(self.ports.connections)
             self.assertFalse(channel.remote_address.is_loopback)
             peer.sendall(f"PROXY {claim} 127.0.0.1 4000 5672\r\n".encode())
             self.assertTrue(self.is_served(peer))
             self.assertEqual((channel.remote_address.host, channel.remote_address.is_loopback), (host, False))
             peer.close()
-            eventually(lambda: not self.listeners.connections())
+            eventually(lambda: not self.ports.connections())
 
 
-class LimitTests(ListenersTestCase):
+class LimitTests(PortsTestCase):
     def test_the_data_listeners_share_one_limit_and_silent_peers_count(self):
         log = capture_log(self)
         self.serve({"amqp": PLAIN, "nameserver": f"tcp:0:backlog=9:interface={LOOPBACK}"}, connections_max=2)
         silent, _ = self.dial("amqp"), self.dial("nameserver")
-        eventually(lambda: len(self.listeners.connections()) == 2)
-        self.assertEqual([self.is_served(self.dial(front)) for front in ("amqp", "nameserver") * 2], [False] * 4)
+        eventually(lambda: len(self.ports.connections()) == 2)
+        self.assertEqual([self.is_served(self.dial(listener)) for listener in ("amqp", "nameserver") * 2], [False] * 4)
         self.assertEqual(sum("raise connections_max" in line for line in log), 1)
         silent.close()
         eventually(lambda: self.is_served(self.dial("nameserver")))
 
     def test_http_is_counted_apart(self):
-        self.patch(listeners, "HTTP_CONNECTIONS_MAX", 2)
+        self.patch(self, "declared", self.declared | {"http": attrs.evolve(self.declared["http"], connections_max=2)})
         self.serve({"amqp": PLAIN, "http": PLAIN}, connections_max=1)
-        served = [self.is_served(self.dial(front)) for front in ("amqp", "amqp", "http", "http", "http")]
+        served = [self.is_served(self.dial(listener)) for listener in ("amqp", "amqp", "http", "http", "http")]
         self.assertEqual(served, [True, False, True, True, False])
 
 
-class TlsTests(ListenersTestCase):
+class TlsTests(PortsTestCase):
     def setUp(self):
+        super().setUp()
         self.files = certificates()
 
-    def served(self, front):
+    def served(self, listener):
         """For a client with no certificate, a trusted one and a stranger's."""
         outcomes = []
         for certificate in (None, self.files.client, self.files.other_client):
             context = ssl.create_default_context(cafile=self.files.ca)
             if certificate:
                 context.load_cert_chain(certificate)
-            with context.wrap_socket(self.dial(front), server_hostname="localhost") as peer:
+            with context.wrap_socket(self.dial(listener), server_hostname="localhost") as peer:
                 outcomes.append(self.is_served(peer))
         return outcomes
 
-    def test_every_front_uses_the_settings(self):
-        fronts = dict.fromkeys(("amqp", "rocketmq", "nameserver", "http"), TLS)
-        self.serve(fronts, tls_certificate=self.files.server)
-        for front in fronts:
-            self.assertEqual(self.served(front), [True, True, True])
+    def test_every_listener_uses_the_settings(self):
+        listeners = dict.fromkeys(("amqp", "rocketmq", "nameserver", "http"), TLS)
+        self.serve(listeners, tls_certificate=self.files.server)
+        for listener in listeners:
+            self.assertEqual(self.served(listener), [True, True, True])
 
     def test_a_certificate_is_verified_when_shown_and_required_when_the_address_says_so(self):
-        fronts = {"amqp": TLS, "http": f"{TLS}?client_certificate=required"}
-        self.serve(fronts, tls_certificate=self.files.server, tls_client_ca=self.files.ca)
+        listeners = {"amqp": TLS, "http": f"{TLS}?client_certificate=required"}
+        self.serve(listeners, tls_certificate=self.files.server, tls_client_ca=self.files.ca)
         self.assertEqual(self.served("amqp"), [True, True, False])
         self.assertEqual(self.served("http"), [False, True, False])
 
@@ -128,6 +135,6 @@ class TlsTests(ListenersTestCase):
             ("?client_certificate=yes", good, "write optional or required"),
             ("?verify=1", good, "'verify' is unknown"),
         ]:
-            check = listeners.Listeners(None, None, BrokerOptions(**settings)).check
+            check = Ports(None, None, BrokerOptions(**settings)).check
             error = self.assertRaises(StartupError, check, "http", [TLS + query], False)
             self.assertRegex(str(error), f"^http: tls://.*{expected}")

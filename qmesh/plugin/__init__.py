@@ -1,0 +1,19 @@
+"""What a plugin imports, beside `qmesh.net`. See docs/extending.md.
+
+`__init__.pyi` lists the names. Each loads on first use, so that a module which only declares plugins costs nothing.
+"""
+
+import re
+from importlib import import_module
+from pathlib import Path
+
+_STUB = Path(__file__).with_suffix(".pyi").read_text(encoding="utf-8")
+_HOMES = {name: module for module, name in re.findall(r"^from (\S+) import (\w+) as", _STUB, re.MULTILINE)}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    home = _HOMES[name]
+    return import_module(f"{home}.{name}") if home == __name__ else getattr(import_module(home), name)

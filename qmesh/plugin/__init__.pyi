@@ -1,0 +1,35 @@
+# The plugin API. `__init__.py` reads this file, so one line here exports a name.
+
+from qmesh.broker import NO_TTL as NO_TTL
+from qmesh.broker import AccessRefusedError as AccessRefusedError
+from qmesh.broker import Amendment as Amendment
+from qmesh.broker import BlockedError as BlockedError
+from qmesh.broker import Broker as Broker
+from qmesh.broker import BrokerError as BrokerError
+from qmesh.broker import Delivery as Delivery
+from qmesh.broker import IAmendingCodec as IAmendingCodec
+from qmesh.broker import ICodec as ICodec
+from qmesh.broker import LimitError as LimitError
+from qmesh.broker import Message as Message
+from qmesh.broker import NeutralMessage as NeutralMessage
+from qmesh.broker import NotFoundError as NotFoundError
+from qmesh.broker import Outcome as Outcome
+from qmesh.broker import PreconditionFailedError as PreconditionFailedError
+from qmesh.broker import ResourceLockedError as ResourceLockedError
+from qmesh.broker import Right as Right
+from qmesh.broker import UnconvertibleError as UnconvertibleError
+from qmesh.broker import User as User
+from qmesh.broker import Users as Users
+from qmesh.broker.codecs import IMessageFormat as IMessageFormat
+from qmesh.broker.codecs import MessageFormat as MessageFormat
+from qmesh.broker.deferreds import synced as synced
+from qmesh.discovery import PluginError as PluginError
+from qmesh.plugin import values as values
+from qmesh.plugin.errors import OptionError as OptionError
+from qmesh.plugin.errors import StartupError as StartupError
+from qmesh.plugin.listener import IListener as IListener
+from qmesh.plugin.listener import Listener as Listener
+from qmesh.plugin.settings import Role as Role
+from qmesh.plugin.settings import Setting as Setting
+from qmesh.service.context import ListenerContext as ListenerContext
+from qmesh.service.options import BrokerOptions as BrokerOptions
