@@ -23,6 +23,11 @@ def login(call: Call) -> None:
     """Any user. The handler shows or does only what that user's permissions allow."""
 
 
+def session(call: Call) -> None:
+    """Access to the path's `vhost`. The handler acts through `call.session`, which checks the permissions."""
+    call.user.check_virtual_host(call.path["vhost"])
+
+
 def monitoring(call: Call) -> None:
     if not sees_all(call.user):
         raise AccessRefusedError(

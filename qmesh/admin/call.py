@@ -10,7 +10,7 @@ from twisted.web.http_headers import Headers
 
 from qmesh.admin.errors import HttpError, bad_request
 from qmesh.admin.node import Node
-from qmesh.broker import Broker, User
+from qmesh.broker import Broker, Session, User
 
 T = TypeVar("T")
 
@@ -43,6 +43,11 @@ class Call:
     def user(self) -> User:
         assert self.login is not None
         return self.login
+
+    @property
+    def session(self) -> Session:
+        """The user in the path's `vhost`. It checks the permission for whatever is done through it."""
+        return Session(self.broker, self.user, self.path["vhost"])
 
     def json(self, shape: type[T]) -> T:
         """The body as a `msgspec.Struct` or another type. An empty body counts as `{}`, and `"true"` as true."""

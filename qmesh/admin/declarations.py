@@ -7,14 +7,13 @@ from msgspec import Meta, Struct, msgpack
 from qmesh.admin.node import Node
 from qmesh.broker import (
     ADMINISTRATOR,
+    Binding,
     Broker,
-    Exchange,
     ExchangeDefinition,
     Permission,
     PreconditionFailedError,
-    Queue,
+    Session,
     Users,
-    VirtualHost,
     from_rabbitmq,
 )
 from qmesh.broker.access.users import check_name
@@ -24,8 +23,6 @@ from qmesh.protocols.amqp09.wire.tables import check_table, encode_table
 
 NAME_BYTES_MAX = 255
 TAGS_MAX = 32
-OWNER = object()
-"""Stands for HTTP's connection, which has no exclusive queue."""
 
 Table = dict[str, Any] | Annotated[list[Any], Meta(max_length=0)] | None
 """Erlang writes an empty table as `[]`."""
@@ -50,22 +47,18 @@ def checked_name(what: str, name: str, least: int = 1) -> str:
     return name
 
 
-def destination_in(host: VirtualHost, kind: str, name: str) -> Queue | Exchange:
-    return host.queue(name, OWNER) if kind == "queue" else host.topology.exchange(name)
-
-
 class QueueDeclaration(Struct, kw_only=True):
     durable: bool = True
     auto_delete: bool = False
     arguments: Table = None
     type: str | None = None
 
-    def apply(self, host: VirtualHost, name: str) -> None:
+    def apply(self, session: Session, name: str) -> None:
         arguments = checked_table(self.arguments)
         if self.type not in (None, "classic"):
             arguments.setdefault("x-queue-type", self.type)
         name = checked_name("a queue's name", name)
-        host.declare_queue(name, OWNER, durable=self.durable, auto_delete=self.auto_delete, arguments=arguments)
+        session.declare_queue(name, durable=self.durable, auto_delete=self.auto_delete, arguments=arguments)
 
 
 class ExchangeDeclaration(Struct, kw_only=True):
@@ -75,7 +68,7 @@ class ExchangeDeclaration(Struct, kw_only=True):
     internal: bool = False
     arguments: Table = None
 
-    def apply(self, host: VirtualHost, name: str) -> None:
+    def apply(self, session: Session, name: str) -> None:
         definition = ExchangeDefinition(
             name=checked_name("an exchange's name", name, least=0),
             type=self.type,
@@ -84,16 +77,16 @@ class ExchangeDeclaration(Struct, kw_only=True):
             internal=self.internal,
             table=checked_table(self.arguments),
         )
-        host.topology.declare_exchange(definition)
+        session.declare_exchange(definition)
 
 
 class BindingDeclaration(Struct, kw_only=True):
     routing_key: str = ""
     arguments: Table = None
 
-    def apply(self, host: VirtualHost, source: str, kind: Literal["queue", "exchange"], destination: str) -> None:
+    def apply(self, session: Session, source: str, kind: Literal["queue", "exchange"], destination: str) -> Binding:
         key = checked_name("a routing key", self.routing_key, least=0)
-        host.topology.bind(source, destination_in(host, kind, destination), key, checked_table(self.arguments))
+        return session.bind(source, destination, key, checked_table(self.arguments), to_exchange=kind == "exchange")
 
 
 class PermissionDeclaration(Struct, kw_only=True):

@@ -10,6 +10,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import copy
 from typing import Any, Literal
 
 import msgspec
@@ -25,7 +26,7 @@ from qmesh.admin.declarations import (
     UserDeclaration,
 )
 from qmesh.admin.node import Node
-from qmesh.broker import ADMINISTRATOR, BrokerError, PreconditionFailedError, VirtualHost
+from qmesh.broker import ADMINISTRATOR, BrokerError, PreconditionFailedError, Session, User
 from qmesh.broker.access.portal import GUEST
 
 NO_POLICIES = "qmesh has no policies: give each queue or exchange the matching x- arguments when it is declared"
@@ -121,7 +122,8 @@ class Report(Struct):
 class Import:
     """With a `vhost`, all queues, exchanges and bindings go there, and nothing outside it is touched."""
 
-    def __init__(self, node: Node, vhost: str | None) -> None:
+    def __init__(self, node: Node, user: User, vhost: str | None) -> None:
+        self._user = copy(user)  # with the rights that it has now, since the file may retire guest half-way
         self._node = node
         self._broker = node.broker
         self._vhost = vhost
@@ -166,12 +168,12 @@ class Import:
                     self._add_permission(row)
             case _Exchange() | _Queue():
                 with self._attempt("queue" if isinstance(row, _Queue) else "exchange", row.name, self._home(row)):
-                    row.apply(self._host(row), row.name)
+                    row.apply(self._session(row), row.name)
             case _Binding():
                 with self._attempt(
                     "binding", f"{row.source} -> {row.destination} ({row.routing_key})", self._home(row)
                 ):
-                    row.apply(self._host(row), row.source, row.destination_type, row.destination)
+                    row.apply(self._session(row), row.source, row.destination_type, row.destination)
 
     def _add_virtual_host(self, row: _VirtualHost) -> None:
         self._check_broker_wide()
@@ -223,8 +225,8 @@ class Import:
         """A file that was exported from one vhost doesn't name it."""
         return self._vhost or row.vhost or "/"
 
-    def _host(self, row: _Queue | _Exchange | _Binding) -> VirtualHost:
-        return self._broker.virtual_host(self._home(row))
+    def _session(self, row: _Queue | _Exchange | _Binding) -> Session:
+        return Session(self._broker, self._user, self._home(row))
 
     @contextmanager
     def _attempt(self, kind: str, name: str, vhost: str | None) -> Iterator[None]:

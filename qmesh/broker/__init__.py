@@ -25,6 +25,7 @@ from qmesh.broker.errors import (
     AccessRefusedError,
     BlockedError,
     BrokerError,
+    ImpersonationError,
     LimitError,
     NotFoundError,
     PreconditionFailedError,
@@ -39,12 +40,15 @@ from qmesh.broker.queues.queue import Queue, reject, requeue, settle
 from qmesh.broker.queues.subscriptions import Declined, IConsumer, Subscription
 from qmesh.broker.routing.exchange import Binding, Exchange, ExchangeDefinition
 from qmesh.broker.scheduler import DelayedCall
+from qmesh.broker.session.consumer import BaseConsumer, Consumer
+from qmesh.broker.session.handler import SessionHandler
+from qmesh.broker.session.session import Session
+from qmesh.broker.session.transaction import Transaction
 from qmesh.broker.settings import BrokerSettings
 from qmesh.broker.store import Entry, FileDisk, IDisk, MemoryDisk, StoreError, Table, TableRow
 from qmesh.broker.topics.half_messages import HalfMessage
 from qmesh.broker.topics.partition import Partition
 from qmesh.broker.topics.topic import Topic, TopicSettings
-from qmesh.broker.transaction import ByteBudget, Uncommitted
 from qmesh.broker.virtual_host import Outcome, VirtualHost
 
 __all__ = [
@@ -55,16 +59,17 @@ __all__ = [
     "Account",
     "Amendment",
     "Anonymous",
+    "BaseConsumer",
     "Binding",
     "BlockedError",
     "Broker",
     "BrokerError",
     "BrokerSettings",
     "Browser",
-    "ByteBudget",
     "Certified",
     "Codecs",
     "Connection",
+    "Consumer",
     "Credentials",
     "Declined",
     "DelayedCall",
@@ -79,6 +84,7 @@ __all__ = [
     "IConsumer",
     "IDisk",
     "IKeyedCodec",
+    "ImpersonationError",
     "LimitError",
     "MemoryDisk",
     "Message",
@@ -92,6 +98,8 @@ __all__ = [
     "Queue",
     "ResourceLockedError",
     "Right",
+    "Session",
+    "SessionHandler",
     "Signed",
     "StoreError",
     "Subscription",
@@ -99,7 +107,7 @@ __all__ = [
     "TableRow",
     "Topic",
     "TopicSettings",
-    "Uncommitted",
+    "Transaction",
     "UnconvertibleError",
     "UnknownExchangeTypeError",
     "User",

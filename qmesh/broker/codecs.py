@@ -145,6 +145,10 @@ class Codecs:
     def decode(self, message: Message) -> NeutralMessage:
         return self[message.format].decode(message)
 
+    def encode(self, neutral: NeutralMessage) -> Message:
+        """In the first format, which is built in, so the message stays readable whatever plugins are removed."""
+        return self[self._known[0].id].encode(neutral)
+
     def salvage(self, message: Message) -> NeutralMessage:
         """Whatever can be read of it: enough to dead-letter a message that no consumer could make sense of."""
         codec = self[message.format]

@@ -2,20 +2,15 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import attrs
 
 from qmesh.broker.access import User
 from qmesh.broker.errors import NotFoundError
-from qmesh.broker.queues.browser import Browser
-from qmesh.broker.queues.subscriptions import Subscription
+from qmesh.broker.queues.queue import Queue
+from qmesh.broker.session.consumer import BaseConsumer
 from qmesh.net import Address, Channel, EventLoop
-
-
-@attrs.frozen
-class ConsumerReport:
-    source: Subscription | Browser
-    tag: str
 
 
 @attrs.define(eq=False, kw_only=True)
@@ -34,7 +29,7 @@ class Connection:
     properties: Mapping[str, Any] = attrs.Factory(dict)
     """What the client says of itself."""
     channel_count: Callable[[], int] = lambda: 0
-    channels: Callable[[], Mapping[int, Sequence[ConsumerReport]]] = dict
+    channels: Callable[[], Mapping[int, Sequence[BaseConsumer]]] = dict
     """The consumers of each channel or session, by its number."""
     name: str = attrs.field(default="", init=False)
     connected_ms: int = attrs.field(default=0, init=False)
@@ -47,6 +42,8 @@ class Connections:
         self._by_name: dict[str, Connection] = {}
         self._by_user: dict[User, dict[Connection, None]] = {}
         self.opened_count = 0
+        self.claims: WeakKeyDictionary[Queue, object] = WeakKeyDictionary()
+        """The session that has locked the others out of each queue. See `Session.claim`."""
 
     def __len__(self) -> int:
         return len(self._by_name)

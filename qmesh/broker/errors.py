@@ -21,6 +21,10 @@ class PreconditionFailedError(BrokerError):
     """An invalid argument, or a declaration that differs from what exists."""
 
 
+class ImpersonationError(PreconditionFailedError):
+    """A message names another user as its sender."""
+
+
 class UnknownExchangeTypeError(BrokerError):
     pass
 

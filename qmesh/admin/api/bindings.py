@@ -6,7 +6,7 @@ from urllib.parse import quote
 
 from qmesh.admin import authorization, views
 from qmesh.admin.call import Call
-from qmesh.admin.declarations import BindingDeclaration, destination_in
+from qmesh.admin.declarations import BindingDeclaration
 from qmesh.admin.errors import not_found
 from qmesh.admin.paging import listing
 from qmesh.admin.replies import Reply
@@ -56,14 +56,12 @@ async def list_between(call: Call, **_: str) -> Reply:
     return await _listing(call, await _between(call))
 
 
-@routes.post(_TO_QUEUE, requires=_BINDS_QUEUE)
-@routes.post(_TO_EXCHANGE, requires=_BINDS_EXCHANGE)
+@routes.post(_TO_QUEUE, requires=authorization.session)
+@routes.post(_TO_EXCHANGE, requires=authorization.session)
 def bind(call: Call, vhost: str, exchange: str, **_: str) -> Reply:
-    host, declaration = call.broker.virtual_host(vhost), call.json(BindingDeclaration)
     kind, name = _destination(call)
-    declaration.apply(host, views.exchange_name(exchange), kind, name)
-    ends = _exchange(call, exchange), destination_in(host, kind, name)
-    key = views.properties_key(Binding(*ends, declaration.routing_key, dict(declaration.arguments or {})))
+    binding = call.json(BindingDeclaration).apply(call.session, views.exchange_name(exchange), kind, name)
+    key = views.properties_key(binding)
     return Reply(status=201, headers={"Location": f"{quote(name, safe='')}/{quote(key, safe='')}"})
 
 
@@ -76,8 +74,8 @@ async def show_binding(call: Call, key: str, **_: str) -> object:
 @routes.delete(_TO_QUEUE + "/{key}", requires=_BINDS_QUEUE)
 @routes.delete(_TO_EXCHANGE + "/{key}", requires=_BINDS_EXCHANGE)
 async def unbind(call: Call, vhost: str, key: str, **_: str) -> None:
-    binding, host = await _find(call, key), call.broker.virtual_host(vhost)
-    host.topology.unbind(binding.source.name, destination_in(host, *_destination(call)), binding.key, binding.table)
+    binding, (kind, name) = await _find(call, key), _destination(call)
+    call.session.unbind(binding.source.name, name, binding.key, binding.table, to_exchange=kind == "exchange")
 
 
 def _exchange(call: Call, segment: str) -> Exchange:

@@ -11,8 +11,7 @@ from qmesh.admin.node import SLICE_ITEMS
 from qmesh.admin.paging import columns_of, listing
 from qmesh.admin.replies import Reply, plain
 from qmesh.admin.routing import Routes
-from qmesh.broker import Connection, NotFoundError, Queue, Subscription
-from qmesh.broker.connections import ConsumerReport
+from qmesh.broker import BaseConsumer, Connection, NotFoundError, Queue, Subscription
 
 routes = Routes()
 
@@ -69,21 +68,24 @@ async def consumer_rows(call: Call, vhost: str | None, queue: Queue | None = Non
     return [
         {
             "consumer_tag": each.tag,
-            "queue": {"name": each.source.queue.name, "vhost": connection.virtual_host},
-            "exclusive": each.source.exclusive,
+            "queue": {"name": each.queue.name, "vhost": connection.virtual_host},
+            "exclusive": each.subscription.exclusive,
+            "ack_required": not each.auto_ack,
+            "prefetch_count": each.prefetch_count,
+            "messages_unacknowledged": each.unacked_count,
             "channel_details": _peer(connection)
             | _describe_channel(call, connection, number)
             | {"connection_name": connection.name},
         }
         async for connection, number, consumers in _channels(call, views.visible_connections(call, vhost))
         for each in consumers
-        if isinstance(each.source, Subscription) and queue in (None, each.source.queue)
+        if isinstance(each.subscription, Subscription) and queue in (None, each.queue)
     ]
 
 
 async def _channels(
     call: Call, connections: list[Connection]
-) -> AsyncGenerator[tuple[Connection, int, Sequence[ConsumerReport]], None]:
+) -> AsyncGenerator[tuple[Connection, int, Sequence[BaseConsumer]], None]:
     work = 0
     for connection in connections:
         work += 1

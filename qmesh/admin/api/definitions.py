@@ -39,7 +39,7 @@ async def import_definitions(call: Call, vhost: str | None = None) -> Report:
     if not any(section in known for section in sections):
         raise bad_request("this is no definitions file: send what `rabbitmqadmin export` writes")
     unknown = [name for name, raw in sections.items() if name not in known and _is_filled(raw)]
-    report = await Import(call.node, vhost).run(call.json(Definitions), unknown)
+    report = await Import(call.node, call.user, vhost).run(call.json(Definitions), unknown)
     # rabbitmqadmin doesn't show the report, and tells its user to look in the log.
     counts = {"imported": sum(report.imported.values()), "left": len(report.not_imported)}
     _log.info("{user!r} imported {imported} definitions, and {left} were left out", user=call.user.name, **counts)

@@ -6,8 +6,6 @@ from qmesh.admin.declarations import ExchangeDeclaration
 from qmesh.admin.paging import columns_of, listing
 from qmesh.admin.replies import Reply, put_reply
 from qmesh.admin.routing import Routes
-from qmesh.broker import Right
-from qmesh.broker.access.rules import Access
 
 routes = Routes()
 
@@ -25,16 +23,14 @@ def show_exchange(call: Call, vhost: str, exchange: str) -> object:
     return columns_of(call, views.exchange_definition(found))
 
 
-@routes.put("/api/exchanges/{vhost}/{exchange}", requires=authorization.may(Right.CONFIGURE, "exchange"))
+@routes.put("/api/exchanges/{vhost}/{exchange}", requires=authorization.session)
 def declare_exchange(call: Call, vhost: str, exchange: str) -> Reply:
-    host, declaration = call.broker.virtual_host(vhost), call.json(ExchangeDeclaration)
-    Access(call.user, vhost).check_declare_exchange(exchange, dict(declaration.arguments or {}))
-    existed = exchange in host.topology.exchanges
-    declaration.apply(host, views.exchange_name(exchange))
+    session = call.session
+    existed = exchange in session.host.topology.exchanges
+    call.json(ExchangeDeclaration).apply(session, views.exchange_name(exchange))
     return put_reply(existed)
 
 
-@routes.delete("/api/exchanges/{vhost}/{exchange}", requires=authorization.may(Right.CONFIGURE, "exchange"))
+@routes.delete("/api/exchanges/{vhost}/{exchange}", requires=authorization.session)
 def delete_exchange(call: Call, vhost: str, exchange: str) -> None:
-    topology = call.broker.virtual_host(vhost).topology
-    topology.delete_exchange(topology.exchange(views.exchange_name(exchange)).name, call.flag("if-unused"))
+    call.session.delete_exchange(views.exchange_name(exchange), call.flag("if-unused"), must_exist=True)

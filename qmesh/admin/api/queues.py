@@ -7,14 +7,13 @@ from typing import Any
 from qmesh.admin import authorization, views
 from qmesh.admin.api.connections import consumer_rows
 from qmesh.admin.call import Call
-from qmesh.admin.declarations import OWNER, QueueDeclaration
+from qmesh.admin.declarations import QueueDeclaration
 from qmesh.admin.errors import bad_request
 from qmesh.admin.paging import columns_of, listing
 from qmesh.admin.replies import Reply, put_reply
 from qmesh.admin.routing import Routes
 from qmesh.admin.wording import counted
 from qmesh.broker import Queue, Right
-from qmesh.broker.access.rules import Access
 
 routes = Routes()
 
@@ -46,27 +45,25 @@ async def show_queue(call: Call, vhost: str, queue: str) -> object:
     return columns_of(call, _describe(call, found) | {"consumer_details": consumers})
 
 
-@routes.put("/api/queues/{vhost}/{queue}", requires=authorization.may(Right.CONFIGURE, "queue"))
+@routes.put("/api/queues/{vhost}/{queue}", requires=authorization.session)
 def declare_queue(call: Call, vhost: str, queue: str) -> Reply:
-    host, declaration = call.broker.virtual_host(vhost), call.json(QueueDeclaration)
-    Access(call.user, vhost).check_declare_queue(queue, dict(declaration.arguments or {}))
-    existed = queue in host.queues
-    declaration.apply(host, queue)
+    session = call.session
+    existed = queue in session.host.queues
+    call.json(QueueDeclaration).apply(session, queue)
     return put_reply(existed)
 
 
 @routes.delete("/api/queues/{vhost}/{queue}", requires=authorization.may(Right.CONFIGURE, "queue"))
 def delete_queue(call: Call, vhost: str, queue: str) -> Reply:
-    host = call.broker.virtual_host(vhost)
-    found = host.queue(queue, OWNER)
+    found = call.session.queue(queue)
     if call.flag("if-empty") and (held := found.unsettled_count):  # RabbitMQ would drop these, as AMQP's delete does.
         raise bad_request(f"{found} is not empty: wait until its consumers settle {counted(held, 'message')} in flight")
-    return _dropped(host.delete_queue(queue, OWNER, call.flag("if-unused"), call.flag("if-empty")))
+    return _dropped(call.session.delete_queue(queue, call.flag("if-unused"), call.flag("if-empty")))
 
 
 @routes.delete("/api/queues/{vhost}/{queue}/contents", requires=authorization.may(Right.READ, "queue"))
 def purge_queue(call: Call, vhost: str, queue: str) -> Reply:
-    return _dropped(call.broker.virtual_host(vhost).queue(queue, OWNER).purge())
+    return _dropped(call.session.purge_queue(queue))
 
 
 def _dropped(count: int) -> Reply:
@@ -78,7 +75,7 @@ def _describe(call: Call, queue: Queue) -> views.Row:
     return {
         **views.queue_definition(queue),
         "type": queue.arguments.queue_type,
-        "exclusive": queue.definition.owner is not None,
+        "exclusive": queue.definition.owner is not None or queue in call.broker.connections.claims,
         "node": call.node.name,
         "state": "running",
         "consumers": figures.consumers,

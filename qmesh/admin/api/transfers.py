@@ -10,7 +10,7 @@ from twisted.internet.defer import Deferred
 
 from qmesh.admin import authorization, views
 from qmesh.admin.call import Call
-from qmesh.admin.declarations import OWNER, Table, checked_name, checked_table
+from qmesh.admin.declarations import Table, checked_name, checked_table
 from qmesh.admin.errors import HttpError, bad_request
 from qmesh.admin.replies import plain
 from qmesh.admin.routing import Routes
@@ -22,12 +22,10 @@ from qmesh.broker import (
     NotFoundError,
     Outcome,
     Queue,
-    Right,
     reject,
     requeue,
     settle,
 )
-from qmesh.broker.access.rules import Access
 from qmesh.broker.queues.arguments import TTL_MS_MAX
 from qmesh.protocols.amqp09.server.codec import FORMAT, check_fits_a_frame, routing_keys_in
 from qmesh.protocols.amqp09.server.consumer import payload_for
@@ -73,13 +71,13 @@ class _Get(Struct):
     truncate: Annotated[int, Meta(ge=0)] | None = None
 
 
-@routes.post("/api/exchanges/{vhost}/{exchange}/publish", requires=authorization.may(Right.WRITE, "exchange"))
+@routes.post("/api/exchanges/{vhost}/{exchange}/publish", requires=authorization.session)
 def publish(call: Call, vhost: str, exchange: str) -> object:
-    host, wish = call.broker.virtual_host(vhost), call.json(_Publication)
-    exchange = host.publishable_exchange(views.exchange_name(exchange)).name
+    session = call.session
+    exchange, wish = session.publishable_exchange(views.exchange_name(exchange)).name, call.json(_Publication)
     given = wish.properties if isinstance(wish.properties, _Properties) else _Properties()
-    if given.user_id is not None and not Access(call.user, vhost).may_send_as(given.user_id):
-        raise bad_request(f"user_id is {given.user_id!r}, and the login is {call.user.name!r}: leave it out")
+    if given.user_id is not None:
+        session.access.check_user_id(given.user_id)
     headers = checked_table(given.headers)
     if not all(isinstance(headers.get(name, []), list) for name in ("CC", "BCC")):
         raise bad_request("the CC and BCC headers hold routing keys: give each as an array")
@@ -97,15 +95,15 @@ def publish(call: Call, vhost: str, exchange: str) -> object:
     check_fits_a_frame(payload)
     ttl_ms = NO_TTL if given.expiration is None else given.expiration
     message = Message(FORMAT, payload, len(body), ttl_ms, given.priority or 0)
-    outcome = host.publish(exchange, wish.routing_key, message, extra_keys)
+    outcome = session.publish(exchange, wish.routing_key, message, extra_keys)
     if outcome is Outcome.REJECTED:
         raise bad_request("a queue is full and rejected the message: consume from it, or raise its limit")
     return {"routed": outcome is Outcome.ROUTED}
 
 
-@routes.post("/api/queues/{vhost}/{queue}/get", requires=authorization.may(Right.READ, "queue"))
+@routes.post("/api/queues/{vhost}/{queue}/get", requires=authorization.session)
 async def get(call: Call, vhost: str, queue: str) -> object:
-    source, wish = call.broker.virtual_host(vhost).queue(queue, OWNER), call.json(_Get)
+    source, wish = call.session.readable_queue(queue), call.json(_Get)
     taken: list[Delivery] = []
     rows, held_bytes = [], 0
     try:

@@ -11,6 +11,7 @@ import attrs
 
 from qmesh.broker.access.permissions import Right
 from qmesh.broker.access.user import User
+from qmesh.broker.errors import ImpersonationError
 
 IMPERSONATOR = "impersonator"
 """The tag of those whose messages may name any user as their sender."""
@@ -53,8 +54,12 @@ class Access:
         """Also for getting, browsing and purging."""
         self._check(Right.READ, queue)
 
-    def may_send_as(self, user_id: str) -> bool:
-        return user_id == self.user.name or IMPERSONATOR in self.user.tags
+    def check_user_id(self, user_id: str) -> None:
+        """Raises `ImpersonationError` unless a message may name that user as its sender."""
+        if user_id != self.user.name and IMPERSONATOR not in self.user.tags:
+            raise ImpersonationError(
+                f"user_id property set to {user_id[:40]!r} but authenticated user was {self.user.name!r}: leave it out"
+            )
 
     def _check_declare(self, name: str, overflow_exchange: object) -> None:
         self._check(Right.CONFIGURE, name)

@@ -1,7 +1,7 @@
 """How a client's connection begins and ends, which is the same in every version but for the frames that say so."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from enum import Enum, auto
 from typing import Any, Generic, TypeVar
 
@@ -9,10 +9,8 @@ from twisted.internet.defer import Deferred, execute
 from twisted.logger import Logger
 from twisted.python.failure import Failure
 
-from qmesh.broker import AccessRefusedError, Broker, VirtualHost
+from qmesh.broker import AccessRefusedError, Broker, Session
 from qmesh.broker.access import Credentials, User
-from qmesh.broker.access.rules import Access
-from qmesh.broker.connections import Connection, ConsumerReport
 from qmesh.net import (
     Channel,
     DuplexHandler,
@@ -59,9 +57,8 @@ class ServerConnection(DuplexHandler, ABC, Generic[Command]):
     sharable = False
 
     flow: Flow
-    host: VirtualHost
-    """Known once it is open, as is `access`."""
-    access: Access
+    core: Session
+    """The way to the core, once the connection is open. AMQP's own sessions and channels all share it."""
     _user: User
     _ctx: HandlerContext
 
@@ -94,14 +91,11 @@ class ServerConnection(DuplexHandler, ABC, Generic[Command]):
     def _refuse_login(self, error: AccessRefusedError) -> None: ...
 
     @abstractmethod
-    def _review_rights(self) -> None:
-        """Stop the consumers and links that the user has no right to any more."""
+    def _channel_numbers(self) -> Collection[int]: ...
 
-    @abstractmethod
-    def _channel_count(self) -> int: ...
-
-    @abstractmethod
-    def _report_channels(self) -> dict[int, list[ConsumerReport]]: ...
+    def _rights_changed(self) -> None:
+        """The core has stopped the consumers that the user has no right to any more."""
+        self.catch_up()
 
     @abstractmethod
     def _alarm_changed(self) -> None:
@@ -208,23 +202,17 @@ class ServerConnection(DuplexHandler, ABC, Generic[Command]):
 
     def _enter(self, virtual_host: str, client_properties: Mapping[str, Any]) -> None:
         """Open the connection, or raise `AccessRefusedError` or `NotFoundError`."""
-        self.access = Access(self._user, virtual_host)
-        self.host = self.broker.virtual_host(virtual_host)
+        self.core = Session(self.broker, self._user, virtual_host)
         self._state, self._has_opened = State.OPEN, True
         LoginLimits.lift(self._ctx.channel)
-        self.broker.alarm.watch(self._alarm_changed)
-        self.broker.connections.add(
-            Connection(
-                protocol=f"AMQP {self._version}",
-                channel=self.flow.link,
-                user=self._user,
-                virtual_host=virtual_host,
-                evict=self._force_close,
-                review=self._review_rights,
-                properties=client_properties,
-                channel_count=self._channel_count,
-                channels=self._report_channels,
-            )
+        self.core.watch_alarm(self._alarm_changed)
+        self.core.register(
+            f"AMQP {self._version}",
+            self.flow.link,
+            self._force_close,
+            properties=client_properties,
+            channel_numbers=self._channel_numbers,
+            rights_changed=self._rights_changed,
         )
 
     def _qpid_host_name(self, name: str) -> str:
@@ -245,11 +233,10 @@ class ServerConnection(DuplexHandler, ABC, Generic[Command]):
         return can_be_told
 
     def _release(self, stopping: bool = False) -> None:
-        self.broker.alarm.unwatch(self._alarm_changed)
         self.flow.read_on()
         self._give_back(stopping)
         if self._has_opened:
-            self.host.release(self)
+            self.core.close(stopping)
 
     def _hang_up(self) -> None:
         self._release()

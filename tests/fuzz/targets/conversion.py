@@ -3,7 +3,7 @@
 from contextlib import suppress
 from datetime import UTC, datetime
 
-from qmesh.broker import Amendment, Message, UnconvertibleError
+from qmesh.broker import Amendment, ImpersonationError, Message, UnconvertibleError
 from qmesh.broker.access.rules import Access
 from qmesh.protocols.amqp010.server.payloads import Intake
 from qmesh.protocols.amqp010.wire import errors as errors_010
@@ -81,7 +81,7 @@ def sample_rocketmq(_):
 
 TARGET = Target(
     Parser(from_amqp09, errors_09.AmqpError, sample_amqp09),
-    Parser(from_amqp010, (errors_010.ProtocolError, errors_010.SessionError), sample_amqp010),
+    Parser(from_amqp010, (errors_010.ProtocolError, errors_010.SessionError, ImpersonationError), sample_amqp010),
     Parser(from_amqp10, errors_10.AmqpError, sample_messages),
     Parser(from_rocketmq, Malformed, sample_rocketmq),
 )

@@ -100,7 +100,7 @@ class AccessCases:
         text = PASSWORD.decode()
         slips = [plain("root", PASSWORD + b"!"), plain(text), ("PLAIN", PASSWORD), ("AMQPLAIN", PASSWORD), (text, b"")]
         self.patch(throttle, "QUIET_SECONDS", 0)
-        self.patch(connection._warn_of_stranger, "_quiet_until", 0)
+        self.patch(connection._warn_before_login, "_quiet_until", 0)
         with capturedLogs() as events:
             clients = [self.connect(login) for login in slips]
             clients.append(self.connect())
@@ -247,7 +247,7 @@ class Amqp10Tests(AccessCases, ClientTestCase):
         client = self.connect()
         client.send(*client.prepare_to_publish("q"), *client.consume("/exchanges/x/k"), *client.consume("q", 2))
         self.users.permit("ann", "/", Permission(".*", "gen", "gen|q"))
-        self.assertEqual([each.handle for each in client.heard if isinstance(each, p.Detach)], [0, 1])
+        self.assertCountEqual([each.handle for each in client.heard if isinstance(each, p.Detach)], [0, 1])
         self.assertEqual((list(self.host.queues), client.send(Publish()).link.is_active), (["q"], True))
         self.assertEqual(self.depth(), 0)
         self.assertEqual(client.bodies, [])

@@ -1,6 +1,7 @@
 """The bounds on a connection, in each wire format."""
 
-from qmesh.broker import BrokerSettings, transaction
+from qmesh.broker import BrokerSettings
+from qmesh.broker.session import transaction
 from qmesh.protocols.amqp.flow import PROBE_SECONDS, STALL_SECONDS
 from qmesh.protocols.amqp.negotiation import LOGIN_BYTES_MAX, LOGIN_SECONDS
 from qmesh.protocols.amqp010.wire import frames as frames010

@@ -1,18 +1,17 @@
 """The handler that joins one client's sessions to the core."""
 
+from collections.abc import Collection
 from typing import Any
 from weakref import WeakSet
 
 from qmesh import __version__
-from qmesh.broker import AccessRefusedError, Broker, ByteBudget, NotFoundError, Queue
-from qmesh.broker.connections import ConsumerReport
+from qmesh.broker import AccessRefusedError, Broker, NotFoundError, Queue
 from qmesh.net import Channel, HandlerContext
 from qmesh.protocols.amqp.connection import STOPPING, ServerConnection, State
 from qmesh.protocols.amqp.heartbeats import Heartbeats
 from qmesh.protocols.amqp.own_messages import OwnMessages
 from qmesh.protocols.amqp.versions import HEADERS
 from qmesh.protocols.amqp010.server.codec import neutral_value
-from qmesh.protocols.amqp010.server.definitions import Claims
 from qmesh.protocols.amqp010.server.deliveries import Tally
 from qmesh.protocols.amqp010.server.session import Session
 from qmesh.protocols.amqp010.wire import methods as m
@@ -25,16 +24,14 @@ HEARTBEAT_SECONDS_MAX = 65535
 
 
 class Connection(ServerConnection[Incoming]):
-    def __init__(self, broker: Broker, link: Channel, decoder: Decoder, claims: Claims) -> None:
+    def __init__(self, broker: Broker, link: Channel, decoder: Decoder) -> None:
         super().__init__(broker, link, "0-10", HEARTBEAT_FRAME)
-        self.claims = claims
         self.sessions: dict[int, Session] = {}
         """By channel."""
         self.frame_bytes_max = FRAME_BYTES_MAX
         self.applies_selectors = False
         """Qpid's JMS client sends its selectors, but applies them itself unless the broker says that it will."""
         self.own_messages = OwnMessages()
-        self.allowance = ByteBudget()
         self.tally = Tally()
         self.deleted_queues: WeakSet[Queue] = WeakSet()
         """Those that this client deleted itself, and so needn't hear about."""
@@ -175,20 +172,10 @@ class Connection(ServerConnection[Incoming]):
         if (session := self.sessions.pop(channel, None)) is not None:
             session.release()
 
-    def _channel_count(self) -> int:
-        return len(self.sessions)
-
-    def _report_channels(self) -> dict[int, list[ConsumerReport]]:
-        return {
-            number: [ConsumerReport(each.source, tag) for tag, each in session.deliveries.consumers.items()]
-            for number, session in self.sessions.items()
-        }
+    def _channel_numbers(self) -> Collection[int]:
+        return self.sessions
 
     # Waiting and ending
-
-    def _review_rights(self) -> None:
-        for session in list(self.sessions.values()):
-            session.review_rights()
 
     def _alarm_changed(self) -> None:
         self._retry_sessions()

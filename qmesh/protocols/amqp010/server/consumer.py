@@ -5,26 +5,21 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 import attrs
-from zope.interface import implementer
 
 from qmesh.broker import (
     AccessRefusedError,
-    Browser,
+    BaseConsumer,
+    BrokerError,
     Declined,
     Delivery,
-    IConsumer,
+    NotFoundError,
     PreconditionFailedError,
-    Queue,
-    Subscription,
-    UnconvertibleError,
-    settle,
 )
 from qmesh.protocols.amqp010.server.errors import check_choice
 from qmesh.protocols.amqp010.server.payloads import FORMAT, as_redelivered, split
 from qmesh.protocols.amqp010.wire import methods as m
 from qmesh.protocols.amqp010.wire.errors import ErrorCode, SessionError
 from qmesh.protocols.amqp010.wire.frames import TransferEncoder
-from qmesh.protocols.formats import AMQP_0_10
 
 if TYPE_CHECKING:
     from qmesh.protocols.amqp010.server.session import Session
@@ -53,34 +48,34 @@ class Credit:
         self.used_bytes -= size
 
 
-@implementer(IConsumer)
-class Consumer:
-    def __init__(self, session: Session, queue: Queue, method: m.MessageSubscribe) -> None:
+class Consumer(BaseConsumer):
+    def __init__(self, session: Session, method: m.MessageSubscribe) -> None:
         check_choice("accept-mode", method.accept_mode)
         check_choice("acquire-mode", method.acquire_mode)
         priority = method.arguments.get("x-priority", 0)
         if type(priority) is not int:
             raise PreconditionFailedError(f"x-priority must be a whole number, not {priority!r}")
+        auto_ack = method.accept_mode != m.ACCEPT_EXPLICIT
+        super().__init__(session.flow.link, method.destination, auto_ack=auto_ack, channel_number=session.channel)
         self._session = session
         self._connection = connection = session.connection
         self._deliveries = session.deliveries
         self._tally = connection.tally
         self._flow = session.flow
-        self._link = session.flow.link
         command = m.MessageTransfer(method.destination, method.accept_mode, method.acquire_mode)
         self._encode = TransferEncoder(session.channel, command, limit=connection.frame_bytes_max).encode
         self._browses = method.acquire_mode == m.NOT_ACQUIRED
-        self._no_local = bool(method.arguments.get("x-qpid-no-local") or queue.definition.table.get("no-local"))
-        self._is_sole_reader = not self._browses and (method.exclusive or queue in connection.claims)
         self._credit = Credit(self, is_window=True)
         self._is_metered = self._is_polling = False
-        self._done_with: list[Delivery] = []
-        self.accepts = method.accept_mode == m.ACCEPT_EXPLICIT
+        queue = session.definitions.readable_queue(method.queue)
+        self._no_local = bool(method.arguments.get("x-qpid-no-local") or queue.definition.table.get("no-local"))
+        self._is_sole_reader = not self._browses and (method.exclusive or queue in session.broker.connections.claims)
         try:
-            self.source: Subscription | Browser = (
-                queue.browse(self, self.accepts) if self._browses else queue.subscribe(self, priority, method.exclusive)
-            )
-        except AccessRefusedError as error:
+            if self._browses:
+                session.core.browse(queue.name, self, sees_requeued=not auto_ack)
+            else:
+                session.core.consume(queue.name, self, priority=priority, exclusive=method.exclusive)
+        except AccessRefusedError as error:  # the right is checked already, so another consumer is in the way
             raise SessionError(ErrorCode.RESOURCE_LOCKED, str(error)) from None
 
     # Credit
@@ -97,7 +92,7 @@ class Consumer:
         else:
             credit.bytes = min(credit.bytes + amount, _ENDLESS)
         self._is_metered = min(credit.messages, credit.bytes) < _ENDLESS
-        self.source.resume()
+        self.resume()
 
     def clear_credit(self) -> None:
         credit = self._credit
@@ -107,9 +102,9 @@ class Consumer:
 
     def use_up_credit(self) -> bool:
         """Deliver what there is. False if there may be more, which has to be read from disk or by the client first."""
-        self.source.resume()
-        self.source.queue.dispatch()
-        return not self._has_credit() or (self._link.is_writable and not self.source.is_owed_more)
+        self.resume()
+        self.queue.dispatch()
+        return not self._has_credit() or (self.link.is_writable and not self.subscription.is_owed_more)
 
     def _has_credit(self) -> bool:
         credit = self._credit
@@ -118,16 +113,16 @@ class Consumer:
     # For the core
 
     def can_take(self) -> bool:
-        return self._link.is_writable and self._tally.incomplete < WINDOW_MAX and self._has_credit()
+        return self.link.is_writable and self._tally.incomplete < WINDOW_MAX and self._has_credit()
 
     def deliver(self, delivery: Delivery) -> None:
         message, credit, session = delivery.message, self._credit, self._session
         if self._no_local and message in self._connection.own_messages:
             if not self._is_sole_reader:
                 raise Declined
-            self._done_with.append(delivery)
+            self.auto_acked.append(delivery)
             return
-        payload = message.payload if message.format == FORMAT else self._convert(delivery)
+        payload = message.payload if message.format == FORMAT else self.convert(delivery, FORMAT).payload
         size = len(payload) - 4
         if credit.used_bytes + size > credit.bytes:
             self._wait_for_bytes(delivery, size)
@@ -143,28 +138,22 @@ class Consumer:
                 self._tally.incomplete += 1
         if self._browses:
             self._deliveries.note_browsed(transfer_id, delivery, self)
-        elif self.accepts:
-            self._deliveries.unaccepted[transfer_id] = delivery
+        elif self.auto_ack:
+            self.auto_acked.append(delivery)
         else:
-            self._done_with.append(delivery)
+            self._deliveries.unaccepted[transfer_id] = delivery, self
+            self.unacked_count += 1
         self._flow.write(self._encode(*split(as_redelivered(payload) if delivery.redelivered else payload)))
 
     def flush(self) -> None:
         self._flow.flush()
-        done_with, self._done_with = self._done_with, []
-        if done_with:
-            settle(done_with)
+        super().flush()
 
-    def cancelled(self) -> None:
-        queue = self.source.queue
-        if queue not in self._connection.deleted_queues and self in self._deliveries.consumers.values():
-            self._session.fail(SessionError(ErrorCode.RESOURCE_DELETED, f"{queue} was deleted"))
-
-    def _convert(self, delivery: Delivery) -> bytes:
-        try:
-            return self._session.broker.codecs.convert(delivery.message, AMQP_0_10.id).payload
-        except UnconvertibleError as error:
-            raise Declined.as_unfit(delivery, error) from None
+    def stopped(self, error: BrokerError) -> None:
+        if not isinstance(error, NotFoundError):
+            self._session.fail(error)
+        elif self.queue not in self._connection.deleted_queues and self._deliveries.consumers.get(self.tag) is self:
+            self._session.fail(SessionError(ErrorCode.RESOURCE_DELETED, str(error)))
 
     def _wait_for_bytes(self, delivery: Delivery, size: int) -> None:
         self._credit.bytes_needed = size
@@ -177,4 +166,4 @@ class Consumer:
 
     def _look_again(self) -> None:
         self._is_polling, self._credit.bytes_needed = False, 1
-        self.source.resume()
+        self.resume()

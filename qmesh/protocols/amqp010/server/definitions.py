@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakSet
 
 from qmesh.broker import ExchangeDefinition, Queue, ResourceLockedError
 from qmesh.protocols.amqp010.server.arguments import ALTERNATE, queue_arguments
@@ -17,9 +17,6 @@ from qmesh.protocols.amqp010.wire.values import encode_map
 if TYPE_CHECKING:
     from qmesh.protocols.amqp010.server.session import Session
 
-Claims = WeakKeyDictionary[Queue, "Session"]
-"""Who has each exclusive queue. Unlike the core's, one that isn't auto-delete outlives that session, and a restart."""
-
 _SELECTOR = "x-filter-jms-selector"
 _REROUTING = "the moving of a deleted queue's messages to its alternate exchange"
 
@@ -28,11 +25,11 @@ class Definitions:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._connection = session.connection
-        self._claims = session.connection.claims
-        self._host = session.connection.host
-        self._access = session.connection.access
+        self._core = session.core
+        self._host = session.core.host
         self._topology = self._host.topology
         self._claimed: WeakSet[Queue] = WeakSet()
+        """This session's exclusive queues. One that isn't auto-delete outlives the session, and a restart."""
 
     def check_no_selector(self, arguments: Mapping[str, Any]) -> None:
         if arguments.get(_SELECTOR) and not self._connection.applies_selectors:
@@ -45,7 +42,7 @@ class Definitions:
         check_not_qmf(name)
         table = neutral_value(method.arguments) | ({ALTERNATE: alternate} if alternate else {})
         if not method.passive:
-            self._access.check_declare_exchange(name, table)
+            self._core.access.check_declare_exchange(name, table)  # also if it exists
             _check_not_default(name)
         if method.passive or name in self._topology.exchanges:
             existing = self._topology.exchange(name)
@@ -58,16 +55,15 @@ class Definitions:
             raise SessionError(ErrorCode.NOT_ALLOWED, f"{name!r} starts with 'amq.' or 'qpid.', which are reserved")
         if alternate:
             self._topology.exchange(alternate)
-        self._topology.declare_exchange(
+        self._core.declare_exchange(
             ExchangeDefinition(
                 name=name, type=method.type, durable=method.durable, auto_delete=method.auto_delete, table=table
             )
         )
 
     def delete_exchange(self, method: m.ExchangeDelete) -> None:
-        self._access.check_delete(method.exchange)
         _check_not_default(method.exchange)
-        self._topology.delete_exchange(self._topology.exchange(method.exchange).name, method.if_unused)
+        self._core.delete_exchange(method.exchange, method.if_unused, must_exist=True)
 
     def query_exchange(self, method: m.ExchangeQuery) -> m.ExchangeQueryResult:
         check_not_qmf(method.name)
@@ -79,64 +75,51 @@ class Definitions:
     # Queues
 
     def readable_queue(self, name: str) -> Queue:
-        self._access.check_consume(name)
-        return self._queue(name)
-
-    def _queue(self, name: str) -> Queue:
-        """Any session of its owner's connection may use an exclusive queue, as JMS requires of a temporary one."""
-        if not name:
-            raise SessionError(ErrorCode.ILLEGAL_ARGUMENT, "a queue needs a name: in AMQP 0-10 the client chooses it")
-        queue = self._host.queue(name, self._connection)
-        if self._claims.get(queue, self._session).connection is not self._connection:
-            raise ResourceLockedError(f"{queue} is exclusive to another connection")
-        return queue
+        return self._core.readable_queue(_named(name))
 
     def declare_queue(self, method: m.QueueDeclare) -> None:
         """If the queue exists, the specification has all but `exclusive` ignored."""
         if not method.passive:
-            self._access.check_declare_queue(method.queue, {})
-        if method.passive or not method.queue or method.queue in self._host.queues:
-            queue = self._queue(method.queue)
+            self._core.access.check_declare_queue(method.queue, {})  # also if it exists
+        if method.passive or _named(method.queue) in self._host.queues:
+            queue = self._core.queue(_named(method.queue))
             queue.touch()
         else:
             arguments = queue_arguments(neutral_value(method.arguments), method.alternate_exchange)
-            self._access.check_declare_queue(method.queue, arguments)
             if method.alternate_exchange:
                 self._topology.exchange(method.alternate_exchange)
                 if method.auto_delete:
                     raise not_implemented(_REROUTING, "declare it without auto-delete or an alternate exchange")
-            queue = self._host.declare_queue(
+            queue = self._core.declare_queue(
                 method.queue,
-                self._connection,
                 durable=method.durable,
                 exclusive=method.exclusive and method.auto_delete,
                 auto_delete=method.auto_delete and not method.exclusive,
                 arguments=arguments,
             )
-        if method.exclusive and self._claims.get(queue) is not self._session:
-            if method.passive or queue in self._claims or queue.subscriptions:
-                raise ResourceLockedError(f"{queue} is in use, or is not this session's, so it can't be exclusive")
-            self._claims[queue] = self._session
-            self._claimed.add(queue)
+        if method.exclusive and queue not in self._claimed:
+            if method.passive:
+                raise ResourceLockedError(f"{queue} is not this session's, so it can't be exclusive")
+            self._claimed.add(self._core.claim(queue.name))
 
     def give_up_claims(self) -> None:
         for queue in list(self._claimed):
-            del self._claims[queue]
-            if queue.definition.owner is self._connection:
+            self._core.release_claim(queue)
+            if queue.definition.owner is not None:
                 self._connection.deleted_queues.add(queue)
-                self._host.remove_queue(queue)
+                self._core.release_queue(queue)
         self._claimed.clear()
 
     def delete_queue(self, method: m.QueueDelete) -> None:
-        self._access.check_delete(method.queue)
-        queue = self._queue(method.queue)
+        self._core.access.check_delete(method.queue)  # before any other refusal
+        queue = self._core.queue(_named(method.queue))
         if ALTERNATE in queue.definition.table and queue.message_count():
             raise not_implemented(_REROUTING, f"consume or purge {queue} first")
-        self._host.delete_queue(queue.name, self._connection, method.if_unused, method.if_empty)
+        self._core.delete_queue(queue.name, method.if_unused, method.if_empty)
         self._connection.deleted_queues.add(queue)
 
     def purge_queue(self, method: m.QueuePurge) -> None:
-        self.readable_queue(method.queue).purge()
+        self._core.purge_queue(_named(method.queue))
 
     def query_queue(self, method: m.QueueQuery) -> m.QueueQueryResult:
         """A missing queue is a result with no name."""
@@ -147,7 +130,7 @@ class Definitions:
             queue=queue.name,
             alternate_exchange=queue.arguments.dead_letter_exchange,
             durable=definition.survives_restart,
-            exclusive=is_owned or queue in self._claims,
+            exclusive=is_owned or queue in self._session.broker.connections.claims,
             auto_delete=is_owned or definition.auto_delete,
             arguments=_shown(definition.table),
             message_count=min(queue.message_count(), m.UNLIMITED),
@@ -161,24 +144,22 @@ class Definitions:
         self.check_no_selector(method.arguments)
         key = _key_of(method)
         if not method.exchange and key == method.queue:
-            self._queue(method.queue)  # every queue has this binding already
+            self._core.queue(_named(method.queue))  # every queue has this binding already
             return
-        self._access.check_bind(method.exchange, method.queue)
-        queue = self._queue(method.queue)
         _check_not_default(method.exchange)
-        self._topology.bind(method.exchange, queue, key, _binding_table(method.arguments))
+        self._core.bind(method.exchange, _named(method.queue), key, _binding_table(method.arguments))
 
     def unbind(self, method: m.ExchangeUnbind) -> None:
         """It has no arguments, so it takes every binding with that key."""
-        self._access.check_bind(method.exchange, method.queue)
+        self._core.access.check_bind(method.exchange, method.queue)  # also if there is none
         _check_not_default(method.exchange)
-        queue, exchange = self._queue(method.queue), self._topology.exchange(method.exchange)
+        queue, exchange = self._core.queue(_named(method.queue)), self._topology.exchange(method.exchange)
         keys = {_key_of(method)}
         if not method.binding_key and exchange.definition.type in ("fanout", "headers"):
             keys = {"", queue.name}  # where keys don't route, clients mix up an empty one with none
         for binding in self._topology.bindings_to(queue):
             if binding.source is exchange and binding.key in keys:
-                self._topology.unbind(exchange.name, queue, binding.key, binding.table)
+                self._core.unbind(exchange.name, queue.name, binding.key, binding.table)
 
     def query_binding(self, method: m.ExchangeBound) -> m.ExchangeBoundResult:
         """Each criterion is judged among the queue's bindings if it has any to that exchange, and else among all."""
@@ -198,6 +179,12 @@ class Definitions:
         result.key_not_matched = bool(key) and not any(each.key == key for each in candidates)
         result.args_not_matched = bool(table) and not any(each.table == table for each in candidates)
         return result
+
+
+def _named(queue: str) -> str:
+    if not queue:
+        raise SessionError(ErrorCode.ILLEGAL_ARGUMENT, "a queue needs a name: in AMQP 0-10 the client chooses it")
+    return queue
 
 
 def _check_not_default(exchange: str) -> None:

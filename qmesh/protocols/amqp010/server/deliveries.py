@@ -20,12 +20,13 @@ if TYPE_CHECKING:
 
 BROWSED_MAX = 100_000
 
+Sent = tuple[Delivery, Consumer]
+
 
 @attrs.define
 class Tally:
     """What all the sessions of a connection hold, since the limits are the connection's."""
 
-    consumers: int = 0
     incomplete: int = 0
     browsed: int = 0
 
@@ -37,22 +38,18 @@ class Deliveries:
         self._session = session
         self._tally = session.connection.tally
         self.consumers: dict[str, Consumer] = {}
-        self.unaccepted: dict[int, Delivery] = {}
+        self.unaccepted: dict[int, Sent] = {}
         self.incomplete: dict[int, tuple[Credit, int]] = {}
-        self._browsed: dict[int, tuple[Delivery, Consumer]] = {}
-        self._accepted: dict[int, Delivery] = {}  # since the last commit or, outside a transaction, in this read
+        self._browsed: dict[int, Sent] = {}
+        self._accepted: dict[int, Sent] = {}  # since the last commit or, outside a transaction, in this read
 
     # Consumers
 
     def subscribe(self, method: m.MessageSubscribe) -> None:
-        definitions = self._session.definitions
         if method.destination in self.consumers:
             raise SessionError(ErrorCode.NOT_ALLOWED, f"destination {method.destination!r} is in use: choose another")
-        if self._tally.consumers >= (most := self._session.broker.settings.consumers_max):
-            raise LimitError(f"a connection may have {most} subscriptions: open another, or raise consumers_max")
-        definitions.check_no_selector(method.arguments)
-        self.consumers[method.destination] = Consumer(self._session, definitions.readable_queue(method.queue), method)
-        self._tally.consumers += 1
+        self._session.definitions.check_no_selector(method.arguments)
+        self.consumers[method.destination] = Consumer(self._session, method)
 
     def consumer(self, destination: str) -> Consumer:
         if destination not in self.consumers:
@@ -60,28 +57,26 @@ class Deliveries:
         return self.consumers[destination]
 
     def cancel(self, method: m.MessageCancel) -> None:
-        self.consumer(method.destination).source.cancel()
+        self.consumer(method.destination).cancel()
         del self.consumers[method.destination]
-        self._tally.consumers -= 1
 
     def resume(self) -> None:
         """Let every consumer try again."""
         for consumer in list(self.consumers.values()):
-            consumer.source.resume()
+            consumer.resume()
         send_first_to_back(self.consumers)
 
     def end(self, broker_is_stopping: bool) -> None:
         self.settle_accepted()
         self.roll_back()
         for consumer in self.consumers.values():
-            consumer.source.cancel(broker_is_stopping)
-        self._tally.consumers -= len(self.consumers)
+            consumer.cancel(broker_is_stopping)
         self._tally.browsed -= len(self._browsed)
         self.consumers.clear()
         self._browsed.clear()
         self._reopen_windows(list(self.incomplete))
         unaccepted, self.unaccepted = self.unaccepted, {}
-        requeue(unaccepted.values(), counted=not broker_is_stopping)
+        requeue(_concluded(unaccepted), counted=not broker_is_stopping)
 
     # Windows
 
@@ -96,7 +91,7 @@ class Deliveries:
         was_full = self._tally.incomplete >= WINDOW_MAX
         self._tally.incomplete -= len(ids)
         for credit in credits:
-            credit.consumer.source.resume()
+            credit.consumer.resume()
         if was_full and ids:
             self._session.connection.resume_deliveries()
 
@@ -116,28 +111,28 @@ class Deliveries:
             self.commit()
 
     def reject(self, method: m.MessageReject) -> None:
-        reject(self._take(method.transfers).values())
+        reject(_concluded(self._take(method.transfers)))
 
     def release(self, method: m.MessageRelease) -> None:
-        requeue(self._take(method.transfers).values(), counted=method.set_redelivered, seen=method.set_redelivered)
+        requeue(_concluded(self._take(method.transfers)), counted=method.set_redelivered, seen=method.set_redelivered)
 
     def commit(self) -> None:
         accepted, self._accepted = self._accepted, {}
-        settle(accepted.values())
+        settle(_concluded(accepted))
 
     def roll_back(self) -> None:
         """What was accepted stays acquired, until the client releases it."""
         accepted, self._accepted = self._accepted, {}
         self._hold(accepted)
 
-    def _hold(self, deliveries: dict[int, Delivery]) -> None:
+    def _hold(self, deliveries: dict[int, Sent]) -> None:
         is_in_order = not self.unaccepted or all(each > next(reversed(self.unaccepted)) for each in deliveries)
         if is_in_order:
             self.unaccepted.update(sorted(deliveries.items()))
         else:
             self.unaccepted = dict(sorted((self.unaccepted | deliveries).items()))
 
-    def _take(self, ranges: Ranges) -> dict[int, Delivery]:
+    def _take(self, ranges: Ranges) -> dict[int, Sent]:
         if self._browsed:
             self._take_browsed(ranges)
         return {each: self.unaccepted.pop(each) for each in ids_in(ranges, self.unaccepted, self._session.next_id)}
@@ -161,19 +156,27 @@ class Deliveries:
         if len(ids) + len(browsed) > RANGES_MAX:
             raise LimitError(f"one message.acquire may name {RANGES_MAX} transfers: send several")
         for each in browsed:  # its browser may have been cancelled, and the right taken away
-            self._session.connection.access.check_consume(self._browsed[each][0].queue.name)
+            self._session.core.access.check_consume(self._browsed[each][0].queue.name)
         acquired = {}
         for transfer_id, (delivery, consumer) in self._take_browsed(method.transfers).items():
             if delivery.queue.acquire(delivery):
                 ids.append(transfer_id)
-                if consumer.accepts:
-                    acquired[transfer_id] = delivery
-                else:
+                if consumer.auto_ack:
                     settle([delivery])
+                else:
+                    acquired[transfer_id] = delivery, consumer
+                    consumer.unacked_count += 1
         self._hold(acquired)
         return m.Acquired(ranges_of(ids))
 
-    def _take_browsed(self, ranges: Ranges) -> dict[int, tuple[Delivery, Consumer]]:
+    def _take_browsed(self, ranges: Ranges) -> dict[int, Sent]:
         ids = ids_in(ranges, self._browsed, self._session.next_id)
         self._tally.browsed -= len(ids)
         return {each: self._browsed.pop(each) for each in ids}
+
+
+def _concluded(sent: dict[int, Sent]) -> list[Delivery]:
+    """The deliveries, which their consumers no longer count as unacknowledged."""
+    for _, consumer in sent.values():
+        consumer.unacked_count -= 1
+    return [delivery for delivery, _ in sent.values()]

@@ -3,6 +3,7 @@
 from qmesh.broker import (
     AccessRefusedError,
     BrokerError,
+    ImpersonationError,
     LimitError,
     NotFoundError,
     PreconditionFailedError,
@@ -13,6 +14,7 @@ from qmesh.broker import (
 from qmesh.protocols.amqp010.wire.errors import ErrorCode, SessionError
 
 _CODES = {
+    ImpersonationError: ErrorCode.UNAUTHORIZED_ACCESS,
     AccessRefusedError: ErrorCode.UNAUTHORIZED_ACCESS,
     NotFoundError: ErrorCode.NOT_FOUND,
     UnknownExchangeTypeError: ErrorCode.NOT_FOUND,

@@ -125,11 +125,8 @@ class Intake:
         header = decode_header(data)
         check_map(header.message.application_headers or b"")
         user_id = header.message.user_id
-        if user_id and not self._access.may_send_as(user_id.decode(errors="surrogateescape")):
-            raise SessionError(
-                ErrorCode.UNAUTHORIZED_ACCESS,
-                f"user-id is {user_id[:40]!r}, but the login was {self._user!r}: leave it out",
-            )
+        if user_id:
+            self._access.check_user_id(user_id.decode(errors="surrogateescape"))
         if (header.delivery.priority or 0) > PRIORITY_MAX or header.delivery.delivery_mode not in _MODES:
             raise SessionError(ErrorCode.ILLEGAL_ARGUMENT, "priority must be from 0 to 9, and delivery-mode 1 or 2")
         header.delivery.exchange = self._exchange

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING
 
-from qmesh.broker import LimitError, Message, Outcome, Uncommitted
+from qmesh.broker import LimitError, Message, Outcome
+from qmesh.broker.session.session import Publish
 from qmesh.protocols.amqp010.server.errors import check_not_qmf
 from qmesh.protocols.amqp010.server.payloads import DISCARD_UNROUTABLE, FLAGS_AT, IMMEDIATE, Intake
 from qmesh.protocols.amqp010.wire import methods as m
@@ -30,19 +31,18 @@ class Publisher:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._connection = session.connection
-        self._host = session.connection.host
-        self._access = session.connection.access
+        self._core = session.core
         self._stored: list[int] = []
-        self.uncommitted: Uncommitted[Checked] = Uncommitted(self._host, self._access, session.connection.allowance)
+        self.transaction = session.core.transaction()
 
     def publish(self, transfers: list[Transfer]) -> None:
         if self._session.is_transactional:
             for checked in self._check(transfers):
                 _, command, key, message = checked
-                self.uncommitted.add(checked, command.destination, key, message)
+                self.transaction.publish(command.destination, key, message, context=checked)
         else:
-            with self._connection.own_messages, self._host.batch:
-                for _ in self._store(self._check(transfers)):
+            with self._connection.own_messages, self._core.batch as publish:
+                for _ in self._store(self._check(transfers), publish):
                     raise LimitError("a full queue refused the message: consume from it, or raise its limit")
 
     def take_stored(self) -> list[int]:
@@ -51,18 +51,14 @@ class Publisher:
         return stored
 
     def commit(self, along_with: Callable[[], None]) -> None:
-        ready, orphaned = self.uncommitted.prepare()
-        self.uncommitted.clear()
-        for checked in orphaned:
-            self._turn_away(checked, RejectCode.UNROUTABLE)
-        with self._session.broker.atomic(), self._connection.own_messages:
-            refused = list(self._store(ready))
+        with self.transaction.committing() as (ready, orphaned):
+            for checked in orphaned:
+                self._turn_away(checked, RejectCode.UNROUTABLE)
+            with self._connection.own_messages, self._core.batch as publish:
+                refused = list(self._store(ready, publish))
             along_with()
         if refused:
             raise LimitError(f"the commit went through, except for {len(refused)} messages that a full queue refused")
-
-    def roll_back(self) -> None:
-        self.uncommitted.clear()
 
     def _check(self, transfers: list[Transfer]) -> Iterator[Checked]:
         session, latest = self._session, None
@@ -70,24 +66,23 @@ class Publisher:
             session.current_id = transfer_id
             if command is not latest:
                 check_not_qmf(command.destination)
-                self._access.check_publish(command.destination)
-                latest, admit = command, Intake(command.destination, self._access).admit
+                latest, admit = command, Intake(command.destination, self._core.access).admit
             key, message = admit(header, body)
             yield transfer_id, command, key, message
 
-    def _store(self, messages: Iterable[Checked]) -> Iterator[Checked]:
+    def _store(self, messages: Iterable[Checked], publish: Publish) -> Iterator[Checked]:
         """Route messages, and yield those that a full queue refused and that can't be rejected."""
         self._session.flow.is_publishing = True
-        publish, expect = self._host.publish, self._connection.own_messages.expect
+        expect = self._connection.own_messages.expect
         for checked in messages:
             transfer_id, command, key, message = checked
-            if message.payload[FLAGS_AT] & IMMEDIATE and not self._host.has_ready_consumer(
+            if message.payload[FLAGS_AT] & IMMEDIATE and not self._core.has_ready_consumer(
                 command.destination, key, message
             ):
                 self._turn_away(checked, RejectCode.IMMEDIATE)
                 continue
             expect(message)
-            outcome = publish(command.destination, key, message)
+            outcome = publish(command.destination, key, message, ())
             if outcome is _ROUTED:
                 if command.accept_mode == m.ACCEPT_EXPLICIT:
                     self._stored.append(transfer_id)

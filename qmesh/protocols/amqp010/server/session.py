@@ -10,7 +10,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from qmesh.broker import AccessRefusedError, BrokerError
+from qmesh.broker import BrokerError
 from qmesh.net import ScheduledTask
 from qmesh.protocols.amqp.held import OBJECT_BYTES, Held
 from qmesh.protocols.amqp010.server.definitions import Definitions
@@ -42,6 +42,7 @@ class Session:
         self.channel = channel
         self.name = name
         self.broker = connection.broker
+        self.core = connection.core
         self.flow = connection.flow
         self.is_open = True
         self.is_transactional = False
@@ -137,13 +138,6 @@ class Session:
                 break
         self.catch_up()
 
-    def review_rights(self) -> None:
-        try:
-            for consumer in self.deliveries.consumers.values():
-                self.connection.access.check_consume(consumer.source.queue.name)
-        except AccessRefusedError as error:
-            self.fail(error)
-
     def release(self, stopping: bool = False) -> None:
         if not self.is_open:
             return
@@ -152,7 +146,7 @@ class Session:
             self.connection.warn("Dropped incomplete transfers of", f"{dropped} went with their session")
         if self._poll is not None:
             self._poll.cancel()
-        self.publisher.roll_back()
+        self.publisher.transaction.roll_back()
         self.deliveries.end(stopping)
         self.definitions.give_up_claims()
 
@@ -215,7 +209,7 @@ class Session:
 
     def _must_wait(self, method: object) -> bool:
         if isinstance(method, m.TxCommit):
-            return bool(self.publisher.uncommitted) and self.broker.alarm.blocked_reason is not None
+            return self.publisher.transaction.has_messages and self.broker.alarm.blocked_reason is not None
         if isinstance(method, m.QueueQuery | m.ExchangeQuery):  # the answer may be far larger than the question
             return not self.flow.link.is_writable
         if not isinstance(method, m.MessageFlush) or self.deliveries.consumer(method.destination).use_up_credit():
@@ -247,7 +241,7 @@ class Session:
 
     def _roll_back(self, _: m.TxRollback) -> None:
         self._check_transactional()
-        self.publisher.roll_back()
+        self.publisher.transaction.roll_back()
         self.deliveries.roll_back()
 
     def _check_transactional(self) -> None:

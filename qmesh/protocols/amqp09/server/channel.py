@@ -6,7 +6,7 @@ from collections.abc import Callable
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Any
 
-from qmesh.broker import AccessRefusedError, BrokerError
+from qmesh.broker import BrokerError
 from qmesh.protocols.amqp.held import OBJECT_BYTES, Held
 from qmesh.protocols.amqp09.server.definitions import Definitions
 from qmesh.protocols.amqp09.server.deliveries import Deliveries
@@ -36,8 +36,7 @@ class AmqpChannel:
         self.number = number
         self.broker = connection.broker
         self.terms = connection.terms
-        self.host = connection.host
-        self.access = connection.access
+        self.core = connection.core
         self.flow = connection.flow
         self.is_open = True
         self.transaction: Transaction | None = None
@@ -95,12 +94,6 @@ class AmqpChannel:
         """The disk may have room now, or the client may have read its output."""
         if self._wait in (Wait.DISK_SPACE, Wait.READER):
             self._go_on()
-
-    def review_rights(self) -> None:
-        try:
-            self.deliveries.check_consumers()
-        except AccessRefusedError as error:
-            self.fail(error, m.BasicConsume)
 
     # For the parts of the channel
 

@@ -1,13 +1,13 @@
 """The handler that joins one client's commands to the core."""
 
-from qmesh.broker import AccessRefusedError, Broker, BrokerError, ByteBudget, NotFoundError
-from qmesh.broker.connections import ConsumerReport
+from collections.abc import Collection
+
+from qmesh.broker import AccessRefusedError, Broker, BrokerError, NotFoundError
 from qmesh.net import Channel, HandlerContext
 from qmesh.protocols.amqp.connection import STOPPING, ServerConnection, State
 from qmesh.protocols.amqp.heartbeats import Heartbeats
 from qmesh.protocols.amqp.own_messages import OwnMessages
 from qmesh.protocols.amqp09.server.channel import AmqpChannel
-from qmesh.protocols.amqp09.server.consumer import Consumer
 from qmesh.protocols.amqp09.server.direct_replies import Requesters
 from qmesh.protocols.amqp09.server.errors import as_amqp_error
 from qmesh.protocols.amqp09.server.handshake import HEARTBEAT_SECONDS, Handshake
@@ -28,8 +28,6 @@ class Connection(ServerConnection[Command]):
         self.terms = Handshake(dialect, self._sasl)
         self.channels: dict[int, AmqpChannel] = {}
         self.own_messages = OwnMessages()
-        self.consumer_count = 0
-        self.allowance = ByteBudget()
         self._decoder = decoder
         self._told_blocked = False
 
@@ -162,25 +160,10 @@ class Connection(ServerConnection[Command]):
         self.channels[number] = AmqpChannel(self, number)
         self.send(number, m.ChannelOpenOk())
 
-    def _channel_count(self) -> int:
-        return len(self.channels)
-
-    def _report_channels(self) -> dict[int, list[ConsumerReport]]:
-        return {
-            number: [
-                ConsumerReport(each.subscription, tag)
-                for tag, each in channel.deliveries.consumers.items()
-                if isinstance(each, Consumer)
-            ]
-            for number, channel in self.channels.items()
-        }
+    def _channel_numbers(self) -> Collection[int]:
+        return self.channels
 
     # Waiting and ending
-
-    def _review_rights(self) -> None:
-        for channel in list(self.channels.values()):
-            channel.review_rights()
-        self.catch_up()
 
     def _alarm_changed(self) -> None:
         if self._told_blocked and self.broker.alarm.blocked_reason is None:

@@ -5,24 +5,21 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from zope.interface import implementer
-
 from qmesh.broker import (
     Amendment,
+    BaseConsumer,
+    BrokerError,
     Codecs,
     Declined,
     Delivery,
-    IConsumer,
-    Queue,
+    NotFoundError,
     UnconvertibleError,
-    settle,
 )
 from qmesh.protocols.amqp09.server.codec import FORMAT, check_fits_a_frame
 from qmesh.protocols.amqp09.server.errors import precondition_failed
 from qmesh.protocols.amqp09.wire import methods as m
 from qmesh.protocols.amqp09.wire.errors import AmqpError
 from qmesh.protocols.amqp09.wire.payloads import DeliveryEncoder
-from qmesh.protocols.formats import AMQP_0_9_1
 
 if TYPE_CHECKING:
     from qmesh.protocols.amqp09.server.channel import AmqpChannel
@@ -33,13 +30,11 @@ Unsettled = tuple[int, Delivery, "Consumer | None"]
 Verdict = Callable[[list[Delivery]], None]
 """The core's `settle`, `requeue` or `reject`."""
 
-UNLIMITED = 2**29
-
 
 def payload_for(delivery: Delivery, codecs: Codecs) -> bytes:
     """What an AMQP client gets of a delivery. Raises `Declined` if there is none that could take it."""
     try:
-        message = codecs.convert(delivery.message, AMQP_0_9_1.id)
+        message = codecs.convert(delivery.message, FORMAT)
         if delivery.redelivered and delivery.queue.counts_deliveries:
             message = codecs.amend(message, Amendment(headers={"x-delivery-count": delivery.delivery_count}))
         check_fits_a_frame(message.payload)
@@ -48,36 +43,30 @@ def payload_for(delivery: Delivery, codecs: Codecs) -> bytes:
     return message.payload
 
 
-@implementer(IConsumer)
-class Consumer:
-    def __init__(self, channel: AmqpChannel, queue: Queue, method: m.BasicConsume) -> None:
-        priority = method.arguments.get("x-priority", 0)
-        if type(priority) is not int:
-            raise precondition_failed(f"invalid arg 'x-priority' for {queue}: expected a whole number")
+class Consumer(BaseConsumer):
+    def __init__(self, channel: AmqpChannel, tag: str, method: m.BasicConsume) -> None:
         self._channel = channel
-        self._deliveries = channel.deliveries
-        self._flow = channel.flow
-        self._link = channel.flow.link
-        self._encode = DeliveryEncoder(channel.number, method.consumer_tag, channel.terms.frame_bytes_max).encode
-        self._no_ack = method.no_ack
+        self._deliveries = deliveries = channel.deliveries
+        self._flow = flow = channel.flow
+        prefetch = 0 if method.no_ack else deliveries.consumer_prefetch
+        super().__init__(flow.link, tag, auto_ack=method.no_ack, prefetch=prefetch, channel_number=channel.number)
+        self._encode = DeliveryEncoder(channel.number, tag, channel.terms.frame_bytes_max).encode
         self._no_local = method.no_local and channel.terms.follows_qpid
-        self._done_with: list[Delivery] = []
-        self.tag = method.consumer_tag
-        self.unsettled_count = 0
-        self.subscription = queue.subscribe(self, priority, method.exclusive)
-
-    def stop(self, broker_is_stopping: bool = False) -> None:
-        self.subscription.cancel(broker_is_stopping)
+        queue, priority = channel.definitions.queue_name(method.queue), method.arguments.get("x-priority", 0)
+        if type(priority) is not int:
+            raise precondition_failed(f"invalid arg 'x-priority' for queue {queue!r}: expected a whole number")
+        self._is_exclusive = method.exclusive
+        channel.core.consume(queue, self, priority=priority, exclusive=method.exclusive)
 
     def can_take(self) -> bool:
         deliveries = self._deliveries
         return (
-            self._link.is_writable
+            self.link.is_writable
             and deliveries.is_flowing
             and (
-                self._no_ack
+                self.auto_ack
                 or (
-                    self.unsettled_count < deliveries.consumer_prefetch
+                    self.unacked_count < self.prefetch
                     and deliveries.prefetched < deliveries.channel_prefetch
                     and deliveries.byte_credit > 0
                 )
@@ -92,31 +81,32 @@ class Consumer:
         tag = deliveries.last_tag + 1
         try:
             is_as_stored = message.format == FORMAT and not delivery.redelivered
-            payload = message.payload if is_as_stored else payload_for(delivery, self._channel.broker.codecs)
+            payload = message.payload if is_as_stored else payload_for(delivery, self.codecs)
             frames = self._encode(tag, delivery.redelivered, payload)
         except AmqpError as error:
-            payload_for(delivery, self._channel.broker.codecs)  # passes over it if no frame_max would do
+            payload_for(delivery, self.codecs)  # passes over it if no frame_max would do
             deliveries.is_flowing = False
             self._channel.broker.loop.execute(self._fail, error)
             raise Declined from None
         deliveries.last_tag = tag
-        if self._no_ack:
-            self._done_with.append(delivery)
+        if self.auto_ack:
+            self.auto_acked.append(delivery)
         else:
             deliveries.unsettled[tag] = (tag, delivery, self)
             deliveries.prefetched += 1
             deliveries.byte_credit -= message.body_bytes
-            self.unsettled_count += 1
+            self.unacked_count += 1
         self._flow.write(frames)
 
     def flush(self) -> None:
         self._flow.flush()
-        if self._done_with:
-            done_with, self._done_with = self._done_with, []
-            settle(done_with)
+        if self.auto_acked:
+            super().flush()
 
-    def cancelled(self) -> None:
-        if self._channel.is_waiting:  # perhaps to answer the delete, and py-amqp fails if the cancel comes first
+    def stopped(self, error: BrokerError) -> None:
+        if not isinstance(error, NotFoundError):
+            self._channel.fail(error, m.BasicConsume)
+        elif self._channel.is_waiting:  # perhaps to answer the delete, and py-amqp fails if the cancel comes first
             self._channel.broker.when_synced(self._announce_cancel)
         else:
             self._announce_cancel()
@@ -129,9 +119,9 @@ class Consumer:
 
     def _pass_over(self, delivery: Delivery) -> None:
         """A message from this very connection is left for others, or dropped if there can be none."""
-        if delivery.queue.definition.owner is None and not self.subscription.exclusive:
+        if delivery.queue.definition.owner is None and not self._is_exclusive:
             raise Declined
-        self._done_with.append(delivery)
+        self.auto_acked.append(delivery)
 
     def _fail(self, error: AmqpError) -> None:
         self._channel.fail(error, m.BasicDeliver)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from qmesh.broker import AccessRefusedError, Binding, Exchange, ExchangeDefinition, NotFoundError, Queue
+from qmesh.broker import AccessRefusedError, Exchange, ExchangeDefinition, NotFoundError, Queue
 from qmesh.protocols.amqp09.server.errors import precondition_failed
 from qmesh.protocols.amqp09.wire import methods as m
 from qmesh.protocols.amqp09.wire.errors import AmqpError, ReplyCode
@@ -28,21 +28,13 @@ def check_implemented(arguments: Table) -> None:
 class Definitions:
     def __init__(self, channel: AmqpChannel) -> None:
         self._channel = channel
-        self._owner = channel.connection
-        self._host = channel.host
-        self._access = channel.access
+        self._core = channel.core
+        self._host = channel.core.host
         self._topology = self._host.topology
         self._follows_qpid = channel.terms.follows_qpid
         self._last_queue = ""
 
-    def readable_queue(self, name: str) -> Queue:
-        self._access.check_consume(self._queue_name(name))
-        return self._queue(name)
-
-    def _queue(self, name: str) -> Queue:
-        return self._host.queue(self._queue_name(name), self._owner)
-
-    def _queue_name(self, name: str) -> str:
+    def queue_name(self, name: str) -> str:
         """An empty name stands for the last queue declared on this channel."""
         if not (name or self._last_queue):
             raise NotFoundError("no previously declared queue")
@@ -51,13 +43,13 @@ class Definitions:
     # Exchanges
 
     def declare_exchange(self, method: m.ExchangeDeclare) -> None:
-        if not method.passive:
-            self._access.check_declare_exchange(method.exchange, method.arguments)
         if self._follows_qpid and self._is_declared_for_qpid(method):
             self._channel.answer(m.ExchangeDeclareOk(), method.nowait)
             return
         if method.passive:
-            self._topology.exchange(_not_default(method.exchange))
+            if not method.exchange:
+                raise AccessRefusedError("operation not permitted on the default exchange")
+            self._topology.exchange(method.exchange)
         else:
             definition = ExchangeDefinition(
                 name=method.exchange,
@@ -67,11 +59,13 @@ class Definitions:
                 internal=method.internal,
                 table=method.arguments,
             )
-            self._topology.declare_exchange(definition)
+            self._core.declare_exchange(definition)
         self._channel.answer(m.ExchangeDeclareOk(), method.nowait, once_synced=method.durable and not method.passive)
 
     def _is_declared_for_qpid(self, method: m.ExchangeDeclare) -> bool:
         """Qpid compares nothing but the type, and closes the connection where RabbitMQ closes the channel."""
+        if not method.passive:
+            self._core.access.check_declare_exchange(method.exchange, method.arguments)
         existing = self._topology.exchanges.get(method.exchange)
         if existing is None:
             if method.exchange.startswith("amq.") and not method.passive:
@@ -84,28 +78,26 @@ class Definitions:
         return True
 
     def delete_exchange(self, method: m.ExchangeDelete) -> None:
-        self._access.check_delete(method.exchange)
-        if self._follows_qpid:
-            self._topology.exchange(method.exchange)
-        self._topology.delete_exchange(method.exchange, method.if_unused)
+        self._core.delete_exchange(method.exchange, method.if_unused, must_exist=self._follows_qpid)
         self._channel.answer(m.ExchangeDeleteOk(), method.nowait, once_synced=True)
 
     # Queues
 
     def declare_queue(self, method: m.QueueDeclare) -> None:
         if method.queue.startswith(DIRECT_REPLY_TO):
-            if method.queue != DIRECT_REPLY_TO and (self._host, method.queue) not in self._owner.requesters:
+            if (
+                method.queue != DIRECT_REPLY_TO
+                and (self._host, method.queue) not in self._channel.connection.requesters
+            ):
                 raise NotFoundError(f"no queue {method.queue!r}: whoever wanted that reply has gone")
             self._channel.answer(m.QueueDeclareOk(method.queue, 0, 1), method.nowait)
             return
         if method.passive:
-            queue = self._queue(method.queue)
+            queue = self._core.queue(self.queue_name(method.queue))
             queue.touch()
         else:
-            self._access.check_declare_queue(method.queue, method.arguments)
-            queue = self._host.declare_queue(
+            queue = self._core.declare_queue(
                 method.queue,
-                self._owner,
                 durable=method.durable,
                 exclusive=method.exclusive,
                 auto_delete=method.auto_delete,
@@ -116,16 +108,13 @@ class Definitions:
         self._channel.answer(reply, method.nowait, once_synced=queue.definition.survives_restart and not method.passive)
 
     def purge_queue(self, method: m.QueuePurge) -> None:
-        queue = self.readable_queue(method.queue)
+        queue = self._core.readable_queue(self.queue_name(method.queue))
         self._channel.answer(m.QueuePurgeOk(queue.purge()), method.nowait, queue.definition.survives_restart)
 
     def delete_queue(self, method: m.QueueDelete) -> None:
-        name = self._queue_name(method.queue)
-        self._access.check_delete(name)
-        if self._follows_qpid:
-            self._queue(name)
+        name = self.queue_name(method.queue)
         durable = name in self._host.queues and self._host.queues[name].definition.survives_restart
-        count = self._host.delete_queue(name, self._owner, method.if_unused, method.if_empty)
+        count = self._core.delete_queue(name, method.if_unused, method.if_empty, must_exist=self._follows_qpid)
         self._channel.answer(m.QueueDeleteOk(count), method.nowait, once_synced=durable)
 
     # Bindings
@@ -133,54 +122,30 @@ class Definitions:
     def bind_queue(self, method: m.QueueBind) -> None:
         name, key = self._binding_names(method)
         if self._follows_qpid and not method.exchange and key == name:
-            self._queue(name)  # every queue has this binding already
+            self._core.queue(name)  # every queue has this binding already
             self._channel.answer(m.QueueBindOk(), method.nowait)
             return
-        self._access.check_bind(method.exchange, name)
-        source = self._topology.exchange(_not_default(method.exchange))
-        self._bind(source, self._queue(name), key, method, m.QueueBindOk())
+        check_implemented(method.arguments)
+        binding = self._core.bind(method.exchange, name, key, method.arguments)
+        self._channel.answer(m.QueueBindOk(), method.nowait, once_synced=binding.survives_restart)
 
     def bind_exchange(self, method: m.ExchangeBind) -> None:
-        self._access.check_bind(method.source, method.destination)
-        source, destination = map(
-            self._topology.exchange, [_not_default(method.source), _not_default(method.destination)]
-        )
-        self._bind(source, destination, method.routing_key, method, m.ExchangeBindOk())
-
-    def _bind(
-        self,
-        source: Exchange,
-        destination: Queue | Exchange,
-        key: str,
-        method: m.QueueBind | m.ExchangeBind,
-        reply: m.Method,
-    ) -> None:
         check_implemented(method.arguments)
-        self._topology.bind(source.name, destination, key, method.arguments)
-        durable = source.definition.survives_restart and destination.definition.survives_restart
-        self._channel.answer(reply, method.nowait, once_synced=durable)
+        key = method.routing_key
+        binding = self._core.bind(method.source, method.destination, key, method.arguments, to_exchange=True)
+        self._channel.answer(m.ExchangeBindOk(), method.nowait, once_synced=binding.survives_restart)
 
     def unbind_queue(self, method: m.QueueUnbind) -> None:
-        name, key = self._binding_names(method)
-        self._access.check_bind(method.exchange, name)
-        source, queue = self._topology.exchanges.get(_not_default(method.exchange)), self._host.queues.get(name)
-        if source and queue and Binding(source, queue, key, method.arguments) in source.bindings:
-            self._topology.unbind(method.exchange, self._queue(name), key, method.arguments)
+        self._core.unbind(method.exchange, *self._binding_names(method), method.arguments)
         self._channel.answer(m.QueueUnbindOk(), once_synced=True)
 
     def unbind_exchange(self, method: m.ExchangeUnbind) -> None:
-        self._access.check_bind(method.source, method.destination)
-        source, destination = (
-            _not_default(method.source),
-            self._topology.exchanges.get(_not_default(method.destination)),
-        )
-        if destination is not None:
-            self._topology.unbind(source, destination, method.routing_key, method.arguments)
+        self._core.unbind(method.source, method.destination, method.routing_key, method.arguments, to_exchange=True)
         self._channel.answer(m.ExchangeUnbindOk(), method.nowait, once_synced=True)
 
     def _binding_names(self, method: m.QueueBind | m.QueueUnbind) -> tuple[str, str]:
         """The queue and the key. If both are empty, the last queue's name stands for both."""
-        name = self._queue_name(method.queue)
+        name = self.queue_name(method.queue)
         return name, method.routing_key if method.queue else method.routing_key or name
 
     def check_bound(self, method: m.ExchangeBound) -> None:
@@ -201,9 +166,3 @@ class Definitions:
             return key in ("", queue.name) if queue else key == "" or key in self._host.queues
         bindings = self._topology.bindings_to(queue) if queue else exchange.bindings
         return any(each.source is exchange and key in ("", each.key) for each in bindings)
-
-
-def _not_default(exchange: str) -> str:
-    if not exchange:
-        raise AccessRefusedError("operation not permitted on the default exchange")
-    return exchange

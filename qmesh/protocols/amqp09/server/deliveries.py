@@ -7,11 +7,10 @@ from functools import partial
 from itertools import takewhile
 from typing import TYPE_CHECKING
 
-from msgspec.structs import replace
-
 from qmesh.broker import reject, requeue, settle
+from qmesh.broker.session.consumer import UNLIMITED
 from qmesh.protocols.amqp.flow import send_first_to_back
-from qmesh.protocols.amqp09.server.consumer import UNLIMITED, Consumer, Unsettled, Verdict
+from qmesh.protocols.amqp09.server.consumer import Consumer, Unsettled, Verdict
 from qmesh.protocols.amqp09.server.definitions import check_implemented
 from qmesh.protocols.amqp09.server.direct_replies import Requester
 from qmesh.protocols.amqp09.server.errors import precondition_failed
@@ -46,25 +45,21 @@ class Deliveries:
         tag = method.consumer_tag or f"amq.ctag-{secrets.token_urlsafe(16)}"
         if tag in self.consumers:
             raise AmqpError(ReplyCode.NOT_ALLOWED, f"attempt to reuse consumer tag {tag!r}")
-        if channel.connection.consumer_count >= (most := channel.broker.settings.consumers_max):
-            raise precondition_failed(f"a connection may have {most} consumers: open another, or raise consumers_max")
         check_implemented(method.arguments)
         if method.queue != DIRECT_REPLY_TO:
-            queue = channel.definitions.readable_queue(method.queue)
-            self.consumers[tag] = Consumer(channel, queue, replace(method, consumer_tag=tag))
+            self.consumers[tag] = Consumer(channel, tag, method)
         elif self._requester is not None or not method.no_ack:
             raise precondition_failed("a channel may have one reply consumer, and it must be no-ack")
         else:
             self.consumers[tag] = self._requester = Requester(channel, tag)
-        channel.connection.consumer_count += 1
         channel.answer(m.BasicConsumeOk(tag), method.nowait)
 
     def cancel(self, method: m.BasicCancel) -> None:
         if (consumer := self.consumers.get(method.consumer_tag)) is not None:
             if isinstance(consumer, Consumer):
-                consumer.subscription.queue.dispatch()  # it gets what was published before the cancel
+                consumer.queue.dispatch()  # it gets what was published before the cancel
             self.forget(consumer)
-            consumer.stop()
+            consumer.cancel()
         self._channel.answer(m.BasicCancelOk(method.consumer_tag), method.nowait)
 
     def forget(self, consumer: Consumer | Requester) -> bool:
@@ -72,16 +67,9 @@ class Deliveries:
         if self.consumers.get(consumer.tag) is not consumer:
             return False
         del self.consumers[consumer.tag]
-        self._channel.connection.consumer_count -= 1
         if consumer is self._requester:
             self._requester = None
         return True
-
-    def check_consumers(self) -> None:
-        """Raises `AccessRefusedError` if one of them could not be started now."""
-        for consumer in self.consumers.values():
-            if isinstance(consumer, Consumer):
-                self._channel.access.check_consume(consumer.subscription.queue.name)
 
     def reply_address(self) -> str:
         if self._requester is None:
@@ -92,7 +80,7 @@ class Deliveries:
         self.is_flowing = False
         for consumer in list(self.consumers.values()):
             self.forget(consumer)
-            consumer.stop(broker_is_stopping)
+            consumer.cancel(broker_is_stopping)
         self.conclude(partial(requeue, counted=not broker_is_stopping), self._take(0, multiple=True))
 
     # Windows
@@ -104,9 +92,12 @@ class Deliveries:
         if method.global_ or follows_qpid:
             self.channel_prefetch = method.prefetch_count or UNLIMITED
         else:
-            # Unlike RabbitMQ, this reaches running consumers. Celery relies on that of a broker with any other name.
-            self.consumer_prefetch = method.prefetch_count or UNLIMITED
+            self.consumer_prefetch = method.prefetch_count or UNLIMITED  # for consumers that start later
             self.channel_prefetch = UNLIMITED  # as in RabbitMQ
+            if self._channel.terms.changes_running_prefetch:
+                for consumer in self.consumers.values():
+                    if isinstance(consumer, Consumer) and not consumer.auto_ack:
+                        consumer.prefetch = self.consumer_prefetch
         prefetch_bytes = method.prefetch_size or UNLIMITED_BYTES
         self.byte_credit += prefetch_bytes - self._prefetch_bytes
         self._prefetch_bytes = prefetch_bytes
@@ -165,7 +156,7 @@ class Deliveries:
         for _, delivery, consumer in entries:
             deliveries.append(delivery)
             if consumer is not None:
-                consumer.unsettled_count -= 1
+                consumer.unacked_count -= 1
                 self.prefetched -= 1
                 self.byte_credit += delivery.message.body_bytes
                 if consumer is not latest:

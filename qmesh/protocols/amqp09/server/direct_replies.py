@@ -26,10 +26,10 @@ class Requester:
         self._encoder = DeliveryEncoder(channel.number, tag, channel.terms.frame_bytes_max)
         self.tag = tag
         self.address = f"{DIRECT_REPLY_TO}.{secrets.token_urlsafe(18)}"
-        channel.connection.requesters[channel.host, self.address] = self
+        channel.connection.requesters[channel.core.host, self.address] = self
 
-    def stop(self, broker_is_stopping: bool = False) -> None:
-        del self._channel.connection.requesters[self._channel.host, self.address]
+    def cancel(self, broker_is_stopping: bool = False) -> None:
+        del self._channel.connection.requesters[self._channel.core.host, self.address]
 
     def offer(self, reply: Message) -> bool:
         """False if the reply is dropped, because the requester isn't reading or can't be sent its properties."""

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 class Get:
     def __init__(self, channel: AmqpChannel, method: m.BasicGet) -> None:
         self._channel = channel
-        self._queue = channel.definitions.readable_queue(method.queue)
+        self._queue = channel.core.readable_queue(channel.definitions.queue_name(method.queue))
         self._no_ack = method.no_ack
 
     def start(self) -> None:

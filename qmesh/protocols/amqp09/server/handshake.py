@@ -45,6 +45,14 @@ class Handshake:
         capabilities = self.client_properties.get("capabilities")
         return isinstance(capabilities, dict) and capabilities.get(capability) is True
 
+    @property
+    def changes_running_prefetch(self) -> bool:
+        """Whether the client expects a `basic.qos` that isn't global to reach the consumers that it has already.
+
+        Celery raises its prefetch that way for each countdown task that it holds, on any broker not named RabbitMQ.
+        """
+        return self.client_properties.get("product") == "py-amqp"
+
     def start(self) -> m.ConnectionStart:
         properties: Table = {"product": PRODUCT, "version": __version__}
         properties["platform"] = f"Python {platform.python_version()}"

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from qmesh.broker import NO_TTL, Message, Outcome
 from qmesh.broker.queues.arguments import TTL_MS_MAX
+from qmesh.broker.session.session import Publish
 from qmesh.protocols.amqp09.server.codec import FORMAT, routing_keys_in
 from qmesh.protocols.amqp09.server.confirms import Confirms
 from qmesh.protocols.amqp09.server.errors import precondition_failed
@@ -30,8 +31,7 @@ _ROUTED = Outcome.ROUTED  # looking up an enum's member is slow
 class Publisher:
     def __init__(self, channel: AmqpChannel) -> None:
         self._channel = channel
-        self._host = channel.host
-        self._access = channel.access
+        self._core = channel.core
         self.confirms: Confirms | None = None
 
     def select_confirms(self, method: m.ConfirmSelect) -> None:
@@ -42,12 +42,11 @@ class Publisher:
 
     def publish(self, messages: list[Published]) -> None:
         channel = self._channel
-        permitted = messages if self._access.user.unrestricted else self._permitted(messages)
         checked = (
             self._inspect(route, Message(FORMAT, payload, body_size, NO_TTL, priority))
             if notable or route.immediate
             else (route, Message(FORMAT, payload, body_size, NO_TTL, priority), ())
-            for route, payload, body_size, (priority, notable) in permitted
+            for route, payload, body_size, (priority, notable) in messages
         )
         if channel.transaction is not None:
             channel.transaction.add_messages(checked)
@@ -58,16 +57,16 @@ class Publisher:
 
     def store(self, messages: Iterable[Checked]) -> list[int]:
         """Route messages, and return the indexes of those that a full queue refused."""
-        with self._channel.connection.own_messages, self._host.batch:
-            return self._route(messages)
+        with self._channel.connection.own_messages, self._core.batch as publish:
+            return self._route(messages, publish)
 
-    def _route(self, messages: Iterable[Checked]) -> list[int]:
-        channel, publish = self._channel, self._host.publish
+    def _route(self, messages: Iterable[Checked], publish: Publish) -> list[int]:
+        channel = self._channel
         channel.flow.is_publishing = True
         own_messages = channel.connection.own_messages if channel.terms.follows_qpid else None
         rejected = []
         for index, (route, message, extra_keys) in enumerate(messages):
-            if route.immediate and not self._host.has_ready_consumer(
+            if route.immediate and not self._core.has_ready_consumer(
                 route.exchange, route.routing_key, message, extra_keys
             ):
                 self._return(route, message, ReplyCode.NO_CONSUMERS)
@@ -84,18 +83,10 @@ class Publisher:
         return rejected
 
     def handle_unroutable(self, route: Route, message: Message) -> None:
-        requester = None if route.exchange else self._channel.connection.requesters.get((self._host, route.routing_key))
+        address = self._core.host, route.routing_key
+        requester = None if route.exchange else self._channel.connection.requesters.get(address)
         if not (requester and requester.offer(message)) and route.mandatory:
             self._return(route, message, ReplyCode.NO_ROUTE)
-
-    def _permitted(self, messages: list[Published]) -> Iterator[Published]:
-        """Checks once for each run of messages to one exchange."""
-        exchange = None
-        for message in messages:
-            if message[0].exchange != exchange:
-                exchange = message[0].exchange
-                self._access.check_publish(exchange)
-            yield message
 
     def _return(self, route: Route, message: Message, code: ReplyCode) -> None:
         channel = self._channel
@@ -105,16 +96,13 @@ class Publisher:
 
     def _inspect(self, route: Route, message: Message) -> Checked:
         """Act on the properties that mean something to a broker."""
-        access = self._access
         if route.immediate and not self._channel.terms.follows_qpid:
             raise AmqpError(ReplyCode.NOT_IMPLEMENTED, "immediate=true")  # some clients match this very text
-        self._host.publishable_exchange(route.exchange)
+        self._core.publishable_exchange(route.exchange)
         header = header_of(message.payload)
         expiration, user_id = expiration_and_user_id(header)
-        if user_id is not None and not access.may_send_as(user_id):
-            raise precondition_failed(
-                f"user_id property set to {user_id!r} but authenticated user was {access.user.name!r}"
-            )
+        if user_id is not None:
+            self._core.access.check_user_id(user_id)
         if expiration is not None:
             message.ttl_ms = _milliseconds(expiration)
         return route, message, self._rewrite(route, message) if may_need_rewriting(header) else ()

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from qmesh.broker import Uncommitted
 from qmesh.protocols.amqp09.server.consumer import Unsettled, Verdict
 from qmesh.protocols.amqp09.server.errors import precondition_failed
 from qmesh.protocols.amqp09.server.publisher import Checked
@@ -18,27 +17,26 @@ if TYPE_CHECKING:
 class Transaction:
     def __init__(self, channel: AmqpChannel) -> None:
         self._channel = channel
-        self._messages: Uncommitted[Checked] = Uncommitted(channel.host, channel.access, channel.connection.allowance)
+        self._messages = channel.core.transaction()
         self._settlements: list[tuple[Verdict, list[Unsettled]]] = []
 
     @property
     def has_messages(self) -> bool:
-        return bool(self._messages)
+        return self._messages.has_messages
 
     def add_messages(self, messages: Iterable[Checked]) -> None:
         for checked in messages:
             route, message, extra_keys = checked
-            self._messages.add(checked, route.exchange, route.routing_key, message, extra_keys)
+            self._messages.publish(route.exchange, route.routing_key, message, extra_keys, checked)
 
     def add_settlement(self, verdict: Verdict, entries: list[Unsettled]) -> None:
         self._settlements.append((verdict, entries))
 
     def commit(self) -> None:
         channel = self._channel
-        messages, orphaned = self._messages.prepare()
-        for route, message, _ in orphaned:
-            channel.publisher.handle_unroutable(route, message)
-        with channel.broker.atomic():
+        with self._messages.committing() as (messages, orphaned):
+            for route, message, _ in orphaned:
+                channel.publisher.handle_unroutable(route, message)
             rejected = channel.publisher.store(messages)
             for verdict, entries in self._settlements:
                 channel.deliveries.conclude(verdict, entries)
@@ -58,5 +56,5 @@ class Transaction:
         self._clear()
 
     def _clear(self) -> None:
-        self._messages.clear()
+        self._messages.roll_back()
         self._settlements = []

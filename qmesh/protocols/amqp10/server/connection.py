@@ -3,11 +3,11 @@
 A breach of the protocol closes the connection. A refusal ends only the link or the message that it concerns.
 """
 
+from collections.abc import Collection
 from functools import partial
 
 from qmesh.broker import AccessRefusedError, Broker, BrokerError
 from qmesh.broker.access import Anonymous
-from qmesh.broker.connections import ConsumerReport
 from qmesh.net import Channel, HandlerContext
 from qmesh.protocols.amqp.connection import STOPPING, ServerConnection, State
 from qmesh.protocols.amqp.heartbeats import Heartbeats
@@ -161,17 +161,14 @@ class Connection(ServerConnection[Command]):
         heartbeats = Heartbeats(HEARTBEAT_FRAME, request.idle_time_out / 1000, 2 * handshake.IDLE_SECONDS)
         self._ctx.pipeline.add_before(self, heartbeats)
 
-    def _channel_count(self) -> int:
-        return len(self._sessions)
-
-    def _report_channels(self) -> dict[int, list[ConsumerReport]]:
-        return {number: session.report_consumers() for number, session in self._sessions.items()}
+    def _channel_numbers(self) -> Collection[int]:
+        return self._sessions
 
     # Waiting and ending
 
-    def _review_rights(self) -> None:
+    def _rights_changed(self) -> None:
         for session in list(self._sessions.values()):
-            session.review_rights()
+            session.review_senders()
         self.catch_up()
 
     def _alarm_changed(self) -> None:

@@ -4,6 +4,7 @@ from qmesh.broker import (
     AccessRefusedError,
     BlockedError,
     BrokerError,
+    ImpersonationError,
     LimitError,
     NotFoundError,
     PreconditionFailedError,
@@ -17,6 +18,7 @@ Refusal = AmqpError | BrokerError
 
 _DESCRIPTION_BYTES_MAX = 400  # so that any error fits the smallest frame
 _CONDITIONS = {
+    ImpersonationError: Condition.UNAUTHORIZED_ACCESS,
     AccessRefusedError: Condition.UNAUTHORIZED_ACCESS,
     NotFoundError: Condition.NOT_FOUND,
     ResourceLockedError: Condition.RESOURCE_LOCKED,

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import attrs
 
 from qmesh.broker import BrokerError
+from qmesh.broker.session.session import Publish
 from qmesh.protocols.amqp10.server.errors import Refusal, as_error, no_resuming, no_transactions, not_implemented
 from qmesh.protocols.amqp10.server.nodes import echoed, open_target
 from qmesh.protocols.amqp10.server.publisher import Publisher
@@ -37,9 +38,8 @@ class InboundLink:
         self._connection = connection = session.connection
         self._broker = connection.broker
         self.handle = attach.handle
-        self._node = open_target(connection, attach.target)
-        publisher = Publisher(connection, self._node)
-        self._publish, self.check_rights = publisher.publish, publisher.check_rights
+        self._node = open_target(connection.core, attach.target)
+        self._publish = Publisher(connection.core, self._node).publish
         self._message_bytes_max = self._broker.settings.message_bytes_max
         self._delivery_count = attach.initial_delivery_count or 0
         self._credit = self._unsynced_count = 0
@@ -61,13 +61,17 @@ class InboundLink:
         if not self._top_up() and flow.echo:
             self._session.send_flow(self.handle, self._delivery_count, self._credit)
 
+    def check_rights(self) -> None:
+        if self._node.address is not None:
+            self._connection.core.access.check_publish(self._node.address.exchange)
+
     def resume(self) -> None:
         self._top_up()
 
     def stop(self, broker_is_stopping: bool = False) -> None:
         self._is_attached = False
         self._end_assembly()
-        self._node.release()
+        self._node.release(self._connection.core)
 
     # Frames
 
@@ -129,13 +133,13 @@ class InboundLink:
         if not self._spend_credit(len(transfers)):
             return
         self._connection.flow.is_publishing = True
-        with self._connection.host.batch:
-            stored = self._route(transfers)
+        with self._connection.core.batch as store:
+            stored = self._route(transfers, store)
         if self._is_attached:
             self._unsynced_count += len(transfers)
             self._broker.when_synced(partial(self._note_synced, len(transfers), stored))
 
-    def _route(self, transfers: list[Transferred]) -> list[list[int]]:
+    def _route(self, transfers: list[Transferred], store: Publish) -> list[list[int]]:
         """Returns the first and last ids of those to accept once they are on disk."""
         publish, bytes_max = self._publish, self._message_bytes_max
         stored: list[list[int]] = []
@@ -144,7 +148,7 @@ class InboundLink:
             try:
                 if len(message) > bytes_max:
                     raise self._too_large()
-                is_routed = publish(message)
+                is_routed = publish(message, store)
             except (AmqpError, BrokerError) as refusal:
                 self._refuse(delivery_id, is_settled, refusal)
                 if self._is_attached:

@@ -5,13 +5,19 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
-from zope.interface import implementer
 
-from qmesh.broker import Browser, Declined, Delivery, IConsumer, Subscription, UnconvertibleError, settle
-from qmesh.broker.connections import ConsumerReport
+from qmesh.broker import (
+    BaseConsumer,
+    BrokerError,
+    Declined,
+    Delivery,
+    NotFoundError,
+    UnconvertibleError,
+)
+from qmesh.broker.access.rules import Access
 from qmesh.net import ScheduledTask
 from qmesh.protocols.amqp10.server.addresses import NAME_BYTES_MAX
-from qmesh.protocols.amqp10.server.nodes import check_source, echoed, open_source
+from qmesh.protocols.amqp10.server.nodes import echoed, open_source
 from qmesh.protocols.amqp10.server.outbox import WITHHELD_BYTES_MAX
 from qmesh.protocols.amqp10.server.payloads import FORMAT, sections_of
 from qmesh.protocols.amqp10.server.unsettled import bare
@@ -19,7 +25,6 @@ from qmesh.protocols.amqp10.wire import performatives as p
 from qmesh.protocols.amqp10.wire.errors import AmqpError, Condition
 from qmesh.protocols.amqp10.wire.frames import TransferEncoder
 from qmesh.protocols.amqp10.wire.sections import HEADER, Header, Sections
-from qmesh.protocols.formats import AMQP_1_0
 
 if TYPE_CHECKING:
     from qmesh.protocols.amqp10.server.session import Session
@@ -30,34 +35,37 @@ DRAIN_RETRY_SECONDS = 0.02
 _OUTCOMES = tuple(f"amqp:{name}:list" for name in ("accepted", "rejected", "released", "modified"))
 
 
-@implementer(IConsumer)
-class OutboundLink:
+class OutboundLink(BaseConsumer):
     def __init__(self, session: Session, attach: p.Attach) -> None:
         self._session = session
         self._connection = connection = session.connection
-        self._peer = connection.flow.link
+        name = attach.name[:NAME_BYTES_MAX]  # only to be shown, and it may fill a frame
+        is_presettled = attach.snd_settle_mode == p.SETTLED
+        super().__init__(connection.flow.link, name, auto_ack=is_presettled, channel_number=session.channel)
         self._outbox = session.outbox
         self._unsettled = session.unsettled.by_id
         self.handle = attach.handle
-        self._name = attach.name[:NAME_BYTES_MAX]  # only to be shown, and it may fill a frame
-        self._is_presettled = attach.snd_settle_mode == p.SETTLED
-        self._encoder = TransferEncoder(session.channel, self.handle, self._is_presettled, connection.frame_bytes_max)
+        self._encoder = TransferEncoder(session.channel, self.handle, self.auto_ack, connection.frame_bytes_max)
         self._message_bytes_max = attach.max_message_size or 2**64
         self._delivery_count = self._credit = 0
         self._is_draining = False
         self._drain_timer: ScheduledTask | None = None
-        self._done_with: list[Delivery] = []
         self._shunned: set[int] = set()
         priority = (attach.properties or {}).get("priority", 0)
         if type(priority) is not int:
             raise AmqpError(Condition.INVALID_FIELD, "the link property 'priority' must be a whole number")
-        self._node = open_source(connection, attach.source)
+        self._node = open_source(connection.core, attach.source)
         queue = self._node.queue
         assert queue is not None
         self._browses = attach.source.distribution_mode == "copy" and not self._node.is_temporary
-        self._subscription: Subscription | Browser = (
-            queue.browse(self, sees_requeued=False) if self._browses else queue.subscribe(self, priority)
-        )
+        try:
+            if self._browses:
+                connection.core.browse(queue.name, self)
+            else:
+                connection.core.consume(queue.name, self, priority=priority)
+        except BrokerError:
+            self._node.release(connection.core)
+            raise
         asked = attach.source.default_outcome
         self.default_outcome = bare(asked) if isinstance(asked, p.Outcome) else p.Modified(delivery_failed=True)
 
@@ -82,15 +90,16 @@ class OutboundLink:
         self.resume()
 
     def resume(self) -> None:
-        self._subscription.resume()
+        self.subscription.resume()
         if self._is_draining:
             self._drain()
 
-    def report(self) -> ConsumerReport:
-        return ConsumerReport(self._subscription, self._name)
-
-    def check_rights(self) -> None:
-        check_source(self._connection.access, self._node)
+    def check_rights(self, access: Access) -> None:
+        """A link from an exchange also has a binding, which lasts as long as it does."""
+        super().check_rights(access)
+        address = self._node.address
+        if address is not None and address.queue_name is None:
+            access.check_bind(address.exchange, self.queue.name)
 
     def shun(self, deliveries: list[Delivery]) -> None:
         """Never send these again."""
@@ -103,11 +112,8 @@ class OutboundLink:
         self._is_draining = False
         if self._outbox.withheld_for is self._encoder:
             self._outbox.drop_withheld()
-        if isinstance(self._subscription, Subscription):
-            self._subscription.cancel(broker_is_stopping)
-        else:
-            self._subscription.cancel()
-        self._node.release()
+        self.cancel(broker_is_stopping)
+        self._node.release(self._connection.core)
 
     # IConsumer
 
@@ -115,7 +121,7 @@ class OutboundLink:
         return (
             self._credit > 0
             and self._outbox.window > 0
-            and self._peer.is_writable
+            and self.link.is_writable
             and self._connection.withheld_bytes <= WITHHELD_BYTES_MAX
         )
 
@@ -129,20 +135,20 @@ class OutboundLink:
         self._delivery_count += 1
         if self._browses:
             pass
-        elif self._is_presettled:
-            self._done_with.append(delivery)
+        elif self.auto_ack:
+            self.auto_acked.append(delivery)
         else:
             self._unsettled[self._outbox.next_delivery_id] = (delivery, self)
+            self.unacked_count += 1
         self._outbox.send(self._encoder, sections)  # last, since a failed write may end the session
 
     def flush(self) -> None:
         self._connection.flow.flush()
-        if self._done_with:
-            done_with, self._done_with = self._done_with, []
-            settle(done_with)
+        super().flush()
 
-    def cancelled(self) -> None:
-        self._session.detach(self, AmqpError(Condition.RESOURCE_DELETED, f"{self._node.queue} was deleted"))
+    def stopped(self, error: BrokerError) -> None:
+        is_deleted = isinstance(error, NotFoundError)
+        self._session.detach(self, AmqpError(Condition.RESOURCE_DELETED, str(error)) if is_deleted else error)
         self._connection.flow.flush()
 
     def _prepare(self, delivery: Delivery) -> bytes:
@@ -150,7 +156,7 @@ class OutboundLink:
         if delivery.message.position in self._shunned:
             raise Declined
         try:
-            message = sections_of(self._connection.broker.codecs.convert(delivery.message, AMQP_1_0.id).payload)
+            message = sections_of(self.convert(delivery, FORMAT).payload)
             if delivery.redelivered:
                 sections = Sections(message)
                 header = sections.fields(Header)
@@ -166,13 +172,13 @@ class OutboundLink:
 
     def _drain(self) -> None:
         """Give back the credit that is left once all that is available has been sent."""
-        self._subscription.queue.dispatch()
+        self.queue.dispatch()
         if not self._is_draining or self._outbox.withheld_for is self._encoder:
             return
         if self._credit and not self.can_take():
-            if self._subscription.queue.waiting_count:
+            if self.queue.waiting_count:
                 return  # until a window opens
-        elif self._credit and self._subscription.is_owed_more:
+        elif self._credit and self.subscription.is_owed_more:
             if self._drain_timer is None:
                 self._drain_timer = self._connection.broker.loop.schedule(DRAIN_RETRY_SECONDS, self._drain_again)
             return

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from datetime import datetime
-from typing import TYPE_CHECKING
 
 from qmesh.broker import NO_TTL, Message, Outcome
 from qmesh.broker.queues.arguments import TTL_MS_MAX
+from qmesh.broker.session.session import Publish, Session
 from qmesh.protocols.amqp10.server.addresses import checked_name, parse_address
 from qmesh.protocols.amqp10.server.nodes import Node
 from qmesh.protocols.amqp10.server.payloads import DEFAULT_PRIORITY, FORMAT, route_prefix
@@ -25,9 +25,6 @@ from qmesh.protocols.amqp10.wire.sections import (
 )
 from qmesh.protocols.amqp10.wire.values import epoch_ms
 
-if TYPE_CHECKING:
-    from qmesh.protocols.amqp10.server.connection import Connection
-
 _Route = tuple[str, str, bytes]
 """An exchange, a routing key, and the start of a payload that says so."""
 
@@ -38,23 +35,15 @@ _ROUTED = Outcome.ROUTED  # looking up an enum's member is slow
 
 
 class Publisher:
-    def __init__(self, connection: Connection, node: Node) -> None:
+    def __init__(self, core: Session, node: Node) -> None:
         self._node = node
-        self._access = connection.access
-        self._publish = connection.host.publish
-        self._scheduler = connection.broker.scheduler
+        self._access = core.access
+        self._scheduler = core.broker.scheduler
         address = node.address
         self._fixed_route = _route(address.exchange, address.key) if address and address.key is not None else None
         self._header, self._ttl_and_priority = b"", (NO_TTL, DEFAULT_PRIORITY)  # the latest, since most are alike
-        self._permitted_exchange: str | None = None  # the latest that a message's `to` named
 
-    def check_rights(self) -> None:
-        """The user's have changed. A link with an address is checked now, and not for each message."""
-        self._permitted_exchange = None
-        if self._node.address is not None:
-            self._access.check_publish(self._node.address.exchange)
-
-    def publish(self, message: bytes) -> bool:
+    def publish(self, message: bytes, store: Publish) -> bool:
         """False if no queue or topic is there for it. Raises `AmqpError` or `BrokerError` if it is refused."""
         ttl_ms, priority, body_bytes = NO_TTL, DEFAULT_PRIORITY, 0
         route = self._fixed_route
@@ -78,7 +67,8 @@ class Publisher:
         if is_notable or route is None:
             sections = Sections(message)
             properties = sections.fields(Properties)
-            self._check_user(properties.user_id)
+            if properties.user_id:
+                self._access.check_user_id(properties.user_id.decode(errors="surrogateescape"))
             ttl_ms = self._shorter_ttl(ttl_ms, properties.absolute_expiry_time)
             route = route or self._route_by(properties)
             message = sections.replacing(DELIVERY_ANNOTATIONS, b"")  # they are for this hop alone
@@ -86,7 +76,7 @@ class Publisher:
         if queue is not None and queue.deleted:
             raise AmqpError(Condition.RESOURCE_DELETED, f"{queue} was deleted")
         exchange, key, prefix = route
-        outcome = self._publish(exchange, key, Message(FORMAT, prefix + message, body_bytes, ttl_ms, priority))
+        outcome = store(exchange, key, Message(FORMAT, prefix + message, body_bytes, ttl_ms, priority), ())
         if outcome is _ROUTED:
             return True
         if outcome is Outcome.REJECTED:
@@ -103,11 +93,6 @@ class Publisher:
             self._header, self._ttl_and_priority = section, found
         return found
 
-    def _check_user(self, user_id: bytes | None) -> None:
-        name = self._access.user.name
-        if user_id and not self._access.may_send_as(user_id.decode(errors="surrogateescape")):
-            raise AmqpError(Condition.UNAUTHORIZED_ACCESS, f"user-id is {user_id[:40]!r}, but the login was {name!r}")
-
     def _shorter_ttl(self, ttl_ms: int, expiry: datetime | int | None) -> int:
         expiry_ms = epoch_ms(expiry) if isinstance(expiry, datetime) else expiry
         if not expiry_ms:  # some clients write 0 for none
@@ -121,9 +106,6 @@ class Publisher:
             if not properties.to:
                 raise AmqpError(Condition.INVALID_FIELD, "this link's target has no address, so a message needs a 'to'")
             address = parse_address(properties.to)
-            if address.exchange != self._permitted_exchange:
-                self._access.check_publish(address.exchange)
-                self._permitted_exchange = address.exchange
         return _route(address.exchange, checked_name(properties.subject or "") if address.key is None else address.key)
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from qmesh.broker import AccessRefusedError, BrokerError
-from qmesh.broker.connections import ConsumerReport
 from qmesh.protocols.amqp.flow import send_first_to_back
 from qmesh.protocols.amqp10.server.errors import Refusal, as_error, no_resuming
 from qmesh.protocols.amqp10.server.inbound import InboundLink
@@ -107,11 +106,9 @@ class Session:
             if link is not None:
                 link.resume()
 
-    def report_consumers(self) -> list[ConsumerReport]:
-        return [link.report() for link in self._links.values() if isinstance(link, OutboundLink)]
-
-    def review_rights(self) -> None:
-        for link in [each for each in self._links.values() if each is not None]:
+    def review_senders(self) -> None:
+        """Detach the links whose address the user may no longer publish to."""
+        for link in [each for each in self._links.values() if isinstance(each, InboundLink)]:
             try:
                 link.check_rights()
             except AccessRefusedError as error:

@@ -35,6 +35,8 @@ class Unsettled:
                 entries += self._take(first, last)
             elif (entry := self.by_id.pop(first, None)) is not None:
                 entries.append(entry)
+        for _, link in entries:
+            link.unacked_count -= 1
         settle([delivery for delivery, _ in entries])
 
     def dispose(self, disposition: p.Disposition) -> None:
@@ -69,6 +71,7 @@ class Unsettled:
         for delivery, link in entries:
             by_link.setdefault(link, []).append(delivery)
         for link, deliveries in by_link.items():
+            link.unacked_count -= len(deliveries)
             match outcome or link.default_outcome:
                 case p.Accepted():
                     settle(deliveries)

@@ -5,7 +5,7 @@ from uuid import UUID
 import attrs
 from zope.interface.verify import verifyObject
 
-from qmesh.broker import IAmendingCodec, NeutralMessage, UnconvertibleError
+from qmesh.broker import IAmendingCodec, ImpersonationError, NeutralMessage, UnconvertibleError
 from qmesh.broker.access import User
 from qmesh.broker.access.rules import Access
 from qmesh.protocols.amqp010.server.codec import Amqp010Codec
@@ -77,7 +77,7 @@ class IntakeTests(TestCase):
             data[chance.randrange(len(data))] = chance.getrandbits(8)
             try:
                 key, message = self.intake.admit(bytes(data), b"body")
-            except (ProtocolError, SessionError):
+            except (ProtocolError, SessionError, ImpersonationError):
                 continue
             neutral = CODEC.decode(message)
             self.assertEqual((neutral.exchange, neutral.routing_key, neutral.body), ("there", key, b"body"), seed)

@@ -1,4 +1,5 @@
-from qmesh.broker import BrokerSettings, transaction
+from qmesh.broker import BrokerSettings
+from qmesh.broker.session import transaction
 from qmesh.protocols.amqp010.wire import methods as m
 from qmesh.protocols.amqp010.wire.decoder import Limits
 from qmesh.protocols.amqp010.wire.properties import MessageProperties
@@ -36,7 +37,7 @@ class PublishingTests(ServerTestCase):
 
     def test_unfit_messages(self):
         self.assert_refused(transfer(bytes(200_001)), 506, "200000")
-        self.assert_refused(transfer(b"m", message=MessageProperties(user_id=b"root")), 403, "user-id")
+        self.assert_refused(transfer(b"m", message=MessageProperties(user_id=b"root")), 403, "user_id")
         self.assert_refused(transfer(b"m", message=MessageProperties(application_headers=b"\0\0\0\1x")), 531)
         self.assert_refused(transfer(b"m", priority=10), 531, "priority")
         self.assert_refused(transfer(b"m", priority=1, delivery_mode=3), 531, "delivery-mode")

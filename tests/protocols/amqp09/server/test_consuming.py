@@ -31,11 +31,21 @@ class PrefetchTests(ServerTestCase):
             bodies += self.peer.bodies()
         self.assertEqual(sorted(bodies), [b"0", b"1", b"10", b"11", b"12", b"2"])
 
-    def test_a_later_qos_reaches_a_running_consumer(self):
+    def test_a_consumer_keeps_the_prefetch_that_it_started_with(self):
         self.peer.call(m.BasicQos(0, 1))
         self.assertEqual(self.peer.consume(), [b"0"])
         self.peer.send(m.BasicQos(0, 3))
-        self.assertEqual(self.peer.bodies(), [b"1", b"2"])
+        self.assertEqual(self.peer.bodies(), [])
+        self.assertEqual(self.peer.consume("other", "d"), [b"10", b"11", b"12"])
+        self.peer.send(m.BasicAck(1))
+        self.assertEqual(self.peer.bodies(), [b"1"])
+
+    def test_celerys_later_qos_reaches_its_running_consumer(self):
+        peer = self.connect(properties={"product": "py-amqp"})
+        peer.call(m.BasicQos(0, 1))
+        self.assertEqual(peer.consume(), [b"0"])
+        peer.send(m.BasicQos(0, 3))
+        self.assertEqual(peer.bodies(), [b"1", b"2"])
 
     def test_no_ack_ignores_windows(self):
         self.peer.call(m.BasicQos(0, 1, global_=True))

@@ -1,4 +1,5 @@
-from qmesh.broker import BrokerSettings, UnconvertibleError, transaction
+from qmesh.broker import BrokerSettings, UnconvertibleError
+from qmesh.broker.session import transaction
 from qmesh.protocols.amqp09.wire import methods as m
 from qmesh.protocols.amqp09.wire.properties import DIRECT_REPLY_TO, decode_header
 from tests.broker.harness import CODEC as FOREIGN_CODEC

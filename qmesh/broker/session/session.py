@@ -1,0 +1,340 @@
+"""A user in a virtual host. Every protocol and the HTTP API change the core through one of these."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
+from typing import Any
+from weakref import WeakSet
+
+from twisted.internet.defer import Deferred
+
+from qmesh.broker.access import User
+from qmesh.broker.access.rules import Access
+from qmesh.broker.broker import Broker
+from qmesh.broker.codecs import NeutralMessage
+from qmesh.broker.connections import Connection
+from qmesh.broker.deferreds import synced
+from qmesh.broker.errors import AccessRefusedError, LimitError, ResourceLockedError
+from qmesh.broker.message import Message
+from qmesh.broker.queues.browser import Browser
+from qmesh.broker.queues.queue import Queue
+from qmesh.broker.queues.subscriptions import Subscription
+from qmesh.broker.routing.exchange import Binding, Exchange, ExchangeDefinition
+from qmesh.broker.session.consumer import BaseConsumer
+from qmesh.broker.session.transaction import ByteBudget, Transaction
+from qmesh.broker.virtual_host import Outcome, VirtualHost
+from qmesh.net import Channel
+
+Publish = Callable[[str, str, Message, Sequence[str]], Outcome]
+"""Takes an exchange, a routing key, a message and further keys."""
+
+
+class Session:
+    """Each operation checks the user's permission and then acts. A refusal is a `BrokerError`, and changes nothing.
+
+    The check comes before any lookup, so a refusal doesn't tell whether a name exists. Use a session only on the core's
+    loop, and tell a client that something is done only once `synced` or `when_synced` says that it is on disk.
+    """
+
+    def __init__(self, broker: Broker, user: User, virtual_host: str = "/") -> None:
+        """Raises `AccessRefusedError` if the user may not enter, and then `NotFoundError` if there is no such host."""
+        self.broker = broker
+        self.user = user
+        self.access = Access(user, virtual_host)
+        """The checks by themselves, for a protocol that must refuse earlier than it acts."""
+        self.host = broker.virtual_host(virtual_host)
+        """For looking, which needs no right. Change it only through the session."""
+        self.batch = PublishBatch(self.access, self.host)
+        """`with session.batch as publish:` stores many messages together, which costs much less for each."""
+        self.when_synced = broker.when_synced
+        self._consumers: dict[BaseConsumer, None] = {}
+        self._uncommitted = ByteBudget()
+        self._alarm_watchers: set[Callable[[], object]] = set()
+        self._claims = broker.connections.claims
+        self._claimed: WeakSet[Queue] = WeakSet()
+
+    # The connection
+
+    def register(
+        self,
+        protocol: str,
+        channel: Channel,
+        evict: Callable[[str], object],
+        *,
+        properties: Mapping[str, Any] | None = None,
+        channel_numbers: Callable[[], Collection[int]] = lambda: (0,),
+        rights_changed: Callable[[], object] = lambda: None,
+    ) -> None:
+        """List the client among the broker's connections until `channel` closes.
+
+        `evict` must end the connection, telling the client the reason. It is called when an operator closes it, and
+        when the user, the virtual host or access to it has gone. After any other change to the user's rights, the
+        consumers that are no longer allowed are stopped, and then `rights_changed` is called.
+        """
+
+        def review() -> None:
+            self._review_consumers()
+            rights_changed()
+
+        def consumers_by_channel() -> dict[int, list[BaseConsumer]]:
+            channels: dict[int, list[BaseConsumer]] = {number: [] for number in channel_numbers()}
+            for consumer in self._consumers:
+                channels.setdefault(consumer.channel_number, []).append(consumer)
+            return channels
+
+        connection = Connection(
+            protocol=protocol,
+            channel=channel,
+            user=self.user,
+            virtual_host=self.host.name,
+            evict=evict,
+            review=review,
+            properties=properties or {},
+            channel_count=lambda: len(channel_numbers()),
+            channels=consumers_by_channel,
+        )
+        self.broker.connections.add(connection)
+
+    def close(self, broker_is_stopping: bool = False) -> None:
+        """End the consumers, and delete the exclusive queues. A stopping broker keeps its auto-delete queues."""
+        while self._alarm_watchers:
+            self.broker.alarm.unwatch(self._alarm_watchers.pop())
+        for consumer in list(self._consumers):
+            consumer.close(broker_is_stopping)
+        for queue in list(self._claimed):
+            self.release_claim(queue)
+        self.host.release(self)
+
+    # Waiting
+
+    def synced(self) -> Deferred[None]:
+        """Fires once everything done so far is on disk."""
+        return synced(self.broker)
+
+    def watch_alarm(self, changed: Callable[[], object]) -> None:
+        """Call back at each change of `broker.alarm`, until the session closes."""
+        self._alarm_watchers.add(changed)
+        self.broker.alarm.watch(changed)
+
+    async def unblocked(self) -> None:
+        """Wait while the disk is nearly full or behind. If the session closes first, this never returns."""
+        alarm = self.broker.alarm
+        while alarm.blocked_reason is not None or alarm.congested:
+            changed: Deferred[None] = Deferred()
+            watcher = partial(changed.callback, None)
+            self.watch_alarm(watcher)
+            await changed
+            alarm.unwatch(watcher)
+            self._alarm_watchers.discard(watcher)
+
+    # Queues
+
+    def queue(self, name: str) -> Queue:
+        """Look a queue up, which needs no right. Raises `ResourceLockedError` if it is another session's."""
+        queue = self.host.queue(name, self)
+        if self._claims.get(queue, self) is not self:
+            raise ResourceLockedError(f"cannot obtain exclusive access to locked {queue}: it is another connection's")
+        return queue
+
+    def readable_queue(self, name: str) -> Queue:
+        """A queue whose messages the user may get or purge."""
+        self.access.check_consume(name)
+        return self.queue(name)
+
+    def declare_queue(
+        self,
+        name: str = "",
+        *,
+        durable: bool = True,
+        exclusive: bool = False,
+        auto_delete: bool = False,
+        arguments: Mapping[str, Any] | None = None,
+    ) -> Queue:
+        """Make a queue, or check that the one of that name is the same. With no name, the broker chooses one.
+
+        An exclusive queue is for this session alone, and is deleted when the session closes.
+        """
+        self.access.check_declare_queue(name, arguments or {})
+        if name in self.host.queues:
+            self.queue(name)
+        return self.host.declare_queue(
+            name, self, durable=durable, exclusive=exclusive, auto_delete=auto_delete, arguments=arguments
+        )
+
+    def delete_queue(
+        self, name: str, if_unused: bool = False, if_empty: bool = False, *, must_exist: bool = False
+    ) -> int:
+        """Returns how many messages were waiting."""
+        self.access.check_delete(name)
+        if must_exist or name in self.host.queues:
+            self.queue(name)
+        return self.host.delete_queue(name, self, if_unused, if_empty)
+
+    def purge_queue(self, name: str) -> int:
+        return self.readable_queue(name).purge()
+
+    def claim(self, name: str) -> Queue:
+        """Lock other sessions out of an idle queue until `release_claim`. The queue outlives the claim."""
+        self.access.check_declare_queue(name, {})
+        queue = self.queue(name)
+        if queue in self._claims or queue.subscriptions:
+            raise ResourceLockedError(f"{queue} is in use, so it can't be exclusive")
+        self._claims[queue] = self
+        self._claimed.add(queue)
+        return queue
+
+    def release_claim(self, queue: Queue) -> None:
+        self._claimed.remove(queue)
+        del self._claims[queue]
+
+    def release_queue(self, queue: Queue) -> None:
+        """Delete one of this session's exclusive queues before the session closes, which needs no right."""
+        if queue.definition.owner is self:
+            self.host.remove_queue(queue)
+
+    # Exchanges and bindings
+
+    def declare_exchange(self, definition: ExchangeDefinition) -> Exchange:
+        """Make an exchange, or check that the one of that name is the same."""
+        self.access.check_declare_exchange(definition.name, definition.table)
+        return self.host.topology.declare_exchange(definition)
+
+    def delete_exchange(self, name: str, if_unused: bool = False, *, must_exist: bool = False) -> None:
+        self.access.check_delete(name)
+        if must_exist:
+            self.host.topology.exchange(name)
+        self.host.topology.delete_exchange(name, if_unused)
+
+    def bind(
+        self,
+        source: str,
+        destination: str,
+        key: str = "",
+        arguments: Mapping[str, Any] | None = None,
+        *,
+        to_exchange: bool = False,
+    ) -> Binding:
+        """Bind a queue, or with `to_exchange` another exchange, to the exchange `source`."""
+        topology, table = self.host.topology, arguments or {}
+        self._check_bind(source, destination, to_exchange)
+        exchange = topology.exchange(source)
+        target = topology.exchange(destination) if to_exchange else self.queue(destination)
+        topology.bind(source, target, key, table)
+        return Binding(exchange, target, key, table)
+
+    def unbind(
+        self,
+        source: str,
+        destination: str,
+        key: str = "",
+        arguments: Mapping[str, Any] | None = None,
+        *,
+        to_exchange: bool = False,
+    ) -> None:
+        """A missing binding, or a missing end of it, is no error."""
+        topology, table = self.host.topology, arguments or {}
+        self._check_bind(source, destination, to_exchange)
+        exchange = topology.exchanges.get(source)
+        target = topology.exchanges.get(destination) if to_exchange else self.host.queues.get(destination)
+        if exchange and target and Binding(exchange, target, key, table) in exchange.bindings:
+            topology.unbind(source, target if to_exchange else self.queue(destination), key, table)
+
+    def _check_bind(self, source: str, destination: str, to_exchange: bool) -> None:
+        self.access.check_bind(source, destination)
+        if not source or (to_exchange and not destination):
+            raise AccessRefusedError("operation not permitted on the default exchange")
+
+    # Publishing
+
+    def encode(self, message: NeutralMessage) -> Message:
+        """Check a message's size and `user_id`, and put it in a built-in format, which every protocol can deliver."""
+        if len(message.body) > (most := self.broker.settings.message_bytes_max):
+            raise LimitError(f"a message may take {most} bytes: split it, or raise message_bytes_max")
+        if message.user_id is not None:
+            self.access.check_user_id(message.user_id)
+        return self.broker.codecs.encode(message)
+
+    async def send(self, message: NeutralMessage) -> Outcome:
+        """Publish a message to the exchange and key that it names, waiting first for room and then for the sync."""
+        encoded = self.encode(message)
+        await self.unblocked()
+        outcome = self.publish(message.exchange, message.routing_key, encoded, message.extra_keys)
+        await self.synced()
+        return outcome
+
+    def publish(self, exchange: str, key: str, message: Message, extra_keys: Sequence[str] = ()) -> Outcome:
+        """Route and store a message. Raises `BlockedError` while the disk is nearly full: see `unblocked`.
+
+        A protocol that makes a `Message` without `encode` must call `access.check_user_id` if it names a sender.
+        """
+        self.access.check_publish(exchange)
+        return self.host.publish(exchange, key, message, extra_keys)
+
+    def publishable_exchange(self, name: str) -> Exchange:
+        """Raises what publishing to that exchange would."""
+        if not self.user.unrestricted:
+            self.access.check_publish(name)
+        return self.host.publishable_exchange(name)
+
+    def has_ready_consumer(self, exchange: str, key: str, message: Message, extra_keys: Sequence[str] = ()) -> bool:
+        """Whether some consumer would get the message at once, if it were published now."""
+        self.access.check_publish(exchange)
+        return self.host.has_ready_consumer(exchange, key, message, extra_keys)
+
+    def transaction(self) -> Transaction:
+        return Transaction(self.broker, self.host, self.access, self._uncommitted)
+
+    # Consuming
+
+    def consume(self, queue: str, consumer: BaseConsumer, *, priority: int = 0, exclusive: bool = False) -> None:
+        """Start a consumer. Deliveries begin after this call has returned."""
+        self._attach(consumer, self._consumable(queue).subscribe(consumer, priority, exclusive))
+
+    def browse(self, queue: str, consumer: BaseConsumer, *, sees_requeued: bool = False) -> None:
+        """Show a consumer the waiting messages without taking them."""
+        self._attach(consumer, self._consumable(queue).browse(consumer, sees_requeued))
+
+    def resume_consumers(self) -> None:
+        """Call this when the client's channel has become writable again."""
+        for consumer in list(self._consumers):
+            consumer.resume()
+
+    def _consumable(self, name: str) -> Queue:
+        if len(self._consumers) >= (most := self.broker.settings.consumers_max):
+            raise LimitError(f"a connection may have {most} consumers: open another, or raise consumers_max")
+        return self.readable_queue(name)
+
+    def _attach(self, consumer: BaseConsumer, subscription: Subscription | Browser) -> None:
+        self._consumers[consumer] = None
+        consumer.attach(subscription, self.broker.codecs, lambda each: self._consumers.pop(each, None))
+
+    def _review_consumers(self) -> None:
+        for consumer in list(self._consumers):
+            try:
+                if consumer.subscription.active:
+                    consumer.check_rights(self.access)
+            except AccessRefusedError as error:
+                consumer.close()
+                consumer.stopped(error)
+
+
+class PublishBatch:
+    """Entering it gives a `Publish` function, for use inside the block. Wait for the sync only after the block."""
+
+    def __init__(self, access: Access, host: VirtualHost) -> None:
+        self._access = access
+        self._host = host
+        self._permitted: str | None = None
+
+    def __enter__(self) -> Publish:
+        self._host.batch.__enter__()
+        self._permitted = None
+        return self._host.publish if self._access.user.unrestricted else self._publish
+
+    def __exit__(self, *_: object) -> None:
+        self._host.batch.__exit__()
+
+    def _publish(self, exchange: str, key: str, message: Message, extra_keys: Sequence[str]) -> Outcome:
+        if exchange != self._permitted:  # one check for each run of messages to an exchange
+            self._access.check_publish(exchange)
+            self._permitted = exchange
+        return self._host.publish(exchange, key, message, extra_keys)

@@ -1,0 +1,119 @@
+"""A session's transactions. Nothing reaches the store before the commit, which is one atomic step on disk."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import attrs
+
+from qmesh.broker.access.rules import Access
+from qmesh.broker.broker import Broker
+from qmesh.broker.errors import AccessRefusedError, LimitError, NotFoundError
+from qmesh.broker.message import Message
+from qmesh.broker.virtual_host import Outcome, VirtualHost
+
+UNCOMMITTED_BYTES_MAX = 256 * 2**20
+_ENTRY_OVERHEAD_BYTES = 512
+_KEY_OVERHEAD_BYTES = 64
+
+
+@attrs.define
+class ByteBudget:
+    """Shared by the transactions of one session."""
+
+    used_bytes: int = 0
+
+
+class _Publish(NamedTuple):
+    exchange: str
+    key: str
+    message: Message
+    extra_keys: Sequence[str]
+    context: Any
+
+
+class Transaction:
+    """Made by `Session.transaction`. It can be used again after a commit or a rollback."""
+
+    def __init__(self, broker: Broker, host: VirtualHost, access: Access, budget: ByteBudget) -> None:
+        self._broker = broker
+        self._host = host
+        self._access = access
+        self._budget = budget
+        self._publishes: list[_Publish] = []
+        self._settlements: list[Callable[[], object]] = []
+        self._bytes = 0
+
+    @property
+    def has_messages(self) -> bool:
+        return bool(self._publishes)
+
+    def publish(
+        self, exchange: str, key: str, message: Message, extra_keys: Sequence[str] = (), context: Any = None
+    ) -> None:
+        """Keep a message for the commit. `context` is what `committing` gives back for it."""
+        self._access.check_publish(exchange)
+        self._host.publishable_exchange(exchange)
+        size = len(message.payload)
+        if extra_keys:  # those of a BCC header are no longer in the payload
+            size += sum(_KEY_OVERHEAD_BYTES + len(key) for key in extra_keys)
+        self._charge(size)
+        self._publishes.append(_Publish(exchange, key, message, extra_keys, context))
+
+    def on_commit(self, settle: Callable[[], object]) -> None:
+        """Keep an ack or a nack for the commit. `settle` must not raise, since half a commit can't be undone."""
+        self._charge(0)
+        self._settlements.append(settle)
+
+    def commit(self) -> list[Outcome]:
+        """The outcome of each message whose exchange still exists. Answer the client once the session has synced."""
+        if self._publishes:
+            self._broker.alarm.check()
+        ready, _ = self._prepare()
+        with self._atomic(), self._host.batch:
+            return [self._host.publish(*each[:4]) for each in ready]
+
+    @contextmanager
+    def committing(self) -> Iterator[tuple[list[Any], list[Any]]]:
+        """A commit for a protocol that publishes the messages itself, inside the block.
+
+        It gives the contexts of the messages to publish, and of those whose exchange has gone.
+        """
+        ready, orphaned = self._prepare()
+        with self._atomic():
+            yield [each.context for each in ready], [each.context for each in orphaned]
+
+    def roll_back(self) -> None:
+        self._budget.used_bytes -= self._bytes
+        self._publishes, self._settlements, self._bytes = [], [], 0
+
+    def _charge(self, size: int) -> None:
+        size, used = size + _ENTRY_OVERHEAD_BYTES, self._budget.used_bytes
+        if used and used + size > UNCOMMITTED_BYTES_MAX:
+            raise LimitError(
+                f"a connection's open transactions may hold {UNCOMMITTED_BYTES_MAX} bytes: commit more often"
+            )
+        self._bytes += size
+        self._budget.used_bytes += size
+
+    def _prepare(self) -> tuple[list[_Publish], list[_Publish]]:
+        """Half a commit can't be undone, so this raises beforehand whatever publishing would."""
+        ready, orphaned = [], []
+        for each in self._publishes:
+            self._access.check_publish(each.exchange)  # the right may have gone since
+            try:
+                self._host.queues_for(*each[:4])
+            except (AccessRefusedError, NotFoundError):
+                orphaned.append(each)
+            else:
+                ready.append(each)
+        return ready, orphaned
+
+    @contextmanager
+    def _atomic(self) -> Iterator[None]:
+        settlements = self._settlements
+        self.roll_back()
+        with self._broker.atomic():
+            yield
+            for settle in settlements:
+                settle()
