@@ -18,7 +18,7 @@ from benchmarks import workloads
 from benchmarks.measure import Bar, Result, alternate, parser_for, report, wait_until_quiet
 from benchmarks.servers import GUEST_LOGIN
 from benchmarks.workloads import MAIN, Target
-from qmesh.admin.console.visit import REFRESH_SECONDS
+from qmesh.admin.console.page_request import REFRESH_SECONDS
 from tests.support.server import QmeshProcess
 
 SHARE_MIN = 0.9

@@ -1,4 +1,4 @@
-"""Who is asking, and whether a browser was tricked into it. All of it is judged from the headers."""
+"""Checks on a request's headers: its Host against DNS rebinding, its Origin against CSRF, and its login."""
 
 import base64
 import re

@@ -29,7 +29,7 @@ class Node:
     hosts: Sequence[str] = ()
     """Names that the `Host` header may give, beside loopback and the address that the client reached."""
     listeners: Callable[[], Iterable[tuple[str, Address]]] = tuple
-    """Each with the setting that asked for it."""
+    """Every bound address, with its listener's name."""
     started_at: float = attrs.Factory(time.monotonic)
     clients: set[Channel] = attrs.Factory(set)
     """The open HTTP connections."""
@@ -42,7 +42,7 @@ class Node:
         self.check_open()
 
     async def slices(self, items: Iterable[T], size: int = SLICE_ITEMS) -> AsyncGenerator[list[T], None]:
-        """A few items at a time, with a breath between. A collection is copied first, and an iterator is not."""
+        """A few items at a time, yielding to the loop between them. A collection is copied, and an iterator is not."""
         rest = items if isinstance(items, Iterator) else iter(list(items))
         while some := list(islice(rest, size)):
             yield some
@@ -50,7 +50,7 @@ class Node:
                 await self.yield_to_loop()
 
     async def mapped(self, items: Iterable[T], work: Callable[[T], R]) -> AsyncGenerator[list[R], None]:
-        """Slices of results, cut by time too, for work whose cost a client chooses, as by a queue's arguments."""
+        """`slices` of `work`'s results, also cut by time, since a client can make one item costly."""
         async for some in self.slices(items):
             results, deadline = [], time.monotonic() + SLICE_SECONDS
             for item in some:

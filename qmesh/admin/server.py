@@ -9,8 +9,8 @@ from twisted.web.http_headers import Headers
 from qmesh.admin import authorization, guards
 from qmesh.admin.call import Call
 from qmesh.admin.connection import HttpConnection, Request
+from qmesh.admin.console.page_request import Console, Page
 from qmesh.admin.console.rendering import error_page, load_templates
-from qmesh.admin.console.visit import Console, Page
 from qmesh.admin.errors import HttpError, bad_request
 from qmesh.admin.node import Node
 from qmesh.admin.replies import Reply, error_reply, json_reply

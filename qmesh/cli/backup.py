@@ -15,9 +15,9 @@ import click
 from qmesh.admin import wording
 from qmesh.cli import output
 from qmesh.cli.api import Api, path
-from qmesh.cli.asking import json_option
 from qmesh.cli.exits import Exit, Failure
 from qmesh.cli.location import with_api
+from qmesh.cli.prompts import json_option
 
 _SEGMENT = re.compile(r"log/[0-9]{20}\.log")
 _CHUNK_BYTES = 2**18

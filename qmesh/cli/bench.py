@@ -4,8 +4,8 @@ import click
 
 from qmesh.admin import wording
 from qmesh.cli import output
-from qmesh.cli.asking import json_option
 from qmesh.cli.location import AMQP, ROCKETMQ, Location, ca_option
+from qmesh.cli.prompts import json_option
 
 
 @click.command(context_settings={"show_default": True})
@@ -26,22 +26,22 @@ def bench(
     One Python process does both, so a fast broker is faster than this shows. Use --in-flight 1 for the latency of an
     idle one.
     """
-    from qmesh.cli.load import lane_to, run
+    from qmesh.cli.load import driver_for, run
 
     location = Location.given(url, ca, (*AMQP, *ROCKETMQ))
-    with lane_to(location, in_flight, amqp_version) as lane, output.progress("Measuring", count) as advance:
-        result = run(lane, count, size, in_flight, seconds, advance)
+    with driver_for(location, in_flight, amqp_version) as driver, output.progress("Measuring", count) as advance:
+        result = run(driver, count, size, in_flight, seconds, advance)
 
     rate = result.count / result.seconds
     latency = {name: result.latency_ms(share) for name, share in [("p50", 0.5), ("p99", 0.99), ("max", 1.0)]}
     if as_json:
-        facts = {"protocol": lane.protocol, "messages": result.count, "size": size, "in_flight": in_flight}
+        facts = {"protocol": driver.protocol, "messages": result.count, "size": size, "in_flight": in_flight}
         output.show_json(facts | {"seconds": result.seconds, "messages_per_second": rate, "latency_ms": latency})
         return
     cut_short = f", when the time for {count:,} ran out" if result.count < count else ""
     output.show_facts(
         {
-            "Broker": f"{location} ({lane.protocol})",
+            "Broker": f"{location} ({driver.protocol})",
             "Messages": f"{result.count:,} of {size:,} bytes in {result.seconds:.2f} s{cut_short}",
             "Rate": f"{rate:,.0f} a second, {wording.size(rate * size)}/s",
             "Latency": ", ".join(f"{name} {value:,.1f} ms" for name, value in latency.items())

@@ -9,9 +9,9 @@ import click
 
 from qmesh.cli import output
 from qmesh.cli.api import Api, path
-from qmesh.cli.asking import confirm, json_option, yes_option
 from qmesh.cli.exits import Exit, Failure
 from qmesh.cli.location import with_api
+from qmesh.cli.prompts import confirm, json_option, yes_option
 
 FILE_BYTES_MAX = 64 * 2**20
 

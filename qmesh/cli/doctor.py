@@ -9,11 +9,11 @@ import click
 
 from qmesh.admin import wording
 from qmesh.cli import output
-from qmesh.cli.asking import json_option
 from qmesh.cli.location import AMQP, DEFAULT_URL, HTTP, ROCKETMQ, URL_VARIABLE, Location, ca_option
+from qmesh.cli.prompts import json_option
 
 if TYPE_CHECKING:
-    from qmesh.cli.checkup import Step
+    from qmesh.cli.diagnostics import Step
 
 
 @click.command(context_settings={"show_default": True})
@@ -28,22 +28,22 @@ def doctor(url: str, topic: str | None, timeout: int, ca: str | None, as_json: b
     URL begins with rocketmq://, amqp:// or http://, or their TLS forms rocketmqs://, amqps:// and https://. Run it
     where the client runs. It changes nothing.
     """
-    from qmesh.cli.checkup import Checkup
+    from qmesh.cli.diagnostics import Diagnostics
 
     location = Location.given(url, ca, (*ROCKETMQ, *AMQP, *HTTP))
     if topic is not None and location.scheme not in ROCKETMQ:
         raise click.UsageError("--topic needs a rocketmq:// URL.")
-    checkup = Checkup(location, timeout, lambda steps: None if as_json else _show_last(steps))
-    checkup.run(topic)
+    diagnostics = Diagnostics(location, timeout, lambda steps: None if as_json else _show_last(steps))
+    diagnostics.run(topic)
     if as_json:
-        output.show_json({"ok": not checkup.status, "steps": [vars(step) for step in checkup.steps]})
-    elif failed := [f"{step.step} at {step.server}" for step in checkup.steps if not step.ok]:
+        output.show_json({"ok": not diagnostics.status, "steps": [vars(step) for step in diagnostics.steps]})
+    elif failed := [f"{step.step} at {step.server}" for step in diagnostics.steps if not step.ok]:
         output.say()
         output.say(f"Failed: {'; '.join(failed)}.")
     else:
         output.say()
         output.say(f"A client can use {location}.")
-    sys.exit(checkup.status)
+    sys.exit(diagnostics.status)
 
 
 def _show_last(steps: list[Step]) -> None:

@@ -1,4 +1,4 @@
-"""How a command ends, other than well."""
+"""Exit statuses, and the error that ends a command with one."""
 
 import enum
 from typing import IO, Any

@@ -1,4 +1,4 @@
-"""The run that `qmesh bench` times: one thread keeps a number of messages on their way, and takes them back."""
+"""The load generator of `qmesh bench`: one thread keeps a number of messages in flight, and consumes them."""
 
 import math
 import os
@@ -42,7 +42,7 @@ _DENIALS = {403, Response.NO_PERMISSION}  # AMQP's code, and RocketMQ's.
 
 
 @attrs.frozen
-class Lane:
+class Driver:
     """A queue or topic with a publisher and a consumer."""
 
     protocol: str
@@ -65,7 +65,9 @@ class Result:
         return 1000 * self.latencies[math.ceil(share * self.count) - 1]
 
 
-def run(lane: Lane, count: int, size: int, in_flight: int, seconds: float, advance: Callable[[int], None]) -> Result:
+def run(
+    driver: Driver, count: int, size: int, in_flight: int, seconds: float, advance: Callable[[int], None]
+) -> Result:
     filler = os.urandom(size - _STAMP.size)
     confirms: deque[Future[Any]] = deque()
     awaited: set[int] = set()
@@ -74,10 +76,10 @@ def run(lane: Lane, count: int, size: int, in_flight: int, seconds: float, advan
     started = heard = time.perf_counter()
     while awaited or sent < count:
         while len(awaited) < in_flight and sent < count:
-            confirms.append(lane.send(_STAMP.pack(sent, time.perf_counter()) + filler))
+            confirms.append(driver.send(_STAMP.pack(sent, time.perf_counter()) + filler))
             awaited.add(sent)
             sent += 1
-        bodies, now = lane.receive(), time.perf_counter()
+        bodies, now = driver.receive(), time.perf_counter()
         for number, sent_at in map(_STAMP.unpack_from, bodies):
             if number in awaited:  # Delivery is at least once.
                 awaited.remove(number)
@@ -97,7 +99,7 @@ def run(lane: Lane, count: int, size: int, in_flight: int, seconds: float, advan
 
 
 @contextmanager
-def lane_to(location: Location, in_flight: int, amqp_version: str) -> Iterator[Lane]:
+def driver_for(location: Location, in_flight: int, amqp_version: str) -> Iterator[Driver]:
     """Also turns a client's errors into the command's."""
     open_lane = partial(_open_queue, amqp_version) if location.scheme in AMQP else _open_topic
     try:
@@ -116,7 +118,7 @@ def _status_of(error: ClientError) -> Exit:
     return Exit.UNREACHABLE if has_no_name_server or isinstance(error, OSError) else Exit.FAILED
 
 
-def _open_queue(version: str, stack: ExitStack, url: str, name: str, in_flight: int) -> Lane:
+def _open_queue(version: str, stack: ExitStack, url: str, name: str, in_flight: int) -> Driver:
     # The consumer's connection declares and deletes, since a broker may have blocked the publisher's.
     consuming = stack.enter_context(amqp_connect(url, version=version, timeout=PATIENCE_SECONDS))
     consuming.declare_queue(name, auto_delete=True)  # So that it goes even if this process is killed.
@@ -131,10 +133,10 @@ def _open_queue(version: str, stack: ExitStack, url: str, name: str, in_flight: 
             bodies.append(delivery.body)
         return bodies
 
-    return Lane(f"AMQP {version}", lambda body: publishing.publish_async("", name, body), receive)
+    return Driver(f"AMQP {version}", lambda body: publishing.publish_async("", name, body), receive)
 
 
-def _open_topic(stack: ExitStack, url: str, name: str, in_flight: int) -> Lane:
+def _open_topic(stack: ExitStack, url: str, name: str, in_flight: int) -> Driver:
     admin = stack.enter_context(Admin(url))
 
     def delete() -> None:
@@ -146,7 +148,7 @@ def _open_topic(stack: ExitStack, url: str, name: str, in_flight: int) -> Lane:
     stack.callback(_remove, f"topic and the group {name}", delete)
     consumer = stack.enter_context(PullConsumer(url, group=name, topics={name: "*"}))
     producer = stack.enter_context(Producer(url, group=name, compression=None, timeout=PATIENCE_SECONDS))
-    return Lane(
+    return Driver(
         "RocketMQ",
         lambda body: producer.send_async(Message(name, body)),
         lambda: [message.body for message in consumer.poll(_POLL_SECONDS, in_flight)],

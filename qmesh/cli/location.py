@@ -12,8 +12,8 @@ from urllib.parse import parse_qsl, quote, unquote, urlencode
 import click
 from click.core import ParameterSource
 
-from qmesh.cli.asking import known_secret
 from qmesh.cli.exits import Exit, Failure
+from qmesh.cli.prompts import known_secret
 
 URL_VARIABLE = "QMESH_URL"
 CA_VARIABLE = "QMESH_CA"

@@ -12,11 +12,11 @@ from qmesh.admin import wording
 from qmesh.admin.wording import counted
 from qmesh.cli import output
 from qmesh.cli.api import PAGE_SIZE, Api, path
-from qmesh.cli.asking import has_terminal, json_option
 from qmesh.cli.exits import Exit, Failure
 from qmesh.cli.location import with_api
 from qmesh.cli.output import Item
 from qmesh.cli.parameters import milliseconds, pair, path_of, place_arguments, title_of
+from qmesh.cli.prompts import has_terminal, json_option
 
 BODY_BYTES_MAX = 16 * 2**20
 POLL_SECONDS = 0.25

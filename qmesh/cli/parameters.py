@@ -13,6 +13,8 @@ from qmesh.cli.api import path
 vhost_option = click.option("--vhost", metavar="NAME", default="/", show_default=True, help="The virtual host.")
 match_option = click.option("--match", metavar="TEXT", help="Only those whose name has this in it.")
 
+limit_option = click.option("--limit", type=click.IntRange(1), metavar="N", help="Stop after this many.")
+
 
 def place_arguments(*kinds: str, required: bool = True) -> Callable[[Any], Any]:
     """`queue NAME` and the like."""

@@ -1,4 +1,4 @@
-"""The steps that lead to any server: its name, its port, its certificate and its protocol.
+"""Checks that a server can be reached: its DNS name, its port, its certificate and its protocol.
 
 They use plain blocking sockets, so that each can fail apart from the others.
 """
@@ -68,7 +68,7 @@ class Probe:
                     expiry = (secured.getpeercert() or {}).get("notAfter")
                     passed("TLS", f"{secured.version()}, with a certificate that is valid until {expiry}")
         greeting = self._greeting(protocol)
-        if _speaker_of(greeting) is not protocol:
+        if _protocol_of(greeting) is not protocol:
             raise self._wrong_protocol(protocol, greeting)
         passed("protocol", protocol.title)
 
@@ -152,7 +152,7 @@ class Probe:
 
     def _identify(self) -> Protocol | None:
         """Servers of the other two protocols turn RocketMQ's opening down in their own words."""
-        return _speaker_of(self._greeting(Protocol.ROCKETMQ))
+        return _protocol_of(self._greeting(Protocol.ROCKETMQ))
 
     def _offers_tls(self) -> bool:
         try:
@@ -166,7 +166,7 @@ class Probe:
 
     def _wrong_protocol(self, wanted: Protocol, greeting: bytes) -> Fault:
         right_port = f"the port for {wanted.title} ({wanted.listener})"
-        if speaker := _speaker_of(greeting) or (wanted is not Protocol.ROCKETMQ and self._identify()):
+        if speaker := _protocol_of(greeting) or (wanted is not Protocol.ROCKETMQ and self._identify()):
             cure = f"use {right_port}, or else {speaker.scheme}{'s' if self.tls else ''}://"
             return Fault("protocol", f"this port speaks {speaker.title}, not {wanted.title}", cure)
         if not self.tls and (greeting.startswith(_TLS_ALERT) or self._offers_tls()):
@@ -177,7 +177,7 @@ class Probe:
         return Fault("protocol", f"the server hung up, or was silent for {self.timeout:g} s", cure)
 
 
-def _speaker_of(greeting: bytes) -> Protocol | None:
+def _protocol_of(greeting: bytes) -> Protocol | None:
     if greeting.startswith((b"AMQP", b"\x01\x00\x00")):  # Another version's header, or a method on channel 0.
         return Protocol.AMQP
     if greeting.startswith(b"HTTP/"):

@@ -9,10 +9,10 @@ import click
 from qmesh.admin.wording import counted, size
 from qmesh.cli import output
 from qmesh.cli.api import Api, Unauthorized, path
-from qmesh.cli.asking import json_option
 from qmesh.cli.exits import Exit
 from qmesh.cli.location import with_api
 from qmesh.cli.output import Item
+from qmesh.cli.prompts import json_option
 
 
 @click.command()

@@ -10,9 +10,9 @@ from qmesh.admin import wording
 from qmesh.admin.wording import counted
 from qmesh.cli import output
 from qmesh.cli.api import Api, path
-from qmesh.cli.asking import confirm, json_option, yes_option
 from qmesh.cli.location import with_api
 from qmesh.cli.parameters import byte_count, match_option, milliseconds
+from qmesh.cli.prompts import confirm, json_option, yes_option
 
 _TOPIC_COLUMNS: output.Columns = {
     "Topic": itemgetter("name"),

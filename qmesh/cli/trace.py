@@ -7,12 +7,12 @@ import click
 from qmesh.admin import wording
 from qmesh.cli import output
 from qmesh.cli.api import Api, path
-from qmesh.cli.asking import json_option
 from qmesh.cli.exits import Exit
 from qmesh.cli.location import with_api
 from qmesh.cli.messages import body_bytes_option, body_limit, body_of, id_of
 from qmesh.cli.output import Item
 from qmesh.cli.parameters import title_of
+from qmesh.cli.prompts import json_option
 
 
 @click.command()

@@ -1,4 +1,4 @@
-"""What the `qmesh`, `qmesh-broker` and `qmesh-nameserver` plugins of twistd and twist point at."""
+"""The options and service makers of the twistd plugins `qmesh`, `qmesh-broker` and `qmesh-nameserver`."""
 
 import os
 from collections.abc import Sequence

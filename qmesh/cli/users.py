@@ -12,11 +12,11 @@ from click.core import ParameterSource
 from qmesh.cli import output
 from qmesh.cli.accounts import Accounts, ApiAccounts
 from qmesh.cli.api import Api
-from qmesh.cli.asking import confirm, json_option, new_secret, yes_option
 from qmesh.cli.exits import Failure
 from qmesh.cli.location import HTTP, Command, Location, ca_option, url_option
 from qmesh.cli.output import Item
 from qmesh.cli.parameters import vhost_option
+from qmesh.cli.prompts import confirm, json_option, new_secret, yes_option
 
 NEW_PASSWORD_VARIABLE = "QMESH_SET_PASSWORD"
 NEW_KEY_VARIABLE = "QMESH_SET_KEY"

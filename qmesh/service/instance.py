@@ -25,7 +25,7 @@ from qmesh.service.lifecycle import BlockingService
 from qmesh.service.options import BrokerOptions, plugins_with
 from qmesh.service.ports import Ports
 
-GOODBYE_SECONDS = 5.0
+CLOSE_TIMEOUT_SECONDS = 5.0
 
 _log = Logger("qmesh")
 
@@ -130,7 +130,7 @@ class BrokerInstance(BlockingService):
         for listener, wanted in self._wanted:
             self._ports.check(listener.name, wanted, users.has_administrator)
         cleanups = self._stack.enter_context(ExitStack())
-        self._stack.callback(self._ports.close_connections, GOODBYE_SECONDS)
+        self._stack.callback(self._ports.close_connections, CLOSE_TIMEOUT_SECONDS)
         self._stack.callback(self._ports.close)
         services: dict[str, IService] = {}
         self._contexts: dict[str, ListenerContext] = {}
@@ -163,9 +163,9 @@ class BrokerInstance(BlockingService):
 
         self._loop.execute(stop)
         try:
-            stopped.result(GOODBYE_SECONDS)
+            stopped.result(CLOSE_TIMEOUT_SECONDS)
         except TimeoutError:
-            _log.warn("The {name} listener took over {seconds} s to stop", name=name, seconds=GOODBYE_SECONDS)
+            _log.warn("The {name} listener took over {seconds} s to stop", name=name, seconds=CLOSE_TIMEOUT_SECONDS)
 
     def _open_users(self) -> Users:
         """They are the core's, if there is one."""

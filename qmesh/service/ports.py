@@ -40,18 +40,18 @@ class Ports:
         self._boss = boss
         self._workers = workers
         self._options = options
-        self._may_be_wide = options.allow_anonymous
+        self._may_be_public = options.allow_anonymous
         self._shared_limit = _shared_limit(options.connections_max)
         self._own_limits: dict[str, ConnectionLimit] = {}
         self._servers: list[tuple[str, ServerChannel]] = []
 
-    def check(self, name: str, addresses: Iterable[str], guarded: bool) -> None:
-        """Refuse what is plainly wrong, before anything listens. `guarded` says that an administrator exists."""
-        self._may_be_wide = guarded or self._options.allow_anonymous
+    def check(self, name: str, addresses: Iterable[str], has_administrator: bool) -> None:
+        """Refuse what is plainly wrong, before anything listens."""
+        self._may_be_public = has_administrator or self._options.allow_anonymous
         for text in addresses:
             address = Address.parse(text)
-            if not self._may_be_wide and _looks_wide(address):
-                raise _too_wide(name, text)
+            if not self._may_be_public and _looks_public(address):
+                raise _public_refusal(name, text)
             self._tls_for(name, address)
 
     def bind(self, listener: IListener, addresses: Iterable[str], initialize: Callable[[Channel], object]) -> None:
@@ -75,8 +75,8 @@ class Ports:
                 raise StartupError(f"{name}: {error}") from error
             self._servers.append((name, server))
             # Only now is it known where an inherited socket or another package's transport listens.
-            if not (self._may_be_wide or server.is_loopback):
-                raise _too_wide(name, text)
+            if not (self._may_be_public or server.is_loopback):
+                raise _public_refusal(name, text)
 
     def addresses(self, name: str) -> list[Address]:
         """Where a listener is really bound, in the order given."""
@@ -92,12 +92,12 @@ class Ports:
         """Stop accepting. Connections stay open."""
         ChannelFuture.all_done([server.close() for _, server in self._servers]).result()
 
-    def close_connections(self, patience: float) -> None:
-        """Send each what it is owed, and after `patience` seconds drop those that are slow to take it."""
+    def close_connections(self, timeout: float) -> None:
+        """Flush and close every connection, and abort those still open after `timeout` seconds."""
         children = self.connections()
         closed = ChannelFuture.all_done([child.close() for child in children])
         try:
-            closed.result(patience)
+            closed.result(timeout)
         except TimeoutError:
             ChannelFuture.all_done([child.abort() for child in children]).result()
 
@@ -135,14 +135,14 @@ def _shared_limit(connections_max: int) -> ConnectionLimit:
     return ConnectionLimit(connections_max, "raise connections_max, or find the client that leaks them")
 
 
-def _looks_wide(address: Address) -> bool:
+def _looks_public(address: Address) -> bool:
     if address.scheme == ENDPOINT and _IP_ENDPOINT.match(address.path):
         interface = _INTERFACE.search(address.path)
-        return not interface or not interface[1] or _resolves_wide(interface[1].replace("\\", ""))
-    return address.scheme in ("tcp", "tls") and not address.is_loopback and _resolves_wide(address.host)
+        return not interface or not interface[1] or _resolves_public(interface[1].replace("\\", ""))
+    return address.scheme in ("tcp", "tls") and not address.is_loopback and _resolves_public(address.host)
 
 
-def _resolves_wide(host: str) -> bool:
+def _resolves_public(host: str) -> bool:
     try:
         found = socket.getaddrinfo(host or "localhost", None, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError):
@@ -150,7 +150,7 @@ def _resolves_wide(host: str) -> bool:
     return not all(Address("tcp", str(place[0])).is_loopback for *_, place in found)
 
 
-def _too_wide(name: str, address: str) -> StartupError:
+def _public_refusal(name: str, address: str) -> StartupError:
     return StartupError(
         f"{name}: {address.partition('?')[0]} is open to other machines, and anyone there could read and delete "
         "messages: define an administrator with admin_user and admin_password, give a bare port to stay on loopback, "

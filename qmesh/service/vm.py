@@ -43,10 +43,12 @@ class Registry:
         """Those that run now, by name."""
         return {name: running.instance for name, running in self._running.copy().items()}
 
-    def hold(self, name: str, settings: Mapping[str, Any], **world: Any) -> tuple[BrokerInstance, Callable[[], None]]:
+    def hold(
+        self, name: str, settings: Mapping[str, Any], **test_parts: Any
+    ) -> tuple[BrokerInstance, Callable[[], None]]:
         """Start a broker, or join the one that runs if `settings` agree with it. Returns it and the way to let go.
 
-        `world` is the clock and disk of `BrokerInstance`, which only a new broker can take.
+        `test_parts` are the clock and disk of `BrokerInstance`, which only a new broker can take.
         """
         with self._lock:
             running = self._running.get(name)
@@ -58,9 +60,9 @@ class Registry:
                     )
                 options = BrokerOptions(**{"data": f"./qmesh-data/vm/{name}", **settings})
                 self._refuse_parents(name, options)
-                running = self._running[name] = _Running(BrokerInstance(options, vm=name, **world).start())
+                running = self._running[name] = _Running(BrokerInstance(options, vm=name, **test_parts).start())
             else:
-                _check_agreement(name, running.instance, settings, world)
+                _check_agreement(name, running.instance, settings, test_parts)
             running.holders += 1
             return running.instance, functools.partial(self._release, name, running)
 
@@ -94,7 +96,7 @@ class Registry:
 
 
 def _check_agreement(
-    name: str, instance: BrokerInstance, settings: Mapping[str, Any], world: Mapping[str, Any]
+    name: str, instance: BrokerInstance, settings: Mapping[str, Any], test_parts: Mapping[str, Any]
 ) -> None:
     for setting, wanted in settings.items():
         actual = getattr(instance.options, setting)
@@ -103,7 +105,7 @@ def _check_agreement(
                 f"vm://{name} already runs with {setting} = {actual!r}, not {wanted!r}: "
                 "leave that out, or choose another name"
             )
-    if any(part is not None for part in world.values()):
+    if any(part is not None for part in test_parts.values()):
         raise OptionError(f"vm://{name} already runs on its own clock and disk: start the VmBroker before its clients")
 
 
@@ -130,10 +132,10 @@ class VmBroker(BlockingService):
         self._settings = from_query | parse_settings(settings, "VmBroker", plugins)
         if plugins:
             self._settings["plugins"] = tuple(plugins)
-        self._world = {"clock": clock, "disk": disk}
+        self._test_parts = {"clock": clock, "disk": disk}
 
     def _open(self) -> Callable[[], None]:
-        self.instance, release = registry.hold(self._name, self._settings, **self._world)
+        self.instance, release = registry.hold(self._name, self._settings, **self._test_parts)
         return release
 
 

@@ -1,4 +1,4 @@
-"""One run of a broker under test: where its clock is moved and its faults are caused, on its own loop."""
+"""The test kit's `BrokerInstance`, which moves the clock and causes faults on the broker's own loop."""
 
 import time
 from collections.abc import Callable
@@ -106,7 +106,7 @@ class ControlledInstance(BrokerInstance):
         try:
             is_patient = True
             while self.at_rest(step):
-                is_patient = is_patient and self._hear_answers()
+                is_patient = is_patient and self._await_transaction_checks()
             self.at_rest(self.core.topics.enforce_retention)
             self.settle()
         finally:
@@ -121,12 +121,12 @@ class ControlledInstance(BrokerInstance):
 
         def cut() -> SimulatedDisk:
             self._abort_connections()
-            return self._simulated_disk.copy().cut_power()  # This broker winds down on the original, unheard.
+            return self._simulated_disk.copy().cut_power()  # This broker shuts down on the original disk.
 
         return self.at_rest(cut)
 
     def discard(self) -> None:
-        """Stop without waiting for clients to take their goodbyes."""
+        """Stop without waiting for connections to close cleanly."""
         self._ports.close()
         self._loop.submit(self._abort_connections).result()
         self.stop()
@@ -147,8 +147,8 @@ class ControlledInstance(BrokerInstance):
     def _abort_connections(self) -> ChannelFuture[None]:
         return ChannelFuture.all_done([channel.abort() for channel in self._ports.connections()])
 
-    def _hear_answers(self) -> bool:
-        """Wait for the producers who were just asked for a verdict. Returns whether all of them answered."""
+    def _await_transaction_checks(self) -> bool:
+        """Wait for producers to answer the transaction checks just sent. Returns whether all of them did."""
         scheduler = self.core.scheduler
         deadline = time.monotonic() + ANSWER_SECONDS_MAX
         while self.at_rest(lambda: bool(scheduler.awaited)):

@@ -49,9 +49,9 @@ class RunTests(CliTestCase):
             bodies, held[:] = held * copies, []
             return bodies
 
-        lane = load.Lane("", lambda body: held.append(body) or confirmed, receive)
+        driver = load.Driver("", lambda body: held.append(body) or confirmed, receive)
         with mock.patch.object(load, "time", perf_counter=itertools.count(step=0.1).__next__):
-            return load.run(lane, count, 16, 2, seconds, lambda _: None)
+            return load.run(driver, count, 16, 2, seconds, lambda _: None)
 
     def test_a_duplicate_counts_once(self):
         self.assertEqual(self.run_through(2, 5, 60).count, 5)

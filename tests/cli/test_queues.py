@@ -30,7 +30,7 @@ class QueueTests(CliTestCase):
         self.qmesh("send queue jobs a")
         for command in ("queue purge jobs", "queue delete jobs"):
             self.fails(2, "this would .* 1 .*message.*add --yes", command, input="y\n")
-            with mock.patch("qmesh.cli.asking.has_terminal", return_value=True):
+            with mock.patch("qmesh.cli.prompts.has_terminal", return_value=True):
                 self.fails(1, "nothing was changed", command, input="\n")
         self.assertEqual(self.json("queue list")[0]["messages"], 1)
 

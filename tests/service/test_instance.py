@@ -91,7 +91,7 @@ class LifeCycleTests(TestCase):
         self.assertEqual((delivery.redelivered, body), (True, b"held"))
 
     def test_a_consumer_that_stopped_reading_does_not_hold_up_the_stop(self):
-        self.patch(sys.modules[BrokerInstance.__module__], "GOODBYE_SECONDS", 0.1)
+        self.patch(sys.modules[BrokerInstance.__module__], "CLOSE_TIMEOUT_SECONDS", 0.1)
         broker = instance(amqp=0, disk=MemoryDisk())
         with broker:
             with connect(broker) as connection:

@@ -33,11 +33,11 @@ async def overview(call: Call) -> object:
     listeners = [
         {
             "node": node.name,
-            "protocol": front + "/ssl" * (at.scheme == "tls"),
+            "protocol": listener + "/ssl" * (at.scheme == "tls"),
             "ip_address": at.host,
             "port": at.port,
         }
-        for front, at in node.listeners()
+        for listener, at in node.listeners()
         if at.port
     ]
     whole = {

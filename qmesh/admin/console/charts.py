@@ -30,7 +30,7 @@ class Chart:
 
 
 def rates(samples: Sequence[Sample]) -> Chart:
-    """A counter falls when a queue goes, which is no traffic."""
+    """Messages a second. A counter falls when a queue is deleted, and that counts as zero."""
 
     def per_second(counter: str) -> Points:
         counts = _points(samples, counter)
@@ -44,8 +44,8 @@ def backlog(samples: Sequence[Sample]) -> Chart:
     return _chart(samples, {"Ready": _points(samples, "ready"), "In flight": _points(samples, "unsettled")})
 
 
-def _points(samples: Sequence[Sample], figure: str) -> Points:
-    return [(samples[-1].at - sample.at, getattr(sample.figures, figure)) for sample in samples]
+def _points(samples: Sequence[Sample], stat: str) -> Points:
+    return [(samples[-1].at - sample.at, getattr(sample.stats, stat)) for sample in samples]
 
 
 def _chart(samples: Sequence[Sample], series: Mapping[str, Points]) -> Chart:

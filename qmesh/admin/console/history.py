@@ -1,6 +1,6 @@
-"""The last few minutes of what someone has looked at, for the charts. An unwatched broker keeps nothing.
+"""Recent samples for the charts, kept only for what someone has viewed in the last few minutes.
 
-Each look adds the figures that its page had fetched anyway. A timer fills in while the visitor is elsewhere.
+Each page view adds the stats that the page fetched anyway. A timer adds samples while the user is elsewhere.
 """
 
 from collections import deque
@@ -18,7 +18,7 @@ GAP_SECONDS_MIN = 1
 HISTORIES_MAX = 16
 
 
-class Figures(NamedTuple):
+class QueueStats(NamedTuple):
     published: int
     delivered: int
     settled: int
@@ -28,11 +28,11 @@ class Figures(NamedTuple):
 
 class Sample(NamedTuple):
     at: float
-    figures: Figures
+    stats: QueueStats
 
 
-Reader = Callable[[], Awaitable[Figures]]
-"""A refusal from it ends the history."""
+Reader = Callable[[], Awaitable[QueueStats]]
+"""Fetches the current stats. If it raises a refusal, the history ends."""
 
 
 class _History:
@@ -44,20 +44,20 @@ class _History:
         self.samples: deque[Sample] = deque()
         self.has_ended = False
 
-    def look(self, figures: Figures, read: Reader) -> list[Sample]:
+    def record(self, stats: QueueStats, read: Reader) -> list[Sample]:
         self._read, self.seen_at = read, self._now()
-        self._add(figures)
+        self._add(stats)
         *earlier, newest = self.samples  # The newest may be up to a gap old, and the page should agree with itself.
-        return [*earlier, Sample(max(newest.at, self.seen_at), figures)]
+        return [*earlier, Sample(max(newest.at, self.seen_at), stats)]
 
     def end(self) -> None:
         self._timer.cancel()
         self.has_ended = True
 
-    def _add(self, figures: Figures) -> None:
+    def _add(self, stats: QueueStats) -> None:
         now, samples = self._now(), self.samples
         if not samples or now - samples[-1].at >= GAP_SECONDS_MIN:
-            samples.append(Sample(now, figures))
+            samples.append(Sample(now, stats))
         while now - samples[0].at > KEPT_SECONDS:
             samples.popleft()
 
@@ -73,16 +73,16 @@ class _History:
 
 
 class Histories:
-    """At the limit, the one that has gone unseen longest ends."""
+    """The histories of one console. At the limit, the least recently viewed one is dropped."""
 
     def __init__(self) -> None:
         self._kept: dict[Hashable, _History] = {}
 
-    def look(self, broker: Broker, subject: Hashable, figures: Figures, read: Reader) -> list[Sample]:
-        """All who name one `subject` share its samples, so it must tell apart those who see different figures."""
+    def record(self, broker: Broker, subject: Hashable, stats: QueueStats, read: Reader) -> list[Sample]:
+        """Add a sample and return them all. Users share a `subject`'s samples, so it must reflect their permissions."""
         self._kept = kept = {key: each for key, each in self._kept.items() if not each.has_ended}
         if subject not in kept:
             if len(kept) >= HISTORIES_MAX:
                 min(kept.values(), key=lambda each: each.seen_at).end()
             kept[subject] = _History(broker, read)
-        return kept[subject].look(figures, read)
+        return kept[subject].record(stats, read)

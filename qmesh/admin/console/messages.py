@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from qmesh.admin.console.dashboards import cursor_page
+from qmesh.admin.console.page_request import PageRequest, Pages
 from qmesh.admin.console.rendering import url
-from qmesh.admin.console.visit import Pages, Visit
-from qmesh.admin.console.watching import cursor_page
 from qmesh.admin.errors import bad_request
 from qmesh.admin.replies import Reply
 from qmesh.admin.wording import counted
@@ -20,73 +20,73 @@ _SOURCES = {"queue": "/api/queues/{vhost}/{queue}", "topic": "/api/topics/{topic
 
 @routes.page("GET", "/queue/messages")
 @routes.page("GET", "/topic/messages")
-async def browse(visit: Visit) -> Reply:
-    page = await cursor_page(visit, f"GET {_SOURCES[_kind(visit)]}/messages", MESSAGES)
-    return visit.show("messages.html", page=page, source=_source(visit))
+async def browse(request: PageRequest) -> Reply:
+    page = await cursor_page(request, f"GET {_SOURCES[_kind(request)]}/messages", MESSAGES)
+    return request.show("messages.html", page=page, source=_source(request))
 
 
 @routes.page("GET", "/trace")
-async def trace(visit: Visit) -> Reply:
-    page = await cursor_page(visit, "GET /api/trace", MESSAGES) if visit.query.get("key") else None
-    return visit.show("trace.html", page=page)
+async def trace(request: PageRequest) -> Reply:
+    page = await cursor_page(request, "GET /api/trace", MESSAGES) if request.query.get("key") else None
+    return request.show("trace.html", page=page)
 
 
 @routes.page("GET", "/delayed")
-async def delayed(visit: Visit) -> Reply:
-    return visit.show("delayed.html", page=await cursor_page(visit, "GET /api/delayed", MESSAGES))
+async def delayed(request: PageRequest) -> Reply:
+    return request.show("delayed.html", page=await cursor_page(request, "GET /api/delayed", MESSAGES))
 
 
 @routes.page("POST", "/delayed/cancel")
-async def cancel(visit: Visit) -> Reply:
-    await visit.run("DELETE /api/delayed/{position}")
-    title = f"Cancelled message #{visit.query['position']}"
-    return visit.show("done.html", title=title, back="/delayed", back_to="delayed messages")
+async def cancel(request: PageRequest) -> Reply:
+    await request.run("DELETE /api/delayed/{position}")
+    title = f"Cancelled message #{request.query['position']}"
+    return request.show("done.html", title=title, back="/delayed", back_to="delayed messages")
 
 
 @routes.page("GET", "/dead-letters")
-async def dead_letter_places(visit: Visit) -> Reply:
-    return visit.show("places.html", page=await cursor_page(visit, "GET /api/dead-letters"))
+async def dead_letter_places(request: PageRequest) -> Reply:
+    return request.show("places.html", page=await cursor_page(request, "GET /api/dead-letters"))
 
 
 @routes.page("GET", "/queue/dead-letters")
 @routes.page("GET", "/topic/dead-letters")
-async def dead_letters(visit: Visit) -> Reply:
-    page = await cursor_page(visit, f"GET {_SOURCES[_kind(visit)]}/dead-letters", MESSAGES)
-    return visit.show("letters.html", page=page, source=_source(visit))
+async def dead_letters(request: PageRequest) -> Reply:
+    page = await cursor_page(request, f"GET {_SOURCES[_kind(request)]}/dead-letters", MESSAGES)
+    return request.show("letters.html", page=page, source=_source(request))
 
 
 @routes.page("POST", "/queue/dead-letters/replay")
 @routes.page("POST", "/topic/dead-letters/replay")
-async def replay(visit: Visit) -> Reply:
-    api, rounds = f"POST {_SOURCES[_kind(visit)]}/dead-letters/replay", []
-    if visit.query.get("position"):
-        rounds.append(await visit.ask(api, {"position": visit.call.number("position", 0)}))
-    elif visit.call.flag("all"):
-        cursor = visit.query.get("cursor")
+async def replay(request: PageRequest) -> Reply:
+    api, rounds = f"POST {_SOURCES[_kind(request)]}/dead-letters/replay", []
+    if request.query.get("position"):
+        rounds.append(await request.fetch(api, {"position": request.call.number("position", 0)}))
+    elif request.call.flag("all"):
+        cursor = request.query.get("cursor")
         for _ in range(REPLAY_ROUNDS_MAX):
-            rounds.append(await visit.ask(api, {"all": True, "cursor": cursor}))
+            rounds.append(await request.fetch(api, {"all": True, "cursor": cursor}))
             # A refusal of the next round would hide what these have done.
-            if not (cursor := rounds[-1]["cursor"]) or visit.call.broker.alarm.blocked_reason:
+            if not (cursor := rounds[-1]["cursor"]) or request.call.broker.alarm.blocked_reason:
                 break
     else:
         raise bad_request("the form doesn't say what to replay: use a button on the page of dead letters")
-    return visit.show(
+    return request.show(
         "replayed.html",
         title=f"Replayed {counted(sum(each['replayed'] for each in rounds), 'dead letter')}",
         skipped=sum(each["skipped"] for each in rounds),
         reasons=list(dict.fromkeys(reason for each in rounds for reason in each["reasons"])),
         cursor=rounds[-1]["cursor"],
-        back=url(f"/{_kind(visit)}/dead-letters", **_source(visit)["query"]),
+        back=url(f"/{_kind(request)}/dead-letters", **_source(request)["query"]),
         back_to="the dead letters",
     )
 
 
-def _kind(visit: Visit) -> str:
-    return visit.path.split("/")[1]
+def _kind(request: PageRequest) -> str:
+    return request.path.split("/")[1]
 
 
-def _source(visit: Visit) -> dict[str, Any]:
+def _source(request: PageRequest) -> dict[str, Any]:
     """The queue or topic, in the API's shape for a place, and with the query that names it."""
-    kind = _kind(visit)
-    vhost, name = visit.query["vhost"] if kind == "queue" else None, visit.query[kind]
+    kind = _kind(request)
+    vhost, name = request.query["vhost"] if kind == "queue" else None, request.query[kind]
     return {"kind": kind, "vhost": vhost, "name": name, "query": {"vhost": vhost, kind: name}}

@@ -1,4 +1,4 @@
-"""Templates, and the filters that keep clients' text what it is. Jinja2 is imported for the first page."""
+"""Templates and their filters, which escape clients' text. Jinja2 is imported for the first page."""
 
 from __future__ import annotations
 

@@ -18,19 +18,19 @@ class _Session:
     password_hash: str | None = attrs.field(repr=False)
     ends_at: float
 
-    def holds(self, now: float) -> bool:
+    def is_valid(self, now: float) -> bool:
         return now < self.ends_at and self.user.is_current and self.user.password_hash == self.password_hash
 
 
 class Sessions:
-    """At a limit the oldest session ends. They are found by digest, so a look-up's time tells nothing of a token."""
+    """Login sessions, keyed by their token's digest so that timing leaks nothing. At a limit the oldest ends."""
 
     def __init__(self) -> None:
         self._open: dict[bytes, _Session] = {}
 
     def begin(self, user: User, now: float) -> str:
         """Returns the token."""
-        self._open = {key: each for key, each in self._open.items() if each.holds(now)}
+        self._open = {key: each for key, each in self._open.items() if each.is_valid(now)}
         own = [key for key, each in self._open.items() if each.user is user]
         if len(own) >= SESSIONS_PER_USER_MAX:
             del self._open[own[0]]
@@ -42,7 +42,7 @@ class Sessions:
 
     def user_of(self, token: str, now: float) -> User | None:
         session = self._open.get(_digest(token))
-        return session.user if session and session.holds(now) else None
+        return session.user if session and session.is_valid(now) else None
 
     def end(self, token: str) -> None:
         self._open.pop(_digest(token), None)

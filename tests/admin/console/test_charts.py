@@ -1,11 +1,11 @@
 """The history, and what is drawn from it."""
 
 from qmesh.admin.console import charts, history
-from qmesh.admin.console.history import Figures, Histories, Sample
+from qmesh.admin.console.history import Histories, QueueStats, Sample
 from qmesh.testing import TestCase
 from tests.admin.console.harness import ConsoleTestCase
 
-NOTHING = Figures(0, 0, 0, 0, 0)
+NOTHING = QueueStats(0, 0, 0, 0, 0)
 
 
 def samples(figure, values):
@@ -36,7 +36,7 @@ class HistoryTests(ConsoleTestCase):
             self.reads.append(subject)
             return NOTHING
 
-        return self.histories.look(self.broker, subject, NOTHING, read)
+        return self.histories.record(self.broker, subject, NOTHING, read)
 
     def wait(self, seconds):
         for _ in range(seconds):

@@ -73,7 +73,7 @@ class ListTests(ConsoleTestCase):
 
     def test_an_empty_list_gives_the_addresses_that_this_visitor_can_reach(self):
         bound = {"amqp": "tls://0.0.0.0:5671", "nameserver": "[::1]:9876", "http": "0.0.0.0:15672"}
-        listeners = [(front, Address.parse(text)) for front, text in bound.items()]
+        listeners = [(listener, Address.parse(text)) for listener, text in bound.items()]
         self.server = AdminServer(Node(self.broker, hosts=["mq.example"], listeners=lambda: listeners), self.routes)
         self.assertIn("amqps://guest:guest@localhost:5671/%2F", self.visit("/queues").texts("code"))
         self.add_user("a$(b)")

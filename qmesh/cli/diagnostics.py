@@ -1,4 +1,4 @@
-"""The way from a URL to a login, for each protocol. A server that fails a step doesn't keep the others from theirs."""
+"""The checks of `qmesh doctor`, from a URL to a login. Each server is checked even if another has failed."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -39,7 +39,7 @@ class Step:
     cure: str | None = None
 
 
-class Checkup:
+class Diagnostics:
     def __init__(self, location: Location, timeout: float, on_step: Callable[[list[Step]], None]) -> None:
         self.steps: list[Step] = []
         self.status = 0
@@ -62,18 +62,18 @@ class Checkup:
             raise Failure(str(error), Exit.MISUSED) from None
 
     @contextlib.contextmanager
-    def _visit(self, role: str, address: Address) -> Iterator[Probe]:
+    def _probe(self, role: str, address: Address) -> Iterator[Probe]:
         self._server = f"{role} {address.authority}"
         try:
             yield Probe(address, self._tls, self._timeout)
         except Fault as fault:
             self.status = self.status or fault.status
-            self._note(Step(self._server, fault.step, False, fault.cause, fault.cure))
+            self._record(Step(self._server, fault.step, False, fault.cause, fault.cure))
 
     def _passed(self, step: str, detail: str) -> None:
-        self._note(Step(self._server, step, True, detail))
+        self._record(Step(self._server, step, True, detail))
 
-    def _note(self, step: Step) -> None:
+    def _record(self, step: Step) -> None:
         self.steps.append(step)
         self._on_step(self.steps)
 
@@ -85,7 +85,7 @@ class Checkup:
         return Fault("login", cause, cure, Exit.DENIED)
 
     def _check_http(self, api: Api) -> None:
-        with self._visit("broker", Address("tcp", api.host, api.port)) as probe:
+        with self._probe("broker", Address("tcp", api.host, api.port)) as probe:
             probe.reach(Protocol.HTTP, self._passed)
             try:
                 api.get(path("whoami"))
@@ -102,7 +102,7 @@ class Checkup:
 
     def _check_amqp(self, target: Target) -> None:
         for address in target.addresses:
-            with self._visit("broker", address) as probe:
+            with self._probe("broker", address) as probe:
                 probe.reach(Protocol.AMQP, self._passed)
                 self._log_in_by_amqp(address, target.virtual_host)
 
@@ -126,13 +126,13 @@ class Checkup:
             raise ConfigurationError("give the name servers that the look-up page lists, as rocketmq://HOST:PORT")
         brokers: dict[Address, tuple[str, Address]] = {}
         for address in cluster.name_servers:
-            with self._visit("name server", address) as probe:
+            with self._probe("name server", address) as probe:
                 probe.reach(Protocol.ROCKETMQ, self._passed)
                 for broker in self._route(probe, topic):
                     for advertised in broker.broker_addrs.values():
                         brokers.setdefault(_dialled(cluster, broker, advertised), (broker.broker_name, address))
         for address, (name, name_server) in brokers.items():
-            with self._visit(f"broker {name} at", address) as probe:
+            with self._probe(f"broker {name} at", address) as probe:
                 self._reach_broker(probe, name_server)
                 self._ask(probe, "login", Command(Request.HEART_BEAT, body=encode_body(Heartbeat("qmesh-doctor"))))
                 self._passed("login", f"as {self._location.user}" if self._location.user else "unsigned, as guest")

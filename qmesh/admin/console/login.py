@@ -1,13 +1,13 @@
-"""What needs no login: logging in and out, and the styles."""
+"""Logging in and out, and the static files. None of these needs a login."""
 
 import re
 from urllib.parse import parse_qsl
 
 from qmesh.admin import authorization, guards
 from qmesh.admin.call import Call
+from qmesh.admin.console.page_request import PageRequest, Pages
 from qmesh.admin.console.rendering import static_file
 from qmesh.admin.console.sessions import SESSION_SECONDS
-from qmesh.admin.console.visit import Pages, Visit
 from qmesh.admin.errors import not_found
 from qmesh.admin.replies import Reply
 from qmesh.admin.routing import Route
@@ -30,37 +30,37 @@ def static(call: Call, file: str) -> Reply:
 routes.append(Route("GET", "/static/{file}", authorization.public, static))
 
 
-@routes.page("GET", "/login", is_open=True)
-def login_form(visit: Visit) -> Reply:
-    return visit.show("login.html", destination="/")
+@routes.page("GET", "/login", is_public=True)
+def login_form(request: PageRequest) -> Reply:
+    return request.show("login.html", destination="/")
 
 
-@routes.page("POST", "/login", is_open=True)
-async def log_in(visit: Visit) -> Reply:
-    call, wanted = visit.call, visit.query.get("to", "")
+@routes.page("POST", "/login", is_public=True)
+async def log_in(request: PageRequest) -> Reply:
+    call, wanted = request.call, request.query.get("to", "")
     destination = wanted if _OWN_PAGE.fullmatch(wanted) else "/"
     form = dict(parse_qsl(call.body[:_FORM_BYTES_MAX].decode(errors="replace")))
     credentials = Password(form.get("user", ""), form.get("password", "").encode())
     try:
-        user = await call.broker.users.log_in(credentials, visit.peer)
+        user = await call.broker.users.log_in(credentials, request.peer)
     except AccessRefusedError as refusal:
-        return visit.show("login.html", 401, destination=destination, refusal=str(refusal), name=credentials.name)
-    visit.console.sessions.end(visit.token)
+        return request.show("login.html", 401, destination=destination, refusal=str(refusal), name=credentials.name)
+    request.console.sessions.end(request.token)
     if user is call.broker.users.guest:  # who is let in by address, at each request
-        return _redirect(visit, destination, "")
-    return _redirect(visit, destination, visit.console.sessions.begin(user, visit.now))
+        return _redirect(request, destination, "")
+    return _redirect(request, destination, request.console.sessions.begin(user, request.now))
 
 
-@routes.page("POST", "/logout", is_open=True)
-def log_out(visit: Visit) -> Reply:
-    visit.console.sessions.end(visit.token)
-    return _redirect(visit, "/login", "")
+@routes.page("POST", "/logout", is_public=True)
+def log_out(request: PageRequest) -> Reply:
+    request.console.sessions.end(request.token)
+    return _redirect(request, "/login", "")
 
 
-def _redirect(visit: Visit, destination: str, token: str) -> Reply:
+def _redirect(request: PageRequest, destination: str, token: str) -> Reply:
     """An empty token takes the cookie away. Behind a proxy, only the origin tells of TLS."""
-    origin = guards.header(visit.call.headers, "Origin") or ""
-    is_secure = visit.reached.scheme == "tls" or origin.startswith("https:")
+    origin = guards.header(request.call.headers, "Origin") or ""
+    is_secure = request.reached.scheme == "tls" or origin.startswith("https:")
     age = SESSION_SECONDS if token else 0
-    cookie = f"{visit.cookie_name}={token}; Path=/; Max-Age={age}; HttpOnly; SameSite=Strict{'; Secure' * is_secure}"
+    cookie = f"{request.cookie_name}={token}; Path=/; Max-Age={age}; HttpOnly; SameSite=Strict{'; Secure' * is_secure}"
     return Reply(status=303, headers={"Location": destination, "Set-Cookie": cookie})

@@ -1,4 +1,4 @@
-"""One request for a page: who makes it, how it reaches the API, and how it is answered."""
+"""A request for a console page: its user, its calls to the API, and its reply."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _SCHEMES = {"amqp": "amqp", "nameserver": "rocketmq", "http": "http"}
 
 
 @attrs.frozen
-class Visit:
+class PageRequest:
     """An `api` is one of the API's routes as it is declared. Its path is filled in from this page's query."""
 
     console: Console
@@ -56,7 +56,7 @@ class Visit:
         )
         return next((value for name, _, value in cookies if name == self.cookie_name), "")
 
-    async def ask(self, api: str, body: object = None, **query: object) -> Any:
+    async def fetch(self, api: str, body: object = None, **query: object) -> Any:
         """The route's JSON. A list must be asked for by the page."""
         result = await self.run(api, body, **query)
         data = result.body if isinstance(result, Reply) else encode(result)
@@ -84,7 +84,7 @@ class Visit:
         return attrs.evolve(self.call, path={name: self.query[name] for name in names})
 
     def show(self, template: str, status: int = 200, **values: Any) -> Reply:
-        return rendering.render(template, status, visit=self, **values)
+        return rendering.render(template, status, request=self, **values)
 
     def show_live(self, template: str, at_first: bool, **values: Any) -> Reply:
         """A page that can reload itself. While it does, it must have no field to type in."""
@@ -102,11 +102,11 @@ class Visit:
         return rendering.url(self.path, **{**self.query, **changes})
 
     def client_urls(self) -> dict[str, str]:
-        """By scheme: where this visitor's clients would connect."""
+        """By scheme: where this user's clients would connect."""
         urls: dict[str, str] = {}
-        for front, bound in self.call.node.listeners():
-            if front in _SCHEMES and bound.port:
-                urls.setdefault(_SCHEMES[front], self._url_of(_SCHEMES[front], bound))
+        for listener, bound in self.call.node.listeners():
+            if listener in _SCHEMES and bound.port:
+                urls.setdefault(_SCHEMES[listener], self._url_of(_SCHEMES[listener], bound))
         return urls
 
     def _url_of(self, scheme: str, bound: Address) -> str:
@@ -122,16 +122,16 @@ class Visit:
 
 @attrs.frozen
 class Page(Route):
-    """A route whose handler takes a `Visit`. The server asks nothing of it, since the console finds the login."""
+    """A route whose handler takes a `PageRequest`. The server asks nothing of it, since the console finds the login."""
 
-    is_open: bool = False
+    is_public: bool = False
     """To those who haven't logged in."""
 
 
 class Pages(list[Route]):
-    def page(self, method: str, path: str, is_open: bool = False) -> Callable[[Handler], Handler]:
+    def page(self, method: str, path: str, is_public: bool = False) -> Callable[[Handler], Handler]:
         def declare(handler: Handler) -> Handler:
-            self.append(Page(method, path, authorization.public, handler, is_open))
+            self.append(Page(method, path, authorization.public, handler, is_public))
             return handler
 
         return declare
@@ -147,25 +147,25 @@ class Console:
 
     async def answer(self, page: Page, call: Call, peer: Address, reached: Address) -> Reply:
         _check_own_site(call, page.method)
-        visit = Visit(self, call, page.path, peer, reached)
-        visit = attrs.evolve(visit, call=attrs.evolve(call, login=call.login or await self._visitor(visit)))
-        if visit.call.login is None and not page.is_open:
-            return visit.show("login.html", 401, destination=visit.here() if page.method == "GET" else "/")
+        request = PageRequest(self, call, page.path, peer, reached)
+        request = attrs.evolve(request, call=attrs.evolve(call, login=call.login or await self._user_of(request)))
+        if request.call.login is None and not page.is_public:
+            return request.show("login.html", 401, destination=request.here() if page.method == "GET" else "/")
         try:
-            reply = page.handler(visit)
+            reply = page.handler(request)
             reply = await reply if inspect.isawaitable(reply) else reply
         except BrokerError as refusal:
-            return rendering.error_page(HttpError.of(refusal), visit=visit)
+            return rendering.error_page(HttpError.of(refusal), request=request)
         except HttpError as error:
-            return rendering.error_page(error, visit=visit)
+            return rendering.error_page(error, request=request)
         assert isinstance(reply, Reply)
         return reply
 
-    async def _visitor(self, visit: Visit) -> User | None:
-        if user := self.sessions.user_of(visit.token, visit.now):
+    async def _user_of(self, request: PageRequest) -> User | None:
+        if user := self.sessions.user_of(request.token, request.now):
             return user
         try:
-            return await visit.call.broker.users.log_in(Anonymous(), visit.peer)
+            return await request.call.broker.users.log_in(Anonymous(), request.peer)
         except AccessRefusedError:
             return None
 

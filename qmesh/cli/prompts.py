@@ -1,4 +1,4 @@
-"""Questions for the person at the terminal, and what stands in for the answers in a script."""
+"""Prompts on the terminal, and the flags and variables that replace them in a script."""
 
 import os
 import sys

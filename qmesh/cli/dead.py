@@ -1,4 +1,4 @@
-"""`qmesh dead` and `qmesh delayed`: the messages that no consumer is given for now."""
+"""`qmesh dead`."""
 
 import itertools
 import sys
@@ -11,12 +11,12 @@ from qmesh.admin import wording
 from qmesh.admin.wording import counted
 from qmesh.cli import output
 from qmesh.cli.api import Api, path
-from qmesh.cli.asking import confirm, json_option, yes_option
 from qmesh.cli.exits import Exit, Failure
 from qmesh.cli.location import with_api
 from qmesh.cli.messages import body_bytes_option, body_limit, body_of
 from qmesh.cli.output import Item
-from qmesh.cli.parameters import path_of, place_arguments, title_of
+from qmesh.cli.parameters import limit_option, path_of, place_arguments, title_of
+from qmesh.cli.prompts import confirm, json_option, yes_option
 
 _KINDS = ("queue", "topic", "group")
 _REASONS_MAX = 100
@@ -33,15 +33,6 @@ _LETTER_COLUMNS: output.Columns = {
     "Reason": lambda letter: letter["death"]["reason"],
     "Body": body_of,
 }
-_DELAYED_COLUMNS: output.Columns = {
-    "Position": lambda message: str(message["position"]),
-    "Due": lambda message: wording.moment(message["due_ms"]),
-    "To": lambda message: title_of(**message["destination"]),
-    "Key": lambda message: message.get("routing_key"),
-    "Body": body_of,
-}
-
-_limit_option = click.option("--limit", type=click.IntRange(1), metavar="N", help="Stop after this many.")
 
 
 @click.group()
@@ -54,7 +45,7 @@ def dead() -> None:
 
 @dead.command("list")
 @place_arguments(*_KINDS, required=False)
-@_limit_option
+@limit_option
 @body_bytes_option
 @json_option
 @with_api
@@ -124,31 +115,3 @@ def _letters_path(kind: str, name: str, vhost: str) -> str:
     if kind == "group":
         kind, name = "topic", dead_letter_topic(name)
     return path_of(kind, name, vhost, "dead-letters")
-
-
-@click.group()
-def delayed() -> None:
-    """List and cancel delayed messages, RocketMQ's retries among them."""
-
-
-@delayed.command("list")
-@_limit_option
-@body_bytes_option
-@json_option
-@with_api
-def list_delayed(api: Api, limit: int | None, body_bytes: int | None, as_json: bool) -> None:
-    """List delayed messages, the soonest first."""
-    items = api.items(path("delayed"), body_bytes=body_limit(body_bytes, as_json))
-    output.show_list(as_json, itertools.islice(items, limit), _DELAYED_COLUMNS, "No delayed messages.")
-
-
-@delayed.command()
-@click.argument("position", type=click.IntRange(0))
-@yes_option
-@json_option
-@with_api
-def cancel(api: Api, position: int, yes: bool, as_json: bool) -> None:
-    """Drop a delayed message, by the position that `qmesh delayed list` shows."""
-    confirm(yes, f"drop the delayed message at position {position}")
-    api.call("DELETE", path("delayed", position))
-    output.report(as_json, {"position": position}, f"Cancelled the delayed message at position {position}.")
