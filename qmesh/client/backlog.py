@@ -1,4 +1,4 @@
-"""The bound on sends that have no answer yet, and their hand-over from any thread to the loop."""
+"""Limits the sends that have no answer yet, and passes new ones from any thread to the event loop."""
 
 import contextlib
 import threading
@@ -12,9 +12,9 @@ T = TypeVar("T")
 
 
 class Backlog(Generic[T]):
-    """`deliver` is called on the loop, once a turn, with everything that was `put` since the last.
+    """`deliver` is called on the loop, once a turn, with everything that was `put` since its last call.
 
-    Those who wait for room are woken when half of it is free, so that they go on in bursts and not item by item.
+    Blocked senders are woken only when half of the limit is free, so that they continue in bursts.
     """
 
     def __init__(self, loop: EventLoop, deliver: Callable[[list[T]], None], count_max: int, bytes_max: int) -> None:

@@ -27,7 +27,7 @@ from qmesh.net.future import refuse_to_block
 
 
 class State(enum.Enum):
-    """Each value completes a sentence about a client that was asked to do what its state rules out."""
+    """A client's state. Each value is the end of an error message that begins "this Producer"."""
 
     CREATED = "has not been started: call start(), or use it in a with block"
     RUNNING = "is running already"
@@ -106,7 +106,7 @@ class Client(Service):
             self.state = State.INHERITED
 
     def _open(self, resources: contextlib.ExitStack, wait: bool) -> None:
-        """Acquire what the client needs, and put on `resources` what releases it. Both may block."""
+        """Acquire what the client needs, and push its cleanup onto `resources`. Both steps may block."""
         raise NotImplementedError
 
     def _check_may_wait(self) -> None:

@@ -16,7 +16,7 @@ class _SharedLoop:
         abandon_in_child(self)
 
     def abandon(self) -> None:
-        self._lock = threading.RLock()  # The collector may end an inherited hold at any moment.
+        self._lock = threading.RLock()  # Reentrant, since garbage collection can call `_release`.
         self._group: EventLoopGroup | None = None
         self._users = 0
 

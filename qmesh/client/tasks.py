@@ -19,7 +19,7 @@ log = get_logger("qmesh.client")
 
 
 class Tasks:
-    """Coroutines that end together."""
+    """A set of coroutines that are cancelled together."""
 
     def __init__(self, loop: EventLoop) -> None:
         self._loop = loop
@@ -64,7 +64,7 @@ def _report(failure: Failure) -> None:
 
 
 class Wakeup:
-    """Lets one coroutine sleep until it is needed. A call that comes while it is awake ends its next wait at once."""
+    """An event that resets itself, for one waiting coroutine. If it is set first, the next `wait` returns at once."""
 
     def __init__(self, loop: EventLoop) -> None:
         self._loop = loop
@@ -105,7 +105,7 @@ class Backoff:
 
 
 class ThrottledLogger:
-    """Logs a fault that keeps coming back once a minute, not each time."""
+    """Warns of each kind of error at most once a minute. Unlike `qmesh.net`'s, it logs to the standard library."""
 
     INTERVAL = 60.0
 
@@ -125,7 +125,7 @@ def sleep(loop: EventLoop, seconds: float) -> Deferred[None]:
 
 
 async def attempt_all(works: Iterable[Work[T]]) -> list[T | ClientError]:
-    """Run side by side, and give each one's result or its `ClientError`."""
+    """Run coroutines concurrently, and return each one's result or its `ClientError`."""
     outcomes: list[tuple[bool, Any]] = await DeferredList(map(Deferred.fromCoroutine, works), consumeErrors=True)
     for succeeded, outcome in outcomes:
         if not succeeded and not outcome.check(ClientError):
@@ -134,7 +134,7 @@ async def attempt_all(works: Iterable[Work[T]]) -> list[T | ClientError]:
 
 
 async def gather(works: Iterable[Work[T]]) -> list[T]:
-    """Run side by side to the end, then raise the first failure, if any."""
+    """Run coroutines concurrently until all have ended, then raise the first failure, if any."""
     results = []
     for outcome in await attempt_all(works):
         if isinstance(outcome, ClientError):

@@ -19,7 +19,7 @@ class Tls:
 
     @classmethod
     def take(cls, options: dict[str, str]) -> Self:
-        """Remove its options from those of a URL's query."""
+        """Read the TLS options of a URL's query, and remove them from `options`."""
         ca, certificate, key, check_hostname = (options.pop(name, None) for name in TLS_OPTIONS)
         if check_hostname not in (None, "true", "false"):
             raise ConfigurationError("check_hostname is true or false")

@@ -82,7 +82,7 @@ class EventBus(Service):
             return self._backend
 
     def _close_first_at_exit(self) -> None:
-        """The last hook to be registered runs first, and the clients that we just started have their own."""
+        """Register our exit hook last, so that it runs before those of the clients that the back end has started."""
         atexit.unregister(self.close)
         atexit.register(self.close)
 
@@ -132,7 +132,7 @@ class EventBus(Service):
         return register
 
     def register(self, handler: Any) -> None:
-        """Add a provider of `IEventHandler`, or a class of them to be built with no arguments. Twice is as once."""
+        """Add a provider of `IEventHandler`, or a class of them to be built with no arguments. Repeats do nothing."""
         if any(handler is known for known in self._registered):
             return
         provider = handler

@@ -80,7 +80,7 @@ def decode(body: bytes, event_type: EventType | None = None) -> Event:
 
 
 def _check(value: Any, path: str, depth: int) -> None:
-    """Refuse what JSON cannot carry, by name. The encoder names no field, and turns NaN into null."""
+    """Raise an error that names the field that JSON cannot carry. The encoder names none, and turns NaN into null."""
     if value is None or type(value) in (bool, int) or (type(value) is str and value.isascii()):
         return
     if isinstance(value, float) and not math.isfinite(value):

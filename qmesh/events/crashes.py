@@ -1,8 +1,8 @@
-"""Finding the event that takes its whole worker down, and so leaves no failure to count.
+"""Finds poison events: those that crash the worker's process, and so raise no error that could be counted.
 
-A back end marks as suspects the events that a dead worker may have held. A suspect is counted there before its handler
-starts and cleared afterwards, so only a death leaves the count standing. Those with a count run one at a time, which
-parts the cause from what merely ran beside it. Other events cost nothing.
+A back end marks as suspects the events that a crashed worker may have held. A suspect's crash count is raised before
+its handler starts and cleared afterwards, so only a crash leaves it raised. Suspects with a count run one at a time,
+which tells the cause from events that only ran beside it. Other events cost nothing.
 """
 
 import contextlib
@@ -17,7 +17,7 @@ CRASHES_MAX = 3
 
 
 class WorkerCrashed(EventBusError):
-    """Stands as the error in such an event's dead letter."""
+    """The error in a poison event's dead letter."""
 
 
 @attrs.frozen(eq=False)
@@ -67,7 +67,7 @@ class CrashGuard:
             self._changed.notify_all()
 
     def close(self) -> None:
-        """To outlast the grace period is no crash."""
+        """Clear the counts of handlers that are still running, since overrunning the grace period is not a crash."""
         with self._changed:
             runs = list(self._runs)
         with contextlib.suppress(BackendError):

@@ -13,9 +13,9 @@ DELAY_SECONDS_MAX = 3 * 24 * 3600  # The longest timer that Apache RocketMQ acce
 
 @attrs.frozen(order=True)
 class Subscription:
-    """One handler's interest in one event type, which is the unit of progress.
+    """One handler and one event type. Progress is stored for each such pair.
 
-    Were progress kept per handler, a worker of the old release would step over the type that the new release adds.
+    If it were stored for each handler, a worker of an old release would skip a type that the new release adds.
     """
 
     handler: str
@@ -24,7 +24,7 @@ class Subscription:
 
 @attrs.frozen
 class Envelope:
-    """An encoded event, for every handler of its type or, as a retry or a replay, for one."""
+    """An encoded event. A retry or replay names its `handler`, and any other goes to every handler of the type."""
 
     type: str
     body: bytes
@@ -34,9 +34,9 @@ class Envelope:
 
 @attrs.define
 class Delivery:
-    """An event that a consumer has lent to its handler. `receipt` is the consumer's own.
+    """An event that a back end has delivered, and that is not yet finished. `receipt` is for the back end's own use.
 
-    It has a `suspect_key`, the same in every worker, if a worker may have died while it held the event.
+    `suspect_key` is set if a worker may have crashed while it held the event. It is the same in every worker.
     """
 
     type: str

@@ -1,4 +1,4 @@
-"""The seams of the bus: handlers above it, back ends below."""
+"""The interfaces of event handlers and of back ends."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
@@ -25,16 +25,19 @@ class IBackendConsumer(Interface):
     """This worker's share of one handler's events. Any thread may call it."""
 
     def start(deliver: Callable[[list[Delivery]], None]) -> None:
-        """Lend a bounded number of events to `deliver`, which must not block. Outages are outlasted, not raised."""
+        """Begin to call `deliver`, which must not block, keeping the number of unfinished deliveries bounded.
+
+        The consumer reconnects by itself while the back end is down, and raises no error for that.
+        """
 
     def holds(delivery: Delivery) -> bool:
         """False once the event has passed to another worker, so that there is no use in starting on it."""
 
     def finish(delivery: Delivery) -> None:
-        """Record, shortly, that the handler needs this delivery no more. Never blocks."""
+        """Acknowledge a delivery. It never blocks, so the back end may be told a little later."""
 
     def pause() -> None:
-        """Fetch no more. What is lent stays lent."""
+        """Fetch no more events, and keep those already delivered."""
 
     def close() -> None:
         """Record what is finished, and leave the rest to other workers. Blocks."""
@@ -53,7 +56,7 @@ class IBackend(Interface):
         """
 
     def unfinished(subscriptions: Collection[Subscription]) -> list[Subscription]:
-        """Those with an event that is delayed, waiting or lent. Empty only if at one moment all had none."""
+        """The subscriptions with an event that is delayed, waiting or running. Empty only if all were idle at once."""
 
     def retire(subscription: Subscription) -> None:
         """Forget the subscription, so that no event is kept for its sake."""
@@ -68,10 +71,10 @@ class IBackend(Interface):
         """Remove dead letters. One that is gone already is no error."""
 
     def get_crash_count(key: str) -> int:
-        """What this worker, or the one that had the event before, set under this key. Zero if none, or if it is old."""
+        """The count that any worker last set for a `suspect_key`. Zero if there is none, or if it has expired."""
 
     def set_crash_count(key: str, count: int) -> None:
-        """Blocks until it is stored."""
+        """Store a count, and block until it is stored."""
 
     def close() -> None:
         """Wait for what is being stored, and release every connection and thread. Close the consumers first."""

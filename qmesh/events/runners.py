@@ -1,8 +1,8 @@
-"""Running one handler: its events wait in one queue, and up to `concurrency` slots take them in turn.
+"""Runs one handler: its events wait in one queue, and up to `concurrency` slots take them from it.
 
-A slot is a thread for a plain handler and a task for an `async` one. No slot serves two handlers, which is why a slow
-handler cannot hold up another. A delivery is finished only after its handler returned or its retry or dead letter was
-stored, so whenever the process dies, each event is still with the back end in one form or the other.
+A slot is a thread for a plain handler and a task for an `async` one. Handlers share no slots, so a slow one cannot hold
+up another. A delivery is finished only after its handler has returned or its retry or dead letter is stored, so a crash
+at any moment loses no event.
 """
 
 import abc
@@ -91,7 +91,7 @@ class Runner(abc.ABC):
 
     @abc.abstractmethod
     def _fill_slots(self, arrivals: int) -> None:
-        """With the lock held, see that enough slots are at work."""
+        """Wake or start enough threads or tasks for the waiting events. Called with the lock held."""
 
     def _free_slot(self) -> None:
         self._slots -= 1
@@ -108,7 +108,7 @@ class Runner(abc.ABC):
         return self._handler.function(event.data if isinstance(event_type, type) else event)
 
     def _begin_suspect(self, delivery: Delivery, key: str) -> SuspectRun | None:
-        """None if the suspect is not to run."""
+        """Wait until a suspect may run. Return None if it was dead-lettered instead, or the worker is stopping."""
         try:
             return self._guard.begin(key)
         except WorkerCrashed as error:
@@ -250,7 +250,7 @@ class TaskRunner(Runner):
 
 
 class _NotRetryable(Exception):
-    """Its cause would only happen again, so no retry is made."""
+    """Wraps an error that would only happen again, so that the event is dead-lettered at once."""
 
 
 def _in_thread(function: Callable[..., T], *args: object) -> ChannelFuture[T]:

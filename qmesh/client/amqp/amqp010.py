@@ -1,4 +1,4 @@
-"""AMQP 0-10."""
+"""The client's connection and session for AMQP 0-10."""
 
 import uuid
 from collections.abc import Sequence
@@ -61,9 +61,10 @@ class Connection010(BrokerConnection):
 
 
 class Session010(Session):
-    """The completion of a command is its answer, and that of a transfer is its confirm.
+    """The broker answers a command, and confirms a transfer, by reporting it as completed.
 
-    A consumer gets one credit for each delivery that it settles. A window would open as soon as one had arrived.
+    Consumers use credit mode, with one new credit for each settled delivery. Window mode would renew the credit as soon
+    as a delivery arrived, and so ignore the prefetch limit.
     """
 
     def __init__(self, connection: BrokerConnection, number: int) -> None:
@@ -226,14 +227,14 @@ class Session010(Session):
             self._send(m.SessionCompleted(((first, last),) if first <= last else ()))
 
     async def _check_exchange(self, name: str) -> None:
-        """Asks first, where a refusal would end the session and take an exclusive queue with it."""
+        """Raise if the exchange is missing, where a refused request would end this session and its exclusive queue."""
         if self.owned_queue is not None:
             result = await self._call(m.ExchangeQuery(name))
             if isinstance(result, m.ExchangeQueryResult) and result.not_found:
                 raise self.connection.refusal(NOT_FOUND, f"there is no exchange {name!r}")
 
     async def _call(self, *commands: m.Command) -> object:
-        """Gives the result or the message that they brought, if any."""
+        """Send commands, wait for their completion, and return the result or delivery that they produced, if any."""
         with encoding(self.connection.version):
             for command in commands:
                 self._incomplete[self._command(command, sync=command is commands[-1])] = None

@@ -1,4 +1,4 @@
-"""AMQP 0-8, 0-9 and 0-9-1."""
+"""The client's connection and channel for AMQP 0-8, 0-9 and 0-9-1."""
 
 from collections.abc import Sequence
 from itertools import takewhile
@@ -76,7 +76,7 @@ class Connection09(BrokerConnection):
 
 
 class Session09(Session):
-    """Where the broker has no confirms, each batch of messages is a transaction, and its commit stands for them."""
+    """A channel. On a broker without publisher confirms, each batch of messages is confirmed by a transaction."""
 
     connection: Connection09
 
@@ -187,7 +187,7 @@ class Session09(Session):
     async def _commit(self) -> None:
         self._send(m.TxCommit())
         await self.next_answer(None)
-        if self._returnable:  # Returns may follow the commit's answer, so ask something harmless to see them in.
+        if self._returnable:  # Returns may follow the commit's answer, so make one more round trip to receive them.
             self._send(m.BasicQos())
             await self.next_answer(None)
         self._confirmed(self._published, True, is_stored=True)
@@ -223,7 +223,7 @@ class Session09(Session):
             self.answer()
 
     def _returned(self, method: m.BasicReturn, content: Content) -> None:
-        """A return names no tag, so it is known by its content. A broker may have changed the properties."""
+        """Match a `basic.return`, which has no tag, to its publish by content. The properties may have changed."""
         returned, found = (method.exchange, method.routing_key, content.body), None
         for publication, header in self._returnable.items():
             if (publication.exchange, publication.routing_key, publication.message.body) == returned:

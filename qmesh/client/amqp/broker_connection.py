@@ -1,4 +1,4 @@
-"""One connection to one broker, as far as all versions agree. Used on the client's loop only."""
+"""One network connection to one broker: the part that all AMQP versions share. Used on the loop."""
 
 from __future__ import annotations
 
@@ -84,7 +84,7 @@ class BrokerConnection(ReplyWaiter, InboundHandler):
         return session
 
     async def session_for(self, queue: str | None = None, to_fetch: bool = False) -> Session:
-        """The session for a request about `queue`. Callers take turns."""
+        """Pick or open the session for a request about `queue`. Only one request may be under way at a time."""
         usable = [session for session in self.sessions.values() if session.failure is None]
         for session in usable:
             if queue is not None and (session.owned_queue == queue or (to_fetch and session.fetches_from == queue)):
@@ -107,7 +107,7 @@ class BrokerConnection(ReplyWaiter, InboundHandler):
         return BrokerError(f"{self.address} refused with code {code}: {' '.join(text[:1000].split())}", code)
 
     async def close_gracefully(self) -> None:
-        """The broker's answer shows that it has seen every settlement."""
+        """Close, and wait for `close-ok`, which shows that the broker has seen every acknowledgement."""
         with contextlib.suppress(ClientError):
             self._send_close()
             await self.next_answer(_CLOSE_SECONDS)
@@ -181,7 +181,7 @@ class BrokerConnection(ReplyWaiter, InboundHandler):
             self.channel.pipeline.add_first(Heartbeats(frame, seconds))
 
     def _closed_by_broker(self, close_ok: bytes, code: int, text: str, culprit: Session | None = None) -> None:
-        """Only what provoked it fails for good: the handshake, or the request of `culprit`. The rest is tried again."""
+        """Handle `connection.close`. The handshake or `culprit`'s request fails for good, and the rest is retried."""
         self.transmit(close_ok)
         refusal = self.refusal(code, text)
         self.failure = UnreachableError(f"{self.address} closed the connection with code {code}: {text!r}")

@@ -1,4 +1,4 @@
-"""The client's public face. Its methods check on the caller's thread, and hand over to the loop."""
+"""`AmqpConnection`. Its methods validate their arguments on the caller's thread, and do the work on the loop."""
 
 import contextlib
 import functools
@@ -35,7 +35,7 @@ _SHORT_MAX = 65535
 def _blocking(
     twin: Callable[Concatenate["AmqpConnection", P], ChannelFuture[T]],
 ) -> Callable[Concatenate["AmqpConnection", P], T]:
-    """The method that waits for what its `_async` twin begins."""
+    """Make the blocking version of an `_async` method."""
     name = twin.__name__.removesuffix("_async")
 
     @functools.wraps(twin)
@@ -281,7 +281,7 @@ def _request(failover: Failover, request: Callable[[BrokerConnection], Awaitable
 
 
 def _named(queue: str) -> str:
-    """Brokers take an empty name for the queue that a channel declared last, which could be any."""
+    """Refuse an empty queue name, which brokers would take to mean the queue that the channel declared last."""
     if not queue:
         raise ConfigurationError("a queue's name can't be empty: use the one that declare_queue() returned")
     return queue

@@ -1,4 +1,4 @@
-"""A subscription to a queue, which outlives connections."""
+"""A consumer of one queue, which subscribes again after each reconnection."""
 
 import contextlib
 import threading
@@ -84,7 +84,7 @@ class AmqpConsumer:
         await session.subscribe(self.queue, self._tag, self._prefetch)
 
     async def detach(self) -> None:
-        """After `end`. A session that fails meanwhile has done the same."""
+        """Cancel the subscription on the broker, after `end`, and requeue the prefetched deliveries."""
         session, self._session = self._session, None
         if session is not None and session.failure is None:
             with contextlib.suppress(ClientError):

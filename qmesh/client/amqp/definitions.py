@@ -1,4 +1,4 @@
-"""What a client declares, and its record of that for the next broker."""
+"""The exchanges, queues and bindings that a client has declared, kept for topology recovery."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -21,7 +21,7 @@ def check_names(**names: str) -> None:
 
 
 def copied(table: Mapping[str, Any] | None) -> dict[str, Any]:
-    """So that what the caller does to it later changes nothing here."""
+    """Copy a table, so that the caller's later changes don't affect it."""
     return dict(table or {})
 
 
@@ -74,7 +74,7 @@ class Definitions:
                 self._bindings[definition] = None
 
     def forget(self, definition: Definition) -> None:
-        """Only this one: the bindings of a queue that could not be declared may still work."""
+        """Remove one definition and keep its bindings, which may work even if it can't be declared again."""
         match definition:
             case Exchange():
                 self.exchanges.pop(definition.name, None)

@@ -1,4 +1,4 @@
-"""What becomes of a request or a message that the wire can't carry."""
+"""Errors for requests and messages that can't be encoded."""
 
 import contextlib
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ _ENCODING_ERRORS = (ValueError, TypeError, AttributeError, OverflowError, Recurs
 
 
 def check_size(data: bytes, bytes_max: int) -> bytes:
-    """A broker would answer a larger header or method by closing the whole connection."""
+    """Refuse an oversized header or method here, since the broker would close the whole connection over it."""
     if len(data) > bytes_max:
         raise ValueError(f"the fields take {len(data)} bytes, and must fit in {bytes_max}")
     return data
@@ -20,7 +20,7 @@ def check_size(data: bytes, bytes_max: int) -> bytes:
 
 @contextlib.contextmanager
 def encoding(version: str) -> Iterator[None]:
-    """Blames the caller for a request that the wire can't carry."""
+    """Turn an encoder's error into a `ConfigurationError`."""
     try:
         yield
     except _ENCODING_ERRORS as error:

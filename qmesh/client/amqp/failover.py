@@ -1,4 +1,4 @@
-"""Keeps a connection to one of the brokers, with the client's declarations and consumers on it. Used on the loop."""
+"""Automatic recovery: reconnects to one of the brokers, and restores declarations and consumers. Used on the loop."""
 
 from __future__ import annotations
 
@@ -79,11 +79,11 @@ class Failover:
         return connection
 
     async def perform(self, request: Callable[[BrokerConnection], Awaitable[T]]) -> T:
-        """Requests take turns. One that loses its connection is made again on the next, while its time lasts."""
+        """Run requests one at a time. One that loses its connection is repeated on the next, until its timeout."""
         deadline = self.loop.clock.seconds() + self.parameters.timeout
         async with self._request_lock:
             while not self._is_stopped:
-                await sleep(self.loop, 0)  # A turn that passed on at once would deepen the stack with each request.
+                await sleep(self.loop, 0)  # Yield, or a run of queued requests would recurse.
                 connection = await self.next_connection(deadline)
                 try:
                     return await request(connection)
@@ -93,7 +93,7 @@ class Failover:
             raise ClientStateError("the connection was shut down before the operation finished")
 
     def timeout_error(self) -> ClientError:
-        """Why something has run out of time."""
+        """The error for a request or publish that has timed out, with the likely cause."""
         waited = f"{self.parameters.timeout:g} s"
         if (connection := self.connection) is None:
             return UnreachableError(f"no broker was reached in {waited}: {self._last_error}")
@@ -134,7 +134,7 @@ class Failover:
                 if self._lost_at - connected_at > PAUSE_SECONDS_MAX:
                     backoff.reset()
             self.report(self._last_error)
-            # Chance keeps the clients of a broker that has died from arriving at the next all at once.
+            # Jitter keeps the clients of a broker that has died from arriving at the next all at once.
             await sleep(self.loop, backoff.next() * random.uniform(0.5, 1))
 
     async def _connect(self) -> BrokerConnection:

@@ -52,7 +52,7 @@ class AmqpMessage:
 
 
 def check_properties(message: AmqpMessage) -> None:
-    """Names the property at fault, which an encoder's error would not."""
+    """Raise an error that names the invalid property, which the encoder's own error would not."""
 
     def unfit(name: str, expected: str) -> InvalidMessageError:
         return InvalidMessageError(f"{name} must be {expected}, not {getattr(message, name)!r:.60}")
@@ -142,7 +142,7 @@ class Publication:
     deadline: float
     future: ChannelFuture[None]
     goes_alone: bool = False
-    """Whether it was in a batch that the broker refused for the sake of one message."""
+    """Set when the broker has refused its batch without saying which message was the cause."""
 
     def unroutable(self) -> UnroutableError:
         cure = "declare a queue of that name" if not self.exchange else "bind a queue"
@@ -157,4 +157,4 @@ class Publication:
 
 
 Complete = Callable[[Publication, ClientError | None], None]
-"""Gives a publication its outcome. Only the first counts."""
+"""Records a publication's outcome. Later calls for the same one are ignored."""

@@ -35,7 +35,7 @@ class _VersionRefused(UnreachableError):
 
 
 class _HeaderDecoder(ByteToMessageDecoder):
-    """Reads the broker's first bytes. Only 0-10 echoes the header, and any other header turns the version down."""
+    """Reads the broker's first bytes. A 0-10 broker echoes our protocol header, and any other header is a refusal."""
 
     def __init__(self, version: str) -> None:
         super().__init__()
@@ -54,7 +54,7 @@ class _HeaderDecoder(ByteToMessageDecoder):
 
 
 async def open_connection(loop: EventLoop, address: Address, parameters: ConnectionParameters) -> BrokerConnection:
-    """A broker names only one version when it turns another down. If that is not ours, the rest are tried in order."""
+    """Connect and log in. After a refusal, try the version that the broker offers, or else our others in order."""
     untried, offered = list(parameters.versions), ""
     while untried:
         version = offered if offered in untried else untried[0]

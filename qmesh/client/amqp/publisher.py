@@ -69,7 +69,7 @@ class Publisher:
                 watchdog.cancel()
 
     def _watch(self, connection: BrokerConnection) -> ScheduledTask | None:
-        """Leave a broker that confirms nothing and doesn't say why. With no other to go to, it is better to wait."""
+        """Start a timer that fails over, if there is another host, from a broker that silently stops confirming."""
 
         def give_up() -> None:
             if connection.blocked_reason is None:

@@ -1,7 +1,7 @@
-"""A session, as far as all versions agree. Used on the client's loop only.
+"""A session (a channel, before 0-10): the part that all AMQP versions share. Used on the loop.
 
-It is what 0-8 to 0-9-1 call a channel. A refusal ends it, along with its consumers and deliveries, so each request
-goes to a session that has nothing to lose, and the publisher and each consumer have their own.
+A refusal ends a session along with its consumers and deliveries. So requests use idle sessions, and the publisher and
+each consumer have their own.
 """
 
 from __future__ import annotations
@@ -31,15 +31,15 @@ class Receiver(Protocol):
 
 
 class ReplyWaiter:
-    """Waits for one answer at a time. Whoever waits resumes at once, so it is ready for the next."""
+    """Waits for one reply at a time. The waiter resumes synchronously, so it is ready before the next frame is read."""
 
     connection: BrokerConnection
     failure: ClientError | None = None
-    """Why it ended."""
+    """Why the session or connection ended."""
     _waiting: Deferred[Any] | None = None
 
     async def next_answer(self, timeout: float | None) -> Any:
-        """A broker that lets `timeout` pass is taken for dead."""
+        """Wait for the next reply. If `timeout` passes first, the connection is aborted."""
         if self.failure is not None:
             raise self.failure
         waiting = self._waiting = Deferred()

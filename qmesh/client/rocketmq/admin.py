@@ -1,4 +1,4 @@
-"""Questions and changes that need no place in a group."""
+"""The admin client: topics, offsets and lag, without joining a consumer group."""
 
 import contextlib
 from collections.abc import Callable, Mapping

@@ -6,7 +6,7 @@ from qmesh.protocols.rocketmq.wire.bodies import MessageQueue
 
 
 def allocate(queues: Iterable[MessageQueue], client_ids: Iterable[str], client_id: str) -> list[MessageQueue]:
-    """Java's default strategy: the sorted members get runs of the sorted queues, and the first ones get the extras."""
+    """Java's AllocateMessageQueueAveragely: sorted members get consecutive queues, and the first ones the remainder."""
     members = sorted(client_ids, key=_java_order)
     if client_id not in members:
         return []

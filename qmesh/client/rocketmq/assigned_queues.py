@@ -1,6 +1,7 @@
-"""The queues that a consumer holds: taking them, committing them, and letting them go. Lives on the loop.
+"""The queues assigned to a consumer (Java's processQueueTable): acquiring, committing and releasing them.
 
-An ordered consumer also needs each queue's lock, which it keeps until its last handler there has finished.
+An ordered consumer also holds each queue's lock on the broker, until its last handler there has finished. Used on the
+loop.
 """
 
 import math
@@ -80,7 +81,7 @@ class AssignedQueues:
             reader.seek(offset)
 
     def connection_lost(self, address: Address) -> None:
-        """A broker that restarts forgets its locks, and an Apache broker its latest offsets."""
+        """Commit and lock again, since a restarted broker forgets its locks, and Apache's also its latest offsets."""
         for queue, reader in self.readers.items():
             if self._instance.routes.sources.get(queue.broker_name) == address:
                 reader.saved = None
@@ -166,12 +167,12 @@ class AssignedQueues:
         self._tasks.spawn(self._finish_release(reader, commit))
 
     async def _finish_release(self, reader: QueueReader, commit: bool) -> None:
-        # Order allows no second handler beside a slow one, however long it takes.
-        patience = math.inf if self._config.ordered else self._loop.clock.seconds() + self._config.grace
+        # An ordered queue is released only when its handler ends, or the next owner would run beside it.
+        wait_until = math.inf if self._config.ordered else self._loop.clock.seconds() + self._config.grace
         try:
             if commit and reader.buffer.taken:
                 await self._try_to_save(reader)
-            await reader.until_idle(lambda: min(patience, self._stop_by))
+            await reader.until_idle(lambda: min(wait_until, self._stop_by))
             if commit:
                 await self._try_to_save(reader)
             if reader.buffer.taken and self._config.grace:

@@ -52,8 +52,10 @@ class _Held(NamedTuple):
 
 
 class Connection(Remoting):
-    """Takes requests from the moment it is made. They are held while it connects, or while the peer isn't reading,
-    so that a request that has timed out takes no memory.
+    """A connection that accepts requests at once.
+
+    While it connects, or the peer isn't reading, requests wait in a queue from which they are removed when they time
+    out.
     """
 
     def __init__(
@@ -201,7 +203,7 @@ class Connections:
         return ChannelFuture.all_done(connection.closed for connection in connections)
 
     def _renew_certificate(self) -> None:
-        """A client may outlive its certificate. While the files are being replaced, the last one serves."""
+        """Reload the client certificate, which may have been renewed. If its files can't be read, keep the last one."""
         if self._tls and self._tls.certificate:
             with contextlib.suppress(ConfigurationError):
                 self._options = attrs.evolve(_OPTIONS, tls=self._tls.load())
@@ -226,7 +228,7 @@ def explain(address: Address, outcome: Command | Exception) -> ClientError:
 
 
 def read_response(read: Callable[..., T], *args: Any) -> T:
-    """Call one of the wire's decoders, and blame the server if it fails."""
+    """Call a decoder, and turn its failure into a `BrokerError`."""
     try:
         return read(*args)
     except Malformed as error:

@@ -1,4 +1,4 @@
-"""What all consumers share, and the plainest of them, which leaves the running of handlers to its user."""
+"""The base class of consumers, and `CallbackConsumer`, which leaves the running of handlers to its user."""
 
 import contextlib
 import os
@@ -22,7 +22,7 @@ PREFETCH = 1024
 PREFETCH_BYTES = 64 * 2**20
 
 GRACE_SECONDS_AT_EXIT = 3.0
-"""The most that a consumer which nobody shut down holds up the interpreter's exit for its handlers."""
+"""How long the interpreter's exit waits for the handlers of a consumer that is still running."""
 
 
 class Consumer(RocketMQClient):

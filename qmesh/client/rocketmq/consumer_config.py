@@ -1,4 +1,4 @@
-"""What a consumer asks of its group."""
+"""A consumer's group, subscriptions and settings."""
 
 from datetime import datetime
 from typing import Literal
@@ -10,7 +10,7 @@ from qmesh.client.rocketmq.encoding import check_group
 from qmesh.protocols.rocketmq.wire.bodies import ConsumerData, Subscription
 
 Position = Literal["first", "last"] | datetime
-"""A place in a queue: its first message, just after its last, or the first message stored at or after a time."""
+"""A position in a queue: its first message, just after its last, or the first message stored at or after a time."""
 
 
 def check_position(place: Position) -> Position:

@@ -1,7 +1,7 @@
-"""A consumer's place in its group, which decides the queues it holds. Lives on the loop.
+"""A consumer's membership of its group, and the rebalancing that assigns its queues. Used on the loop.
 
-One coroutine goes round and round: routes, heartbeats, members, assigned. News from a broker starts the next round
-early. Rounds are frequent while something is missing or has just changed, and then space out.
+Each rebalance refreshes the routes, sends heartbeats, lists the members and allocates the queues. A broker's
+notification starts one early. They are frequent while something is missing or has just changed, and then back off.
 """
 
 import contextlib
@@ -56,7 +56,7 @@ class ConsumerMember(Member):
         self._members_seen: set[str] = set()
         self._is_started = False
         self.refused_login: LoginRefusedError | None = None
-        """Why the latest round failed, if that is why."""
+        """The error of the latest rebalance, if that was a refused login."""
 
     def prepare(self) -> None:
         self._loop, self._brokers = self.instance.loop, self.instance.brokers
@@ -68,7 +68,7 @@ class ConsumerMember(Member):
         self._is_started = True
 
     async def start(self, wait: bool) -> None:
-        """With `wait`, hold the first round now, and raise if no name server answers or a broker refuses."""
+        """With `wait`, rebalance once now, and raise if no name server answers or a broker refuses."""
         if wait:
             routes = await gather(map(self.instance.routes.for_reading, self._config.subscriptions))
             for subscription, route in zip(self._config.subscriptions.values(), routes, strict=True):
@@ -134,7 +134,7 @@ class ConsumerMember(Member):
         self._loop.execute(self._wakeup.set)
 
     async def _check_subscription(self, subscription: Subscription, broker: str) -> None:
-        # The rounds will report a broker that is down, and reach it when it is back.
+        # A later rebalance will report a broker that is down, and reach it when it is back.
         with contextlib.suppress(UnreachableError, RequestTimeoutError):
             await self.instance.send_heartbeat(self, broker)
             if subscription.expression_type != "TAG":
@@ -152,7 +152,7 @@ class ConsumerMember(Member):
             await self._wakeup.wait(REBALANCE_SECONDS_MAX if self.refused_login else pause)
 
     async def _rebalance(self) -> bool:
-        """Return whether everything is as it should be. Where a question gets no answer, the last answer stands."""
+        """Return whether the assignment is complete. Where a request fails, its previous answer stays in use."""
         outcomes: list[object] = []
         outcomes += await attempt_all(map(self._refresh_route, self._config.subscriptions))
         brokers = {broker for route in self._routes.values() for broker in route.brokers}
@@ -206,7 +206,7 @@ class ConsumerMember(Member):
         raise fault
 
     async def _compare_filters(self, broker: str, members: list[str]) -> None:
-        """An Apache broker lets members differ, and each then skips what the others wanted from its queues."""
+        """Log an error if members' subscriptions differ. Apache's broker allows that, and they then skip messages."""
         newcomers, self._members_seen = set(members) - self._members_seen, set(members)
         if not newcomers or len(members) == 1:
             return
@@ -216,7 +216,7 @@ class ConsumerMember(Member):
                 log.error("Members of the group %r differ in topics or filters, so messages are skipped", self.group)
 
     def _start_of(self, queue: MessageQueue) -> Position:
-        """Starting last skips what came before this consumer. A queue that has appeared since holds none of that."""
+        """Where to start without a committed offset. A queue newer than this consumer is never started "last"."""
         is_new = queue not in self._first_routes[queue.topic].readable
         if queue.topic == retry_topic(self.group) or (is_new and self._config.start_from == "last"):
             return "first"

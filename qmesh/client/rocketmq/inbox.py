@@ -1,7 +1,7 @@
-"""Messages between the pull that fetched them and the end of their handling.
+"""A consumer's prefetched messages, from the pull that fetched them until they are finished.
 
-The loop fills an `Inbox`, and handlers' threads take from it and finish messages in it directly, under one lock. So a
-message costs the loop nothing after its pull. The loop hears from the inbox only when it has asked to.
+The loop fills the `Inbox`, and handlers' threads take and finish messages directly, under one lock. So a message costs
+the loop nothing after its pull.
 """
 
 import math
@@ -16,7 +16,7 @@ from qmesh.protocols.rocketmq.wire.bodies import MessageQueue
 
 
 class QueueBuffer:
-    """One queue's share of an inbox, which only the inbox changes."""
+    """One queue's prefetched messages (Java's ProcessQueue). Only the inbox changes it."""
 
     def __init__(self, queue: MessageQueue, offset: int, on_change: Callable[[], None]) -> None:
         self.queue = queue
@@ -73,7 +73,7 @@ class Inbox:
         return messages
 
     def finish(self, messages: Iterable[ReceivedMessage]) -> None:
-        """Let the queue's offset pass these. Wakes nobody: a worker that finishes one comes for the next itself."""
+        """Let the committed offset pass these messages. No worker is woken, since the caller takes the next itself."""
         with self._lock:
             for message in messages:
                 buffer = message.buffer
@@ -89,7 +89,7 @@ class Inbox:
                 message.buffer = None
 
     def suspend(self, message: ReceivedMessage) -> None:
-        """Keep a taken message unfinished, to be `resume` later or to be fetched again by the queue's next owner."""
+        """Keep a taken message unfinished, until `resume` or until the queue's next owner fetches it again."""
         with self._lock:
             if (buffer := message.buffer) is not None:
                 buffer.suspended += 1
@@ -186,7 +186,7 @@ class Inbox:
             buffer.next_offset = offset
 
     def lease(self, buffer: QueueBuffer, until: float) -> None:
-        """Give out this queue's messages until that time only."""
+        """Deliver this queue's messages only until its lock expires, at `until`."""
         with self._lock:
             buffer.lease_until = until
             self._mark_ready(buffer)
@@ -198,7 +198,7 @@ class Inbox:
             return next(iter(buffer.unfinished), buffer.next_offset)
 
     def _room(self, buffer: QueueBuffer) -> int:
-        """Nothing until half of the queue's share is free, so that pulls are few and large."""
+        """How many messages fit: none until half of the queue's share is free, so that pulls are few and large."""
         queues = len(self._buffers) or 1
         count_max = max(1, self._count_max // queues)
         if 2 * len(buffer.unfinished) > count_max or 2 * buffer.unfinished_bytes * queues > self._bytes_max:

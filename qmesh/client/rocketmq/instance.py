@@ -28,11 +28,11 @@ _UNREGISTER_SECONDS = 3.0
 
 
 class Member:
-    """A producer's or consumer's place in its group. It lives on the loop."""
+    """A producer's or consumer's membership of its group. Used on the loop."""
 
     instance: "ClientInstance"
     notice: str | None = None
-    """What a broker said of its latest heartbeat. A qmesh broker says why a consumer must stand by."""
+    """The remark in the latest heartbeat's response, where a qmesh broker says why a consumer gets no queues."""
 
     def __init__(self, heartbeat_data: ProducerData | ConsumerData) -> None:
         self.heartbeat_data = heartbeat_data
@@ -40,7 +40,7 @@ class Member:
         self.key = ("producer" if isinstance(heartbeat_data, ProducerData) else "consumer", self.group)
 
     def connection_lost(self, address: Address) -> None:
-        """The broker there, if it is one, has forgotten this member."""
+        """Called when a connection closes on which this member had sent a heartbeat."""
 
     def serve(self, connection: Connection, request: Command) -> Command | None:
         """Answer a broker's request, or return None if it is for another member."""
@@ -48,14 +48,14 @@ class Member:
 
 
 class ClientInstance:
-    """Used on its loop only."""
+    """The counterpart of Java's MQClientInstance. Used on its loop only."""
 
     _all: ClassVar[list["ClientInstance"]] = []
 
     def __init__(self, loop: EventLoop, cluster: Cluster, client_id: str | None) -> None:
         self.loop = loop
         self.cluster = cluster
-        # Containers repeat host names and pids, so chance makes the id unique, and they only make it readable.
+        # The random part makes the id unique, since containers repeat host names and pids.
         self.client_id = client_id or f"{socket.gethostname()}@{os.getpid()}#{os.urandom(8).hex()}"
         self._chosen_id = client_id
         self._users = 0

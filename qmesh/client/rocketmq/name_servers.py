@@ -1,4 +1,4 @@
-"""Asks whichever name server answers."""
+"""Sends requests to the name servers, and fails over among them."""
 
 import functools
 

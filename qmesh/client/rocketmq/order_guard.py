@@ -1,6 +1,6 @@
-"""Ordered sends that failed while their caller wasn't looking. Lives on the loop.
+"""Stops ordered sends to a queue after one has failed while no caller was waiting for it. Used on the loop.
 
-That caller may be making more. Were those stored, a second try of the failed one would arrive after them.
+The caller may have gone on sending. If those messages were stored, a resend of the failed one would arrive after them.
 """
 
 from collections.abc import Iterable
@@ -32,7 +32,7 @@ class OrderGuard:
             self._failures.setdefault(scope, _Failure(str(error))).futures += futures
 
     def refusal(self, scope: Scope) -> OrderStoppedError | None:
-        """Why no ordered send may go there, if that is so."""
+        """The error for a new ordered send, if its queue or topic is stopped."""
         if not self._failures or (failure := self._failures.get(scope)) is None:
             return None
         # Judged only now, because a send can fail before its caller gets as far as the await.

@@ -1,4 +1,4 @@
-"""A producer's side of what brokers start: heartbeats keep it reachable, for replies and transaction checks."""
+"""A producer's membership of its group: the heartbeats that let brokers send it replies and transaction checks."""
 
 import contextlib
 from collections.abc import Mapping
@@ -98,7 +98,7 @@ class ProducerMember(Member):
         await send.future
 
     async def _send_heartbeats(self, wakeup: Wakeup) -> None:
-        """A producer that can check transactions goes to every broker, since one may hold a dead sibling's."""
+        """A transactional producer registers with every broker, since any may hold another member's half message."""
         backoff = Backoff(0.25, HEARTBEAT_SECONDS / 6)
         while True:
             brokers = self.sender.brokers

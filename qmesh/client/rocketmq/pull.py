@@ -1,4 +1,4 @@
-"""The consumer that is asked for messages."""
+"""`PullConsumer`, whose user polls for messages and commits offsets."""
 
 import functools
 import os

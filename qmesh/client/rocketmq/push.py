@@ -1,4 +1,4 @@
-"""The consumer that calls a handler."""
+"""`PushConsumer`, which calls a handler with each message."""
 
 import asyncio
 import contextlib
@@ -98,7 +98,7 @@ class PushConsumer(Consumer):
             raise ClientStateError("shutdown() would wait for handlers that need this thread: use shutdown_async()")
 
     def _failed(self, message: ReceivedMessage, error: BaseException) -> None:
-        """Called where the handler ran."""
+        """Retry or dead-letter a message. Called on the handler's thread."""
         trace = None if isinstance(error, Retry | Reject) else error
         if self._policy.gives_up(message, error):
             log.error("The group %r makes %r a dead letter: %r", self.group, message, describe(error), exc_info=trace)

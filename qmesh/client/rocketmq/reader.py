@@ -1,4 +1,4 @@
-"""Pulls one queue into a consumer's inbox, and saves how far the consumer has come in it. Lives on the loop."""
+"""Pulls one queue into a consumer's inbox, and saves how far the consumer has come in it. Used on the loop."""
 
 import contextlib
 from collections.abc import Callable
@@ -21,7 +21,7 @@ Pull = Callable[[MessageQueue, int, int], Work[Pulled]]
 
 
 class QueueReader:
-    """`to_commit` is the offset to save. It follows the finished messages, unless the user commits by hand."""
+    """`to_commit` is the next offset to save. It follows the finished messages, unless the user commits manually."""
 
     def __init__(
         self,

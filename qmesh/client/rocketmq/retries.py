@@ -1,4 +1,4 @@
-"""What becomes of a message whose handler failed. Lives on the loop.
+"""What becomes of a message whose handler failed. Used on the loop.
 
 A group that shares its queues gives the message back to the broker, which delivers a copy later through the group's
 retry topic, so the queue moves on. An ordered or a broadcast consumer waits and tries again itself. In the end the
@@ -118,7 +118,11 @@ class Redelivery:
                 return
 
     async def _store_copy(self, message: ReceivedMessage, delay: float | None, error: str, is_final: bool) -> None:
-        """Only a copy made here can carry an error or an exact delay. Only the broker's own is never too large."""
+        """Store the retry or dead letter on the broker.
+
+        A copy that we send can carry the error and an exact delay. If that is refused, for its size perhaps, the broker
+        is asked to make the copy itself (send-back).
+        """
         if is_final or delay is not None:
             with contextlib.suppress(BrokerError):
                 await self._send_copy(message, delay, error, is_final)

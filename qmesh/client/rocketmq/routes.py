@@ -56,7 +56,7 @@ def build_route(topic: str, data: TopicRoute, queues_max: int = _QUEUES_MAX) -> 
 
 
 def list_queues(topic: str, counts: Mapping[str, int]) -> tuple[MessageQueue, ...]:
-    """What a route's `ordered` is while these brokers, with these numbers of queues, are all up."""
+    """The queues of `order_queues`, in the order that `Route.ordered` has while all of their brokers are up."""
     if not (isinstance(counts, Mapping) and counts) or not all(
         isinstance(broker, str) and isinstance(count, int) and 0 < count <= _QUEUES_MAX
         for broker, count in counts.items()
@@ -66,7 +66,7 @@ def list_queues(topic: str, counts: Mapping[str, int]) -> tuple[MessageQueue, ..
 
 
 class Routes:
-    """A cache in front of the name servers. Askers of one topic share one request."""
+    """A cache of routes from the name servers. Concurrent look-ups of one topic share one request."""
 
     def __init__(self, loop: EventLoop, cluster: Cluster, name_servers: NameServers) -> None:
         self._clock = loop.clock
@@ -132,7 +132,7 @@ class Routes:
                 answered.callback(outcome)
 
     async def _fetch(self, topic: str) -> TopicRoute | None:
-        # A topic that is yet to be made has no keys on a broker that is down.
+        # Ask for the queues of brokers that are down too, so that order keys stay put. A new topic has none.
         fields = {"topic": topic} | ({} if topic == DEFAULT_TOPIC else {"withOrderQueues": "true"})
         response = await self._ask(topic, Request.GET_ROUTEINFO_BY_TOPIC, fields)
         if response is not None:

@@ -1,10 +1,10 @@
-"""Takes a producer's sends to their queues, and retries them until their time is up. Lives on the loop.
+"""Sends a producer's messages to their queues, and retries them until they time out. Used on the loop.
 
-A send has no timer of its own unless it must wait for a route or for a retry. Small sends that have gathered for the
-same queue travel as one batch, in a merged. Nothing ever waits for company.
+Small sends that are already waiting for the same queue are merged into one batch, and none is delayed for that. A send
+has no timer of its own unless it must wait for a route or a retry.
 
-An Apache broker stores the requests of one connection on several threads, and a retry can be overtaken anywhere. So
-ordered sends wait in a lane for each queue, and a lane has one merged under way.
+An Apache broker stores one connection's requests on several threads, and a retry can be overtaken anywhere. So each
+queue has only one request with ordered sends in flight, and the rest wait behind it.
 """
 
 import functools
@@ -98,7 +98,7 @@ class Sender:
             flushed.set_result(None)
 
     def resume_order(self, resumed: ChannelFuture[None]) -> None:
-        """Only after a flush, or a send that was made before could slip through."""
+        """Flush, and then allow ordered sends again. The flush keeps an earlier send from overtaking the failed one."""
         flushed: ChannelFuture[None] = ChannelFuture(self._loop)
         flushed.add_done_callback(lambda _: resumed.complete_with(self._order_guard.clear))
         self.flush(flushed)
@@ -196,7 +196,7 @@ class Sender:
             self._succeed(send, results)
 
     def _retry(self, send: Send, error: ClientError) -> None:
-        """Go to another broker at once. When all have failed, pause, unless waiting can't help."""
+        """Retry on another broker at once. When all have failed, back off if the error is transient, and else fail."""
         code = error.code if isinstance(error, BrokerError) else None
         is_transient = code is None or code in _TRANSIENT
         if not is_transient and code not in _PARTICULAR_TO_A_BROKER:
@@ -283,7 +283,7 @@ class Sender:
             self._loop.execute(self._send_next_ordered, topic, send.queue, send.deadline)
 
     def _send_next_ordered(self, topic: _Topic, queue: MessageQueue, deadline: float | None = None) -> None:
-        """A send's time starts when it reaches the head of its lane."""
+        """Send a queue's next ordered messages. Their timeout starts now, unless a `deadline` is given."""
         if not topic.ordered_sends[queue]:
             del topic.ordered_sends[queue]
             return

@@ -37,9 +37,9 @@ class Send:
     is_oneway = False
     may_merge = False
     parts: Sequence["Send"] = ()
-    """The sends that this one carries, if it is a merged."""
+    """The sends that `merge` has put into this one."""
     is_watched = False
-    """Whether a caller is waiting, so that a failure needs no log line and leaves no gap."""
+    """Whether a caller is waiting, so that a failure needs no log line and doesn't stop its queue."""
 
     deadline = 0.0
     queue: MessageQueue
@@ -118,7 +118,7 @@ class ReplySend(Send):
 
 
 def merge(waiting: deque[Send]) -> Send:
-    """A merged for the first of one queue's sends, and for those behind it that can share a batch with it."""
+    """Take the first of one queue's sends, and those behind it that can share its batch, as one request."""
     head = waiting.popleft()
     parts, size = [head], head.size
     while head.may_merge and waiting and waiting[0].may_merge and waiting[0].timeout == head.timeout:

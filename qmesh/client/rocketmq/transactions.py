@@ -1,4 +1,4 @@
-"""A transactional message is stored unseen. A verdict then releases or drops it, and a broker that gets none asks."""
+"""Transactional (half) messages: ending a transaction, and answering a broker's check of an undecided one."""
 
 import asyncio
 import enum

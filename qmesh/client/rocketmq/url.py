@@ -1,6 +1,6 @@
-"""Where a client finds its name servers, and how it proves itself to them and to the brokers.
+"""Parses a RocketMQ URL: name servers, credentials and TLS.
 
-No error quotes a value from the URL: any part of a mistyped one may be a secret.
+No error quotes a value from the URL, since any part of a mistyped one may be a secret.
 """
 
 import os

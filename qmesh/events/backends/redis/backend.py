@@ -113,7 +113,7 @@ class RedisBackend:
 
 
 def _options_of(url: str) -> dict[str, str]:
-    """A stray sign in a password moves the rest of it into the port or the options, which later errors would quote."""
+    """The URL's options. Refuses a password with unescaped signs, parts of which later errors would quote."""
     with contextlib.suppress(ValueError):
         parts = urlsplit(url)
         if parts.port != 0 and "@" not in parts.path + parts.query + parts.fragment:

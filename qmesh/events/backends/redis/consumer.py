@@ -1,7 +1,7 @@
-"""One handler's reader: a thread that borrows entries, renews its leases, acknowledges and trims.
+"""One handler's consumer: a thread that reads entries, renews their leases, acknowledges them and trims the streams.
 
-An entry is leased to the consumer that has it pending, for as long as that consumer keeps resetting its idle time.
-So a slow handler keeps its event, and the events of a dead worker pass to another after one lease.
+An entry is leased to the consumer that has it pending, for as long as that consumer keeps resetting its idle time. So a
+slow handler keeps its event, and the events of a dead worker pass to another after one lease.
 """
 
 import collections
@@ -45,7 +45,7 @@ class RedisConsumer:
         self._concurrency = concurrency
         self._lease_ms = int(lease * 1000)
         self._keep_ms = int(keep * 1000)
-        self._held: set[Receipt] = set()  # The consumer's thread owns this; others speak through `_finished`.
+        self._held: set[Receipt] = set()  # Only our own thread uses this. Others append to `_finished`.
         self._finished: collections.deque[Receipt] = collections.deque()
         self._unacknowledged: list[Receipt] = []
         self._throughput = _Throughput()

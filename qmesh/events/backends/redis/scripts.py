@@ -67,7 +67,7 @@ for i, name in ipairs(ARGV) do answers[i] = has_work(KEYS[2 * i - 1], KEYS[2 * i
 return answers
 """
 
-# ARGV: the group, and the idle milliseconds. Deleting a consumer also deletes whatever it was lent since we looked.
+# ARGV: the group, and the idle milliseconds. Deleting a consumer also deletes its pending entries, so this is atomic.
 FORGET_IDLE_CONSUMERS = f"""{_PRELUDE}
 for _, fields in ipairs(redis.call('XINFO', 'CONSUMERS', KEYS[1], ARGV[1])) do
     local consumer = record(fields)

@@ -47,7 +47,7 @@ class Stream:
         groups = server.xinfo_groups(self.key)
         floor = (max(before_ms, 0), 0)
         for group in groups:
-            # In this order, an entry that is lent between the two looks is covered by the first.
+            # The last delivered id is read first, so that it covers an entry delivered before XPENDING runs.
             milliseconds, sequence = position(group["last-delivered-id"])
             floor = min(floor, (milliseconds, sequence + 1))
             if group["pending"] and (oldest := server.xpending(self.key, group["name"])["min"]):

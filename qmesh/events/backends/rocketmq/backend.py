@@ -77,14 +77,14 @@ class RocketMQBackend:
             self._clients.close()
 
     def _create_topics(self) -> None:
-        """Ahead of need, so that a worker that could not store a failure does not start."""
+        """Create the topics now, so that a worker which could not store a retry or dead letter fails at its start."""
         if not self._has_topics:
             for topic in self._layout.events_topic, self._layout.later_topic, self._layout.dead_topic:
                 self._topics.create(topic)
             self._has_topics = True
 
     def _send(self, message: Message, notice: Message | None = None) -> ChannelFuture[None]:
-        """Done once both are answered. Only `drain` reads a notice, so its failure is not the event's."""
+        """Send a message and its timer notice, if any. Only `drain` reads notices, so a notice's failure is ignored."""
         stored: ChannelFuture[None] = ChannelFuture()
         report = functools.partial(_report, stored)
         with backend_errors():

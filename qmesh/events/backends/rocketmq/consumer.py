@@ -1,7 +1,7 @@
-"""One handler's consumers: one for each of its event types.
+"""One handler's RocketMQ consumers, one for each of its event types.
 
-A broker doesn't say that a message was delivered before. So a worker that takes a queue counts the first message that
-it gets there. If an earlier worker began at the same one, that worker may have died of it, or of one soon after it.
+A broker doesn't mark redeliveries. So a worker that is assigned a queue records the first message that it gets there.
+If an earlier worker started at the same message, it may have crashed on that one or on one soon after it.
 """
 
 import contextlib
@@ -31,12 +31,12 @@ log = get_logger("qmesh.events")
 PREFETCH = 1024
 COMMIT_SECONDS = 0.05
 SUSPECTS = 64
-"""How many of a queue's events are suspects after one false start. More false starts widen that."""
+"""How many of a queue's events are suspects after one repeated start. Further repeats widen that."""
 
 
 @attrs.define
 class _Assignment:
-    """One spell of holding a queue. Its messages wait until the first has been counted."""
+    """One period of holding a queue. Its messages wait until the start has been recorded."""
 
     first: ReceivedMessage
     buffer: object
@@ -84,7 +84,7 @@ class RocketMQConsumer:
                 log.warning("Could not report to the broker, so the last events will run again: %s", error)
         with contextlib.suppress(BackendError), backend_errors():
             for (event_type, _), assignment in self._assignments.items():
-                if assignment.first.buffer is not None:  # Unfinished, but this is no death.
+                if assignment.first.buffer is not None:  # Unfinished, but not because of a crash.
                     self._counts.set(self._start_key(event_type, assignment), 0)
 
     def _received(self, event_type: str, messages: list[ReceivedMessage]) -> None:
@@ -100,14 +100,14 @@ class RocketMQConsumer:
                 self._hand_over(event_type, assignment, batch)
 
     def _count_start(self, loop: EventLoop, event_type: str, assignment: _Assignment) -> None:
-        key, false_starts = self._start_key(event_type, assignment), 0
+        key, earlier_starts = self._start_key(event_type, assignment), 0
         try:
             with contextlib.suppress(BackendError), backend_errors():
                 self._counts.refresh()
-                false_starts = self._counts.get(key)
-                self._counts.set(key, false_starts + 1)
+                earlier_starts = self._counts.get(key)
+                self._counts.set(key, earlier_starts + 1)
         finally:
-            loop.try_execute(self._begin_assignment, event_type, assignment, SUSPECTS * false_starts**2)
+            loop.try_execute(self._begin_assignment, event_type, assignment, SUSPECTS * earlier_starts**2)
 
     def _begin_assignment(self, event_type: str, assignment: _Assignment, suspects: int) -> None:
         messages, assignment.waiting, assignment.suspects_left = assignment.waiting or [], None, suspects
@@ -142,7 +142,7 @@ class RocketMQConsumer:
 
 
 def _body(message: ReceivedMessage) -> bytes:
-    """What won't decompress to something that a dead letter can hold stays as it is, and so becomes one."""
+    """The decompressed body. A damaged or oversized one is left compressed, and so becomes a dead letter."""
     try:
         body = message.body
     except InvalidMessageError:

@@ -1,4 +1,4 @@
-"""Small counters that outlive a worker: each change is a update in one queue, and a key's latest update holds."""
+"""Crash counts that outlive a worker. Each update is a message in one queue, and a key's latest update wins."""
 
 import threading
 
@@ -24,7 +24,7 @@ class CrashCounts:
         self._read_to = 0
 
     def refresh(self) -> None:
-        """Learn what other workers have set. Once for each queue taken is enough, since they are done with it."""
+        """Read other workers' updates. Once for each assigned queue is enough, since its last owner has let it go."""
         with self._refreshing:
             if not (queues := self._topics.queues(self._topic)):
                 raise BackendError(f"no broker has the topic {self._topic}: check that they are running")

@@ -45,7 +45,7 @@ class DeadLetterTopic:
 
     def _live(self, queue: MessageQueue, end: int) -> Iterator[ReceivedMessage]:
         start = self._topics.admin.committed_offset(self._group, queue).result() or 0
-        if not start:  # Having been read, the letters would otherwise count as delivered.
+        if not start:  # Without a committed offset, qmesh could reclaim letters that were merely listed.
             self._topics.admin.commit_offset(self._group, queue, 0).result()
         removed = {int(tombstone.body) for tombstone in self._topics.read(queue, start, end, TOMBSTONE)}
         return (message for message in self._topics.read(queue, start, end, LETTER) if message.offset not in removed)

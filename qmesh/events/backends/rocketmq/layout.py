@@ -1,4 +1,4 @@
-"""Where a bus's messages go, and what marks them."""
+"""The topics, groups, tags and properties of a bus's messages."""
 
 import hashlib
 import re
@@ -42,7 +42,7 @@ class Layout:
         return f"qmesh-dead-{self.bus}"
 
     def group(self, subscription: Subscription) -> str:
-        """Readable where it can be, unique by its digest, and within the 120 characters that every broker takes.
+        """A subscription's consumer group: unique by its digest, and within the 120 characters that brokers allow.
 
         It begins with the bus's name, so that one permission covers a bus.
         """
@@ -58,7 +58,7 @@ class Layout:
         return " || ".join(self.tags(subscription))
 
     def messages(self, envelope: Envelope, delay: float) -> list[Message]:
-        """The envelope's message and, if that will be invisible for a while, a notice of it for `drain` to see."""
+        """The messages to send: the event and, if it is delayed, a notice that tells `drain` of its timer."""
         if envelope.handler is None and not delay:
             return [Message(self.events_topic, envelope.body, tag=envelope.type)]
         tag = envelope.type if envelope.handler is None else self.tags(Subscription(envelope.handler, envelope.type))[1]

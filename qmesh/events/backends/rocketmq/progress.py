@@ -9,7 +9,7 @@ from qmesh.events.backends.rocketmq.layout import DUE_MS, TIMER, TIMER_NOTICE, T
 from qmesh.events.backends.rocketmq.topics import Topics
 from qmesh.events.envelopes import Subscription
 
-NOTICE_SECONDS = 60  # So long after its due time, a notice is taken for that of a send that failed.
+NOTICE_SECONDS = 60  # If a delayed message is this late, its send is taken to have failed.
 
 
 class Progress:
@@ -72,7 +72,7 @@ class Progress:
         return [subscription for subscription in subscriptions if awaited.intersection(self._layout.tags(subscription))]
 
     def _read_timers(self, queue: MessageQueue, end: int) -> None:
-        """Pair each notice with its timer's message, whichever we come upon first."""
+        """Match each timer's notice with its delayed message. Either may be read first."""
         for message in self._topics.read(queue, self._timers_read_to.get(queue, 0), end):
             self._timers_read_to[queue] = message.offset + 1
             if timer := message.properties.get(TIMER):

@@ -1,4 +1,4 @@
-"""Blocking looks at a bus's topics, from outside any consumer group."""
+"""Blocking reads and writes of a bus's topics, from outside any consumer group."""
 
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -50,7 +50,7 @@ class Topics:
         ends: dict[MessageQueue, int] = {}
         for queue, sent in [(queue, self._producer.send_async(message, queue=queue)) for message, queue in messages]:
             if sent.exception():
-                self._producer.resume_order()  # We want the queue, and have no use for the order.
+                self._producer.resume_order()  # Naming a queue made the send ordered, which we don't need.
             ends[queue] = max(ends.get(queue, 0), sent.result().offset + 1)
         _wait_for(lambda: all(end >= ends[queue] for queue, end in self.ends(ends).items()), "a stored message unseen")
 
