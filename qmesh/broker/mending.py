@@ -94,6 +94,6 @@ def _mend_half_messages(catalog: Catalog, tables: Tables) -> Iterator[str]:
         del halves[key]
     unknown = set(stream.live_offsets(0, stream.live_count)) - {half.offset for half in halves.values()}
     for offset in unknown:
-        stream.settle(offset, offset + 1)
+        catalog.settle(stream, [offset, offset + 1])
     if unknown:
         yield f"the producers and topics of {len(unknown)} half messages, which are therefore rolled back"

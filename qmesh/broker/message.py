@@ -19,5 +19,7 @@ class Message(msgspec.Struct, gc=False):
     """When it was stored or, in the timers' stream, when it is due."""
     position: int = 0
     """Its name in the log: unique in this broker, and unchanged by restarts and compaction."""
+    stored_bytes: int = 0
+    """Its record's length, divided by the number of streams that share the record."""
     extra_keys: tuple[str, ...] = ()
     """Routing keys beside its own, from AMQP's CC and BCC. Stored outside the payload, so BCC stays hidden."""

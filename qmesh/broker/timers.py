@@ -40,6 +40,7 @@ class Timers:
     def __init__(self, context: Context, stream: Stream, release: Callable[[Destination, Message], None]) -> None:
         self._context = context
         self.stream = stream
+        stream.merges_extents = False
         self._release = release
         self._soonest: list[Timer] = []  # a heap, which may repeat a timer or hold one that has fired
         self._bookmarks: dict[Extent, Timer] = dict.fromkeys(stream.extents, _BEFORE_ALL)
@@ -182,7 +183,7 @@ class Timers:
     def _fire(self, offset: int, parcel: Message) -> None:
         with self._context.store.atomic(), _log.failuresHandled("Kept a delayed message until the next start"):
             self._release(*unwrap(parcel))
-            self._context.store.settle(self.stream, [offset])
+            self._context.store.settle(self.stream, [offset], [(offset, parcel)])
 
     def _report(self, error: Exception, retry: Callable[[], None]) -> None:
         _log.critical("Delayed messages have stopped: {error}", error=error)
@@ -190,7 +191,7 @@ class Timers:
 
 
 def _soonest(start: Turn, count: int, rows: list[Row]) -> list[Timer]:
-    timers = ((due_ms, offset, length) for offset, _, _, length, due_ms, _ in rows)
+    timers = ((due_ms, offset, length) for offset, _, _, length, due_ms, _, _ in rows)
     return heapq.nsmallest(count, (timer for timer in timers if timer >= start))
 
 

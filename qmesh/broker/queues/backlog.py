@@ -62,8 +62,8 @@ class Backlog:
         self.stream = stream
         self.count = stream.live_count
         """How many messages wait."""
-        self.body_bytes = context.store.body_bytes(stream) if queue.arguments.max_length_bytes is not None else 0
-        """Their size, which is right only in a queue with a byte limit: elsewhere it isn't worth a slow start."""
+        self.body_bytes = stream.body_bytes
+        """The size of their bodies."""
         self.delivered_below = delivered_below
         self.in_flight: dict[int, Delivery] = {}
         self.counted: set[int] = set()
@@ -158,14 +158,14 @@ class Backlog:
         """Take a delivery out of flight. False if it isn't in flight, say because its queue is gone."""
         return bool(self.remove_all_unacked((delivery,)))
 
-    def remove_all_unacked(self, deliveries: Iterable[Delivery]) -> list[int]:
-        """`remove_unacked` each, and return the offsets of those that were in flight."""
-        in_flight, offsets = self.in_flight, []
+    def remove_all_unacked(self, deliveries: Iterable[Delivery]) -> dict[int, Message]:
+        """`remove_unacked` each, and return the messages of those that were in flight, by offset."""
+        in_flight, removed = self.in_flight, {}
         for delivery in deliveries:
             if in_flight.get(offset := delivery.offset) is delivery:
                 del in_flight[offset]
-                offsets.append(offset)
-        return offsets
+                removed[offset] = delivery.message
+        return removed
 
     def reissue(self, delivery: Delivery) -> Delivery:
         """Keep a message in flight under a new delivery, so that the old one can no longer settle or requeue it."""
@@ -209,7 +209,9 @@ class Backlog:
             bounds += (offset, offset + 1)
         bounds.append(self.stream.next_offset)
         pairs = zip(bounds[::2], bounds[1::2], strict=True)
-        self._context.store.settle_bounds(self.stream, [bound for pair in pairs if pair[0] < pair[1] for bound in pair])
+        bounds = [bound for pair in pairs if pair[0] < pair[1] for bound in pair]
+        kept = ((offset, delivery.message) for offset, delivery in self.in_flight.items())
+        self._context.store.settle_bounds(self.stream, bounds, kept)
         purged = self.count
         self._forget_waiting()
         return purged

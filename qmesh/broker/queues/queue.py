@@ -125,8 +125,7 @@ class Queue:
             waiting += backlog.count
             unsettled += len(backlog.in_flight)
             published += backlog.stream.next_offset
-            for run in backlog.stream.extents:
-                stored_bytes += run.bytes_of(run.live_count)
+            stored_bytes += backlog.stream.live_bytes
         return QueueStats(
             waiting, unsettled, stored_bytes, len(self.subscriptions), published, self.delivered, self.settled
         )
@@ -229,12 +228,12 @@ class Queue:
     def settle(self, deliveries: Iterable[Delivery]) -> None:
         for backlog, group in groupby(deliveries, attrgetter("backlog")):
             was_full = len(backlog.in_flight) >= self._context.settings.unsettled_max
-            offsets = backlog.remove_all_unacked(group)
-            self._store.settle(backlog.stream, offsets)
-            self.settled += len(offsets)
-            self._context.traffic.settled += len(offsets)
+            removed = backlog.remove_all_unacked(group)
+            self._store.settle(backlog.stream, removed, removed.items())
+            self.settled += len(removed)
+            self._context.traffic.settled += len(removed)
             if backlog.counted:
-                self._forget_counts(backlog, backlog.counted.intersection(offsets))
+                self._forget_counts(backlog, backlog.counted.intersection(removed))
             if was_full:
                 self.wake()
 

@@ -1,48 +1,56 @@
-"""What the log adds up to: which entries of which streams are live, and the tables. A checkpoint is a copy of it."""
+"""The store's state in memory: which entries of which streams are live, and the tables. A checkpoint is a copy of it.
+
+Byte counts are exact. The sizes of settled entries come from the index rows in memory while their extent is open, and
+afterwards from the messages that the caller has at hand, by way of the SETTLE record. Failing both, as when retention
+cuts into an extent, the extent is `estimated` until housekeeping has measured it from its index.
+"""
 
 from __future__ import annotations
 
-from bisect import bisect_right
-from collections.abc import Iterator, Sequence
-from itertools import chain, islice
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, groupby, islice
 from operator import attrgetter
 from typing import Any
 
 import attrs
 
-from qmesh.broker.store.index import ROW
+from qmesh.broker.message import Message
+from qmesh.broker.store.index import ROW, sum_sizes
 from qmesh.broker.store.ranges import RangeSet
 from qmesh.broker.store.records import Kind, Placed
 
 Key = tuple[str | int | bytes, ...]
+Entry = tuple[int, Message]
+"""A message and its offset in a stream."""
+Sizes = tuple[int, int, int, int]
+"""Entries that were settled in one extent: any offset in that extent, their count, body bytes and stored bytes."""
 
+_LEAP_BITS = 40
 _pack_row = ROW.pack
+_end = attrgetter("end")
+_segment = attrgetter("segment")
 
 
 @attrs.define(eq=False)
 class Extent:
-    """The consecutive entries of one stream that were written to one segment."""
+    """The consecutive entries of one stream that lie in one segment."""
 
     segment: int
-    """The position at which that segment began."""
+    """The base of the segment that its first entry was written to."""
     first: int
     end: int
     oldest_ms: int
     newest_ms: int
-    record_bytes: int = 0
-    """A record that several streams share counts for its share in each."""
-    settled_count: int = 0
+    live_count: int = 0
+    body_bytes: int = 0
+    live_bytes: int = 0
+    """The size of its live entries in the log. A record that several streams share counts for its share in each."""
+    estimated: bool = False
     settled: RangeSet = attrs.Factory(RangeSet)
     rows: bytearray | None = None
     """Its part of the index, until that is in a file."""
-
-    @property
-    def live_count(self) -> int:
-        return self.end - self.first - self.settled_count
-
-    def bytes_of(self, count: int) -> int:
-        """About how much of the log `count` of its entries take."""
-        return self.record_bytes * count // (self.end - self.first)
 
     def live_ranges(self, start: int = 0) -> Iterator[range]:
         return self.settled.gaps(max(start, self.first), self.end)
@@ -60,26 +68,21 @@ class Stream:
     extents: list[Extent] = attrs.Factory(list)
     """In order, leaving out sealed extents with nothing live."""
     open_extent: Extent | None = None
+    live_count: int = 0
+    body_bytes: int = 0
+    """The size of its live messages' bodies."""
+    live_bytes: int = 0
+    """The size of its live messages in the log."""
+    merges_extents: bool = True
+    """Clear this to use its extents as keys, since a merge replaces them."""
 
     @property
     def first_offset(self) -> int:
         """The lowest live offset, or `next_offset`."""
         return next((live.start for live in self.live_ranges()), self.next_offset)
 
-    @property
-    def live_count(self) -> int:
-        return sum(extent.live_count for extent in self.extents)
-
-    @property
-    def live_bytes(self) -> int:
-        """About how much of the log it holds."""
-        return sum(extent.bytes_of(extent.live_count) for extent in self.extents)
-
-    def _index_from(self, offset: int) -> int:
-        return bisect_right(self.extents, offset, key=attrgetter("end"))
-
     def extent_at(self, offset: int) -> Extent | None:
-        at = self._index_from(offset)
+        at = bisect_right(self.extents, offset, key=_end)
         return self.extents[at] if at < len(self.extents) and self.extents[at].first <= offset else None
 
     def is_live(self, offset: int) -> bool:
@@ -94,25 +97,111 @@ class Stream:
         return False
 
     def live_ranges(self, start: int = 0) -> Iterator[range]:
-        for at in range(self._index_from(start), len(self.extents)):
+        for at in range(bisect_right(self.extents, start, key=_end), len(self.extents)):
             yield from self.extents[at].live_ranges(start)
 
     def live_offsets(self, start: int, count_max: int) -> list[int]:
         return list(islice(chain.from_iterable(self.live_ranges(start)), count_max))
 
-    def settle(self, start: int, end: int) -> int:
-        """Returns about how many bytes that frees."""
-        freed_bytes = 0
-        at = self._index_from(start)
-        while at < len(self.extents) and (extent := self.extents[at]).first < end:
-            count = extent.settled.add(max(start, extent.first), min(end, extent.end))
-            extent.settled_count += count
-            freed_bytes += extent.bytes_of(count)
-            if extent.live_count or extent is self.open_extent:
+    def adjust(self, extent: Extent, count: int, body_bytes: int, stored_bytes: int) -> None:
+        """Add to the totals of one of its extents, and to its own."""
+        extent.live_count += count
+        extent.body_bytes += body_bytes
+        extent.live_bytes += stored_bytes
+        self.live_count += count
+        self.body_bytes += body_bytes
+        self.live_bytes += stored_bytes
+
+    def mark_settled(self, bounds: Sequence[int]) -> dict[Extent, int]:
+        """Returns how many entries that settles in each sealed extent, whose totals wait for `deduct`."""
+        extents, counts = self.extents, dict[Extent, int]()
+        for start, end in zip(bounds[::2], bounds[1::2], strict=True):
+            at = bisect_right(extents, start, key=_end)
+            while at < len(extents) and (extent := extents[at]).first < end:
                 at += 1
+                low, high = max(start, extent.first), min(end, extent.end)
+                if extent is self.open_extent:
+                    self._settle_open(extent, low, high)
+                elif count := extent.settled.add(low, high):
+                    counts[extent] = counts.get(extent, 0) + count
+        return counts
+
+    def _settle_open(self, extent: Extent, start: int, end: int) -> None:
+        assert extent.rows is not None
+        for gap in list(extent.settled.gaps(start, end)):
+            if (count := extent.settled.add(gap.start, gap.stop)) == extent.live_count:
+                body_bytes, stored_bytes = extent.body_bytes, extent.live_bytes
             else:
-                del self.extents[at]
-        return freed_bytes
+                body_bytes, stored_bytes = sum_sizes(extent.rows, gap.start - extent.first, gap.stop - extent.first)
+            self.adjust(extent, -count, -body_bytes, -stored_bytes)
+
+    def sizes_of(self, counts: dict[Extent, int], known: Iterable[Entry]) -> list[Sizes]:
+        """The sizes of what was just marked, for each extent of which all that went or all that stays is `known`."""
+        gone, kept = defaultdict[Extent, list[Message]](list), defaultdict[Extent, list[Message]](list)
+        for offset, message in known:
+            if (extent := self.extent_at(offset)) is not None:
+                (gone if offset in extent.settled else kept)[extent].append(message)
+        sizes = []
+        for extent, count in counts.items():
+            if len(gone[extent]) == count:
+                sizes.append((extent.first, count, *_total_sizes(gone[extent])))
+            elif len(kept[extent]) == extent.live_count - count and not extent.estimated:
+                body_bytes, stored_bytes = _total_sizes(kept[extent])
+                sizes.append((extent.first, count, extent.body_bytes - body_bytes, extent.live_bytes - stored_bytes))
+        return sizes
+
+    def deduct(self, counts: dict[Extent, int], sizes: Iterable[Sizes]) -> bool:
+        """Take marked entries off the totals. Returns whether some had to be estimated."""
+        for offset, count, body_bytes, stored_bytes in sizes:
+            extent = self.extent_at(offset)
+            assert extent is not None
+            counts[extent] -= count
+            self.adjust(extent, -count, -body_bytes, -stored_bytes)
+        estimated = False
+        for extent, count in counts.items():
+            if count == (live_count := extent.live_count):
+                self.adjust(extent, -count, -extent.body_bytes, -extent.live_bytes)
+                del self.extents[bisect_left(self.extents, extent.end, key=_end)]
+            elif count:
+                body_bytes, stored_bytes = extent.body_bytes * count, extent.live_bytes * count
+                self.adjust(extent, -count, -(body_bytes // live_count), -(stored_bytes // live_count))
+                extent.estimated = estimated = True
+        return estimated
+
+    def merge_extents(self, bases: range) -> bool:
+        """Make one extent of those in segments that are now one packed file. Returns whether there were several."""
+        among = slice(*(bisect_left(self.extents, base, key=_segment) for base in (bases.start, bases.stop)))
+        if len(parts := self.extents[among]) < 2:
+            return False
+        # Readers step through an extent's offsets, so none spans a leap in them.
+        neighbours = groupby(parts, lambda extent: extent.first >> _LEAP_BITS)
+        self.extents[among] = [_merge(list(some)) for _, some in neighbours]
+        return True
+
+
+def _merge(parts: list[Extent]) -> Extent:
+    first = parts[0]
+    merged = Extent(first.segment, first.first, first.first, first.oldest_ms, first.newest_ms)
+    bounds: list[int] = []
+    for part in parts:
+        for more in ([merged.end, part.first] if merged.end < part.first else [], part.settled.bounds):
+            if bounds and more and bounds[-1] == more[0]:
+                bounds[-1:] = more[1:]
+            else:
+                bounds += more
+        merged.end = part.end
+        merged.oldest_ms = min(merged.oldest_ms, part.oldest_ms)
+        merged.newest_ms = max(merged.newest_ms, part.newest_ms)
+        merged.live_count += part.live_count
+        merged.body_bytes += part.body_bytes
+        merged.live_bytes += part.live_bytes
+        merged.estimated |= part.estimated
+    merged.settled = RangeSet(bounds)
+    return merged
+
+
+def _total_sizes(messages: list[Message]) -> tuple[int, int]:
+    return sum([each.body_bytes for each in messages]), sum([each.stored_bytes for each in messages])
 
 
 class Catalog:
@@ -123,13 +212,20 @@ class Catalog:
         self.tables: dict[str, dict[Key, Any]] = {}
         self.next_stream_id = 1
         self.freed_bytes = 0
-        """About how much has been settled since the store was opened."""
+        """How much has been settled since the store was opened."""
         self.segment = 0
         """Where the segment being written began."""
+        self.changed_streams: set[int] = set()
+        self.changed_rows: dict[str, dict[Key, None]] = defaultdict(dict)
+        """What the next checkpoint has to encode again."""
+        self.estimated_streams: set[int] = set()
+        """Those that may have an extent to measure."""
+        self.lacks_body_bytes = False
+        """It was read from format 1, which didn't count them."""
         self._written: list[Stream] = []
 
-    def add(self, stream: Stream, placed: Sequence[Placed], sharers: int, time_ms: int) -> None:
-        """Enter messages at the end of a stream. Each record belongs to that many `sharers`."""
+    def add(self, stream: Stream, placed: Sequence[Placed], time_ms: int) -> None:
+        """Enter messages at the end of a stream."""
         offset = stream.next_offset
         extent = stream.open_extent
         if extent is None:
@@ -138,27 +234,50 @@ class Catalog:
             self._written.append(stream)
         if time_ms > extent.newest_ms:
             extent.newest_ms = time_ms
-        rows, segment, record_bytes = extent.rows, extent.segment, extent.record_bytes
+        rows, segment = extent.rows, extent.segment
         assert rows is not None
-        for position, length, body_bytes in placed:
-            rows += _pack_row(offset, position, position - segment, length, time_ms, body_bytes)
-            record_bytes += length // sharers
+        all_body_bytes = all_stored_bytes = 0
+        for position, length, body_bytes, stored_bytes in placed:
+            rows += _pack_row(offset, position, position - segment, length, time_ms, body_bytes, stored_bytes)
+            all_body_bytes += body_bytes
+            all_stored_bytes += stored_bytes
             offset += 1
         stream.next_offset = extent.end = offset
-        extent.record_bytes = record_bytes
+        stream.adjust(extent, len(placed), all_body_bytes, all_stored_bytes)
+        self.changed_streams.add(stream.id)
+
+    def settle(
+        self, stream: Stream, bounds: Sequence[int], known: Iterable[Entry] = (), sizes: Sequence[Sizes] | None = None
+    ) -> Sequence[Sizes]:
+        """Returns the `sizes` that a replay must be given, since it has no `known` messages."""
+        live_bytes = stream.live_bytes
+        if counts := stream.mark_settled(bounds):
+            sizes = stream.sizes_of(counts, known) if sizes is None else sizes
+            if stream.deduct(counts, sizes):
+                self.estimated_streams.add(stream.id)
+        self.freed_bytes += live_bytes - stream.live_bytes
+        self.changed_streams.add(stream.id)
+        return sizes or ()
+
+    def merge_extents(self, stream_id: int, bases: range) -> None:
+        stream = self.streams.get(stream_id)
+        if stream is not None and stream.merges_extents and stream.merge_extents(bases):
+            self.changed_streams.add(stream_id)
 
     def apply(self, kind: int, fields: Sequence[Any]) -> None:
         match kind, fields:
-            case Kind.SETTLE, (stream_id, bounds):
-                for start, end in zip(bounds[::2], bounds[1::2], strict=True):
-                    self.freed_bytes += self.streams[stream_id].settle(start, end)
+            case Kind.SETTLE, (stream_id, bounds, *sizes):
+                self.settle(self.streams[stream_id], bounds, sizes=sizes)
             case Kind.CREATE_STREAM, (stream_id, durable):
                 self.streams[stream_id] = Stream(stream_id, durable)
                 self.next_stream_id = stream_id + 1
+                self.changed_streams.add(stream_id)
             case Kind.DROP_STREAM, (stream_id,):
                 stream = self.streams.pop(stream_id)
                 self.freed_bytes += stream.live_bytes
                 stream.extents.clear()
+                stream.live_count = stream.body_bytes = stream.live_bytes = 0
+                self.changed_streams.add(stream_id)
             case Kind.PUT, (table, key, value):
                 self.tables.setdefault(table, {})[tuple(key)] = value
             case Kind.DELETE, (table, key):

@@ -1,14 +1,32 @@
-"""A catalog as a checkpoint record holds it: [next stream id, streams, tables].
+"""The body of a checkpoint record: a MessagePack array of binary parts, each of which holds one MessagePack value.
 
-There is an object here for each queue and each of its extents, so they are kept out of the garbage collector's way.
+    head | pages of streams | changes to tables, as [table, rows to put, keys to delete], to be applied in order
+
+Parts are kept from one checkpoint to the next. So only what has changed is encoded again, a slice in each turn of the
+core's loop, and no single call holds the interpreter for long.
 """
 
+from collections import defaultdict
+from collections.abc import Iterable
+from itertools import filterfalse
 from typing import Any
 
+import attrs
 from msgspec import Raw, Struct, msgpack
 
-from qmesh.broker.store.catalog import Catalog, Extent, Stream
+from qmesh.broker.store.catalog import Catalog, Extent, Key, Stream
 from qmesh.broker.store.ranges import RangeSet
+
+_PAGE_STREAMS = 512
+_SLICE_EXTENTS = 4096
+_SLICE_ROWS = 4096
+_PART_ROWS_MIN = 64  # what a part counts for, so that a table doesn't end up in thousands of tiny ones
+_FORMAT_1_START = b"\x93"  # an array of three, where format 2 always writes an `_array_header`
+
+
+class Head(Struct, array_like=True):
+    next_stream_id: int
+    page_count: int
 
 
 class SavedExtent(Struct, array_like=True, gc=False):
@@ -17,14 +35,19 @@ class SavedExtent(Struct, array_like=True, gc=False):
     end: int
     oldest_ms: int
     newest_ms: int
-    record_bytes: int
-    settled_count: int
+    live_count: int
+    body_bytes: int
+    live_bytes: int
+    estimated: bool
     settled: tuple[int, ...]
 
     def load(self) -> Extent:
-        times = self.oldest_ms, self.newest_ms
-        return Extent(
-            self.segment, self.first, self.end, *times, self.record_bytes, self.settled_count, RangeSet(self.settled)
+        places, times = (self.segment, self.first, self.end), (self.oldest_ms, self.newest_ms)
+        return Extent(*places, *times, estimated=self.estimated, settled=RangeSet(self.settled))
+
+    def live_ranges(self) -> list[range]:
+        return (
+            list(RangeSet(self.settled).gaps(self.first, self.end)) if self.settled else [range(self.first, self.end)]
         )
 
 
@@ -36,41 +59,178 @@ class SavedStream(Struct, array_like=True, gc=False):
     extents: tuple[SavedExtent, ...]
 
 
-_decode = msgpack.Decoder(tuple[int, list[SavedStream], Raw]).decode
+_Format1Stream = tuple[int, bool, int, bool, list[tuple[int, int, int, int, int, int, int, tuple[int, ...]]]]
+_decode_format_1 = msgpack.Decoder(tuple[int, list[_Format1Stream], Raw]).decode
+_decode_parts = msgpack.Decoder(list[memoryview]).decode
+_encode = msgpack.encode
+load_page = msgpack.Decoder(list[SavedStream]).decode
 
 
-def save_catalog(catalog: Catalog) -> list[Any]:
-    streams = [
-        SavedStream(each.id, each.durable, each.next_offset, each.has_ttls, tuple(map(_save_extent, each.extents)))
-        for each in catalog.streams.values()
+@attrs.define
+class _SavedTable:
+    parts: list[bytes] = attrs.Factory(list)
+    row_count: int = 0
+    """In those parts, counting rows that later parts replace."""
+    pending: list[Key] = attrs.Factory(list)
+
+
+class Checkpointer:
+    """Keeps an encoded copy of a catalog."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+        self._pages: dict[int, dict[int, bytes]] = defaultdict(dict)
+        self._tables: dict[str, _SavedTable] = defaultdict(_SavedTable)
+        self._left: tuple[int, int] | None = None  # the streams and rows that the last slice left to do
+        catalog.changed_streams.update(catalog.streams)
+        for name, rows in catalog.tables.items():
+            self._tables[name].pending = list(rows)
+
+    def collect_rows(self) -> None:
+        """Take over the keys of changed rows. Call it now and then, so that those of deleted rows don't pile up."""
+        for name, keys in self._catalog.changed_rows.items():
+            rows, saved = self._catalog.tables[name], self._tables[name]
+            saved.pending += keys
+            if len(rows) <= _SLICE_ROWS or saved.row_count + len(saved.pending) > 2 * len(rows):
+                self._tables[name] = _SavedTable(pending=list(rows))
+        self._catalog.changed_rows.clear()
+
+    def prepare(self) -> bool:
+        """Encode a slice of the changes, and return whether that was all.
+
+        It also does as many as have come since the slice before, so it finishes however busy the broker is.
+        """
+        self.collect_rows()
+        now = self._count_pending()
+        new_streams, new_rows = (max(count - left, 0) for count, left in zip(now, self._left or now, strict=True))
+        self._encode_streams(new_streams)
+        self._encode_rows(new_rows + _SLICE_ROWS)
+        self._left = self._count_pending()
+        return not any(self._left)
+
+    def take(self) -> list[bytes]:
+        """The pieces of a checkpoint's body. It does at once whatever `prepare` has not done."""
+        while not self.prepare():
+            pass
+        self._left = None
+        pages = [_encode(b"".join([_array_header(len(page)), *page.values()])) for page in self._pages.values()]
+        head = _encode(_encode(Head(self._catalog.next_stream_id, len(pages))))
+        parts = [head, *pages, *(part for table in self._tables.values() for part in table.parts)]
+        return [_array_header(len(parts)), *parts]
+
+    def _count_pending(self) -> tuple[int, int]:
+        return len(self._catalog.changed_streams), sum(len(table.pending) for table in self._tables.values())
+
+    def _encode_streams(self, count_min: int) -> None:
+        changed, streams, budget = self._catalog.changed_streams, self._catalog.streams, _SLICE_EXTENTS
+        while changed and budget > 0:
+            stream_id = changed.pop()
+            page = self._pages[stream_id // _PAGE_STREAMS]
+            if (stream := streams.get(stream_id)) is None:
+                page.pop(stream_id, None)
+                if not page:
+                    del self._pages[stream_id // _PAGE_STREAMS]
+            else:
+                page[stream_id] = _encode_stream(stream)
+            count_min -= 1
+            if count_min < 0:
+                budget -= 1 + (len(stream.extents) if stream else 0)
+
+    def _encode_rows(self, budget: int) -> None:
+        for name, saved in self._tables.items():
+            rows = self._catalog.tables[name]
+            while saved.pending and budget > 0:
+                keys = saved.pending[:_SLICE_ROWS]
+                del saved.pending[:_SLICE_ROWS]
+                deleted = list(filterfalse(rows.__contains__, keys))
+                kept = list(filter(rows.__contains__, keys)) if deleted else keys
+                changes = name, dict(zip(kept, map(rows.__getitem__, kept), strict=True)), deleted
+                saved.parts.append(_encode(_encode(changes)))
+                saved.row_count += max(len(keys), _PART_ROWS_MIN)
+                budget -= len(keys)
+
+
+def _encode_stream(stream: Stream) -> bytes:
+    extents = [
+        (
+            each.segment,
+            each.first,
+            each.end,
+            each.oldest_ms,
+            each.newest_ms,
+            each.live_count,
+            each.body_bytes,
+            each.live_bytes,
+            each.estimated,
+            each.settled.bounds,
+        )
+        for each in stream.extents
+        if each.live_count
     ]
-    return [catalog.next_stream_id, streams, catalog.tables]
+    return _encode((stream.id, stream.durable, stream.next_offset, stream.has_ttls, extents))
+
+
+def _array_header(count: int) -> bytes:
+    return b"\xdd" + count.to_bytes(4, "big")
+
+
+def save_catalog(catalog: Catalog) -> list[bytes]:
+    return Checkpointer(catalog).take()
 
 
 def load_catalog(body: memoryview) -> Catalog:
+    if body[:1] == _FORMAT_1_START:
+        return _load_format_1(body)
     catalog = Catalog()
-    catalog.next_stream_id, streams, tables = _decode(body)
-    catalog.tables = msgpack.decode(tables)
-    for each in streams:
-        extents = [extent.load() for extent in each.extents]
-        catalog.streams[each.id] = Stream(each.id, each.durable, each.next_offset, each.has_ttls, extents)
+    head, pages, table_parts = _split(body)
+    catalog.next_stream_id = head.next_stream_id
+    for page in pages:
+        _add_streams(catalog, load_page(page))
+    catalog.streams = {stream_id: catalog.streams[stream_id] for stream_id in sorted(catalog.streams)}
+    for part in table_parts:
+        name, changed, deleted = msgpack.decode(part)
+        rows = catalog.tables.setdefault(name, {})
+        rows.update(changed)
+        for key in deleted:
+            rows.pop(tuple(key), None)
     return catalog
 
 
-def load_streams(body: memoryview) -> list[SavedStream]:
-    """Much cheaper than the whole catalog."""
-    return _decode(body)[1]
+def stream_pages(body: memoryview) -> list[bytes]:
+    """For `load_page`. A page whose streams haven't changed has the same bytes in the next checkpoint."""
+    if body[:1] == _FORMAT_1_START:
+        body = memoryview(b"".join(save_catalog(_load_format_1(body))))
+    return [bytes(page) for page in _split(body)[1]]
 
 
-def _save_extent(extent: Extent) -> SavedExtent:
-    settled = tuple(extent.settled.bounds)
-    return SavedExtent(
-        extent.segment,
-        extent.first,
-        extent.end,
-        extent.oldest_ms,
-        extent.newest_ms,
-        extent.record_bytes,
-        extent.settled_count,
-        settled,
-    )
+def _split(body: memoryview) -> tuple[Head, list[memoryview], list[memoryview]]:
+    first, *parts = _decode_parts(body)
+    head = msgpack.decode(first, type=Head)
+    return head, parts[: head.page_count], parts[head.page_count :]
+
+
+def _add_streams(catalog: Catalog, streams: Iterable[SavedStream]) -> None:
+    for each in streams:
+        stream = catalog.streams[each.id] = Stream(each.id, each.durable, each.next_offset, each.has_ttls)
+        for saved in each.extents:
+            stream.extents.append(extent := saved.load())
+            stream.adjust(extent, saved.live_count, saved.body_bytes, saved.live_bytes)
+            if saved.estimated:
+                catalog.estimated_streams.add(each.id)
+
+
+def _load_format_1(body: memoryview) -> Catalog:
+    """[next stream id, streams, tables]. An extent had one size, which included its settled entries."""
+
+    def convert(segment: int, first: int, end: int, *rest: Any) -> SavedExtent:
+        oldest_ms, newest_ms, record_bytes, settled_count, settled = rest
+        count = end - first - settled_count
+        size = record_bytes * count // (end - first)
+        return SavedExtent(segment, first, end, oldest_ms, newest_ms, count, size, size, True, settled)
+
+    catalog = Catalog()
+    catalog.lacks_body_bytes = True
+    catalog.next_stream_id, streams, tables = _decode_format_1(body)
+    catalog.tables = msgpack.decode(tables)
+    _add_streams(catalog, (SavedStream(*each[:4], tuple(convert(*old) for old in each[4])) for each in streams))
+    return catalog

@@ -2,24 +2,32 @@
 
 It works from the disk alone, and drops only what the older of the last two checkpoints shows dead, so the store can
 still be rebuilt from that one if the newest is damaged.
+
+Its work follows what is freed. A small file is packed again only with neighbours of about its own size, so a message
+that waits while thousands of segments come and go is copied only a few times.
 """
 
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from operator import itemgetter
 
 import attrs
 from twisted.logger import Logger
 
-from qmesh.broker.store.checkpoint import SavedExtent, load_streams
+from qmesh.broker.store.checkpoint import SavedExtent, load_page, stream_pages
 from qmesh.broker.store.errors import DamageError
-from qmesh.broker.store.index import Row
+from qmesh.broker.store.index import BY_POSITION, ROW, Index, Row
 from qmesh.broker.store.reader import Extract, Reader
-from qmesh.broker.store.segments import Segment, Segments, checkpoint_body, write_draft
+from qmesh.broker.store.segments import HEADER_BYTES, Segment, Segments, checkpoint_body, write_draft
 
 _log = Logger()
 _WRITE_BYTES = 1 << 20
+_BLOCK_BYTES = 4096  # copying less than this costs no less
+_LOOKUPS_MAX = 256  # at a time, since consumers' reads wait meanwhile
+
+_Rows = list[tuple[int, list[Row]]]  # by stream id
 
 
 @attrs.define
@@ -27,6 +35,8 @@ class _Live:
     """What a checkpoint shows to be live in one segment."""
 
     count: int = 0
+    stored_bytes: int = 0
+    """Too low where a record is shared with streams that have settled it."""
     stream_ids: list[int] = attrs.Factory(list)
     extents: list[SavedExtent] = attrs.Factory(list)
 
@@ -42,6 +52,16 @@ class _Survey:
         return self.live_bytes < self.file_bytes // 2
 
 
+@attrs.define
+class Compacted:
+    """The outcome of a pass."""
+
+    wants_checkpoint: bool = False
+    """Another checkpoint would let it free more."""
+    merged: list[tuple[range, list[int]]] = attrs.Factory(list)
+    """The bases of segments that are now one file, and the streams with entries in it."""
+
+
 class Compactor:
     def __init__(self, segments: Segments, reader: Reader, segment_bytes: int) -> None:
         self._segments = segments
@@ -49,21 +69,18 @@ class Compactor:
         self._reader = reader
         self._segment_bytes = segment_bytes
         self._surveys: dict[Segment, _Survey] = {}
-        self._parsed: dict[Segment, dict[int, _Live]] = {}  # the newest checkpoint, which is the older next time
+        self._pages: dict[bytes, dict[int, _Live]] = {}  # of the newest checkpoint, which is the older next time
         self.stopping = False
 
-    def run(self, segments: Sequence[Segment], pinned_bases: Sequence[range]) -> bool:
-        """One pass over segments that are all synced. Returns whether another checkpoint would let it free more."""
+    def run(self, segments: Sequence[Segment], pinned_bases: Sequence[range]) -> Compacted:
+        """One pass over segments that are all synced."""
         if len(segments) < 3:
-            return False
+            return Compacted()
         *closed, older, newest = segments
         if older.packed:
-            return False
+            return Compacted()
         # Both are read each time, since nothing may be dropped on the word of one that no longer checks out.
-        bodies = {each: checkpoint_body(self._disk, each) for each in (older, newest)}
-        self._parsed = {each: self._parsed.get(each) or _live_by_base(body) for each, body in bodies.items()}
-        live, live_now = _live_by_segment(self._parsed[older], closed), _live_by_segment(self._parsed[newest], segments)
-        del self._parsed[older]
+        live, live_now = self._read_live(older, closed), self._read_live(newest, segments)
         pinned = {segment for segment in closed if any(segment.base in bases for bases in pinned_bases)}
         kept = pinned | live.keys()
         self._segments.delete([segment for segment in closed if segment not in kept])
@@ -71,101 +88,126 @@ class Compactor:
 
         # Copying what consumers are about to finish would be wasted work.
         draining = {segment for segment in live if live_now[segment].count * 2 < live[segment].count}
-        for group in self._groups([segment for segment in closed if segment in kept], live, draining | pinned):
-            try:
-                self._pack(group, live)
-            except DamageError as error:
-                _log.error("Compaction left a segment as it is: {error}", error=error)
-        return bool(draining)
+        for segment in [each for each in closed if each in live and each not in draining and each not in pinned]:
+            self._survey(segment, live[segment], is_quiet=live_now[segment].count == live[segment].count)
+        compacted = Compacted(wants_checkpoint=bool(draining))
+        for group in self._groups([segment for segment in closed if segment in kept], draining | pinned):
+            if not self.stopping and (len(group) > 1 or self._worth_packing_alone(group[0])):
+                try:
+                    packed = self._pack(group, live)
+                except DamageError as error:
+                    _log.error("Compaction left a segment as it is: {error}", error=error)
+                else:
+                    stream_ids = {stream_id for segment in group for stream_id in live[segment].stream_ids}
+                    compacted.merged.append((range(packed.base, packed.end), sorted(stream_ids)))
+        return compacted
 
-    def _groups(
-        self, segments: list[Segment], live: dict[Segment, _Live], untouchable: set[Segment]
-    ) -> Iterator[list[Segment]]:
-        """Neighbours to pack into one file: the mostly dead, and the small, so that files don't pile up."""
-        groups: list[list[Segment]] = [[]]
-        group_bytes = 0
+    def _read_live(self, checkpoint: Segment, segments: Sequence[Segment]) -> dict[Segment, _Live]:
+        pages = stream_pages(checkpoint_body(self._disk, checkpoint))
+        self._pages = {page: self._pages[page] if page in self._pages else _live_by_base(page) for page in pages}
+        bases = [segment.base for segment in segments]
+        found: dict[Segment, _Live] = defaultdict(_Live)
+        for by_base in self._pages.values():
+            for base, part in sorted(by_base.items()):
+                live = found[segments[bisect_right(bases, base) - 1]]
+                live.count += part.count
+                live.stored_bytes += part.stored_bytes
+                live.stream_ids += part.stream_ids
+                live.extents += part.extents
+        return found
+
+    def _groups(self, segments: list[Segment], untouchable: set[Segment]) -> Iterator[list[Segment]]:
+        """Neighbours that may be packed into one file: the mostly dead, and the small, so that files don't pile up."""
+        stack: list[tuple[list[Segment], int]] = []
         for segment in segments:
-            if self.stopping:
-                return
-            survey = None if segment in untouchable else self._survey(segment, live[segment])
-            if survey is None or not (survey.mostly_dead or survey.file_bytes < self._segment_bytes // 16):
-                groups.append([])
-                group_bytes = 0
+            survey = None if segment in untouchable else self._surveys.get(segment)
+            if survey is None or not (survey.mostly_dead or survey.file_bytes < self._segment_bytes // 8):
+                yield from (group for group, _ in stack)
+                stack = []
                 continue
-            if group_bytes + survey.live_bytes > self._segment_bytes // 2:
-                groups.append([])
-                group_bytes = 0
-            groups[-1].append(segment)
-            group_bytes += survey.live_bytes
-        for group in groups:
-            if not self.stopping and (len(group) > 1 or (group and self._worth_packing_alone(group[0]))):
-                yield group
+            group, size = [segment], survey.live_bytes
+            while stack and stack[-1][1] <= min(max(2 * size, _BLOCK_BYTES), self._segment_bytes // 2 - size):
+                earlier, earlier_size = stack.pop()
+                group, size = earlier + group, earlier_size + size
+            stack.append((group, size))
+        yield from (group for group, _ in stack)
 
     def _worth_packing_alone(self, segment: Segment) -> bool:
         survey = self._surveys[segment]
         return survey.mostly_dead and survey.file_bytes - survey.live_bytes > self._segment_bytes // 64
 
-    def _survey(self, segment: Segment, live: _Live) -> _Survey | None:
-        survey = self._surveys.get(segment)
-        if survey is None or survey.live_count != live.count:
-            untouched_bytes = sum(extent.record_bytes for extent in live.extents if not extent.settled_count)
-            survey = _Survey(live.count, untouched_bytes, self._segments.size(segment))
+    def _survey(self, segment: Segment, live: _Live, is_quiet: bool) -> None:
+        """While consumers work on a segment, it is looked at again only when they have settled an eighth of it."""
+        last = self._surveys.get(segment)
+        if self.stopping or (last and live.count >= (last.live_count if is_quiet else last.live_count * 7 / 8)):
+            return
+        survey = _Survey(live.count, live.stored_bytes, self._segments.size(segment))
+        try:
             if survey.mostly_dead:  # by a cheap lower bound, so look closely
-                try:
-                    survey = attrs.evolve(survey, live_bytes=sum(row[3] for row in self._live_rows(segment, live)))
-                except DamageError as error:
-                    _log.error("Compaction left a segment as it is: {error}", error=error)
-                    return None
+                survey = attrs.evolve(survey, live_bytes=sum(row[3] for row in _records(self._rows(segment, live))))
             self._surveys[segment] = survey
-        return survey
+        except DamageError as error:
+            self._surveys.pop(segment, None)
+            _log.error("Compaction left a segment as it is: {error}", error=error)
 
-    def _live_rows(self, segment: Segment, live: _Live) -> list[Row]:
-        by_position: dict[int, Row] = {}
-        for stream_id, extent in zip(live.stream_ids, map(SavedExtent.load, live.extents), strict=True):
-            rows = self._reader.rows(Extract.of(stream_id, extent, list(extent.live_ranges())))
-            if len(rows) != extent.live_count:
-                raise DamageError(self._disk.path(segment.name), 0, f"messages of stream {stream_id} are missing")
-            by_position.update((row[1], row) for row in rows)
-        return sorted(by_position.values(), key=itemgetter(1))
+    def _rows(self, segment: Segment, live: _Live) -> _Rows:
+        found: _Rows = []
+        for start in range(0, len(live.extents), _LOOKUPS_MAX):
+            some = slice(start, start + _LOOKUPS_MAX)
+            with self._reader.files:
+                for stream_id, saved in zip(live.stream_ids[some], live.extents[some], strict=True):
+                    rows = self._reader.rows(Extract(stream_id, saved.segment, saved.live_ranges(), None))
+                    if len(rows) != saved.live_count:
+                        what = f"messages of stream {stream_id} are missing"
+                        raise DamageError(self._disk.path(segment.name), 0, what)
+                    found.append((stream_id, rows))
+        return found
 
-    def _pack(self, group: list[Segment], live: dict[Segment, _Live]) -> None:
+    def _pack(self, group: list[Segment], live: dict[Segment, _Live]) -> Segment:
         packed = Segment(group[0].base, packed=True, end=self._segments.end(group[-1]), epoch=group[-1].epoch)
-        write_draft(self._disk, packed, self._survivors(group, live))
+        new_rows: dict[int, bytearray] = defaultdict(bytearray)
+        write_draft(self._disk, packed, self._survivors(group, live, new_rows))
+        index = Index.build(self._disk, packed, new_rows)
         with self._segments.reading:
             self._segments.install(packed)
-            self._disk.delete(packed.index_name)
+            index.save()
         self._disk.sync_folder("log")
         self._segments.delete(group[1:])
+        return packed
 
-    def _survivors(self, group: list[Segment], live: dict[Segment, _Live]) -> Iterator[bytes]:
-        chunk = bytearray()
+    def _survivors(
+        self, group: list[Segment], live: dict[Segment, _Live], new_rows: dict[int, bytearray]
+    ) -> Iterator[bytes]:
+        """The contents of the packed file. Its index rows are added to `new_rows` on the way."""
+        chunk, end = bytearray(), HEADER_BYTES
         for segment in group:
-            for data, place, row in self._reader.raw_records(segment.base, self._live_rows(segment, live[segment])):
-                chunk += data[place : place + row[3]]
-                if len(chunk) >= _WRITE_BYTES:
-                    yield bytes(chunk)
-                    chunk.clear()
+            rows_by_stream, places = self._rows(segment, live[segment]), {}
+            with closing(self._disk.open(segment.name)) as file:
+                for data, place, row in self._reader.raw_records(segment, file, _records(rows_by_stream)):
+                    chunk += data[place : place + row[3]]
+                    new_rows[BY_POSITION] += ROW.pack(row[1], row[1], end, *row[3:])
+                    places[row[1]], end = end, end + row[3]
+                    if len(chunk) >= _WRITE_BYTES:
+                        yield bytes(chunk)
+                        chunk.clear()
+            for stream_id, rows in rows_by_stream:
+                new_rows[stream_id] += b"".join([ROW.pack(row[0], row[1], places[row[1]], *row[3:]) for row in rows])
         yield bytes(chunk)
 
 
-def _live_by_base(checkpoint: memoryview) -> dict[int, _Live]:
-    """By where the segment began that each extent was first written to."""
+def _records(rows_by_stream: _Rows) -> list[Row]:
+    """One row for each record, in the order of the log."""
+    return sorted({row[1]: row for _, rows in rows_by_stream for row in rows}.values(), key=itemgetter(1))
+
+
+def _live_by_base(page: bytes) -> dict[int, _Live]:
+    """By the base of the segment that each extent was first written to."""
     found: dict[int, _Live] = defaultdict(_Live)
-    for stream in load_streams(checkpoint):
+    for stream in load_page(page):
         for extent in stream.extents:
             live = found[extent.segment]
-            live.count += extent.end - extent.first - extent.settled_count
+            live.count += extent.live_count
+            live.stored_bytes += 0 if extent.estimated else extent.live_bytes
             live.stream_ids.append(stream.id)
             live.extents.append(extent)
-    return found
-
-
-def _live_by_segment(by_base: dict[int, _Live], segments: Sequence[Segment]) -> dict[Segment, _Live]:
-    bases = [segment.base for segment in segments]
-    found: dict[Segment, _Live] = defaultdict(_Live)
-    for base, part in by_base.items():
-        live = found[segments[bisect_right(bases, base) - 1]]
-        live.count += part.count
-        live.stream_ids += part.stream_ids
-        live.extents += part.extents
     return found

@@ -1,21 +1,24 @@
 """Decides when to checkpoint, index and compact, and watches the free space."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import islice
 
 from twisted.logger import Logger
 
 from qmesh.broker.store.appender import Appender
 from qmesh.broker.store.backup import Pin
 from qmesh.broker.store.catalog import Catalog, Extent
-from qmesh.broker.store.checkpoint import save_catalog
-from qmesh.broker.store.compaction import Compactor
+from qmesh.broker.store.checkpoint import Checkpointer
+from qmesh.broker.store.compaction import Compacted, Compactor
 from qmesh.broker.store.log import CommitLog
+from qmesh.broker.store.measuring import Measurer
 from qmesh.broker.store.reader import Reader
 from qmesh.broker.store.segments import Segments
 from qmesh.broker.store.workers import Workers
 
 _log = Logger()
 _TICKS_BETWEEN_CHECKPOINTS = 5
+_MERGES_PER_TURN = 1000
 
 
 class Housekeeper:
@@ -44,15 +47,17 @@ class Housekeeper:
         self._state_changed = state_changed
         self._appender = Appender(segments, self._segment_bytes, self.reserve_bytes)
         self._compactor = Compactor(segments, reader, self._segment_bytes)
+        self._checkpointer = Checkpointer(catalog)
+        self._measurer = Measurer(catalog, reader, workers)
         self.log = CommitLog(
             self._appender, workers, position, self._segment_bytes // 4, self._batch_cut, state_changed
         )
-        self._roll_position = 0
+        self._roll_position = self._checkpoint_bytes = 0
         self._measured_position = position
         self._measuring = False
         self._freed_at_checkpoints = (0, 0)
         self._ticks_since_checkpoint = 0
-        self._wants_checkpoint = False
+        self._wants_checkpoint = self._preparing = False
         self._checkpoints_owed = 2 if position else 0  # what died before the restart isn't in `freed_bytes`
         self._synced_base = position
         self._compacting = self._compact_again = False
@@ -61,9 +66,11 @@ class Housekeeper:
 
     def open(self) -> None:
         """Start a segment, blocking. The one before is then never written again."""
+        if self._catalog.lacks_body_bytes:
+            self._measurer.measure_now()
         base = self._catalog.segment
         sealed = self._catalog.seal(self.log.position)
-        self.log.start_segment(save_catalog(self._catalog))()
+        self.log.start_segment(self._checkpointer.take())()
         self.log.synced_position = self.log.position
         self._checkpoint_taken()
         self.log.open_batch()
@@ -74,9 +81,12 @@ class Housekeeper:
         """Call this about once a second."""
         self.log.retry()
         self._measure()
+        self._measurer.start()
+        self._checkpointer.collect_rows()
         self._ticks_since_checkpoint += 1
         unreclaimed_bytes = self._catalog.freed_bytes - self._freed_at_checkpoints[0]
-        worthwhile = self._checkpoints_owed or unreclaimed_bytes > self._segment_bytes // (256 if self.low else 8)
+        worth_bytes = self._segment_bytes // 256 if self.low else max(self._segment_bytes // 8, self._checkpoint_bytes)
+        worthwhile = self._checkpoints_owed or unreclaimed_bytes > worth_bytes
         if worthwhile and (self.low or self._ticks_since_checkpoint >= _TICKS_BETWEEN_CHECKPOINTS):
             self._wants_checkpoint = True
             self.log.request_batch()
@@ -99,6 +109,7 @@ class Housekeeper:
 
     def stop(self) -> None:
         self._compactor.stopping = True
+        self._measurer.stop()
 
     def close(self) -> None:
         """Blocks."""
@@ -110,15 +121,30 @@ class Housekeeper:
             return
         if position - self._measured_position > self._segment_bytes // 8:
             self._measure()
-        if position >= self._roll_position or self._wants_checkpoint:
+        if position < self._roll_position and not self._wants_checkpoint:
+            return
+        if self._checkpointer.prepare():
             base = self._catalog.segment
             sealed = self._catalog.seal(position)
             wanting_pins, self._wanting_pins = self._wanting_pins, []
-            self.log.roll(save_catalog(self._catalog), lambda: self._rolled(base, sealed, position, wanting_pins))
+            self.log.roll(self._checkpointer.take(), lambda: self._rolled(base, sealed, position, wanting_pins))
             self._checkpoint_taken()
+        elif not self._preparing:
+            self._preparing = self._wants_checkpoint = True
+            self._workers.core.execute(self._prepare)
+
+    def _prepare(self) -> None:
+        """Encode a large checkpoint over several turns of the loop, and then ask for the batch that it will follow."""
+        if self._compactor.stopping or not self._wants_checkpoint:
+            self._preparing = False
+        elif self._checkpointer.prepare():
+            self._preparing = False
+            self.log.request_batch()
+        else:
+            self._workers.core.execute(self._prepare)
 
     def _checkpoint_taken(self) -> None:
-        checkpoint_bytes = self.log.position - self.log.segment.base
+        checkpoint_bytes = self._checkpoint_bytes = self.log.position - self.log.segment.base
         # A checkpoint's bytes cost far more CPU than messages' do, so a large one is followed by a longer segment.
         stretched_bytes = min(64 * checkpoint_bytes, 2 * self._segment_bytes)
         self._roll_position = self.log.position + max(self._segment_bytes, stretched_bytes, 4 * checkpoint_bytes)
@@ -160,18 +186,26 @@ class Housekeeper:
             self._compaction_failed,
         )
 
-    def _compacted(self, wants_checkpoint: bool) -> None:
+    def _compacted(self, compacted: Compacted) -> None:
         self._compacting = False
-        self._checkpoints_owed = max(self._checkpoints_owed, wants_checkpoint)
+        self._checkpoints_owed = max(self._checkpoints_owed, compacted.wants_checkpoint)
+        self._merge_extents((stream_id, bases) for bases, stream_ids in compacted.merged for stream_id in stream_ids)
         if self.low:
             self.log.retry()
             self._measure()
         if self._compact_again:
             self._compact()
 
+    def _merge_extents(self, merges: Iterator[tuple[int, range]]) -> None:
+        some = list(islice(merges, _MERGES_PER_TURN))
+        for stream_id, bases in some:
+            self._catalog.merge_extents(stream_id, bases)
+        if len(some) == _MERGES_PER_TURN:
+            self._workers.core.execute(self._merge_extents, merges)
+
     def _compaction_failed(self, error: Exception) -> None:
         _log.error("Compaction failed, and will be tried again: {error}", error=error)
-        self._compacted(True)
+        self._compacted(Compacted(wants_checkpoint=True))
 
     def _measure(self) -> None:
         if self._measuring or self._compactor.stopping:

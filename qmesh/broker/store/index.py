@@ -1,44 +1,49 @@
 """Where each stream's entries lie in one segment. Derived from that segment alone, so it is never synced.
 
-    u32 length | u32 CRC-32 | directory (MessagePack) | pages of rows
+    u32 magic | 8 bytes of the segment's salt | u32 pages | u32 CRC-32 of the directory | directory | pages of rows
 
-The directory holds the segment's salt and, for each stream, the first offset, place, length and CRC-32 of each page.
+The directory is four columns of u64, sorted by the first two: each page's stream id, first offset, CRC-32 and place,
+and then where the last page ends. It is searched as it lies, so opening an index costs little however many streams it
+has. Integers are in the machine's byte order: elsewhere the magic doesn't match, and the index is rebuilt.
 """
 
 from __future__ import annotations
 
 import struct
-from bisect import bisect_right
+from array import array
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing, suppress
-from operator import itemgetter
 from typing import TYPE_CHECKING
 from zlib import crc32
 
-import msgspec
-
 from qmesh.broker.store import records
-from qmesh.broker.store.disk import IDisk
+from qmesh.broker.store.disk import IDisk, IFile
 
 if TYPE_CHECKING:
     from qmesh.broker.store.segments import Segment
 
-ROW = struct.Struct("<QQIIqI")
-Row = tuple[int, int, int, int, int, int]
-"""offset, position, place in the file, length of the record, time in ms, body bytes"""
+ROW = struct.Struct("=QQIIqII")
+Row = tuple[int, int, int, int, int, int, int]
+"""offset, position, place in the file, length of the record, time in ms, body bytes, stored bytes"""
 
 BY_POSITION = 0
 """No stream has this id. A packed segment lists every message under it, with the position as its offset."""
 
-_PAGE_BYTES = 256 * ROW.size
-_PREFIX = struct.Struct("<II")
-_Page = tuple[int, int, int, int]
-_directory = msgspec.msgpack.Decoder(tuple[bytes, dict[int, list[_Page]]])
+_PAGE_BYTES = 64 * ROW.size
+_PREFIX = struct.Struct("=I8sII")
+_MAGIC = 0x32584951
 
 
 class BadIndexError(Exception):
     """The index file is missing, damaged or another segment's."""
+
+
+def sum_sizes(rows: bytearray, start: int, end: int) -> tuple[int, int]:
+    """The body bytes and stored bytes of some consecutive rows."""
+    words, step = memoryview(rows[start * ROW.size : end * ROW.size]).cast("I"), ROW.size // 4
+    return sum(words[step - 2 :: step]), sum(words[step - 1 :: step])
 
 
 def collect_rows(segment: Segment, data: memoryview, start: int) -> tuple[dict[int, bytearray], int]:
@@ -50,89 +55,97 @@ def collect_rows(segment: Segment, data: memoryview, start: int) -> tuple[dict[i
         if kind == records.Kind.MESSAGE:
             time_ms, _, body_bytes, targets = records.decode_facts(data, place)
             for stream_id, offset in [*targets, (BY_POSITION, position)] if segment.packed else targets:
-                rows[stream_id] += ROW.pack(offset, position, place, length, time_ms, body_bytes)
+                rows[stream_id] += ROW.pack(
+                    offset, position, place, length, time_ms, body_bytes, length // len(targets)
+                )
     return rows, end
 
 
 class Index:
-    def __init__(self, disk: IDisk, segment: Segment, pages: dict[int, list[_Page]], source: bytes | int) -> None:
+    def __init__(self, disk: IDisk, segment: Segment, directory: bytes, pages: bytes | None) -> None:
         self._disk = disk
         self._segment = segment
-        self._pages = pages
-        self._source = source  # where the pages start in the file, or the pages themselves until they are saved
+        self._name = segment.index_name
+        self.directory = directory
+        self._pages = pages  # until they are saved
+        columns = memoryview(directory).cast("Q")
+        count = len(columns) // 4
+        self._stream_ids, self._offsets, self._crcs = (columns[at * count : (at + 1) * count] for at in range(3))
+        self._places = columns[3 * count :]
 
     @classmethod
     def build(cls, disk: IDisk, segment: Segment, rows: Mapping[int, bytearray]) -> Index:
-        pages: dict[int, list[_Page]] = {}
-        place = 0
-        for stream_id, data in rows.items():
-            pages[stream_id] = []
+        stream_ids, offsets, crcs, places, pages = array("Q"), array("Q"), array("Q"), array("Q", [0]), bytearray()
+        for stream_id in sorted(rows):
+            data = rows[stream_id]
             for start in range(0, len(data), _PAGE_BYTES):
-                page = data[start : start + _PAGE_BYTES]
-                pages[stream_id].append((ROW.unpack_from(page)[0], place, len(page), crc32(page)))
-                place += len(page)
-        return cls(disk, segment, pages, b"".join(rows.values()))
+                pages += (page := data[start : start + _PAGE_BYTES])
+                stream_ids.append(stream_id)
+                offsets.append(ROW.unpack_from(page)[0])
+                crcs.append(crc32(page))
+                places.append(len(pages))
+        return cls(disk, segment, b"".join([stream_ids, offsets, crcs, places]), bytes(pages))
 
     @classmethod
     def read(cls, disk: IDisk, segment: Segment) -> Index:
         try:
             with closing(disk.open(segment.index_name)) as file:
-                length, crc = _PREFIX.unpack(file.read(0, _PREFIX.size))
+                magic, salt, count, crc = _PREFIX.unpack(file.read(0, _PREFIX.size))
+                if (magic, salt) != (_MAGIC, segment.salt):
+                    raise BadIndexError
+                length = 8 * (4 * count + 1)
                 directory = file.read(_PREFIX.size, min(length, file.size()))
-            if crc32(directory) != crc:
-                raise BadIndexError
-            salt, pages = _directory.decode(directory)
-        except (OSError, struct.error, msgspec.DecodeError) as error:
+        except (OSError, struct.error) as error:
             raise BadIndexError from error
-        if salt != segment.salt:
+        if len(directory) != length or crc32(directory) != crc:
             raise BadIndexError
-        return cls(disk, segment, pages, _PREFIX.size + length)
+        return cls(disk, segment, directory, None)
 
     @property
     def in_memory(self) -> bool:
-        return isinstance(self._source, bytes)
+        return self._pages is not None
 
     def save(self) -> None:
         """Move a built index from memory to its file, if the disk has room: consumers must be served either way."""
-        assert isinstance(self._source, bytes)
-        directory = msgspec.msgpack.encode((self._segment.salt, self._pages))
+        assert self._pages is not None
+        prefix = _PREFIX.pack(_MAGIC, self._segment.salt, len(self._crcs), crc32(self.directory))
         try:
-            with closing(self._disk.create(self._segment.index_name)) as file:
-                file.append(_PREFIX.pack(len(directory), crc32(directory)) + directory)
-                file.append(self._source)
+            with closing(self._disk.create(self._name)) as file:
+                file.append(prefix + self.directory)
+                file.append(self._pages)
         except OSError:
             with suppress(OSError):
-                self._disk.delete(self._segment.index_name)
+                self._disk.delete(self._name)
         else:
-            self._source = _PREFIX.size + len(directory)
+            self._pages = None
 
-    def rows(self, stream_id: int, wanted: Iterable[range]) -> list[Row]:
+    def rows(self, stream_id: int, wanted: Iterable[range], open_file: Callable[[str], IFile]) -> list[Row]:
         """The rows that exist within ascending ranges of offsets."""
-        pages = self._pages.get(stream_id, [])
+        low = bisect_left(self._stream_ids, stream_id)
+        high = bisect_right(self._stream_ids, stream_id, low)
         found: list[Row] = []
-        loaded, rows = -1, list[Row]()
+        loaded_end, data = 0, b""
         for offsets in wanted:
-            at = max(bisect_right(pages, offsets.start, key=_first) - 1, 0)
-            while at < len(pages) and pages[at][0] < offsets.stop:
-                if at != loaded:
-                    loaded, rows = at, list(self._load(pages[at]))
-                start = bisect_right(rows, offsets.start - 1, key=_first)
-                found += rows[start : bisect_right(rows, offsets.stop - 1, key=_first)]
-                at += 1
+            first = max(bisect_right(self._offsets, offsets.start, low, high) - 1, low)
+            end = bisect_left(self._offsets, offsets.stop, first, high)
+            if end > first:
+                if end > loaded_end:
+                    loaded_end, data = end, self._load(first, end, open_file)
+                column = memoryview(data).cast("Q")[:: ROW.size // 8]
+                start, stop = bisect_left(column, offsets.start), bisect_left(column, offsets.stop)
+                found += ROW.iter_unpack(data[start * ROW.size : stop * ROW.size])
         return found
 
-    def _load(self, page: _Page) -> Iterator[Row]:
-        _, place, length, crc = page
-        if isinstance(self._source, bytes):
-            return ROW.iter_unpack(self._source[place : place + length])
+    def _load(self, first: int, end: int, open_file: Callable[[str], IFile]) -> bytes:
+        places = self._places
+        start = places[first]
+        if self._pages is not None:
+            return self._pages[start : places[end]]
         try:
-            with closing(self._disk.open(self._segment.index_name)) as file:
-                data = file.read(self._source + place, length)
+            data = open_file(self._name).read(_PREFIX.size + len(self.directory) + start, places[end] - start)
         except OSError as error:
             raise BadIndexError from error
-        if len(data) != length or crc32(data) != crc:
-            raise BadIndexError
-        return ROW.iter_unpack(data)
-
-
-_first = itemgetter(0)
+        for at in range(first, end):
+            if crc32(data[places[at] - start : places[at + 1] - start]) != self._crcs[at]:
+                raise BadIndexError
+        return data

@@ -130,14 +130,14 @@ class CommitLog:
             self._has_sync_marker = True
             self._next_step()
 
-    def start_segment(self, checkpoint: object) -> Callable[[], None]:
+    def start_segment(self, checkpoint: Sequence[bytes]) -> Callable[[], None]:
         """Move on to a new segment at `position`, and return the blocking call that makes its file."""
         segment = self.segment = Segment(self.position)
-        record = records.encode(Kind.CHECKPOINT, segment.base + HEADER_BYTES, checkpoint)
-        self.position += HEADER_BYTES + len(record)
-        return lambda: self._appender.start_segment(segment, record)
+        start = segment.base + HEADER_BYTES
+        self.position = start + records.HEADER.size + sum(map(len, checkpoint))
+        return lambda: self._appender.start_segment(segment, records.encode_pieces(Kind.CHECKPOINT, start, checkpoint))
 
-    def roll(self, checkpoint: object, done: Callback) -> None:
+    def roll(self, checkpoint: Sequence[bytes], done: Callback) -> None:
         """`start_segment` in the background. Only `batch_cut` may call this."""
         write = self.start_segment(checkpoint)
         self._steps.append(_Step(write, self.position, [(done, None)]))

@@ -3,6 +3,11 @@
 from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
+from itertools import chain
+from operator import itemgetter
+
+_BLOCK_BOUNDS = 1024
+_last = itemgetter(-1)
 
 
 def to_bounds(offsets: Iterable[int]) -> list[int]:
@@ -20,30 +25,56 @@ def to_bounds(offsets: Iterable[int]) -> list[int]:
 
 
 class RangeSet:
-    __slots__ = ("bounds",)
+    """Its bounds are kept in short sorted blocks, so a change costs the same however many ranges there are."""
+
+    __slots__ = ("_blocks",)
 
     def __init__(self, bounds: Iterable[int] = ()) -> None:
-        self.bounds = array("q", bounds)
+        self._blocks = _split(array("q", bounds)) if bounds else []
+
+    @property
+    def bounds(self) -> list[int]:
+        """As [start, end, start, end, ...]."""
+        return list(chain.from_iterable(self._blocks))
 
     def __contains__(self, offset: int) -> bool:
-        return bisect_right(self.bounds, offset) % 2 == 1
+        at = bisect_right(self._blocks, offset, key=_last)
+        return at < len(self._blocks) and bisect_right(self._blocks[at], offset) % 2 == 1
 
     def add(self, start: int, end: int) -> int:
-        """Add a range, and return how many of its offsets were new."""
-        added = sum(map(len, self.gaps(start, end)))
-        left, right = bisect_left(self.bounds, start), bisect_right(self.bounds, end)
-        self.bounds[left:right] = array("q", [start] * (left % 2 == 0) + [end] * (right % 2 == 0))
-        return added
+        """Add a range that isn't empty, and return how many of its offsets were new."""
+        blocks = self._blocks
+        if not blocks:
+            blocks.append(array("q", (start, end)))
+            return end - start
+        if blocks[-1][-1] == start:
+            blocks[-1][-1] = end
+            return end - start
+        at = bisect_left(blocks, start, hi=len(blocks) - 1, key=_last)
+        block = blocks[at]
+        while at + 1 < len(blocks) and blocks[at + 1][0] <= end:
+            block += blocks.pop(at + 1)
+        left, right = bisect_left(block, start), bisect_right(block, end)
+        covered = [start] * (left % 2) + block[left:right].tolist() + [end] * (right % 2)
+        block[left:right] = array("q", [start] * (left % 2 == 0) + [end] * (right % 2 == 0))
+        if len(block) > 2 * _BLOCK_BOUNDS:
+            blocks[at : at + 1] = _split(block)
+        return end - start - sum(covered[1::2]) + sum(covered[::2])
 
     def gaps(self, start: int, end: int) -> Iterator[range]:
         """The parts of a range that are not in the set."""
-        bounds = self.bounds
-        at = bisect_right(bounds, start)
-        if at % 2:
-            start, at = bounds[at], at + 1
-        while start < end:
-            if at == len(bounds):
-                yield range(start, end)
-                return
-            yield range(start, min(bounds[at], end))
-            start, at = bounds[at + 1], at + 2
+        blocks = self._blocks
+        for block_at in range(bisect_right(blocks, start, key=_last), len(blocks)):
+            block = blocks[block_at]
+            for at in range(bisect_right(block, start) & ~1, len(block), 2):
+                if start >= end:
+                    return
+                if start < block[at]:
+                    yield range(start, min(block[at], end))
+                start = block[at + 1]
+        if start < end:
+            yield range(start, end)
+
+
+def _split(bounds: "array[int]") -> "list[array[int]]":
+    return [bounds[at : at + _BLOCK_BOUNDS] for at in range(0, len(bounds), _BLOCK_BOUNDS)]

@@ -3,27 +3,24 @@
 import struct
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
+from typing import NamedTuple
 
-import attrs
-
-from qmesh.broker.message import Message
 from qmesh.broker.store import records
-from qmesh.broker.store.catalog import Extent
+from qmesh.broker.store.catalog import Entry, Extent
+from qmesh.broker.store.disk import IFile
 from qmesh.broker.store.errors import DamageError
 from qmesh.broker.store.index import BY_POSITION, ROW, BadIndexError, Index, Row, collect_rows
 from qmesh.broker.store.segments import HEADER_BYTES, Segment, Segments
 
-Entry = tuple[int, Message]
-"""A message and its offset in a stream."""
-
-_INDEXES_CACHED = 64
+_DIRECTORY_BYTES_CACHED = 16 << 20
 _UNSAVED_INDEXES_CACHED = 3  # these are whole, since a full disk had no room for them
+_OPEN_FILES_MAX = 32
 _SPAN_BYTES = 1 << 20
 _GAP_BYTES = 16 << 10  # reading this much in vain is cheaper than another system call
+_MESSAGE = int(records.Kind.MESSAGE)
 
 
-@attrs.frozen
-class Extract:
+class Extract(NamedTuple):
     """Some entries of one extent, described so that another thread can find them."""
 
     stream_id: int
@@ -46,11 +43,44 @@ class Extract:
         return bool(self.rows and ROW.unpack_from(self.rows, len(self.rows) - ROW.size)[1] >= position)
 
 
+class OpenFiles:
+    """Within `with`, compaction replaces no segment, and each file is opened only once. It may be nested."""
+
+    def __init__(self, segments: Segments) -> None:
+        self._segments = segments
+        self._files: dict[str, IFile] = {}
+        self._depth = 0
+
+    def __enter__(self) -> None:
+        self._segments.reading.acquire()
+        self._depth += 1
+
+    def __exit__(self, *_: object) -> None:
+        self._depth -= 1
+        try:
+            if not self._depth:
+                self.close()
+        finally:
+            self._segments.reading.release()
+
+    def open(self, name: str) -> IFile:
+        if (file := self._files.get(name)) is None:
+            if len(self._files) >= _OPEN_FILES_MAX:
+                self.close()
+            file = self._files[name] = self._segments.disk.open(name)
+        return file
+
+    def close(self) -> None:
+        while self._files:
+            self._files.popitem()[1].close()
+
+
 class Reader:
     def __init__(self, segments: Segments) -> None:
         self._segments = segments
         self._disk = segments.disk
-        self._indexes: dict[Segment, Index] = {}
+        self._indexes: dict[Segment, Index] = {}  # the least recently used first
+        self.files = OpenFiles(segments)
 
     def write_index(self, base: int, rows: Mapping[int, bytearray]) -> None:
         """Save the rows that were collected while a segment was written."""
@@ -62,48 +92,52 @@ class Reader:
 
     def rows(self, extract: Extract) -> list[Row]:
         """Leaves out entries that were settled and compacted away since the extract was made."""
-        with self._segments.reading:
+        with self.files:
             segment = self._segments.home(extract.segment)
-            if extract.rows is not None and not (segment and segment.packed):
-                return list(ROW.iter_unpack(extract.rows))
-            return self._indexed_rows(segment, extract.stream_id, extract.offsets) if segment else []
+            return self._rows(segment, extract) if segment else []
 
     def entries(self, extracts: Sequence[Extract], bytes_max: int) -> list[Entry]:
         """Stops after the entry that reaches `bytes_max`, or before damage if it has something to return."""
         entries: list[Entry] = []
-        for extract in extracts:
-            with self._segments.reading:
-                rows = self.rows(extract)
+        with self.files:
+            for extract in extracts:
+                if (segment := self._segments.home(extract.segment)) is None:
+                    continue
+                rows = self._rows(segment, extract)
                 for count, row in enumerate(rows, 1):
                     bytes_max -= row[3]
                     if bytes_max <= 0:
                         del rows[count:]
                         break
                 try:
-                    entries.extend(self._decode(extract.segment, rows))
+                    self._decode(segment, rows, entries)
                 except DamageError:
                     if not entries:
                         raise
                     break
-            if bytes_max <= 0:
-                break
+                if bytes_max <= 0:
+                    break
         return entries
 
     def search(self, extract: Extract, needle: bytes) -> list[Entry]:
         """The entries whose payload contains some bytes."""
-        with self._segments.reading:
-            rows = [
-                row
-                for data, start, span in self._spans(extract.segment, self.rows(extract))
-                if needle in data
-                for row in span
-                if data.find(needle, row[2] - start, row[2] - start + row[3]) >= 0
-            ]
-            return list(self._decode(extract.segment, rows))
+        entries: list[Entry] = []
+        with self.files:
+            segment = self._segments.home(extract.segment)
+            if segment and (rows := self._rows(segment, extract)):
+                rows = [
+                    row
+                    for data, start, span in _spans(self.files.open(segment.name), rows)
+                    if needle in data
+                    for row in span
+                    if data.find(needle, row[2] - start, row[2] - start + row[3]) >= 0
+                ]
+                self._decode(segment, rows, entries)
+        return entries
 
     def targets_at(self, position: int) -> Sequence[tuple[int, int]]:
         """The (stream id, offset) pairs of what looks like a message at a position that anyone may have named."""
-        with self._segments.reading:
+        with self.files:
             segment = self._segments.holding(position)
             if segment is None:
                 return []
@@ -126,52 +160,52 @@ class Reader:
             except struct.error:  # a look-alike inside another message
                 return []
 
-    def raw_records(self, base: int, rows: Sequence[Row]) -> Iterator[tuple[memoryview, int, Row]]:
+    def raw_records(self, segment: Segment, file: IFile, rows: Sequence[Row]) -> Iterator[tuple[memoryview, int, Row]]:
         """Each row's record, checked, as the bytes around it and its place in them."""
-        for data, start, span in self._spans(base, rows):
+        for data, start, span in _spans(file, rows):
             view = memoryview(data)
             for row in span:
-                if records.check(view, row[2] - start) != (row[3], row[1], records.Kind.MESSAGE):
-                    segment = self._segments.home(base)
-                    assert segment is not None
+                if records.check(view, row[2] - start) != (row[3], row[1], _MESSAGE):
                     what = f"the message at position {row[1]} fails its checksum"
                     raise DamageError(self._disk.path(segment.name), row[2], what)
                 yield view, row[2] - start, row
 
-    def _decode(self, base: int, rows: Sequence[Row]) -> Iterator[Entry]:
-        for data, place, row in self.raw_records(base, rows):
-            yield row[0], records.decode_message(data, place, row[3], row[1])
+    def _rows(self, segment: Segment, extract: Extract) -> list[Row]:
+        if extract.rows is not None and not segment.packed:
+            return list(ROW.iter_unpack(extract.rows))
+        return self._indexed_rows(segment, extract.stream_id, extract.offsets)
 
-    def _spans(self, base: int, rows: Sequence[Row]) -> Iterator[tuple[bytes, int, Sequence[Row]]]:
-        """Read neighbouring records together."""
-        segment = self._segments.home(base)
-        if not rows or segment is None:
-            return
-        with closing(self._disk.open(segment.name)) as file:
-            first = 0
-            start = end = rows[0][2]
-            for at, (_, _, place, length, _, _) in enumerate(rows):
-                if place - end > _GAP_BYTES or end - start > _SPAN_BYTES:
-                    yield file.read(start, end - start), start, rows[first:at]
-                    first, start = at, place
-                end = place + length
-            yield file.read(start, end - start), start, rows[first:]
+    def _decode(self, segment: Segment, rows: Sequence[Row], entries: list[Entry]) -> None:
+        if rows:
+            for data, place, row in self.raw_records(segment, self.files.open(segment.name), rows):
+                entries.append((row[0], records.decode_message(data, place, row[3], row[1])))
 
     def _indexed_rows(self, segment: Segment, stream_id: int, offsets: Sequence[range]) -> list[Row]:
+        cached = self._indexes.pop(segment, None)
         try:
-            index = self._indexes.pop(segment, None) or Index.read(self._disk, segment)
-            rows = index.rows(stream_id, offsets)
+            index = cached or Index.read(self._disk, segment)
+            rows = index.rows(stream_id, offsets, self.files.open)
         except BadIndexError:
+            self.files.close()  # the index file is about to be replaced
             index = self._rebuild_index(segment)
-            rows = index.rows(stream_id, offsets)
+            rows = index.rows(stream_id, offsets, self.files.open)
             index.save()
-            unsaved = [each for each, cached in self._indexes.items() if cached.in_memory]
-            if len(unsaved) >= _UNSAVED_INDEXES_CACHED:
-                del self._indexes[unsaved[0]]
+        if index is not cached:
+            self._make_room()
         self._indexes[segment] = index
-        if len(self._indexes) > _INDEXES_CACHED:
-            del self._indexes[next(iter(self._indexes))]
         return rows
+
+    def _make_room(self) -> None:
+        """Forget the indexes of segments that are gone, and the least recently used."""
+        size = unsaved_count = 0
+        for segment, index in reversed(list(self._indexes.items())):
+            size += len(index.directory)
+            unsaved_count += index.in_memory
+            is_too_much = size > _DIRECTORY_BYTES_CACHED or (
+                index.in_memory and unsaved_count >= _UNSAVED_INDEXES_CACHED
+            )
+            if is_too_much or self._segments.holding(segment.base) is not segment:
+                del self._indexes[segment]
 
     def _rebuild_index(self, segment: Segment) -> Index:
         with closing(self._disk.open(segment.name)) as file:
@@ -180,3 +214,15 @@ class Reader:
         if end < len(data):
             raise DamageError(self._disk.path(segment.name), end, "a record fails its checksum")
         return Index.build(self._disk, segment, rows)
+
+
+def _spans(file: IFile, rows: Sequence[Row]) -> Iterator[tuple[bytes, int, Sequence[Row]]]:
+    """Read neighbouring records together."""
+    first = 0
+    start = end = rows[0][2]
+    for at, (_, _, place, length, _, _, _) in enumerate(rows):
+        if place - end > _GAP_BYTES or end - start > _SPAN_BYTES:
+            yield file.read(start, end - start), start, rows[first:at]
+            first, start = at, place
+        end = place + length
+    yield file.read(start, end - start), start, rows[first:]

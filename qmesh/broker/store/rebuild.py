@@ -36,7 +36,7 @@ def rebuild(disk: IDisk, survey: Survey, report: str, track: Track) -> None:
         data = salvage(disk, last.name).data
         secure_tail(disk, last, data, survey.torn.start if survey.torn else len(data))
 
-    checkpoint = records.encode(Kind.CHECKPOINT, newest.base + HEADER_BYTES, save_catalog(survey.catalog))
+    checkpoint = records.encode_pieces(Kind.CHECKPOINT, newest.base + HEADER_BYTES, save_catalog(survey.catalog))
     _install(disk, newest, checkpoint)
     for name in track(survey.damaged_names, "Rewriting"):
         _pack(disk, salvage(disk, name))

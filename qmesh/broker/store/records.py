@@ -19,7 +19,7 @@ from qmesh.broker.message import Message
 
 class Kind(IntEnum):
     MESSAGE = 1
-    SETTLE = 2  # [stream id, [start, end, start, end, ...]]
+    SETTLE = 2  # [stream id, [start, end, start, end, ...], and any number of `catalog.Sizes`]
     CREATE_STREAM = 3  # [stream id, durable]
     DROP_STREAM = 4  # [stream id]
     PUT = 5  # [table, key, value]
@@ -43,14 +43,23 @@ _pack_crc = _CRC.pack
 _pack_target = _TARGET.pack
 _pack_message_head = struct.Struct("<IQBBBqqII").pack  # from the length as far as the targets
 
-Placed = tuple[int, int, int]
-"""A message's position, the length of its record, and the size of its body."""
+Placed = tuple[int, int, int, int]
+"""A message's position, the length of its record, the size of its body, and each stream's share of that length."""
 
 
 def encode(kind: Kind, position: int, value: object = None) -> bytes:
     body = msgpack.encode(value)
     checked = _CHECKED_HEADER.pack(HEADER.size + len(body), position, kind) + body
     return _CRC.pack(crc32(checked)) + checked
+
+
+def encode_pieces(kind: Kind, position: int, pieces: Sequence[bytes]) -> bytes:
+    """A record whose body is MessagePack already, and may be large."""
+    header = _CHECKED_HEADER.pack(HEADER.size + sum(map(len, pieces)), position, kind)
+    crc = crc32(header)
+    for piece in pieces:
+        crc = crc32(piece, crc)
+    return b"".join([_CRC.pack(crc), header, *pieces])
 
 
 SYNCED_BYTES = len(encode(Kind.SYNCED, 0, bytes(8)))
@@ -72,12 +81,13 @@ def encode_messages(
         payload, body_bytes = message.payload, message.body_bytes
         length = head_bytes + len(payload)
         message.position, message.time_ms = position, time_ms
+        message.stored_bytes = share = length // count
         checked = _pack_message_head(
             length, position, _MESSAGE, message.format, message.priority, time_ms, message.ttl_ms, body_bytes, count
         )
         checked += _pack_target(stream_id, offset + step) if count == 1 else _pack_targets(first_targets, step)
         chunks += (_pack_crc(crc32(payload, crc32(checked))), checked, payload)
-        placed.append((position, length, body_bytes))
+        placed.append((position, length, body_bytes, share))
         position += length
     return chunks, placed, position
 
@@ -110,7 +120,7 @@ def decode(data: memoryview, place: int, length: int) -> Any:
 def decode_message(data: memoryview, place: int, length: int, position: int) -> Message:
     format, priority, time_ms, ttl_ms, body_bytes, count = _FACTS.unpack_from(data, place + HEADER.size)
     payload = bytes(data[place + _TARGETS_PLACE + _TARGET.size * count : place + length])
-    return Message(format, payload, body_bytes, ttl_ms, priority, time_ms, position)
+    return Message(format, payload, body_bytes, ttl_ms, priority, time_ms, position, length // count)
 
 
 def decode_facts(data: memoryview, place: int) -> tuple[int, int, int, Sequence[tuple[int, int]]]:

@@ -1,6 +1,7 @@
 """Rebuilds the catalog from the last segment: its checkpoint, then the records after it."""
 
 from contextlib import closing, suppress
+from functools import cache
 from typing import Any
 
 import attrs
@@ -33,6 +34,7 @@ def recover(segments: Segments) -> Recovered:
         return Recovered(Catalog())
     disk, last = segments.disk, segments.all()[-1]
     catalog = read_checkpoint(disk, last)
+    _merge_extents(segments, catalog)
     with closing(disk.open(last.name)) as file:
         data = file.read(0, file.size())
     sound_end, whole_end, clean_shutdown_state = _replay(catalog, last, memoryview(data))
@@ -95,9 +97,19 @@ def _apply(catalog: Catalog, data: memoryview, place: int, length: int, position
         for stream_id, _ in targets:
             stream = catalog.streams[stream_id]
             stream.has_ttls |= ttl_ms != NO_TTL
-            catalog.add(stream, [(position, length, body_bytes)], len(targets), time_ms)
+            catalog.add(stream, [(position, length, body_bytes, length // len(targets))], time_ms)
     else:
         catalog.apply(kind, records.decode(data, place, length))
+
+
+def _merge_extents(segments: Segments, catalog: Catalog) -> None:
+    """Merges are not logged, and a SETTLE record may count on any that the packed files allow."""
+    home_of = cache(segments.home)
+    for stream in catalog.streams.values():
+        if len(stream.extents) > 1:
+            for home in {home_of(extent.segment) for extent in stream.extents}:
+                if home is not None and home.packed:
+                    stream.merge_extents(range(home.base, home.end))
 
 
 def _check_nothing_is_missing(segments: Segments, catalog: Catalog) -> None:

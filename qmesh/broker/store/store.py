@@ -7,14 +7,15 @@ from typing import Any, TypeVar
 from qmesh.broker.message import NO_TTL, Message
 from qmesh.broker.store.appender import DiskFullError
 from qmesh.broker.store.backup import Archive, Pin
-from qmesh.broker.store.catalog import Extent, Stream
+from qmesh.broker.store.catalog import Entry, Extent, Stream
 from qmesh.broker.store.disk import IDisk
 from qmesh.broker.store.errors import DamageError, FailedError, StoreError
 from qmesh.broker.store.history import History
 from qmesh.broker.store.housekeeping import Housekeeper
 from qmesh.broker.store.index import Row
 from qmesh.broker.store.ranges import to_bounds
-from qmesh.broker.store.reader import Entry, Extract, Reader
+from qmesh.broker.store.read_queue import Read, ReadQueue
+from qmesh.broker.store.reader import Extract, Reader
 from qmesh.broker.store.records import Kind, encode_messages
 from qmesh.broker.store.recovery import recover
 from qmesh.broker.store.segments import Segment, Segments
@@ -52,6 +53,7 @@ class Store:
             self._catalog = catalog = recovered.catalog
             self._tables = Tables(catalog.tables)
             self._reader = Reader(segments)
+            self._reads = ReadQueue(self._reader, workers)
             self._housekeeper = Housekeeper(
                 segments, self._reader, workers, catalog, recovered.end, segment_bytes, reserve_bytes, self._changed
             )
@@ -141,20 +143,26 @@ class Store:
         chunks, placed, end = encode_messages(messages, self._log.position, time_ms, targets)
         self._log.append(chunks, end)
         for stream in streams:
-            self._catalog.add(stream, placed, len(streams), time_ms)
+            self._catalog.add(stream, placed, time_ms)
         for message in messages:
             if message.ttl_ms != NO_TTL:
                 for stream in streams:
                     stream.has_ttls = True
                 break
 
-    def settle(self, stream: Stream, offsets: Iterable[int]) -> None:
-        self.settle_bounds(stream, to_bounds(offsets))
+    def settle(self, stream: Stream, offsets: Iterable[int], known: Iterable[Entry] = ()) -> None:
+        """Pass the messages as `known` if you have them, and the stream's byte counts are exact at once."""
+        self.settle_bounds(stream, to_bounds(offsets), known)
 
-    def settle_bounds(self, stream: Stream, bounds: list[int]) -> None:
-        """Settle ranges, given as [start, end, start, end, ...]."""
+    def settle_bounds(self, stream: Stream, bounds: list[int], known: Iterable[Entry] = ()) -> None:
+        """Settle ranges, given as [start, end, start, end, ...].
+
+        `known` holds live entries: either those that go, or those that stay. It is iterated only if it is needed.
+        """
         if bounds:
-            self._change(Kind.SETTLE, stream.id, bounds)
+            assert stream.id in self.streams, "a record that recovery couldn't replay"
+            sizes = self._catalog.settle(stream, bounds, known)
+            self._log.append_value(Kind.SETTLE, (stream.id, bounds, *sizes), can_wait=True)
 
     def table(self, table: Table[K, V]) -> Mapping[K, V]:
         """A live view of its rows."""
@@ -164,12 +172,14 @@ class Store:
         """The row must not be changed afterwards. One that `can_wait` starts no sync, like a settlement."""
         self._log.append_value(Kind.PUT, (table.name, key, row), can_wait)
         self._tables[table][key] = row
+        self._catalog.changed_rows[table.name][key] = None
 
     def delete(self, table: Table[K, Any], key: K, can_wait: bool = False) -> None:
         rows = self._tables[table]
         if key in rows:
             self._log.append_value(Kind.DELETE, (table.name, key), can_wait)
             del rows[key]
+            self._catalog.changed_rows[table.name][key] = None
 
     @contextmanager
     def atomic(self) -> Iterator[None]:
@@ -185,9 +195,9 @@ class Store:
                 self._log.append_value(Kind.END)
 
     def _change(self, kind: Kind, *fields: object) -> None:
-        if kind in (Kind.SETTLE, Kind.DROP_STREAM):
+        if kind is Kind.DROP_STREAM:
             assert fields[0] in self.streams, "a record that recovery couldn't replay"
-        self._log.append_value(kind, fields, can_wait=kind is Kind.SETTLE)
+        self._log.append_value(kind, fields)
         self._catalog.apply(kind, fields)
 
     # Reads
@@ -203,7 +213,7 @@ class Store:
         """Fetch live entries by ascending offset, up to about `bytes_max`. Any settled meanwhile are left out."""
 
         def start() -> None:
-            self._run(lambda: self._reader.entries(extracts, bytes_max), finish, failed)
+            self._reads.add(Read(extracts, bytes_max, finish, failed))
 
         def finish(entries: list[Entry]) -> None:
             wanted = offsets[: len(entries) or None]
@@ -217,10 +227,8 @@ class Store:
                 entries = [entry for entry in entries if stream.is_live(entry[0])]
             done(entries)
 
-        if offsets and (
-            first_extent := stream.extent_at(offsets[0])
-        ):  # looking up many more than will fit is wasted work
-            offsets = offsets[: 2 * bytes_max // (first_extent.bytes_of(1) or 1) + 1]
+        if offsets and (first := stream.extent_at(offsets[0])):  # looking up many more than will fit is wasted work
+            offsets = offsets[: 2 * bytes_max * first.live_count // max(first.live_bytes, 1) + 1]
         extracts = list(self._extracts(stream, offsets))
         if not extracts:
             self._workers.core.execute(done, [])
@@ -242,11 +250,6 @@ class Store:
         live = extent.live_ranges() if part is None else extent.settled.gaps(part.start, part.stop)
         extract = Extract.of(stream.id, extent, list(live))
         self._run(lambda: job(self._reader.rows(extract)), done, failed)
-
-    def body_bytes(self, stream: Stream) -> int:
-        """The size of a stream's live bodies. It blocks, so it is for start-up."""
-        extracts = [Extract.of(stream.id, extent, list(extent.live_ranges())) for extent in stream.extents]
-        return sum(row[5] for extract in extracts for row in self._reader.rows(extract))
 
     def search(
         self, stream: Stream, offsets: range, needle: bytes, done: Callable[[list[Entry]], None], failed: Failed
@@ -319,6 +322,7 @@ class Store:
         self._closed = True
         self._closing = done
         self._housekeeper.stop()
+        self._reads.stop()
         self._log.append_value(Kind.CLOSE, clean_shutdown_state)
         self.when_synced(self._mark_and_release)
         self._log.retry()

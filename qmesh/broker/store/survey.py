@@ -159,7 +159,7 @@ class _History:
 
     def _apply(self, kind: int, fields: Sequence[object]) -> None:
         match kind, fields:
-            case Kind.SETTLE, (int(stream_id), list(bounds)) if self._extend(stream_id, bounds[-1]):
+            case Kind.SETTLE, (int(stream_id), list(bounds), *_) if self._extend(stream_id, bounds[-1]):
                 for start, end in zip(bounds[::2], bounds[1::2], strict=True):
                     self.settled[stream_id].add(start, end)
             case Kind.CREATE_STREAM, (int(stream_id), bool(durable)) if stream := self._extend(stream_id, 0):
@@ -208,7 +208,7 @@ def _collect_entries(found: Salvage, catalog: Catalog, settled: dict[int, RangeS
     for place, length, _, kind in found.records:
         if kind != Kind.MESSAGE:
             continue
-        time_ms, ttl_ms, _, targets = records.decode_facts(data, place)
+        time_ms, ttl_ms, body_bytes, targets = records.decode_facts(data, place)
         for stream_id, offset in targets:
             stream = catalog.streams.get(stream_id)
             if stream is None or offset >= stream.next_offset or offset in settled[stream_id]:
@@ -222,10 +222,8 @@ def _collect_entries(found: Salvage, catalog: Catalog, settled: dict[int, RangeS
                 extent = extents[stream_id] = Extent(found.segment.base, offset, offset, time_ms, time_ms)
                 stream.extents.append(extent)
             if offset > extent.end:
-                extent.settled_count += extent.settled.add(extent.end, offset)
+                extent.settled.add(extent.end, offset)
             extent.end = offset + 1
-            extent.record_bytes += length // len(targets)
+            stream.adjust(extent, 1, body_bytes, length // len(targets))
             extent.newest_ms = max(extent.newest_ms, time_ms)
             stream.has_ttls |= ttl_ms != NO_TTL
-    for extent in extents.values():
-        extent.record_bytes = extent.record_bytes * (extent.end - extent.first) // extent.live_count

@@ -48,7 +48,7 @@ def _trim_older(partition: Partition, time_ms: int, even_unread: bool) -> None:
 
 def _offset_keeping(partition: Partition, size: int) -> int:
     for extent in reversed(partition.stream.extents):
-        live_bytes = extent.bytes_of(extent.live_count)
+        live_bytes = extent.live_bytes
         if live_bytes > size:
             return extent.end - extent.live_count * size // live_bytes
         size -= live_bytes

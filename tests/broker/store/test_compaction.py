@@ -116,8 +116,8 @@ class CompactionTests(StoreTestCase):
         self.assertLess(self.log_bytes(), len(before) + 5000)
 
     def test_each_checkpoint_is_parsed_once(self):
-        parsed, load = [], compaction.load_streams
-        self.patch(compaction, "load_streams", lambda body: parsed.append(bytes(body)) or load(body))
+        parsed, load = [], compaction.load_page
+        self.patch(compaction, "load_page", lambda body: parsed.append(bytes(body)) or load(body))
         self.publish_singly(numbered(200, size=1000))
         self.assertGreater(len(parsed), 3)
         self.assertEqual(len(parsed), len(set(parsed)))

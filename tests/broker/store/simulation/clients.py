@@ -367,8 +367,8 @@ class Clients:
 
     # What the broker settles
 
-    def _watch_settle(self, stream, bounds):
-        self._settle_bounds(stream, bounds)
+    def _watch_settle(self, stream, bounds, known=()):
+        self._settle_bounds(stream, bounds, known)
         if bounds:
             self._settled(next(key for key, each in streams_by_place(self.broker).items() if each is stream), bounds)
 
