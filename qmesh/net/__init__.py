@@ -19,6 +19,7 @@ from qmesh.net.errors import (
     TlsError,
     TooLongFrameError,
 )
+from qmesh.net.fairness import TimeSlice
 from qmesh.net.future import ChannelFuture, current_loop
 from qmesh.net.handler import ChannelInitializer, DuplexHandler, Handler, InboundHandler, OutboundHandler, TypedHandler
 from qmesh.net.handlers.decoder import ByteToMessageDecoder
@@ -51,7 +52,9 @@ from qmesh.net.loops.base import EventLoop, ScheduledTask
 from qmesh.net.loops.borrowed import ReactorEventLoop
 from qmesh.net.loops.group import EventLoopGroup, ThreadPerChannelGroup
 from qmesh.net.loops.threaded import LOOP_KINDS, ThreadEventLoop
+from qmesh.net.memory import LARGE_BYTES, MemoryBudget, MemoryShortage, MemoryUse
 from qmesh.net.options import ChannelOptions, Framing
+from qmesh.net.outbox import ChunkedOutput
 from qmesh.net.pipeline import ChannelPipeline
 from qmesh.net.server import ServerBootstrap, ServerChannel
 from qmesh.net.throttle import ThrottledLogger, ThrottledWarning
@@ -62,6 +65,7 @@ from qmesh.net.transports.registry import TransportPlugin, incoming_transport, o
 from qmesh.net.transports.vm import VmLease, hold_vm
 
 __all__ = [
+    "LARGE_BYTES",
     "LOOP_KINDS",
     "Address",
     "AddressError",
@@ -76,6 +80,7 @@ __all__ = [
     "ChannelInitializer",
     "ChannelOptions",
     "ChannelPipeline",
+    "ChunkedOutput",
     "ClosedChannelError",
     "ConnectError",
     "ConnectionLimit",
@@ -114,6 +119,9 @@ __all__ = [
     "LoggingHandler",
     "LoginLimitError",
     "LoginLimits",
+    "MemoryBudget",
+    "MemoryShortage",
+    "MemoryUse",
     "NetError",
     "ObjectCodec",
     "OutboundHandler",
@@ -127,6 +135,7 @@ __all__ = [
     "ThreadPerChannelGroup",
     "ThrottledLogger",
     "ThrottledWarning",
+    "TimeSlice",
     "TlsContext",
     "TlsError",
     "TlsEstablished",

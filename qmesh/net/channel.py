@@ -10,13 +10,16 @@ from zope.interface import implementer
 
 from qmesh.net.address import Address
 from qmesh.net.errors import ClosedChannelError, NetError, RejectedError
-from qmesh.net.flow import Inbox, Outbox
 from qmesh.net.fork import abandon_in_child
 from qmesh.net.future import ChannelFuture
+from qmesh.net.inbox import Inbox
 from qmesh.net.interfaces import IChannel, IHandler, INetworkConnection, IReceiver
 from qmesh.net.loops.base import EventLoop, ScheduledTask
+from qmesh.net.memory import MemoryAccount
 from qmesh.net.options import DEFAULT_OPTIONS, ChannelOptions
+from qmesh.net.outbox import Outbox
 from qmesh.net.pipeline import ChannelPipeline, Tail
+from qmesh.net.transports.base import BaseConnection
 
 
 class _NoLoop(EventLoop):
@@ -51,6 +54,7 @@ class Channel:
         self.close_future: ChannelFuture[None] = ChannelFuture()
         self.now: Callable[[], float] = time.time
         self.last_read_at = self.last_write_at = self.last_drain_at = 0.0
+        self.memory = MemoryAccount(self, options.memory_budget)
         self.inbox = Inbox(self)
         self.outbox = self.outbox_class(self)
         self.pipeline = ChannelPipeline(self, self.outbox, tail or Tail())
@@ -102,7 +106,10 @@ class Channel:
         return self._tail.send(message)
 
     def close(self) -> ChannelFuture[None]:
-        return self._tail.close() if self.is_registered else self.abort()
+        if not self.is_registered:
+            return self.abort()
+        self._tail.close()
+        return self.close_future
 
     def abort(self) -> ChannelFuture[None]:
         if self.close_future.done():
@@ -142,8 +149,8 @@ class Channel:
             return
         self.outbox.flush()
         self._deactivate()
-        self.connection.close()
-        self._watch_close(self.connection.sender.pending_bytes + 1)
+        self.outbox.close_when_sent()
+        self._watch_close(-1)
 
     def received(self, data: bytes) -> None:
         if not self.is_active:
@@ -159,7 +166,10 @@ class Channel:
         self._head.fire_exception_caught(error)
 
     def closed(self) -> None:
-        self.inbox.empty()
+        self.memory.close()
+        self.inbox.finish(self._tear_down)
+
+    def _tear_down(self) -> None:
         self._deactivate()
         if self._close_timer is not None:
             self._close_timer.cancel()
@@ -196,18 +206,39 @@ class Channel:
     def _deactivate(self) -> None:
         self.is_active = False
         self.outbox.shut()
+        self.inbox.review()
 
     def _abort(self) -> None:
         self._deactivate()
         self.connection.abort()
 
-    def _watch_close(self, pending_before: int) -> None:
-        pending = self.connection.sender.pending_bytes
-        if pending >= pending_before:
+    def _watch_close(self, written_before: int) -> None:
+        written = self.connection.bytes_written
+        if written <= written_before:
             self.connection.abort()
         else:
-            self._close_timer = self.loop.schedule(self.options.close_timeout, self._watch_close, pending)
+            self._close_timer = self.loop.schedule(self.options.close_timeout, self._watch_close, written)
 
     def _finish(self) -> None:
         self.close_future.set_result(None)
         self.loop.detach(self)
+        self._break_cycles()
+
+    def _break_cycles(self) -> None:
+        """Point the parts at a stand-in, so that reference counting frees a closed channel and no collection has to."""
+        self.memory.channel = self.inbox.channel = self.outbox.channel = _CLOSED
+        self.pipeline.disown(_CLOSED)
+        if isinstance(self.connection, BaseConnection):
+            self.connection.receiver = _CLOSED
+
+
+def _closed_channel() -> Channel:
+    nowhere = Address("closed")
+    channel = Channel(BaseConnection(nowhere, nowhere))
+    channel.loop = EventLoop("closed")
+    channel.loop._refusal = "the channel has closed"
+    channel.close_future.set_result(None)
+    return channel
+
+
+_CLOSED = _closed_channel()

@@ -13,11 +13,11 @@ from twisted.internet.task import Clock
 from qmesh.net.address import Address
 from qmesh.net.channel import Channel
 from qmesh.net.context import HandlerContext
-from qmesh.net.flow import Outbox
 from qmesh.net.handler import Handler
 from qmesh.net.interfaces import IHandler
 from qmesh.net.loops.base import EventLoop
 from qmesh.net.options import DEFAULT_OPTIONS, ChannelOptions
+from qmesh.net.outbox import ChunkedOutput, Outbox
 from qmesh.net.transports.base import BaseConnection
 
 _LOCAL = Address("tcp", "127.0.0.1", 1)
@@ -31,6 +31,7 @@ class EmbeddedEventLoop(EventLoop):
         super().__init__("embedded")
         self.thread_id = threading.get_ident()
         self._clock = clock or Clock()
+        self.fair_queue.clock = self._clock.seconds
         self._in_tasks = False
 
     @property
@@ -119,7 +120,7 @@ class _AnyOutbox(Outbox):
 
     def write(self, ctx: HandlerContext, message: Any) -> None:
         parts = message if type(message) is list else [message]
-        if all(isinstance(part, bytes | bytearray | memoryview) for part in parts):
+        if all(isinstance(part, bytes | bytearray | memoryview | ChunkedOutput) for part in parts):
             super().write(ctx, message)
         elif self.is_open:
             self._chunks.append(message)

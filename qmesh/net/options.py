@@ -9,6 +9,7 @@ import attrs
 from attrs.validators import ge, gt
 
 if TYPE_CHECKING:
+    from qmesh.net.memory import MemoryBudget
     from qmesh.net.tls import TlsContext
 
 
@@ -38,6 +39,7 @@ class ChannelOptions:
     datagram_peers_max: int = attrs.field(default=1024, validator=gt(0))
     framing: Framing = Framing.STREAM
     tls: TlsContext | None = None
+    memory_budget: MemoryBudget | None = None
 
     def __attrs_post_init__(self) -> None:
         if self.write_low_watermark > self.write_high_watermark:

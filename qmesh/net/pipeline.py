@@ -57,6 +57,7 @@ class ChannelPipeline:
         self.head = HandlerContext(self, "head", head, None)
         self.tail = HandlerContext(self, "tail", tail, None)
         self._contexts: list[HandlerContext] = []
+        self._stopped: list[HandlerContext] = []
         self._lock = threading.RLock()
         self._started = False
         self._relink()
@@ -127,10 +128,22 @@ class ChannelPipeline:
                 if ctx.loop is not loop and ctx._added and ctx.loop.try_execute(self.stop, ctx.loop, stopped):
                     return
                 self._contexts = self._contexts[1:]
+                self._stopped.append(ctx)
             if ctx._added:
                 self._retire(ctx)
         self._relink()
         stopped()
+
+    def disown(self, stand_in: Channel) -> None:
+        """After `stop`, drop every reference that leads back to the channel or to a handler."""
+        head, tail = self.head, self.tail
+        while self._stopped:
+            ctx = self._stopped.pop()
+            ctx.handler, ctx._previous, ctx._next = None, head, tail
+        self.channel = head.channel = tail.channel = stand_in
+        head.pipeline = tail.pipeline = stand_in.pipeline
+        head._next = None
+        head._unlink()
 
     def _listed(self) -> list[HandlerContext]:
         return [ctx for ctx in self._contexts if ctx._listed]

@@ -6,6 +6,7 @@ from typing import Any
 
 from qmesh.net.context import HandlerContext
 from qmesh.net.handler import InboundHandler
+from qmesh.net.memory import STEP_BYTES, MemoryUse
 
 
 class ByteToMessageDecoder(InboundHandler):
@@ -21,9 +22,11 @@ class ByteToMessageDecoder(InboundHandler):
     batch = False
     needed = 0
     """`decode` may set this to the bytes it needs from the position it returns, and is not called with fewer."""
+    assembled_bytes = 0
+    """`decode` may set this to the size of the unfinished messages that it keeps itself, for the memory budget."""
 
     _held: list[bytes] | None = None
-    _held_bytes = 0
+    _held_bytes = _charged_bytes = 0
     _failed = False
 
     def __init__(self, batch: bool = False) -> None:
@@ -42,13 +45,18 @@ class ByteToMessageDecoder(InboundHandler):
             return
         if self._failed:
             return
+        self._decode_all(ctx, data)
+        if self._held_bytes + self.assembled_bytes >= STEP_BYTES or self._charged_bytes:
+            self._charge(ctx)
+
+    def _decode_all(self, ctx: HandlerContext, data: bytes) -> None:
         if self._held is not None:
             self._held.append(data)
             self._held_bytes += len(data)
             if self._held_bytes < self.needed:
                 return
             data = b"".join(self._held)
-            self._held = None
+            self._held, self._held_bytes = None, 0
         start, end = 0, len(data)
         while start < end:
             out: list[Any] = []
@@ -73,9 +81,16 @@ class ByteToMessageDecoder(InboundHandler):
 
     def handler_removed(self, ctx: HandlerContext) -> None:
         held, self._held = self._held, None
+        self._held_bytes = self.assembled_bytes = 0
+        self._charge(ctx)
         if held and ctx.channel.is_active:
             ctx.fire_channel_read(b"".join(held))
             ctx.fire_channel_read_complete()
+
+    def _charge(self, ctx: HandlerContext) -> None:
+        size = (self._held_bytes + self.assembled_bytes) // STEP_BYTES * STEP_BYTES
+        ctx.channel.memory.add(MemoryUse.UNFINISHED, size - self._charged_bytes)
+        self._charged_bytes = size
 
     def _pass_on(self, ctx: HandlerContext, out: list[Any]) -> None:
         if not self.batch:

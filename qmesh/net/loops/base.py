@@ -13,6 +13,7 @@ from twisted.logger import Logger
 from zope.interface import implementer
 
 from qmesh.net.errors import RejectedError
+from qmesh.net.fairness import FairQueue
 from qmesh.net.future import ChannelFuture
 from qmesh.net.interfaces import IEventLoop, IEventLoopGroup
 
@@ -49,6 +50,7 @@ class EventLoop:
         self.thread_id: int | None = None
         self.termination_future: ChannelFuture[None] = ChannelFuture(self)
         self.stayed_in_parent = False
+        self.fair_queue = FairQueue(self.try_execute)
         self._lock = threading.RLock()
         self._tasks: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()
         self._asleep = True
