@@ -100,7 +100,7 @@ class AccessCases:
         text = PASSWORD.decode()
         slips = [plain("root", PASSWORD + b"!"), plain(text), ("PLAIN", PASSWORD), ("AMQPLAIN", PASSWORD), (text, b"")]
         self.patch(throttle, "QUIET_SECONDS", 0)
-        self.patch(connection._warn_before_login, "_quiet_until", 0)
+        self.patch(connection._warn_before_login.func, "_quiet", {})
         with capturedLogs() as events:
             clients = [self.connect(login) for login in slips]
             clients.append(self.connect())
