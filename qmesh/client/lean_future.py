@@ -31,7 +31,7 @@ _guard = _Guard()
 
 
 class LeanFuture(ChannelFuture[T]):
-    """Acquires the state of a standard future when that is first looked for, as `concurrent.futures.wait` does."""
+    """Keeps its outcome itself, and runs `Future.__init__` only when the standard code needs one of its attributes."""
 
     is_awaited = False
 
@@ -44,12 +44,12 @@ class LeanFuture(ChannelFuture[T]):
 
     def __getattr__(self, name: str) -> Any:
         with _guard.lock:
+            is_late = self._is_done and not self._is_standard
             if not self._is_standard:
-                standard: ChannelFuture[T] = ChannelFuture()
-                if self._is_done:
-                    self._complete_standard(standard)
-                vars(self).update(vars(standard))
+                Future.__init__(self)
                 self._is_standard = True
+        if is_late:
+            self._complete_standard()
         return object.__getattribute__(self, name)
 
     def __await__(self) -> Generator[Any, None, T]:
@@ -59,8 +59,18 @@ class LeanFuture(ChannelFuture[T]):
     def done(self) -> bool:
         return self._is_done
 
+    def running(self) -> bool:
+        return not self._is_done
+
+    def cancel(self) -> bool:
+        return False
+
     def result(self, timeout: float | None = None) -> T:
-        return cast(T, self._value) if self._is_done and self._error is None else super().result(timeout)
+        if not self._is_done:
+            return super().result(timeout)
+        if self._error is not None:
+            raise self._error
+        return cast(T, self._value)
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         return self._error if self._is_done else super().exception(timeout)
@@ -86,15 +96,15 @@ class LeanFuture(ChannelFuture[T]):
             self._is_done = True
             is_standard, callbacks, self._callbacks = self._is_standard, self._callbacks, ()
         if is_standard:
-            self._complete_standard(self)
+            self._complete_standard()
         for callback in callbacks:
             self._call(callback)
 
-    def _complete_standard(self, future: Future[T]) -> None:
+    def _complete_standard(self) -> None:
         if self._error is None:
-            Future.set_result(future, cast(T, self._value))
+            super().set_result(cast(T, self._value))
         else:
-            Future.set_exception(future, self._error)
+            super().set_exception(self._error)
 
     def _call(self, callback: Callable[[Future[T]], object]) -> None:
         try:

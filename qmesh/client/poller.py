@@ -13,15 +13,39 @@ from qmesh.net import ChannelFuture, EventLoop, RejectedError
 T = TypeVar("T")
 
 
+class Waiters:
+    """The futures of callers who wait for messages. Any thread may use it, since each step is one atomic removal."""
+
+    def __init__(self, loop: EventLoop | None = None) -> None:
+        self._loop = loop
+        self._futures: dict[ChannelFuture[None], bool] = {}
+
+    def add(self) -> ChannelFuture[None]:
+        self._futures[future := ChannelFuture[None](self._loop)] = True
+        return future
+
+    def wake(self, count: float = math.inf) -> None:
+        """The latest go first, so that a trickle of messages keeps few workers busy."""
+        for _ in range(int(min(count, len(self._futures)))):
+            try:
+                future, _ = self._futures.popitem()
+            except KeyError:
+                return
+            future.set_result(None)
+
+    def remove(self, future: ChannelFuture[None]) -> None:
+        if self._futures.pop(future, False):
+            future.set_result(None)
+
+
 @attrs.define
 class Poller(Generic[T]):
-    """The caller itself takes, once it is awake, so a wait that is cancelled leaves the messages where they are."""
+    """Messages are removed from the buffer on the caller's own thread, so a cancelled poll loses none."""
 
     loop: EventLoop
     attempt: Callable[[bool], T | ChannelFuture[None]]
-    """Gives the result or, if told that it may wait, a future that completes when it is worth another try."""
-    stop_waiting: Callable[[ChannelFuture[None]], None]
-    """Completes such a future, unless it is done. Any thread may call it."""
+    """Returns the result or, if there is none and its argument allows waiting, a future from `waiters`."""
+    waiters: Waiters
 
     def poll(self, timeout: float | None) -> T:
         with contextlib.closing(self._attempts(timeout)) as attempts:
@@ -41,10 +65,10 @@ class Poller(Generic[T]):
             timer = None
             try:
                 with contextlib.suppress(RejectedError):  # The client has just been shut down.
-                    timer = None if left == math.inf else self.loop.schedule(left, self.stop_waiting, outcome)
+                    timer = None if left == math.inf else self.loop.schedule(left, self.waiters.remove, outcome)
                 yield outcome
             finally:
-                self.stop_waiting(outcome)
+                self.waiters.remove(outcome)
                 if timer is not None:
                     timer.cancel()
         yield outcome

@@ -4,11 +4,9 @@ import asyncio
 import atexit
 import itertools
 import math
-import os
 import re
 import threading
 import time
-import weakref
 from collections.abc import Callable, Iterable
 from datetime import timedelta
 from types import ModuleType
@@ -28,6 +26,7 @@ from qmesh.events.handlers import Handler, Policy, default_name
 from qmesh.events.interfaces import IBackend, IEventHandler
 from qmesh.events.worker import Worker
 from qmesh.net import ChannelFuture
+from qmesh.net.fork import abandon_in_child
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -65,10 +64,11 @@ class EventBus(Service):
         self._policy = Policy(retries, backoff, concurrency)
         self._handlers: dict[str, Handler] = {}
         self._registered: list[object] = []
-        self._reset()
-        _buses.add(self)
+        self.abandon()
+        abandon_in_child(self)
 
-    def _reset(self) -> None:
+    def abandon(self) -> None:
+        """Forget the back end and the worker. Called in a forked child, which has none of their threads."""
         self._backend: IBackend | None = None
         self._worker: Worker | None = None
         self._backend_lock = threading.Lock()
@@ -303,13 +303,3 @@ def _running_loop() -> asyncio.AbstractEventLoop | None:
 
 def _as_list(letters: DeadLetter | Iterable[DeadLetter]) -> list[DeadLetter]:
     return [letters] if isinstance(letters, DeadLetter) else list(letters)
-
-
-def _disown_parents_threads() -> None:
-    for bus in _buses:
-        bus._reset()
-
-
-_buses: weakref.WeakSet[EventBus] = weakref.WeakSet()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_disown_parents_threads)

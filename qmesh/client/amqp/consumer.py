@@ -11,7 +11,7 @@ from qmesh.client.amqp.failover import Failover
 from qmesh.client.amqp.message import Delivery
 from qmesh.client.amqp.session import Session
 from qmesh.client.errors import BrokerError, ClientError
-from qmesh.client.poller import Poller
+from qmesh.client.poller import Poller, Waiters
 from qmesh.net import ChannelFuture
 from qmesh.net.future import refuse_to_block
 
@@ -30,8 +30,8 @@ class AmqpConsumer:
         self._tag = ""
         self._lock = threading.Lock()
         self._deliveries: deque[Delivery] = deque()
-        self._waiters: set[ChannelFuture[None]] = set()
-        self._poller: Poller[Delivery | None] = Poller(failover.loop, self._take, self._stop_waiting)
+        self._waiters = Waiters(failover.loop)
+        self._poller: Poller[Delivery | None] = Poller(failover.loop, self._take, self._waiters)
         self._is_ended = False
         self._error: ClientError | None = None
 
@@ -71,7 +71,7 @@ class AmqpConsumer:
     async def __aexit__(self, *_: object) -> None:
         await self.cancel_async()
 
-    # The rest runs on the loop, apart from the last two methods.
+    # The rest runs on the loop, apart from `_take`.
 
     async def attach(self, connection: BrokerConnection) -> None:
         session = await connection.session_for(self.queue)
@@ -95,7 +95,7 @@ class AmqpConsumer:
     def deliver(self, delivery: Delivery) -> None:
         with self._lock:
             self._deliveries.append(delivery)
-        self._wake_all()
+        self._waiters.wake()
 
     def cancel_with_error(self, error: ClientError) -> None:
         if not self._is_ended:
@@ -113,7 +113,7 @@ class AmqpConsumer:
         queue = definitions.queues.get(self.queue)
         if queue is not None and queue.auto_delete and all(other.queue != self.queue for other in consumers):
             definitions.queue_deleted(self.queue)
-        self._wake_all()
+        self._waiters.wake()
 
     async def _cancel(self) -> None:
         self.end()
@@ -126,19 +126,6 @@ class AmqpConsumer:
         for delivery in deliveries:
             delivery.requeue()
 
-    def _wake_all(self) -> None:
-        with self._lock:
-            waiters, self._waiters = self._waiters, set()
-        for waiter in waiters:
-            waiter.set_result(None)
-
-    def _stop_waiting(self, waiter: ChannelFuture[None]) -> None:
-        with self._lock:
-            if waiter not in self._waiters:
-                return
-            self._waiters.remove(waiter)
-        waiter.set_result(None)
-
     def _take(self, may_wait: bool) -> Delivery | ChannelFuture[None] | None:
         with self._lock:
             if self._error is not None:
@@ -146,7 +133,4 @@ class AmqpConsumer:
             while self._deliveries and not self._is_ended:
                 if not (delivery := self._deliveries.popleft()).is_stale:
                     return delivery
-            if self._is_ended or not may_wait:
-                return None
-            self._waiters.add(waiter := ChannelFuture[None](self._failover.loop))
-            return waiter
+            return self._waiters.add() if may_wait and not self._is_ended else None

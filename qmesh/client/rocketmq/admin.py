@@ -34,7 +34,7 @@ class Admin(RocketMQClient):
         async def read_route() -> list[MessageQueue]:
             return list((await self._instance.routes.for_reading(check_topic(topic))).readable)
 
-        return self._submit(read_route)
+        return self._run(read_route)
 
     def min_offset(self, queue: MessageQueue) -> ChannelFuture[int]:
         return self._about(queue, lambda brokers: brokers.min_offset(queue))
@@ -78,7 +78,7 @@ class Admin(RocketMQClient):
 
     def lag(self, group: str, topics: Mapping[str, Filter]) -> ChannelFuture[int]:
         """As a consumer's `lag`. To count due retries, name `retry_topic(group)` too."""
-        return self._submit(lambda: self._instance.brokers.lag(check_group(group), subscribe_all(topics), {}))
+        return self._run(lambda: self._instance.brokers.lag(check_group(group), subscribe_all(topics), {}))
 
     def create_topic(self, topic: str, queues: int = NEW_TOPIC_QUEUES) -> ChannelFuture[None]:
         """Give every broker that lacks the topic this many queues of it, and wait until its route says so."""
@@ -98,7 +98,7 @@ class Admin(RocketMQClient):
                     raise RequestTimeoutError(f"the topic {topic!r} was created, but the name server doesn't list it")
                 await sleep(loop, backoff.next())
 
-        return self._submit(create)
+        return self._run(create)
 
     def delete_topic(self, topic: str) -> ChannelFuture[None]:
         """Remove a topic, with its messages and offsets, from every broker and name server. It need not exist."""
@@ -110,7 +110,7 @@ class Admin(RocketMQClient):
             await instance.name_servers.tell_all(Request.DELETE_TOPIC_IN_NAMESRV, fields)
             instance.routes.forget(topic)
 
-        return self._submit(delete)
+        return self._run(delete)
 
     def delete_group(self, group: str) -> ChannelFuture[None]:
         """Forget a consumer group and its offsets on every broker, which then keeps no messages for it."""
@@ -120,18 +120,14 @@ class Admin(RocketMQClient):
             brokers = await self._instance.routes.discover_brokers()
             await gather(self._instance.brokers.ask(name, Request.DELETE_SUBSCRIPTIONGROUP, fields) for name in brokers)
 
-        return self._submit(delete)
+        return self._run(delete)
 
     def _open(self, resources: contextlib.ExitStack, wait: bool) -> None:
         self._join(resources, None)
-
-    def _submit(self, make_work: Callable[[], Work[T]]) -> ChannelFuture[T]:
-        self._check_running()
-        return self._tasks.submit(make_work())
 
     def _about(self, queue: MessageQueue, ask: Callable[[Brokers], Work[T]]) -> ChannelFuture[T]:
         async def find_and_ask() -> T:
             await self._instance.routes.for_reading(check_topic(queue.topic), _ROUTE_SECONDS)
             return await ask(self._instance.brokers)
 
-        return self._submit(find_and_ask)
+        return self._run(find_and_ask)

@@ -10,7 +10,6 @@ from collections.abc import Callable, Collection
 from twisted.internet.defer import DeferredLock
 
 from qmesh.client.errors import ClientError
-from qmesh.client.rocketmq.brokers import Pulled
 from qmesh.client.rocketmq.consumer_config import ConsumerConfig, Position
 from qmesh.client.rocketmq.inbox import Inbox
 from qmesh.client.rocketmq.instance import ClientInstance
@@ -21,7 +20,6 @@ from qmesh.client.tasks import Tasks, ThrottledLogger, Wakeup, attempt_all, gath
 from qmesh.net import Address
 from qmesh.protocols.rocketmq.wire.bodies import MessageQueue, QueueLocks
 
-LONG_POLL_SECONDS = 15.0
 LEASE_SECONDS = 30.0
 """How long a lock is trusted. A broker keeps it for 60 seconds."""
 
@@ -112,14 +110,7 @@ class AssignedQueues:
         if not self._may_read(queue):
             return
         reader = self.readers[queue] = QueueReader(
-            self._loop,
-            queue,
-            offset,
-            inbox=self._inbox,
-            pull=self._pull,
-            store=self._store,
-            on_fill=self._on_fill,
-            throttled_log=self._throttled_log,
+            self._instance, self._config, self._inbox, self._store, self._on_fill, self._throttled_log, queue, offset
         )
         self._inbox.lease(reader.buffer, self._leases.get(queue, math.inf))
         reader.start()
@@ -134,10 +125,6 @@ class AssignedQueues:
                 return await self._brokers.max_offset(queue)
             case _:
                 return await self._brokers.offset_at(queue, epoch_ms(place))
-
-    async def _pull(self, queue: MessageQueue, offset: int, count: int) -> Pulled:
-        subscription = self._config.subscriptions[queue.topic]
-        return await self._brokers.pull(self._config.group, queue, offset, subscription, count, LONG_POLL_SECONDS)
 
     def _advance_commit_offset(self, reader: QueueReader) -> None:
         if not self._config.manual_commit:

@@ -60,8 +60,7 @@ class Consumer(RocketMQClient):
         return self.lag_async().result()
 
     def lag_async(self) -> ChannelFuture[int]:
-        self._check_running()
-        return self._tasks.submit(self._member.lag())
+        return self._run(lambda: self._member.lag())
 
     def _open(self, resources: contextlib.ExitStack, wait: bool) -> None:
         local = LocalOffsets(self._offsets_file) if self._config.broadcast else None

@@ -177,7 +177,7 @@ class ConsumerMember(Member):
         faults = [outcome for outcome in outcomes if isinstance(outcome, ClientError)]
         self.refused_login = next((fault for fault in faults if isinstance(fault, LoginRefusedError)), None)
         if self.refused_login:
-            self._inbox.interrupt()
+            self._inbox.waiters.wake()
         for fault in faults:
             self._throttled_log.warn(f"The consumer of the group {self.group!r} will keep trying", fault)
         is_complete = all(route.brokers for route in self._routes.values())

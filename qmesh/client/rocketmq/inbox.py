@@ -10,6 +10,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 
+from qmesh.client.poller import Waiters
 from qmesh.client.rocketmq.message import ReceivedMessage
 from qmesh.net import ChannelFuture
 from qmesh.protocols.rocketmq.wire.bodies import MessageQueue
@@ -18,7 +19,7 @@ from qmesh.protocols.rocketmq.wire.bodies import MessageQueue
 class QueueBuffer:
     """One queue's prefetched messages (Java's ProcessQueue). Only the inbox changes it."""
 
-    def __init__(self, queue: MessageQueue, offset: int, on_change: Callable[[], None]) -> None:
+    def __init__(self, queue: MessageQueue, offset: int, on_change: Callable[[], object]) -> None:
         self.queue = queue
         self.next_offset = offset
         self.waiting: deque[ReceivedMessage] = deque()
@@ -50,7 +51,7 @@ class Inbox:
         self._lock = threading.RLock()
         self._buffers: set[QueueBuffer] = set()
         self._ready: deque[QueueBuffer] = deque()
-        self._waiters: dict[ChannelFuture[None], None] = {}
+        self.waiters = Waiters()
 
     def take(self, count: int = 1) -> list[ReceivedMessage]:
         """Up to `count` messages. Each must be passed to `finish` or to `suspend`."""
@@ -110,35 +111,13 @@ class Inbox:
         return buffer is not None and buffer.is_open and buffer.unfinished.get(message.offset) is message
 
     def arrival(self) -> ChannelFuture[None]:
-        """Completes when `take` may have something, when the inbox closes, or at `stop_waiting`."""
-        future: ChannelFuture[None] = ChannelFuture()
+        """Completes when `take` may have something, or when the inbox closes."""
         with self._lock:
-            if self._ready or self.is_closed:
-                future.set_result(None)
-            else:
-                self._waiters[future] = None
-        return future
-
-    def stop_waiting(self, arrival: ChannelFuture[None]) -> None:
-        with self._lock:
-            if arrival not in self._waiters:
-                return
-            del self._waiters[arrival]
-        arrival.set_result(None)
+            return ChannelFuture.all_done([]) if self._ready or self.is_closed else self.waiters.add()
 
     def wake(self, count: int) -> None:
-        with self._lock:
-            if not self._ready and not self.is_closed:
-                return
-            # The latest to wait go first, so that a trickle keeps few workers warm.
-            woken = [self._waiters.popitem()[0] for _ in range(min(count, len(self._waiters)))]
-        for arrival in woken:
-            arrival.set_result(None)
-
-    def interrupt(self) -> None:
-        """Wake all who wait, though nothing has come."""
-        for arrival in self._waiters.copy():
-            self.stop_waiting(arrival)
+        if self._ready:
+            self.waiters.wake(count)
 
     def close(self) -> None:
         """Give out nothing more."""
@@ -146,7 +125,7 @@ class Inbox:
             self.is_closed = True
             for buffer in list(self._buffers):
                 self.remove(buffer)
-        self.wake(len(self._waiters))
+        self.waiters.wake()
 
     def add(self, buffer: QueueBuffer) -> None:
         with self._lock:

@@ -6,7 +6,8 @@ A broker tells a group's members apart by client id, so an instance holds at mos
 import contextlib
 import os
 import socket
-from typing import ClassVar
+from collections.abc import Callable
+from typing import ClassVar, TypeVar
 
 from qmesh.client.errors import ConfigurationError, RequestTimeoutError
 from qmesh.client.lifecycle import Client
@@ -15,13 +16,15 @@ from qmesh.client.rocketmq.connections import Connection, Connections
 from qmesh.client.rocketmq.name_servers import NameServers
 from qmesh.client.rocketmq.routes import FORGET_SECONDS, Routes
 from qmesh.client.rocketmq.url import Cluster
-from qmesh.client.tasks import Tasks, attempt_all
+from qmesh.client.tasks import Tasks, Work, attempt_all
 from qmesh.net import Address, ChannelFuture, EventLoop, hold_vm
 from qmesh.protocols.rocketmq.wire.bodies import ConsumerData, Heartbeat, ProducerData
 from qmesh.protocols.rocketmq.wire.codes import Request, Response
 from qmesh.protocols.rocketmq.wire.errors import Refusal, quoted
 from qmesh.protocols.rocketmq.wire.fastjson import encode_body
 from qmesh.protocols.rocketmq.wire.frames import Command
+
+T = TypeVar("T")
 
 HEARTBEAT_SECONDS = 30.0
 _UNREGISTER_SECONDS = 3.0
@@ -170,6 +173,11 @@ class RocketMQClient(Client):
         self._tasks = Tasks(loop)
         self._instance = loop.submit(ClientInstance.join, loop, self._cluster, self._chosen_id, member).result()
         resources.callback(lambda: Tasks(loop).submit(self._leave(member)).result())
+
+    def _run(self, make_work: Callable[[], Work[T]]) -> ChannelFuture[T]:
+        """Run a coroutine on the loop. It is made after the check, which restarts a client in a forked child."""
+        self._check_running()
+        return self._tasks.submit(make_work())
 
     async def _leave(self, member: Member | None) -> None:
         self._tasks.cancel()

@@ -2,7 +2,6 @@
 
 import os
 from pathlib import Path
-from typing import Protocol
 
 import msgspec
 from twisted.internet.defer import DeferredLock
@@ -11,12 +10,6 @@ from qmesh.client.errors import ClientError, ConfigurationError
 from qmesh.client.rocketmq.brokers import Brokers
 from qmesh.net import ChannelFuture
 from qmesh.protocols.rocketmq.wire.bodies import MessageQueue
-
-
-class OffsetStore(Protocol):
-    async def load(self, queue: MessageQueue) -> int | None: ...
-
-    async def save(self, queue: MessageQueue, offset: int) -> None: ...
 
 
 class BrokerOffsets:
@@ -67,3 +60,6 @@ class LocalOffsets:
         except OSError as error:
             raise ClientError(f"offsets could not be saved: {error}") from None
         self._written = offsets
+
+
+OffsetStore = BrokerOffsets | LocalOffsets

@@ -148,17 +148,14 @@ class Producer(RocketMQClient):
         self.flush_async().result()
 
     def flush_async(self) -> ChannelFuture[None]:
-        return self._flush(self._running_member())
+        return self._run(lambda: self._member.sender.flush())
 
     def resume_order(self) -> None:
         """Flush, and let ordered sends go again to the queues that an asynchronous send's failure has stopped."""
         self.resume_order_async().result()
 
     def resume_order_async(self) -> ChannelFuture[None]:
-        sender = self._running_member().sender
-        resumed: ChannelFuture[None] = ChannelFuture(self._loop)
-        self._loop.execute(sender.resume_order, resumed)
-        return resumed
+        return self._run(lambda: self._member.sender.resume_order())
 
     def request(self, message: Message, *, timeout: float | None = None) -> ReceivedMessage:
         """Send, and return what a consumer passes to `reply`."""
@@ -227,7 +224,7 @@ class Producer(RocketMQClient):
         member = self._member = ProducerMember(self.group, checker, *self._bounds, self._order_queues)
         self._join(resources, member)
         self._loop.submit(member.start, self._tasks).result()
-        resources.callback(lambda: self._flush(member).result())
+        resources.callback(lambda: self._tasks.submit(member.sender.flush()).result())
         resources.callback(member.sender.backlog.close)
 
     def _running_member(self) -> ProducerMember:
@@ -286,11 +283,6 @@ class Producer(RocketMQClient):
     def _submit(self, send: Send) -> ChannelFuture[Any]:
         self._running_member().sender.backlog.put(send, send.size, send.timeout)
         return cast(ChannelFuture[Any], send.future)
-
-    def _flush(self, member: ProducerMember) -> ChannelFuture[None]:
-        flushed: ChannelFuture[None] = ChannelFuture(self._loop)
-        self._loop.execute(member.sender.flush, flushed)
-        return flushed
 
     def _send_half(self, message: Message, order_key: str | int | None) -> ChannelFuture[SendResult]:
         if self._check_transaction is None:

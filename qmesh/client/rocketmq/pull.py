@@ -86,7 +86,7 @@ class PullConsumer(Consumer):
 
     def _poller(self, count: int) -> Poller[list[ReceivedMessage]]:
         require_positive(max_messages=count)
-        return Poller(self._loop, functools.partial(self._take, count), self._inbox.stop_waiting)
+        return Poller(self._loop, functools.partial(self._take, count), self._inbox.waiters)
 
     def _take(self, count: int, may_wait: bool) -> list[ReceivedMessage] | ChannelFuture[None]:
         if messages := self._inbox.take_finished(count):

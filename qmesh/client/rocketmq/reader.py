@@ -1,23 +1,21 @@
 """Pulls one queue into a consumer's inbox, and saves how far the consumer has come in it. Used on the loop."""
 
-import contextlib
 from collections.abc import Callable
 
 from twisted.internet.defer import DeferredLock
 
 from qmesh.client.errors import ClientError
 from qmesh.client.rocketmq.brokers import Pulled
+from qmesh.client.rocketmq.consumer_config import ConsumerConfig
 from qmesh.client.rocketmq.inbox import Inbox, QueueBuffer
+from qmesh.client.rocketmq.instance import ClientInstance
 from qmesh.client.rocketmq.offsets import OffsetStore
-from qmesh.client.tasks import Backoff, Tasks, ThrottledLogger, Wakeup, Work, log, sleep
-from qmesh.net import EventLoop, RejectedError
+from qmesh.client.tasks import Backoff, Tasks, ThrottledLogger, Wakeup, log, sleep
 from qmesh.protocols.rocketmq.wire.bodies import MessageQueue
 from qmesh.protocols.rocketmq.wire.codes import Response
 
 PULL_COUNT_MAX = 256
-
-Pull = Callable[[MessageQueue, int, int], Work[Pulled]]
-"""Takes a queue, an offset and a count, and waits a while for messages."""
+LONG_POLL_SECONDS = 15.0
 
 
 class QueueReader:
@@ -25,29 +23,29 @@ class QueueReader:
 
     def __init__(
         self,
-        loop: EventLoop,
-        queue: MessageQueue,
-        offset: int,
-        *,
+        instance: ClientInstance,
+        config: ConsumerConfig,
         inbox: Inbox,
-        pull: Pull,
         store: OffsetStore,
         on_fill: Callable[[], None],
         throttled_log: ThrottledLogger,
+        queue: MessageQueue,
+        offset: int,
     ) -> None:
         self.queue = queue
         self.to_commit = offset
         self.saved: int | None = offset
-        self._loop = loop
+        self._loop = instance.loop
+        self._brokers = instance.brokers
+        self._config = config
         self._inbox = inbox
-        self._pull = pull
         self._store = store
         self._on_fill = on_fill
         self._throttled_log = throttled_log
-        self._changed = Wakeup(loop)
+        self._changed = Wakeup(self._loop)
         self._saving = DeferredLock()
-        self._pulling = Tasks(loop)
-        self.buffer = QueueBuffer(queue, offset, self._report_change)
+        self._pulling = Tasks(self._loop)
+        self.buffer = QueueBuffer(queue, offset, lambda: self._loop.try_execute(self._changed.set))
         inbox.add(self.buffer)
 
     @property
@@ -83,19 +81,16 @@ class QueueReader:
                 await self._store.save(self.queue, offset)
                 self.saved = offset
 
-    def _report_change(self) -> None:
-        with contextlib.suppress(RejectedError):  # A handler has outlived its consumer.
-            self._loop.execute(self._changed.set)
-
     async def _keep_pulling(self) -> None:
-        backoff, buffer = Backoff(), self.buffer
+        backoff, buffer, group = Backoff(), self.buffer, self._config.group
+        subscription = self._config.subscriptions[self.queue.topic]
         while buffer.is_open:
             if not (room := self._inbox.room(buffer)):
                 await self._changed.wait()
                 continue
-            offset = buffer.next_offset
+            offset, count = buffer.next_offset, min(room, PULL_COUNT_MAX)
             try:
-                pulled = await self._pull(self.queue, offset, min(room, PULL_COUNT_MAX))
+                pulled = await self._brokers.pull(group, self.queue, offset, subscription, count, LONG_POLL_SECONDS)
             except ClientError as error:
                 self._throttled_log.warn(f"The topic {self.queue.topic!r} can't be read for now", error)
                 await sleep(self._loop, backoff.next())

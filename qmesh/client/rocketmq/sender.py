@@ -12,6 +12,8 @@ import random
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 
+from twisted.internet.defer import Deferred
+
 from qmesh.client.backlog import Backlog
 from qmesh.client.errors import (
     BrokerError,
@@ -29,7 +31,7 @@ from qmesh.client.rocketmq.order_guard import OrderGuard, Scope
 from qmesh.client.rocketmq.routes import Route
 from qmesh.client.rocketmq.sends import STORED, Send, merge, send_request
 from qmesh.client.tasks import Backoff, Tasks, ThrottledLogger, sleep
-from qmesh.net import ChannelFuture, ScheduledTask
+from qmesh.net import ScheduledTask
 from qmesh.protocols.rocketmq.wire.bodies import MessageQueue
 from qmesh.protocols.rocketmq.wire.codes import Response
 from qmesh.protocols.rocketmq.wire.frames import ONEWAY, Command
@@ -83,25 +85,23 @@ class Sender:
         self._topics: dict[str, _Topic] = {}
         self._avoided_until: dict[str, float] = {}
         self._unfinished: set[Send] = set()
-        self._flushes: list[tuple[set[Send], ChannelFuture[None]]] = []
+        self._flushes: list[tuple[set[Send], Deferred[None]]] = []
         self._throttled_log = ThrottledLogger(instance.loop)
 
     @property
     def brokers(self) -> set[str]:
         return {broker for topic in self._topics.values() for broker in topic.route.brokers}
 
-    def flush(self, flushed: ChannelFuture[None]) -> None:
-        """Complete the future once every send accepted so far has succeeded or failed."""
+    async def flush(self) -> None:
+        """Wait until every send accepted so far has succeeded or failed."""
         if self._unfinished:
-            self._flushes.append((set(self._unfinished), flushed))
-        else:
-            flushed.set_result(None)
+            self._flushes.append((set(self._unfinished), flushed := Deferred[None]()))
+            await flushed
 
-    def resume_order(self, resumed: ChannelFuture[None]) -> None:
+    async def resume_order(self) -> None:
         """Flush, and then allow ordered sends again. The flush keeps an earlier send from overtaking the failed one."""
-        flushed: ChannelFuture[None] = ChannelFuture(self._loop)
-        flushed.add_done_callback(lambda _: resumed.complete_with(self._order_guard.clear))
-        self.flush(flushed)
+        await self.flush()
+        self._order_guard.clear()
 
     def refresh_routes(self) -> None:
         """Renew the routes in use, and forget the rest."""
@@ -273,7 +273,7 @@ class Sender:
             flush[0].difference_update(sends)
             if not flush[0]:
                 self._flushes.remove(flush)
-                flush[1].set_result(None)
+                flush[1].callback(None)
 
     def _enqueue_ordered(self, topic: _Topic, send: Send) -> None:
         if send.queue in topic.ordered_sends:
