@@ -1,9 +1,10 @@
-"""Whether a server holds up: `python -m benchmarks.stress connections|queues|fairness|churn`.
+"""Whether a server holds up: `python -m benchmarks.stress connections|queues|backlog|fairness|churn`.
 
 Each starts its own server on loopback, ends by itself, and exits with status 1 if a bar is missed.
 """
 
 from benchmarks.measure import parser_for, report
+from benchmarks.stress.backlog import LOADS, backlog
 from benchmarks.stress.churn import churn
 from benchmarks.stress.fairness import FLOODS, fairness
 from benchmarks.stress.scale import CLIENTS, connections, queues
@@ -22,6 +23,10 @@ def results(arguments=None):
     sub.add_argument("--count", type=int, default=10_000, help="compared with a tenth of it")
     sub.add_argument("--kinds", nargs="+", choices=CLIENTS, default=list(CLIENTS))
     command(queues).add_argument("--count", type=int, default=10_000, help="compared with a tenth of it")
+    sub = command(backlog)
+    sub.add_argument("--count", type=int, default=5000, help="of queues, compared with a tenth of it")
+    sub.add_argument("--depth", type=int, default=20, help="messages in each queue")
+    sub.add_argument("--loads", nargs="+", choices=LOADS, default=list(LOADS))
     sub = command(fairness)
     sub.add_argument("--seconds", type=float, default=8, help="of each flood")
     sub.add_argument("--floods", nargs="+", choices=FLOODS, default=list(FLOODS))

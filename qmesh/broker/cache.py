@@ -1,15 +1,16 @@
 """Keeps the messages held in memory within one budget. Whatever is shed can be read back from the log."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
-from operator import attrgetter
 from typing import Protocol
 
 from qmesh.broker.message import Message
 
 OVERHEAD_BYTES = 250  # the objects around a payload
+_READ_BYTES_FIRST = 4096
 _READ_BYTES_MAX = 4 << 20
 _IDLE_WEIGHINGS = 128
+_STEPS_MIN, _STEPS_MAX = 2048, 8192  # users that a sweep weighs or sheds in one turn of the loop
 
 
 class CacheUser(Protocol):
@@ -29,54 +30,99 @@ class Cache:
     """Counting bytes in and out would cost on every message, so it weighs its users each time enough has come in.
 
     Those that have taken nothing in can't have grown, so thousands of idle queues are weighed only a few at a time.
+    A third of the budget is shared out for reading ahead. That is shed last, since it would only be read again.
     """
 
     def __init__(self, budget_bytes: int, execute: Callable[[Callable[[], None]], None]) -> None:
         self._budget_bytes = budget_bytes
         self._execute = execute
         self._allowance_bytes = budget_bytes // 4
-        self._sweep_due = False
         self.users: dict[CacheUser, None] = {}
         """Add yourself whenever you take something in."""
         self._weights: dict[CacheUser, int] = {}  # the longest unweighed first
-        self._users_before = 0
+        self._due: dict[CacheUser, None] = {}  # still to be weighed in this sweep
+        self._sweep: Iterator[bool] | None = None
+        self._readers: dict[CacheUser, int] = {}  # the size of the last read of each that may still hold some of it
+        self._recent_readers: set[CacheUser] = set()  # since the last sweep
+        self._earlier_readers: set[CacheUser] = set()  # between the last two sweeps
 
     @property
     def read_bytes(self) -> int:
-        """How much one user should read ahead."""
-        return min(self._budget_bytes // (4 * max(len(self.users), self._users_before) + 4), _READ_BYTES_MAX) + 1
+        """The most to read at once, for one who uses it up soon."""
+        return self._share(max(len(self._recent_readers), len(self._earlier_readers)))
+
+    def read_ahead_bytes(self, user: CacheUser) -> int:
+        """How much a user should read now. It starts small, and grows up to the user's share.
+
+        One who comes back seldom keeps what it read for long, so it shares with all readers, not just the recent ones.
+        """
+        is_quick = user in self._recent_readers or user in self._earlier_readers
+        self._recent_readers.add(user)
+        self.users[user] = None
+        share = self.read_bytes if is_quick else self._share(len(self._readers))
+        size = self._readers[user] = min(share, max(4 * self._readers.get(user, 0), _READ_BYTES_FIRST))
+        return size
 
     def charge(self, size: int) -> None:
         self._allowance_bytes -= size
-        if self._allowance_bytes < 0 and not self._sweep_due:
-            self._sweep_due = True
+        if self._allowance_bytes < 0 and self._sweep is None:
+            self._sweep = self._sweep_steps()
             # Two turns away, so that consumers who are waiting for what has just come get it from memory.
-            self._execute(lambda: self._execute(self._sweep))
+            self._execute(lambda: self._execute(self._go_on))
 
     def forget(self, user: CacheUser) -> None:
-        self.users.pop(user, None)
-        self._weights.pop(user, None)
+        for users in (self.users, self._due, self._weights, self._readers):
+            users.pop(user, None)
+        self._recent_readers.discard(user)
+        self._earlier_readers.discard(user)
 
-    def _sweep(self) -> None:
-        self._sweep_due = False
+    def _share(self, reader_count: int) -> int:
+        return min(self._budget_bytes // (3 * reader_count + 3), _READ_BYTES_MAX) + 1
+
+    def _go_on(self) -> None:
+        """One turn of a sweep. It hurries once the next is due, so that it keeps up with what comes in."""
+        assert self._sweep is not None
+        steps = _STEPS_MAX if self._allowance_bytes < 0 else _STEPS_MIN
+        if next(islice(self._sweep, steps, None), False):
+            self._execute(self._go_on)
+        else:
+            self._sweep = None
+            self.charge(0)
+
+    def _sweep_steps(self) -> Iterator[bool]:
         self._allowance_bytes = self._budget_bytes // 4
+        self._earlier_readers, self._recent_readers = self._recent_readers, set()
         weights = self._weights
-        self._users_before = len(self.users)
-        due, self.users = self.users | dict.fromkeys(islice(weights, _IDLE_WEIGHINGS)), {}
-        for user in due:
-            weights.pop(user, None)
-            if size := user.weigh():
-                weights[user] = size
+        self._due, self.users = self.users | dict.fromkeys(islice(weights, _IDLE_WEIGHINGS)), {}
+        busy = set()
+        for user in list(self._due):
+            if self._due.pop(user, True) is None:  # else it was forgotten meanwhile
+                weights.pop(user, None)
+                if size := user.weigh():
+                    weights[user] = size
+                else:
+                    self._readers.pop(user, None)
+                if user.busy:
+                    busy.add(user)
+                    user.busy = False
+            yield True
         if (excess_bytes := sum(weights.values()) - self._budget_bytes * 3 // 4) > 0:
-            self._shed(excess_bytes)
-        for user in due:
-            user.busy = False
+            yield from self._shed(excess_bytes, busy)
 
-    def _shed(self, excess_bytes: int) -> None:
-        """The idle go first, and of those the heaviest."""
-        weights = self._weights
-        for user in sorted(sorted(weights, key=weights.__getitem__, reverse=True), key=attrgetter("busy")):
-            excess_bytes -= weights.pop(user, 0)
-            user.shed()
-            if excess_bytes <= 0:
-                break
+    def _shed(self, excess_bytes: int, busy: set[CacheUser]) -> Iterator[bool]:
+        """The idle go first, then the busy, and last the readers who keep to their share. Of each, the heaviest."""
+        weights, fair_bytes = self._weights, 3 * self._share(len(self._readers))
+        idle, active, readers = list[CacheUser](), list[CacheUser](), list[CacheUser]()
+        for user in sorted(weights, key=weights.__getitem__, reverse=True):
+            if user in self._readers and weights.get(user, 0) <= fair_bytes:
+                readers.append(user)
+            else:
+                (active if user.busy or user in busy else idle).append(user)
+            yield True
+        for user in idle + active + readers:
+            if size := weights.pop(user, 0):
+                self._readers.pop(user, None)
+                user.shed()
+                if (excess_bytes := excess_bytes - size) <= 0:
+                    return
+            yield True

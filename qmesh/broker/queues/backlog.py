@@ -287,8 +287,8 @@ class Backlog:
             self.queue.wake()
 
         self._loading = True
-        self._cache.users[self] = None  # already, so that queues that start reading together get smaller shares
-        self._context.store.read(self.stream, offsets, self._cache.read_bytes, loaded, failed)
+        size = self._cache.read_ahead_bytes(self)
+        self._context.store.read(self.stream, offsets[: size // OVERHEAD_BYTES + 1], size, loaded, failed)
 
     def _restore_requeued(self, entries: list[Entry]) -> None:
         if entries:

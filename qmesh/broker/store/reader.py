@@ -1,10 +1,15 @@
 """Reads messages back from segments. Every call blocks, so none is made on the core's loop."""
 
 import struct
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
+from qmesh.broker.cache import weight
+from qmesh.broker.message import Message
 from qmesh.broker.store import records
 from qmesh.broker.store.catalog import Entry, Extent
 from qmesh.broker.store.disk import IFile
@@ -14,6 +19,8 @@ from qmesh.broker.store.segments import HEADER_BYTES, Segment, Segments
 
 _DIRECTORY_BYTES_CACHED = 16 << 20
 _UNSAVED_INDEXES_CACHED = 3  # these are whole, since a full disk had no room for them
+_BROADCAST_STREAMS_MIN = 256
+_BROADCAST_BYTES_CACHED = 4 << 20
 _OPEN_FILES_MAX = 32
 _SPAN_BYTES = 1 << 20
 _GAP_BYTES = 16 << 10  # reading this much in vain is cheaper than another system call
@@ -75,11 +82,29 @@ class OpenFiles:
             self._files.popitem()[1].close()
 
 
+class _Broadcasts:
+    """Recently read messages that many streams share, by position.
+
+    Such a record lists all those streams, so to read it again for each would cost the square of their number.
+    """
+
+    def __init__(self) -> None:
+        self.messages: OrderedDict[int, Message] = OrderedDict()
+        self._size = 0
+
+    def add(self, message: Message) -> None:
+        self.messages[message.position] = replace(message)
+        self._size += weight([message])
+        while self._size > _BROADCAST_BYTES_CACHED:
+            self._size -= weight([self.messages.popitem(last=False)[1]])
+
+
 class Reader:
     def __init__(self, segments: Segments) -> None:
         self._segments = segments
         self._disk = segments.disk
         self._indexes: dict[Segment, Index] = {}  # the least recently used first
+        self._broadcasts = _Broadcasts()
         self.files = OpenFiles(segments)
 
     def write_index(self, base: int, rows: Mapping[int, bytearray]) -> None:
@@ -105,7 +130,7 @@ class Reader:
                     continue
                 rows = self._rows(segment, extract)
                 for count, row in enumerate(rows, 1):
-                    bytes_max -= row[3]
+                    bytes_max -= row[3] if row[3] == row[6] else row[5] + row[6]  # not its list of streams
                     if bytes_max <= 0:
                         del rows[count:]
                         break
@@ -176,9 +201,19 @@ class Reader:
         return self._indexed_rows(segment, extract.stream_id, extract.offsets)
 
     def _decode(self, segment: Segment, rows: Sequence[Row], entries: list[Entry]) -> None:
-        if rows:
-            for data, place, row in self.raw_records(segment, self.files.open(segment.name), rows):
-                entries.append((row[0], records.decode_message(data, place, row[3], row[1])))
+        cached = self._broadcasts.messages
+        known = {row[1]: cached[row[1]] for row in rows if row[1] in cached} if cached else {}
+        unknown = [row for row in rows if row[1] not in known] if known else rows
+        read = self.raw_records(segment, self.files.open(segment.name), unknown) if unknown else iter(())
+        for row in rows:
+            if row[1] in known:
+                message = replace(known[row[1]])
+            else:
+                data, place, _ = next(read)
+                message = records.decode_message(data, place, row[3], row[1])
+                if row[3] >= _BROADCAST_STREAMS_MIN * row[6]:
+                    self._broadcasts.add(message)
+            entries.append((row[0], message))
 
     def _indexed_rows(self, segment: Segment, stream_id: int, offsets: Sequence[range]) -> list[Row]:
         cached = self._indexes.pop(segment, None)
