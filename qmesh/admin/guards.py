@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from twisted.web.http_headers import Headers
 
 from qmesh.admin.errors import HttpError
-from qmesh.broker import Password
+from qmesh.broker import UsernamePassword
 from qmesh.net import Address
 
 SECURITY_HEADERS = {
@@ -53,14 +53,14 @@ def check_origin(headers: Headers) -> None:
         )
 
 
-def credentials_in(headers: Headers) -> Password | None:
+def credentials_in(headers: Headers) -> UsernamePassword | None:
     if (authorization := header(headers, "Authorization")) is None:
         return None
     scheme, _, token = authorization.partition(" ")
     try:
         name, colon, password = base64.b64decode(token.strip(), validate=True).partition(b":")
         if scheme.lower() == "basic" and colon:
-            return Password(name.decode(), password)
+            return UsernamePassword(name, password)
     except ValueError:
         pass
     raise login_refusal(headers, "the Authorization header can't be read: use HTTP Basic, in UTF-8")

@@ -27,7 +27,7 @@ from qmesh.admin.declarations import (
 )
 from qmesh.admin.node import Node
 from qmesh.broker import ADMINISTRATOR, BrokerError, PreconditionFailedError, Session, User
-from qmesh.broker.access.portal import GUEST
+from qmesh.broker.access.checkers import GUEST
 
 NO_POLICIES = "qmesh has no policies: give each queue or exchange the matching x- arguments when it is declared"
 _NO_LIMITS = "qmesh has no limits for one user or vhost: use connections_max, channels_max and queues_max"

@@ -3,12 +3,17 @@
 from qmesh.broker import NO_TTL as NO_TTL
 from qmesh.broker import AccessRefusedError as AccessRefusedError
 from qmesh.broker import Amendment as Amendment
+from qmesh.broker import BaseConsumer as BaseConsumer
 from qmesh.broker import BlockedError as BlockedError
 from qmesh.broker import Broker as Broker
 from qmesh.broker import BrokerError as BrokerError
+from qmesh.broker import Consumer as Consumer
+from qmesh.broker import Declined as Declined
 from qmesh.broker import Delivery as Delivery
+from qmesh.broker import ExchangeDefinition as ExchangeDefinition
 from qmesh.broker import IAmendingCodec as IAmendingCodec
 from qmesh.broker import ICodec as ICodec
+from qmesh.broker import ImpersonationError as ImpersonationError
 from qmesh.broker import LimitError as LimitError
 from qmesh.broker import Message as Message
 from qmesh.broker import NeutralMessage as NeutralMessage
@@ -17,6 +22,9 @@ from qmesh.broker import Outcome as Outcome
 from qmesh.broker import PreconditionFailedError as PreconditionFailedError
 from qmesh.broker import ResourceLockedError as ResourceLockedError
 from qmesh.broker import Right as Right
+from qmesh.broker import Session as Session
+from qmesh.broker import SessionHandler as SessionHandler
+from qmesh.broker import Transaction as Transaction
 from qmesh.broker import UnconvertibleError as UnconvertibleError
 from qmesh.broker import User as User
 from qmesh.broker import Users as Users

@@ -20,6 +20,7 @@ from qmesh.listeners import LISTENERS, addresses
 from qmesh.net import Address, ChannelFuture, EventLoopGroup, ThreadEventLoop
 from qmesh.plugin import IListener, Role, StartupError
 from qmesh.plugin.values import MEMORY
+from qmesh.service.checkers import checkers_of
 from qmesh.service.context import ListenerContext
 from qmesh.service.lifecycle import BlockingService
 from qmesh.service.options import BrokerOptions, plugins_with
@@ -120,7 +121,12 @@ class BrokerInstance(BlockingService):
             self._loop = workers.loops[0]
             self._ports = Ports(self._loop, workers, self.options)
             try:
-                self._open_listeners(self._open_users())
+                checkers, users = checkers_of(self.options), self._open_users()
+                if checkers:
+                    thread = ThreadEventLoop("qmesh-auth", kind="tasks", blocked_warning=None)
+                    self._stack.callback(thread.shutdown)
+                    users.use_checkers(checkers, thread)
+                self._open_listeners(users)
             except PluginError as error:
                 raise StartupError(str(error)) from error
             return self._stack.pop_all().close

@@ -57,6 +57,9 @@ class BrokerOptions:
     admin_secret_key: str | None = _setting(
         None, values.secret, "The same, with this key to sign RocketMQ requests.", _ALL
     )
+    auth: str | None = _setting(
+        None, values.text, "A twisted.cred checker that also checks passwords, such as file:PATH.", _ALL, kind="CHECKER"
+    )
     allow_anonymous: bool = _setting(False, values.switch, "Let anyone who can reach a listener in as guest.", _ALL)
     tls_certificate: str | None = _setting(None, values.file, "The PEM certificate chain of tls:// listeners.", _ALL)
     tls_key: str | None = _setting(None, values.file, "Its private key, unless that is in the same file.", _ALL)

@@ -10,11 +10,11 @@ from qmesh.broker import (
     Certified,
     Connection,
     NotFoundError,
-    Password,
     Permission,
     PreconditionFailedError,
     Right,
     Signed,
+    UsernamePassword,
     Users,
     from_rabbitmq,
     hash_password,
@@ -52,10 +52,10 @@ class UsersTestCase(CoreTestCase):
 
 class GuestTests(UsersTestCase):
     def test_guest_is_in_charge_on_loopback_only(self):
-        for credentials in (Anonymous(), Password("guest", b"guest")):
+        for credentials in (Anonymous(), UsernamePassword(b"guest", b"guest")):
             self.assertTrue(self.assert_admitted(credentials).is_administrator)
             self.assertIn("only from loopback", self.assert_refused(credentials, FAR))
-        self.assert_refused(Password("guest", b"other"))
+        self.assert_refused(UsernamePassword(b"guest", b"other"))
         self.assert_refused(Certified("guest"))
 
     def test_an_administrator_ends_that_for_good(self):
@@ -88,25 +88,27 @@ class GuestTests(UsersTestCase):
 class LoginTests(UsersTestCase):
     def test_a_password_lasts_until_it_is_changed(self):
         self.users.put("ann", password_hash=cheap(b"one"))
-        self.assertEqual(self.assert_admitted(Password("ann", b"one"), FAR).name, "ann")
-        self.assertEqual(self.assert_refused(Password("ann", b"two")), self.assert_refused(Password("bob", b"one")))
+        self.assertEqual(self.assert_admitted(UsernamePassword(b"ann", b"one"), FAR).name, "ann")
+        self.assertEqual(
+            self.assert_refused(UsernamePassword(b"ann", b"two")), self.assert_refused(UsernamePassword(b"bob", b"one"))
+        )
         self.users.put("ann", password_hash=cheap(b"two"))
-        self.assert_refused(Password("ann", b"one"))
+        self.assert_refused(UsernamePassword(b"ann", b"one"))
         self.restart()
-        self.assert_admitted(Password("ann", b"two"))
+        self.assert_admitted(UsernamePassword(b"ann", b"two"))
 
     def test_a_change_during_the_check_counts(self):
         for change in (lambda: self.users.put("ann", password_hash=cheap(b"two")), lambda: self.users.delete("ann")):
             self.users.put("ann", password_hash=cheap(b"one"))
-            login = self.users.log_in(Password("ann", b"one"), HERE)
+            login = self.users.log_in(UsernamePassword(b"ann", b"one"), HERE)
             change()
             self.pump()
             self.failureResultOf(login, AccessRefusedError)
 
     def test_a_user_with_no_password_or_key_gets_in_only_by_certificate(self):
         self.users.put("ann")
-        self.assert_refused(Password("ann", b""))
-        self.assert_refused(Password("ann", b"\0"))
+        self.assert_refused(UsernamePassword(b"ann", b""))
+        self.assert_refused(UsernamePassword(b"ann", b"\0"))
         self.assert_refused(Signed("ann", b"", hmac.digest(b"", b"", "sha1")))
         self.assert_admitted(Certified("ann"))
         self.assertIn("not a user", self.assert_refused(Certified("bob")))
@@ -120,18 +122,18 @@ class LoginTests(UsersTestCase):
     def test_rabbitmqs_hash_works_and_is_replaced_by_a_stronger(self):
         exported = base64.b64encode(b"salt" + hashlib.sha256(b"saltone").digest()).decode()
         self.users.put("ann", password_hash=from_rabbitmq(exported))
-        self.assert_refused(Password("ann", b"two"))
-        self.assert_admitted(Password("ann", b"one"))
+        self.assert_refused(UsernamePassword(b"ann", b"two"))
+        self.assert_admitted(UsernamePassword(b"ann", b"one"))
         self.restart()
         self.assertTrue(self.users.get("ann").password_hash.startswith("scrypt"))
-        self.assert_admitted(Password("ann", b"one"))
+        self.assert_admitted(UsernamePassword(b"ann", b"one"))
         self.assertRaises(PreconditionFailedError, from_rabbitmq, exported, "rabbit_password_hashing_sha512")
 
     def test_the_settings_count_for_a_first_start_only(self):
         self.restart(users=(Account(name="ann", password="correct horse", permissions={"/": EVERYTHING}),))
         self.restart(users=(Account(name="bob"),))
         self.assertEqual((list(self.users.accounts), self.users.ignored_first), (["ann"], True))
-        self.assertTrue(self.assert_admitted(Password("ann", b"correct horse")).may(Right.READ, "/", "q"))
+        self.assertTrue(self.assert_admitted(UsernamePassword(b"ann", b"correct horse")).may(Right.READ, "/", "q"))
         for name in self.disk.names("log"):
             file = self.disk.open(name)
             self.assertNotIn(b"correct horse", file.read(0, file.size()))
@@ -158,18 +160,18 @@ class HashingTests(TestCase):
         self.loop.advance(0)
 
     def test_a_pool_of_connections_costs_one_hash_and_later_ones_none(self):
-        logins = [self.users.log_in(Password("ann", b"right"), FAR) for _ in range(1000)]
+        logins = [self.users.log_in(UsernamePassword(b"ann", b"right"), FAR) for _ in range(1000)]
         self.loop.advance(0)
         self.assertNoResult(logins[0])
         self.hash_one()
-        for login in [*logins, self.users.log_in(Password("ann", b"right"), HERE)]:
+        for login in [*logins, self.users.log_in(UsernamePassword(b"ann", b"right"), HERE)]:
             self.successResultOf(login)
         self.assertEqual(self.thread.tasks, [])
 
     def test_a_host_that_guesses_delays_another_by_one_hash(self):
-        guesses = [self.users.log_in(Password("ann", b"%d" % n), FAR) for n in range(WAITING_PER_HOST_MAX + 1)]
+        guesses = [self.users.log_in(UsernamePassword(b"ann", b"%d" % n), FAR) for n in range(WAITING_PER_HOST_MAX + 1)]
         self.assertIn("too many", str(self.failureResultOf(guesses.pop()).value))
-        login = self.users.log_in(Password("ann", b"right"), FARTHER)
+        login = self.users.log_in(UsernamePassword(b"ann", b"right"), FARTHER)
         self.hash_one()
         self.hash_one()
         self.successResultOf(login)
@@ -179,31 +181,31 @@ class HashingTests(TestCase):
             self.failureResultOf(guess, AccessRefusedError)
 
     def remember_password(self):
-        self.users.log_in(Password("ann", b"right"), HERE)
+        self.users.log_in(UsernamePassword(b"ann", b"right"), HERE)
         self.hash_one()
 
     def test_a_remembered_password_is_no_way_to_guess_faster(self):
         self.remember_password()
-        self.users.log_in(Password("ann", b"wrong"), FAR).addErrback(lambda _: None)
-        login = self.users.log_in(Password("ann", b"right"), FAR)
+        self.users.log_in(UsernamePassword(b"ann", b"wrong"), FAR).addErrback(lambda _: None)
+        login = self.users.log_in(UsernamePassword(b"ann", b"right"), FAR)
         self.assertNoResult(login)
-        self.successResultOf(self.users.log_in(Password("ann", b"right"), FARTHER))
+        self.successResultOf(self.users.log_in(UsernamePassword(b"ann", b"right"), FARTHER))
         self.hash_one()
         self.hash_one()
         self.successResultOf(login)
-        self.successResultOf(self.users.log_in(Password("ann", b"right"), FAR))
+        self.successResultOf(self.users.log_in(UsernamePassword(b"ann", b"right"), FAR))
 
     def test_nor_is_a_host_with_too_many_waiting(self):
         self.remember_password()
         for n in range(WAITING_PER_HOST_MAX):
-            self.users.log_in(Password("nobody", b"%d" % n), FAR)
-        self.successResultOf(self.users.log_in(Password("ann", b"right"), FAR))
+            self.users.log_in(UsernamePassword(b"nobody", b"%d" % n), FAR)
+        self.successResultOf(self.users.log_in(UsernamePassword(b"ann", b"right"), FAR))
         for guess in (b"wrong", b"right"):
-            self.failureResultOf(self.users.log_in(Password("ann", guess), FAR), AccessRefusedError)
+            self.failureResultOf(self.users.log_in(UsernamePassword(b"ann", guess), FAR), AccessRefusedError)
 
     def test_an_ipv6_network_is_one_host(self):
         def guess(host, n):
-            return self.users.log_in(Password("ann", b"%d" % n), Address("tcp", host, 1))
+            return self.users.log_in(UsernamePassword(b"ann", b"%d" % n), Address("tcp", host, 1))
 
         for n in range(WAITING_PER_HOST_MAX):
             guess(f"2001:db8::{n:x}", n)

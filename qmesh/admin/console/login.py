@@ -11,7 +11,7 @@ from qmesh.admin.console.sessions import SESSION_SECONDS
 from qmesh.admin.errors import not_found
 from qmesh.admin.replies import Reply
 from qmesh.admin.routing import Route
-from qmesh.broker import AccessRefusedError, Password
+from qmesh.broker import AccessRefusedError, UsernamePassword
 
 routes = Pages()
 
@@ -40,11 +40,11 @@ async def log_in(request: PageRequest) -> Reply:
     call, wanted = request.call, request.query.get("to", "")
     destination = wanted if _OWN_PAGE.fullmatch(wanted) else "/"
     form = dict(parse_qsl(call.body[:_FORM_BYTES_MAX].decode(errors="replace")))
-    credentials = Password(form.get("user", ""), form.get("password", "").encode())
+    credentials = UsernamePassword(form.get("user", "").encode(), form.get("password", "").encode())
     try:
         user = await call.broker.users.log_in(credentials, request.peer)
     except AccessRefusedError as refusal:
-        return request.show("login.html", 401, destination=destination, refusal=str(refusal), name=credentials.name)
+        return request.show("login.html", 401, destination=destination, refusal=str(refusal), name=form.get("user", ""))
     request.console.sessions.end(request.token)
     if user is call.broker.users.guest:  # who is let in by address, at each request
         return _redirect(request, destination, "")

@@ -1,7 +1,9 @@
 """Who may come in, and what they may do. See docs/security.md."""
 
+from twisted.cred.credentials import Anonymous, UsernamePassword
+
 from qmesh.broker.access.accounts import Account
-from qmesh.broker.access.credentials import Anonymous, Certified, Credentials, Password, Signed
+from qmesh.broker.access.credentials import Certified, Credentials, Signed
 from qmesh.broker.access.passwords import from_rabbitmq, hash_password
 from qmesh.broker.access.permissions import DEFAULT_EXCHANGE, Permission, Right, group_resource, topic_resource
 from qmesh.broker.access.user import ADMINISTRATOR, User
@@ -14,11 +16,11 @@ __all__ = [
     "Anonymous",
     "Certified",
     "Credentials",
-    "Password",
     "Permission",
     "Right",
     "Signed",
     "User",
+    "UsernamePassword",
     "Users",
     "from_rabbitmq",
     "group_resource",

@@ -1,19 +1,19 @@
-"""What a client shows, whatever its protocol."""
+"""The credentials that `twisted.cred` lacks. Passwords and anonymous logins use its own."""
 
 import attrs
+from twisted.cred.credentials import Anonymous, ICredentials, UsernamePassword
+from zope.interface import implementer
 
 
-@attrs.frozen
-class Anonymous:
-    """Nothing, which makes the client `guest`."""
+class ICertified(ICredentials):
+    """See `Certified`."""
 
 
-@attrs.frozen
-class Password:
-    name: str
-    password: bytes = attrs.field(repr=False)
+class ISigned(ICredentials):
+    """See `Signed`."""
 
 
+@implementer(ICertified)
 @attrs.frozen
 class Certified:
     """The common name of a client certificate that TLS has verified."""
@@ -21,6 +21,7 @@ class Certified:
     name: str
 
 
+@implementer(ISigned)
 @attrs.frozen
 class Signed:
     """A RocketMQ request. The signature is the raw HMAC-SHA1 of the content under the user's secret key."""
@@ -30,4 +31,4 @@ class Signed:
     signature: bytes = attrs.field(repr=False)
 
 
-Credentials = Anonymous | Password | Certified | Signed
+Credentials = Anonymous | UsernamePassword | Certified | Signed

@@ -1,13 +1,14 @@
-"""Keeps password hashing off the core's loop, and shares it out among those who ask."""
+"""Keeps slow password checks off the core's loop, and shares their thread fairly among the clients' hosts."""
 
 import hmac
 import secrets
 from collections.abc import Callable, Hashable
 from functools import partial
 from ipaddress import IPv6Address
+from typing import Any
 
 import attrs
-from twisted.internet.defer import Deferred, fail
+from twisted.internet.defer import Deferred, fail, maybeDeferred
 from twisted.python.failure import Failure
 
 from qmesh.broker.access import passwords
@@ -17,12 +18,15 @@ from qmesh.net import Address, ChannelFuture, EventLoop
 
 WAITING_PER_HOST_MAX = 64
 WAITING_HOSTS_MAX = 1024
+CHECK_SECONDS = 5
+"""How long a checker's Deferred may take to fire."""
 _OWN_WORK = object()
+_Work = Callable[[], Deferred[str | None] | str | None]
 
 
 @attrs.frozen
 class _Job:
-    work: Callable[[], str | None] = attrs.field(repr=False)
+    work: _Work = attrs.field(repr=False)
     waiters: dict[Deferred[str | None], None] = attrs.Factory(dict)
 
 
@@ -35,8 +39,8 @@ class _Host:
     """The users for whom it has sent another password than the one that is known to be right."""
 
 
-class Hasher:
-    """Works on one hash at a time. Hosts take turns, so one that guesses passwords delays mostly itself."""
+class LoginQueue:
+    """Checks one password at a time. Hosts take turns, so one that guesses passwords delays mostly itself."""
 
     def __init__(self, loop: EventLoop, thread: EventLoop) -> None:
         self._loop = loop
@@ -48,32 +52,18 @@ class Hasher:
         """A quick digest that means nothing outside this process, to know a right password the next time."""
         return hmac.digest(self._key, password, "sha256")
 
-    def hash(self, password: bytes) -> Deferred[str]:
-        passwords.check_password(password)
-        return self._add(_OWN_WORK, object(), partial(passwords.hash_password, password)).addCallback(str)
-
-    def is_guessing(self, peer: Address, user: User) -> bool:
-        """Then even the right password must take its turn, or the speed of the answer would judge each guess."""
-        host = self._waiting.get(_origin(peer)) if self._waiting else None
-        return host is not None and user in host.guessed_at
-
-    def verify(self, user: User, password: bytes, peer: Address) -> Deferred[str | None]:
-        """See `passwords.verify`. Logins that are alike cost one hash, and one that is cancelled costs it still."""
-        hashed, origin = user.password_hash or passwords.DECOY, _origin(peer)
-        key, host = (user.name, hashed, self.fingerprint(password)), self._waiting.get(origin)
-        if host is None:
+    def submit(self, peer: Address, key: Hashable, work: _Work) -> Deferred[str | None]:
+        """Logins with the same `key` share one run of `work`. Cancelling a login doesn't stop that run."""
+        origin = _origin(peer)
+        if (host := self._waiting.get(origin)) is None:
             has_room = len(self._waiting) < WAITING_HOSTS_MAX
         else:
             has_room = len(host.jobs) < WAITING_PER_HOST_MAX or key in host.jobs
-        if has_room:
-            verdict = self._add(origin, key, partial(passwords.verify, password, hashed))
-        else:
-            verdict = fail(AccessRefusedError("login was refused: too many passwords wait to be checked: try again"))
-        if user.known_password is not None and origin in self._waiting:
-            self._waiting[origin].guessed_at.add(user)
-        return verdict
+        if not has_room:
+            return fail(AccessRefusedError("login was refused: too many passwords wait to be checked: try again"))
+        return self._add(origin, key, work)
 
-    def _add(self, origin: object, key: Hashable, work: Callable[[], str | None]) -> Deferred[str | None]:
+    def _add(self, origin: object, key: Hashable, work: _Work) -> Deferred[str | None]:
         was_idle = not self._waiting
         waiters = self._waiting.setdefault(origin, _Host()).jobs.setdefault(key, _Job(work)).waiters
         waiter: Deferred[str | None] = Deferred(waiters.pop)
@@ -87,7 +77,14 @@ class Hasher:
         key, job = next(iter(host.jobs.items()))
         outcome: ChannelFuture[str | None] = ChannelFuture()
         outcome.add_done_callback(lambda _: self._loop.try_execute(self._finish, origin, key, outcome))
-        self._thread.try_execute(outcome.complete_with, job.work)
+
+        def run() -> None:
+            result: Deferred[Any] = maybeDeferred(job.work)
+            if not result.called or result.paused:
+                self._thread.schedule(CHECK_SECONDS, result.cancel)
+            result.addCallbacks(outcome.set_result, lambda failure: outcome.set_exception(failure.value))
+
+        self._thread.try_execute(run)
 
     def _finish(self, origin: object, key: Hashable, outcome: ChannelFuture[str | None]) -> None:
         host = self._waiting.pop(origin)
@@ -103,6 +100,31 @@ class Hasher:
                 waiter.callback(outcome.result())
             else:
                 waiter.errback(Failure(error))
+
+
+class Hasher(LoginQueue):
+    """The queue of the user store's own hashes."""
+
+    def hash(self, password: bytes) -> Deferred[str]:
+        passwords.check_password(password)
+        return self._add(_OWN_WORK, object(), partial(passwords.hash_password, password)).addCallback(str)
+
+    def is_guessing(self, peer: Address, user: User) -> bool:
+        """Whether that host waits with a wrong password for the user.
+
+        Then even the right password must take its turn, or the speed of the answer would judge each guess.
+        """
+        host = self._waiting.get(_origin(peer)) if self._waiting else None
+        return host is not None and user in host.guessed_at
+
+    def verify(self, user: User, password: bytes, peer: Address) -> Deferred[str | None]:
+        """See `passwords.verify`."""
+        hashed = user.password_hash or passwords.DECOY
+        key = user.name, hashed, self.fingerprint(password)
+        result = self.submit(peer, key, partial(passwords.verify, password, hashed))
+        if user.known_password is not None and (host := self._waiting.get(_origin(peer))) is not None:
+            host.guessed_at.add(user)
+        return result
 
 
 def _origin(peer: Address) -> object:

@@ -3,24 +3,17 @@
 import hmac
 from collections.abc import Iterable, Mapping
 
-from zope.interface import Interface, implementer
-
 from qmesh.broker.access.permissions import Permission, Right, resource
 from qmesh.broker.errors import AccessRefusedError
 from qmesh.net import ThrottledLogger
 
 ADMINISTRATOR = "administrator"
 """The tag of those who may do everything."""
-_VERDICTS_MAX = 4096
+_DECISIONS_MAX = 4096
 
 
-class IUser(Interface):
-    """The avatar that the portal hands out."""
-
-
-@implementer(IUser)
 class User:
-    """A live handle: `Users` changes it in place, so a change holds at once for every connection."""
+    """`Users` changes a user in place, so a change holds at once for every connection."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -29,7 +22,7 @@ class User:
         self.known_password: bytes | None = None
         """The fingerprint of a password that has matched the hash."""
         self.is_current = True
-        """False once deleted, and for a guest who is no longer welcome."""
+        """False once the user is deleted, and for guest once there is an administrator."""
         self.warn = ThrottledLogger()
         self.grant((), {})
 
@@ -43,7 +36,7 @@ class User:
         self.is_administrator = ADMINISTRATOR in self.tags
         self.unrestricted = unrestricted or self.is_administrator
         """Has every right in every virtual host."""
-        self._verdicts: dict[tuple[Right, str, str], bool] = {}
+        self._decisions: dict[tuple[Right, str, str], bool] = {}
 
     def may_enter(self, virtual_host: str) -> bool:
         return self.unrestricted or virtual_host in self.permissions
@@ -52,12 +45,12 @@ class User:
         if self.unrestricted:
             return True
         key = right, virtual_host, name
-        if (verdict := self._verdicts.get(key)) is None:
-            if len(self._verdicts) >= _VERDICTS_MAX:
-                self._verdicts.clear()
+        if (is_allowed := self._decisions.get(key)) is None:
+            if len(self._decisions) >= _DECISIONS_MAX:
+                self._decisions.clear()
             permission = self.permissions.get(virtual_host)
-            verdict = self._verdicts[key] = permission is not None and permission.allows(right, name)
-        return verdict
+            is_allowed = self._decisions[key] = permission is not None and permission.allows(right, name)
+        return is_allowed
 
     def check_virtual_host(self, name: str) -> None:
         if not self.may_enter(name):
@@ -78,5 +71,5 @@ class User:
         return key is not None and hmac.compare_digest(hmac.digest(key, content, "sha1"), signature)
 
     def _refusal(self, what: str, cure: str) -> AccessRefusedError:
-        cure = cure if self.is_current else "that user is no more, so log in as another"
+        cure = cure if self.is_current else "that user no longer exists, so log in as another"
         return AccessRefusedError(f"{what} refused for user {self.name!r}: {cure}")

@@ -2,19 +2,22 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from enum import Enum
-from typing import Final
+from typing import Any, Final
+from weakref import WeakValueDictionary
 
 import attrs
-from twisted.internet.defer import Deferred
+from twisted.cred.checkers import ICredentialsChecker
+from twisted.cred.credentials import UsernamePassword
+from twisted.internet.defer import Deferred, maybeDeferred
 
 from qmesh.broker.access import passwords
 from qmesh.broker.access.accounts import Account
+from qmesh.broker.access.checkers import GUEST, ExternalCheckers, UserStoreChecker, username_of
 from qmesh.broker.access.credentials import Credentials
 from qmesh.broker.access.hasher import Hasher
 from qmesh.broker.access.permissions import Permission
-from qmesh.broker.access.portal import GUEST, Doorkeeper
 from qmesh.broker.access.user import ADMINISTRATOR, User
-from qmesh.broker.errors import LimitError, NotFoundError, PreconditionFailedError
+from qmesh.broker.errors import AccessRefusedError, LimitError, NotFoundError, PreconditionFailedError
 from qmesh.broker.store import Store, Table, TableRow
 from qmesh.net import Address, EventLoop
 
@@ -39,10 +42,14 @@ class _Keep(Enum):
 KEEP: Final = _Keep.KEEP
 
 
+def _is_valid_name(name: str) -> bool:
+    return name.isprintable() and 0 < len(name.encode()) <= NAME_BYTES_MAX and ":" not in name
+
+
 def check_name(name: str) -> None:
     if name == GUEST:
         raise PreconditionFailedError("the name 'guest' is reserved for the built-in user: choose another")
-    if not (name.isprintable() and 0 < len(name.encode()) <= NAME_BYTES_MAX) or ":" in name:
+    if not _is_valid_name(name):
         raise PreconditionFailedError(f"a user's name is 1 to {NAME_BYTES_MAX} bytes of printable text, with no colon")
 
 
@@ -74,11 +81,15 @@ class Users:
         self._store = store
         self._administrators: set[User] = set()
         self._hasher = Hasher(loop, hashing_thread)
-        self._doorkeeper = Doorkeeper(self.accounts, self.guest, self._hasher, allow_anonymous, self._save)
+        self._checker = UserStoreChecker(self.accounts, self.guest, self._hasher, allow_anonymous, self._save)
+        self._loop = loop
+        self._external: ExternalCheckers | None = None
+        self._unlisted: WeakValueDictionary[str, User] = WeakValueDictionary()
+        """The users who are logged in, and whom only an external checker knows."""
         for (name,), row in (store.table(USERS) if store else {}).items():
             self._restore(name, row)
         self.ignored_first = bool(first and self.accounts)
-        """Whether `first` came too late to count."""
+        """Whether `first` was ignored, because the store had users already."""
         for account in () if self.accounts else first:
             hashed = passwords.hash_password(account.password.encode()) if account.password else None
             self.put(account.name, password_hash=hashed, secret_key=account.secret_key, tags=account.tags)
@@ -90,9 +101,28 @@ class Users:
     def has_administrator(self) -> bool:
         return bool(self._administrators)
 
+    def use_checkers(self, checkers: Sequence[ICredentialsChecker], thread: EventLoop) -> None:
+        """Also accept the passwords that stock checkers do, for names that have no password here."""
+        self._external = ExternalCheckers(checkers, self._loop, thread)
+
     def log_in(self, credentials: Credentials, peer: Address) -> Deferred[User]:
-        """Has fired on return unless a password must be hashed. Fails with `AccessRefusedError`."""
-        return self._doorkeeper.log_in(credentials, peer)
+        """Has fired on return unless a password must be checked on another thread. Fails with `AccessRefusedError`."""
+
+        def ask_store() -> Deferred[User]:
+            avatar_id: Deferred[Any] = maybeDeferred(self._checker.requestAvatarId, credentials, peer)
+            return avatar_id.addCallback(lambda name: self.guest if name == b"guest" else self.accounts[name.decode()])
+
+        def conclude(name: str | None) -> User | Deferred[User]:
+            return self._external_user(name) if name and self._may_be_external(name) else ask_store()
+
+        if (
+            self._external is not None
+            and isinstance(credentials, UsernamePassword)
+            and self._may_be_external(username_of(credentials))
+            and 0 < len(credentials.password) <= passwords.PASSWORD_BYTES_MAX  # to LDAP, an empty one is anonymous
+        ):
+            return self._external.check(credentials, peer).addCallback(conclude)
+        return ask_store()
 
     def hash(self, password: bytes) -> Deferred[str]:
         """Work out a `password_hash` off the loop."""
@@ -126,6 +156,7 @@ class Users:
         if secret_key is not KEEP:
             user.secret_key = None if secret_key is None else secret_key.encode()
         self.accounts[name] = user
+        self._retire_unlisted(name)
         self._change(user, tags, user.permissions)
         return user
 
@@ -145,6 +176,29 @@ class Users:
         user = self.get(name)
         if virtual_host in user.permissions:
             self._change(user, user.tags, {key: each for key, each in user.permissions.items() if key != virtual_host})
+
+    def _may_be_external(self, name: str) -> bool:
+        """No checker may log in guest, or a user who has a password here and may be someone else."""
+        user = self.accounts.get(name)
+        return _is_valid_name(name) and name != GUEST and (user is None or user.password_hash is None)
+
+    def _external_user(self, name: str) -> User:
+        """One that isn't listed here has guest's rights on queues and topics, until there is an administrator."""
+        if user := self.accounts.get(name) or self._unlisted.get(name):
+            return user
+        if self.has_administrator:
+            raise AccessRefusedError(
+                f"login was refused: {name!r} has no rights here: add that user with no password, and permit it"
+            )
+        user = self._unlisted[name] = User(name)
+        user.grant((), {}, unrestricted=True)
+        return user
+
+    def _retire_unlisted(self, name: str) -> None:
+        if (user := self._unlisted.pop(name, None)) is not None:
+            user.is_current = False
+            user.grant((), {})
+            self.on_change(user)
 
     def _check_not_last_administrator(self, user: User) -> None:
         if self._administrators == {user}:
@@ -166,6 +220,8 @@ class Users:
         if self.has_administrator != had_administrator:
             self._review_guest()
             self.on_change(self.guest)
+            for name in list(self._unlisted):
+                self._retire_unlisted(name)
 
     def _save(self, user: User) -> None:
         if self._store is None:

@@ -1,7 +1,7 @@
 """The SASL mechanisms of every version, as the core's credentials."""
 
 from qmesh.broker import AccessRefusedError
-from qmesh.broker.access import Anonymous, Certified, Credentials, Password
+from qmesh.broker.access import Anonymous, Certified, Credentials, UsernamePassword
 from qmesh.net import Channel
 
 
@@ -16,7 +16,7 @@ class Sasl:
         """An identity that the client asks to act as is ignored. No refusal quotes the client, who may have slipped."""
         match mechanism, response.split(b"\0"):
             case "PLAIN", [_, name, password]:
-                return Password(name.decode(errors="replace"), password)
+                return UsernamePassword(name, password)
             case "ANONYMOUS", _:
                 return Anonymous()
             case "EXTERNAL", _ if self._certified is not None:

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from qmesh import __version__
 from qmesh.broker import AccessRefusedError
-from qmesh.broker.access import Credentials, Password
+from qmesh.broker.access import Credentials, UsernamePassword
 from qmesh.protocols.amqp.sasl import Sasl
 from qmesh.protocols.amqp09.wire import methods as m
 from qmesh.protocols.amqp09.wire.dialects import AMQP_0_9_1, Dialect
@@ -77,9 +77,11 @@ class Handshake:
         self.frame_bytes_max = method.frame_max or FRAME_BYTES_MAX
 
 
-def _amqplain(response: bytes) -> Password:
+def _amqplain(response: bytes) -> UsernamePassword:
     with suppress(AmqpError, KeyError, ValueError):
         table = decode_table(response)
         secret = table["PASSWORD"]
-        return Password(str(table["LOGIN"]), secret if isinstance(secret, bytes) else str(secret).encode())
+        return UsernamePassword(
+            str(table["LOGIN"]).encode(), secret if isinstance(secret, bytes) else str(secret).encode()
+        )
     raise AccessRefusedError("login was refused: AMQPLAIN takes a table with LOGIN and PASSWORD")
