@@ -75,13 +75,13 @@ class Broker:
         self._closed: ChannelFuture[None] = ChannelFuture()
         self.is_closing = self._failed = False
         workers = workers or self._make_workers(disk)
-        self.store = Store(disk, workers, settings.segment_bytes, settings.disk_reserve_bytes)
+        self.store = Store(disk, workers, settings.segment_bytes, settings.disk_reserve_bytes, wall_clock)
         self.when_synced = self.store.when_synced
         """Call back, later and in order, once everything done so far is on disk, or errback if it never will be."""
         self.atomic = self.store.atomic
         self.scheduler = Scheduler(loop, wall_clock, monotonic_clock or loop.clock.seconds)
         self.codecs = Codecs(plugins)
-        self.alarm = ResourceAlarm()
+        self.alarm = ResourceAlarm(lambda: self.store.room_bytes, self.store.reserve_bytes // 4096)
         self.traffic = Traffic()
         self.connections = Connections(loop, self.scheduler.now_ms)
         cache = Cache(settings.cache_bytes, loop.execute)
@@ -248,7 +248,7 @@ class Broker:
         if self.is_closing:
             return
         self.is_closing = True
-        self.alarm.blocked_reason = "the broker is stopping"
+        self.alarm.update("the broker is stopping", self.alarm.congested)
         self.scheduler.stop()
         marks = {backlog.stream.id: backlog.delivered_below for queue in self.queues() for backlog in queue.backlogs}
         for queue in self.queues():

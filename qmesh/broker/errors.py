@@ -30,7 +30,7 @@ class UnknownExchangeTypeError(BrokerError):
 
 
 class LimitError(BrokerError):
-    """One of the bounds in `BrokerSettings`."""
+    """One of the bounds in `BrokerSettings`, or the room on the disk."""
 
 
 class BlockedError(BrokerError):

@@ -1,6 +1,7 @@
 """Checks and repairs the disk of a broker that isn't running. Both block, and raise `StoreError` or `OSError`."""
 
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import attrs
@@ -8,6 +9,7 @@ import attrs
 from qmesh.broker.mending import mend, stream_owners
 from qmesh.broker.store import IDisk
 from qmesh.broker.store.rebuild import rebuild
+from qmesh.broker.store.restore import raise_offset_floor
 from qmesh.broker.store.survey import Survey, Track, take_survey
 from qmesh.broker.store.tables import Tables
 
@@ -34,10 +36,12 @@ def verify(disk: IDisk, track: Track = lambda names, _: names) -> Report:
         return report
 
 
-def repair(disk: IDisk, track: Track = lambda names, _: names) -> Report:
+def repair(disk: IDisk, track: Track = lambda names, _: names, wall_clock: Callable[[], float] = time.time) -> Report:
     """Leave a store that opens and holds all that could be read. A sound one is left as it is."""
     with _surveyed(disk, track) as (survey, report):
         if report.damage:
+            if survey.lost_changes:  # which may have been the last messages of any partition
+                raise_offset_floor(survey.catalog, Tables(survey.catalog.tables), wall_clock())
             rebuild(disk, survey, "".join(f"{line}\n" for line in report.lines()), track)
         return report
 

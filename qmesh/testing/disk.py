@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import copy
 import errno
+import itertools
 import os
 from collections.abc import Callable
 from random import Random
 
 from zope.interface import implementer
 
-from qmesh.broker.store.disk import FOLDERS, IDisk, IFile, Space
+from qmesh.broker.store.disk import FOLDERS, IDisk, IFile, Space, Stat
 from qmesh.broker.store.errors import LockedError
 
 _SECTOR_BYTES = 64  # far below a real one, so that small writes tear too
+_devices = itertools.count(1)
 
 
 def _error(number: int, name: str) -> OSError:
@@ -82,15 +84,16 @@ class _File:
         return bytes(self._contents.data[place : place + size])
 
     def append(self, data: bytes) -> None:
-        self._begin_change("append")
-        room = self._disk.space().free_bytes
-        self._contents.write(self.size(), data[:room])
+        self.write(self.size(), data)
+
+    def write(self, place: int, data: bytes) -> None:
+        self._begin_change("write")
+        room = self.size() - place
+        if len(data) > room:
+            room += self._disk.space().free_bytes
+        self._contents.write(place, data[:room])
         if len(data) > room:
             raise _error(errno.ENOSPC, self._name)
-
-    def overwrite(self, place: int, data: bytes) -> None:
-        self._begin_change("overwrite")
-        self._contents.write(place, data)
 
     def truncate(self, size: int) -> None:
         self._begin_change("truncate")
@@ -125,6 +128,8 @@ class SimulatedDisk:
         self.capacity_bytes = capacity_bytes
         self.foreign_bytes = 0
         """What other programs take up."""
+        self.device = next(_devices)
+        """Stands for the inodes of its files, by which a store tells its own folder from a copy."""
         self.fails_syncs = False
         self.before_operation: Callable[[str, str], None] = lambda operation, name: None
         """Given each operation and its file. It may raise, or crash the disk."""
@@ -144,7 +149,7 @@ class SimulatedDisk:
         """As `kill -9`: what was written can still be read, and is no safer from a later power cut than it was."""
         self._off = True
         disk = SimulatedDisk(self.capacity_bytes, self._random.getrandbits(64))
-        disk.foreign_bytes = self.foreign_bytes
+        disk.foreign_bytes, disk.device = self.foreign_bytes, self.device
         disk._files, disk._stored_files, disk._unsynced = self._files, self._stored_files, self._unsynced
         return disk
 
@@ -202,6 +207,10 @@ class SimulatedDisk:
     def open(self, name: str, writable: bool = False) -> IFile:
         self._begin("open", name)
         return _File(self, name, self._find(name), writable)
+
+    def stat(self, name: str) -> Stat:
+        self._find(name)
+        return Stat(self.device, 1)
 
     def allocate(self, name: str, size: int) -> None:
         self.create(name).append(bytes(size))

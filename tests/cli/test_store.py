@@ -24,7 +24,7 @@ class VerifyAndRepairTests(TestCase):
             broker.virtual_host("/").publish("", "[red]q", message(body))
         broker.close()
         loop.advance(0)
-        (self.segment,) = (self.folder / "log").iterdir()
+        (self.segment,) = (self.folder / "log").glob("*.log")
 
     def check(self, command, exit_code, pattern, folder=None):
         result = CliRunner().invoke(main, [command, str(folder or self.folder)], catch_exceptions=False)

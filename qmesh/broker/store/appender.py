@@ -1,61 +1,79 @@
 """The writing end of the log on disk. Every call blocks, and is made on the sync thread."""
 
 import errno
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
+import attrs
+
+from qmesh.broker.store import records
 from qmesh.broker.store.disk import IFile
-from qmesh.broker.store.segments import Segment, Segments, write_draft
+from qmesh.broker.store.log_end import write_end
+from qmesh.broker.store.segments import HEADER_BYTES, Segment, Segments, write_draft
 
 _BALLAST = "aside/ballast"
 _OUT_OF_SPACE = (errno.ENOSPC, errno.EDQUOT)
+_PREALLOCATIONS_PER_SEGMENT = 128
+_WRITES_PER_PREALLOCATION_MIN = 8  # for larger writes the zeros cost more than they save
 
 
 class DiskFullError(Exception):
     """Nothing was written, and it is safe to try again."""
 
 
-class Appender:
-    """Also keeps a ballast file, to delete when something else fills the disk: freeing space takes a few writes."""
+@attrs.frozen
+class Append:
+    """Add a batch of records to the last segment."""
 
-    def __init__(self, segments: Segments, ballast_bytes: int, reserve_bytes: int) -> None:
+    chunks: Sequence[bytes]
+
+
+@attrs.frozen
+class Roll:
+    """End the last segment, and start another with its checkpoint."""
+
+    segment: Segment
+    checkpoint: Sequence[bytes]
+    """The pieces of that record's body."""
+
+
+class Appender:
+    """Small writes go over zeros that were written ahead: a sync is much faster when the file's size stays the same.
+
+    It also keeps a ballast file, to delete when something else fills the disk, since freeing space takes a few writes.
+    """
+
+    def __init__(self, segments: Segments, segment_bytes: int, reserve_bytes: int) -> None:
         self._segments = segments
         self._disk = segments.disk
-        self._ballast_bytes = ballast_bytes
+        self._ballast_bytes = segment_bytes
+        self._preallocated_bytes = segment_bytes // _PREALLOCATIONS_PER_SEGMENT
         self._reserve_bytes = reserve_bytes
         self._has_ballast = False
+        self._segment = Segment(0)
         self._file: IFile | None = None
-        self._synced_bytes = 0
+        self._inode = 0
+        self._synced_bytes = self._file_bytes = self._recorded_bytes = 0
 
-    def start_segment(self, segment: Segment, checkpoint: bytes) -> None:
-        self._insist(lambda: write_draft(self._disk, segment, [checkpoint]))
-        self._insist(lambda: self._segments.install(segment))  # a longer folder may need a block
-        self._disk.sync_folder("log")
-        self.close()
-        self._file = self._disk.open(segment.name, writable=True)
-        self._synced_bytes = self._file.size()
+    def write(self, step: Append | Roll) -> None:
+        """Returns once it is synced."""
+        if isinstance(step, Append):
+            self._append(b"".join(step.chunks))
+        else:
+            self._roll(step.segment, step.checkpoint)
 
-    def append(self, chunks: list[bytes]) -> None:
-        file = self._file
-        assert file is not None
-        data = b"".join(chunks)
+    def record_end(self, sync: bool) -> None:
+        """Also raises if the segment was deleted, since writes to a file that is still open go on succeeding."""
+        name = self._segment.name
+        if self._disk.stat(name).inode != self._inode:
+            raise OSError(f"{self._disk.path(name)} was replaced")
+        if self._recorded_bytes != self._synced_bytes:
+            self._write_end(sync=sync)
 
-        def write() -> None:
-            try:
-                file.append(data)
-            except OSError:
-                file.truncate(self._synced_bytes)
-                raise
-
-        self._insist(write)
-        try:
-            file.sync()
-        except OSError:
-            # The kernel may now show pages as written that never were, and a restart would trust them.
-            with suppress(OSError):
-                file.truncate(self._synced_bytes)
-            raise
-        self._synced_bytes += len(data)
+    def finish(self) -> None:
+        """Record a clean stop."""
+        self._trim()
+        self._write_end(changed_ns=self._disk.stat(self._segment.name).changed_ns)
 
     def free_bytes(self, wants_ballast: bool) -> int:
         free_bytes = self._disk.space().free_bytes
@@ -63,6 +81,7 @@ class Appender:
             try:
                 self._disk.allocate(_BALLAST, self._ballast_bytes)
                 self._has_ballast = True
+                return self._disk.space().free_bytes
             except OSError:
                 self._disk.delete(_BALLAST)
         return free_bytes
@@ -72,7 +91,66 @@ class Appender:
             self._file.close()
             self._file = None
 
-    def _insist(self, write: Callable[[], None]) -> None:
+    def _roll(self, segment: Segment, checkpoint: Sequence[bytes]) -> None:
+        record = records.encode_pieces(records.Kind.CHECKPOINT, segment.base + HEADER_BYTES, checkpoint)
+        self._trim()
+        self._retry_without_ballast(lambda: write_draft(self._disk, segment, [record]))
+        self._retry_without_ballast(lambda: self._segments.install(segment))  # a longer folder may need a block
+        self._disk.sync_folder("log")
+        self.close()
+        self._segment = segment
+        self._file = self._disk.open(segment.name, writable=True)
+        self._inode = self._disk.stat(segment.name).inode
+        self._synced_bytes = self._file_bytes = self._file.size()
+        self._write_end()
+
+    def _append(self, data: bytes) -> None:
+        file = self._file
+        assert file is not None
+        end = self._synced_bytes + len(data)
+        is_small = len(data) * _WRITES_PER_PREALLOCATION_MIN <= self._preallocated_bytes
+        if end > self._file_bytes and is_small:
+            with suppress(OSError):  # the data alone may still fit
+                self._write(file, data + bytes(self._preallocated_bytes))
+                data = b""
+        if data:
+            self._retry_without_ballast(lambda: self._write(file, data))
+        try:
+            file.sync()
+        except OSError:
+            # The kernel may now show pages as written that never were, and a restart would trust them.
+            with suppress(OSError):
+                file.truncate(self._synced_bytes)
+            raise
+        self._synced_bytes = end
+
+    def _write(self, file: IFile, data: bytes) -> None:
+        try:
+            file.write(self._synced_bytes, data)
+        except OSError:
+            file.truncate(self._synced_bytes)
+            self._file_bytes = self._synced_bytes + 1  # until the next sync, the old size may come back
+            raise
+        self._file_bytes = max(self._file_bytes, self._synced_bytes + len(data))
+
+    def _trim(self) -> None:
+        """Only the last segment may end in anything but a record."""
+        if self._file is not None and self._file_bytes > self._synced_bytes:
+            self._file.truncate(self._synced_bytes)
+            self._file.sync()
+            self._file_bytes = self._synced_bytes
+
+    def _write_end(self, changed_ns: int = 0, sync: bool = True) -> None:
+        base = self._segment.base
+        try:
+            write_end(self._disk, base, base + self._synced_bytes, changed_ns, sync)
+        except OSError as error:
+            if error.errno not in _OUT_OF_SPACE:  # the earlier record is still true
+                raise
+        else:
+            self._recorded_bytes = self._synced_bytes if sync else 0
+
+    def _retry_without_ballast(self, write: Callable[[], None]) -> None:
         for last_try in (False, True):
             try:
                 return write()

@@ -278,6 +278,9 @@ class Catalog:
                 stream.extents.clear()
                 stream.live_count = stream.body_bytes = stream.live_bytes = 0
                 self.changed_streams.add(stream_id)
+            case Kind.SKIP, (stream_id, _, end):
+                self.streams[stream_id].next_offset = end
+                self.changed_streams.add(stream_id)
             case Kind.PUT, (table, key, value):
                 self.tables.setdefault(table, {})[tuple(key)] = value
             case Kind.DELETE, (table, key):

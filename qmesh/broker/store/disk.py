@@ -12,6 +12,12 @@ class Space(NamedTuple):
     total_bytes: int
 
 
+class Stat(NamedTuple):
+    inode: int
+    changed_ns: int
+    """When the file or its inode last changed. Never 0."""
+
+
 class IFile(Interface):
     """An open file, used by one thread at a time."""
 
@@ -23,8 +29,8 @@ class IFile(Interface):
     def append(data: bytes) -> None:
         """A failed append may leave part of the data behind."""
 
-    def overwrite(place: int, data: bytes) -> None:
-        """Write over bytes that the file has already."""
+    def write(place: int, data: bytes) -> None:
+        """Write over the file from a place within it, and past its end if need be. It may fail partway."""
 
     def truncate(size: int) -> None: ...
 
@@ -57,6 +63,8 @@ class IDisk(Interface):
         """An empty file, replacing any of that name."""
 
     def open(name: str, writable: bool = False) -> IFile: ...
+
+    def stat(name: str) -> Stat: ...
 
     def allocate(name: str, size: int) -> None:
         """Make a file that takes up `size` bytes and is never read."""

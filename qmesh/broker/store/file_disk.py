@@ -9,7 +9,7 @@ from pathlib import Path
 
 from zope.interface import implementer
 
-from qmesh.broker.store.disk import FOLDERS, IDisk, IFile, Space
+from qmesh.broker.store.disk import FOLDERS, IDisk, IFile, Space, Stat
 from qmesh.broker.store.errors import LockedError
 
 if sys.platform == "darwin":
@@ -28,27 +28,29 @@ else:
 class _File:
     def __init__(self, path: Path, mode: str) -> None:
         self._file = io.FileIO(path, mode, opener=lambda name, flags: os.open(name, flags, 0o600))
-        self._is_at_end = False  # each call to the system costs a turn at the GIL, so appends don't seek
+        self._place = 0  # each call to the system costs a turn at the GIL, so consecutive writes don't seek
 
     def size(self) -> int:
-        return self._file.seek(0, os.SEEK_END)
+        self._place = self._file.seek(0, os.SEEK_END)
+        return self._place
 
     def read(self, place: int, size: int) -> bytes:
         self._seek(place)
-        return self._file.read(size)
+        data = self._file.read(size)
+        self._place = place + len(data)
+        return data
 
     def append(self, data: bytes) -> None:
-        if not self._is_at_end:
-            self._file.seek(0, os.SEEK_END)
-            self._is_at_end = True
-        self._write(data)
+        self.write(self.size(), data)
 
-    def overwrite(self, place: int, data: bytes) -> None:
+    def write(self, place: int, data: bytes) -> None:
         self._seek(place)
-        self._write(data)
+        rest = memoryview(data)
+        while rest:
+            rest = rest[self._file.write(rest) :]
+        self._place = place + len(data)
 
     def truncate(self, size: int) -> None:
-        self._is_at_end = False
         self._file.truncate(size)
 
     def sync(self) -> None:
@@ -58,13 +60,9 @@ class _File:
         self._file.close()
 
     def _seek(self, place: int) -> None:
-        self._is_at_end = False
-        self._file.seek(place)
-
-    def _write(self, data: bytes) -> None:
-        rest = memoryview(data)
-        while rest:
-            rest = rest[self._file.write(rest) :]
+        if place != self._place:
+            self._file.seek(place)
+        self._place = -1  # unknown if what follows fails
 
 
 @implementer(IDisk)
@@ -126,6 +124,10 @@ class FileDisk:
 
     def open(self, name: str, writable: bool = False) -> IFile:
         return _File(self.folder / name, "r+" if writable else "r")
+
+    def stat(self, name: str) -> Stat:
+        found = (self.folder / name).stat()
+        return Stat(found.st_ino % 2**64, max(found.st_ctime_ns, 1))
 
     def allocate(self, name: str, size: int) -> None:
         with closing(_File(self.folder / name, "w")) as file:

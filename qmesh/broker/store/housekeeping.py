@@ -13,7 +13,7 @@ from qmesh.broker.store.compaction import Compacted, Compactor
 from qmesh.broker.store.log import CommitLog
 from qmesh.broker.store.measuring import Measurer
 from qmesh.broker.store.reader import Reader
-from qmesh.broker.store.segments import Segments
+from qmesh.broker.store.segments import Segment, Segments
 from qmesh.broker.store.workers import Workers
 
 _log = Logger()
@@ -30,13 +30,15 @@ class Housekeeper:
         reader: Reader,
         workers: Workers,
         catalog: Catalog,
-        position: int,
+        first: Segment,
         segment_bytes: int,
         reserve_bytes: int,
         state_changed: Callable[[], None],
     ) -> None:
-        space = segments.disk.space()
+        position, space = first.base, segments.disk.space()
         self.free_bytes = space.free_bytes
+        self.full_position = position + space.free_bytes
+        """Where the log would fill the disk, if nothing else took or gave back space."""
         self.reserve_bytes = min(reserve_bytes, space.total_bytes // 4)
         self._segment_bytes = min(segment_bytes, max(space.total_bytes // 32, 4096))
         self.low = self.free_bytes < self.reserve_bytes
@@ -49,9 +51,7 @@ class Housekeeper:
         self._compactor = Compactor(segments, reader, self._segment_bytes)
         self._checkpointer = Checkpointer(catalog)
         self._measurer = Measurer(catalog, reader, workers)
-        self.log = CommitLog(
-            self._appender, workers, position, self._segment_bytes // 4, self._batch_cut, state_changed
-        )
+        self.log = CommitLog(self._appender, workers, first, self._segment_bytes // 4, self._batch_cut, state_changed)
         self._roll_position = self._checkpoint_bytes = 0
         self._measured_position = position
         self._measuring = False
@@ -70,7 +70,7 @@ class Housekeeper:
             self._measurer.measure_now()
         base = self._catalog.segment
         sealed = self._catalog.seal(self.log.position)
-        self.log.start_segment(self._checkpointer.take())()
+        self._appender.write(self.log.start_segment(self._checkpointer.take()))
         self.log.synced_position = self.log.position
         self._checkpoint_taken()
         self.log.open_batch()
@@ -80,6 +80,7 @@ class Housekeeper:
     def tick(self) -> None:
         """Call this about once a second."""
         self.log.retry()
+        self.log.record_end()
         self._measure()
         self._measurer.start()
         self._checkpointer.collect_rows()
@@ -90,8 +91,6 @@ class Housekeeper:
         if worthwhile and (self.low or self._ticks_since_checkpoint >= _TICKS_BETWEEN_CHECKPOINTS):
             self._wants_checkpoint = True
             self.log.request_batch()
-        else:
-            self.log.write_sync_marker()
 
     def pin(self, done: Callable[[Pin], None]) -> None:
         """Take a checkpoint, and keep all up to it. Jobs given to the background from `done` on see it unchanged."""
@@ -223,6 +222,7 @@ class Housekeeper:
     def _measured(self, free_bytes: int) -> None:
         self._measuring = False
         self.free_bytes = free_bytes
+        self.full_position = self.log.synced_position + free_bytes
         was_low = self.low
         # A little hysteresis, so that publishers aren't stopped and started with every batch.
         self.low = free_bytes < self.reserve_bytes + (self.reserve_bytes // 16 if was_low else 0)

@@ -8,7 +8,7 @@ import attrs
 from twisted.logger import Logger
 
 from qmesh.broker.store import records
-from qmesh.broker.store.appender import Appender, DiskFullError
+from qmesh.broker.store.appender import Append, Appender, DiskFullError, Roll
 from qmesh.broker.store.errors import FailedError
 from qmesh.broker.store.records import Kind
 from qmesh.broker.store.segments import HEADER_BYTES, Segment
@@ -24,7 +24,7 @@ LINGER_SECONDS = 0.05
 
 @attrs.frozen
 class _Step:
-    write: Callable[[], None]
+    write: Append | Roll
     end: int
     waiters: list[_Waiter]
 
@@ -33,7 +33,7 @@ class CommitLog:
     """Hands out positions and batches records, on the core's loop.
 
     Only one write is ever unsynced, and each begins with a SYNCED record. So damage followed by such a record is
-    damage to synced data, and damage that none follows is a torn write.
+    damage to synced data, and so is damage below the position in `log/end`. Any other is a torn write.
 
     A record that `can_wait` starts no sync, since the next publish would have to wait for that one to end. It goes with
     the next batch, when someone asks for `when_synced`, or within twice `LINGER_SECONDS`.
@@ -43,7 +43,7 @@ class CommitLog:
         self,
         appender: Appender,
         workers: Workers,
-        position: int,
+        segment: Segment,
         unsynced_bytes_max: int,
         batch_cut: Callback,
         state_changed: Callback,
@@ -53,8 +53,8 @@ class CommitLog:
         self._unsynced_bytes_max = unsynced_bytes_max
         self._batch_cut = batch_cut
         self._state_changed = state_changed
-        self.position = self.synced_position = position
-        self.segment = Segment(position)
+        self.position = self.synced_position = segment.base
+        self.segment = segment
         self.batch = 0
         """Changes whenever the records appended so far are handed to the disk."""
         self.congested = False
@@ -67,7 +67,7 @@ class CommitLog:
         self._dirty = False
         self._due = False  # the open batch is to go as soon as the disk is free
         self._lingering = False
-        self._has_sync_marker = True
+        self._recording_end = False
         self._steps: deque[_Step] = deque()
         self._writing = False
         self._running = False
@@ -123,19 +123,21 @@ class CommitLog:
     def idle(self) -> bool:
         return not (self._dirty or self._steps)
 
-    def write_sync_marker(self) -> None:
-        """Write the SYNCED record for the last batch without waiting for the next."""
-        if not self._has_sync_marker and self.idle:
-            self._cut()
-            self._has_sync_marker = True
-            self._next_step()
+    def record_end(self) -> None:
+        """Have `log/end` catch up, and check that the folder is still there. A busy log doesn't stop to sync that."""
 
-    def start_segment(self, checkpoint: Sequence[bytes]) -> Callable[[], None]:
-        """Move on to a new segment at `position`, and return the blocking call that makes its file."""
-        segment = self.segment = Segment(self.position)
-        start = segment.base + HEADER_BYTES
-        self.position = start + records.HEADER.size + sum(map(len, checkpoint))
-        return lambda: self._appender.start_segment(segment, records.encode_pieces(Kind.CHECKPOINT, start, checkpoint))
+        def recorded(_: None) -> None:
+            self._recording_end = False
+
+        if self._running and self.failure is None and not self._recording_end:
+            self._recording_end = True
+            self._workers.run(self._workers.sync, partial(self._appender.record_end, self.idle), recorded, self._failed)
+
+    def start_segment(self, checkpoint: Sequence[bytes]) -> Roll:
+        """Move on to a new segment at `position`. The caller has the result written."""
+        segment = self.segment = self.segment.next_at(self.position)
+        self.position += HEADER_BYTES + records.HEADER.size + sum(map(len, checkpoint))
+        return Roll(segment, checkpoint)
 
     def roll(self, checkpoint: Sequence[bytes], done: Callback) -> None:
         """`start_segment` in the background. Only `batch_cut` may call this."""
@@ -162,7 +164,12 @@ class CommitLog:
         self._next_step()
 
     def stop(self) -> None:
+        """Record the clean stop, unless the log has failed."""
         self._running = False
+        if self.failure is None:
+            self._workers.run(self._workers.sync, self._appender.finish, lambda _: None, self._failed)
+        if self.stalled:
+            self.fail(FailedError("the broker stopped while its disk was full: free some space and start it again"))
 
     def _linger(self) -> None:
         self._lingering = True
@@ -176,10 +183,9 @@ class CommitLog:
             self._linger()
 
     def _cut(self) -> None:
-        chunks = self._chunks
-        self._steps.append(_Step(lambda: self._appender.append(chunks), self.position, self._waiters))
+        self._steps.append(_Step(Append(self._chunks), self.position, self._waiters))
         self._waiters = []
-        self._dirty = self._due = self._has_sync_marker = False
+        self._dirty = self._due = False
         self.batch += 1
         self._batch_cut()
         self.open_batch()
@@ -191,7 +197,9 @@ class CommitLog:
             self._cut()
         if self._steps:
             self._writing = True
-            self._workers.run(self._workers.sync, self._steps[0].write, self._written, self._failed)
+            self._workers.run(
+                self._workers.sync, partial(self._appender.write, self._steps[0].write), self._written, self._failed
+            )
 
     def _written(self, _: None) -> None:
         if self.failure is not None:
@@ -212,9 +220,11 @@ class CommitLog:
         self._next_step()
 
     def _failed(self, error: Exception) -> None:
-        self._writing = False
         if isinstance(error, DiskFullError):
+            self._writing = False
             self.stalled = True
             self._state_changed()
+        elif isinstance(error, FileNotFoundError):
+            self.fail(FailedError(f"{error.filename} is gone: put the data folder back and restart the broker"))
         else:
             self.fail(FailedError(f"the broker's disk failed ({error}): mend it and restart the broker"))

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from zope.interface import implementer
 
-from qmesh.broker.store.disk import IDisk, IFile, Space
+from qmesh.broker.store.disk import IDisk, IFile, Space, Stat
 from qmesh.broker.store.errors import LockedError
 
 
@@ -24,10 +24,11 @@ class MemoryFile:
         return bytes(self.data[place : place + size])
 
     def append(self, data: bytes) -> None:
-        self._claim(len(data))
-        self.data += data
+        self.write(len(self.data), data)
 
-    def overwrite(self, place: int, data: bytes) -> None:
+    def write(self, place: int, data: bytes) -> None:
+        if place + len(data) > len(self.data):
+            self._claim(place + len(data) - len(self.data))
         self.data[place : place + len(data)] = data
 
     def truncate(self, size: int) -> None:
@@ -71,6 +72,9 @@ class MemoryDisk:
         if name not in self.files:
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), self.path(name))
         return self.files[name]
+
+    def stat(self, name: str) -> Stat:
+        return Stat(id(self.open(name)), 1)
 
     def allocate(self, name: str, size: int) -> None:
         self.create(name)

@@ -13,7 +13,7 @@ from qmesh.broker.store.disk import IDisk
 from qmesh.broker.store.records import Kind
 from qmesh.broker.store.recovery import secure_tail
 from qmesh.broker.store.salvage import Salvage, salvage
-from qmesh.broker.store.segments import HEADER_BYTES, Segment, write_draft
+from qmesh.broker.store.segments import HEADER_BYTES, Segment, new_store_id, write_draft
 from qmesh.broker.store.survey import Survey, Track
 
 _POSITIONS_SKIPPED = 1 << 32  # more than a segment spans, so that no new message gets the position of a lost one
@@ -22,7 +22,8 @@ _POSITIONS_SKIPPED = 1 << 32  # more than a segment spans, so that no new messag
 def rebuild(disk: IDisk, survey: Survey, report: str, track: Track) -> None:
     """The damaged files and the report are kept in `aside/`."""
     last = survey.last
-    newest = Segment(max(last.base, last.end) + _POSITIONS_SKIPPED, epoch=last.epoch)
+    base = max(last.base, last.end, survey.recorded_end.position) + _POSITIONS_SKIPPED
+    newest = Segment(base, epoch=last.epoch, store_id=new_store_id())
     for name in track(survey.damaged_names, "Keeping originals"):
         found = salvage(disk, name)
         _keep(disk, f"aside/{found.segment.base:020}-{crc32(found.data):08x}.damaged", found.data)
@@ -34,7 +35,7 @@ def rebuild(disk: IDisk, survey: Survey, report: str, track: Track) -> None:
     disk.sync_folder("log")
     if not last.packed:
         data = salvage(disk, last.name).data
-        secure_tail(disk, last, data, survey.torn.start if survey.torn else len(data))
+        secure_tail(disk, last, data, len(data) if survey.torn is None else survey.torn.start)
 
     checkpoint = records.encode_pieces(Kind.CHECKPOINT, newest.base + HEADER_BYTES, save_catalog(survey.catalog))
     _install(disk, newest, checkpoint)

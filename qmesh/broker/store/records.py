@@ -2,7 +2,7 @@
 
 every record   u32 CRC-32 of the rest | u32 length of the whole | u64 position | u8 kind | body
 MESSAGE body   u8 format | u8 priority | i64 time | i64 TTL | u32 body size | u32 n
-               | n times (u64 stream id, u64 offset) | payload
+               | n times (u64 stream id, u64 offset) | if the top bit of n is set: u32 length, extra keys | payload
 other bodies   one MessagePack value
 """
 
@@ -29,6 +29,7 @@ class Kind(IntEnum):
     CHECKPOINT = 9  # the catalog, first in each segment
     SYNCED = 10  # the segment's salt: everything before this record was on disk when it was written
     CLOSE = 11  # a clean stop, with a note for the next start
+    SKIP = 12  # [stream id, start, end]: these offsets are left unused
 
 
 HEADER = struct.Struct("<IIQB")
@@ -38,6 +39,7 @@ _FACTS = struct.Struct("<BBqqII")
 _TARGET = struct.Struct("<QQ")
 _TARGETS_PLACE = HEADER.size + _FACTS.size
 _MESSAGE = int(Kind.MESSAGE)
+_HAS_KEYS = 1 << 31
 
 _pack_crc = _CRC.pack
 _pack_target = _TARGET.pack
@@ -78,12 +80,15 @@ def encode_messages(
     chunks: list[bytes] = []
     placed = []
     for step, message in enumerate(messages):
-        payload, body_bytes = message.payload, message.body_bytes
+        payload, body_bytes, n = message.payload, message.body_bytes, count
+        if message.extra_keys:
+            keys = msgpack.encode(message.extra_keys)
+            payload, n = b"".join([len(keys).to_bytes(4, "little"), keys, payload]), count | _HAS_KEYS
         length = head_bytes + len(payload)
         message.position, message.time_ms = position, time_ms
         message.stored_bytes = share = length // count
         checked = _pack_message_head(
-            length, position, _MESSAGE, message.format, message.priority, time_ms, message.ttl_ms, body_bytes, count
+            length, position, _MESSAGE, message.format, message.priority, time_ms, message.ttl_ms, body_bytes, n
         )
         checked += _pack_target(stream_id, offset + step) if count == 1 else _pack_targets(first_targets, step)
         chunks += (_pack_crc(crc32(payload, crc32(checked))), checked, payload)
@@ -119,12 +124,22 @@ def decode(data: memoryview, place: int, length: int) -> Any:
 
 def decode_message(data: memoryview, place: int, length: int, position: int) -> Message:
     format, priority, time_ms, ttl_ms, body_bytes, count = _FACTS.unpack_from(data, place + HEADER.size)
-    payload = bytes(data[place + _TARGETS_PLACE + _TARGET.size * count : place + length])
-    return Message(format, payload, body_bytes, ttl_ms, priority, time_ms, position, length // count)
+    start = place + _TARGETS_PLACE + _TARGET.size * (count % _HAS_KEYS)
+    keys_end = start if count < _HAS_KEYS else start + 4 + int.from_bytes(data[start : start + 4], "little")
+    payload, share = bytes(data[keys_end : place + length]), length // (count % _HAS_KEYS)
+    message = Message(format, payload, body_bytes, ttl_ms, priority, time_ms, position, share)
+    if keys_end != start:
+        message.extra_keys = tuple(msgpack.decode(data[start + 4 : keys_end]))
+    return message
 
 
 def decode_facts(data: memoryview, place: int) -> tuple[int, int, int, Sequence[tuple[int, int]]]:
     """A message's time, TTL, body size and (stream id, offset) pairs, without copying its payload."""
     _, _, time_ms, ttl_ms, body_bytes, count = _FACTS.unpack_from(data, place + HEADER.size)
     start = place + _TARGETS_PLACE
-    return time_ms, ttl_ms, body_bytes, list(_TARGET.iter_unpack(data[start : start + _TARGET.size * count]))
+    return (
+        time_ms,
+        ttl_ms,
+        body_bytes,
+        list(_TARGET.iter_unpack(data[start : start + _TARGET.size * (count % _HAS_KEYS)])),
+    )

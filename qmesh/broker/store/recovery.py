@@ -12,6 +12,7 @@ from qmesh.broker.store import records
 from qmesh.broker.store.catalog import Catalog
 from qmesh.broker.store.disk import IDisk
 from qmesh.broker.store.errors import DamageError
+from qmesh.broker.store.log_end import LogEnd, read_end, write_end
 from qmesh.broker.store.records import Kind
 from qmesh.broker.store.segments import HEADER_BYTES, Segment, Segments, read_checkpoint
 
@@ -22,17 +23,24 @@ _TAILS_KEPT = 8
 @attrs.frozen
 class Recovered:
     catalog: Catalog
+    last: Segment | None = None
     end: int = 0
     """The position after the last record."""
     clean_shutdown_state: Any = None
     """What the CLOSE record said, if the last stop was clean."""
+    is_restored: bool = False
+    """The folder is a backup or a copy, so the log may once have gone further."""
 
 
 def recover(segments: Segments) -> Recovered:
+    disk = segments.disk
     segments.load()
+    recorded = read_end(disk)
     if not segments.all():
+        _check_end(disk, recorded, Segment(0), 0)
+        write_end(disk, 0, 0)  # first, or a crash would leave what looks like a backup
         return Recovered(Catalog())
-    disk, last = segments.disk, segments.all()[-1]
+    last = segments.all()[-1]
     catalog = read_checkpoint(disk, last)
     _merge_extents(segments, catalog)
     with closing(disk.open(last.name)) as file:
@@ -40,32 +48,55 @@ def recover(segments: Segments) -> Recovered:
     sound_end, whole_end, clean_shutdown_state = _replay(catalog, last, memoryview(data))
     if was_synced(last, data, sound_end):
         raise DamageError(disk.path(last.name), sound_end, "a record that was synced fails its checksum")
+    _check_end(disk, recorded, last, sound_end)
     for stream in [stream for stream in catalog.streams.values() if not stream.durable]:
         catalog.apply(Kind.DROP_STREAM, (stream.id,))
     _check_nothing_is_missing(segments, catalog)
-    secure_tail(disk, last, data, whole_end)
-    return Recovered(catalog, last.base + whole_end, clean_shutdown_state)
+    if recorded is not None:
+        is_restored = recorded.is_copied(disk, last)
+    else:  # format 1 recorded no end, but its backups stop right after a checkpoint
+        is_restored = last.version > 1 or last.salt not in data[HEADER_BYTES:]
+    if recorded is None or not recorded.is_clean_stop_at(last) or whole_end < len(data):
+        secure_tail(disk, last, data, whole_end)
+    if last.version == 1 and not is_restored:
+        write_end(disk, 0, 0)
+    return Recovered(catalog, last, last.base + whole_end, clean_shutdown_state, is_restored)
 
 
 def secure_tail(disk: IDisk, segment: Segment, data: bytes, end: int) -> None:
     """Cut the last segment at `end`, and make sure that what is left is on disk and not just in the page cache."""
     last_write = max(data.rfind(segment.salt, 0, end) + len(segment.salt) - records.SYNCED_BYTES, 0)
     with closing(disk.open(segment.name, writable=True)) as file:
+        if tail := torn_tail(data, end):
+            _set_aside(disk, segment, end, tail)
         if end < len(data):
-            _set_aside(disk, segment, end, data[end:])
             file.truncate(end)
         # After a failed sync Linux counts the pages as written, so another sync alone would not store them.
-        file.overwrite(last_write, data[last_write:end])
+        file.write(last_write, data[last_write:end])
         file.sync()
 
 
+def torn_tail(data: bytes, end: int) -> bytes:
+    """What follows the last whole write, without the zeros that were written ahead."""
+    return data[end:].rstrip(b"\0")
+
+
 def was_synced(segment: Segment, data: bytes, place: int) -> bool:
-    """Whether a later record vouches for this place. If none does, it is in the write that a crash interrupted."""
+    """Whether a later SYNCED record shows that a place was on disk."""
     return data.find(segment.salt, place + records.SYNCED_BYTES) >= 0
 
 
+def _check_end(disk: IDisk, recorded: LogEnd | None, last: Segment, sound_end: int) -> None:
+    if recorded is None or recorded.position <= last.base + sound_end:
+        return
+    if recorded.base != last.base or not sound_end:
+        raise DamageError(disk.path(Segment(recorded.base).name), 0, "the file is missing, and held the end of the log")
+    what = f"the records from there to byte {recorded.position - last.base} were synced, and can't be read"
+    raise DamageError(disk.path(last.name), sound_end, what)
+
+
 def _replay(catalog: Catalog, segment: Segment, data: memoryview) -> tuple[int, int, Any]:
-    """Returns where the sound records end, where the last whole atomic group ends, and the parting note."""
+    """Returns where the sound records end, where the last whole atomic group ends, and the clean stop's state."""
     sound_end = whole_end = HEADER_BYTES
     clean_shutdown_state = None
     group: list[tuple[int, int, int, int]] | None = None

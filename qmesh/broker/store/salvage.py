@@ -32,13 +32,17 @@ class Salvage:
     torn_at: int | None = None
     """Where the write that a crash interrupted begins. Nothing from there on is among the records and gaps."""
 
-    def leave_out_torn_tail(self) -> None:
+    def leave_out_torn_tail(self, synced_position: int) -> None:
         """For the last segment."""
-        unsynced = (gap.start for gap in self.gaps if not was_synced(self.segment, self.data, gap.start))
+
+        def is_synced(place: int) -> bool:
+            return self.segment.base + place < synced_position or was_synced(self.segment, self.data, place)
+
+        unsynced = (gap.start for gap in self.gaps if not is_synced(gap.start))
         end = next((place for place in unsynced if place > HEADER_BYTES), len(self.data))
         for place, _, _, kind in reversed(self.records):
             if place < end and kind in (Kind.BEGIN, Kind.END, Kind.SYNCED):
-                if kind == Kind.BEGIN and not was_synced(self.segment, self.data, place):
+                if kind == Kind.BEGIN and not is_synced(place):
                     end = place
                 break
         if end < len(self.data):

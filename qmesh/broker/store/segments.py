@@ -1,9 +1,12 @@
 """The log's files. Each starts with
 
-    "QMESHLOG" | u32 format version | u8 packed | u64 epoch | u64 base | u64 end | 8 bytes of salt | u32 CRC-32
+    "QMESHLOG" | u32 format version | u8 packed | u64 epoch | u64 base
+    | u64 end if packed, else the store's id | 8 bytes of salt | u32 CRC-32
 
 In a segment as first written, a record's position is the base plus its place in the file. Compaction writes packed
 segments, which hold the surviving messages from `base` to `end` under their old positions.
+
+Every record of format 1 means the same in format 2, so old segments stay as they are until compaction takes them.
 """
 
 from __future__ import annotations
@@ -26,7 +29,7 @@ from qmesh.broker.store.checkpoint import load_catalog
 from qmesh.broker.store.disk import IDisk
 from qmesh.broker.store.errors import DamageError, FormatError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _VERSION_MAX = 255  # no format will pass this, so a higher number is damage
 _MAGIC = b"QMESHLOG"
 _HEADER = struct.Struct("<8sI?QQQ8s")
@@ -44,6 +47,10 @@ class Segment:
     salt: bytes = attrs.Factory(lambda: os.urandom(8))
     """Tells this file from others of the same name, and its own records from look-alikes inside messages."""
     epoch: int = 0
+    """That of the leader who wrote it."""
+    store_id: int = 0
+    """Names one history, so a restore or a repair draws a new one. It is 0 in packed segments and in format 1."""
+    version: int = attrs.Factory(lambda: FORMAT_VERSION)
 
     @property
     def name(self) -> str:
@@ -61,9 +68,18 @@ class Segment:
         """Whether this is the file for what was written to the segment that began at `base`."""
         return self.base == base or self.base < base < self.end
 
+    def next_at(self, base: int) -> Segment:
+        """A new segment by the same writer. Its salt is new, so only that writer ever adds to it."""
+        return Segment(base, epoch=self.epoch, store_id=self.store_id)
+
     def header(self) -> bytes:
-        fields = _HEADER.pack(_MAGIC, FORMAT_VERSION, self.packed, self.epoch, self.base, self.end, self.salt)
+        end_or_id = self.end if self.packed else self.store_id
+        fields = _HEADER.pack(_MAGIC, self.version, self.packed, self.epoch, self.base, end_or_id, self.salt)
         return fields + crc32(fields).to_bytes(4, "little")
+
+
+def new_store_id() -> int:
+    return int.from_bytes(os.urandom(8), "little") | 1
 
 
 def segment_names(disk: IDisk) -> list[str]:
@@ -79,10 +95,12 @@ def read_header(disk: IDisk, name: str) -> Segment:
         data = file.read(0, HEADER_BYTES)
     if len(data) < HEADER_BYTES or not data.startswith(_MAGIC):
         raise DamageError(disk.path(name), 0, "it has no segment header")
-    _, version, packed, epoch, base, end, salt = _HEADER.unpack_from(data)
-    segment = Segment(base, packed, end, salt, epoch)
+    _, version, packed, epoch, base, end_or_id, salt = _HEADER.unpack_from(data)
+    end, store_id = (end_or_id, 0) if packed else (0, end_or_id)
+    segment = Segment(base, packed, end, salt, epoch, store_id, version)
     # A header that would be sound but for its version number is damaged, not new.
-    if FORMAT_VERSION < version <= _VERSION_MAX and segment.header()[_HEADER.size :] != data[_HEADER.size :]:
+    known = (attrs.evolve(segment, version=each).header()[_HEADER.size :] for each in range(1, FORMAT_VERSION + 1))
+    if FORMAT_VERSION < version <= _VERSION_MAX and data[_HEADER.size :] not in known:
         raise FormatError(
             f"{disk.path(name)} is in store format {version}, and this qmesh reads up to format {FORMAT_VERSION}: "
             "upgrade qmesh"

@@ -1,8 +1,12 @@
 """The store's face: streams of messages and tables of definitions, kept in one log."""
 
+import errno
+import time
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
+
+from twisted.logger import Logger
 
 from qmesh.broker.message import NO_TTL, Message
 from qmesh.broker.store.appender import DiskFullError
@@ -17,13 +21,15 @@ from qmesh.broker.store.ranges import to_bounds
 from qmesh.broker.store.read_queue import Read, ReadQueue
 from qmesh.broker.store.reader import Extract, Reader
 from qmesh.broker.store.records import Kind, encode_messages
-from qmesh.broker.store.recovery import recover
-from qmesh.broker.store.segments import Segment, Segments
+from qmesh.broker.store.recovery import Recovered, recover
+from qmesh.broker.store.restore import FLOOR_KEY, OFFSET_FLOOR, raise_offset_floor, skip_positions
+from qmesh.broker.store.segments import Segment, Segments, new_store_id
 from qmesh.broker.store.tables import K, Table, Tables, V
 from qmesh.broker.store.workers import Executor, Workers
 
 __all__ = ["Entry", "Store"]
 
+_log = Logger()
 T = TypeVar("T")
 Failed = Callable[[Exception], None]
 
@@ -36,14 +42,24 @@ class Store:
     newest changes, never one from the middle. No callback is made from inside the call that asked for it.
 
     A change starts a sync at once, except that a settlement is left for the next: see `CommitLog`.
+
+    New segments bear the `epoch`, which may not be below that of the last. Without one they keep that.
     """
 
-    def __init__(self, disk: IDisk, workers: Workers, segment_bytes: int, reserve_bytes: int) -> None:
+    def __init__(
+        self,
+        disk: IDisk,
+        workers: Workers,
+        segment_bytes: int,
+        reserve_bytes: int,
+        wall_clock: Callable[[], float] = time.time,
+        epoch: int | None = None,
+    ) -> None:
         self.disk = disk
         self.on_pressure: Callable[[], None] = lambda: None
         """Called when `congested`, `low_on_space` or `failure` may have changed."""
         self._workers = workers
-        self._atomic_depth = 0
+        self._atomic_depth = self._atomic_start = 0
         self._closing: Callable[[], None] | None = None
         self._closed = False
         disk.lock()
@@ -54,13 +70,14 @@ class Store:
             self._tables = Tables(catalog.tables)
             self._reader = Reader(segments)
             self._reads = ReadQueue(self._reader, workers)
+            first = self._first_segment(recovered, epoch, wall_clock())
             self._housekeeper = Housekeeper(
-                segments, self._reader, workers, catalog, recovered.end, segment_bytes, reserve_bytes, self._changed
+                segments, self._reader, workers, catalog, first, segment_bytes, reserve_bytes, self._changed
             )
             self._housekeeper.open()
         except BaseException as error:
             disk.unlock()
-            if isinstance(error, DiskFullError):
+            if isinstance(error, DiskFullError) or (isinstance(error, OSError) and error.errno == errno.ENOSPC):
                 raise StoreError(f"the disk that holds {disk.path('log')} is full: free a little space") from error
             raise
         self._log = self._housekeeper.log
@@ -75,6 +92,35 @@ class Store:
         self.clean_shutdown_state = recovered.clean_shutdown_state
         """What was given to `close`, or None after a crash."""
         self.streams: Mapping[int, Stream] = catalog.streams
+
+    def _first_segment(self, recovered: Recovered, epoch: int | None, now_seconds: float) -> Segment:
+        last, position = recovered.last or Segment(0), recovered.end
+        if epoch is not None and epoch < last.epoch:
+            raise StoreError(f"{self.disk.path('log')} has reached epoch {last.epoch}, so epoch {epoch} can't write it")
+        store_id = last.store_id
+        if recovered.is_restored:
+            floor = raise_offset_floor(self._catalog, self._tables, now_seconds)
+            position, store_id = skip_positions(position, now_seconds), 0
+            _log.warn(
+                "{path} is a backup or a copy, so topics go on from offset {floor}, which no consumer has passed",
+                path=self.disk.path("log"),
+                floor=floor,
+            )
+        return Segment(position, epoch=last.epoch if epoch is None else epoch, store_id=store_id or new_store_id())
+
+    @property
+    def id(self) -> int:
+        """Shared only by stores with one history: a restore or a repair draws a new one."""
+        return self._log.segment.store_id
+
+    @property
+    def epoch(self) -> int:
+        return self._log.segment.epoch
+
+    @property
+    def offset_floor(self) -> int:
+        """Where partitions went on after the last restore or repair, or 0."""
+        return self._tables[OFFSET_FLOOR].get(FLOOR_KEY, 0)
 
     @property
     def position(self) -> int:
@@ -118,10 +164,22 @@ class Store:
         return self._log.failure
 
     @property
-    def can_copy(self) -> bool:
-        """Whether there is room to move stored messages, as timers and dead-lettering do."""
+    def room_bytes(self) -> int:
+        """How much more may be written, counting what isn't yet, while half the reserve stays for acknowledgements.
+
+        It stands still within an atomic group, so what fitted as a whole isn't refused halfway.
+        """
+        position = self._atomic_start if self._atomic_depth else self._log.position
+        return self._housekeeper.full_position - position - self.reserve_bytes // 2
+
+    def has_room(self, size_bytes: int) -> bool:
+        """Whether a stored message of that size can be copied now, as timers and dead-lettering do."""
         log = self._log
-        return not (log.congested or log.stalled or log.failure) and self.free_bytes > self.reserve_bytes // 2
+        return not (log.congested or log.stalled or log.failure) and size_bytes < self.room_bytes
+
+    @property
+    def can_copy(self) -> bool:
+        return self.has_room(0)
 
     # Changes
 
@@ -133,6 +191,14 @@ class Store:
 
     def drop_stream(self, stream: Stream) -> None:
         self._change(Kind.DROP_STREAM, stream.id)
+
+    def skip_to_floor(self, stream: Stream) -> None:
+        """Leave out the offsets that a restore or a repair has lost track of.
+
+        For a stream whose offsets clients keep: call it once it is made, and at each start, before appending.
+        """
+        if stream.next_offset < self.offset_floor:
+            self._change(Kind.SKIP, stream.id, stream.next_offset, self.offset_floor)
 
     def append(self, streams: Sequence[Stream], message: Message, time_ms: int) -> None:
         """Store a message once, as the last entry of each of some distinct streams."""
@@ -186,6 +252,7 @@ class Store:
         """The changes made inside survive a crash all together or not at all. An exception undoes nothing."""
         self._atomic_depth += 1
         if self._atomic_depth == 1:
+            self._atomic_start = self._log.position
             self._log.append_value(Kind.BEGIN)
         try:
             yield
@@ -324,7 +391,7 @@ class Store:
         self._housekeeper.stop()
         self._reads.stop()
         self._log.append_value(Kind.CLOSE, clean_shutdown_state)
-        self.when_synced(self._mark_and_release)
+        self.when_synced(self._release)
         self._log.retry()
         if self.failure is not None:
             self._release()
@@ -333,10 +400,6 @@ class Store:
         """Let go of the disk at once. Only for a store that isn't writing."""
         self._housekeeper.close()
         self.disk.unlock()
-
-    def _mark_and_release(self) -> None:
-        self._log.request_batch()
-        self.when_synced(self._release)
 
     def _release(self) -> None:
         done, self._closing = self._closing, None

@@ -14,8 +14,10 @@ from qmesh.broker.store import records
 from qmesh.broker.store.catalog import Catalog, Extent, Stream
 from qmesh.broker.store.disk import IDisk
 from qmesh.broker.store.errors import DamageError, StoreError
+from qmesh.broker.store.log_end import LogEnd, read_end
 from qmesh.broker.store.ranges import RangeSet
 from qmesh.broker.store.records import Kind
+from qmesh.broker.store.recovery import torn_tail
 from qmesh.broker.store.salvage import Salvage, salvage
 from qmesh.broker.store.segments import HEADER_BYTES, Segment, base_of, read_checkpoint, segment_names
 
@@ -28,6 +30,7 @@ class Survey:
     catalog: Catalog = attrs.Factory(Catalog)
     """Holds only entries that can be read."""
     last: Segment = attrs.Factory(lambda: Segment(0))
+    recorded_end: LogEnd = attrs.Factory(LogEnd)
     torn: range | None = None
     """The places in the last segment of a write that a crash interrupted. That is no damage."""
     damage: list[str] = attrs.Factory(list)
@@ -42,18 +45,20 @@ def take_survey(disk: IDisk, track: Track) -> Survey:
     names = segment_names(disk)
     if not names:
         raise StoreError(f"{disk.path('log')} holds no segments: name the data folder of a broker")
-    survey = Survey()
+    survey = Survey(recorded_end=read_end(disk) or LogEnd())
+    end = survey.recorded_end
     history = _History(disk, survey)
     start = history.start_from_checkpoint(names)
-    for found in _salvages(disk, track(names[start:], "Replaying"), names[-1]):
+    for found in _salvages(disk, track(names[start:], "Replaying"), names[-1], end.position):
         history.replay(found)
     history.drop_transient_streams()
 
     segments = []
-    for found in _salvages(disk, track(names, "Checking"), names[-1]):
+    for found in _salvages(disk, track(names, "Checking"), names[-1], end.position):
         segment = survey.last = found.segment
         segments.append(segment)
-        survey.torn = None if found.torn_at is None else range(found.torn_at, len(found.data))
+        if (at := found.torn_at) is not None:
+            survey.torn = range(at, at + len(torn_tail(found.data, at)))
         survey.damage += [f"{disk.path(segment.name)}: {_describe(gap)}" for gap in found.gaps]
         if found.gaps:
             survey.damaged_names.append(segment.name)
@@ -61,6 +66,10 @@ def take_survey(disk: IDisk, track: Track) -> Survey:
     if survey.last.packed:
         survey.damage.append(f"{disk.path('log')}: the segments after {survey.last.name} are missing")
         survey.lost_changes.append(f"everything after {disk.path(survey.last.name)}")
+    elif (reached := survey.last.base + len(found.data)) < end.position:
+        how = "cut short" if end.base == survey.last.base else "missing"
+        survey.damage.append(f"{disk.path(Segment(end.base).name)}: the file is {how}")
+        survey.lost_changes.append(f"the end of the log, from position {reached} to {end.position}")
 
     survey.lost = history.unaccounted_for()
     for base in sorted(history.homes_of(survey.lost)):
@@ -77,14 +86,14 @@ def _describe(gap: range) -> str:
     return f"{len(gap)} bytes at byte {gap.start} are damaged" if gap else f"it ends at byte {gap.start}"
 
 
-def _salvages(disk: IDisk, names: Iterable[str], last_name: str) -> Iterator[Salvage]:
+def _salvages(disk: IDisk, names: Iterable[str], last_name: str, synced_position: int) -> Iterator[Salvage]:
     packed_end = 0
     for name in names:
         if base_of(name) >= packed_end:  # else a crash kept compaction from deleting it
             found = salvage(disk, name)
             packed_end = found.segment.end
             if name == last_name and not found.segment.packed:
-                found.leave_out_torn_tail()
+                found.leave_out_torn_tail(synced_position)
             yield found
 
 
@@ -129,7 +138,11 @@ class _History:
                     self._extend(stream_id, offset + 1)
             elif kind in (Kind.BEGIN, Kind.END, Kind.SYNCED):
                 in_group, group_is_broken = kind == Kind.BEGIN, False
-            elif not group_is_broken or kind in (Kind.CREATE_STREAM, Kind.PUT):  # half a move must not lose a message
+            elif not group_is_broken or kind in (
+                Kind.CREATE_STREAM,
+                Kind.SKIP,
+                Kind.PUT,
+            ):  # half a move must not lose a message
                 self._apply(kind, records.decode(data, place, length))
         self._end = segment.end if segment.packed else segment.base + len(data)
 
@@ -162,6 +175,8 @@ class _History:
             case Kind.SETTLE, (int(stream_id), list(bounds), *_) if self._extend(stream_id, bounds[-1]):
                 for start, end in zip(bounds[::2], bounds[1::2], strict=True):
                     self.settled[stream_id].add(start, end)
+            case Kind.SKIP, (int(stream_id), int(start), int(end)) if self._extend(stream_id, end):
+                self.settled[stream_id].add(start, end)
             case Kind.CREATE_STREAM, (int(stream_id), bool(durable)) if stream := self._extend(stream_id, 0):
                 stream.durable = durable
             case Kind.DROP_STREAM, (int(stream_id),) if self._extend(stream_id, 0):

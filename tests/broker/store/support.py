@@ -24,6 +24,14 @@ def crashing(disk, changes_allowed, first_name=None):
     return disk
 
 
+def backup_of(disk):
+    """Another disk with the same segments."""
+    backup, files = SimulatedDisk(disk.capacity_bytes), disk.contents()
+    for name in segment_names(disk):
+        backup.plant(name, files[name])
+    return backup
+
+
 class StoreTestCase(CoreTestCase):
     settings = BrokerSettings(segment_bytes=20_000, cache_bytes=5000)
     capacity_bytes = 1 << 30

@@ -39,7 +39,7 @@ class DiskContract:
         write(self.disk, "log/a", b"abcdef", sync=True)
         with closing(self.disk.open("log/a", writable=True)) as file:
             file.truncate(4)
-            file.overwrite(1, b"B")
+            file.write(1, b"B")
             file.append(b"!")
             self.assertEqual((file.size(), file.read(1, 2), file.read(3, 99), file.read(99, 1)), (5, b"Bc", b"d!", b""))
 

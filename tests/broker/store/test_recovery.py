@@ -130,6 +130,14 @@ class RecoveryTests(StoreTestCase):
         self.disk.before_operation = spoil
         self.assertEqual(self.drain(), bodies)
 
+    def test_extra_keys_are_stored_beside_the_payload(self):
+        self.declare("other")
+        sent = message(b"a")
+        sent.extra_keys = ("other", "nowhere")
+        self.broker.store.append([queue.backlogs[0].stream for queue in self.host.queues.values()], sent, 0)
+        self.restart()
+        self.assertEqual([self.get(name).message for name in self.host.queues], [sent, sent])
+
     def test_a_delivery_count_does_not_outlive_its_message(self):
         queue = self.declare("counted", delivery_limit=5)
         self.publish(b"a", key="counted")
@@ -156,7 +164,7 @@ class SyncTests(StoreTestCase):
             self.host.publish("", "q", message(body))
             self.broker.when_synced(lambda: events.append("confirm"))
         self.pump()
-        self.assertEqual(events, ["append", "sync", "confirm", "confirm"])
+        self.assertEqual(events, ["write", "sync", "confirm", "confirm"])
 
     def test_nothing_is_acknowledged_after_a_failed_sync(self):
         failures, confirms = [], []

@@ -54,7 +54,7 @@ class RepairTests(RepairTestCase):
 
     def test_a_running_broker_a_newer_format_and_an_empty_disk_are_refused(self):
         self.assertRaises(LockedError, repair, self.disk)
-        newer = self.patch(segments, "FORMAT_VERSION", 2)
+        newer = self.patch(segments, "FORMAT_VERSION", 3)
         self.disk = self.make_disk()
         self.start()
         self.stop()

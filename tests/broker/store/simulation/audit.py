@@ -2,7 +2,7 @@
 
 from qmesh.broker import Broker
 from qmesh.broker.queues.queue import DELIVERY_COUNTS
-from qmesh.broker.store import Workers
+from qmesh.broker.store import FailedError, Workers
 from qmesh.broker.timers import unwrap
 from qmesh.testing import SimulatedDisk
 from tests.broker.harness import CODEC, body_of
@@ -19,6 +19,7 @@ class AtOnce:
 def copy_log(disk, seed=0):
     """A disk with the same log and no index."""
     copy = SimulatedDisk(seed=seed)
+    copy.device = disk.device
     for name, data in disk.contents().items():
         if name.startswith("log/"):
             copy.plant(name, data)
@@ -35,7 +36,8 @@ def streams_by_place(broker):
 
 
 def unreadable(error):
-    raise Violation(f"a read failed: {error!r}")
+    if not isinstance(error, FailedError):  # a read of what a failed sync never stored
+        raise Violation(f"a read failed: {error!r}")
 
 
 def audit(disk):

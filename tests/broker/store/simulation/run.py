@@ -12,7 +12,7 @@ from twisted.logger import LogLevel, formatEvent, globalLogPublisher
 from qmesh.broker import BrokerSettings, StoreError, timers
 from qmesh.broker.queues.queue import DELIVERY_COUNTS
 from qmesh.broker.repair import verify
-from qmesh.broker.store import DamageError, index, records
+from qmesh.broker.store import DamageError, FailedError, index, records
 from qmesh.broker.store.segments import HEADER_BYTES, segment_names
 from qmesh.testing import SimulatedDisk
 from tests.broker.store.simulation.audit import audit, copy_log
@@ -252,7 +252,7 @@ class Simulation:
         text = formatEvent(event)
         self.trace("log", text)
         error = event.get("error")
-        injected = isinstance(error, OSError) and error.errno in (errno.EIO, errno.ENOSPC)
+        injected = isinstance(error, FailedError) or getattr(error, "errno", None) in (errno.EIO, errno.ENOSPC)
         if text.startswith("Cut "):
             self.count("torn tails cut")
         elif text.startswith("Publishers are stopped"):

@@ -1,0 +1,22 @@
+"""Data folders that the last release of store format 1 wrote."""
+
+import tarfile
+from functools import cache
+from pathlib import Path
+
+from qmesh.testing import SimulatedDisk
+
+
+@cache
+def _files():
+    with tarfile.open(Path(__file__).with_name("folders.tar.xz")) as archive:
+        return {member.name: archive.extractfile(member).read() for member in archive}
+
+
+def disk_with(folder, seed=0):
+    """The folder is "clean", "crashed" or "backup"."""
+    disk = SimulatedDisk(seed=seed)
+    for name, data in _files().items():
+        if name.startswith(f"{folder}/"):
+            disk.plant(name.removeprefix(f"{folder}/"), data)
+    return disk
