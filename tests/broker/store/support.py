@@ -3,7 +3,7 @@
 from twisted.logger import formatEvent, globalLogPublisher
 
 from qmesh.broker import BrokerSettings
-from qmesh.broker.store.salvage import salvage
+from qmesh.broker.repair.salvage import salvage
 from qmesh.broker.store.segments import segment_names
 from qmesh.testing import SimulatedDisk
 from tests.broker.harness import CoreTestCase

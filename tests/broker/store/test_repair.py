@@ -4,8 +4,8 @@ from random import Random
 
 from qmesh.broker import Message, TopicSettings
 from qmesh.broker.repair import repair, verify
+from qmesh.broker.repair.salvage import salvage
 from qmesh.broker.store import FormatError, LockedError, StoreError, records, segments
-from qmesh.broker.store.salvage import salvage
 from qmesh.broker.store.segments import HEADER_BYTES, base_of, read_header
 from qmesh.testing import SimulatedDisk
 from tests.broker.harness import body_of, message, numbered

@@ -1,4 +1,8 @@
-"""Checks and repairs the disk of a broker that isn't running. Both block, and raise `StoreError` or `OSError`."""
+"""Checks and repairs the data folder of a broker that isn't running. Both block, and raise `StoreError` or `OSError`.
+
+`salvage` finds the sound records of one segment, and `survey` works out from them what the store still holds.
+`reconcile` makes the core's definitions agree with that, and `rebuild` writes the result.
+"""
 
 import time
 from collections.abc import Callable, Iterator
@@ -6,11 +10,11 @@ from contextlib import contextmanager
 
 import attrs
 
-from qmesh.broker.mending import mend, stream_owners
+from qmesh.broker.repair.rebuild import rebuild
+from qmesh.broker.repair.reconcile import reconcile, stream_owners
+from qmesh.broker.repair.survey import Survey, Track, take_survey
 from qmesh.broker.store import IDisk
-from qmesh.broker.store.rebuild import rebuild
 from qmesh.broker.store.restore import raise_offset_floor
-from qmesh.broker.store.survey import Survey, Track, take_survey
 from qmesh.broker.store.tables import Tables
 
 _RANGES_SHOWN = 10
@@ -51,12 +55,12 @@ def _surveyed(disk: IDisk, track: Track) -> Iterator[tuple[Survey, Report]]:
     disk.lock()
     try:
         survey = take_survey(disk, track)
-        mended = mend(survey.catalog)
+        reconciled = reconcile(survey.catalog)
         owners = stream_owners(Tables(survey.catalog.tables))
         losses = [
             *(_describe(offsets, owners.get(key, "an unknown queue or topic")) for key, offsets in survey.lost.items()),
             *(f"any messages, acknowledgements and definitions in {where}" for where in survey.lost_changes),
-            *mended,
+            *reconciled,
         ]
         message_count = sum(stream.live_count for stream in survey.catalog.streams.values())
         yield survey, Report(message_count, len(survey.torn or ()), survey.damage, losses)

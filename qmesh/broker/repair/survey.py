@@ -10,6 +10,7 @@ from contextlib import suppress
 import attrs
 
 from qmesh.broker.message import NO_TTL
+from qmesh.broker.repair.salvage import Salvage, salvage
 from qmesh.broker.store import records
 from qmesh.broker.store.catalog import Catalog, Extent, Stream
 from qmesh.broker.store.disk import IDisk
@@ -18,7 +19,6 @@ from qmesh.broker.store.log_end import LogEnd, read_end
 from qmesh.broker.store.ranges import RangeSet
 from qmesh.broker.store.records import Kind
 from qmesh.broker.store.recovery import torn_tail
-from qmesh.broker.store.salvage import Salvage, salvage
 from qmesh.broker.store.segments import HEADER_BYTES, Segment, base_of, read_checkpoint, segment_names
 
 Track = Callable[[Sequence[str], str], Iterable[str]]

@@ -15,7 +15,7 @@ from qmesh.broker.values import pack_table
 from qmesh.broker.virtual_host import QUEUES, QueueRow
 
 
-def mend(catalog: Catalog) -> list[str]:
+def reconcile(catalog: Catalog) -> list[str]:
     """Returns a line for each change that an operator should know of."""
     tables = Tables(catalog.tables)
     for stream_id, name in enumerate(SYSTEM_STREAM_NAMES, 1):
@@ -28,9 +28,9 @@ def mend(catalog: Catalog) -> list[str]:
         tables[VIRTUAL_HOSTS][host,] = None
     return [
         *_adopt_streams(catalog, tables, owners),
-        *_mend_bindings(tables),
-        *_mend_cursors(catalog, tables),
-        *_mend_half_messages(catalog, tables),
+        *_reconcile_bindings(tables),
+        *_reconcile_cursors(catalog, tables),
+        *_reconcile_half_messages(catalog, tables),
     ]
 
 
@@ -57,7 +57,7 @@ def _adopt_streams(catalog: Catalog, tables: Tables, owners: dict[int, str]) -> 
         yield f"the definition of a queue or topic; its {stream.live_count} messages go to queue {name!r} in vhost '/'"
 
 
-def _mend_bindings(tables: Tables) -> Iterator[str]:
+def _reconcile_bindings(tables: Tables) -> Iterator[str]:
     exchanges = {
         *tables[EXCHANGES],
         *((TOPIC_HOST, TOPIC_PREFIX + name) for (name,) in tables[TOPICS]),
@@ -75,7 +75,7 @@ def _mend_bindings(tables: Tables) -> Iterator[str]:
             yield f"the binding from {source!r} to {name!r} in vhost {host!r}, since one of the two is gone"
 
 
-def _mend_cursors(catalog: Catalog, tables: Tables) -> Iterator[str]:
+def _reconcile_cursors(catalog: Catalog, tables: Tables) -> Iterator[str]:
     cursors, topics = tables[CURSORS], tables[TOPICS]
     for (name, group, index), offset in list(cursors.items()):
         stream_ids = topics[name,].stream_ids if (name,) in topics else []
@@ -87,7 +87,7 @@ def _mend_cursors(catalog: Catalog, tables: Tables) -> Iterator[str]:
             yield f"the offset of group {group!r} in queue {index} of topic {name!r}, since that queue is gone"
 
 
-def _mend_half_messages(catalog: Catalog, tables: Tables) -> Iterator[str]:
+def _reconcile_half_messages(catalog: Catalog, tables: Tables) -> Iterator[str]:
     stream = catalog.streams[tables[SYSTEM_STREAMS]["half messages",]]
     halves = tables[HALF_MESSAGES]
     for key in [key for key, half in halves.items() if not stream.is_live(half.offset)]:

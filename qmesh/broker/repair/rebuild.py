@@ -7,14 +7,14 @@ that a survey reads has changed. Only then is each damaged segment replaced, by 
 from contextlib import closing
 from zlib import crc32
 
+from qmesh.broker.repair.salvage import Salvage, salvage
+from qmesh.broker.repair.survey import Survey, Track
 from qmesh.broker.store import records
 from qmesh.broker.store.checkpoint import save_catalog
 from qmesh.broker.store.disk import IDisk
 from qmesh.broker.store.records import Kind
 from qmesh.broker.store.recovery import secure_tail
-from qmesh.broker.store.salvage import Salvage, salvage
 from qmesh.broker.store.segments import HEADER_BYTES, Segment, new_store_id, write_draft
-from qmesh.broker.store.survey import Survey, Track
 
 _POSITIONS_SKIPPED = 1 << 32  # more than a segment spans, so that no new message gets the position of a lost one
 

@@ -126,6 +126,6 @@ def _next_record(found: Salvage, data: memoryview, damaged: int) -> int:
     crc, length, position, _ = HEADER.unpack_from(data, damaged)
     end = damaged + length
     if end > place and _belongs(found, damaged, position) and (end == len(data) or _record_at(found, data, end)):
-        mended = (place - damaged).to_bytes(4, "little") + data[damaged + 8 : place]
-        return place if crc32(mended) == crc else end
+        corrected = (place - damaged).to_bytes(4, "little") + data[damaged + 8 : place]
+        return place if crc32(corrected) == crc else end
     return place
