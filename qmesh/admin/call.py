@@ -8,6 +8,7 @@ import attrs
 import msgspec
 from twisted.web.http_headers import Headers
 
+from qmesh.admin.connection import Request
 from qmesh.admin.errors import HttpError, bad_request
 from qmesh.admin.node import Node
 from qmesh.broker import Broker, Session, User
@@ -32,8 +33,13 @@ class Call:
     """None only on a route that needs no login."""
     path: Mapping[str, str]
     query: Mapping[str, str]
-    headers: Headers
+    request: Request
+    """Twisted's own, for its cookies and its `client` and `host` addresses. The reply is not written to it."""
     body: bytes = attrs.field(repr=False)
+
+    @property
+    def headers(self) -> Headers:
+        return self.request.requestHeaders
 
     @property
     def broker(self) -> Broker:

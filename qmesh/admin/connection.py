@@ -176,7 +176,7 @@ class HttpConnection(InboundHandler):
         if self._transport.disconnecting:
             return
         reply = error_reply(error)
-        headers = [(name.encode(), value.encode()) for name, value in _headers_of(reply).items()]
+        headers = [(name.encode(), each.encode()) for name, values in _headers_of(reply).items() for each in values]
         status = b"%d" % reply.status, http.RESPONSES[reply.status]
         self._parser.writeHeaders(b"HTTP/1.1", *status, [*headers, (b"Connection", b"close")])
         self._parser.write(reply.body)
@@ -331,18 +331,18 @@ class HttpConnection(InboundHandler):
 
 def _begin(request: Request, reply: Reply, data: object) -> None:
     request.setResponseCode(reply.status)
-    for name, value in _headers_of(reply).items():
-        request.setHeader(name, value)
+    for name, values in _headers_of(reply).items():
+        request.responseHeaders.setRawHeaders(name, values)
     request.write(data)
 
 
-def _headers_of(reply: Reply) -> dict[str, str]:
+def _headers_of(reply: Reply) -> dict[str, list[str]]:
     headers = {**SECURITY_HEADERS, **reply.headers}
     if reply.body:
         headers["Content-Type"] = reply.content_type
     if isinstance(reply.body, bytes) and reply.status not in http.NO_BODY_CODES:
         headers["Content-Length"] = str(len(reply.body))
-    return headers
+    return {name: [value] if isinstance(value, str) else value for name, value in headers.items()}
 
 
 def _malformed() -> HttpError:

@@ -22,7 +22,8 @@ class Reply:
     """
     content_type: str = JSON
     status: int = 200
-    headers: Mapping[str, str] = attrs.Factory(dict)
+    headers: Mapping[str, str | list[str]] = attrs.Factory(dict)
+    """A list repeats its header."""
 
 
 def json_reply(value: object, status: int = 200) -> Reply:

@@ -11,20 +11,28 @@ everything done so far is on disk.
 """
 
 import importlib
+import inspect
 import pkgutil
 from collections.abc import Callable, Iterable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 from urllib.parse import unquote_to_bytes
 
 import attrs
+from twisted.logger import Logger
 
-import qmesh.admin
 from qmesh.admin.authorization import Rule
+from qmesh.admin.call import Call
 from qmesh.admin.errors import HttpError, bad_request, not_found
+from qmesh.broker.deferreds import synced
+from qmesh.discovery import PluginError, Plugins, load
+from qmesh.plugin import IHttpRoutes
 
 Handler = TypeVar("Handler", bound=Callable[..., object])
 
 NAME_BYTES_MAX = 1024
+_REST = "{*}"  # as the last segment, it matches any number of them
+
+_log = Logger()
 
 
 @attrs.frozen
@@ -34,22 +42,43 @@ class Route:
     """`{name}` stands for one segment. Only `{exchange}` may be empty, as the default exchange's name is."""
     requires: Rule
     handler: Callable[..., object]
+    waits_for_sync: bool = attrs.Factory(lambda self: self.method != "GET", takes_self=True)
     pattern: list[str] = attrs.field(init=False, eq=False)
 
     @pattern.default
     def _split_path(self) -> list[str]:
         return _split(self.path)
 
+    @property
+    def shape(self) -> tuple[str, ...]:
+        """Two routes of the same shape would match the same requests."""
+        return self.method, *("{}" if part.startswith("{") else part for part in self.pattern)
+
     def match(self, segments: Sequence[str]) -> dict[str, str] | None:
-        if len(segments) != len(self.pattern):
+        pattern = self.pattern
+        if pattern[-1:] == [_REST]:
+            pattern, segments = pattern[:-1], segments[: len(pattern) - 1]
+        if len(segments) != len(pattern):
             return None
         found = {}
-        for wanted, segment in zip(self.pattern, segments, strict=True):
+        for wanted, segment in zip(pattern, segments, strict=True):
             if wanted.startswith("{") and (segment or wanted == "{exchange}"):
                 found[wanted.strip("{}")] = segment
             elif wanted != segment:
                 return None
         return found
+
+    async def run(self, call: Call) -> object:
+        """Check the rule, and call the handler."""
+        self.requires(call)
+        if self.waits_for_sync:
+            call.node.check_disk()
+        result = self.handler(call, **call.path)
+        if inspect.isawaitable(result):
+            result = await result
+        if self.waits_for_sync:
+            await synced(call.broker)
+        return result
 
 
 class Routes(list[Route]):
@@ -72,17 +101,45 @@ class Routes(list[Route]):
     def delete(self, path: str, *, requires: Rule) -> Callable[[Handler], Handler]:
         return self.add("DELETE", path, requires=requires)
 
+    def mount(self, path: str, resource: Any, *, requires: Rule) -> None:
+        """Serve a twisted.web `IResource` and its children at a path that has no parameters."""
+        from qmesh.admin.resources import Mount
 
-def discover() -> list[Route]:
-    """The `routes` of every module in this package."""
-    modules = pkgutil.walk_packages(qmesh.admin.__path__, "qmesh.admin.")
+        handler = Mount(_split(path), resource)
+        for method in ("GET", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"):
+            self.append(Route(method, f"{path.removesuffix('/')}/{_REST}", requires, handler))
+
+
+def routes_in(package: str) -> list[Route]:
+    """The `routes` of every module in a package."""
+    modules = pkgutil.iter_modules(importlib.import_module(package).__path__, f"{package}.")
     return [route for each in modules for route in getattr(importlib.import_module(each.name), "routes", ())]
+
+
+def load_routes(plugins: Plugins) -> list[Route]:
+    """The routes of all plugins. One that is broken is logged and left out, so that operators keep the API."""
+    routes: dict[object, Route] = {}
+    try:
+        found = plugins.all(IHttpRoutes)
+    except PluginError as error:
+        _log.error("No installed plugin's routes are served: {error}", error=error)
+        found = plugins.known(IHttpRoutes)
+    for name, plugin in found.items():
+        try:
+            source = load(name, plugin.routes)
+            added = list(source() if callable(source) else source)
+            if taken := [route for route in added if route.shape in routes]:
+                raise PluginError(f"{taken[0].method} {taken[0].path} is served already: give it another path")
+            routes |= {route.shape: route for route in added}
+        except Exception as error:
+            _log.failure("The routes of the plugin {name!r} are not served: {error}", name=name, error=error)
+    return list(routes.values())
 
 
 class Router:
     def __init__(self, routes: Iterable[Route]) -> None:
         # Where two match, the one that is first with a literal segment wins.
-        self._routes = sorted(routes, key=lambda route: [part.startswith("{") for part in route.pattern])
+        self._routes = sorted(routes, key=lambda route: [(part == _REST, "{" in part) for part in route.pattern])
 
     def find(self, method: str, path: bytes) -> tuple[Route, dict[str, str]]:
         try:

@@ -9,13 +9,11 @@ from twisted.web.http_headers import Headers
 from qmesh.admin import authorization, guards
 from qmesh.admin.call import Call
 from qmesh.admin.connection import HttpConnection, Request
-from qmesh.admin.console.page_request import Console, Page
 from qmesh.admin.console.rendering import error_page, load_templates
 from qmesh.admin.errors import HttpError, bad_request
 from qmesh.admin.node import Node
 from qmesh.admin.replies import Reply, error_reply, json_reply
-from qmesh.admin.routing import Route, Router, discover
-from qmesh.admin.running import run
+from qmesh.admin.routing import Route, Router, load_routes
 from qmesh.broker import AccessRefusedError, BrokerError, StoreError, User
 from qmesh.net import Channel, ChannelFuture
 
@@ -31,7 +29,7 @@ def _at_once(task: Callable[[], None]) -> ChannelFuture[None]:
 
 
 class AdminServer:
-    """One broker's HTTP side, shared by its listeners. `aside` runs a slow task off the loop."""
+    """One broker's HTTP side, shared by its ports. `aside` runs a slow task off the loop."""
 
     def __init__(self, node: Node, routes: Iterable[Route] | None = None, aside: Aside = _at_once) -> None:
         self.node = node
@@ -40,9 +38,7 @@ class AdminServer:
         self.body_bytes = 0
         """What all connections together have set aside for request bodies."""
         self._hosts = {guards.host_name(host) or host.lower() for host in node.hosts}
-        routes = discover() if routes is None else list(routes)
-        self._router = Router(routes)
-        self._console = Console(routes)
+        self._router = Router(load_routes(node.broker.plugins) if routes is None else routes)
 
     def initialize(self, channel: Channel) -> None:
         channel.pipeline.add_last(HttpConnection(self), loop=self.node.broker.loop)
@@ -86,10 +82,8 @@ class AdminServer:
         if isinstance(request.login, HttpError) and route.requires is not authorization.public:
             raise request.login
         user = None if isinstance(request.login, HttpError) else request.login
-        call = Call(self.node, user, found, _parse_query(query), request.requestHeaders, bytes(request.body))
-        if isinstance(route, Page):
-            return await self._console.answer(route, call, request.client, request.host)
-        result = await run(route, call)
+        call = Call(self.node, user, found, _parse_query(query), request, bytes(request.body))
+        result = await route.run(call)
         if isinstance(result, Reply):
             return result
         return Reply(status=204) if result is None else json_reply(result)

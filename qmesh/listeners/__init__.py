@@ -1,4 +1,4 @@
-"""The built-in listeners. They reach the server only through `qmesh.plugin`, as another package's would.
+"""The built-in listeners and HTTP routes. They reach the server through `qmesh.plugin`, as another package would.
 
 This module declares them, and each of the others is imported when its listener is on.
 """
@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from qmesh.plugin import Listener, OptionError, Role, Setting, values
+from qmesh.plugin import HttpRoutes, Listener, OptionError, Role, Setting, values
 from qmesh.protocols.amqp.versions import VERSIONS
 
 if TYPE_CHECKING:
@@ -92,3 +92,7 @@ HTTP = Listener(
 )
 
 LISTENERS: tuple[Listener, ...] = (AMQP, ROCKETMQ, NAME_SERVER, HTTP)
+ROUTES = (
+    HttpRoutes("api", "qmesh.admin.api:make_routes"),
+    HttpRoutes("console", "qmesh.admin.console.plugin:make_routes"),
+)

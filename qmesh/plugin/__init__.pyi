@@ -1,5 +1,10 @@
 # The plugin API. `__init__.py` reads this file, so one line here exports a name.
 
+from qmesh.admin import authorization as authorization
+from qmesh.admin.call import Call as Call
+from qmesh.admin.errors import HttpError as HttpError
+from qmesh.admin.replies import Reply as Reply
+from qmesh.admin.routing import Routes as Routes
 from qmesh.broker import NO_TTL as NO_TTL
 from qmesh.broker import AccessRefusedError as AccessRefusedError
 from qmesh.broker import Amendment as Amendment
@@ -37,6 +42,8 @@ from qmesh.plugin.errors import OptionError as OptionError
 from qmesh.plugin.errors import StartupError as StartupError
 from qmesh.plugin.listener import IListener as IListener
 from qmesh.plugin.listener import Listener as Listener
+from qmesh.plugin.routes import HttpRoutes as HttpRoutes
+from qmesh.plugin.routes import IHttpRoutes as IHttpRoutes
 from qmesh.plugin.settings import Role as Role
 from qmesh.plugin.settings import Setting as Setting
 from qmesh.service.context import ListenerContext as ListenerContext

@@ -11,7 +11,7 @@ import attrs
 
 from qmesh.broker import Account, BrokerSettings
 from qmesh.discovery import PluginError, Plugins, load_failures
-from qmesh.listeners import LISTENERS
+from qmesh.listeners import LISTENERS, ROUTES
 from qmesh.plugin import IListener, OptionError, Role, Setting, values
 from qmesh.protocols.formats import FORMATS
 from qmesh.protocols.rocketmq.server.settings import RocketMQSettings
@@ -191,7 +191,7 @@ _CORE_SETTINGS: dict[str, Setting] = {
 
 def plugins_with(given: Iterable[object]) -> Plugins:
     """The built-in plugins, those `given`, and the installed ones."""
-    return Plugins([*FORMATS, *LISTENERS, *given])
+    return Plugins([*FORMATS, *LISTENERS, *ROUTES, *given])
 
 
 def settings_for(names: Iterable[str], plugins: Sequence[object] = ()) -> dict[str, Setting]:

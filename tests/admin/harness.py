@@ -8,17 +8,16 @@ import json
 import attrs
 
 from qmesh.admin.node import Node
-from qmesh.admin.routing import discover
+from qmesh.admin.routing import load_routes
 from qmesh.admin.server import AdminServer
 from qmesh.broker import Broker, NeutralMessage, Permission, hash_password
-from qmesh.discovery import Plugins
 from qmesh.net import Address, EmbeddedChannel
-from qmesh.protocols.formats import FORMATS
+from qmesh.service.options import plugins_with
 from tests.broker.harness import CoreTestCase
 from tests.support.formats import Format
 
 PASSWORD = "correct horse"
-ROUTES = discover()
+ROUTES = load_routes(plugins_with(()))
 HERE = Address("tcp", "127.0.0.1", 15672)
 NEARBY = Address("tcp", "127.0.0.1", 40000)
 
@@ -69,14 +68,16 @@ def request_bytes(method, path, body=None, user="guest", password=None, headers=
 
 
 class HttpTestCase(CoreTestCase):
-    routes = ROUTES
+    plugins = ()
+    routes = None
+    """Those of the plugins, unless a test names its own."""
     hosts = ()
     user = "guest"
     """Who asks, unless a request says otherwise."""
 
     def start(self, **settings):
         self.settings = attrs.evolve(self.settings, **settings)
-        self.broker = Broker(self.loop, self.disk, Plugins(FORMATS), self.settings, self.now)
+        self.broker = Broker(self.loop, self.disk, plugins_with(self.plugins), self.settings, self.now)
         self.host = self.broker.virtual_host("/")
         self.node = Node(self.broker, hosts=self.hosts, listeners=lambda: [("http", HERE)])
         self.server = AdminServer(self.node, self.routes)

@@ -2,11 +2,12 @@
 
 from twisted.logger import capturedLogs, formatEvent
 
-from qmesh.admin import authorization, node, views
+from qmesh.admin import api, authorization, node, views
+from qmesh.admin.console import plugin as console
 from qmesh.admin.routing import Routes
 from qmesh.net import Address
 from qmesh.testing.disk import SimulatedDisk
-from tests.admin.harness import PASSWORD, ROUTES, HttpTestCase, request_bytes, responses_in
+from tests.admin.harness import PASSWORD, HttpTestCase, request_bytes, responses_in
 
 FAR = Address("tcp", "192.0.2.7", 40000)
 
@@ -117,7 +118,7 @@ class RoutingTests(HttpTestCase):
         self.assertEqual(len(self.flushLoggedErrors(ZeroDivisionError)), 1)
 
     def test_no_two_real_routes_clash(self):
-        shapes = [(each.method, *("{}" if "{" in part else part for part in each.pattern)) for each in ROUTES]
+        shapes = [each.shape for each in (*api.make_routes(), *console.make_routes())]
         self.assertEqual(len(shapes), len(set(shapes)))
 
 

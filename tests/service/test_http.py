@@ -9,7 +9,7 @@ from qmesh.testing import TestCase
 
 class FirstRequestTests(TestCase):
     def test_the_loop_goes_on_while_the_first_clients_wait_for_imports(self):
-        for name in ["discover", "load_templates"]:
+        for name in ["load_routes", "load_templates"]:
             for workers in [1, 2]:
                 with BrokerInstance(BrokerOptions(data="memory", http=0, workers=workers)) as broker:
                     self.visit_while_held_up(broker, name)
@@ -17,10 +17,10 @@ class FirstRequestTests(TestCase):
     def visit_while_held_up(self, broker, name):
         begun, may_end, slow = threading.Event(), threading.Event(), getattr(server, name)
 
-        def held_up():
+        def held_up(*arguments):
             begun.set()
             self.assertTrue(may_end.wait(30), "the loop was held")
-            return slow()
+            return slow(*arguments)
 
         patch = self.patch(server, name, held_up)
         authority = broker.http_url.split("/")[2]

@@ -12,7 +12,7 @@ from qmesh.admin.errors import not_found
 from qmesh.admin.replies import Reply
 from qmesh.admin.wording import counted
 
-routes = Pages()
+pages = Pages()
 
 ROWS = 50
 _LONGEST_ROWS = 6
@@ -20,7 +20,7 @@ _QUEUE = "/api/queues/{vhost}/{queue}"
 _PURGE = f"DELETE {_QUEUE}/contents"
 
 
-@routes.page("GET", "/")
+@pages.page("GET", "/")
 async def overview(request: PageRequest) -> Reply:
     def audience() -> Hashable:
         return "everything" if authorization.sees_all(request.call.user) else request.call.user
@@ -30,12 +30,12 @@ async def overview(request: PageRequest) -> Reply:
     return request.show_live("overview.html", at_first=True, whole=whole, longest=whole["longest_queues"], **drawn)
 
 
-@routes.page("GET", "/queues")
+@pages.page("GET", "/queues")
 async def queues(request: PageRequest) -> Reply:
     return request.show_live("queues.html", at_first=False, page=await _numbered_page(request, "GET /api/queues"))
 
 
-@routes.page("GET", "/queue")
+@pages.page("GET", "/queue")
 async def queue(request: PageRequest) -> Reply:
     found = await request.fetch(f"GET {_QUEUE}")
     return request.show_live(
@@ -49,48 +49,48 @@ async def queue(request: PageRequest) -> Reply:
     )
 
 
-@routes.page("GET", "/queue/purge")
+@pages.page("GET", "/queue/purge")
 async def confirm_purge(request: PageRequest) -> Reply:
     request.check(_PURGE)
     return request.show("purge.html", queue=await request.fetch(f"GET {_QUEUE}"))
 
 
-@routes.page("POST", "/queue/purge")
+@pages.page("POST", "/queue/purge")
 async def purge(request: PageRequest) -> Reply:
     count = int((await request.run(_PURGE)).headers["X-Message-Count"])
     back = url("/queue", vhost=request.query["vhost"], queue=request.query["queue"])
     return request.show("done.html", title=f"Purged {counted(count, 'message')}", back=back, back_to="the queue")
 
 
-@routes.page("GET", "/topics")
+@pages.page("GET", "/topics")
 async def topics(request: PageRequest) -> Reply:
     return request.show_live("topics.html", at_first=False, page=await cursor_page(request, "GET /api/topics"))
 
 
-@routes.page("GET", "/topic")
+@pages.page("GET", "/topic")
 async def topic(request: PageRequest) -> Reply:
     found, may_read = await request.fetch("GET /api/topics/{topic}"), request.may("GET /api/topics/{topic}/messages")
     return request.show_live("topic.html", at_first=False, topic=found, may_read=may_read)
 
 
-@routes.page("GET", "/groups")
+@pages.page("GET", "/groups")
 async def groups(request: PageRequest) -> Reply:
     return request.show_live("groups.html", at_first=False, page=await cursor_page(request, "GET /api/groups"))
 
 
-@routes.page("GET", "/group")
+@pages.page("GET", "/group")
 async def group(request: PageRequest) -> Reply:
     return request.show_live("group.html", at_first=False, group=await request.fetch("GET /api/groups/{group}"))
 
 
-@routes.page("GET", "/connections")
+@pages.page("GET", "/connections")
 async def connections(request: PageRequest) -> Reply:
     return request.show_live(
         "connections.html", at_first=False, page=await _numbered_page(request, "GET /api/connections")
     )
 
 
-@routes.page("GET", "/disk")
+@pages.page("GET", "/disk")
 async def disk(request: PageRequest) -> Reply:
     return request.show_live("disk.html", at_first=False, disk=await request.fetch("GET /api/disk", limit=ROWS))
 

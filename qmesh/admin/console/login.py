@@ -1,41 +1,26 @@
-"""Logging in and out, and the static files. None of these needs a login."""
+"""Logging in to the console, and out."""
 
 import re
 from urllib.parse import parse_qsl
 
-from qmesh.admin import authorization, guards
-from qmesh.admin.call import Call
+from qmesh.admin import guards
 from qmesh.admin.console.page_request import PageRequest, Pages
-from qmesh.admin.console.rendering import static_file
 from qmesh.admin.console.sessions import SESSION_SECONDS
-from qmesh.admin.errors import not_found
 from qmesh.admin.replies import Reply
-from qmesh.admin.routing import Route
 from qmesh.broker import AccessRefusedError, UsernamePassword
 
-routes = Pages()
+pages = Pages()
 
-_STATIC_TYPES = {"console.css": "text/css; charset=utf-8", "icon.svg": "image/svg+xml"}
 _OWN_PAGE = re.compile(r"(/[a-z-]+)+(\?[\w%=&.~-]*)?", re.ASCII)
 _FORM_BYTES_MAX = 8192
 
 
-def static(call: Call, file: str) -> Reply:
-    if file not in _STATIC_TYPES:
-        raise not_found("the console has no such file: reload the page")
-    # Pages put a digest of the file in its URL.
-    return Reply(static_file(file), _STATIC_TYPES[file], headers={"Cache-Control": "max-age=31536000, immutable"})
-
-
-routes.append(Route("GET", "/static/{file}", authorization.public, static))
-
-
-@routes.page("GET", "/login", is_public=True)
+@pages.page("GET", "/login", is_public=True)
 def login_form(request: PageRequest) -> Reply:
     return request.show("login.html", destination="/")
 
 
-@routes.page("POST", "/login", is_public=True)
+@pages.page("POST", "/login", is_public=True)
 async def log_in(request: PageRequest) -> Reply:
     call, wanted = request.call, request.query.get("to", "")
     destination = wanted if _OWN_PAGE.fullmatch(wanted) else "/"
@@ -51,7 +36,7 @@ async def log_in(request: PageRequest) -> Reply:
     return _redirect(request, destination, request.console.sessions.begin(user, request.now))
 
 
-@routes.page("POST", "/logout", is_public=True)
+@pages.page("POST", "/logout", is_public=True)
 def log_out(request: PageRequest) -> Reply:
     request.console.sessions.end(request.token)
     return _redirect(request, "/login", "")

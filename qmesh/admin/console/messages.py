@@ -9,7 +9,7 @@ from qmesh.admin.errors import bad_request
 from qmesh.admin.replies import Reply
 from qmesh.admin.wording import counted
 
-routes = Pages()
+pages = Pages()
 
 MESSAGES = 20
 REPLAY_ROUNDS_MAX = 20
@@ -18,45 +18,45 @@ REPLAY_ROUNDS_MAX = 20
 _SOURCES = {"queue": "/api/queues/{vhost}/{queue}", "topic": "/api/topics/{topic}"}
 
 
-@routes.page("GET", "/queue/messages")
-@routes.page("GET", "/topic/messages")
+@pages.page("GET", "/queue/messages")
+@pages.page("GET", "/topic/messages")
 async def browse(request: PageRequest) -> Reply:
     page = await cursor_page(request, f"GET {_SOURCES[_kind(request)]}/messages", MESSAGES)
     return request.show("messages.html", page=page, source=_source(request))
 
 
-@routes.page("GET", "/trace")
+@pages.page("GET", "/trace")
 async def trace(request: PageRequest) -> Reply:
     page = await cursor_page(request, "GET /api/trace", MESSAGES) if request.query.get("key") else None
     return request.show("trace.html", page=page)
 
 
-@routes.page("GET", "/delayed")
+@pages.page("GET", "/delayed")
 async def delayed(request: PageRequest) -> Reply:
     return request.show("delayed.html", page=await cursor_page(request, "GET /api/delayed", MESSAGES))
 
 
-@routes.page("POST", "/delayed/cancel")
+@pages.page("POST", "/delayed/cancel")
 async def cancel(request: PageRequest) -> Reply:
     await request.run("DELETE /api/delayed/{position}")
     title = f"Cancelled message #{request.query['position']}"
     return request.show("done.html", title=title, back="/delayed", back_to="delayed messages")
 
 
-@routes.page("GET", "/dead-letters")
+@pages.page("GET", "/dead-letters")
 async def dead_letter_places(request: PageRequest) -> Reply:
     return request.show("places.html", page=await cursor_page(request, "GET /api/dead-letters"))
 
 
-@routes.page("GET", "/queue/dead-letters")
-@routes.page("GET", "/topic/dead-letters")
+@pages.page("GET", "/queue/dead-letters")
+@pages.page("GET", "/topic/dead-letters")
 async def dead_letters(request: PageRequest) -> Reply:
     page = await cursor_page(request, f"GET {_SOURCES[_kind(request)]}/dead-letters", MESSAGES)
     return request.show("letters.html", page=page, source=_source(request))
 
 
-@routes.page("POST", "/queue/dead-letters/replay")
-@routes.page("POST", "/topic/dead-letters/replay")
+@pages.page("POST", "/queue/dead-letters/replay")
+@pages.page("POST", "/topic/dead-letters/replay")
 async def replay(request: PageRequest) -> Reply:
     api, rounds = f"POST {_SOURCES[_kind(request)]}/dead-letters/replay", []
     if request.query.get("position"):

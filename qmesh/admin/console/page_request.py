@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from functools import partial
+from typing import Any, cast
 from urllib.parse import quote
 
 import attrs
 import msgspec
 
-from qmesh.admin import authorization, guards, running, views
+from qmesh.admin import authorization, guards, views
 from qmesh.admin.call import Call
 from qmesh.admin.console import rendering
 from qmesh.admin.console.history import Histories
@@ -28,13 +28,19 @@ _SCHEMES = {"amqp": "amqp", "nameserver": "rocketmq", "http": "http"}
 
 @attrs.frozen
 class PageRequest:
-    """An `api` is one of the API's routes as it is declared. Its path is filled in from this page's query."""
+    """An `api` argument names a route, as in `GET /api/topics/{topic}`. The page's query fills in its path."""
 
     console: Console
     call: Call
     path: str
-    peer: Address
-    reached: Address
+
+    @property
+    def peer(self) -> Address:
+        return cast(Address, self.call.request.client)
+
+    @property
+    def reached(self) -> Address:
+        return cast(Address, self.call.request.host)
 
     @property
     def query(self) -> Mapping[str, str]:
@@ -51,10 +57,7 @@ class PageRequest:
 
     @property
     def token(self) -> str:
-        cookies = (
-            each.strip().partition("=") for each in (guards.header(self.call.headers, "Cookie") or "").split(";")
-        )
-        return next((value for name, _, value in cookies if name == self.cookie_name), "")
+        return self.call.request.received_cookies.get(self.cookie_name.encode(), b"").decode("latin-1")
 
     async def fetch(self, api: str, body: object = None, **query: object) -> Any:
         """The route's JSON. A list must be asked for by the page."""
@@ -65,7 +68,7 @@ class PageRequest:
     async def run(self, api: str, body: object = None, **query: object) -> Any:
         texts = {name: str(value) for name, value in query.items()}
         call = attrs.evolve(self._call_to(api), query=texts, body=encode(body))
-        return await running.run(self.console.api[api], call)
+        return await self.console.api[api].run(call)
 
     def check(self, api: str) -> None:
         self.console.api[api].requires(self._call_to(api))
@@ -121,17 +124,18 @@ class PageRequest:
 
 
 @attrs.frozen
-class Page(Route):
-    """A route whose handler takes a `PageRequest`. The server asks nothing of it, since the console finds the login."""
+class Page:
+    method: str
+    path: str
+    handler: Callable[[PageRequest], Reply | Awaitable[Reply]]
+    is_public: bool
+    """Whether it is shown to those who haven't logged in."""
 
-    is_public: bool = False
-    """To those who haven't logged in."""
 
-
-class Pages(list[Route]):
+class Pages(list[Page]):
     def page(self, method: str, path: str, is_public: bool = False) -> Callable[[Handler], Handler]:
         def declare(handler: Handler) -> Handler:
-            self.append(Page(method, path, authorization.public, handler, is_public))
+            self.append(Page(method, path, cast(Any, handler), is_public))
             return handler
 
         return declare
@@ -140,26 +144,28 @@ class Pages(list[Route]):
 class Console:
     """What one broker's console remembers between requests."""
 
-    def __init__(self, routes: Iterable[Route]) -> None:
-        self.api = {f"{route.method} {route.path}": route for route in routes}
+    def __init__(self, api: Iterable[Route]) -> None:
+        self.api = {f"{route.method} {route.path}": route for route in api}
         self.sessions = Sessions()
         self.histories = Histories()
 
-    async def answer(self, page: Page, call: Call, peer: Address, reached: Address) -> Reply:
+    def route_for(self, page: Page) -> Route:
+        """It needs no Basic login, since the console has its own, and the API routes that a page runs do the sync."""
+        return Route(page.method, page.path, authorization.public, partial(self._answer, page), waits_for_sync=False)
+
+    async def _answer(self, page: Page, call: Call) -> Reply:
         _check_own_site(call, page.method)
-        request = PageRequest(self, call, page.path, peer, reached)
+        request = PageRequest(self, call, page.path)
         request = attrs.evolve(request, call=attrs.evolve(call, login=call.login or await self._user_of(request)))
         if request.call.login is None and not page.is_public:
             return request.show("login.html", 401, destination=request.here() if page.method == "GET" else "/")
         try:
             reply = page.handler(request)
-            reply = await reply if inspect.isawaitable(reply) else reply
+            return reply if isinstance(reply, Reply) else await reply
         except BrokerError as refusal:
             return rendering.error_page(HttpError.of(refusal), request=request)
         except HttpError as error:
             return rendering.error_page(error, request=request)
-        assert isinstance(reply, Reply)
-        return reply
 
     async def _user_of(self, request: PageRequest) -> User | None:
         if user := self.sessions.user_of(request.token, request.now):
