@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from twisted.logger import capturedLogs
 from twisted.plugin import getPlugins
-from zope.interface import Interface, Invalid
+from zope.interface import Interface, Invalid, providedBy
 from zope.interface.verify import verifyObject
 
 P = TypeVar("P", bound=Interface)
@@ -26,6 +26,9 @@ class Plugins:
 
     def __init__(self, known: Iterable[object] = ()) -> None:
         self._known = tuple(known)
+        for each in self._known:
+            if not list(providedBy(each)):
+                raise PluginError(f"{each!r} is not a plugin: pass an object such as a Listener, not its name or class")
 
     def known(self, interface: type[P]) -> dict[str, P]:
         """Those built in or passed in, by name. It makes no search."""
@@ -56,7 +59,7 @@ def load(name: str, target: Any) -> Any:
 def _search(interface: type[Interface]) -> tuple[list[Any], list[str]]:
     with capturedLogs() as events:  # Twisted logs a module that it can't import, and goes on without it.
         found = list(getPlugins(interface))
-    failures = (event["log_failure"] for event in events if "log_failure" in event)
+    failures = (event["failure"] for event in events if "failure" in event)
     return found, sorted({f"a plugin failed to load: {each.value!r}" for each in failures})
 
 

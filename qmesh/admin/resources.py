@@ -120,7 +120,7 @@ class _Channel:
         self._producer = None
 
     def loseConnection(self) -> None:
-        self._call.request.transport.loseConnection()
+        self._call.request.loseConnection()
 
     def getPeer(self) -> object:
         return self._call.request.client

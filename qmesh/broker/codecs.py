@@ -1,6 +1,6 @@
 """Message formats, and the codecs that convert between each of them and one neutral form."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime
 from typing import Any
 
@@ -105,8 +105,8 @@ class Codecs:
 
     def __init__(self, plugins: Plugins) -> None:
         self._plugins = plugins
-        self._known = list(plugins.known(IMessageFormat).values())
-        self._topic_formats = [each.id for each in self._known if each.reads_topics]
+        self._known = _by_id(plugins.known(IMessageFormat).values())
+        self._topic_formats = [each.id for each in self._known.values() if each.reads_topics]
         self._loaded: dict[int, ICodec] = {}
 
     def __getitem__(self, format: int) -> ICodec:
@@ -119,17 +119,17 @@ class Codecs:
                 raise UnconvertibleError(str(error)) from error
         return self._loaded[format]
 
+    def check_installed(self) -> None:
+        """Raise `PluginError` if an installed format has another's id, before it stores a message under that id."""
+        _by_id(self._plugins.all(IMessageFormat).values())
+
     def _find(self, format: int) -> IMessageFormat:
-        found = [each for each in self._known if each.id == format]
-        found = found or [each for each in self._plugins.all(IMessageFormat).values() if each.id == format]
-        if not found:
-            raise PluginError(
-                f"no installed plugin reads message format {format}: install the package that stored such messages, "
-                f"and restart the broker{load_failures(IMessageFormat)}"
-            )
-        if len(found) > 1:
-            raise PluginError(f"the formats {found[0].name!r} and {found[1].name!r} share id {format}: uninstall one")
-        return found[0]
+        if found := self._known.get(format) or _by_id(self._plugins.all(IMessageFormat).values()).get(format):
+            return found
+        raise PluginError(
+            f"no installed plugin reads message format {format}: install the package that stored such messages, "
+            f"and restart the broker{load_failures(IMessageFormat)}"
+        )
 
     def name_of(self, format: int) -> str:
         try:
@@ -178,7 +178,7 @@ class Codecs:
     def amend(self, message: Message, amendment: Amendment) -> Message:
         """A message whose format can't be amended moves to the first one that can, and can carry it."""
         refusal = UnconvertibleError("no protocol can hold the headers of a dead letter")
-        for format in (message.format, *(each.id for each in self._known)):
+        for format in (message.format, *self._known):
             codec = self[format]
             if IAmendingCodec.providedBy(codec):
                 try:
@@ -186,3 +186,11 @@ class Codecs:
                 except UnconvertibleError as error:
                     refusal = error
         raise refusal
+
+
+def _by_id(formats: Iterable[IMessageFormat]) -> dict[int, IMessageFormat]:
+    found: dict[int, IMessageFormat] = {}
+    for each in formats:
+        if (first := found.setdefault(each.id, each)) is not each:
+            raise PluginError(f"the formats {first.name!r} and {each.name!r} share id {each.id}: uninstall one")
+    return found

@@ -135,6 +135,8 @@ class BrokerInstance(BlockingService):
         """At a stop their services end first, then the ports close, and then the connections."""
         for listener, wanted in self._wanted:
             self._ports.check(listener.name, wanted, users.has_administrator)
+        if self._has_core and any(listener not in LISTENERS for listener, _ in self._wanted):
+            self.core.codecs.check_installed()
         cleanups = self._stack.enter_context(ExitStack())
         self._stack.callback(self._ports.close_connections, CLOSE_TIMEOUT_SECONDS)
         self._stack.callback(self._ports.close)

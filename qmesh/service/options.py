@@ -217,8 +217,8 @@ def parse_settings(written: Mapping[str, Any], origin: str = "", plugins: Sequen
 
 
 def _listeners_for(names: Iterable[str], given: Sequence[object]) -> list[IListener]:
-    plugins = plugins_with(given)
     try:
+        plugins = plugins_with(given)
         known = list(plugins.known(IListener).values())
         return known if _settings_of(known).keys() >= set(names) else list(plugins.all(IListener).values())
     except PluginError as error:
