@@ -232,6 +232,17 @@ class ServerConnection(DuplexHandler, ABC, Generic[Command]):
             self._hang_up()
         return can_be_told
 
+    def _await_hang_up(self) -> None:
+        """Follows our answer to the client's close, which may have overtaken frames that it has yet to write.
+
+        Closing the socket now would fail those writes, and the client would never read the answer.
+        """
+        self._release()
+        self._state = State.CLOSED
+        self.flow.flush()
+        if self._close_timer is None:
+            self._close_timer = self._ctx.loop.schedule(CLOSE_SECONDS, self._hang_up)
+
     def _release(self, stopping: bool = False) -> None:
         self.flow.read_on()
         self._give_back(stopping)

@@ -2,12 +2,14 @@
 
 from qmesh.broker import BrokerSettings
 from qmesh.broker.session import transaction
+from qmesh.protocols.amqp.connection import CLOSE_SECONDS
 from qmesh.protocols.amqp.flow import PROBE_SECONDS, STALL_SECONDS
 from qmesh.protocols.amqp.negotiation import LOGIN_BYTES_MAX, LOGIN_SECONDS
 from qmesh.protocols.amqp010.wire import frames as frames010
 from qmesh.protocols.amqp010.wire import methods as m010
 from qmesh.protocols.amqp09.wire import frames as frames09
 from qmesh.protocols.amqp09.wire import methods as m09
+from qmesh.protocols.amqp09.wire.dialects import AMQP_0_9_1
 from qmesh.protocols.amqp09.wire.tables import encode_table
 from qmesh.protocols.amqp10.wire import frames as frames10
 from qmesh.protocols.amqp10.wire import performatives as p
@@ -17,7 +19,7 @@ MIB = 2**20
 
 
 class LimitCases:
-    """A subclass gives its `heartbeat` frame, the start of a `huge_frame`, and a `request` with a long answer."""
+    """A subclass gives its `heartbeat`, its `close`, the start of a `huge_frame` and a `request` with a long answer."""
 
     settings = BrokerSettings(message_bytes_max=MIB, channels_max=9, consumers_max=9)
 
@@ -34,6 +36,18 @@ class LimitCases:
         self.assertEqual([each.link.is_active for each in (mute, slow, opened)], [False, False, True])
         if self.version != "1.0":  # which has no frame for an error at that point
             self.assert_refused(slow, slow.FORCED, "10 seconds")
+
+    def test_a_client_has_time_to_finish_writing_after_its_close(self):
+        client = self.connect()
+        client.send(*client.prepare_to_publish())
+        client.link.write_inbound(self.close)
+        answered = list(client.heard)
+        self.loop.advance(CLOSE_SECONDS - 1)
+        client.link.write_inbound(client.frames(Publish(body=b"overtaken")))
+        self.assertEqual((client.link.is_active, client.heard, self.depth()), (True, answered, 0))
+        self.assertIsInstance(answered[-1], m09.ConnectionCloseOk | m010.ConnectionCloseOk | p.Close)
+        self.loop.advance(1)
+        self.assertFalse(client.link.is_active)
 
     def test_bytes_before_login(self):
         client = self.dial()
@@ -132,6 +146,7 @@ class TransactionCases:
 
 class Amqp091Tests(LimitCases, TransactionCases, ClientTestCase):
     version, methods, heartbeat, huge_frame = "0-9-1", m09, frames09.HEARTBEAT_FRAME, b"\x01\0\x01\0\x02\0\0"
+    close = AMQP_0_9_1.frame(0, m09.ConnectionClose(200, "bye"))
     last_frame_bytes = MIB % (frames09.FRAME_BYTES_MAX - 8) + 8
 
     def request(self, client):
@@ -153,6 +168,7 @@ class Amqp091Tests(LimitCases, TransactionCases, ClientTestCase):
 
 class Amqp010Tests(LimitCases, TransactionCases, ClientTestCase):
     version, methods, heartbeat = "0-10", m010, frames010.HEARTBEAT_FRAME
+    close = frames010.frame(0, m010.ConnectionClose())
     huge_frame = b"\x0f\x01\xff\xff\0\x01\0\x01\0\0\0\0"
     last_frame_bytes = MIB % (frames010.FRAME_BYTES_MAX - 12) + 12
 
@@ -177,6 +193,7 @@ class Amqp010Tests(LimitCases, TransactionCases, ClientTestCase):
 
 class Amqp10Tests(LimitCases, ClientTestCase):
     version, heartbeat, huge_frame = "1.0", frames10.HEARTBEAT_FRAME, b"\0\x02\0\x01\x02\0\0\0"
+    close = frames10.encode_frame(0, p.Close())
 
     def begin_message(self, client, number):
         client.send(client.new_channel(number), On(number, *client.prepare_to_publish()))

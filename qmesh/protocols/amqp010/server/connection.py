@@ -112,7 +112,7 @@ class Connection(ServerConnection[Incoming]):
                 self._hang_up()
             case state, m.ConnectionClose() if state is not State.CLOSED:
                 self.send(0, m.ConnectionCloseOk())
-                self._hang_up()
+                self._await_hang_up()
             case (State.CLOSING | State.CLOSED, _) | (_, m.ConnectionHeartbeat()):
                 pass
             case State.STARTING, m.ConnectionStartOk() as start_ok:

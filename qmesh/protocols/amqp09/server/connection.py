@@ -68,7 +68,7 @@ class Connection(ServerConnection[Command]):
         ):
             self._release()
             self.send(0, m.ConnectionCloseOk())
-            self._hang_up()
+            self._await_hang_up()
         else:
             super().catch_up()
 
@@ -101,7 +101,7 @@ class Connection(ServerConnection[Command]):
                 self._hang_up()
             case State.CLOSING, 0, m.ConnectionClose():
                 self.send(0, m.ConnectionCloseOk())
-                self._hang_up()
+                self._await_hang_up()
             case State.LEAVING | State.CLOSING | State.CLOSED, _, _:
                 pass
             case _, 0, m.ConnectionClose():

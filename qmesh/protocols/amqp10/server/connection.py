@@ -129,7 +129,7 @@ class Connection(ServerConnection[Command]):
             case State.OPEN, p.Close():
                 self._release()
                 self.send(0, p.Close())
-                self._hang_up()
+                self._await_hang_up()
             case _:
                 name = type(performative).__name__ if performative else "a transfer or a disposition"
                 where = "which has a session" if channel in self._sessions else "which has no session"

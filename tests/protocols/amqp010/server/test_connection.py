@@ -1,4 +1,5 @@
 from qmesh.net import Address
+from qmesh.protocols.amqp.connection import CLOSE_SECONDS
 from qmesh.protocols.amqp.negotiation import LOGIN_SECONDS
 from qmesh.protocols.amqp010.wire import methods as m
 from qmesh.protocols.amqp010.wire.errors import DetachCode
@@ -17,7 +18,9 @@ class ConnectionTests(ServerTestCase):
             peer.link.write_inbound(opening[:cut], opening[cut:])
             peer.link.write_inbound(data[:cut], data[cut:])
             self.assertEqual((peer.heard()[-1], peer.complete_below), (b"hello", 4))
-            self.assertEqual((peer.send(m.ConnectionClose()), peer.link.is_active), ([m.ConnectionCloseOk()], False))
+            self.assertEqual(peer.send(m.ConnectionClose()), [m.ConnectionCloseOk()])
+            self.loop.advance(CLOSE_SECONDS)
+            self.assertFalse(peer.link.is_active)
 
     def test_refused_openings(self):
         stranger = {"remote_address": Address("tcp", "192.0.2.1", 9)}

@@ -33,6 +33,7 @@ class HandshakeTests(ServerTestCase):
             peer = self.dial()
             peer.link.write_inbound(data[:cut], data[cut:])
             *_, got, closed = peer.heard()
+            self.loop.advance(CLOSE_SECONDS)
             self.assertEqual((got.body, closed, peer.link.is_active), (b"hello", m.ConnectionCloseOk(), False))
 
     def test_start_names_the_version_and_capabilities(self):

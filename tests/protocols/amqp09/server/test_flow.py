@@ -1,3 +1,4 @@
+from qmesh.protocols.amqp.connection import CLOSE_SECONDS
 from qmesh.protocols.amqp.flow import PROBE_SECONDS
 from qmesh.protocols.amqp09.wire import methods as m
 from qmesh.protocols.amqp09.wire.frames import HEARTBEAT_FRAME
@@ -71,6 +72,7 @@ class FullDiskTests(ServerTestCase):
         self.assertEqual(polite.call(m.ChannelClose()), m.ChannelCloseOk())
         self.assertEqual(polite.call(m.ConnectionClose(), 0), m.ConnectionCloseOk())
         killed.link.finish()
+        self.loop.advance(CLOSE_SECONDS)
         self.assertEqual([each.link.close_future.done() for each in (polite, killed)], [True, True])
         self.free_space()
         self.assertEqual((polite.heard(), killed.heard(), self.depth()), ([], [], 1))

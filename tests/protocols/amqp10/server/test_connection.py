@@ -1,5 +1,6 @@
 from qmesh.broker import BrokerSettings
 from qmesh.net import Address
+from qmesh.protocols.amqp.connection import CLOSE_SECONDS
 from qmesh.protocols.amqp10.server import session
 from qmesh.protocols.amqp10.server.handshake import IDLE_SECONDS, our_open
 from qmesh.protocols.amqp10.wire import performatives as p
@@ -94,6 +95,7 @@ class ConnectionTests(ServerTestCase):
         self.assertEqual(self.peer.call(p.Detach(0, closed=True)), [p.Detach(0, closed=True)])
         self.assertEqual(self.peer.call(p.End()), [p.End()])
         self.assertEqual(self.peer.call(p.Close()), [p.Close()])
+        self.loop.advance(CLOSE_SECONDS)
         self.assertFalse(self.peer.link.is_active)
 
     def test_a_stopping_broker_says_so_and_costs_no_message(self):
