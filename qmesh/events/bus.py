@@ -2,6 +2,7 @@
 
 import asyncio
 import atexit
+import functools
 import itertools
 import math
 import re
@@ -17,7 +18,7 @@ from twisted.internet.defer import Deferred
 from twisted.plugin import getPlugins
 
 from qmesh.events import codec
-from qmesh.events.backends import backend_for
+from qmesh.events.backends import factory_for
 from qmesh.events.discovery import find_handlers
 from qmesh.events.envelopes import DELAY_SECONDS_MAX, DeadLetter, Envelope, Subscription
 from qmesh.events.errors import DrainTimeout, EventBusError, HandlerError, InvalidEvent
@@ -39,7 +40,7 @@ class EventBus(Service):
 
     Building a bus opens nothing; it connects on first use, and again in a forked child. Buses with the same URL and
     `name` share their events. `retries`, `backoff` and `concurrency` are the defaults for its handlers, and `grace`
-    is how many seconds `stop` waits for them.
+    is how many seconds `stop` waits for them. `plugins` adds back ends that are not installed as Twisted plugins.
     """
 
     name: str
@@ -53,6 +54,7 @@ class EventBus(Service):
         backoff: float = 1.0,
         concurrency: int = 8,
         grace: float = 30.0,
+        plugins: Iterable[object] = (),
     ) -> None:
         if not _BUS_NAME.fullmatch(name):
             raise EventBusError(f"{name!r} cannot name a bus: use 1 to 64 ASCII letters, digits, _ and -")
@@ -60,7 +62,7 @@ class EventBus(Service):
             raise EventBusError(f"grace is {grace!r}: give seconds, from 0 up")
         self.name = name
         self.grace = grace
-        self._open_backend = backend_for(url)
+        self._open_backend = functools.partial(factory_for(url, plugins).open, url)
         self._policy = Policy(retries, backoff, concurrency)
         self._handlers: dict[str, Handler] = {}
         self._registered: list[object] = []

@@ -33,7 +33,7 @@ class Envelope:
 
 
 @attrs.define
-class Delivery:
+class EventDelivery:
     """An event that a back end has delivered, and that is not yet finished. `receipt` is for the back end's own use.
 
     `suspect_key` is set if a worker may have crashed while it held the event. It is the same in every worker.

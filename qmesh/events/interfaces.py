@@ -5,7 +5,7 @@ from typing import Any
 
 from zope.interface import Attribute, Interface
 
-from qmesh.events.envelopes import DeadLetter, Delivery, Envelope, Subscription
+from qmesh.events.envelopes import DeadLetter, Envelope, EventDelivery, Subscription
 from qmesh.net import ChannelFuture
 
 
@@ -24,16 +24,16 @@ class IEventHandler(Interface):
 class IBackendConsumer(Interface):
     """This worker's share of one handler's events. Any thread may call it."""
 
-    def start(deliver: Callable[[list[Delivery]], None]) -> None:
+    def start(deliver: Callable[[list[EventDelivery]], None]) -> None:
         """Begin to call `deliver`, which must not block, keeping the number of unfinished deliveries bounded.
 
         The consumer reconnects by itself while the back end is down, and raises no error for that.
         """
 
-    def holds(delivery: Delivery) -> bool:
+    def holds(delivery: EventDelivery) -> bool:
         """False once the event has passed to another worker, so that there is no use in starting on it."""
 
-    def finish(delivery: Delivery) -> None:
+    def finish(delivery: EventDelivery) -> None:
         """Acknowledge a delivery. It never blocks, so the back end may be told a little later."""
 
     def pause() -> None:

@@ -19,7 +19,7 @@ from typing import Any, TypeVar
 
 from qmesh.events import codec
 from qmesh.events.crashes import CrashGuard, SuspectRun, WorkerCrashed
-from qmesh.events.envelopes import Delivery, Envelope
+from qmesh.events.envelopes import Envelope, EventDelivery
 from qmesh.events.errors import BackendError, EventBusError, UndecodableEvent
 from qmesh.events.event import Event
 from qmesh.events.handlers import Handler
@@ -55,7 +55,7 @@ class Runner(abc.ABC):
         self._guard = guard
         self._get_loop = get_loop
         self._consumer = backend.subscribe(handler.name, list(handler.types), handler.policy.concurrency)
-        self._waiting: collections.deque[Delivery] = collections.deque()
+        self._waiting: collections.deque[EventDelivery] = collections.deque()
         self._changed = threading.Condition(threading.Lock())
         self._slots = 0
         self._paused = False
@@ -82,7 +82,7 @@ class Runner(abc.ABC):
     def _abandon(self) -> None:
         self._abandoned.set()
 
-    def _deliver(self, deliveries: list[Delivery]) -> None:
+    def _deliver(self, deliveries: list[EventDelivery]) -> None:
         with self._changed:
             if self._paused:
                 return
@@ -98,7 +98,7 @@ class Runner(abc.ABC):
         if self._paused:
             self._changed.notify_all()
 
-    def _call(self, delivery: Delivery) -> Any:
+    def _call(self, delivery: EventDelivery) -> Any:
         event_type = self._handler.types[delivery.type]
         try:
             event = codec.decode(delivery.body, event_type)
@@ -107,7 +107,7 @@ class Runner(abc.ABC):
         _current_event.set(event)
         return self._handler.function(event.data if isinstance(event_type, type) else event)
 
-    def _begin_suspect(self, delivery: Delivery, key: str) -> SuspectRun | None:
+    def _begin_suspect(self, delivery: EventDelivery, key: str) -> SuspectRun | None:
         """Wait until a suspect may run. Return None if it was dead-lettered instead, or the worker is stopping."""
         try:
             return self._guard.begin(key)
@@ -115,7 +115,7 @@ class Runner(abc.ABC):
             self._fail(delivery, error, is_final=True)
             return None
 
-    def _fail(self, delivery: Delivery, error: BaseException, is_final: bool = False) -> None:
+    def _fail(self, delivery: EventDelivery, error: BaseException, is_final: bool = False) -> None:
         """Store a retry or a dead letter, however long the back end takes to accept it."""
         name, policy = self._handler.name, self._handler.policy
         envelope = Envelope(delivery.type, delivery.body, name, delivery.failures + 1)
@@ -153,7 +153,7 @@ class ThreadRunner(Runner):
             start_thread(self._handler.name, self._run_slot)
             self._slots += 1
 
-    def _next(self) -> Delivery | None:
+    def _next(self) -> EventDelivery | None:
         with self._changed:
             while not self._paused:
                 if self._waiting:
@@ -174,7 +174,7 @@ class ThreadRunner(Runner):
                 self._handle(delivery)
                 self._guard.end(run)
 
-    def _handle(self, delivery: Delivery) -> None:
+    def _handle(self, delivery: EventDelivery) -> None:
         try:
             result = self._call(delivery)
             if result is not None and inspect.isawaitable(result):  # A plain decorator around an async handler.
@@ -209,7 +209,7 @@ class TaskRunner(Runner):
         if not self._loop.is_closed():
             self._loop.call_soon_threadsafe(lambda: [task.cancel() for task in self._tasks])
 
-    def _next(self) -> Delivery | None:
+    def _next(self) -> EventDelivery | None:
         with self._changed:
             if self._waiting and not self._paused:
                 return self._waiting.popleft()
@@ -231,7 +231,7 @@ class TaskRunner(Runner):
                     self._free_slot()
                 raise
 
-    async def _handle(self, delivery: Delivery) -> None:
+    async def _handle(self, delivery: EventDelivery) -> None:
         # A task each: it has its own context, and yields to the other handlers even if it never awaits.
         error = await asyncio.create_task(self._attempt(delivery))
         if (slot := asyncio.current_task()) and slot.cancelling():
@@ -241,7 +241,7 @@ class TaskRunner(Runner):
         else:
             await _in_thread(self._fail, delivery, error)
 
-    async def _attempt(self, delivery: Delivery) -> BaseException | None:
+    async def _attempt(self, delivery: EventDelivery) -> BaseException | None:
         try:
             await self._call(delivery)
         except BaseException as error:  # Returned, because asyncio lets a SystemExit end the loop.

@@ -37,7 +37,16 @@ from qmesh.broker.codecs import IMessageFormat as IMessageFormat
 from qmesh.broker.codecs import MessageFormat as MessageFormat
 from qmesh.broker.deferreds import synced as synced
 from qmesh.discovery import PluginError as PluginError
+from qmesh.events.envelopes import DeadLetter as DeadLetter
+from qmesh.events.envelopes import Envelope as Envelope
+from qmesh.events.envelopes import EventDelivery as EventDelivery
+from qmesh.events.envelopes import Subscription as Subscription
+from qmesh.events.errors import BackendError as BackendError
+from qmesh.events.interfaces import IBackend as IBackend
+from qmesh.events.interfaces import IBackendConsumer as IBackendConsumer
 from qmesh.plugin import values as values
+from qmesh.plugin.bus import BackendFactory as BackendFactory
+from qmesh.plugin.bus import IBackendFactory as IBackendFactory
 from qmesh.plugin.errors import OptionError as OptionError
 from qmesh.plugin.errors import StartupError as StartupError
 from qmesh.plugin.listener import IListener as IListener

@@ -9,7 +9,7 @@ from unittest import mock
 from zope.interface import implementer
 
 from qmesh.events import BackendError, Event, EventBusError, codec, current_event, runners
-from qmesh.events.envelopes import Delivery
+from qmesh.events.envelopes import EventDelivery
 from qmesh.events.handlers import Handler, Policy
 from qmesh.events.interfaces import IBackendConsumer
 from qmesh.events.worker import Worker
@@ -86,7 +86,9 @@ class RunnerCases:
     def deliver(self, *actors, failures=0, suspects=False):
         self.backend.deliver(
             [
-                Delivery("like", codec.encode(Event("like", each, id=each)), failures, each, each if suspects else None)
+                EventDelivery(
+                    "like", codec.encode(Event("like", each, id=each)), failures, each, each if suspects else None
+                )
                 for each in actors
             ]
         )

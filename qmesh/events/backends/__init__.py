@@ -1,38 +1,24 @@
-"""The back ends, chosen by a URL's scheme and imported on first use."""
+"""Finds the back end for a URL's scheme, among the plugins that are built in, passed in or installed."""
 
-import functools
-from collections.abc import Callable
+from collections.abc import Iterable
 
+from qmesh.discovery import Plugins, load_failures
 from qmesh.events.errors import EventBusError
-from qmesh.events.interfaces import IBackend
+from qmesh.plugin.bus import BackendFactory, IBackendFactory
+
+_ROCKETMQ = "qmesh.events.backends.rocketmq.backend:RocketMQBackend"
+_REDIS = "qmesh.events.backends.redis:open_backend"
+BUILT_IN = (
+    *(BackendFactory(scheme, _ROCKETMQ) for scheme in ("vm", "rocketmq", "rocketmqs")),
+    *(BackendFactory(scheme, _REDIS) for scheme in ("redis", "rediss")),
+)
 
 
-def backend_for(url: str) -> Callable[[str], IBackend]:
-    """What opens the back end at `url`, given the name of a bus."""
+def factory_for(url: str, passed: Iterable[object]) -> IBackendFactory:
+    plugins = Plugins([*BUILT_IN, *passed])
     scheme, separator, _ = str(url).partition("://")
-    if not separator or scheme not in _OPENERS:
-        raise EventBusError("the URL of a bus starts with vm://, rocketmq://, rocketmqs://, redis:// or rediss://")
-    return functools.partial(_OPENERS[scheme], url)
-
-
-def _open_rocketmq(url: str, bus: str) -> IBackend:
-    from qmesh.events.backends.rocketmq.backend import RocketMQBackend
-
-    return RocketMQBackend(url, bus)
-
-
-def _open_redis(url: str, bus: str) -> IBackend:
-    try:
-        from qmesh.events.backends.redis.backend import RedisBackend
-    except ModuleNotFoundError as error:
-        raise EventBusError("a bus on Redis needs qmesh's redis extra: pip install redis") from error
-    return RedisBackend(url, bus)
-
-
-_OPENERS = {
-    "vm": _open_rocketmq,
-    "rocketmq": _open_rocketmq,
-    "rocketmqs": _open_rocketmq,
-    "redis": _open_redis,
-    "rediss": _open_redis,
-}
+    if separator and (factory := plugins.get(IBackendFactory, scheme)):
+        return factory
+    schemes = ", ".join(f"{name}://" for name in plugins.all(IBackendFactory))
+    cure = f"for another scheme, install its plugin{load_failures(IBackendFactory)}"
+    raise EventBusError(f"the URL of a bus starts with one of {schemes}: {cure}")

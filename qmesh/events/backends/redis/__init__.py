@@ -8,3 +8,14 @@
 
 An entry has the field `event`, and `failures` if there were any.
 """
+
+from qmesh.events.errors import EventBusError
+from qmesh.events.interfaces import IBackend
+
+
+def open_backend(url: str, bus: str) -> IBackend:
+    try:
+        from qmesh.events.backends.redis.backend import RedisBackend
+    except ModuleNotFoundError as error:
+        raise EventBusError("a bus on Redis needs qmesh's redis extra: pip install redis") from error
+    return RedisBackend(url, bus)

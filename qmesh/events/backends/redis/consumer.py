@@ -15,7 +15,7 @@ import redis
 from zope.interface import implementer
 
 from qmesh.events.backends.redis.streams import Stream, release_due
-from qmesh.events.envelopes import Delivery
+from qmesh.events.envelopes import EventDelivery
 from qmesh.events.interfaces import IBackendConsumer
 from qmesh.events.threads import start_thread
 from qmesh.logs import get_logger
@@ -58,13 +58,13 @@ class RedisConsumer:
         self._claiming = _Interval(min(lease / 3, 1.0))
         self._join()
 
-    def start(self, deliver: Callable[[list[Delivery]], None]) -> None:
+    def start(self, deliver: Callable[[list[EventDelivery]], None]) -> None:
         self._thread = start_thread(f"consumer-{self._group}", self._run, deliver)
 
-    def holds(self, delivery: Delivery) -> bool:
+    def holds(self, delivery: EventDelivery) -> bool:
         return True
 
-    def finish(self, delivery: Delivery) -> None:
+    def finish(self, delivery: EventDelivery) -> None:
         self._finished.append(delivery.receipt)
         if len(self._finished) >= self._wake_at and not self._wake.is_set():
             self._wake.set()
@@ -87,7 +87,7 @@ class RedisConsumer:
         for stream in self._streams.values():
             stream.join(self._server, self._group)
 
-    def _run(self, deliver: Callable[[list[Delivery]], None]) -> None:
+    def _run(self, deliver: Callable[[list[EventDelivery]], None]) -> None:
         is_failing = False
         while not self._closed.is_set():
             try:
@@ -102,7 +102,7 @@ class RedisConsumer:
                 is_failing = True
                 self._closed.wait(RECONNECT_SECONDS)
 
-    def _turn(self) -> list[Delivery]:
+    def _turn(self) -> list[EventDelivery]:
         self._wake.clear()
         self._acknowledge()
         if self._renewing.is_due():
@@ -129,14 +129,14 @@ class RedisConsumer:
         self._held.difference_update(self._unacknowledged)
         self._unacknowledged.clear()
 
-    def _read(self, room: int) -> list[Delivery]:
+    def _read(self, room: int) -> list[EventDelivery]:
         wait_ms = release_due(self._server, list(self._streams.values()), BUSY_WAIT_MS if self._held else IDLE_WAIT_MS)
         each = max(1, room // len(self._streams))
         unread = dict.fromkeys(self._streams, ">")
         reply = self._server.xreadgroup(self._group, self._consumer, unread, count=each, block=max(wait_ms, 1))
         return [self._hold(key.decode(), *entry) for key, entries in reply for entry in entries]
 
-    def _claim(self, room: int) -> list[Delivery]:
+    def _claim(self, room: int) -> list[EventDelivery]:
         """Take over entries whose lease has run out."""
         for key in self._streams:
             expired = self._server.xpending_range(key, self._group, "-", "+", room, idle=self._lease_ms)
@@ -146,13 +146,13 @@ class RedisConsumer:
                 return [self._hold(key, entry_id, fields, entry_id in lost) for entry_id, fields in entries]
         return []
 
-    def _hold(self, key: str, entry_id: bytes, fields: dict[bytes, bytes], is_suspect: bool = False) -> Delivery:
+    def _hold(self, key: str, entry_id: bytes, fields: dict[bytes, bytes], is_suspect: bool = False) -> EventDelivery:
         receipt = key, entry_id
         self._held.add(receipt)
         failures = fields.get(b"failures", b"")
         count = int(failures[:9]) if failures.isdigit() else 0
         suspect_key = f"{self._group} {key} {entry_id.decode()}" if is_suspect else None
-        return Delivery(self._streams[key].type, fields.get(b"event", b""), count, receipt, suspect_key)
+        return EventDelivery(self._streams[key].type, fields.get(b"event", b""), count, receipt, suspect_key)
 
     def _set_leases(self, lent_at_ms: int | None = None) -> None:
         for key, ids in _by_stream(self._held).items():

@@ -17,7 +17,7 @@ from qmesh.client import CallbackConsumer, InvalidMessageError, MessageQueue, Re
 from qmesh.events.backends.rocketmq.crash_counts import CrashCounts
 from qmesh.events.backends.rocketmq.layout import DUE_MS, FAILURES, Layout, int_property
 from qmesh.events.backends.rocketmq.topics import backend_errors
-from qmesh.events.envelopes import Delivery, Subscription
+from qmesh.events.envelopes import EventDelivery, Subscription
 from qmesh.events.errors import BackendError
 from qmesh.events.interfaces import IBackendConsumer
 from qmesh.events.threads import start_thread
@@ -62,16 +62,16 @@ class RocketMQConsumer:
             for subscription in subscriptions
         }
 
-    def start(self, deliver: Callable[[list[Delivery]], None]) -> None:
+    def start(self, deliver: Callable[[list[EventDelivery]], None]) -> None:
         self._deliver = deliver
         with backend_errors():
             for consumer in self._consumers.values():
                 consumer.start()
 
-    def holds(self, delivery: Delivery) -> bool:
+    def holds(self, delivery: EventDelivery) -> bool:
         return self._consumers[delivery.type].holds(delivery.receipt)
 
-    def finish(self, delivery: Delivery) -> None:
+    def finish(self, delivery: EventDelivery) -> None:
         self._consumers[delivery.type].done(delivery.receipt)
 
     def pause(self) -> None:
@@ -116,7 +116,7 @@ class RocketMQConsumer:
     def _hand_over(self, event_type: str, assignment: _Assignment, messages: list[ReceivedMessage]) -> None:
         due = []
         for message in messages:
-            delivery = Delivery(event_type, _body(message), 0, message)
+            delivery = EventDelivery(event_type, _body(message), 0, message)
             if assignment.suspects_left:
                 assignment.suspects_left -= 1
                 delivery.suspect_key = self._key(event_type, message)
