@@ -77,7 +77,7 @@ def nameless_trouble(broker: Broker) -> str | None:
         return "the disk has failed: mend it and restart the broker"
     if broker.store.low_on_space:
         return "the disk is nearly full, so publishers are stopped: consume messages or free other space"
-    return "the broker is stopping" if broker.is_closing else None
+    return "the broker is stopping" if broker.is_closing else broker.alarm.memory.shortage
 
 
 def any_queue(call: Call, vhost: str, name: str) -> Queue:

@@ -17,7 +17,7 @@ from qmesh.broker.disk_usage import disk_usage
 from qmesh.broker.errors import LimitError, NotFoundError, PreconditionFailedError, UnconvertibleError
 from qmesh.broker.message import Message
 from qmesh.broker.queues.queue import DELIVERY_COUNTS, Queue
-from qmesh.broker.resource_alarm import ResourceAlarm
+from qmesh.broker.resource_alarm import ResourceAlarm, memory_budget
 from qmesh.broker.routing.topology import BINDINGS, EXCHANGES
 from qmesh.broker.scheduler import Scheduler
 from qmesh.broker.settings import MIB, BrokerSettings
@@ -81,7 +81,8 @@ class Broker:
         self.atomic = self.store.atomic
         self.scheduler = Scheduler(loop, wall_clock, monotonic_clock or loop.clock.seconds)
         self.codecs = Codecs(plugins)
-        self.alarm = ResourceAlarm(lambda: self.store.room_bytes, self.store.reserve_bytes // 4096)
+        memory = memory_budget(settings.memory_budget_bytes, loop)
+        self.alarm = ResourceAlarm(memory, lambda: self.store.room_bytes, self.store.reserve_bytes // 4096)
         self.traffic = Traffic()
         self.connections = Connections(loop, self.scheduler.now_ms)
         cache = Cache(settings.cache_bytes, loop.execute)

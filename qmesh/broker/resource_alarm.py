@@ -4,22 +4,41 @@ from collections.abc import Callable
 
 from qmesh.broker.errors import BlockedError, LimitError
 from qmesh.broker.settings import MIB
+from qmesh.net import EventLoop, MemoryBudget, ThrottledLogger
+
+_MEMORY_CURE = "raise memory_budget_bytes, or use smaller messages and transactions"
+
+
+def memory_budget(limit_bytes: int, loop: EventLoop) -> MemoryBudget:
+    """One that logs its shortages."""
+    budget, warn = MemoryBudget(limit_bytes, loop, _MEMORY_CURE), ThrottledLogger(loop.clock.seconds)
+    budget.on_shortage = lambda: warn(
+        "Large messages wait, since {reason}" if budget.shortage else "Large messages go on", reason=budget.shortage
+    )
+    return budget
 
 
 class ResourceAlarm:
     """It changes only between tasks of the core's loop, never in the middle of a call."""
 
-    def __init__(self, room_bytes: Callable[[], int], small_bytes: int) -> None:
+    def __init__(self, memory: MemoryBudget, room_bytes: Callable[[], int], small_bytes: int) -> None:
         """`room_bytes` says how much the disk can take. Its reserve covers messages of up to `small_bytes`."""
         self._room_bytes = room_bytes
         self._small_bytes = small_bytes
         self.unchecked_bytes = small_bytes
         """`check` would pass any size up to this, so the hot path can skip it. It is -1 while blocked."""
+        self.memory = memory
+        """It pauses the senders of large messages by itself, and refuses nothing."""
         self.blocked_reason: str | None = None
         """Why publishing raises `BlockedError` now: the disk is nearly full, or has failed."""
         self.congested = False
         """Publishing works but outruns the disk, so stop reading from connections that publish."""
         self._watchers: dict[Callable[[], object], None] = {}
+
+    @property
+    def reason(self) -> str | None:
+        """Why any publisher is held back, for health checks."""
+        return self.blocked_reason or self.memory.shortage
 
     def check(self, size_bytes: int = 0) -> None:
         """Call it before storing messages, since a write that doesn't fit would hold up all that follow."""
@@ -42,5 +61,6 @@ class ResourceAlarm:
         self.blocked_reason, self.congested = blocked_reason, congested
         self.unchecked_bytes = self._small_bytes if blocked_reason is None else -1
         if changed:
+            self.memory.hold_back(congested)
             for watcher in list(self._watchers):
                 watcher()

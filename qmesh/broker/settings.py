@@ -22,6 +22,8 @@ class BrokerSettings:
     allow_anonymous: bool = False
     """Lets `guest` in from anywhere, not just from loopback."""
     message_bytes_max: int = 128 * MIB
+    memory_budget_bytes: int = 128 * MIB
+    """For what all connections hold: unfinished messages, open transactions, waiting commands and unread output."""
     segment_bytes: int = 32 * MIB
     """At most a 32nd of the disk."""
     disk_reserve_bytes: int = 512 * MIB

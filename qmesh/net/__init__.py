@@ -52,7 +52,7 @@ from qmesh.net.loops.base import EventLoop, ScheduledTask
 from qmesh.net.loops.borrowed import ReactorEventLoop
 from qmesh.net.loops.group import EventLoopGroup, ThreadPerChannelGroup
 from qmesh.net.loops.threaded import LOOP_KINDS, ThreadEventLoop
-from qmesh.net.memory import LARGE_BYTES, MemoryBudget, MemoryShortage, MemoryUse
+from qmesh.net.memory import LARGE_BYTES, MemoryBudget, MemoryCharge, MemoryShortage, MemoryUse
 from qmesh.net.options import ChannelOptions, Framing
 from qmesh.net.outbox import ChunkedOutput
 from qmesh.net.pipeline import ChannelPipeline
@@ -120,6 +120,7 @@ __all__ = [
     "LoginLimitError",
     "LoginLimits",
     "MemoryBudget",
+    "MemoryCharge",
     "MemoryShortage",
     "MemoryUse",
     "NetError",

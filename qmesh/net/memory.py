@@ -123,7 +123,9 @@ class MemoryBudget:
             account.set_paused(account in self._senders)
 
     def _takes_input(self) -> bool:
-        return not self._is_held_back and self.used[MemoryUse.HELD] <= self.limit_bytes // 2
+        """What a finished message turns into must have room too."""
+        used, limit = self.used, self.limit_bytes
+        return not self._is_held_back and used[MemoryUse.HELD] <= limit // 2 and used[MemoryUse.OUTPUT] <= limit
 
     def _may_read(self, account: MemoryAccount) -> bool:
         if account in self._admitted:
@@ -191,7 +193,8 @@ class MemoryBudget:
         """Only while their memory is wanted, the largest first, and no more than half the budget at once."""
         seconds = CROWDED_STALL_SECONDS if waiting >= CROWD else STALL_SECONDS
         buffered_bytes = sum(account.used[MemoryUse.OUTPUT] for account in self._accounts)
-        wants_output = bool(self._deliveries) or buffered_bytes > self.limit_bytes
+        output_bytes = self.used[MemoryUse.OUTPUT] if waiting else buffered_bytes  # one message may exceed the limit
+        wants_output = bool(self._deliveries) or output_bytes > self.limit_bytes
         wanted_bytes = self.limit_bytes // 2
         for account in sorted(self._accounts, key=lambda each: each.input_bytes + each.output_bytes, reverse=True):
             sender_ticks, reader_ticks = account.count_stalled_ticks(bool(waiting), wants_output)
@@ -316,3 +319,17 @@ class MemoryAccount:
 
     def _fire(self, event: MemoryShortage) -> None:
         self.channel.loop.try_execute(self.channel.pipeline.fire_user_event_triggered, event)
+
+
+class MemoryCharge:
+    """One buffer's size, as counted in a channel's account."""
+
+    def __init__(self, account: MemoryAccount, use: MemoryUse) -> None:
+        self._account = account
+        self._use = use
+        self.counted_bytes = 0
+
+    def set(self, size: int) -> None:
+        if change := size // STEP_BYTES * STEP_BYTES - self.counted_bytes:
+            self.counted_bytes += change
+            self._account.add(self._use, change)

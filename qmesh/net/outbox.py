@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from qmesh.net.errors import ClosedChannelError
 from qmesh.net.future import ChannelFuture
 from qmesh.net.handler import OutboundHandler
-from qmesh.net.memory import STEP_BYTES, MemoryUse
+from qmesh.net.memory import MemoryCharge, MemoryUse
 
 if TYPE_CHECKING:
     from qmesh.net.channel import Channel
@@ -66,7 +66,8 @@ class Outbox(OutboundHandler):
         self._unflushed_bytes = 0
         self._flushed_bytes = 0
         self._queue: deque[ChunkedOutput | bytes | ChannelFuture[None]] = deque()  # from the first chunked output on
-        self._queued_bytes = self._shared_bytes = self._charged_bytes = 0
+        self._queued_bytes = self._shared_bytes = 0
+        self._charge = MemoryCharge(channel.memory, MemoryUse.OUTPUT)
         self._is_sending_due = False
         self._waiters: deque[tuple[float, ChannelFuture[None]]] = deque()
         self._lock = threading.Lock()
@@ -135,8 +136,7 @@ class Outbox(OutboundHandler):
     def progress(self) -> None:
         if self._queue and not self._is_sending_due:
             self._send_queued()
-        if self._sender.pending_bytes >= STEP_BYTES or self._queue or self._charged_bytes:
-            self._charge()
+        self._charge.set(self._sender.pending_bytes + self._queued_bytes - self._shared_bytes)
         waiters = self._waiters
         while waiters and waiters[0][0] <= self._flushed_bytes - self._sender.pending_bytes:
             waiters.popleft()[1].set_result(None)
@@ -179,7 +179,7 @@ class Outbox(OutboundHandler):
             if not self.is_open:
                 return
             limit = self._high if channel.is_writable else channel.options.write_low_watermark
-            if self._charged_bytes and channel.memory.is_short:
+            if self._charge.counted_bytes and channel.memory.is_short:
                 limit = 0
             if (self.buffered_bytes <= limit) != channel.is_writable:
                 channel.is_writable = not channel.is_writable
@@ -227,11 +227,6 @@ class Outbox(OutboundHandler):
     def _send_more(self) -> None:
         self._is_sending_due = False
         self.progress()
-
-    def _charge(self) -> None:
-        size = (self._sender.pending_bytes + self._queued_bytes - self._shared_bytes) // STEP_BYTES * STEP_BYTES
-        self.channel.memory.add(MemoryUse.OUTPUT, size - self._charged_bytes)
-        self._charged_bytes = size
 
     def _announce(self) -> None:
         with self._lock:

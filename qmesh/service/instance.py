@@ -203,6 +203,7 @@ class BrokerInstance(BlockingService):
                 hashing_thread,
                 monotonic_clock=self._clock,  # A test that moves its own clock means timeouts to run out too.
             )
+            self._ports.memory_budget = self.core.alarm.memory
         except (StoreError, BrokerError) as error:
             raise StartupError(str(error)) from error
         except OSError as error:

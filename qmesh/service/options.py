@@ -102,6 +102,9 @@ class BrokerOptions:
     cache_bytes: int = _setting(
         _CORE.cache_bytes, values.size, "About how much of the waiting messages is also kept in memory."
     )
+    memory_budget_bytes: int = _setting(
+        _CORE.memory_budget_bytes, values.size, "For unfinished messages, open transactions and unread output."
+    )
     segment_bytes: int = _setting(
         _CORE.segment_bytes, values.size, "The size of a log file, from 64KiB to 1GiB, but at most a 32nd of the disk."
     )

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 
 import attrs
 
+from qmesh.broker.resource_alarm import memory_budget
 from qmesh.net import (
     Address,
     Channel,
@@ -40,6 +41,8 @@ class Ports:
         self._boss = boss
         self._workers = workers
         self._options = options
+        self.memory_budget = memory_budget(options.memory_budget_bytes, boss)
+        """Shared by all connections. A broker puts its own here before anything is bound."""
         self._may_be_public = options.allow_anonymous
         self._shared_limit = _shared_limit(options.connections_max)
         self._own_limits: dict[str, ConnectionLimit] = {}
@@ -67,7 +70,7 @@ class Ports:
                 self._workers,
                 handler=limit,
                 child_handler=ChannelInitializer(initialize),
-                child_options=ChannelOptions(tls=tls),
+                child_options=ChannelOptions(tls=tls, memory_budget=self.memory_budget),
             )
             try:
                 server = bootstrap.bind(text if tls is None else attrs.evolve(address, options={}))

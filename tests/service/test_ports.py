@@ -5,7 +5,7 @@ import attrs
 from cryptography.hazmat.primitives import serialization
 
 from qmesh.listeners import LISTENERS
-from qmesh.net import Address, ServerChannel
+from qmesh.net import Address, EmbeddedEventLoop, ServerChannel
 from qmesh.service import BrokerOptions, StartupError
 from qmesh.service.ports import Ports
 from tests.net.support import PATIENCE, Echo, NetTestCase, certificates, eventually
@@ -42,7 +42,7 @@ class PortsTestCase(NetTestCase):
 class WidthTests(PortsTestCase):
     def test_a_wide_address_needs_an_administrator_or_allow_anonymous(self):
         def check(guarded, **settings):
-            Ports(None, None, BrokerOptions(**settings)).check("http", ["0.0.0.0:0"], guarded)
+            Ports(EmbeddedEventLoop(), None, BrokerOptions(**settings)).check("http", ["0.0.0.0:0"], guarded)
 
         self.assert_refused(StartupError, "define an administrator", check, False)
         check(True)
@@ -135,6 +135,6 @@ class TlsTests(PortsTestCase):
             ("?client_certificate=yes", good, "write optional or required"),
             ("?verify=1", good, "'verify' is unknown"),
         ]:
-            check = Ports(None, None, BrokerOptions(**settings)).check
+            check = Ports(EmbeddedEventLoop(), None, BrokerOptions(**settings)).check
             error = self.assertRaises(StartupError, check, "http", [TLS + query], False)
             self.assertRegex(str(error), f"^http: tls://.*{expected}")

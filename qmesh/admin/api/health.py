@@ -20,7 +20,7 @@ def health(call: Call) -> Reply:
 @routes.get("/api/health/checks/alarms", requires=authorization.monitoring)
 @routes.get("/api/health/checks/local-alarms", requires=authorization.monitoring)
 def alarms(call: Call) -> Reply:
-    return _verdict(call.broker.alarm.blocked_reason)
+    return _verdict(call.broker.alarm.reason)
 
 
 @routes.get("/api/aliveness-test/{vhost}", requires=authorization.scope_of_vhost)

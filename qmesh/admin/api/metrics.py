@@ -41,6 +41,13 @@ _BROKER = [
     Family("disk_free_bytes", "Free space where the data is.", attrgetter("store.free_bytes")),
     Family("disk_reserve_bytes", "Publishers stop when less is free.", attrgetter("store.reserve_bytes")),
     Family("disk_failed", "1 once the disk has failed.", lambda broker: int(broker.store.failure is not None)),
+    Family("memory_budget_bytes", "What connections may hold in memory.", attrgetter("alarm.memory.limit_bytes")),
+    Family("memory_budget_used_bytes", "What connections hold in memory.", attrgetter("alarm.memory.used_bytes")),
+    Family(
+        "memory_alarm",
+        "1 while large messages wait for memory.",
+        lambda broker: int(bool(broker.alarm.memory.shortage)),
+    ),
     Family(
         "publishers_blocked",
         "1 while publishing is refused.",

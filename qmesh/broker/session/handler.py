@@ -11,7 +11,7 @@ from qmesh.broker.access import Credentials
 from qmesh.broker.broker import Broker
 from qmesh.broker.errors import AccessRefusedError, BrokerError
 from qmesh.broker.session.session import Session
-from qmesh.net import DuplexHandler, HandlerContext, LoginLimitError, LoginLimits
+from qmesh.net import DuplexHandler, HandlerContext, LoginLimitError, LoginLimits, TimeSlice
 
 LOGIN_SECONDS = 10
 LOGIN_BYTES_MAX = 64 * 1024
@@ -89,6 +89,7 @@ class SessionHandler(DuplexHandler, ABC):
 
     def handler_added(self, ctx: HandlerContext) -> None:
         self.ctx = ctx
+        self._time_slice = TimeSlice(ctx.channel, ctx.loop)
         ctx.pipeline.add_first(LoginLimits(LOGIN_SECONDS, LOGIN_BYTES_MAX))
 
     def channel_read(self, ctx: HandlerContext, message: Any) -> None:
@@ -139,7 +140,10 @@ class SessionHandler(DuplexHandler, ABC):
                     self._writable = Deferred()
                     await self._writable
                 else:
-                    await self.message_received(self._waiting.popleft())
+                    if self._time_slice.is_over():
+                        await self._next_turn()
+                    if self._waiting:
+                        await self.message_received(self._waiting.popleft())
             except CancelledError:
                 return
             except BrokerError as error:
@@ -151,6 +155,11 @@ class SessionHandler(DuplexHandler, ABC):
         self._is_working = False
         if not channel.auto_read:
             channel.auto_read = True
+
+    def _next_turn(self) -> Deferred[None]:
+        turn: Deferred[None] = Deferred()
+        self._time_slice.defer(lambda: turn.callback(None))
+        return turn
 
     def _release(self, broker_is_stopping: bool = False) -> None:
         self._is_closed = True

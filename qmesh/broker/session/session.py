@@ -22,7 +22,7 @@ from qmesh.broker.routing.exchange import Binding, Exchange, ExchangeDefinition
 from qmesh.broker.session.consumer import BaseConsumer
 from qmesh.broker.session.transaction import ByteBudget, Transaction
 from qmesh.broker.virtual_host import Outcome, VirtualHost
-from qmesh.net import Channel
+from qmesh.net import Channel, MemoryCharge, MemoryUse
 
 Publish = Callable[[str, str, Message, Sequence[str]], Outcome]
 """Takes an exchange, a routing key, a message and further keys."""
@@ -93,6 +93,7 @@ class Session:
             channels=consumers_by_channel,
         )
         self.broker.connections.add(connection)
+        self._uncommitted.charge = MemoryCharge(channel.memory, MemoryUse.TRANSACTIONS)
 
     def close(self, broker_is_stopping: bool = False) -> None:
         """End the consumers, and delete the exclusive queues. A stopping broker keeps its auto-delete queues."""

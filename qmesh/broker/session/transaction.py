@@ -11,6 +11,7 @@ from qmesh.broker.broker import Broker
 from qmesh.broker.errors import AccessRefusedError, LimitError, NotFoundError
 from qmesh.broker.message import Message
 from qmesh.broker.virtual_host import Outcome, VirtualHost
+from qmesh.net import MemoryCharge
 
 UNCOMMITTED_BYTES_MAX = 256 * 2**20
 _ENTRY_OVERHEAD_BYTES = 512
@@ -22,6 +23,13 @@ class ByteBudget:
     """Shared by the transactions of one session."""
 
     used_bytes: int = 0
+    charge: MemoryCharge | None = None
+    """Counts them in the broker's memory budget too, once the session has a connection."""
+
+    def add(self, size: int) -> None:
+        self.used_bytes += size
+        if self.charge is not None:
+            self.charge.set(self.used_bytes)
 
 
 class _Publish(NamedTuple):
@@ -84,7 +92,7 @@ class Transaction:
             yield [each.context for each in ready], [each.context for each in orphaned]
 
     def roll_back(self) -> None:
-        self._budget.used_bytes -= self._bytes
+        self._budget.add(-self._bytes)
         self._publishes, self._settlements, self._bytes = [], [], 0
 
     def _charge(self, size: int) -> None:
@@ -94,7 +102,7 @@ class Transaction:
                 f"a connection's open transactions may hold {UNCOMMITTED_BYTES_MAX} bytes: commit more often"
             )
         self._bytes += size
-        self._budget.used_bytes += size
+        self._budget.add(size)
 
     def _prepare(self) -> tuple[list[_Publish], list[_Publish]]:
         """Half a commit can't be undone, so this raises beforehand whatever publishing would."""

@@ -6,7 +6,7 @@ from typing import Any
 
 from qmesh.net.context import HandlerContext
 from qmesh.net.handler import InboundHandler
-from qmesh.net.memory import STEP_BYTES, MemoryUse
+from qmesh.net.memory import STEP_BYTES, MemoryCharge, MemoryUse
 
 
 class ByteToMessageDecoder(InboundHandler):
@@ -26,7 +26,8 @@ class ByteToMessageDecoder(InboundHandler):
     """`decode` may set this to the size of the unfinished messages that it keeps itself, for the memory budget."""
 
     _held: list[bytes] | None = None
-    _held_bytes = _charged_bytes = 0
+    _held_bytes = 0
+    _charge: MemoryCharge | None = None
     _failed = False
 
     def __init__(self, batch: bool = False) -> None:
@@ -46,8 +47,10 @@ class ByteToMessageDecoder(InboundHandler):
         if self._failed:
             return
         self._decode_all(ctx, data)
-        if self._held_bytes + self.assembled_bytes >= STEP_BYTES or self._charged_bytes:
-            self._charge(ctx)
+        size = 0 if ctx.is_removed else self._held_bytes + self.assembled_bytes
+        if size >= STEP_BYTES or self._charge is not None:
+            self._charge = self._charge or MemoryCharge(ctx.channel.memory, MemoryUse.UNFINISHED)
+            self._charge.set(size)
 
     def _decode_all(self, ctx: HandlerContext, data: bytes) -> None:
         if self._held is not None:
@@ -81,16 +84,11 @@ class ByteToMessageDecoder(InboundHandler):
 
     def handler_removed(self, ctx: HandlerContext) -> None:
         held, self._held = self._held, None
-        self._held_bytes = self.assembled_bytes = 0
-        self._charge(ctx)
+        if self._charge is not None:
+            self._charge.set(0)
         if held and ctx.channel.is_active:
             ctx.fire_channel_read(b"".join(held))
             ctx.fire_channel_read_complete()
-
-    def _charge(self, ctx: HandlerContext) -> None:
-        size = (self._held_bytes + self.assembled_bytes) // STEP_BYTES * STEP_BYTES
-        ctx.channel.memory.add(MemoryUse.UNFINISHED, size - self._charged_bytes)
-        self._charged_bytes = size
 
     def _pass_on(self, ctx: HandlerContext, out: list[Any]) -> None:
         if not self.batch:

@@ -1,7 +1,8 @@
 """How a client's connection begins and ends, which is the same in every version but for the frames that say so."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from enum import Enum, auto
 from typing import Any, Generic, TypeVar
 
@@ -17,9 +18,11 @@ from qmesh.net import (
     HandlerContext,
     LoginLimitError,
     LoginLimits,
+    MemoryShortage,
     NetError,
     ScheduledTask,
     ThrottledWarning,
+    TimeSlice,
 )
 from qmesh.protocols.amqp.flow import Flow
 from qmesh.protocols.amqp.sasl import Sasl
@@ -72,7 +75,12 @@ class ServerConnection(DuplexHandler, ABC, Generic[Command]):
         self._state = State.STARTING
         self._has_opened = False
         self._login: Deferred[Any] | None = None
-        self._behind_login: list[Command] = []
+        self._commands: deque[Command] = deque()
+        self._steps: dict[Callable[[], object], None] = {}
+        self._bad_input: Exception | None = None
+        self._time_slice = TimeSlice(channel, broker.loop)
+        self.is_turn_over = self._time_slice.is_over
+        self._is_working = False
         self._close_timer: ScheduledTask | None = None
 
     # What differs between versions
@@ -82,7 +90,7 @@ class ServerConnection(DuplexHandler, ABC, Generic[Command]):
         """Answer the protocol header."""
 
     @abstractmethod
-    def _receive(self, commands: list[Command]) -> None: ...
+    def _receive(self, commands: Iterable[Command]) -> None: ...
 
     @abstractmethod
     def _accept_login(self) -> None: ...
@@ -100,6 +108,9 @@ class ServerConnection(DuplexHandler, ABC, Generic[Command]):
     @abstractmethod
     def _alarm_changed(self) -> None:
         """Let whatever waits for the disk try again."""
+
+    def _memory_changed(self, shortage: str | None) -> None:
+        """The client isn't read because of this shortage, or with None is read again."""
 
     @abstractmethod
     def _give_back(self, stopping: bool) -> None:
@@ -123,15 +134,22 @@ class ServerConnection(DuplexHandler, ABC, Generic[Command]):
         self.flow.flush()
 
     def channel_read(self, ctx: HandlerContext, commands: list[Command]) -> None:
-        while commands and self._state in (State.STARTING, State.CHALLENGED):
-            self._receive([commands.pop(0)])
-        if self._state is State.VERIFYING:
-            self._behind_login += commands
+        self._commands += commands
+        self._time_slice.run(self._work)
+
+    def user_event_triggered(self, ctx: HandlerContext, event: Any) -> None:
+        if isinstance(event, MemoryShortage):
+            self._memory_changed(event.reason)
         else:
-            self._receive(commands)
-        self.catch_up()
+            ctx.fire_user_event_triggered(event)
 
     def exception_caught(self, ctx: HandlerContext, error: Exception) -> None:
+        if (self._commands or self._steps) and self._has_opened and not isinstance(error, NetError | OSError):
+            self._bad_input = self._bad_input or error  # the commands before it still count
+        else:
+            self._handle_error(error)
+
+    def _handle_error(self, error: Exception) -> None:
         """For those that aren't a breach of the protocol."""
         if isinstance(error, LoginLimitError):
             self._force_close(str(error))
@@ -140,7 +158,9 @@ class ServerConnection(DuplexHandler, ABC, Generic[Command]):
             self.warn("Lost", error)
             self._hang_up()
         else:
-            _log.failure("Failed to serve the AMQP client at {peer}", Failure(error), peer=ctx.channel.remote_address)
+            _log.failure(
+                "Failed to serve the AMQP client at {peer}", Failure(error), peer=self.flow.link.remote_address
+            )
             self._fail_internally("the broker's log has the cause")
 
     def close(self, ctx: HandlerContext) -> None:
@@ -152,12 +172,46 @@ class ServerConnection(DuplexHandler, ABC, Generic[Command]):
     def handler_removed(self, ctx: HandlerContext) -> None:
         self._release()
         self._state = State.CLOSED
+        self._commands.clear()
+        self._steps.clear()
         if self._login is not None:  # or the queue of passwords would keep us in memory
             self._login.cancel()
         if self._close_timer is not None:
             self._close_timer.cancel()
 
     # The steps of its life
+
+    def continue_later(self, step: Callable[[], object]) -> None:
+        """Call `step` in a later turn of the loop, and before any further command."""
+        self._steps[step] = None
+        if not self._is_working:
+            self._time_slice.defer(self._work)
+
+    def _work(self) -> None:
+        """Carry out what waits, for one slice of the loop's time."""
+        self._is_working = True
+        try:
+            for step in list(self._steps) if self._steps else ():
+                del self._steps[step]
+                step()
+                if self.is_turn_over():
+                    break
+            self._receive(self._due_commands())
+        finally:
+            self._is_working = False
+            if self._steps or (self._commands and self._state is not State.VERIFYING):
+                self._time_slice.defer(self._work)
+        if self._bad_input is not None and not (self._commands or self._steps):
+            error, self._bad_input = self._bad_input, None
+            self._handle_error(error)
+        self.catch_up()
+
+    def _due_commands(self) -> Iterator[Command]:
+        commands = self._commands
+        while commands and not self._steps and self._state is not State.VERIFYING:
+            yield commands.popleft()
+            if commands and self.is_turn_over():
+                return
 
     def catch_up(self) -> None:
         """The last step of whatever may have sent frames, or let a channel or a session go on."""
@@ -193,8 +247,8 @@ class ServerConnection(DuplexHandler, ABC, Generic[Command]):
             self._refuse_login(outcome.value)
         else:
             outcome.raiseException()
-        commands, self._behind_login = self._behind_login, []
-        self.channel_read(self._ctx, commands)
+        if not self._is_working:
+            self._time_slice.run(self._work)
 
     def _note_failure(self, failure: Failure) -> None:
         assert isinstance(failure.value, Exception)

@@ -1,11 +1,14 @@
 """Flow control for one connection: batches its output, and stops reading before anything piles up."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from qmesh.broker import Broker
-from qmesh.net import HandlerContext, ScheduledTask
+from qmesh.net import ChunkedOutput, HandlerContext, MemoryCharge, MemoryUse, ScheduledTask
+from qmesh.protocols.amqp.lazy_frames import LAZY_BYTES_MIN, LazyFrames
 
-BATCH_BYTES = 256 * 1024
+BATCH_BYTES = LAZY_BYTES_MIN - 1
+"""So `LazyFrames` always end a batch, and other writes need not be checked for them."""
 HELD_BYTES_MAX = 1024 * 1024
 UNREAD_REPLY_BYTES_MAX = 4 * 1024 * 1024
 PROBE_SECONDS = 5
@@ -23,21 +26,32 @@ class Flow:
         self.link = ctx.channel
         self.held_bytes = 0
         """The size of the commands that wait in channels."""
+        self._held_charge = MemoryCharge(ctx.channel.memory, MemoryUse.HELD)
         self.is_publishing = False
         """Whether the peer has published since the disk last kept up."""
-        self._chunks: list[bytes] = []
+        self._chunks: list[Any] = []
         self._room = BATCH_BYTES
         self._unread_reply_bytes = 0
         self._probe: ScheduledTask | None = None
 
-    def write(self, frames: bytes) -> None:
+    def write(self, frames: bytes | LazyFrames) -> None:
         """For deliveries, which stop by themselves when `link` isn't writable."""
         self._chunks.append(frames)
         self._room -= len(frames)
         if self._room < 0:
-            self.flush()
+            if isinstance(frames, LazyFrames):
+                self._chunks.pop()
+                self.stream(frames.chunks, frames.payload, len(frames))
+            else:
+                self.flush()
 
-    def reply(self, frames: bytes) -> None:
+    def stream(self, chunks: Iterator[bytes], payload: bytes, size: int) -> None:
+        """Write frames that are cut from `payload` as the peer takes them."""
+        self.flush()
+        self._room = BATCH_BYTES
+        self._ctx.write(ChunkedOutput(self.link, chunks, payload, size))
+
+    def reply(self, frames: bytes | LazyFrames) -> None:
         """For what the peer's own commands cause."""
         if not self.link.is_writable:
             self._unread_reply_bytes += len(frames)
@@ -51,6 +65,7 @@ class Flow:
     def review(self) -> None:
         """Flush, and decide whether to read on."""
         self.flush()
+        self._held_charge.set(self.held_bytes)
         self.is_publishing &= self._alarm.congested
         if self.link.is_writable:
             self._unread_reply_bytes = 0

@@ -15,5 +15,5 @@ class SegmentDecoder(ByteToMessageDecoder):
 
     def decode(self, ctx: HandlerContext, data: bytes, start: int, out: list[Any]) -> int:
         position = self.decoder.decode(data, start, out)
-        self.needed = self.decoder.needed
+        self.needed, self.assembled_bytes = self.decoder.needed, self.decoder.assembled_bytes
         return position

@@ -18,6 +18,7 @@ from qmesh.net import (
     LoginLimitError,
     ScheduledTask,
     ThrottledWarning,
+    TimeSlice,
 )
 from qmesh.protocols.rocketmq.wire.codes import Response
 from qmesh.protocols.rocketmq.wire.errors import Refusal
@@ -94,6 +95,7 @@ class Remoting(InboundHandler):
     def install(self, channel: Channel, loop: EventLoop | None = None) -> Self:
         """Fill a channel's pipeline, with this end pinned to `loop`. A server closes a connection that goes quiet."""
         self.channel, self.loop = channel, loop or channel.loop
+        self._time_slice = TimeSlice(channel, self.loop)
         if self._is_server:
             channel.pipeline.add_last(IdleStateHandler(all_idle=IDLE_SECONDS))
         decoder = CommandDecoder(REQUEST_HEADER_BYTES_MAX if self._is_server else FRAME_BYTES_MAX)
@@ -175,17 +177,17 @@ class Remoting(InboundHandler):
     def resume(self) -> None:
         if self._is_paused:
             self._is_paused = False
-            self.loop.execute(self._dispatch)
+            self.loop.execute(self._take_turn)
 
     def handler_added(self, ctx: HandlerContext) -> None:
         self._ctx = ctx
 
     def channel_read(self, ctx: HandlerContext, commands: list[Command]) -> None:
         self._inbox += commands
-        self._dispatch()
+        self._take_turn()
 
     def channel_writability_changed(self, ctx: HandlerContext) -> None:
-        self._dispatch()
+        self._take_turn()
 
     def user_event_triggered(self, ctx: HandlerContext, event: Any) -> None:
         if event is IdleState.ALL_IDLE:
@@ -214,6 +216,12 @@ class Remoting(InboundHandler):
             for callback, _ in calls.values():
                 callback(self._closed_error())
 
+    def _take_turn(self) -> None:
+        if self._is_server:
+            self._time_slice.run(self._dispatch)
+        else:
+            self._dispatch()
+
     def _dispatch(self) -> None:
         inbox, channel, handlers = self._inbox, self.channel, self._handlers
         while inbox:
@@ -231,6 +239,9 @@ class Remoting(InboundHandler):
             else:
                 if response is not None:
                     self.answer(command, response)
+            if inbox and self._is_server and self._time_slice.is_over():
+                self._time_slice.defer(self._dispatch)
+                return
         if self._is_reading == bool(inbox):
             self._is_reading = channel.auto_read = not inbox
 

@@ -1,6 +1,6 @@
 """The handler that joins one client's sessions to the core."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 from weakref import WeakSet
 
@@ -40,7 +40,7 @@ class Connection(ServerConnection[Incoming]):
 
     # The pipeline's events
 
-    def _receive(self, commands: list[Incoming]) -> None:
+    def _receive(self, commands: Iterable[Incoming]) -> None:
         sessions = self.sessions
         active: dict[Session | None, None] = {}
         try:
@@ -64,11 +64,11 @@ class Connection(ServerConnection[Incoming]):
             self.resume_deliveries()
             self._retry_sessions()
 
-    def exception_caught(self, ctx: HandlerContext, error: Exception) -> None:
+    def _handle_error(self, error: Exception) -> None:
         if isinstance(error, ProtocolError):
             self.fail(error)
         else:
-            super().exception_caught(ctx, error)
+            super()._handle_error(error)
 
     # For sessions
 

@@ -15,8 +15,9 @@ from qmesh.broker import (
     NotFoundError,
     PreconditionFailedError,
 )
+from qmesh.protocols.amqp.lazy_frames import LAZY_BYTES_MIN
 from qmesh.protocols.amqp010.server.errors import check_choice
-from qmesh.protocols.amqp010.server.payloads import FORMAT, as_redelivered, split
+from qmesh.protocols.amqp010.server.payloads import FORMAT, as_redelivered, split, split_large
 from qmesh.protocols.amqp010.wire import methods as m
 from qmesh.protocols.amqp010.wire.errors import ErrorCode, SessionError
 from qmesh.protocols.amqp010.wire.frames import TransferEncoder
@@ -63,7 +64,8 @@ class Consumer(BaseConsumer):
         self._tally = connection.tally
         self._flow = session.flow
         command = m.MessageTransfer(method.destination, method.accept_mode, method.acquire_mode)
-        self._encode = TransferEncoder(session.channel, command, limit=connection.frame_bytes_max).encode
+        self._encoder = TransferEncoder(session.channel, command, limit=connection.frame_bytes_max)
+        self._encode = self._encoder.encode
         self._browses = method.acquire_mode == m.NOT_ACQUIRED
         self._credit = Credit(self, is_window=True)
         self._is_metered = self._is_polling = False
@@ -143,7 +145,10 @@ class Consumer(BaseConsumer):
         else:
             self._deliveries.unaccepted[transfer_id] = delivery, self
             self.unacked_count += 1
-        self._flow.write(self._encode(*split(as_redelivered(payload) if delivery.redelivered else payload)))
+        if size < LAZY_BYTES_MIN:
+            self._flow.write(self._encode(*split(as_redelivered(payload) if delivery.redelivered else payload)))
+        else:
+            self._flow.stream(self._encoder.frames(*split_large(payload, delivery.redelivered)), payload, size)
 
     def flush(self) -> None:
         self._flow.flush()

@@ -62,6 +62,12 @@ def split(payload: bytes) -> tuple[bytes, bytes]:
     return payload[4:body_at], payload[body_at:]
 
 
+def split_large(payload: bytes, redelivered: bool) -> tuple[bytes, memoryview]:
+    """`split`, with no copy of the body."""
+    start = payload[: 4 + int.from_bytes(payload[:4])]
+    return (as_redelivered(start) if redelivered else start)[4:], memoryview(payload)[len(start) :]
+
+
 def as_redelivered(payload: bytes) -> bytes:
     return payload[:FLAGS_AT] + (payload[FLAGS_AT] | REDELIVERED).to_bytes() + payload[FLAGS_AT + 1 :]
 

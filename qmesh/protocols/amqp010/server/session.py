@@ -130,11 +130,18 @@ class Session:
 
     def retry(self) -> None:
         """What the first held command waits for may have come."""
+        if self._held.commands:
+            self.connection.continue_later(self._run_held)
+
+    def _run_held(self) -> None:
         held = self._held
         while held.commands:
             command, size = held.take()
             if not self._try(*command):
                 held.put_back(command, size)
+                break
+            if self.connection.is_turn_over():
+                self.retry()
                 break
         self.catch_up()
 

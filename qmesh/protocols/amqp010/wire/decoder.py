@@ -87,7 +87,7 @@ class Decoder:
         self.needed = 0
         """How many bytes the next call needs in order to get further."""
         self._assemblies: dict[tuple[int, int], _Assembly] = {}  # by channel and track
-        self._held_bytes = 0
+        self.assembled_bytes = 0
         self._known_transfers: dict[bytes, tuple[m.MessageTransfer, bool]] = {}
 
     def decode(self, data: bytes, at: int, out: list[Incoming]) -> int:
@@ -179,7 +179,7 @@ class Decoder:
         if assembly is None:
             is_in_order = bool(flags & FIRST_SEGMENT and flags & FIRST_FRAME and kind <= COMMAND)
             assembly = self._assemblies[channel, track] = _Assembly({})
-            self._held_bytes += _ASSEMBLY_OVERHEAD_BYTES
+            self.assembled_bytes += _ASSEMBLY_OVERHEAD_BYTES
         elif flags & FIRST_FRAME:
             is_in_order = not assembly.is_mid_segment and kind > assembly.kind
         else:
@@ -194,12 +194,12 @@ class Decoder:
             raise ProtocolError(f"a method or a message's header may be {limits.segment_bytes_max} bytes at most")
         if assembly.body_bytes <= limits.body_bytes_max:
             segment += part
-            self._held_bytes += len(part)
-        if self._held_bytes > 2 * (limits.body_bytes_max + 2 * limits.segment_bytes_max):
-            raise ProtocolError(f"{self._held_bytes} bytes of messages are unfinished: send fewer at a time")
+            self.assembled_bytes += len(part)
+        if self.assembled_bytes > 2 * (limits.body_bytes_max + 2 * limits.segment_bytes_max):
+            raise ProtocolError(f"{self.assembled_bytes} bytes of messages are unfinished: send fewer at a time")
         if flags & LAST_SEGMENT and flags & LAST_FRAME:
             del self._assemblies[channel, track]
-            self._held_bytes -= _ASSEMBLY_OVERHEAD_BYTES + sum(map(len, assembly.segments.values()))
+            self.assembled_bytes -= _ASSEMBLY_OVERHEAD_BYTES + sum(map(len, assembly.segments.values()))
             self._finish(channel, assembly, out)
 
     def _finish(self, channel: int, assembly: _Assembly, out: list[Incoming]) -> None:

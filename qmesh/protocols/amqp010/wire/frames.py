@@ -6,6 +6,7 @@ control: code (2) | packed fields        command: code (2) | 1 | sync (1) | pack
 """
 
 import struct
+from collections.abc import Iterator
 
 from qmesh.protocols.amqp010.wire import methods as m
 from qmesh.protocols.amqp010.wire.fields import pack, pack_coded
@@ -33,13 +34,15 @@ def _command(command: m.Command, sync: bool) -> bytes:
 
 
 def _segment(kind: int, flags: int, channel: int, data: bytes, limit: int) -> bytes:
+    return b"".join(_frames(kind, flags, channel, data, limit))
+
+
+def _frames(kind: int, flags: int, channel: int, data: bytes | memoryview, limit: int) -> Iterator[bytes]:
     room = limit - FRAME_START.size
-    parts: list[bytes] = []
     for at in range(0, len(data) or 1, room):
         part = data[at : at + room]
         edges = FIRST_FRAME * (at == 0) | LAST_FRAME * (at + room >= len(data))
-        parts += _start(flags | edges, kind, FRAME_START.size + len(part), kind != CONTROL, channel), part
-    return b"".join(parts)
+        yield _start(flags | edges, kind, FRAME_START.size + len(part), kind != CONTROL, channel) + part
 
 
 class TransferEncoder:
@@ -57,8 +60,12 @@ class TransferEncoder:
             header_start = _start(WHOLE_SEGMENT, HEADER, header_size, 1, channel)
             body_start = _start(WHOLE_SEGMENT | LAST_SEGMENT, BODY, body_size, 1, channel)
             return b"".join((self._command, header_start, header, body_start, body))
-        header_frames = _segment(HEADER, 0, channel, header, limit)
-        return self._command + header_frames + _segment(BODY, LAST_SEGMENT, channel, body, limit)
+        return b"".join(self.frames(header, memoryview(body)))
+
+    def frames(self, header: bytes, body: memoryview) -> Iterator[bytes]:
+        yield self._command
+        yield from _frames(HEADER, 0, self._channel, header, self._limit)
+        yield from _frames(BODY, LAST_SEGMENT, self._channel, body, self._limit)
 
 
 HEARTBEAT_FRAME = frame(0, m.ConnectionHeartbeat())

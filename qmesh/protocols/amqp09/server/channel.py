@@ -28,6 +28,8 @@ class Wait(Enum):
     CORE = auto()
     DISK_SPACE = auto()
     READER = auto()
+    TURN = auto()
+    """Other clients have the loop first."""
 
 
 class AmqpChannel:
@@ -196,6 +198,11 @@ class AmqpChannel:
             self._held.add(command, len(repr(command)))
 
     def _go_on(self) -> None:
+        self._wait = Wait.TURN if self._held.commands else None
+        if self._wait is not None:
+            self.connection.continue_later(self._run_held)
+
+    def _run_held(self) -> None:
         held, self._wait = self._held, None
         while held.commands and self._wait is None:
             command, size = held.take()
@@ -204,6 +211,8 @@ class AmqpChannel:
                 held.add(command, size)
                 for command in behind:  # some may overtake, now that the wait is for something else
                     self.receive(command)
+            elif self._wait is None and self.connection.is_turn_over():
+                self._go_on()
 
     def _open_again(self, method: m.ChannelOpen) -> None:
         raise AmqpError(ReplyCode.CHANNEL_ERROR, f"channel {self.number} is open already")

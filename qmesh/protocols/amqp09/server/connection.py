@@ -1,6 +1,6 @@
 """The handler that joins one client's commands to the core."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from qmesh.broker import AccessRefusedError, Broker, BrokerError, NotFoundError
 from qmesh.net import Channel, HandlerContext
@@ -29,11 +29,11 @@ class Connection(ServerConnection[Command]):
         self.channels: dict[int, AmqpChannel] = {}
         self.own_messages = OwnMessages()
         self._decoder = decoder
-        self._told_blocked = False
+        self._told_blocked = self._waits_for_memory = False
 
     # The pipeline's events
 
-    def _receive(self, commands: list[Command]) -> None:
+    def _receive(self, commands: Iterable[Command]) -> None:
         for command in commands:
             channel = self.channels.get(command.channel)
             if channel is not None and self._state is State.OPEN:
@@ -51,11 +51,11 @@ class Connection(ServerConnection[Command]):
                 channel.deliveries.resume()
             self._retry_channels()
 
-    def exception_caught(self, ctx: HandlerContext, error: Exception) -> None:
+    def _handle_error(self, error: Exception) -> None:
         if isinstance(error, AmqpError):
             self.fail(error)
         else:
-            super().exception_caught(ctx, error)
+            super()._handle_error(error)
 
     # For channels
 
@@ -165,8 +165,16 @@ class Connection(ServerConnection[Command]):
 
     # Waiting and ending
 
+    def _memory_changed(self, shortage: str | None) -> None:
+        if self._state is not State.OPEN:
+            return
+        self._waits_for_memory = shortage is not None
+        if shortage is not None:
+            self.tell_blocked(shortage)
+        self._alarm_changed()
+
     def _alarm_changed(self) -> None:
-        if self._told_blocked and self.broker.alarm.blocked_reason is None:
+        if self._told_blocked and self.broker.alarm.blocked_reason is None and not self._waits_for_memory:
             self._told_blocked = False
             self.send(0, m.ConnectionUnblocked())
         self._retry_channels()

@@ -116,7 +116,7 @@ class Decoder:
         self._dialect = dialect
         self._routes: dict[bytes, Route] = {}
         self._assemblies: dict[int, _Assembly] = {}
-        self._assembled_bytes = 0
+        self.assembled_bytes = 0
 
     def decode(self, data: bytes, at: int, commands: list[Command]) -> int:
         """Append what the whole frames from `at` on come to, and return where the rest begins.
@@ -271,16 +271,16 @@ class Decoder:
 
     def _hold(self, size: int) -> None:
         """Count bytes of unfinished messages, of which each channel may have one."""
-        self._assembled_bytes += size
+        self.assembled_bytes += size
         bytes_max = 2 * (self.limits.body_bytes_max + self.limits.frame_bytes_max)
-        if self._assembled_bytes > bytes_max:
+        if self.assembled_bytes > bytes_max:
             raise AmqpError(
                 ReplyCode.RESOURCE_ERROR, f"unfinished messages take over {bytes_max} bytes: send fewer at once"
             )
 
     def _finish(self, assembly: _Assembly, channel: int, commands: list[Command]) -> None:
         method, header, body = assembly.method, assembly.header, assembly.body
-        self._assembled_bytes -= ASSEMBLY_BYTES + len(header) + len(body or b"")
+        self.assembled_bytes -= ASSEMBLY_BYTES + len(header) + len(body or b"")
         if body is None:
             return
         if not isinstance(method, Route):

@@ -6,6 +6,7 @@ A message is a method frame, a header frame, and as many body frames as its body
 """
 
 import struct
+from collections.abc import Iterator
 
 METHOD, HEADER, BODY, HEARTBEAT = 1, 2, 3, 8
 FRAME_START = struct.Struct(">BHI")
@@ -21,12 +22,15 @@ def frame(kind: int, channel: int, payload: bytes) -> bytes:
 
 def content_frames(channel: int, header: bytes, body: bytes | memoryview, frame_bytes_max: int) -> bytes:
     """The frames that follow a message's method. A header cannot be split, so the caller checks that it fits."""
+    return b"".join(iter_content_frames(channel, header, memoryview(body), frame_bytes_max))
+
+
+def iter_content_frames(channel: int, header: bytes, body: memoryview, frame_bytes_max: int) -> Iterator[bytes]:
     step = frame_bytes_max - FRAME_OVERHEAD
-    pieces: list[bytes | memoryview] = [frame(HEADER, channel, header)]
+    yield frame(HEADER, channel, header)
     for at in range(0, len(body), step):
-        part = memoryview(body)[at : at + step]
-        pieces += (FRAME_START.pack(BODY, channel, len(part)), part, b"\xce")
-    return b"".join(pieces)
+        part = body[at : at + step]
+        yield b"".join((FRAME_START.pack(BODY, channel, len(part)), part, b"\xce"))
 
 
 HEARTBEAT_FRAME = frame(HEARTBEAT, 0, b"")

@@ -6,8 +6,10 @@ The address is the exchange and routing key as two short strings, just as basic.
 header is as it arrived. A delivery is therefore three slices with framing between them.
 """
 
+import itertools
 import struct
 
+from qmesh.protocols.amqp.lazy_frames import LAZY_BYTES_MIN, LazyFrames
 from qmesh.protocols.amqp09.wire.errors import AmqpError, ReplyCode
 from qmesh.protocols.amqp09.wire.fields import Reader
 from qmesh.protocols.amqp09.wire.frames import (
@@ -17,7 +19,7 @@ from qmesh.protocols.amqp09.wire.frames import (
     FRAME_START,
     HEADER,
     METHOD,
-    content_frames,
+    iter_content_frames,
 )
 from qmesh.protocols.amqp09.wire.properties import Properties, decode_header, encode_header
 from qmesh.protocols.amqp09.wire.tables import short_string
@@ -66,8 +68,8 @@ def _body_start(payload: bytes) -> int:
     return _ADDRESS_AT + sum(sizes)
 
 
-def content_of(payload: bytes, channel: int, frame_bytes_max: int) -> bytes:
-    """The header and body frames of a message, or CONTENT_TOO_LARGE if its header does not fit one frame."""
+def content_of(payload: bytes, channel: int, frame_bytes_max: int, before: bytes = b"") -> bytes | LazyFrames:
+    """`before`, then the header and body frames of a message, or CONTENT_TOO_LARGE if its header fits no frame."""
     header = header_of(payload)
     if len(header) + FRAME_OVERHEAD > frame_bytes_max:
         raise AmqpError(
@@ -75,7 +77,9 @@ def content_of(payload: bytes, channel: int, frame_bytes_max: int) -> bytes:
             f"the next message's properties need a frame of {len(header) + FRAME_OVERHEAD} bytes, and this connection"
             f" allows {frame_bytes_max}: reconnect with a larger frame_max",
         )
-    return content_frames(channel, header, memoryview(payload)[_body_start(payload) :], frame_bytes_max)
+    body = memoryview(payload)[_body_start(payload) :]
+    frames = itertools.chain((before,), iter_content_frames(channel, header, body, frame_bytes_max))
+    return LazyFrames(frames, payload) if len(payload) >= LAZY_BYTES_MIN else b"".join(frames)
 
 
 class DeliveryEncoder:
@@ -89,7 +93,7 @@ class DeliveryEncoder:
         self._pack_start = start.pack
         self._fixed_size = start.size - FRAME_START.size
 
-    def encode(self, delivery_tag: int, redelivered: bool, payload: bytes) -> bytes:
+    def encode(self, delivery_tag: int, redelivered: bool, payload: bytes) -> bytes | LazyFrames:
         address_size, header_size = _sizes_of(payload)
         header_at = _ADDRESS_AT + address_size
         body_at = header_at + header_size
@@ -100,7 +104,7 @@ class DeliveryEncoder:
         )
         address = payload[_ADDRESS_AT:header_at]
         if not body_at < size <= self._frame_bytes_max:  # the body may need no frame, or several
-            return b"".join((start, address, b"\xce", content_of(payload, channel, self._frame_bytes_max)))
+            return content_of(payload, channel, self._frame_bytes_max, before=start + address + b"\xce")
         return b"".join(
             (
                 start,

@@ -3,12 +3,12 @@
 A breach of the protocol closes the connection. A refusal ends only the link or the message that it concerns.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from functools import partial
 
 from qmesh.broker import AccessRefusedError, Broker, BrokerError
 from qmesh.broker.access import Anonymous
-from qmesh.net import Channel, HandlerContext
+from qmesh.net import Channel, HandlerContext, MemoryCharge, MemoryUse
 from qmesh.protocols.amqp.connection import STOPPING, ServerConnection, State
 from qmesh.protocols.amqp.heartbeats import Heartbeats
 from qmesh.protocols.amqp10.server import handshake
@@ -38,12 +38,13 @@ class Connection(ServerConnection[Command]):
         """The size of the messages that have partly arrived."""
         self.withheld_bytes = 0
         """The size of the messages that are partly sent, and wait for a session's window."""
+        self._assembling_charge = MemoryCharge(link.memory, MemoryUse.UNFINISHED)
         self._uses_sasl = header == SASL_HEADER
         self._sessions: dict[int, Session] = {}
 
     # The pipeline's events
 
-    def _receive(self, commands: list[Command]) -> None:
+    def _receive(self, commands: Iterable[Command]) -> None:
         for command in commands:
             try:
                 if isinstance(command, ProtocolHeader):
@@ -61,13 +62,13 @@ class Connection(ServerConnection[Command]):
         if ctx.channel.is_writable:
             self.resume()
 
-    def exception_caught(self, ctx: HandlerContext, error: Exception) -> None:
+    def _handle_error(self, error: Exception) -> None:
         if isinstance(error, AmqpError):
             self._fail(error)
         elif isinstance(error, TimeoutError):
             self._fail(AmqpError(Condition.RESOURCE_LIMIT_EXCEEDED, str(error)))
         else:
-            super().exception_caught(ctx, error)
+            super()._handle_error(error)
 
     # For sessions
 
@@ -78,6 +79,10 @@ class Connection(ServerConnection[Command]):
                 Condition.FRAME_SIZE_TOO_SMALL, f"an answer needs {len(frame)} bytes: raise max-frame-size to that"
             )
         self.flow.reply(frame)
+
+    def count_assembling(self, size: int) -> None:
+        self.assembling_bytes += size
+        self._assembling_charge.set(self.assembling_bytes)
 
     def resume(self) -> None:
         """Let every link go on that may have been waiting for the disk or for the peer to read."""

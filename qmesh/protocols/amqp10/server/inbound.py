@@ -106,7 +106,7 @@ class InboundLink:
         assert assembly is not None
         assembly.is_settled |= is_settled
         assembly.message += payload
-        connection.assembling_bytes += len(payload)
+        connection.count_assembling(len(payload))
         if len(assembly.message) > bytes_max:
             self._session.detach(self, self._too_large())
         elif connection.assembling_bytes > 2 * bytes_max:
@@ -114,11 +114,12 @@ class InboundLink:
             self._session.detach(self, AmqpError(Condition.RESOURCE_LIMIT_EXCEEDED, reason))
         elif not more:
             self._end_assembly()
-            self._take_messages([(assembly.delivery_id, assembly.is_settled, bytes(assembly.message))])
+            message, assembly.message = bytes(assembly.message), bytearray()
+            self._take_messages([(assembly.delivery_id, assembly.is_settled, message)])
 
     def _end_assembly(self) -> None:
         if self._assembly is not None:
-            self._connection.assembling_bytes -= len(self._assembly.message)
+            self._connection.count_assembling(-len(self._assembly.message))
             self._assembly = None
 
     def _too_large(self) -> AmqpError:

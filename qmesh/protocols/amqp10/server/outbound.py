@@ -16,10 +16,11 @@ from qmesh.broker import (
 )
 from qmesh.broker.access.rules import Access
 from qmesh.net import ScheduledTask
+from qmesh.protocols.amqp.lazy_frames import LAZY_BYTES_MIN
 from qmesh.protocols.amqp10.server.addresses import NAME_BYTES_MAX
 from qmesh.protocols.amqp10.server.nodes import echoed, open_source
 from qmesh.protocols.amqp10.server.outbox import WITHHELD_BYTES_MAX
-from qmesh.protocols.amqp10.server.payloads import FORMAT, sections_of
+from qmesh.protocols.amqp10.server.payloads import FORMAT, sections_of, view_of_sections
 from qmesh.protocols.amqp10.server.unsettled import bare
 from qmesh.protocols.amqp10.wire import performatives as p
 from qmesh.protocols.amqp10.wire.errors import AmqpError, Condition
@@ -47,6 +48,7 @@ class OutboundLink(BaseConsumer):
         self.handle = attach.handle
         self._encoder = TransferEncoder(session.channel, self.handle, self.auto_ack, connection.frame_bytes_max)
         self._message_bytes_max = attach.max_message_size or 2**64
+        self._copied_bytes_max = min(self._message_bytes_max, LAZY_BYTES_MIN - 1)
         self._delivery_count = self._credit = 0
         self._is_draining = False
         self._drain_timer: ScheduledTask | None = None
@@ -127,8 +129,8 @@ class OutboundLink(BaseConsumer):
 
     def deliver(self, delivery: Delivery) -> None:
         message = delivery.message
-        if message.format == FORMAT and not delivery.redelivered and len(message.payload) <= self._message_bytes_max:
-            sections = sections_of(message.payload)
+        if message.format == FORMAT and not delivery.redelivered and len(message.payload) <= self._copied_bytes_max:
+            sections: bytes | memoryview = sections_of(message.payload)
         else:
             sections = self._prepare(delivery)
         self._credit -= 1
@@ -151,19 +153,18 @@ class OutboundLink(BaseConsumer):
         self._session.detach(self, AmqpError(Condition.RESOURCE_DELETED, str(error)) if is_deleted else error)
         self._connection.flow.flush()
 
-    def _prepare(self, delivery: Delivery) -> bytes:
-        """The sections of a message that can't be sent just as it is stored, or `Declined`."""
+    def _prepare(self, delivery: Delivery) -> memoryview:
+        """The sections of a message that is large or can't be sent just as it is stored, or `Declined`."""
         if delivery.message.position in self._shunned:
             raise Declined
         try:
-            message = sections_of(self.convert(delivery, FORMAT).payload)
+            message = view_of_sections(self.convert(delivery, FORMAT).payload)
             if delivery.redelivered:
-                sections = Sections(message)
+                sections = Sections(bytes(message))
                 header = sections.fields(Header)
                 count = min(header.delivery_count + delivery.delivery_count, p.SERIAL_MASK)
-                message = sections.replacing(
-                    HEADER, replace(header, first_acquirer=False, delivery_count=count).encode()
-                )
+                header = replace(header, first_acquirer=False, delivery_count=count)
+                message = memoryview(sections.replacing(HEADER, header.encode()))
             if len(message) > self._message_bytes_max:
                 raise UnconvertibleError(f"it takes {len(message)} bytes, which is over a link's max-message-size")
         except (AmqpError, UnconvertibleError) as error:

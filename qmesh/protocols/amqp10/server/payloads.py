@@ -24,5 +24,10 @@ def route_of(payload: bytes) -> tuple[str, str]:
     return route[:exchange_size].decode(), route[exchange_size:].decode()
 
 
+def view_of_sections(payload: bytes) -> memoryview:
+    """`sections_of`, with no copy."""
+    return memoryview(payload)[4 + (payload[0] << 8 | payload[1]) :]
+
+
 def sections_of(payload: bytes) -> bytes:
     return payload[4 + (payload[0] << 8 | payload[1]) :]

@@ -40,11 +40,11 @@ class TransferEncoder:
         format_and_settled = b"\x43\x41" if settled else b"\x43\x42"
         self._last, self._more = format_and_settled + b"\x42", format_and_settled + b"\x41"
 
-    def frame(self, delivery_id: int, part: bytes, more: bool = False) -> bytes:
+    def frame(self, delivery_id: int, part: bytes | memoryview, more: bool = False) -> bytes:
         rest = self._more if more else self._last
         size = TRANSFER_BYTES + len(part)
         return _TRANSFER.pack(size, self._start, delivery_id, b"\xa0\x04", delivery_id, rest) + part
 
-    def frames(self, delivery_id: int, message: bytes) -> Iterator[bytes]:
+    def frames(self, delivery_id: int, message: bytes | memoryview) -> Iterator[bytes]:
         for at in range(0, len(message), self.room):
             yield self.frame(delivery_id, message[at : at + self.room], more=at + self.room < len(message))
