@@ -79,7 +79,7 @@ class AccessCases:
         client.link.write_inbound(client.header + client.login(*plain("ann")))
         self.users.delete("ann")
         client.link.write_inbound(client.opening("/"))
-        self.assert_refused(client, client.NO_ENTRY, "no more")
+        self.assert_refused(client, client.NO_ENTRY, "no longer exists")
 
     def test_external_is_offered_only_to_a_client_with_a_certificate(self):
         client = self.connect(EXTERNAL, client=self.certified("ann"))
