@@ -79,7 +79,15 @@ class Stream:
     @property
     def first_offset(self) -> int:
         """The lowest live offset, or `next_offset`."""
-        return next((live.start for live in self.live_ranges()), self.next_offset)
+        if not self.live_count:
+            return self.next_offset
+        extent = self.extents[0]
+        return extent.settled.first_gap(extent.first)
+
+    @property
+    def has_gaps(self) -> bool:
+        """Whether any offset after its first live one is not live. While it is settled in order, none is."""
+        return self.first_offset + self.live_count != self.next_offset
 
     def extent_at(self, offset: int) -> Extent | None:
         at = bisect_right(self.extents, offset, key=_end)
@@ -90,6 +98,8 @@ class Stream:
         return extent is not None and offset not in extent.settled
 
     def is_all_live(self, start: int, end: int) -> bool:
+        if not self.has_gaps:
+            return self.next_offset - self.live_count <= start and end <= self.next_offset
         for live in self.live_ranges(start):
             if live.start != start or live.stop >= end:
                 return live.start == start
@@ -101,7 +111,9 @@ class Stream:
             yield from self.extents[at].live_ranges(start)
 
     def live_offsets(self, start: int, count_max: int) -> list[int]:
-        return list(islice(chain.from_iterable(self.live_ranges(start)), count_max))
+        if self.has_gaps:
+            return list(islice(chain.from_iterable(self.live_ranges(start)), count_max))
+        return list(range(max(start, self.next_offset - self.live_count), self.next_offset)[:count_max])
 
     def adjust(self, extent: Extent, count: int, body_bytes: int, stored_bytes: int) -> None:
         """Add to the totals of one of its extents, and to its own."""
@@ -114,7 +126,8 @@ class Stream:
 
     def mark_settled(self, bounds: Sequence[int]) -> dict[Extent, int]:
         """Returns how many entries that settles in each sealed extent, whose totals wait for `deduct`."""
-        extents, counts = self.extents, dict[Extent, int]()
+        extents = self.extents
+        counts: dict[Extent, int] = {}
         for start, end in zip(bounds[::2], bounds[1::2], strict=True):
             at = bisect_right(extents, start, key=_end)
             while at < len(extents) and (extent := extents[at]).first < end:
@@ -137,7 +150,8 @@ class Stream:
 
     def sizes_of(self, counts: dict[Extent, int], known: Iterable[Entry]) -> list[Sizes]:
         """The sizes of what was just marked, for each extent of which all that went or all that stays is `known`."""
-        gone, kept = defaultdict[Extent, list[Message]](list), defaultdict[Extent, list[Message]](list)
+        gone: dict[Extent, list[Message]] = defaultdict(list)
+        kept: dict[Extent, list[Message]] = defaultdict(list)
         for offset, message in known:
             if (extent := self.extent_at(offset)) is not None:
                 (gone if offset in extent.settled else kept)[extent].append(message)

@@ -35,6 +35,8 @@ class _File:
         return self._place
 
     def read(self, place: int, size: int) -> bytes:
+        if sys.platform != "win32":
+            return os.pread(self._file.fileno(), size, place)
         self._seek(place)
         data = self._file.read(size)
         self._place = place + len(data)

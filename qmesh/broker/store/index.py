@@ -64,7 +64,7 @@ def collect_rows(segment: Segment, data: memoryview, start: int) -> tuple[dict[i
 class Index:
     def __init__(self, disk: IDisk, segment: Segment, directory: bytes, pages: bytes | None) -> None:
         self._disk = disk
-        self._segment = segment
+        self.segment = segment
         self._name = segment.index_name
         self.directory = directory
         self._pages = pages  # until they are saved
@@ -108,7 +108,7 @@ class Index:
     def save(self) -> None:
         """Move a built index from memory to its file, if the disk has room: consumers must be served either way."""
         assert self._pages is not None
-        prefix = _PREFIX.pack(_MAGIC, self._segment.salt, len(self._crcs), crc32(self.directory))
+        prefix = _PREFIX.pack(_MAGIC, self.segment.salt, len(self._crcs), crc32(self.directory))
         try:
             with closing(self._disk.create(self._name)) as file:
                 file.append(prefix + self.directory)

@@ -41,6 +41,11 @@ class RangeSet:
         at = bisect_right(self._blocks, offset, key=_last)
         return at < len(self._blocks) and bisect_right(self._blocks[at], offset) % 2 == 1
 
+    def first_gap(self, start: int) -> int:
+        """The lowest offset from `start` on that is not in the set, which has none below `start`."""
+        blocks = self._blocks
+        return blocks[0][1] if blocks and blocks[0][0] == start else start
+
     def add(self, start: int, end: int) -> int:
         """Add a range that isn't empty, and return how many of its offsets were new."""
         blocks = self._blocks

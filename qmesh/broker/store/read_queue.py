@@ -3,15 +3,19 @@
 A change of thread and the opening of files cost more than a small read does, and thousands of queues make small reads.
 """
 
+from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from twisted.logger import Logger
 
-from qmesh.broker.store.catalog import Entry
-from qmesh.broker.store.reader import Extract, Reader
+from qmesh.broker.store.catalog import Entry, Stream
+from qmesh.broker.store.disk import IDisk
+from qmesh.broker.store.errors import DamageError
+from qmesh.broker.store.reader import Reader, extracts_of
+from qmesh.broker.store.segments import Segment
 from qmesh.broker.store.workers import Workers
 
 _log = Logger()
@@ -19,23 +23,42 @@ _BATCH_COUNT_MAX = 128
 _BATCH_BYTES_MAX = 1 << 20
 
 
-class Read(NamedTuple):
-    extracts: Sequence[Extract]
-    bytes_max: int
-    done: Callable[[list[Entry]], None]
-    failed: Callable[[Exception], None]
+class Read:
+    """A call of `Store.read` that has not been answered yet."""
+
+    __slots__ = ("bytes_max", "done", "extracts", "failed", "offsets", "stream")
+
+    def __init__(
+        self,
+        stream: Stream,
+        offsets: Sequence[int],
+        bytes_max: int,
+        done: Callable[[list[Entry]], None],
+        failed: Callable[[Exception], None],
+    ) -> None:
+        if len(offsets) > 1 and (first := stream.extent_at(offsets[0])):  # looking up more than fit is wasted work
+            offsets = offsets[: bytes_max * first.live_count // max(first.live_bytes, 1) + 1]
+        self.stream = stream
+        self.offsets = offsets
+        self.extracts = extracts_of(stream, offsets)
+        self.bytes_max = bytes_max
+        self.done = done
+        self.failed = failed
 
 
 class ReadQueue:
     """One batch is out at a time, and reads that are asked for meanwhile make up the next."""
 
-    def __init__(self, reader: Reader, workers: Workers) -> None:
+    def __init__(self, reader: Reader, workers: Workers, disk: IDisk) -> None:
         self._reader = reader
         self._workers = workers
+        self._disk = disk
         self._waiting: deque[Read] = deque()
         self._busy = self._stopped = False
 
     def add(self, read: Read) -> None:
+        if not read.extracts:
+            return self._workers.core.execute(read.done, [])
         self._waiting.append(read)
         if not self._busy:
             self._busy = True
@@ -72,7 +95,22 @@ class ReadQueue:
         for read, result in zip(batch, results, strict=False):
             try:
                 if not self._stopped:
-                    (read.failed if isinstance(result, Exception) else read.done)(result)
+                    self._answer(read, result)
             except Exception:
                 _log.failure("A callback failed after a read")
         self._workers.core.execute(self._send)
+
+    def _answer(self, read: Read, entries: list[Entry] | Exception) -> None:
+        """Entries may have been settled meanwhile, and even compacted away. A live one that is missing is damage."""
+        if isinstance(entries, Exception):
+            return read.failed(entries)
+        stream, offsets = read.stream, read.offsets
+        if not entries or offsets[len(entries) - 1] != entries[-1][0]:
+            found = {offset for offset, _ in entries}
+            for offset in offsets[: bisect_left(offsets, entries[-1][0])] if entries else offsets:
+                if offset not in found and (extent := stream.extent_at(offset)) and offset not in extent.settled:
+                    path = self._disk.path(Segment(extent.segment).name)
+                    return read.failed(DamageError(path, 0, f"entry {offset} of stream {stream.id} is missing"))
+        if entries and not stream.is_all_live(entries[0][0], entries[-1][0] + 1):
+            entries = [entry for entry in entries if stream.is_live(entry[0])]
+        read.done(entries)

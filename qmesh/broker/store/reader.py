@@ -1,6 +1,7 @@
 """Reads messages back from segments. Every call blocks, so none is made on the core's loop."""
 
 import struct
+from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
@@ -11,10 +12,11 @@ from msgspec.structs import replace
 from qmesh.broker.cache import weight
 from qmesh.broker.message import Message
 from qmesh.broker.store import records
-from qmesh.broker.store.catalog import Entry, Extent
+from qmesh.broker.store.catalog import Entry, Extent, Stream
 from qmesh.broker.store.disk import IFile
 from qmesh.broker.store.errors import DamageError
 from qmesh.broker.store.index import BY_POSITION, ROW, BadIndexError, Index, Row, collect_rows
+from qmesh.broker.store.ranges import to_bounds
 from qmesh.broker.store.segments import HEADER_BYTES, Segment, Segments
 
 _DIRECTORY_BYTES_CACHED = 16 << 20
@@ -48,6 +50,23 @@ class Extract(NamedTuple):
     def reaches(self, position: int) -> bool:
         """Whether it has an entry at or after a position in a segment that isn't indexed yet."""
         return bool(self.rows and ROW.unpack_from(self.rows, len(self.rows) - ROW.size)[1] >= position)
+
+
+def extracts_of(stream: Stream, offsets: Sequence[int]) -> list[Extract]:
+    """One for each extent that has some of the ascending offsets."""
+    extracts, start = [], 0
+    while start < len(offsets):
+        if (extent := stream.extent_at(offsets[start])) is None:
+            start += 1
+            continue
+        end = bisect_left(offsets, extent.end, start)
+        ranges = [range(offsets[start], offsets[end - 1] + 1)]
+        if len(ranges[0]) != end - start:
+            bounds = to_bounds(offsets[start:end])
+            ranges = list(map(range, bounds[::2], bounds[1::2]))
+        extracts.append(Extract.of(stream.id, extent, ranges))
+        start = end
+    return extracts
 
 
 class OpenFiles:
@@ -103,7 +122,7 @@ class Reader:
     def __init__(self, segments: Segments) -> None:
         self._segments = segments
         self._disk = segments.disk
-        self._indexes: dict[Segment, Index] = {}  # the least recently used first
+        self._indexes: dict[bytes, Index] = {}  # by the segment's salt, the least recently used first
         self._broadcasts = _Broadcasts()
         self.files = OpenFiles(segments)
 
@@ -112,7 +131,7 @@ class Reader:
         with self._segments.reading:
             segment = self._segments.home(base)
             if segment is not None and not segment.packed:
-                self._indexes.pop(segment, None)
+                self._indexes.pop(segment.salt, None)
                 Index.build(self._disk, segment, rows).save()
 
     def rows(self, extract: Extract) -> list[Row]:
@@ -216,7 +235,7 @@ class Reader:
             entries.append((row[0], message))
 
     def _indexed_rows(self, segment: Segment, stream_id: int, offsets: Sequence[range]) -> list[Row]:
-        cached = self._indexes.pop(segment, None)
+        cached = self._indexes.pop(segment.salt, None)
         try:
             index = cached or Index.read(self._disk, segment)
             rows = index.rows(stream_id, offsets, self.files.open)
@@ -227,20 +246,20 @@ class Reader:
             index.save()
         if index is not cached:
             self._make_room()
-        self._indexes[segment] = index
+        self._indexes[segment.salt] = index
         return rows
 
     def _make_room(self) -> None:
         """Forget the indexes of segments that are gone, and the least recently used."""
         size = unsaved_count = 0
-        for segment, index in reversed(list(self._indexes.items())):
+        for index in reversed(list(self._indexes.values())):
             size += len(index.directory)
             unsaved_count += index.in_memory
             is_too_much = size > _DIRECTORY_BYTES_CACHED or (
                 index.in_memory and unsaved_count >= _UNSAVED_INDEXES_CACHED
             )
-            if is_too_much or self._segments.holding(segment.base) is not segment:
-                del self._indexes[segment]
+            if is_too_much or self._segments.holding(index.segment.base) is not index.segment:
+                del self._indexes[index.segment.salt]
 
     def _rebuild_index(self, segment: Segment) -> Index:
         with closing(self._disk.open(segment.name)) as file:

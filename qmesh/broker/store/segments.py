@@ -18,6 +18,7 @@ import threading
 from bisect import bisect_right, insort
 from collections.abc import Iterable, Sequence
 from contextlib import closing, suppress
+from functools import cached_property
 from operator import attrgetter
 from zlib import crc32
 
@@ -52,7 +53,7 @@ class Segment:
     """Names one history, so a restore or a repair draws a new one. It is 0 in packed segments and in format 1."""
     version: int = attrs.Factory(lambda: FORMAT_VERSION)
 
-    @property
+    @cached_property
     def name(self) -> str:
         return f"log/{self.base:020}.log"
 

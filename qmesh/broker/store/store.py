@@ -13,13 +13,13 @@ from qmesh.broker.store.appender import DiskFullError
 from qmesh.broker.store.backup import Archive, Pin
 from qmesh.broker.store.catalog import Entry, Extent, Stream
 from qmesh.broker.store.disk import IDisk
-from qmesh.broker.store.errors import DamageError, FailedError, StoreError
+from qmesh.broker.store.errors import FailedError, StoreError
 from qmesh.broker.store.history import History
 from qmesh.broker.store.housekeeping import Housekeeper
 from qmesh.broker.store.index import Row
 from qmesh.broker.store.ranges import to_bounds
 from qmesh.broker.store.read_queue import Read, ReadQueue
-from qmesh.broker.store.reader import Extract, Reader
+from qmesh.broker.store.reader import Extract, Reader, extracts_of
 from qmesh.broker.store.records import Kind, encode_messages
 from qmesh.broker.store.recovery import Recovered, recover
 from qmesh.broker.store.restore import FLOOR_KEY, OFFSET_FLOOR, raise_offset_floor, skip_positions
@@ -69,7 +69,7 @@ class Store:
             self._catalog = catalog = recovered.catalog
             self._tables = Tables(catalog.tables)
             self._reader = Reader(segments)
-            self._reads = ReadQueue(self._reader, workers)
+            self._reads = ReadQueue(self._reader, workers, disk)
             first = self._first_segment(recovered, epoch, wall_clock())
             self._housekeeper = Housekeeper(
                 segments, self._reader, workers, catalog, first, segment_bytes, reserve_bytes, self._changed
@@ -278,31 +278,11 @@ class Store:
         failed: Failed,
     ) -> None:
         """Fetch live entries by ascending offset, up to about `bytes_max`. Any settled meanwhile are left out."""
-
-        def start() -> None:
-            self._reads.add(Read(extracts, bytes_max, finish, failed))
-
-        def finish(entries: list[Entry]) -> None:
-            wanted = offsets[: len(entries) or None]
-            if len(wanted) != len(entries) or wanted[-1] != entries[-1][0]:
-                last = entries[-1][0] if entries else offsets[-1]
-                for offset in sorted({each for each in offsets if each <= last} - dict(entries).keys()):
-                    if (extent := stream.extent_at(offset)) is not None and offset not in extent.settled:
-                        path = self.disk.path(Segment(extent.segment).name)
-                        return failed(DamageError(path, 0, f"entry {offset} of stream {stream.id} is missing"))
-            if entries and not stream.is_all_live(entries[0][0], entries[-1][0] + 1):
-                entries = [entry for entry in entries if stream.is_live(entry[0])]
-            done(entries)
-
-        if offsets and (first := stream.extent_at(offsets[0])):  # looking up many more than will fit is wasted work
-            offsets = offsets[: 2 * bytes_max * first.live_count // max(first.live_bytes, 1) + 1]
-        extracts = list(self._extracts(stream, offsets))
-        if not extracts:
-            self._workers.core.execute(done, [])
-        elif extracts[-1].reaches(self._log.synced_position):
-            self.when_synced(start, failed)
+        read = Read(stream, offsets, bytes_max, done, failed)
+        if read.extracts and read.extracts[-1].reaches(self._log.synced_position):
+            self.when_synced(lambda: self._reads.add(read), failed)
         else:
-            start()
+            self._reads.add(read)
 
     def scan(
         self,
@@ -323,7 +303,7 @@ class Store:
     ) -> None:
         """Fetch the live entries in a range whose payload contains some bytes. Keep the range small."""
         live = [offset for offset in stream.live_offsets(offsets.start, len(offsets)) if offset in offsets]
-        extracts = list(self._extracts(stream, live))
+        extracts = extracts_of(stream, live)
 
         def job() -> list[Entry]:
             return [entry for extract in extracts for entry in self._reader.search(extract, needle)]
@@ -360,18 +340,6 @@ class Store:
 
     def archive(self, pin: Pin, time_seconds: int, done: Callable[[Archive], None], failed: Failed) -> None:
         self.in_background(lambda: Archive(self._segments, pin, time_seconds), done, failed)
-
-    def _extracts(self, stream: Stream, offsets: Sequence[int]) -> Iterator[Extract]:
-        by_extent: dict[Extent, list[range]] = {}
-        bounds = to_bounds(offsets)
-        for start, end in zip(bounds[::2], bounds[1::2], strict=True):
-            while start < end:
-                extent = stream.extent_at(start)
-                stop = min(end, extent.end) if extent else start + 1
-                if extent:
-                    by_extent.setdefault(extent, []).append(range(start, stop))
-                start = stop
-        return (Extract.of(stream.id, extent, ranges) for extent, ranges in by_extent.items())
 
     def _run(
         self, job: Callable[[], T], done: Callable[[T], None], failed: Failed, worker: Executor | None = None
