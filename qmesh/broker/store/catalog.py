@@ -15,6 +15,7 @@ from operator import attrgetter
 from typing import Any
 
 import attrs
+import msgspec
 
 from qmesh.broker.message import Message
 from qmesh.broker.store.index import ROW, sum_sizes
@@ -33,8 +34,7 @@ _end = attrgetter("end")
 _segment = attrgetter("segment")
 
 
-@attrs.define(eq=False)
-class Extent:
+class Extent(msgspec.Struct, eq=False, gc=False):
     """The consecutive entries of one stream that lie in one segment."""
 
     segment: int
@@ -48,9 +48,11 @@ class Extent:
     live_bytes: int = 0
     """The size of its live entries in the log. A record that several streams share counts for its share in each."""
     estimated: bool = False
-    settled: RangeSet = attrs.Factory(RangeSet)
+    settled: RangeSet = msgspec.field(default_factory=RangeSet)
     rows: bytearray | None = None
     """Its part of the index, until that is in a file."""
+    encoded: bytes | None = None
+    """Its part of a checkpoint, until `Stream.adjust` is next called for it."""
 
     def live_ranges(self, start: int = 0) -> Iterator[range]:
         return self.settled.gaps(max(start, self.first), self.end)
@@ -79,10 +81,10 @@ class Stream:
     @property
     def first_offset(self) -> int:
         """The lowest live offset, or `next_offset`."""
-        if not self.live_count:
-            return self.next_offset
-        extent = self.extents[0]
-        return extent.settled.first_gap(extent.first)
+        for extent in self.extents:
+            if extent.live_count:
+                return extent.settled.first_gap(extent.first)
+        return self.next_offset
 
     @property
     def has_gaps(self) -> bool:
@@ -116,7 +118,8 @@ class Stream:
         return list(range(max(start, self.next_offset - self.live_count), self.next_offset)[:count_max])
 
     def adjust(self, extent: Extent, count: int, body_bytes: int, stored_bytes: int) -> None:
-        """Add to the totals of one of its extents, and to its own."""
+        """Add to the totals of one of its extents, and to its own. Every change to an extent comes with this call."""
+        extent.encoded = None
         extent.live_count += count
         extent.body_bytes += body_bytes
         extent.live_bytes += stored_bytes
@@ -182,15 +185,15 @@ class Stream:
                 extent.estimated = estimated = True
         return estimated
 
-    def merge_extents(self, bases: range) -> bool:
-        """Make one extent of those in segments that are now one packed file. Returns whether there were several."""
+    def merge_extents(self, bases: range) -> int:
+        """Make one extent of those in segments that are now one packed file. Returns how many it replaced."""
         among = slice(*(bisect_left(self.extents, base, key=_segment) for base in (bases.start, bases.stop)))
         if len(parts := self.extents[among]) < 2:
-            return False
+            return 0
         # Readers step through an extent's offsets, so none spans a leap in them.
         neighbours = groupby(parts, lambda extent: extent.first >> _LEAP_BITS)
         self.extents[among] = [_merge(list(some)) for _, some in neighbours]
-        return True
+        return len(parts)
 
 
 def _merge(parts: list[Extent]) -> Extent:
@@ -273,10 +276,12 @@ class Catalog:
         self.changed_streams.add(stream.id)
         return sizes or ()
 
-    def merge_extents(self, stream_id: int, bases: range) -> None:
+    def merge_extents(self, stream_id: int, bases: range) -> int:
         stream = self.streams.get(stream_id)
-        if stream is not None and stream.merges_extents and stream.merge_extents(bases):
+        count = stream.merge_extents(bases) if stream is not None and stream.merges_extents else 0
+        if count:
             self.changed_streams.add(stream_id)
+        return count
 
     def apply(self, kind: int, fields: Sequence[Any]) -> None:
         match kind, fields:

@@ -17,8 +17,9 @@ from msgspec import Raw, Struct, msgpack
 from qmesh.broker.store.catalog import Catalog, Extent, Key, Stream
 from qmesh.broker.store.ranges import RangeSet
 
-_PAGE_STREAMS = 512
-_SLICE_EXTENTS = 4096
+_PAGE_STREAMS = 128
+_SLICE_EXTENTS = 16384
+_STREAM_EXTENTS = 8  # what a stream itself counts for
 _SLICE_ROWS = 4096
 _PART_ROWS_MIN = 64  # what a part counts for, so that a table doesn't end up in thousands of tiny ones
 _FORMAT_1_START = b"\x93"  # an array of three, where format 2 always writes an `_array_header`
@@ -81,7 +82,8 @@ class Checkpointer:
         self._catalog = catalog
         self._pages: dict[int, dict[int, bytes]] = defaultdict(dict)
         self._tables: dict[str, _SavedTable] = defaultdict(_SavedTable)
-        self._left: tuple[int, int] | None = None  # the streams and rows that the last slice left to do
+        self._pace = 1  # slices in a turn
+        self._pending_max: int | None = None  # with more than this to do, the last turn didn't gain enough
         catalog.changed_streams.update(catalog.streams)
         for name, rows in catalog.tables.items():
             self._tables[name].pending = list(rows)
@@ -98,31 +100,36 @@ class Checkpointer:
     def prepare(self) -> bool:
         """Encode a slice of the changes, and return whether that was all.
 
-        It also does as many as have come since the slice before, so it finishes however busy the broker is.
+        The slice doubles whenever new changes undo half of the last, so it finishes however busy the broker is.
         """
         self.collect_rows()
-        now = self._count_pending()
-        new_streams, new_rows = (max(count - left, 0) for count, left in zip(now, self._left or now, strict=True))
-        self._encode_streams(new_streams)
-        self._encode_rows(new_rows + _SLICE_ROWS)
-        self._left = self._count_pending()
-        return not any(self._left)
+        before = self._count_pending()
+        if self._pending_max is not None and before > self._pending_max:
+            self._pace *= 2
+        self._encode_streams(self._pace * _SLICE_EXTENTS)
+        self._encode_rows(self._pace * _SLICE_ROWS)
+        left = self._count_pending()
+        self._pending_max = (before + left) // 2
+        return not left
 
     def take(self) -> list[bytes]:
         """The pieces of a checkpoint's body. It does at once whatever `prepare` has not done."""
         while not self.prepare():
             pass
-        self._left = None
-        pages = [_encode(b"".join([_array_header(len(page)), *page.values()])) for page in self._pages.values()]
-        head = _encode(_encode(Head(self._catalog.next_stream_id, len(pages))))
-        parts = [head, *pages, *(part for table in self._tables.values() for part in table.parts)]
-        return [_array_header(len(parts)), *parts]
+        self._pace, self._pending_max = 1, None
+        table_parts = [part for table in self._tables.values() for part in table.parts]
+        head = _encode(_encode(Head(self._catalog.next_stream_id, len(self._pages))))
+        pieces = [_array_header(1 + len(self._pages) + len(table_parts)), head]
+        for page in self._pages.values():
+            start = _array_header(len(page))
+            pieces += (_binary_header(len(start) + sum(map(len, page.values()))), start, *page.values())
+        return pieces + table_parts
 
-    def _count_pending(self) -> tuple[int, int]:
-        return len(self._catalog.changed_streams), sum(len(table.pending) for table in self._tables.values())
+    def _count_pending(self) -> int:
+        return len(self._catalog.changed_streams) + sum(len(table.pending) for table in self._tables.values())
 
-    def _encode_streams(self, count_min: int) -> None:
-        changed, streams, budget = self._catalog.changed_streams, self._catalog.streams, _SLICE_EXTENTS
+    def _encode_streams(self, budget: int) -> None:
+        changed, streams = self._catalog.changed_streams, self._catalog.streams
         while changed and budget > 0:
             stream_id = changed.pop()
             page = self._pages[stream_id // _PAGE_STREAMS]
@@ -132,9 +139,8 @@ class Checkpointer:
                     del self._pages[stream_id // _PAGE_STREAMS]
             else:
                 page[stream_id] = _encode_stream(stream)
-            count_min -= 1
-            if count_min < 0:
-                budget -= 1 + (len(stream.extents) if stream else 0)
+                budget -= len(stream.extents)
+            budget -= _STREAM_EXTENTS
 
     def _encode_rows(self, budget: int) -> None:
         for name, saved in self._tables.items():
@@ -151,23 +157,20 @@ class Checkpointer:
 
 
 def _encode_stream(stream: Stream) -> bytes:
-    extents = [
-        (
-            each.segment,
-            each.first,
-            each.end,
-            each.oldest_ms,
-            each.newest_ms,
-            each.live_count,
-            each.body_bytes,
-            each.live_bytes,
-            each.estimated,
-            each.settled.bounds,
-        )
-        for each in stream.extents
-        if each.live_count
-    ]
-    return _encode((stream.id, stream.durable, stream.next_offset, stream.has_ttls, extents))
+    extents = [extent.encoded or _encode_extent(extent) for extent in stream.extents if extent.live_count]
+    fields = _encode((stream.id, stream.durable, stream.next_offset, stream.has_ttls, None))[:-1]  # without the nil
+    return b"".join([fields, _array_header(len(extents)), *extents])
+
+
+def _encode_extent(extent: Extent) -> bytes:
+    places, times = (extent.segment, extent.first, extent.end), (extent.oldest_ms, extent.newest_ms)
+    totals = extent.live_count, extent.body_bytes, extent.live_bytes
+    extent.encoded = _encode((*places, *times, *totals, extent.estimated, extent.settled.bounds))
+    return extent.encoded
+
+
+def _binary_header(size: int) -> bytes:
+    return b"\xc6" + size.to_bytes(4, "big")
 
 
 def _array_header(count: int) -> bytes:

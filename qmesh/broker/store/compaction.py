@@ -11,9 +11,10 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from operator import itemgetter
+from itertools import starmap
 
 import attrs
+from msgspec import msgpack
 from twisted.logger import Logger
 
 from qmesh.broker.store.checkpoint import SavedExtent, load_page, stream_pages
@@ -25,9 +26,9 @@ from qmesh.broker.store.segments import HEADER_BYTES, Segment, Segments, checkpo
 _log = Logger()
 _WRITE_BYTES = 1 << 20
 _BLOCK_BYTES = 4096  # copying less than this costs no less
-_LOOKUPS_MAX = 256  # at a time, since consumers' reads wait meanwhile
 
-_Rows = list[tuple[int, list[Row]]]  # by stream id
+_Rows = list[tuple[int, bytes]]  # by stream id, and packed, since a broadcast has a row for each of its streams
+_decode_extents = msgpack.Decoder(list[tuple[int, SavedExtent]]).decode
 
 
 @attrs.define
@@ -37,8 +38,8 @@ class _Live:
     count: int = 0
     stored_bytes: int = 0
     """Too low where a record is shared with streams that have settled it."""
-    stream_ids: list[int] = attrs.Factory(list)
-    extents: list[SavedExtent] = attrs.Factory(list)
+    extents: list[bytes] = attrs.Factory(list)
+    """For `_decode_extents`, from each page. Few are ever needed, and as objects they take five times the memory."""
 
 
 @attrs.frozen
@@ -94,12 +95,9 @@ class Compactor:
         for group in self._groups([segment for segment in closed if segment in kept], draining | pinned):
             if not self.stopping and (len(group) > 1 or self._worth_packing_alone(group[0])):
                 try:
-                    packed = self._pack(group, live)
+                    compacted.merged.append(self._pack(group, live))
                 except DamageError as error:
                     _log.error("Compaction left a segment as it is: {error}", error=error)
-                else:
-                    stream_ids = {stream_id for segment in group for stream_id in live[segment].stream_ids}
-                    compacted.merged.append((range(packed.base, packed.end), sorted(stream_ids)))
         return compacted
 
     def _read_live(self, checkpoint: Segment, segments: Sequence[Segment]) -> dict[Segment, _Live]:
@@ -112,7 +110,6 @@ class Compactor:
                 live = found[segments[bisect_right(bases, base) - 1]]
                 live.count += part.count
                 live.stored_bytes += part.stored_bytes
-                live.stream_ids += part.stream_ids
                 live.extents += part.extents
         return found
 
@@ -152,18 +149,17 @@ class Compactor:
 
     def _rows(self, segment: Segment, live: _Live) -> _Rows:
         found: _Rows = []
-        for start in range(0, len(live.extents), _LOOKUPS_MAX):
-            some = slice(start, start + _LOOKUPS_MAX)
-            with self._reader.files:
-                for stream_id, saved in zip(live.stream_ids[some], live.extents[some], strict=True):
+        for some in live.extents:
+            with self._reader.files:  # for one page at a time, since consumers' reads wait meanwhile
+                for stream_id, saved in _decode_extents(some):
                     rows = self._reader.rows(Extract(stream_id, saved.segment, saved.live_ranges(), None))
                     if len(rows) != saved.live_count:
                         what = f"messages of stream {stream_id} are missing"
                         raise DamageError(self._disk.path(segment.name), 0, what)
-                    found.append((stream_id, rows))
+                    found.append((stream_id, b"".join(starmap(ROW.pack, rows))))
         return found
 
-    def _pack(self, group: list[Segment], live: dict[Segment, _Live]) -> Segment:
+    def _pack(self, group: list[Segment], live: dict[Segment, _Live]) -> tuple[range, list[int]]:
         packed = Segment(group[0].base, packed=True, end=self._segments.end(group[-1]), epoch=group[-1].epoch)
         new_rows: dict[int, bytearray] = defaultdict(bytearray)
         write_draft(self._disk, packed, self._survivors(group, live, new_rows))
@@ -173,7 +169,7 @@ class Compactor:
             index.save()
         self._disk.sync_folder("log")
         self._segments.delete(group[1:])
-        return packed
+        return range(packed.base, packed.end), sorted(new_rows.keys() - {BY_POSITION})
 
     def _survivors(
         self, group: list[Segment], live: dict[Segment, _Live], new_rows: dict[int, bytearray]
@@ -191,23 +187,28 @@ class Compactor:
                         yield bytes(chunk)
                         chunk.clear()
             for stream_id, rows in rows_by_stream:
-                new_rows[stream_id] += b"".join([ROW.pack(row[0], row[1], places[row[1]], *row[3:]) for row in rows])
+                moved = [ROW.pack(row[0], row[1], places[row[1]], *row[3:]) for row in ROW.iter_unpack(rows)]
+                new_rows[stream_id] += b"".join(moved)
         yield bytes(chunk)
 
 
 def _records(rows_by_stream: _Rows) -> list[Row]:
     """One row for each record, in the order of the log."""
-    return sorted({row[1]: row for _, rows in rows_by_stream for row in rows}.values(), key=itemgetter(1))
+    by_position = {row[1]: row for _, rows in rows_by_stream for row in ROW.iter_unpack(rows)}
+    return [by_position[position] for position in sorted(by_position)]
 
 
 def _live_by_base(page: bytes) -> dict[int, _Live]:
     """By the base of the segment that each extent was first written to."""
-    found: dict[int, _Live] = defaultdict(_Live)
+    by_base: dict[int, list[tuple[int, SavedExtent]]] = defaultdict(list)
     for stream in load_page(page):
         for extent in stream.extents:
-            live = found[extent.segment]
-            live.count += extent.live_count
-            live.stored_bytes += 0 if extent.estimated else extent.live_bytes
-            live.stream_ids.append(stream.id)
-            live.extents.append(extent)
-    return found
+            by_base[extent.segment].append((stream.id, extent))
+    return {
+        base: _Live(
+            count=sum([extent.live_count for _, extent in pairs]),
+            stored_bytes=sum([extent.live_bytes for _, extent in pairs if not extent.estimated]),
+            extents=[msgpack.encode(pairs)],
+        )
+        for base, pairs in by_base.items()
+    }

@@ -1,7 +1,6 @@
 """Decides when to checkpoint, index and compact, and watches the free space."""
 
 from collections.abc import Callable, Iterator
-from itertools import islice
 
 from twisted.logger import Logger
 
@@ -18,7 +17,7 @@ from qmesh.broker.store.workers import Workers
 
 _log = Logger()
 _TICKS_BETWEEN_CHECKPOINTS = 5
-_MERGES_PER_TURN = 1000
+_EXTENTS_MERGED_PER_TURN = 4096
 
 
 class Housekeeper:
@@ -196,11 +195,10 @@ class Housekeeper:
             self._compact()
 
     def _merge_extents(self, merges: Iterator[tuple[int, range]]) -> None:
-        some = list(islice(merges, _MERGES_PER_TURN))
-        for stream_id, bases in some:
-            self._catalog.merge_extents(stream_id, bases)
-        if len(some) == _MERGES_PER_TURN:
-            self._workers.core.execute(self._merge_extents, merges)
+        budget = _EXTENTS_MERGED_PER_TURN
+        for stream_id, bases in merges:
+            if (budget := budget - 2 - self._catalog.merge_extents(stream_id, bases)) <= 0:
+                return self._workers.core.execute(self._merge_extents, merges)
 
     def _compaction_failed(self, error: Exception) -> None:
         _log.error("Compaction failed, and will be tried again: {error}", error=error)

@@ -75,16 +75,16 @@ class Index:
 
     @classmethod
     def build(cls, disk: IDisk, segment: Segment, rows: Mapping[int, bytearray]) -> Index:
-        stream_ids, offsets, crcs, places, pages = array("Q"), array("Q"), array("Q"), array("Q", [0]), bytearray()
+        stream_ids, offsets, crcs, places, pages = array("Q"), array("Q"), array("Q"), array("Q", [0]), []
         for stream_id in sorted(rows):
             data = rows[stream_id]
             for start in range(0, len(data), _PAGE_BYTES):
-                pages += (page := data[start : start + _PAGE_BYTES])
+                pages.append(page := bytes(data[start : start + _PAGE_BYTES]))
                 stream_ids.append(stream_id)
                 offsets.append(ROW.unpack_from(page)[0])
                 crcs.append(crc32(page))
-                places.append(len(pages))
-        return cls(disk, segment, b"".join([stream_ids, offsets, crcs, places]), bytes(pages))
+                places.append(places[-1] + len(page))
+        return cls(disk, segment, b"".join([stream_ids, offsets, crcs, places]), b"".join(pages))
 
     @classmethod
     def read(cls, disk: IDisk, segment: Segment) -> Index:

@@ -7,6 +7,7 @@ from itertools import chain
 from operator import itemgetter
 
 _BLOCK_BOUNDS = 1024
+_NO_BLOCKS: "list[array[int]]" = []  # shared by the empty sets, which most are, and never changed
 _last = itemgetter(-1)
 
 
@@ -30,7 +31,7 @@ class RangeSet:
     __slots__ = ("_blocks",)
 
     def __init__(self, bounds: Iterable[int] = ()) -> None:
-        self._blocks = _split(array("q", bounds)) if bounds else []
+        self._blocks = _split(array("q", bounds)) if bounds else _NO_BLOCKS
 
     @property
     def bounds(self) -> list[int]:
@@ -50,7 +51,7 @@ class RangeSet:
         """Add a range that isn't empty, and return how many of its offsets were new."""
         blocks = self._blocks
         if not blocks:
-            blocks.append(array("q", (start, end)))
+            self._blocks = [array("q", (start, end))]
             return end - start
         if blocks[-1][-1] == start:
             blocks[-1][-1] = end

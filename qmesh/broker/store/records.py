@@ -57,11 +57,8 @@ def encode(kind: Kind, position: int, value: object = None) -> bytes:
 
 def encode_pieces(kind: Kind, position: int, pieces: Sequence[bytes]) -> bytes:
     """A record whose body is MessagePack already, and may be large."""
-    header = _CHECKED_HEADER.pack(HEADER.size + sum(map(len, pieces)), position, kind)
-    crc = crc32(header)
-    for piece in pieces:
-        crc = crc32(piece, crc)
-    return b"".join([_CRC.pack(crc), header, *pieces])
+    checked = b"".join([_CHECKED_HEADER.pack(HEADER.size + sum(map(len, pieces)), position, kind), *pieces])
+    return b"".join([_CRC.pack(crc32(checked)), checked])  # unlike `+`, a large join lets other threads run
 
 
 SYNCED_BYTES = len(encode(Kind.SYNCED, 0, bytes(8)))
