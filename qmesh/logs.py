@@ -16,6 +16,11 @@ def get_logger(name: str) -> logging.Logger:
     return logger
 
 
+def quoted(text: object) -> str:
+    """A peer's text, escaped and cut short, for an error or a log line."""
+    return repr(str(text)[:300])
+
+
 def _make_plain(record: logging.LogRecord) -> bool:
     message = record.getMessage()
     if (plain := _plain(message)) != message:

@@ -7,7 +7,6 @@ from qmesh.admin.errors import not_found
 from qmesh.admin.views import any_queue
 from qmesh.broker import Topic
 from qmesh.broker.inspection import AccessScope, Page, Paging, Source, View
-from qmesh.protocols.rocketmq.server.front import front_of
 
 LIMIT_MAX = 1000
 BODY_BYTES_MAX = 16 << 20
@@ -22,7 +21,7 @@ def paging_of(call: Call, limit: int = 100) -> Paging:
 
 
 def scope_of(call: Call) -> AccessScope:
-    return AccessScope(call.user, front_of(call.broker))
+    return AccessScope(call.user)
 
 
 def topic_named(call: Call, name: str) -> Topic:

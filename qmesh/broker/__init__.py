@@ -48,7 +48,8 @@ from qmesh.broker.settings import BrokerSettings
 from qmesh.broker.store import Entry, FileDisk, IDisk, MemoryDisk, StoreError, Table, TableRow
 from qmesh.broker.topics.half_messages import HalfMessage
 from qmesh.broker.topics.partition import Partition
-from qmesh.broker.topics.topic import Topic, TopicSettings
+from qmesh.broker.topics.settings import TopicSettings
+from qmesh.broker.topics.topic import Topic, TopicPartition
 from qmesh.broker.virtual_host import Outcome, VirtualHost
 
 __all__ = [
@@ -105,6 +106,7 @@ __all__ = [
     "Table",
     "TableRow",
     "Topic",
+    "TopicPartition",
     "TopicSettings",
     "Transaction",
     "UnconvertibleError",

@@ -15,6 +15,7 @@ from qmesh.broker.connections import Connections
 from qmesh.broker.context import Context
 from qmesh.broker.disk_usage import disk_usage
 from qmesh.broker.errors import LimitError, NotFoundError, PreconditionFailedError, UnconvertibleError
+from qmesh.broker.groups.groups import Groups
 from qmesh.broker.message import Message
 from qmesh.broker.queues.queue import DELIVERY_COUNTS, Queue
 from qmesh.broker.resource_alarm import ResourceAlarm, memory_budget
@@ -93,7 +94,8 @@ class Broker:
             timers, half_messages = map(self._system_stream, SYSTEM_STREAM_NAMES)
             self.timers = Timers(self._context, timers, self._release)
             self.half_messages = HalfMessages(self._context, half_messages)
-            self.topics = Topics(self._context, self.timers)
+            self.topics = Topics(self._context, self.timers, half_messages)
+            self.groups = Groups(self._context, self.topics, self.half_messages)
             self.virtual_hosts: dict[str, VirtualHost] = {}
             self._restore_virtual_hosts()
             self.users = Users(loop, hashing_thread or loop, settings.users, settings.allow_anonymous, self.store)
@@ -206,6 +208,7 @@ class Broker:
             queue.touch()
             queue.wake()
         self.timers.work()
+        self.groups.start()
         self.scheduler.call_every(1000, self.store.tick)
         self.scheduler.call_every(_RETENTION_INTERVAL_MS, self.topics.enforce_retention)
 
@@ -219,8 +222,8 @@ class Broker:
                 except UnconvertibleError as error:
                     self._warn("A delayed message can't join a topic: {reason!r}", reason=str(error))
                     arrived = False
-            case ["topic", name, index] if topic := self.topics.get(name):
-                topic.partitions[index % len(topic.partitions)].append(message)
+            case ["topic", name, index]:
+                self.topics.release(name, index, message)
                 arrived = True
             case _:
                 arrived = False

@@ -106,7 +106,8 @@ class Codecs:
     def __init__(self, plugins: Plugins) -> None:
         self._plugins = plugins
         self._known = _by_id(plugins.known(IMessageFormat).values())
-        self._topic_formats = [each.id for each in self._known.values() if each.reads_topics]
+        self.topic_formats = [each.id for each in self._known.values() if each.reads_topics]
+        """Consumer groups read topics in the first of these, whose codec is an `ITopicCodec`."""
         self._loaded: dict[int, ICodec] = {}
 
     def __getitem__(self, format: int) -> ICodec:
@@ -139,7 +140,7 @@ class Codecs:
 
     def check_for_topics(self, message: Message) -> None:
         """Raise `UnconvertibleError` for a message that a topic's readers could not be given."""
-        for format in self._topic_formats:
+        for format in self.topic_formats:
             self.convert(message, format)
 
     def decode(self, message: Message) -> NeutralMessage:
@@ -147,7 +148,7 @@ class Codecs:
 
     def encode(self, neutral: NeutralMessage) -> Message:
         """In the first format, which is built in, so the message stays readable whatever plugins are removed."""
-        return self[self._known[0].id].encode(neutral)
+        return self[next(iter(self._known))].encode(neutral)
 
     def salvage(self, message: Message) -> NeutralMessage:
         """Whatever can be read of it: enough to dead-letter a message that no consumer could make sense of."""

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Literal
 
 import attrs
 
+from qmesh.broker.routing.topic_exchange import TOPIC_HOST
+
 if TYPE_CHECKING:
     from qmesh.broker.broker import Broker
 
@@ -38,6 +40,6 @@ def disk_usage(broker: Broker) -> Iterator[DiskUsage]:
         yield DiskUsage("queue", queue.stored_bytes, count, queue.virtual_host.name, queue.name)
     for topic in list(broker.topics):
         slowest = max(topic.cursors, key=topic.lag, default=None)
-        yield DiskUsage("topic", topic.stored_bytes, topic.message_count, topic.host.name, topic.name, slowest)
+        yield DiskUsage("topic", topic.stored_bytes, topic.message_count, TOPIC_HOST, topic.name, slowest)
     yield DiskUsage("delayed", broker.timers.stream.live_bytes, broker.timers.stream.live_count)
     yield DiskUsage("transactions", broker.half_messages.stream.live_bytes, len(broker.half_messages.pending))

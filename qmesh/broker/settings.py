@@ -6,11 +6,14 @@ from typing import TYPE_CHECKING
 
 import attrs
 
+from qmesh.topic_names import DEFAULT_CLUSTER
+
 if TYPE_CHECKING:
     from qmesh.broker.access import Account
 
 MIB = 1 << 20
 HOUR_MS = 3_600_000
+_DELAY_LEVELS = (1, 5, 10, 30, 60, 120, 180, 240, 300, 360, 420, 480, 540, 600, 1200, 1800, 3600, 7200)
 
 
 @attrs.frozen(kw_only=True)
@@ -42,9 +45,20 @@ class BrokerSettings:
     exchanges_max: int = 100_000
     bindings_max: int = 1_000_000
     topics_max: int = 100_000
+    auto_created_topics_max: int = 10_000
+    """A send makes no topic once the broker has this many."""
     partitions_max: int = 1024
     """In each topic."""
     half_messages_max: int = 100_000
+    groups_max: int = 10_000
+    cluster: str = DEFAULT_CLUSTER
+    """It names the topic for replies. From here to `transaction_checks_max`, the defaults are Apache RocketMQ's."""
+    auto_create_topics: bool = True
+    delay_levels: tuple[float, ...] = attrs.field(default=_DELAY_LEVELS, validator=attrs.validators.min_len(1))
+    """In seconds, as are the next two."""
+    transaction_check_after: float = 6.0
+    transaction_check_interval: float = 30.0
+    transaction_checks_max: int = 15
     channels_max: int = 2047
     """Channels or sessions of one AMQP connection."""
     consumers_max: int = 20_000

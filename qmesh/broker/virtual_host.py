@@ -2,7 +2,7 @@
 
 import secrets
 from collections import deque
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence, Sized
 from enum import Enum, auto
 from typing import Any
 
@@ -27,7 +27,7 @@ from qmesh.broker.routing.topic_exchange import TOPIC_HOST, TOPIC_PREFIX
 from qmesh.broker.routing.topology import SavedRows, Topology, check_equivalent, check_not_reserved
 from qmesh.broker.store import Stream, Table, TableRow
 from qmesh.broker.timers import Timers
-from qmesh.broker.topics.partition import Partition
+from qmesh.broker.topics.topic import Topic, TopicPartition
 from qmesh.broker.topics.topics import Topics
 from qmesh.broker.values import pack_table, unpack_table
 from qmesh.net import ThrottledLogger
@@ -133,7 +133,13 @@ class VirtualHost:
         queues = [queue for queue in route.queues if queue.name not in avoiding]
         return self._follow(Route(queues, route.delays, route.topics), keys, message)[1]
 
-    def share(self, partition: Partition, message: Message) -> None:
+    def add_topic(self, topic: Topic) -> Sized:
+        return self.topology.add_topic(topic).bindings
+
+    def remove_topic(self, topic: Topic) -> None:
+        self.topology.remove_topic(topic)
+
+    def share(self, partition: TopicPartition, message: Message) -> None:
         """Store a topic's message in a partition, and wherever the bindings of the topic's exchange lead."""
         exchange = self.topology.exchanges[TOPIC_PREFIX + partition.topic.name]
         keys = [self._context.codecs.routing_key(message)]
@@ -141,7 +147,7 @@ class VirtualHost:
         self._follow(route, keys, message, partition)
 
     def _follow(
-        self, route: Route, keys: Sequence[str], message: Message, home: Partition | None = None
+        self, route: Route, keys: Sequence[str], message: Message, home: TopicPartition | None = None
     ) -> tuple[Outcome, bool]:
         """Also returns whether the message was stored anywhere."""
         self.batch.flush()
@@ -153,14 +159,16 @@ class VirtualHost:
             due_ms = self._context.scheduler.due_after(delay_ms)
             self._timers.add(due_ms, ["exchange", self.name, exchange.name, list(keys)], waiting)
         partitions = [
-            home if home and home.topic is each.topic else each.partition_for(keys[0]) for each in route.topics
+            home if home and home.topic is each.topic else each.topic.partition_for(keys[0]) for each in route.topics
         ]
         refusing = dict.fromkeys(queue for queue in route.queues if queue.refuses(message))
         backlogs = [queue.backlog_for(message) for queue in route.queues if queue not in refusing]
         if streams := [each.stream for each in backlogs] + [each.stream for each in partitions]:
             self._store.append(streams, message, self._now_ms())
         for partition in partitions:
-            partition.push(message, was_read=bool(backlogs))
+            partition.push((message,))
+            if backlogs:
+                partition.mark_shared()
         for backlog in backlogs:
             backlog.push((message,))
         for backlog in backlogs:

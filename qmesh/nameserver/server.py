@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterable
 from typing import Final
 
 from qmesh.broker import Users
+from qmesh.broker.groups.rights import TopicRights
 from qmesh.nameserver.notes import Notes
 from qmesh.nameserver.registration import COMPLETE_FIELD, RegistrationError, check_advertised, checksum
 from qmesh.nameserver.routes import MASTER_ID, LocalBroker, Node, RouteTable, TopicSource, queues_by_topic
 from qmesh.net import Channel, EventLoop, ScheduledTask
 from qmesh.protocols.rocketmq.remoting import RequestHandler
-from qmesh.protocols.rocketmq.server.rights import sees_topic
 from qmesh.protocols.rocketmq.server.sessions import Service, Session
 from qmesh.protocols.rocketmq.wire.bodies import DataVersion, KeyValues, RegisterBroker, TopicList, TopicRoute
 from qmesh.protocols.rocketmq.wire.codes import STANDARD_JSON_VERSION, Request, Response
@@ -96,7 +96,7 @@ class NameServer:
         return request.reply(body=encode_body(self._table.cluster_info(peer.channel)))
 
     def _topics(self, peer: Session, request: Command) -> Command:
-        seen = [name for name in self._table.topic_names(request.fields.get("cluster")) if sees_topic(peer.user, name)]
+        seen = list(filter(TopicRights(peer.user).sees_topic, self._table.topic_names(request.fields.get("cluster"))))
         return request.reply(body=encode_body(TopicList(seen)))
 
     def _system_topics(self, peer: Session, request: Command) -> Command:

@@ -21,7 +21,6 @@ T = TypeVar("T")
 
 _ALL = tuple(Role)
 _CORE = BrokerSettings()
-_ROCKETMQ = RocketMQSettings()
 # The log measures a record, and the span of a segment, in 32 bits.
 _RANGES = {
     "message_bytes_max": ("1", "1GiB"),
@@ -68,8 +67,8 @@ class BrokerOptions:
         None, values.file, "The authorities that sign name servers' certificates, if not the system's."
     )
     workers: int = _setting(1, values.count, "Event loops that serve connections.", _ALL)
-    name: str = _setting(_ROCKETMQ.broker_name, values.name, "This broker's name, unique in its cluster.")
-    cluster: str = _setting(_ROCKETMQ.cluster, values.name, "The name of this broker's cluster.")
+    name: str = _setting(RocketMQSettings().broker_name, values.name, "This broker's name, unique in its cluster.")
+    cluster: str = _setting(_CORE.cluster, values.name, "The name of this broker's cluster.")
     advertise: str | None = _setting(
         None, values.advertised, "Where clients reach the RocketMQ listener, if not at the address it is bound to."
     )
@@ -80,23 +79,23 @@ class BrokerOptions:
         "How long a topic keeps messages that everyone has read.",
     )
     auto_create_topics: bool = _setting(
-        _ROCKETMQ.auto_create_topics, values.switch, "Make a topic when a RocketMQ client first sends to it."
+        _CORE.auto_create_topics, values.switch, "Make a topic when a RocketMQ client first sends to it."
     )
     delay_levels: tuple[timedelta, ...] = _setting(
-        tuple(timedelta(seconds=level) for level in _ROCKETMQ.delay_levels),
+        tuple(timedelta(seconds=level) for level in _CORE.delay_levels),
         values.durations,
         "RocketMQ's delay levels, which also space out retries.",
     )
     transaction_check_after: timedelta = _setting(
-        timedelta(seconds=_ROCKETMQ.transaction_check_after),
+        timedelta(seconds=_CORE.transaction_check_after),
         values.duration,
         "When a producer is first asked about an open transaction.",
     )
     transaction_check_interval: timedelta = _setting(
-        timedelta(seconds=_ROCKETMQ.transaction_check_interval), values.duration, "How often it is asked again."
+        timedelta(seconds=_CORE.transaction_check_interval), values.duration, "How often it is asked again."
     )
     transaction_checks_max: int = _setting(
-        _ROCKETMQ.transaction_checks_max, values.count, "How many times it is asked before the message is set aside."
+        _CORE.transaction_checks_max, values.count, "How many times it is asked before the message is set aside."
     )
     message_bytes_max: int = _setting(_CORE.message_bytes_max, values.size, "The largest message body, up to 1GiB.")
     cache_bytes: int = _setting(
@@ -122,9 +121,9 @@ class BrokerOptions:
     bindings_max: int = _setting(_CORE.bindings_max, values.count, "Bindings in a virtual host.")
     topics_max: int = _setting(_CORE.topics_max, values.count, "Topics.")
     auto_created_topics_max: int = _setting(
-        _ROCKETMQ.auto_created_topics_max, values.count, "Topics beyond which a send makes no new one."
+        _CORE.auto_created_topics_max, values.count, "Topics beyond which a send makes no new one."
     )
-    groups_max: int = _setting(_ROCKETMQ.groups_max, values.count, "RocketMQ consumer groups.")
+    groups_max: int = _setting(_CORE.groups_max, values.count, "RocketMQ consumer groups.")
     partitions_max: int = _setting(_CORE.partitions_max, values.count, "Queues in a topic.")
     half_messages_max: int = _setting(_CORE.half_messages_max, values.count, "Open RocketMQ transactions.")
     plugins: tuple[object, ...] = ()

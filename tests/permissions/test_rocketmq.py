@@ -255,7 +255,7 @@ class BrokerTests(Checks, SecuredTestCase):
         """The disk, the group's members, what its member has been told, and who holds the locks."""
         self.advance(2)  # Until all that is written late has been written.
         told = [self.member.requests(code) for code in (R.NOTIFY_CONSUMER_IDS_CHANGED, *QUESTIONS)]
-        leases = {group: dict(held) for group, held in self.server._leases._groups.items()}
+        leases = {group: dict(held) for group, held in self.broker.groups.locks._groups.items()}
         return (
             {name: hash(bytes(file.data)) for name, file in self.disk.files.items()},
             self.member.members(),

@@ -49,7 +49,7 @@ async def tail(call: Call, **_: str) -> object:
 
 @_of_queue_and_topic("GET", "dead-letters")
 async def dead_letters(call: Call, **_: str) -> object:
-    return await inspection.list_dead_letters(call.broker, scope_of(call).front, source_of(call), paging_of(call))
+    return await inspection.list_dead_letters(call.broker, source_of(call), paging_of(call))
 
 
 @_of_queue_and_topic("POST", "dead-letters/replay")
@@ -75,5 +75,5 @@ async def dead_letter_places(call: Call) -> object:
         is_shown = count and authorization.sees(call.user, *resource)
         return {"kind": kind, "vhost": resource[0], "name": place.name, "messages": count} if is_shown else None
 
-    places = {str(place): place for place in inspection.dead_letter_places(call.broker, scope.front)}
+    places = {str(place): place for place in inspection.dead_letter_places(call.broker)}
     return await page_by_key(call, places, lambda key: describe(places[key]))

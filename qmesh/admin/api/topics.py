@@ -14,8 +14,9 @@ from qmesh.admin.inspecting import page_by_key, scope_of, topic_named
 from qmesh.admin.replies import Reply, put_reply
 from qmesh.admin.routing import Routes
 from qmesh.broker import Right, Topic, TopicSettings, inspection
-from qmesh.broker.inspection import Groups, View
-from qmesh.protocols.rocketmq.server.sending import DELAY_MS_MAX
+from qmesh.broker.inspection import GroupViews, View
+from qmesh.broker.session.session import Session
+from qmesh.broker.session.topics import TopicSession
 
 routes = Routes()
 
@@ -35,12 +36,13 @@ class Send(msgspec.Struct, forbid_unknown_fields=True):
     keys: list[str] = []
     properties: dict[str, str] = {}
     partition: int | None = None
-    delay_ms: Annotated[int, Meta(ge=0, le=DELAY_MS_MAX)] = 0
+    delay_ms: Annotated[int, Meta(ge=0)] = 0
 
 
 class Reset(msgspec.Struct, forbid_unknown_fields=True):
     topic: str
-    to: inspection.ResetTarget
+    to: Literal["earliest", "latest"] | int
+    """Or a time in ms."""
 
 
 @routes.get("/api/topics", requires=authorization.login)
@@ -49,7 +51,7 @@ async def list_topics(call: Call) -> object:
 
     def describe(name: str) -> View | None:
         is_seen = authorization.sees(call.user, *scope.topic(name))
-        return inspection.describe_topic(scope.front, topics[name]) if is_seen else None
+        return inspection.describe_topic(call.broker, topics[name]) if is_seen else None
 
     return await page_by_key(call, topics, describe)
 
@@ -57,10 +59,8 @@ async def list_topics(call: Call) -> object:
 @routes.get("/api/topics/{topic}", requires=authorization.scope_of("topic"))
 def show_topic(call: Call, topic: str) -> object:
     scope, found = scope_of(call), topic_named(call, topic)
-    groups = [
-        each for each in inspection.groups_of(scope.front, found) if authorization.sees(call.user, *scope.group(each))
-    ]
-    return inspection.describe_topic(scope.front, found) | {
+    groups = [each for each in call.broker.groups.of_topic(found) if authorization.sees(call.user, *scope.group(each))]
+    return inspection.describe_topic(call.broker, found) | {
         "offsets": [{"partition": each.index, "first": each.first, "end": each.end} for each in found.partitions],
         "lags": [{"group": group, "lag": found.lag(group)} for group in groups],
     }
@@ -68,41 +68,45 @@ def show_topic(call: Call, topic: str) -> object:
 
 @routes.put("/api/topics/{topic}", requires=authorization.may(Right.CONFIGURE, "topic"))
 def declare_topic(call: Call, topic: str) -> Reply:
-    before, given = call.broker.topics.get(topic), msgspec.structs.asdict(call.json(TopicChange))
-    changes = {name: value for name, value in given.items() if value is not UNSET}
-    scope_of(call).front.declare(topic, attrs.evolve(before.settings if before else TopicSettings(), **changes))
+    session, given = _session(call), msgspec.structs.asdict(call.json(TopicChange))
+    before, settings = call.broker.topics.get(topic), session.settings_of(topic) or TopicSettings()
+    changed = attrs.evolve(settings, **{name: value for name, value in given.items() if value is not UNSET})
+    if changed.partition_count != settings.partition_count:
+        changed = attrs.evolve(changed, read_count=None, write_count=None)
+    session.declare(topic, changed)
     return put_reply(existed=before is not None)
 
 
 @routes.delete("/api/topics/{topic}", requires=authorization.may(Right.CONFIGURE, "topic"))
 def delete_topic(call: Call, topic: str) -> None:
-    call.broker.topics.delete(topic_named(call, topic).name)
+    _session(call).delete(topic_named(call, topic).name)
 
 
-# Reading a topic takes nothing from its other readers, so unlike with a queue that right isn't enough.
 @routes.delete("/api/topics/{topic}/contents", requires=authorization.may(Right.CONFIGURE, "topic"))
 def purge_topic(call: Call, topic: str) -> object:
-    return {"purged": topic_named(call, topic).purge()}
+    return {"purged": _session(call).purge(topic)}
 
 
 @routes.post("/api/topics/{topic}/send", requires=authorization.may(Right.WRITE, "topic"))
 def send(call: Call, topic: str) -> object:
-    broker, found, wanted = call.broker, topic_named(call, topic), call.json(Send)
-    message = scope_of(call).front.compose(found, _body_of(wanted), wanted.tag, wanted.keys, wanted.properties)
-    index = _next_partition(found) if wanted.partition is None else wanted.partition
-    offset = None
-    if wanted.delay_ms:
-        found.publish_at(broker.scheduler.due_after(wanted.delay_ms), index, message)
-    else:
-        offset = found.publish(index, message)
-    message_id = broker.codecs.decode(message).message_id
+    wanted = call.json(Send)
+    message, index, offset = _session(call).send(
+        topic,
+        _body_of(wanted),
+        tag=wanted.tag,
+        keys=wanted.keys,
+        properties=wanted.properties,
+        index=wanted.partition,
+        delay_ms=wanted.delay_ms,
+    )
+    message_id = call.broker.codecs.decode(message).message_id
     return {"message_id": message_id, "position": message.position, "partition": index, "offset": offset}
 
 
 @routes.get("/api/groups", requires=authorization.login)
 async def list_groups(call: Call) -> object:
     scope = scope_of(call)
-    groups = Groups(call.broker, scope.front)
+    groups = GroupViews(call.broker)
 
     def describe(name: str) -> View | None:
         is_seen = authorization.sees(call.user, *scope.group(name))
@@ -113,26 +117,29 @@ async def list_groups(call: Call) -> object:
 
 @routes.get("/api/groups/{group}", requires=authorization.scope_of("group"))
 def show_group(call: Call, group: str) -> object:
-    groups = Groups(call.broker, scope_of(call).front)
+    groups = GroupViews(call.broker)
     groups.check_exists(group)
     return groups.detail(group, _seen_topics(call, groups, group))
 
 
 @routes.post("/api/groups/{group}/reset", requires=authorization.may(Right.READ, "group"))
 async def reset_offsets(call: Call, group: str) -> object:
-    scope, wanted = scope_of(call), call.json(Reset)
-    call.user.check(Right.READ, *scope.topic(wanted.topic))
-    Groups(call.broker, scope.front).check_exists(group)
-    return await inspection.reset_offsets(scope.front, group, topic_named(call, wanted.topic), wanted.to)
+    wanted = call.json(Reset)
+    time_ms = wanted.to if isinstance(wanted.to, int) else 0 if wanted.to == "earliest" else None
+    moves = await _session(call).reset(group, wanted.topic, time_ms=time_ms)
+    return {
+        "offsets": [{"partition": each.index, "before": was, "after": now} for each, (was, now) in moves.items()],
+        "members": len(call.broker.groups.members.consumers(group)),
+    }
 
 
-def _seen_topics(call: Call, groups: Groups, group: str) -> list[Topic]:
+def _session(call: Call) -> TopicSession:
+    return Session(call.broker, call.user).topics
+
+
+def _seen_topics(call: Call, groups: GroupViews, group: str) -> list[Topic]:
     scope = scope_of(call)
     return [topic for topic in groups.topics_of(group) if authorization.sees(call.user, *scope.topic(topic.name))]
-
-
-def _next_partition(topic: Topic) -> int:
-    return sum(partition.stream.next_offset for partition in topic.partitions) % topic.settings.partition_count
 
 
 def _body_of(wanted: Send) -> bytes:

@@ -9,7 +9,7 @@ from qmesh.broker.inspection.backup import Backup
 from qmesh.broker.inspection.browsing import Source, browse, messages_in
 from qmesh.broker.inspection.dead_letters import dead_letter_places, list_dead_letters
 from qmesh.broker.inspection.delayed import cancel_delayed, list_delayed
-from qmesh.broker.inspection.groups import Groups, ResetTarget, describe_topic, groups_of, reset_offsets
+from qmesh.broker.inspection.groups import GroupViews, describe_topic
 from qmesh.broker.inspection.pages import Page, Paging, View
 from qmesh.broker.inspection.replay import replay_all, replay_one
 from qmesh.broker.inspection.tailing import tail
@@ -18,23 +18,20 @@ from qmesh.broker.inspection.tracing import trace
 __all__ = [
     "AccessScope",
     "Backup",
-    "Groups",
+    "GroupViews",
     "Page",
     "Paging",
-    "ResetTarget",
     "Source",
     "View",
     "browse",
     "cancel_delayed",
     "dead_letter_places",
     "describe_topic",
-    "groups_of",
     "list_dead_letters",
     "list_delayed",
     "messages_in",
     "replay_all",
     "replay_one",
-    "reset_offsets",
     "tail",
     "trace",
 ]

@@ -4,7 +4,6 @@ import attrs
 
 from qmesh.broker.access import Right, User, group_resource, topic_resource
 from qmesh.broker.routing.topic_exchange import TOPIC_HOST
-from qmesh.broker.topics.front import ITopicFront
 
 Resource = tuple[str, str]
 """A virtual host, and a name in it."""
@@ -13,7 +12,6 @@ Resource = tuple[str, str]
 @attrs.frozen
 class AccessScope:
     user: User
-    front: ITopicFront
 
     def topic(self, name: str) -> Resource:
         return TOPIC_HOST, topic_resource(name)

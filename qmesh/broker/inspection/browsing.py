@@ -14,11 +14,10 @@ from qmesh.broker.message import Message
 from qmesh.broker.queues.backlog import Backlog
 from qmesh.broker.queues.queue import Queue
 from qmesh.broker.store import Entry
-from qmesh.broker.topics.partition import Partition
-from qmesh.broker.topics.topic import Topic
+from qmesh.broker.topics.topic import Topic, TopicPartition
 
 Source = Queue | Topic
-Lane = Backlog | Partition
+Lane = Backlog | TopicPartition
 """One of a source's streams."""
 
 _READ_COUNT = 128
@@ -32,7 +31,7 @@ def lanes_of(source: Source) -> list[Lane]:
 
 def whereabouts(lane: Lane, offset: int) -> View:
     is_live = lane.stream.is_live(offset)
-    if isinstance(lane, Partition):
+    if isinstance(lane, TopicPartition):
         return {"partition": lane.index, "offset": offset, "state": "kept" if is_live else "removed"}
     state = "in_flight" if offset in lane.in_flight else "waiting" if is_live else "settled"
     return {"partition": None, "offset": offset, "state": state}

@@ -12,9 +12,9 @@ from qmesh.broker.inspection.views import Decoded, Viewer, plain
 from qmesh.broker.message import Message
 from qmesh.broker.queues.queue import Queue
 from qmesh.broker.routing.exchange import Exchange
-from qmesh.broker.topics.front import ITopicFront
 from qmesh.broker.topics.topic import Topic
 from qmesh.broker.virtual_host import VirtualHost
+from qmesh.topic_names import DEAD_LETTER_PREFIX, owner_of
 
 
 def last_death(decoded: Decoded) -> View | None:
@@ -36,13 +36,13 @@ def describe_death(death: View) -> View:
     }
 
 
-def group_that_failed(front: ITopicFront, topic: Topic) -> str:
-    if (group := front.failed_group(topic.name)) is None:
+def group_that_failed(topic: Topic) -> str:
+    if (group := owner_of(topic.name, DEAD_LETTER_PREFIX)) is None:
         raise PreconditionFailedError(f"{topic} is no group's dead-letter topic: list its messages instead")
     return group
 
 
-async def list_dead_letters(broker: Broker, front: ITopicFront, source: Source, paging: Paging) -> Page:
+async def list_dead_letters(broker: Broker, source: Source, paging: Paging) -> Page:
     def of_queue(viewer: Viewer, message: Message) -> View | None:
         death = last_death(decoded := viewer.decode(message))
         if death is None or death["queue"] == source.name:  # it is back where it died
@@ -50,20 +50,21 @@ async def list_dead_letters(broker: Broker, front: ITopicFront, source: Source, 
         return viewer.view(message, decoded) | {"death": describe_death(death)}
 
     def of_topic(viewer: Viewer, message: Message) -> View:
-        death = {"kind": "group", "name": group, "reason": "failed", "count": front.attempts(message)}
+        count = broker.topics.codec.retry_count(message) if message.format == broker.topics.format else 1
+        death = {"kind": "group", "name": group, "reason": "failed", "count": max(count, 1)}
         return viewer.view(message) | {"death": death | {"time_ms": message.time_ms}}
 
     if isinstance(source, Queue):
         return await browse(broker, source, paging, of_queue)
-    group = group_that_failed(front, source)
+    group = group_that_failed(source)
     return await browse(broker, source, paging, of_topic)
 
 
-def dead_letter_places(broker: Broker, front: ITopicFront) -> Iterator[Source]:
+def dead_letter_places(broker: Broker) -> Iterator[Source]:
     """Where dead letters may lie, going by the definitions. No message is read."""
     for host in broker.virtual_hosts.values():
         yield from _dead_letter_queues(host)
-    yield from (topic for topic in broker.topics if front.failed_group(topic.name) is not None)
+    yield from (topic for topic in broker.topics if topic.name.startswith(DEAD_LETTER_PREFIX))
 
 
 def _dead_letter_queues(host: VirtualHost) -> set[Queue]:

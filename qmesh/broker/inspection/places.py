@@ -16,15 +16,14 @@ from qmesh.broker.broker import Broker
 from qmesh.broker.inspection.access_scope import AccessScope, Resource
 from qmesh.broker.inspection.browsing import Lane, Source, lanes_of, whereabouts
 from qmesh.broker.inspection.delayed import is_within_sight, place_of
-from qmesh.broker.inspection.groups import groups_of
 from qmesh.broker.inspection.pages import View
 from qmesh.broker.inspection.views import plain
 from qmesh.broker.queues.backlog import Backlog
 from qmesh.broker.routing.topic_exchange import TOPIC_HOST, TOPIC_PREFIX
 from qmesh.broker.store.history import Stored
 from qmesh.broker.timers import Destination
-from qmesh.broker.topics.partition import Partition
-from qmesh.broker.topics.topic import Topic
+from qmesh.broker.topics.topic import Topic, TopicPartition
+from qmesh.topic_names import DEAD_LETTER_PREFIX, RETRY_PREFIX, owner_of
 
 PLACES_MAX: Final = 100
 """Shown for one copy, and groups shown for one place."""
@@ -77,7 +76,7 @@ class Places:
         match self._lanes.get(stream_id):
             case Backlog() as backlog:
                 return self._in_queue(copy, backlog, offset)
-            case Partition() as partition:
+            case TopicPartition() as partition:
                 return self._in_topic(copy, partition, offset)
         return {"kind": "deleted", "name": "", "state": "settled"} if scope.user.unrestricted else None
 
@@ -90,16 +89,16 @@ class Places:
             place["state"] = "dead_lettered"
         return {"kind": "queue", "vhost": queue.virtual_host.name, "name": plain(queue.name)} | place
 
-    def _in_topic(self, copy: Copy, partition: Partition, offset: int) -> View | None:
+    def _in_topic(self, copy: Copy, partition: TopicPartition, offset: int) -> View | None:
         topic, scope, place = partition.topic, self._scope, whereabouts(partition, offset)
         if not scope.reads(scope.topic(topic.name)):
             return None
-        groups = (group for group in groups_of(scope.front, topic) if scope.reads(scope.group(group)))
+        groups = (group for group in self._broker.groups.of_topic(topic) if scope.reads(scope.group(group)))
         states = {group: self._in_group(copy, partition, offset, group) for group in islice(groups, PLACES_MAX)}
         shown = [{"name": group, "state": state} for group, state in states.items() if state]
         return {"kind": "topic", "name": topic.name, "groups": shown} | place
 
-    def _in_group(self, copy: Copy, partition: Partition, offset: int, group: str) -> str | None:
+    def _in_group(self, copy: Copy, partition: TopicPartition, offset: int, group: str) -> str | None:
         """None if it was removed before the group came to it."""
         fates = [fate for fate in _FATES if self._use_mark(copy, fate, self._scope.group(group))]
         if fates:
@@ -114,8 +113,8 @@ class Places:
         match copy.destination, self._lanes.get(copy.stored.targets[0][0]):
             case None, Backlog(queue=queue) if copy.died_in is not None and copy.died_in != queue.name:
                 marks = [("dead_lettered", (queue.virtual_host.name, copy.died_in))]
-            case (["topic", topic, _], _) | (None, Partition(topic=Topic(name=topic))):
-                groups = zip(_FATES, (scope.front.failed_group(topic), scope.front.retrying_group(topic)), strict=True)
+            case (["topic", topic, _], _) | (None, TopicPartition(topic=Topic(name=topic))):
+                groups = zip(_FATES, (owner_of(topic, DEAD_LETTER_PREFIX), owner_of(topic, RETRY_PREFIX)), strict=True)
                 marks = [(fate, scope.group(group)) for fate, group in groups if group is not None]
                 marks = [each for each in marks if _mark(copy, *each) not in self.marks]  # a retry is stored twice
         self.marks += [_mark(copy, fate, resource) for fate, resource in marks if scope.reads(resource)]

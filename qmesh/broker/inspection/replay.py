@@ -19,8 +19,7 @@ from qmesh.broker.inspection.pages import from_cursor, to_cursor
 from qmesh.broker.inspection.views import plain
 from qmesh.broker.queues.backlog import Backlog, Delivery
 from qmesh.broker.store import Entry
-from qmesh.broker.topics.partition import Partition
-from qmesh.broker.topics.topic import Topic
+from qmesh.broker.topics.topic import Topic, TopicPartition
 
 REPLAY_COUNT_MAX: Final = 1000
 _REASONS_MAX = 10
@@ -120,13 +119,13 @@ def _is_name(text: str) -> bool:
 
 
 def _checked_group(scope: AccessScope, topic: Topic) -> str:
-    group = group_that_failed(scope.front, topic)
+    group = group_that_failed(topic)
     scope.user.check(Right.WRITE, *scope.group(group))
     return group
 
 
-def _replay_to_group(broker: Broker, scope: AccessScope, partition: Partition, entry: Entry) -> None:
+def _replay_to_group(broker: Broker, scope: AccessScope, partition: TopicPartition, entry: Entry) -> None:
     group = _checked_group(scope, partition.topic)
     with broker.atomic():
-        scope.front.revive(group, entry[1])
+        broker.groups.retries.replay(group, entry[1])
         partition.remove(entry[0])

@@ -20,6 +20,7 @@ from qmesh.broker.inspection.views import Viewer
 from qmesh.broker.message import Message
 from qmesh.broker.store.history import Stored
 from qmesh.broker.timers import unwrap
+from qmesh.broker.topics.codec import KEYS, ORIGIN_MESSAGE_ID
 
 KEY_BYTES_MAX: Final = 1024
 _DECODED_MAX = 20_000  # for one page, since a short key is in many bodies
@@ -42,7 +43,7 @@ async def trace(broker: Broker, scope: AccessScope, key: str, paging: Paging) ->
     await synced(broker)
     end = broker.store.synced_position
     position, *marks = from_cursor(paging.cursor, 1, MARKS_MAX) if paging.cursor else [end]
-    search, places = _Search(broker, scope, key, paging, min(position, end)), Places(broker, scope, marks)
+    search, places = _Search(broker, key, paging, min(position, end)), Places(broker, scope, marks)
     items = []
     while search.goes_on:
         for copy in await in_background(broker, search.step):
@@ -59,12 +60,11 @@ async def trace(broker: Broker, scope: AccessScope, key: str, paging: Paging) ->
 class _Search:
     """Finds the copies that have the key."""
 
-    def __init__(self, broker: Broker, scope: AccessScope, key: str, paging: Paging, position: int) -> None:
+    def __init__(self, broker: Broker, key: str, paging: Paging, position: int) -> None:
         self._history = broker.store.history
         self._timers_id = broker.timers.stream.id
-        self._front = scope.front
         self._key = key
-        self._named_position = scope.front.position_of(key)
+        self._named_position = broker.topics.codec.position_of(key)
         self._needles = [key.encode()]
         if self._named_position is not None:
             self._needles.append(self._named_position.to_bytes(8, "little"))
@@ -117,11 +117,17 @@ class _Search:
             "offset_id": message.position == self._named_position,
             "message_id": key == neutral.message_id,
             "correlation_id": key == neutral.correlation_id,
-            "key": key in self._front.keys_of(neutral),
+            "key": key in _keys_of(neutral),
             "routing_key": key in (neutral.routing_key, *neutral.extra_keys)
             or (isinstance(earlier_keys, list) and key in earlier_keys),
         }
         return next((name for name, is_match in matches.items() if is_match), None)
+
+
+def _keys_of(message: NeutralMessage) -> list[str]:
+    """The keys that its producer gave it, and the offset id of the message that it is a retry of."""
+    values = (message.headers.get(name) for name in (KEYS, ORIGIN_MESSAGE_ID))
+    return [key for value in values if isinstance(value, str) for key in value.split()]
 
 
 def _whole_since_ms(broker: Broker, end: int, now_ms: int) -> int | None:

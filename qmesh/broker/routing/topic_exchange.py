@@ -1,9 +1,6 @@
 """Topic `T` is also the exchange `qmesh.topic.T`, with the tag as routing key."""
 
-from zlib import crc32
-
 from qmesh.broker.routing.exchange import Exchange, ExchangeDefinition
-from qmesh.broker.topics.partition import Partition
 from qmesh.broker.topics.topic import Topic
 
 TOPIC_PREFIX = "qmesh.topic."
@@ -16,6 +13,3 @@ class TopicExchange(Exchange):
     def __init__(self, topic: Topic) -> None:
         super().__init__(TOPIC_HOST, ExchangeDefinition(name=TOPIC_PREFIX + topic.name, type="topic"))
         self.topic = topic
-
-    def partition_for(self, key: str) -> Partition:
-        return self.topic.partitions[crc32(key.encode()) % self.topic.settings.partition_count]

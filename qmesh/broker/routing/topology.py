@@ -13,7 +13,8 @@ from qmesh.broker.routing.exchange import Binding, Exchange, ExchangeDefinition
 from qmesh.broker.routing.router import Router
 from qmesh.broker.routing.topic_exchange import TOPIC_HOST, TOPIC_PREFIX, TopicExchange
 from qmesh.broker.store import Table, TableRow
-from qmesh.broker.topics.topic import Topic, TopicSettings
+from qmesh.broker.topics.settings import TopicSettings
+from qmesh.broker.topics.topic import Topic
 from qmesh.broker.topics.topics import Topics
 from qmesh.broker.values import pack_table, unpack_table
 
@@ -133,8 +134,9 @@ class Topology:
     def clear(self) -> None:
         self._remove([], list(self.exchanges.values()))
 
-    def add_topic(self, topic: Topic) -> None:
-        topic.exchange = self.exchanges[TOPIC_PREFIX + topic.name] = TopicExchange(topic)
+    def add_topic(self, topic: Topic) -> Exchange:
+        exchange = self.exchanges[TOPIC_PREFIX + topic.name] = TopicExchange(topic)
+        return exchange
 
     def remove_topic(self, topic: Topic) -> None:
         self._remove([], [self.exchanges[TOPIC_PREFIX + topic.name]])

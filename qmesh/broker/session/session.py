@@ -1,7 +1,7 @@
 """A user in a virtual host. Every protocol and the HTTP API change the core through one of these."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 from weakref import WeakSet
 
@@ -20,6 +20,7 @@ from qmesh.broker.queues.queue import Queue
 from qmesh.broker.queues.subscriptions import Subscription
 from qmesh.broker.routing.exchange import Binding, Exchange, ExchangeDefinition
 from qmesh.broker.session.consumer import BaseConsumer
+from qmesh.broker.session.topics import TopicSession
 from qmesh.broker.session.transaction import ByteBudget, Transaction
 from qmesh.broker.virtual_host import Outcome, VirtualHost
 from qmesh.net import Channel, MemoryCharge, MemoryUse
@@ -51,6 +52,11 @@ class Session:
         self._alarm_watchers: set[Callable[[], object]] = set()
         self._claims = broker.connections.claims
         self._claimed: WeakSet[Queue] = WeakSet()
+
+    @cached_property
+    def topics(self) -> TopicSession:
+        """The operations on topics and consumer groups, whose rights are those in the virtual host `/`."""
+        return TopicSession(self.broker, self.user)
 
     # The connection
 

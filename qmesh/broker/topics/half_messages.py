@@ -46,7 +46,7 @@ class HalfMessages:
     def prepare(
         self, message: Message, group: str, topic: str, partition: int, check_after_ms: int | None = None
     ) -> HalfMessage:
-        self._context.alarm.check()
+        self._context.alarm.check(len(message.payload))
         if len(self.pending) >= self._context.settings.half_messages_max:
             raise LimitError(f"{len(self.pending)} transactions are open, which is the limit: commit or roll back some")
         check_storable(group=group, topic=topic, partition=partition, check_after_ms=check_after_ms)

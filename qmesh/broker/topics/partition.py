@@ -1,38 +1,34 @@
-"""One of a topic's streams. RocketMQ calls it a message queue."""
-
-from __future__ import annotations
+"""A stream that keeps its messages, and that any number of readers read by offset."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from itertools import accumulate
-from typing import TYPE_CHECKING
 
 from qmesh.broker.cache import weight
 from qmesh.broker.context import Context
 from qmesh.broker.message import Message
 from qmesh.broker.store import Entry, Row, Stream
-
-if TYPE_CHECKING:
-    from qmesh.broker.topics.topic import Topic
+from qmesh.broker.store.ranges import to_bounds
 
 Failed = Callable[[Exception], None]
 _SEARCH_COUNT = 2048  # per job, so that consumers' reads get their turn
 
 
 class Partition:
-    """Readers see the offsets from `first` up to `end`, which are all synced."""
+    """Readers see the offsets from `first` up to `end`, which are all synced.
 
-    def __init__(self, context: Context, topic: Topic, index: int, stream: Stream) -> None:
+    Offsets rise, but may have gaps: where messages were removed, and after a restore or a repair.
+    """
+
+    def __init__(self, context: Context, stream: Stream) -> None:
         self._context = context
         self._store = context.store
-        self.topic = topic
-        self.index = index
         self.stream = stream
         self._streams = (stream,)
+        self._store.skip_to_floor(stream)
         self.first = stream.first_offset
         self.end = stream.next_offset
-        self.read_below = 0
-        """Some reader has had everything below this. Retention saves it."""
+        self.deleted = False
         self.busy = False
         self._recent: list[Message] = []  # the last of the stream's messages
         self._recent_at_last_sweep = self._bytes_since_last_sweep = 0
@@ -40,27 +36,20 @@ class Partition:
         self._batch = -1
         self._batch_end = [0]
 
-    def append(self, message: Message) -> int:
-        """Returns its offset. For the core: protocols call `Topic.publish`."""
-        return self.append_all((message,))
+    @property
+    def is_whole(self) -> bool:
+        """Whether it still has every message that it has had since it was made, or was restored empty."""
+        return self.first in (0, self._store.offset_floor)
 
     def append_all(self, messages: Sequence[Message]) -> int:
+        """Store messages, and return the first one's offset."""
         offset = self.stream.next_offset
-        if self.topic.exchange.bindings:
-            for message in messages:
-                self.topic.host.share(self, message)
-        else:
-            self._store.append_all(self._streams, messages, self._context.scheduler.now_ms())
-            self._keep(messages)
+        self._store.append_all(self._streams, messages, self._context.scheduler.now_ms())
+        self.push(messages)
         return offset
 
-    def push(self, message: Message, was_read: bool = False) -> None:
-        """Take in the message that was just appended to the stream. A bound queue that got it too has read it."""
-        if was_read and max(self.read_below, self.first) == self.stream.next_offset - 1:
-            self.read_below = self.stream.next_offset
-        self._keep((message,))
-
-    def _keep(self, messages: Sequence[Message]) -> None:
+    def push(self, messages: Sequence[Message]) -> None:
+        """Take in the messages that were just appended to the stream. Readers see them after the sync."""
         store, cache, size = self._store, self._context.cache, weight(messages)
         self._recent += messages
         self._bytes_since_last_sweep += size
@@ -73,7 +62,7 @@ class Partition:
         self._batch_end[0] = self.stream.next_offset
 
     def wait(self, callback: Callable[[], object]) -> None:
-        """Call back once, when `end` next moves or the topic is deleted."""
+        """Call back once, when `end` next moves, or on `wake` or `destroy`."""
         self._waiters[callback] = None
 
     def stop_waiting(self, callback: Callable[[], object]) -> None:
@@ -81,6 +70,9 @@ class Partition:
 
     def _reveal(self, end: int) -> None:
         self.end = end
+        self.wake()
+
+    def wake(self) -> None:
         waiters, self._waiters = self._waiters, {}
         for waiter in waiters:
             waiter()
@@ -90,13 +82,13 @@ class Partition:
     ) -> None:
         """Fetch visible messages from an offset on: at least one, if there is any.
 
-        Calls back before it returns when they are in memory. Only `remove` and a repair leave gaps in the offsets.
+        Calls back before it returns when they are in memory.
         """
         offset = max(offset, self.first)
         count = min(count_max, self.end - offset)
         start = offset - (self.stream.next_offset - len(self._recent))
         self.busy = True
-        if count <= 0 or self.topic.deleted:
+        if count <= 0 or self.deleted:
             done([])
         elif start >= 0:
             messages = self._recent[start : start + count]
@@ -106,13 +98,26 @@ class Partition:
             offsets = [each for each in self.stream.live_offsets(offset, count) if each < self.end]
             self._store.read(self.stream, offsets, bytes_max, done, failed)
 
-    def lag(self, offset: int) -> int:
-        """How many offsets a reader who is at one has still to pass."""
-        return self.end - max(offset, self.first)
+    def next_live(self, offset: int) -> int:
+        """The first offset from this one on that has a visible message, or `end`."""
+        return min([*self.stream.live_offsets(offset, 1), self.end])
 
-    def mark_read(self, below: int) -> None:
-        """Say that a reader who stores no offset, such as a broadcast consumer, has had messages."""
-        self.read_below = max(self.read_below, min(below, self.end))
+    def last_live_below(self, offset: int) -> int:
+        """The last offset below this one that has a message, or else `first`."""
+        for extent in reversed(self.stream.extents):
+            if extent.first < offset and (live := list(extent.settled.gaps(extent.first, min(offset, extent.end)))):
+                return live[-1][-1]
+        return self.first
+
+    def lag(self, offset: int) -> int:
+        """How many visible messages a reader who is at an offset has still to pass."""
+        stream, offset = self.stream, min(offset, self.end)
+        count = self.end - stream.next_offset  # those that await their sync are live too
+        for extent in reversed(stream.extents):
+            if extent.first < offset:
+                return count + sum(map(len, extent.live_ranges(offset)))
+            count += extent.live_count
+        return count
 
     def offset_at(self, time_ms: int, done: Callable[[int], None], failed: Failed) -> None:
         """Find the first offset stored at or after a time, or `end`. May call back before it returns."""
@@ -152,38 +157,44 @@ class Partition:
             for extent in self.stream.extents
             if extent.newest_ms >= times_ms.start and extent.oldest_ms < times_ms.stop
         ]
-        first, end = (max(extents[0].first, self.first), min(extents[-1].end, self.end)) if extents else (0, 0)
+        pieces = (
+            range(max(end - _SEARCH_COUNT, extent.first), end)
+            for extent in reversed(extents)
+            for end in range(min(extent.end, self.end), max(extent.first, self.first), -_SEARCH_COUNT)
+        )
         found: list[Entry] = []
 
         def step(entries: list[Entry]) -> None:
-            nonlocal end
             found.extend(each for each in reversed(entries) if each[1].time_ms in times_ms and accept(each[1]))
-            if end <= first or len(found) >= count_max:
+            if len(found) >= count_max or (offsets := next(pieces, None)) is None:
                 done(found[:count_max])
             else:
-                offsets = range(max(first, end - _SEARCH_COUNT), end)
-                end = offsets.start
                 self._store.search(self.stream, offsets, needle, step, failed)
 
         step([])
 
     def trim(self, below: int) -> None:
         below = min(below, self.end)
-        if below > self.first and not self.topic.deleted:
+        if below > self.first and not self.deleted:
             self._store.settle_bounds(self.stream, [self.first, below])
             self.first = below
 
-    def remove(self, offset: int) -> None:
-        """Take one message out, which leaves a gap unless it is the first."""
-        self._store.settle(self.stream, [offset])
+    def remove(self, *offsets: int) -> None:
+        """Take visible messages out, which leaves gaps unless they are the first."""
+        self.remove_ranges(to_bounds(offsets))
+
+    def remove_ranges(self, bounds: list[int]) -> None:
+        """`remove`, for ranges given as [start, end, start, end, ...]."""
+        self._store.settle_bounds(self.stream, bounds)
         self.first = min(self.stream.first_offset, self.end)
         self.shed()
 
     def destroy(self) -> None:
+        self.deleted = True
         self._store.drop_stream(self.stream)
         self.shed()
         self._context.cache.forget(self)
-        self._context.loop.execute(self._reveal, self.end)
+        self._context.loop.execute(self.wake)
 
     def weigh(self) -> int:
         del self._recent[: self._recent_at_last_sweep]  # readers that keep up are past these by now

@@ -1,41 +1,78 @@
-"""A topic: its partitions, its settings, and the offsets that groups have stored."""
+"""A topic: its partitions, the rules for sending to it, and the offsets that groups have stored."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
-
-import attrs
+from collections.abc import Sequence, Sized
+from typing import Protocol
+from zlib import crc32
 
 from qmesh.broker.context import Context
-from qmesh.broker.errors import NotFoundError
+from qmesh.broker.errors import AccessRefusedError, NotFoundError
 from qmesh.broker.message import Message
 from qmesh.broker.store import Stream, Table
 from qmesh.broker.timers import Timers
+from qmesh.broker.topics.delivered import DeliveredRanges
+from qmesh.broker.topics.filters import EVERYTHING
 from qmesh.broker.topics.partition import Partition
-
-if TYPE_CHECKING:
-    from qmesh.broker.routing.topic_exchange import TopicExchange
-    from qmesh.broker.virtual_host import VirtualHost
+from qmesh.broker.topics.settings import TopicSettings
 
 CURSORS = Table("cursors", tuple[str, str, int], int)  # topic, group, partition -> the next offset that it needs
 
 
-@attrs.frozen(kw_only=True)
-class TopicSettings:
-    partition_count: int = 4
-    """Lowering it removes no partition, so that nothing unread is lost."""
-    age_ms_max: int | None = None
-    """Messages older than this are deleted even if unread. So are the oldest beyond about `bytes_max`."""
-    bytes_max: int | None = None
-    attributes: Mapping[str, Any] = attrs.Factory(dict)
-    """A protocol's own settings, in values that MessagePack can hold."""
+class TopicHost(Protocol):
+    """The virtual host in which each topic is also an exchange."""
+
+    def add_topic(self, topic: Topic) -> Sized:
+        """Make the topic's exchange, and return a live view of its bindings."""
+
+    def remove_topic(self, topic: Topic) -> None: ...
+
+    def share(self, partition: TopicPartition, message: Message) -> None:
+        """Store a message in the partition, and in every queue that the topic's bindings lead to."""
+
+
+class TopicPartition(Partition):
+    """One of a topic's partitions. RocketMQ calls it a message queue."""
+
+    def __init__(self, context: Context, stream: Stream, topic: Topic, index: int) -> None:
+        super().__init__(context, stream)
+        self.topic = topic
+        self.index = index
+        self.read_below = 0
+        """Some reader has had everything below this. Retention goes by it while no group has an offset."""
+        self.delivered = DeliveredRanges(context.store, stream.id)
+        self.is_being_pruned = False
+        self.known_readers: set[object] | None = None
+        """For a partition made since the broker started, the groups that have learnt an offset from it."""
+
+    def mark_read(self, below: int) -> None:
+        """Say that a reader who stores no offset, such as a broadcast consumer, has had messages."""
+        self.read_below = max(self.read_below, min(below, self.end))
+
+    def mark_shared(self) -> None:
+        """Say that a bound queue has also got the message that was just pushed, which counts as reading it."""
+        end = self.stream.next_offset
+        if self.read_below == end - 1 or self.stream.live_offsets(self.read_below, 1) == [end - 1]:
+            self.read_below = end
+        if self.delivered.by_filter:
+            self.delivered.add(EVERYTHING, end - 1, end)
+
+    @property
+    def passed_below(self) -> int:
+        """Every group has passed this offset. One with an offset in any of the topic's partitions holds them all."""
+        return min((cursor.get(self.index, 0) for cursor in self.topic.cursors.values()), default=self.read_below)
+
+    def track_deliveries(self) -> None:
+        """Begin to keep `delivered`. Whatever every group has passed by then counts as received."""
+        if not self.delivered.by_filter:
+            self.delivered.add(EVERYTHING, 0, self.passed_below)
 
 
 class Topic:
-    host: VirtualHost
-    exchange: TopicExchange
-    """These two are set when it joins its virtual host."""
+    """A send is refused if the disk is low, or if the topic is closed to writing.
+
+    A message that the broker has accepted joins the topic and its bound queues later on, whatever has changed since.
+    """
 
     def __init__(self, context: Context, timers: Timers, name: str, settings: TopicSettings) -> None:
         self._context = context
@@ -44,19 +81,26 @@ class Topic:
         self._timers = timers
         self.name = name
         self.settings = settings
-        self.partitions: list[Partition] = []
+        self.partitions: list[TopicPartition] = []
         self.cursors: dict[str, dict[int, int]] = {}
         """By group, then by partition. Change them through `commit` and `forget_group`."""
+        self.bindings: Sized = ()
+        """Those of its exchange."""
         self.deleted = False
+        self._turn = -1
 
     def __str__(self) -> str:
         return f"topic {self.name!r}"
 
-    def add_partition(self, stream: Stream) -> Partition:
-        self.partitions.append(Partition(self._context, self, len(self.partitions), stream))
+    def attach(self, host: TopicHost) -> None:
+        self._host = host
+        self.bindings = host.add_topic(self)
+
+    def add_partition(self, stream: Stream) -> TopicPartition:
+        self.partitions.append(TopicPartition(self._context, stream, self, len(self.partitions)))
         return self.partitions[-1]
 
-    def partition(self, index: int) -> Partition:
+    def partition(self, index: int) -> TopicPartition:
         if self.deleted:
             raise NotFoundError(f"{self} was deleted")
         if not 0 <= index < len(self.partitions):
@@ -71,31 +115,68 @@ class Topic:
     def message_count(self) -> int:
         return sum(partition.stream.live_count for partition in self.partitions)
 
+    # Sending
+
+    @property
+    def is_writable(self) -> bool:
+        return self.settings.is_writable and self.settings.write_count != 0
+
+    def check_writable(self) -> None:
+        if not self.is_writable:
+            raise AccessRefusedError(f"{self} may not be written: change its perm or writeQueueNums with updateTopic")
+
+    def partition_for(self, key: str | None = None) -> TopicPartition:
+        """The broker's choice for a new message: always the same partition for a key, and otherwise each in turn."""
+        if key is None:
+            self._turn += 1
+        number = self._turn if key is None else crc32(key.encode())
+        return self.partitions[number % (self.settings.write_count or self.settings.partition_count)]
+
+    def admit(self, index: int, messages: Sequence[Message]) -> TopicPartition:
+        """Apply the rules for a send to some messages, all or none, and return their partition. It stores nothing."""
+        self._alarm.check(sum([len(message.payload) for message in messages]))
+        settings = self.settings
+        if self.deleted or not (0 <= index < settings.partition_count and self.is_writable):
+            self.partition(index)
+            self.check_writable()
+            raise NotFoundError(f"{self} takes messages in queues 0 to {settings.partition_count - 1}, not in {index}")
+        return self.partitions[index]
+
     def publish(self, index: int, message: Message) -> int:
         """Store a message and return its offset. Confirm it only from `Broker.when_synced`."""
-        self._alarm.check()
-        return self.partition(index).append(message)
+        return self.publish_all(index, (message,))
 
     def publish_all(self, index: int, messages: Sequence[Message]) -> int:
         """`publish` for several, at much less cost. Returns the first offset."""
-        self._alarm.check()
-        return self.partition(index).append_all(messages)
+        partition = self.admit(index, messages)
+        if not self.bindings:
+            return partition.append_all(messages)
+        offset = partition.stream.next_offset
+        for message in messages:
+            self._host.share(partition, message)
+        return offset
 
     def publish_at(self, due_ms: int, index: int, message: Message) -> None:
         """Store a message that joins a partition when it is due. It gets a new position then."""
-        self._alarm.check()
-        self.partition(index)
-        self._timers.add(due_ms, ["topic", self.name, index], message)
+        self.admit(index, (message,))
+        self.republish(index, message, due_ms)
 
     def republish(self, index: int, message: Message, due_ms: int | None = None) -> None:
-        """Store a retry or a dead letter, even on a nearly full disk: consumers must be able to go on and free it."""
-        if not self._store.can_copy:
-            self._alarm.check()
-        partition = self.partition(index)
+        """Store a retry, a dead letter or a commit, even on a nearly full disk, so that consumers can go on."""
+        if not self._store.has_room(size := len(message.payload)):
+            self._alarm.check(size)
         if due_ms is None:
-            partition.append(message)
+            self.place(index, message)
         else:
             self._timers.add(due_ms, ["topic", self.name, index], message)
+
+    def place(self, index: int, message: Message) -> None:
+        """Store a message that was accepted earlier. The topic may have fewer partitions by now."""
+        partition = self.partition(index % self.settings.partition_count)
+        if self.bindings:
+            self._host.share(partition, message)
+        else:
+            partition.append_all((message,))
 
     def purge(self) -> int:
         """Drop every message that readers can see, and return how many there were."""
@@ -104,6 +185,8 @@ class Topic:
             for partition in self.partitions:
                 partition.trim(partition.end)
         return count - self.message_count
+
+    # Offsets
 
     def committed(self, group: str, index: int) -> int | None:
         return self.cursors.get(group, {}).get(index)
@@ -114,6 +197,7 @@ class Topic:
         offset = min(max(offset, 0), partition.end)
         if self.committed(group, index) != offset:
             self.cursors.setdefault(group, {})[index] = offset
+            partition.delivered.save()
             self._store.put(CURSORS, (self.name, group, index), offset)
 
     def forget_group(self, group: str) -> None:

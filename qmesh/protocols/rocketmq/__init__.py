@@ -1,1 +1,1 @@
-"""RocketMQ's remoting protocol: `wire` holds the formats, `remoting` the pipeline, `server` the broker front."""
+"""RocketMQ's remoting protocol: `wire` holds the formats, `remoting` the pipeline, `server` the broker's listener."""

@@ -18,11 +18,11 @@ class DeadLetterTestCase(InspectionTestCase):
     def assert_whole_at_any_cut(self, source, target):
         """Replay, and start again on each first part of what that wrote."""
         self.restart()
-        letters, name = self.held(source), self.disk.names("log")[-1]
-        start = self.disk.files[name].size()
+        letters, name = self.held(source), max(each for each in self.disk.names("log") if each.endswith(".log"))
+        start, recorded_end = self.disk.files[name].size(), bytes(self.disk.files["log/end"].data)
         self.replay(source)
         saved = {each: bytes(file.data) for each, file in self.disk.files.items() if each.startswith("log/")}
-        moved_counts = set()
+        saved["log/end"], moved_counts = recorded_end, set()
         for end in [*range(start, len(saved[name]), 37), len(saved[name])]:
             self.kill()
             self.disk.files.clear()

@@ -94,7 +94,7 @@ class GroupTests(InspectionTestCase):
     def test_reset_moves_a_running_member(self):
         self.client.join(t="*")
         self.client.commit(5)
-        waiting = self.client.start_pull(5, flags=PullFlag.SUSPEND)
+        waiting = self.client.start_pull(self.client.committed(), flags=PullFlag.SUSPEND)
         moved = self.ask("POST", RESET, {"topic": "t", "to": "earliest"})
         self.assertEqual(moved, {"offsets": [{"partition": 0, "before": 5, "after": 0}], "members": 1})
         answer = self.client.response(waiting)

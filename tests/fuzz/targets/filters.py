@@ -4,16 +4,17 @@ from functools import partial
 
 from qmesh.broker.errors import PreconditionFailedError
 from qmesh.broker.queues.arguments import QueueArguments
+from qmesh.broker.topics import sql
+from qmesh.broker.topics.errors import FilterError
 from qmesh.broker.values import pack_table, unpack_table
 from qmesh.protocols.amqp09.wire import errors as errors_09
 from qmesh.protocols.amqp09.wire.tables import decode_table, encode_table
 from qmesh.protocols.amqp10.server.addresses import parse_address
 from qmesh.protocols.amqp10.wire import errors as errors_10
-from qmesh.protocols.rocketmq.server import sql
-from qmesh.protocols.rocketmq.server.filters import compile_filter
-from qmesh.protocols.rocketmq.wire.errors import Refusal
+from qmesh.protocols.rocketmq.wire.errors import IllegalMessage
 from tests.fuzz.harness import Parser, Target, text_parser
 from tests.protocols.amqp09.wire import samples
+from tests.protocols.rocketmq.harness import compile_filter
 
 PROPERTIES = ["", "a\x011\x02b\x01true\x02TAGS\x01x\x02", "a\x01nan\x02b\x01²\x02c\x011e999\x02"]
 CONDITIONS = [
@@ -39,8 +40,8 @@ ARGUMENTS = {
 def apply_filter(kind, text):
     """What follows a NUL is one more message's properties."""
     expression, _, properties = text.partition("\0")
-    if matches := compile_filter(kind, expression):
-        assert all(isinstance(matches(each), bool) for each in [*PROPERTIES, properties])
+    matches = compile_filter(kind, expression)
+    assert all(isinstance(matches(each), bool) for each in [*PROPERTIES, properties])
 
 
 def read_arguments(data):
@@ -54,8 +55,8 @@ def sample_arguments(chance):
 
 
 TARGET = Target(
-    text_parser(partial(apply_filter, "SQL92"), Refusal, CONDITIONS),
-    text_parser(partial(apply_filter, "TAG"), Refusal, ["*", "x || y"]),
+    text_parser(partial(apply_filter, "SQL92"), (FilterError, IllegalMessage), CONDITIONS),
+    text_parser(partial(apply_filter, "TAG"), (FilterError, IllegalMessage), ["*", "x || y"]),
     text_parser(parse_address, errors_10.AmqpError, ADDRESSES),
     Parser(read_arguments, (errors_09.AmqpError, PreconditionFailedError), sample_arguments),
 )

@@ -6,10 +6,11 @@ import attrs
 from twisted.logger import formatEvent, globalLogPublisher
 
 from qmesh.broker import Broker, Permission
+from qmesh.broker.topics import filters
 from qmesh.net import Address, ChannelInitializer, EmbeddedChannel
 from qmesh.protocols.rocketmq.server.codec import RocketMQCodec
+from qmesh.protocols.rocketmq.server.payload import pack_message
 from qmesh.protocols.rocketmq.server.server import RocketMQServer
-from qmesh.protocols.rocketmq.server.settings import RocketMQSettings
 from qmesh.protocols.rocketmq.wire.bodies import ConsumerData, ConsumerList, Heartbeat, ProducerData, Subscription
 from qmesh.protocols.rocketmq.wire.codes import PullFlag, Request
 from qmesh.protocols.rocketmq.wire.fastjson import decode_body, encode_body
@@ -27,6 +28,12 @@ _ports = itertools.count(20000)
 
 def bodies_of(records):
     return [record.body for record in records]
+
+
+def compile_filter(kind, expression):
+    """A function that judges a message by its encoded properties."""
+    matches = filters.compile_filter(filters.parse_filter(kind, expression))
+    return lambda properties: matches(RocketMQCodec(), pack_message("t", b"x", properties, 0, 0, 0, bytes(8), 0, 65535))
 
 
 class Client:
@@ -127,7 +134,7 @@ class Client:
 
 
 class FrontTestCase(CoreTestCase):
-    front_settings = RocketMQSettings()
+    listener_settings = None
 
     def setUp(self):
         self.events = []
@@ -136,11 +143,11 @@ class FrontTestCase(CoreTestCase):
         super().setUp()
 
     def start(self, **settings):
-        self.front_settings = attrs.evolve(self.front_settings, **settings)
+        self.settings = attrs.evolve(self.settings, **settings)
         self.broker = Broker(
             self.loop, self.disk, with_codecs(self.load_codec), self.settings, self.now, self.make_workers()
         )
-        self.server = RocketMQServer(self.broker, self.front_settings)
+        self.server = RocketMQServer(self.broker, self.listener_settings)
         self.client = self.connect()
 
     def load_codec(self, format):

@@ -1,7 +1,9 @@
-from qmesh.protocols.rocketmq.server.filters import compile_filter
-from qmesh.protocols.rocketmq.wire.errors import Refusal
+from qmesh.broker.topics import filters
+from qmesh.broker.topics.errors import FilterError
+from qmesh.protocols.rocketmq.server.sessions import as_refusal
 from qmesh.protocols.rocketmq.wire.properties import encode_properties
 from qmesh.testing import TestCase
+from tests.protocols.rocketmq.harness import compile_filter
 
 MESSAGE = encode_properties(
     {"TAGS": "paid", "n": "5", "big": "9007199254740993", "x": "1.5", "ok": "true", "who": "o'neil", "notes": "a"}
@@ -10,8 +12,8 @@ MESSAGE = encode_properties(
 
 class FilterTests(TestCase):
     def test_tags(self):
-        self.assertIsNone(compile_filter("TAG", "*"))
-        self.assertIsNone(compile_filter(None, ""))
+        self.assertEqual(filters.parse_filter("TAG", "*"), filters.EVERYTHING)
+        self.assertEqual(filters.parse_filter(None, ""), filters.EVERYTHING)
         self.assertTrue(compile_filter("TAG", "new || paid")(MESSAGE))
         self.assertFalse(compile_filter("TAG", "pai")(MESSAGE))
         self.assertFalse(compile_filter("TAG", "paid")("OLD_TAGS\x01paid\x02"))
@@ -64,6 +66,6 @@ class FilterTests(TestCase):
             ("TAG", "x" * 20_000, "at most"),
             ("REGEX", "x", "TAG or SQL92"),
         ):
-            refusal = self.assertRaises(Refusal, compile_filter, kind, expression)
+            refusal = as_refusal(self.assertRaises(FilterError, compile_filter, kind, expression))
             self.assertEqual(refusal.code, 23)
             self.assertIn(cause, str(refusal))

@@ -1,4 +1,4 @@
-from qmesh.protocols.rocketmq.server.holds import HOLDS
+from qmesh.broker.groups.filter_handover import HANDOVERS
 from qmesh.protocols.rocketmq.wire.bodies import LockedQueues, MessageQueue, QueueLocks
 from qmesh.protocols.rocketmq.wire.codes import PullFlag, Request
 from qmesh.protocols.rocketmq.wire.fastjson import decode_body
@@ -108,7 +108,7 @@ class FilterChangeTests(FrontTestCase):
         self.old.channel.finish()
         self.assertEqual(self.consume(self.new), [f"b{number}" for number in range(51)] + ["a51", "b51"])
         self.assertEqual(self.broker.topics.get("t").lag("g"), 0)
-        self.assertEqual(self.broker.store.table(HOLDS), {})
+        self.assertEqual(self.broker.store.table(HANDOVERS), {})
         self.assertNotIn("passed over", self.logged())
 
     def test_the_place_is_kept_across_a_crash(self):

@@ -3,9 +3,11 @@ from unittest import mock
 import attrs
 
 from qmesh.broker import Partition
+from qmesh.broker.groups import locks, members
+from qmesh.broker.topics import filters
 from qmesh.nameserver import NameServer
 from qmesh.nameserver import server as name_server
-from qmesh.protocols.rocketmq.server import filters, json_bodies, locks, members, pulling, server
+from qmesh.protocols.rocketmq.server import json_bodies, pulling, server
 from qmesh.protocols.rocketmq.wire.bodies import GroupConfig, MessageQueue, QueueLocks
 from qmesh.protocols.rocketmq.wire.codes import PullFlag, Request
 from qmesh.protocols.rocketmq.wire.frames import FRAME_BYTES_MAX, REQUEST_HEADER_BYTES_MAX

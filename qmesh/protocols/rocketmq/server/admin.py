@@ -1,102 +1,88 @@
 """Requests that make, change and delete topics and groups."""
 
-from qmesh.broker import Broker
-from qmesh.broker.deferreds import synced
-from qmesh.protocols.rocketmq.server.catalog import Catalog, config_of
+from typing import Final
+
+from qmesh.broker.groups.settings import GroupSettings
 from qmesh.protocols.rocketmq.server.connection import Connection
 from qmesh.protocols.rocketmq.server.json_bodies import body_of
-from qmesh.protocols.rocketmq.server.offsets import Offsets
 from qmesh.protocols.rocketmq.server.requests import Handlers
-from qmesh.protocols.rocketmq.server.rights import sees_group, sees_topic
-from qmesh.protocols.rocketmq.wire.bodies import DataVersion, GroupConfig, TopicConfig, TopicConfigs, TopicList
+from qmesh.protocols.rocketmq.server.topic_configs import all_configs, attributes_of, config_of, settings_of
+from qmesh.protocols.rocketmq.wire.bodies import DataVersion, TopicConfig, TopicConfigs, TopicList
 from qmesh.protocols.rocketmq.wire.codes import Request, Response
 from qmesh.protocols.rocketmq.wire.errors import Malformed, Refusal, quoted
 from qmesh.protocols.rocketmq.wire.fastjson import encode_body
 from qmesh.protocols.rocketmq.wire.frames import Command
 
-_ATTRIBUTES_LENGTH_MAX = 1024
+_ATTRIBUTES_LENGTH_MAX: Final = 1024
 
 
-class Admin:
-    def __init__(self, broker: Broker, catalog: Catalog, offsets: Offsets) -> None:
-        self._broker = broker
-        self._catalog = catalog
-        self._offsets = offsets
-        self.handlers: Handlers = {
-            Request.UPDATE_AND_CREATE_TOPIC: self._update_topic,
-            Request.DELETE_TOPIC_IN_BROKER: self._delete_topic,
-            Request.GET_TOPIC_CONFIG: self._topic,
-            Request.GET_ALL_TOPIC_CONFIG: self._topics,
-            Request.GET_SYSTEM_TOPIC_LIST_FROM_BROKER: self._built_in_topics,
-            Request.UPDATE_AND_CREATE_SUBSCRIPTIONGROUP: self._update_group,
-            Request.DELETE_SUBSCRIPTIONGROUP: self._delete_group,
-            Request.GET_SUBSCRIPTIONGROUP_CONFIG: self._group,
-            Request.GET_ALL_SUBSCRIPTIONGROUP_CONFIG: self._groups,
-            Request.UPDATE_BROKER_CONFIG: self._update_broker,
-        }
+async def _update_topic(connection: Connection, request: Command) -> Command:
+    name = request.text("topic")
+    before = connection.topics.settings_of(name)
+    config = TopicConfig(
+        name,
+        request.integer("readQueueNums"),
+        request.integer("writeQueueNums"),
+        request.integer("perm"),
+        order=request.boolean("order"),
+        attributes=_changed(attributes_of(before) if before else {}, request.fields.get("attributes", "")),
+    )
+    connection.topics.declare(name, settings_of(config))
+    return await _when_stored(connection, request)
 
-    async def _update_topic(self, connection: Connection, request: Command) -> Command:
-        name = request.text("topic")
-        before = self._catalog.topic_config(name)
-        config = TopicConfig(
-            name,
-            request.integer("readQueueNums"),
-            request.integer("writeQueueNums"),
-            request.integer("perm"),
-            order=request.boolean("order"),
-            attributes=_changed(before.attributes if before else {}, request.fields.get("attributes", "")),
-        )
-        self._catalog.declare_topic(config)
-        return await self._when_stored(request)
 
-    async def _delete_topic(self, connection: Connection, request: Command) -> Command:
-        self._broker.topics.delete(request.text("topic"))
-        return await self._when_stored(request)
+async def _delete_topic(connection: Connection, request: Command) -> Command:
+    connection.topics.delete(request.text("topic"))
+    return await _when_stored(connection, request)
 
-    def _topic(self, connection: Connection, request: Command) -> Command:
-        return request.reply(body=encode_body(config_of(self._catalog.topic(request.text("topic")))))
 
-    def _topics(self, connection: Connection, request: Command) -> Command:
-        seen = {name: each for name, each in self._catalog.topic_configs().items() if sees_topic(connection.user, name)}
-        return request.reply(body=encode_body(TopicConfigs(seen)))
+def _topic(connection: Connection, request: Command) -> Command:
+    topic = connection.topics.visible(request.text("topic"))
+    return request.reply(body=encode_body(config_of(connection.core.broker.topics, topic.name)))
 
-    def _built_in_topics(self, connection: Connection, request: Command) -> Command:
-        seen = [name for name in self._catalog.built_in if sees_topic(connection.user, name)]
-        return request.reply(body=encode_body(TopicList(seen)))
 
-    async def _update_group(self, connection: Connection, request: Command) -> Command:
-        self._catalog.declare_group(body_of(request, GroupConfig))
-        return await self._when_stored(request)
+def _topics(connection: Connection, request: Command) -> Command:
+    configs, rights = all_configs(connection.core.broker.topics), connection.topics.rights
+    seen = {name: config for name, config in configs.items() if rights.sees_topic(name)}
+    return request.reply(body=encode_body(TopicConfigs(seen)))
 
-    async def _delete_group(self, connection: Connection, request: Command) -> Command:
-        name = request.text("groupName")
-        self._catalog.delete_group(name)
-        if request.boolean("cleanOffset"):
-            self._offsets.forget_group(name)
-        return await self._when_stored(request)
 
-    def _group(self, connection: Connection, request: Command) -> Command:
-        name = request.text("group")
-        if name not in self._catalog.groups:
-            raise Refusal(Response.SUBSCRIPTION_GROUP_NOT_EXIST, f"the group {quoted(name)} does not exist")
-        return request.reply(body=encode_body(self._catalog.groups[name]))
+def _built_in_topics(connection: Connection, request: Command) -> Command:
+    seen = filter(connection.topics.rights.sees_topic, connection.core.broker.topics.built_in)
+    return request.reply(body=encode_body(TopicList(list(seen))))
 
-    def _groups(self, connection: Connection, request: Command) -> Command:
-        seen = {name: each for name, each in self._catalog.groups.items() if sees_group(connection.user, name)}
-        body = {"subscriptionGroupTable": seen, "dataVersion": DataVersion()}
-        return request.reply(body=encode_body(body))
 
-    def _update_broker(self, connection: Connection, request: Command) -> Command:
-        raise Refusal(Response.NO_PERMISSION, "settings don't change over this port: restart qmesh with new options")
+async def _update_group(connection: Connection, request: Command) -> Command:
+    connection.topics.declare_group(body_of(request, GroupSettings))
+    return await _when_stored(connection, request)
 
-    async def _when_stored(self, request: Command) -> Command:
-        await synced(self._broker)
-        return request.reply()
+
+async def _delete_group(connection: Connection, request: Command) -> Command:
+    connection.topics.delete_group(request.text("groupName"), with_offsets=request.boolean("cleanOffset"))
+    return await _when_stored(connection, request)
+
+
+def _group(connection: Connection, request: Command) -> Command:
+    return request.reply(body=encode_body(connection.topics.group_settings(request.text("group"))))
+
+
+def _groups(connection: Connection, request: Command) -> Command:
+    groups, rights = connection.core.broker.groups.settings, connection.topics.rights
+    seen = {name: settings for name, settings in groups.items() if rights.sees_group(name)}
+    return request.reply(body=encode_body({"subscriptionGroupTable": seen, "dataVersion": DataVersion()}))
+
+
+def _update_broker(connection: Connection, request: Command) -> Command:
+    raise Refusal(Response.NO_PERMISSION, "settings don't change over this port: restart qmesh with new options")
+
+
+async def _when_stored(connection: Connection, request: Command) -> Command:
+    await connection.core.synced()
+    return request.reply()
 
 
 def _changed(attributes: dict[str, str], changes: str) -> dict[str, str]:
     """Apply `+name=value,-name`."""
-    attributes = dict(attributes)
     for change in filter(None, changes.split(",")):
         name, has_value, value = change[1:].partition("=")
         if change[0] == "+" and has_value:
@@ -108,3 +94,17 @@ def _changed(attributes: dict[str, str], changes: str) -> dict[str, str]:
     if sum(len(name) + len(value) for name, value in attributes.items()) > _ATTRIBUTES_LENGTH_MAX:
         raise Malformed(f"a topic's attributes may have {_ATTRIBUTES_LENGTH_MAX} characters in all")
     return attributes
+
+
+HANDLERS: Handlers = {
+    Request.UPDATE_AND_CREATE_TOPIC: _update_topic,
+    Request.DELETE_TOPIC_IN_BROKER: _delete_topic,
+    Request.GET_TOPIC_CONFIG: _topic,
+    Request.GET_ALL_TOPIC_CONFIG: _topics,
+    Request.GET_SYSTEM_TOPIC_LIST_FROM_BROKER: _built_in_topics,
+    Request.UPDATE_AND_CREATE_SUBSCRIPTIONGROUP: _update_group,
+    Request.DELETE_SUBSCRIPTIONGROUP: _delete_group,
+    Request.GET_SUBSCRIPTIONGROUP_CONFIG: _group,
+    Request.GET_ALL_SUBSCRIPTIONGROUP_CONFIG: _groups,
+    Request.UPDATE_BROKER_CONFIG: _update_broker,
+}

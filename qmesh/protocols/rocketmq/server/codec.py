@@ -1,17 +1,21 @@
 """RocketMQ messages to and from the core's neutral form. docs/conversion.md has the table."""
 
 import contextlib
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Final
 
 import msgspec
 from zope.interface import implementer
 
-from qmesh.broker import IKeyedCodec, Message, NeutralMessage, UnconvertibleError
+from qmesh.broker import Message, NeutralMessage, UnconvertibleError
+from qmesh.broker.topics.codec import ITopicCodec
+from qmesh.broker.topics.errors import IllegalMessageError
 from qmesh.protocols.rocketmq.server.payload import NEW_PROPERTIES_BYTES_MAX, properties_of, to_message, to_record
 from qmesh.protocols.rocketmq.wire.compression import decompress
-from qmesh.protocols.rocketmq.wire.errors import IllegalMessage, quoted
-from qmesh.protocols.rocketmq.wire.properties import Property, find_property
+from qmesh.protocols.rocketmq.wire.errors import IllegalMessage, Malformed, quoted
+from qmesh.protocols.rocketmq.wire.ids import decode_offset_id, new_unique_key
+from qmesh.protocols.rocketmq.wire.properties import PROPERTIES_BYTES_MAX, Property, decode_properties, find_property
 from qmesh.protocols.rocketmq.wire.records import Record
 
 _EXCHANGE_PREFIX: Final = "qmesh.topic."
@@ -20,10 +24,36 @@ _SHARED_FIELDS: Final = ("content_type", "content_encoding", "reply_to", "type",
 _INCOMING_FIELDS: Final = ("user_id", "priority", "ttl_ms")
 
 
-@implementer(IKeyedCodec)
+@implementer(ITopicCodec)
 class RocketMQCodec:
     def routing_key(self, message: Message) -> str:
         return find_property(properties_of(message), Property.TAGS) or ""
+
+    def properties(self, message: Message) -> dict[str, str]:
+        return decode_properties(properties_of(message))
+
+    def retry_count(self, message: Message) -> int:
+        return to_record(message).reconsume_times
+
+    def compose(
+        self, topic: str, body: bytes, tag: str, keys: Sequence[str], properties: Mapping[str, str], born_ms: int
+    ) -> Message:
+        if any(key.split() != [key] for key in keys):
+            raise IllegalMessageError("a message's key can't be empty or hold a space")
+        own = {Property.TAGS: tag, Property.KEYS: " ".join(keys), Property.UNIQUE_KEY: new_unique_key()}
+        merged = {**properties, **{name: value for name, value in own.items() if value}}
+        return _checked(Record(topic, body, merged, born_time=born_ms), NEW_PROPERTIES_BYTES_MAX)
+
+    def readdress(self, message: Message, topic: str, properties: Mapping[str, str], retry_count: int) -> Message:
+        record = to_record(message)
+        record.topic, record.properties, record.reconsume_times = topic, dict(properties), retry_count
+        return _checked(record, PROPERTIES_BYTES_MAX)
+
+    def position_of(self, offset_id: str) -> int | None:
+        try:
+            return decode_offset_id(offset_id)[1]
+        except Malformed:
+            return None
 
     def decode(self, message: Message) -> NeutralMessage:
         record = to_record(message)
@@ -63,6 +93,13 @@ class RocketMQCodec:
             return to_message(record, NEW_PROPERTIES_BYTES_MAX)
         except (IllegalMessage, UnicodeError) as error:
             raise UnconvertibleError(f"RocketMQ can't carry this message: {error}") from None
+
+
+def _checked(record: Record, properties_bytes_max: int) -> Message:
+    try:
+        return to_message(record, properties_bytes_max)
+    except IllegalMessage as error:
+        raise IllegalMessageError(str(error)) from None
 
 
 def _as_text(name: str, value: object) -> str | None:

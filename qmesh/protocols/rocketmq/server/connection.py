@@ -4,15 +4,20 @@ import ipaddress
 from collections.abc import Callable
 from typing import Final
 
-from qmesh.broker import Right, topic_resource
+import attrs
+
+from qmesh import topic_names
+from qmesh.broker import Broker, HalfMessage, Message
+from qmesh.broker.session.session import Session as CoreSession
 from qmesh.net import Address, Channel, HandlerContext
-from qmesh.protocols.rocketmq.server.catalog import Catalog
-from qmesh.protocols.rocketmq.server.rights import may
+from qmesh.protocols.rocketmq.server.payload import to_record
 from qmesh.protocols.rocketmq.server.sessions import Service, Session
 from qmesh.protocols.rocketmq.wire.codes import Request
 from qmesh.protocols.rocketmq.wire.errors import Refusal
 from qmesh.protocols.rocketmq.wire.frames import Command
-from qmesh.protocols.rocketmq.wire.records import Host, pack_host
+from qmesh.protocols.rocketmq.wire.ids import encode_offset_id
+from qmesh.protocols.rocketmq.wire.properties import Property
+from qmesh.protocols.rocketmq.wire.records import Host, encode_record, pack_host
 
 UNANSWERED_BYTES_MAX: Final = 16 * 1024 * 1024
 REQUEST_BYTES_MIN: Final = 1024
@@ -20,21 +25,28 @@ REQUEST_BYTES_MIN: Final = 1024
 _LANGUAGE_LENGTH_MAX: Final = 32
 
 
-class Connection(Session):
-    """`store_host` goes into message ids, which tools dial, so it is an address that this client can reach."""
+@attrs.frozen(kw_only=True)
+class Shared:
+    """What the connections of one broker have in common."""
 
-    def __init__(
-        self,
-        service: Service,
-        channel: Channel,
-        catalog: Catalog,
-        advertised: Host | None,
-        on_login: Callable[["Connection"], object],
-        after_read: Callable[[], object],
-        on_close: Callable[["Connection"], object],
-    ) -> None:
-        self.catalog = catalog
-        self.store_host = advertised or _host(channel.local_address)
+    broker: Broker
+    broker_name: str
+    advertised: Host | None
+    on_login: Callable[["Connection"], object]
+    after_read: Callable[[], object]
+    on_close: Callable[["Connection"], object]
+    by_client_id: dict[str, "Connection"] = attrs.Factory(dict)
+
+
+class Connection(Session):
+    """It is the core's `GroupClient`. Once it has logged in, handlers act through `core` and `topics`."""
+
+    def __init__(self, service: Service, channel: Channel, shared: Shared) -> None:
+        self.shared = shared
+        self.broker_name = shared.broker_name
+        self.store_host = shared.advertised or _host(channel.local_address)
+        """It goes into message ids, which tools dial, so it is an address that this client can reach."""
+        self.is_logged_in = False
         self.packed_store_host = pack_host(self.store_host)
         self.client_id = ""
         self.language = "OTHER"
@@ -42,10 +54,13 @@ class Connection(Session):
         self.pull_weight = 0
         self.waiters: dict[Callable[[], object], None] = {}
         """Called once, when it may have room again."""
-        self._on_login = on_login
-        self._after_read = after_read
+        self._after_read = shared.after_read
         self._unanswered_bytes = 0
-        super().__init__(service, channel, on_close)
+        super().__init__(service, channel, shared.on_close)
+
+    @property
+    def is_reading(self) -> bool:
+        return self.channel.is_writable
 
     @property
     def has_room(self) -> bool:
@@ -53,16 +68,54 @@ class Connection(Session):
         return self.channel.is_writable and self._unanswered_bytes <= UNANSWERED_BYTES_MAX
 
     @property
+    def reply_topic(self) -> str:
+        return topic_names.reply_topic(self.shared.broker.settings.cluster)
+
+    @property
     def may_get_replies(self) -> bool:
-        """They go by client id, which anyone can claim."""
-        return may(self.user, Right.READ, topic_resource(self.catalog.reply_topic))
+        """Replies go by client id, which anyone can claim, so getting them needs a right."""
+        return self.topics.rights.may_read(self.reply_topic)
 
     def logged_in(self, request: Command) -> None:
         peer = self.channel.remote_address  # Behind a proxy, it is known only once data has come.
         self.address, self.born_host = peer.authority, _host(peer)
         self.packed_born_host = pack_host(self.born_host)
         self.describe_by(request)
-        self._on_login(self)
+        self.core = CoreSession(self.shared.broker, self.user)
+        self.topics, self.is_logged_in = self.core.topics, True
+        self.shared.on_login(self)
+
+    def identify(self, client_id: str) -> None:
+        """Take a client id, or with an empty one give it up. No user takes over one at which another gets replies."""
+        by_id = self.shared.by_client_id
+        if by_id.get(self.client_id) is self:
+            del by_id[self.client_id]
+        self.client_id = client_id
+        holder = by_id.get(client_id, self)
+        if client_id and (holder.user is self.user or not holder.may_get_replies):
+            by_id[client_id] = self
+
+    def members_changed(self, group: str) -> None:
+        self.notify(Command(Request.NOTIFY_CONSUMER_IDS_CHANGED, {"consumerGroup": group}))
+
+    def check_transaction(self, half: HalfMessage, message: Message) -> None:
+        record = to_record(message)
+        record.queue_id, record.queue_offset, record.store_host = half.partition, half.offset, self.store_host
+        record.properties |= {
+            Property.PRODUCER_GROUP: half.group,
+            Property.TRANSACTION_CHECK_TIMES: str(half.check_count + 1),
+        }
+        key = record.properties.get(Property.UNIQUE_KEY, "")
+        fields = {
+            "topic": half.topic,
+            "tranStateTableOffset": str(half.offset),
+            "commitLogOffset": str(half.position),
+            "msgId": key,
+            "transactionId": key,
+            "offsetMsgId": encode_offset_id(self.store_host, half.position),
+            "bname": self.broker_name,
+        }
+        self.notify(Command(Request.CHECK_TRANSACTION_STATE, fields, encode_record(record)))
 
     def describe_by(self, request: Command) -> None:
         self.language, self.version = request.language[:_LANGUAGE_LENGTH_MAX], request.version

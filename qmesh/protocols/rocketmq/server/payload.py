@@ -15,7 +15,6 @@ from qmesh.broker import Entry, Message
 from qmesh.protocols.formats import ROCKETMQ
 from qmesh.protocols.rocketmq.wire.codes import SysFlag
 from qmesh.protocols.rocketmq.wire.errors import IllegalMessage
-from qmesh.protocols.rocketmq.wire.names import TOPIC_LENGTH_MAX
 from qmesh.protocols.rocketmq.wire.properties import (
     PROPERTIES_BYTES_MAX,
     Property,
@@ -33,6 +32,7 @@ from qmesh.protocols.rocketmq.wire.records import (
     pack_host,
     unpack_host,
 )
+from qmesh.topic_names import TOPIC_LENGTH_MAX
 
 # A new message leaves room for the properties that a retry adds, so that whatever is accepted can be retried.
 NEW_PROPERTIES_BYTES_MAX: Final = PROPERTIES_BYTES_MAX - 511

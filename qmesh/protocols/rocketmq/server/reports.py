@@ -6,17 +6,14 @@ from typing import Final
 from twisted.internet.defer import Deferred
 
 import qmesh
-from qmesh.broker import Broker, Partition, Right, topic_resource
+from qmesh.broker import Broker, Partition, Right, TopicPartition
 from qmesh.broker.deferreds import result_of
-from qmesh.protocols.rocketmq.server.catalog import Catalog
+from qmesh.broker.groups.client import GroupClient
+from qmesh.broker.groups.consumer_group import ConsumerGroup, TopicSubscription
 from qmesh.protocols.rocketmq.server.connection import Connection
-from qmesh.protocols.rocketmq.server.groups import ConsumerGroup
-from qmesh.protocols.rocketmq.server.lookups import locate, record_of
-from qmesh.protocols.rocketmq.server.members import Members
+from qmesh.protocols.rocketmq.server.lookups import record_of
 from qmesh.protocols.rocketmq.server.requests import Handlers
-from qmesh.protocols.rocketmq.server.rights import may, sees_group, sees_topic
-from qmesh.protocols.rocketmq.server.settings import RocketMQSettings
-from qmesh.protocols.rocketmq.wire.bodies import KeyValues, MessageQueue, TopicList
+from qmesh.protocols.rocketmq.wire.bodies import KeyValues, MessageQueue, Subscription, TopicList, tag_subscription
 from qmesh.protocols.rocketmq.wire.codes import VERSION, Request, Response
 from qmesh.protocols.rocketmq.wire.errors import Refusal, quoted
 from qmesh.protocols.rocketmq.wire.fastjson import encode_body
@@ -45,13 +42,10 @@ class Rate:
 
 
 class Reports:
-    def __init__(
-        self, broker: Broker, settings: RocketMQSettings, catalog: Catalog, members: Members, sent: Rate, pulled: Rate
-    ) -> None:
+    def __init__(self, broker: Broker, broker_name: str, sent: Rate, pulled: Rate) -> None:
         self._broker = broker
-        self._broker_name = settings.broker_name
-        self._catalog = catalog
-        self._members = members
+        self._broker_name = broker_name
+        self._members = broker.groups.members
         self._sent = sent
         self._pulled = pulled
         self._started_ms = broker.scheduler.now_ms()
@@ -69,7 +63,7 @@ class Reports:
         }
 
     def _broker_status(self, connection: Connection, request: Command) -> Command:
-        runs = [
+        extents = [
             each.stream.extents[0] for topic in self._broker.topics for each in topic.partitions if each.stream.extents
         ]
         status = dict.fromkeys(_ALWAYS_ZERO, 0) | {
@@ -77,19 +71,21 @@ class Reports:
             "brokerVersion": VERSION,
             "brokerVersionDesc": f"qmesh-{qmesh.__version__}",
             "bootTimestamp": self._started_ms,
-            "earliestMessageTimeStamp": min((run.oldest_ms for run in runs), default=self._broker.scheduler.now_ms()),
+            "earliestMessageTimeStamp": min(
+                (each.oldest_ms for each in extents), default=self._broker.scheduler.now_ms()
+            ),
             "msgPutTotalTodayNow": self._sent.count(),
             "msgGetTotalTodayNow": self._pulled.count(),
             "putTps": self._sent.per_second,
             "getTransferedTps": self._pulled.per_second,  # As 4.9 spells it.
             "getTransferredTps": self._pulled.per_second,
-            "delayedMessages": sum(run.live_count for run in self._broker.timers.stream.extents),
+            "delayedMessages": self._broker.timers.stream.live_count,
             "openTransactions": len(self._broker.half_messages.pending),
         }
         return request.reply(body=encode_body(KeyValues({name: str(value) for name, value in status.items()})))
 
     async def _earliest_time(self, connection: Connection, request: Command) -> Command:
-        partition = self._catalog.topic(request.text("topic")).partition(request.integer("queueId"))
+        partition = connection.topics.readable(request.text("topic")).partition(request.integer("queueId"))
         return request.reply(fields={"timestamp": str(await _store_time(partition, partition.first) or -1)})
 
     async def _topic_status(self, connection: Connection, request: Command) -> Command:
@@ -97,59 +93,61 @@ class Reports:
             self._queue(partition): {
                 "minOffset": partition.first,
                 "maxOffset": partition.end,
-                "lastUpdateTimestamp": await _store_time(partition, partition.end - 1),
+                "lastUpdateTimestamp": await _store_time(partition, partition.last_live_below(partition.end)),
             }
-            for partition in list(self._catalog.topic(request.text("topic")).partitions)
+            for partition in list(connection.topics.readable(request.text("topic")).partitions)
         }
         return request.reply(body=encode_body({"offsetTable": table}))
 
     async def _progress(self, connection: Connection, request: Command) -> Command:
         group, wanted = request.text("consumerGroup"), request.fields.get("topic")
+        connection.topics.rights.check_group(Right.READ, group)
         topics = [
             topic
             for topic in self._broker.topics
             if (topic.name == wanted if wanted else group in topic.cursors)
-            and may(connection.user, Right.READ, topic_resource(topic.name))
+            and connection.topics.rights.may_read(topic.name)
         ]
         table = {}
         for partition in [partition for topic in topics for partition in topic.partitions]:
-            offset = partition.topic.committed(group, partition.index) or 0
+            offset = max(partition.topic.committed(group, partition.index) or 0, partition.first)
             table[self._queue(partition)] = {
-                "brokerOffset": partition.end,
+                "brokerOffset": offset + partition.lag(offset),  # Tools subtract the two, which would count any gap.
                 "consumerOffset": offset,
                 "pullOffset": offset,
-                "lastTimestamp": await _store_time(partition, offset - 1),
+                "lastTimestamp": await _store_time(partition, partition.last_live_below(offset))
+                if offset > partition.first
+                else 0,
             }
         return request.reply(body=encode_body({"offsetTable": table}))
 
     def _groups_of_topic(self, connection: Connection, request: Command) -> Command:
-        name = request.text("topic")
+        name, rights = request.text("topic"), connection.topics.rights
+        rights.check_topic(Right.READ, name)
         groups = {group.name for group in self._members.consumer_groups.values() if name in group.subscribers}
         if topic := self._broker.topics.get(name):
             groups |= topic.cursors.keys()
-        seen = sorted(group for group in groups if sees_group(connection.user, group))
+        seen = sorted(filter(rights.sees_group, groups))
         return request.reply(body=encode_body({"groupList": seen}))
 
     def _topics_of_group(self, connection: Connection, request: Command) -> Command:
-        group = request.text("group")
-        topics = [topic.name for topic in self._broker.topics if group in topic.cursors]
-        return request.reply(
-            body=encode_body(TopicList([each for each in topics if sees_topic(connection.user, each)]))
-        )
+        group, rights = request.text("group"), connection.topics.rights
+        rights.check_group(Right.READ, group)
+        names = [topic.name for topic in self._broker.topics if group in topic.cursors]
+        return request.reply(body=encode_body(TopicList(list(filter(rights.sees_topic, names)))))
 
     def _consumers(self, connection: Connection, request: Command) -> Command:
-        group = self._live_group(request)
-        first = next(iter(group.members.values())).data
+        group = _live_group(connection, request)
+        first = next(iter(group.members.values()))
         body = {
             "connectionSet": [_describe(member) for member in group.members],
             "subscriptionTable": {
-                topic: member.subscriptions[topic]
+                topic: _subscription(topic, member.subscriptions[topic])
                 for topic, member in group.subscribers.items()
-                if sees_topic(connection.user, topic)
+                if connection.topics.rights.sees_topic(topic)
             },
-            "consumeType": first.consume_type,
-            "messageModel": first.message_model,
-            "consumeFromWhere": first.consume_from_where,
+            "messageModel": "BROADCASTING" if first.is_broadcast else "CLUSTERING",
+            **first.properties,
         }
         return request.reply(body=encode_body(body))
 
@@ -161,17 +159,17 @@ class Reports:
         return request.reply(body=encode_body({"connectionSet": [_describe(producer) for producer in producers]}))
 
     async def _ask_consumer(self, connection: Connection, request: Command) -> Command:
-        group, client_id = self._live_group(request), request.text("clientId")
+        group, client_id = _live_group(connection, request), request.text("clientId")
         consumer = next((each for each, member in group.members.items() if member.client_id == client_id), None)
-        if consumer is None:
+        if not isinstance(consumer, Connection):
             raise Refusal(Response.SYSTEM_ERROR, f"{quoted(client_id)} is not a connected member of {group.name}")
-        if not consumer.channel.is_writable:
+        if not consumer.is_reading:
             raise Refusal(Response.SYSTEM_BUSY, f"{quoted(client_id)} is not reading: check that it is running")
         question = Command(request.code, request.fields | {"brokerName": self._broker_name})
         if request.code == Request.CONSUME_MESSAGE_DIRECTLY:
             _, position = decode_offset_id(request.text("msgId"))
-            partition, entry = await locate(self._broker, connection.user, position)
-            question.body = record_of(self._broker, consumer, partition, entry)
+            partition, entry = await connection.topics.locate(position)
+            question.body = record_of(consumer, partition, entry)
         answered: Deferred[Command | Exception] = Deferred()
         consumer.call(question, answered.callback, _FORWARD_SECONDS)
         answer = await answered
@@ -179,23 +177,30 @@ class Reports:
             raise Refusal(Response.CONSUME_MSG_TIMEOUT, str(answer))
         return request.reply(answer.code, answer.fields, answer.body, answer.remark)
 
-    def _live_group(self, request: Command) -> ConsumerGroup:
-        name = request.text("consumerGroup")
-        if name not in self._members.consumer_groups:
-            raise Refusal(Response.CONSUMER_NOT_ONLINE, f"the consumer group {quoted(name)} is not online")
-        return self._members.consumer_groups[name]
-
-    def _queue(self, partition: Partition) -> MessageQueue:
+    def _queue(self, partition: TopicPartition) -> MessageQueue:
         return MessageQueue(partition.topic.name, self._broker_name, partition.index)
+
+
+def _live_group(connection: Connection, request: Command) -> ConsumerGroup:
+    name = request.text("consumerGroup")
+    if (group := connection.topics.live_group(name)) is None:
+        raise Refusal(Response.CONSUMER_NOT_ONLINE, f"the consumer group {quoted(name)} is not online")
+    return group
+
+
+def _subscription(topic: str, wanted: TopicSubscription) -> Subscription:
+    if wanted.kind == "TAG":
+        return tag_subscription(topic, wanted.expression, wanted.version)
+    return Subscription(topic, wanted.expression, wanted.kind, wanted.version)
 
 
 async def _store_time(partition: Partition, offset: int) -> int:
     """Zero if there is no such message."""
-    entries = await result_of(partition.read, offset, 1, 1) if offset >= partition.first else []
+    entries = await result_of(partition.read, offset, 1, 1)
     return entries[0][1].time_ms if entries else 0
 
 
-def _describe(connection: Connection) -> dict[str, object]:
+def _describe(connection: GroupClient) -> dict[str, object]:
     return {
         "clientId": connection.client_id,
         "clientAddr": connection.address,

@@ -1,4 +1,4 @@
-"""Adapts the front's request handlers, plain or `async`, to a connection."""
+"""Adapts request handlers, plain or `async`, to a connection."""
 
 import inspect
 from collections.abc import Callable, Coroutine

@@ -1,19 +1,14 @@
 """Sends: plain, in batches, delayed, transactional, and to a group's own topics."""
 
-import itertools
 from collections.abc import Mapping
 from typing import Final
 
-from qmesh.broker import Broker, Message, Topic
+from qmesh.broker import Broker, Message, Right, Topic
 from qmesh.protocols.rocketmq.remoting import RequestHandler
-from qmesh.protocols.rocketmq.server.catalog import GROUP_TOPIC_PREFIXES, Catalog, check_perm
 from qmesh.protocols.rocketmq.server.connection import Connection
-from qmesh.protocols.rocketmq.server.intake import Intake, Run
 from qmesh.protocols.rocketmq.server.payload import NEW_PROPERTIES_BYTES_MAX, pack_message
-from qmesh.protocols.rocketmq.server.retries import Retries
-from qmesh.protocols.rocketmq.server.settings import RocketMQSettings
-from qmesh.protocols.rocketmq.server.transactions import Transactions
-from qmesh.protocols.rocketmq.wire.codes import SEND_FIELDS, Perm, Request, SysFlag
+from qmesh.protocols.rocketmq.server.send_batcher import SendBatch, SendBatcher
+from qmesh.protocols.rocketmq.wire.codes import SEND_FIELDS, Request, SysFlag
 from qmesh.protocols.rocketmq.wire.errors import IllegalMessage, Malformed, quoted
 from qmesh.protocols.rocketmq.wire.frames import Command, encode_send_response
 from qmesh.protocols.rocketmq.wire.ids import encode_offset_id, new_unique_key
@@ -25,8 +20,7 @@ from qmesh.protocols.rocketmq.wire.properties import (
     encode_properties,
 )
 from qmesh.protocols.rocketmq.wire.records import BODY_BYTES_MAX, decode_batch
-
-DELAY_MS_MAX: Final = 3650 * 86_400_000
+from qmesh.topic_names import GROUP_TOPIC_PREFIXES
 
 _PRODUCER_BITS: Final = SysFlag.COMPRESSED | SysFlag.MULTI_TAGS | SysFlag.CODEC_MASK
 _BATCH: Final = int(Request.SEND_BATCH_MESSAGE)
@@ -34,24 +28,12 @@ _SHORT_NAMES: Final = {name: letter for letter, name in SEND_FIELDS.items()}
 
 
 class Sending:
-    def __init__(
-        self,
-        broker: Broker,
-        settings: RocketMQSettings,
-        catalog: Catalog,
-        intake: Intake,
-        retries: Retries,
-        transactions: Transactions,
-    ) -> None:
+    def __init__(self, broker: Broker, batcher: SendBatcher) -> None:
         self._broker = broker
-        self._settings = settings
-        self._catalog = catalog
-        self._retries = retries
-        self._transactions = transactions
-        self._cluster_stamp = encode_properties({Property.CLUSTER: settings.cluster})
+        self._topics = broker.topics
+        self._cluster_stamp = encode_properties({Property.CLUSTER: broker.settings.cluster})
         self._bytes_max = broker.settings.message_bytes_max
-        self._intake = intake
-        self._turns = itertools.count()
+        self._batcher = batcher
         self.handlers: dict[int, RequestHandler] = {
             Request.SEND_MESSAGE: self._send_with_long_names,
             Request.SEND_MESSAGE_V2: self._send,
@@ -59,6 +41,9 @@ class Sending:
         }
 
     def _send_with_long_names(self, connection: Connection, request: Command) -> None:
+        for field in ("b", "topic"):  # A request may have both, and the right is needed on each.
+            if field in request.fields:
+                connection.topics.rights.check_topic(Right.WRITE, request.fields[field])
         request.fields = {_SHORT_NAMES.get(name, name): value for name, value in request.fields.items()}
         self._send(connection, request)
 
@@ -70,10 +55,7 @@ class Sending:
         except (KeyError, ValueError):
             raise _header_fault(request) from None
         if size > self._bytes_max:
-            raise IllegalMessage(
-                f"a message or batch of {size} bytes is over this broker's limit of {self._bytes_max}: "
-                "split it, or raise message_bytes_max"
-            )
+            self._topics.check_size(size)
         properties, is_batch = fields.get("i", ""), request.code == _BATCH or fields.get("m") == "true"
         if is_batch or name.startswith(GROUP_TOPIC_PREFIXES) or _may_be_held_back(properties):
             self._send_alone(connection, request, is_batch, queue_id, sys_flag)
@@ -82,41 +64,40 @@ class Sending:
             name, request.body, self._stamped(properties), flag, sys_flag, born_time, connection.packed_born_host,
             retries, NEW_PROPERTIES_BYTES_MAX,
         )  # fmt: skip
-        if run := self._intake.runs.get((connection, name, queue_id)):
-            run.messages.append(message)
-            run.requests.append(request)
+        if batch := self._batcher.batches.get((connection, name, queue_id)):
+            batch.messages.append(message)
+            batch.requests.append(request)
         else:
-            self._start_run(connection, request, queue_id, message)
+            self._start_batch(connection, request, queue_id, message)
 
-    def _start_run(self, connection: Connection, request: Command, queue_id: int, message: Message) -> None:
-        topic, chosen_id = self._destination(request, queue_id)
+    def _start_batch(self, connection: Connection, request: Command, queue_id: int, message: Message) -> None:
+        topic, chosen_id = self._destination(connection, request, queue_id)
         if chosen_id != queue_id:
-            self._intake.store()  # That queue may have a run.
-        self._intake.runs[connection, topic.name, chosen_id] = Run(topic, [message], [request])
-        if topic.exchange.bindings:
-            self._intake.store()  # Routing may refuse one message, and take the next.
+            self._batcher.store()  # That queue may have a batch.
+        self._batcher.batches[connection, topic.name, chosen_id] = SendBatch(topic, [message], [request])
+        if topic.bindings:
+            self._batcher.store()  # Routing may refuse one message and take the next, and its cost is this request's.
 
     def _send_alone(
         self, connection: Connection, request: Command, is_batch: bool, queue_id: int, sys_flag: int
     ) -> None:
-        self._intake.store()
-        topic, queue_id = self._destination(request, queue_id)
+        self._batcher.store()
+        topic, queue_id = self._destination(connection, request, queue_id)
         store = self._store_batch if is_batch else self._store_special
-        offset, messages = store(connection, request, topic, queue_id, sys_flag)
+        queue_id, offset, messages = store(connection, request, topic, queue_id, sys_flag)
         message_id = ",".join([encode_offset_id(connection.store_host, each.position) for each in messages])
         frame = b"" if request.is_oneway else encode_send_response(request, message_id, queue_id, offset)
-        self._intake.confirm(connection, frame, len(messages), len(request.body))
+        self._batcher.confirm(connection, frame, len(messages), len(request.body))
 
-    def _destination(self, request: Command, queue_id: int) -> tuple[Topic, int]:
+    def _destination(self, connection: Connection, request: Command, queue_id: int) -> tuple[Topic, int]:
         """A negative queue id leaves the choice to the broker."""
         name = request.fields["b"]
-        topic = self._broker.topics.get(name) or self._catalog.topic_for_send(name, _field(request, "d", 4))
-        check_perm(topic, Perm.WRITE)
-        return topic, next(self._turns) % topic.settings.partition_count if queue_id < 0 else queue_id
+        topic = connection.topics.writable(name, 1 if self._topics.get(name) else _field(request, "d", 4))
+        return topic, topic.partition_for().index if queue_id < 0 else queue_id
 
     def _store_batch(
         self, connection: Connection, request: Command, topic: Topic, queue_id: int, sys_flag: int
-    ) -> tuple[int, list[Message]]:
+    ) -> tuple[int, int, list[Message]]:
         """All of it, or none."""
         if not 0 < len(request.body) <= BODY_BYTES_MAX:
             raise IllegalMessage(f"a batch must have 1 to {BODY_BYTES_MAX} bytes, and this has {len(request.body)}")
@@ -131,62 +112,56 @@ class Sending:
                 pack_message(topic.name, body, stamped, flag, sys_flag, born_time, host, 0, NEW_PROPERTIES_BYTES_MAX)
             )
         with self._broker.atomic():
-            return topic.publish_all(queue_id, messages), messages
+            return queue_id, topic.publish_all(queue_id, messages), messages
 
     def _store_special(
         self, connection: Connection, request: Command, topic: Topic, queue_id: int, sys_flag: int
-    ) -> tuple[int, list[Message]]:
+    ) -> tuple[int, int, list[Message]]:
         """A delayed or transactional message, or one that a consumer sends to its own retry or dead-letter topic."""
         properties = decode_properties(request.fields.get("i", ""))
         due_ms, is_half = self._due_ms(properties), _is_transactional(properties)
         # Left in, these would act again on a consumer that passes the message on.
         properties.pop(Property.DELAY_LEVEL, None)
         properties.pop(Property.TRANSACTION_PREPARED, None)
-        properties.pop(UNTIMED, None)  # Its absence vouches for the delay.
+        properties.pop(UNTIMED, None)  # Consumers see that it is gone, and so know that the delay was kept.
         retries, is_retry = _field(request, "j", 0), topic.name.startswith(GROUP_TOPIC_PREFIXES)
-        if is_retry:
-            retries_max = _field(request, "l") if "l" in request.fields else None
-            if dead_letters := self._retries.dead_letters_instead(topic, retries, retries_max):
-                topic, queue_id, due_ms = dead_letters, 0, None
-            queue_id %= len(topic.partitions)
-        elif is_half:
+        if is_half and not is_retry:
             sys_flag |= SysFlag.TRANSACTION_COMMIT  # As consumers will see it.
         message = pack_message(
             topic.name, request.body, self._stamped(encode_properties(properties)), _field(request, "h"), sys_flag,
             _field(request, "g"), connection.packed_born_host, retries,
             PROPERTIES_BYTES_MAX if is_retry else NEW_PROPERTIES_BYTES_MAX,
         )  # fmt: skip
-        offset = topic.partition(queue_id).stream.next_offset
         if is_retry:
-            topic.republish(queue_id, message, due_ms)
-        elif is_half:
+            retries_max = _field(request, "l") if "l" in request.fields else None
+            return *connection.topics.resend(topic.name, queue_id, message, due_ms, retries_max), [message]
+        offset = topic.partition(queue_id).stream.next_offset
+        if is_half:
             if due_ms is not None:
                 raise IllegalMessage("a transactional message can't be delayed")
             group = properties.get(Property.PRODUCER_GROUP) or request.fields.get("a", "")
-            check_after = _property(properties, Property.CHECK_IMMUNITY_SECONDS)
-            check_after_ms = None if check_after is None or check_after < 0 else min(1000 * check_after, DELAY_MS_MAX)
-            offset = self._transactions.prepare(connection, message, group, topic, queue_id, check_after_ms)
+            seconds = _property(properties, Property.CHECK_IMMUNITY_SECONDS)
+            check_after_ms = None if seconds is None else 1000 * seconds
+            offset = connection.topics.prepare(connection, group, topic.name, queue_id, message, check_after_ms).offset
         elif due_ms is not None:
             topic.publish_at(due_ms, queue_id, message)
         else:
             topic.publish(queue_id, message)
-        return offset, [message]
+        return queue_id, offset, [message]
 
     def _due_ms(self, properties: Mapping[str, str]) -> int | None:
         """When a message is to be delivered, or None for now."""
-        scheduler = self._broker.scheduler
+        topics, scheduler = self._topics, self._broker.scheduler
         if (level := _property(properties, Property.DELAY_LEVEL)) and level > 0:
-            delay_ms = self._settings.level_delay_ms(level)
-        elif (seconds := _property(properties, Property.TIMER_DELAY_SEC)) is not None:
-            delay_ms = 1000 * seconds
-        elif (given_ms := _property(properties, Property.TIMER_DELAY_MS)) is not None:
-            delay_ms = given_ms
-        elif (due_ms := _property(properties, Property.TIMER_DELIVER_MS)) is not None:
+            return topics.due_after(topics.level_delay_ms(level))
+        if (seconds := _property(properties, Property.TIMER_DELAY_SEC)) is not None:
+            return topics.due_after(1000 * seconds)
+        if (delay_ms := _property(properties, Property.TIMER_DELAY_MS)) is not None:
+            return topics.due_after(delay_ms)
+        if (due_ms := _property(properties, Property.TIMER_DELIVER_MS)) is not None:
             due_ms = scheduler.from_client(due_ms)
-            return due_ms if _checked_delay(due_ms - scheduler.now_ms()) > 0 else None
-        else:
-            return None
-        return scheduler.due_after(delay_ms) if _checked_delay(delay_ms) > 0 else None
+            return topics.due_after(due_ms - scheduler.now_ms()) and due_ms
+        return None
 
     def _stamped(self, properties: str) -> str:
         """A consumer needs the cluster's name to reply, and an id to tell repeats."""
@@ -204,12 +179,6 @@ def _may_be_held_back(properties: str) -> bool:
 
 def _is_transactional(properties: Mapping[str, str]) -> bool:
     return properties.get(Property.TRANSACTION_PREPARED, "").lower() == "true"
-
-
-def _checked_delay(delay_ms: int) -> int:
-    if delay_ms > DELAY_MS_MAX:
-        raise IllegalMessage("a message can be delayed by ten years at most: check the unit of its time")
-    return delay_ms
 
 
 def _property(properties: Mapping[str, str], name: str) -> int | None:

@@ -6,10 +6,11 @@ from typing import Any, Final
 from twisted.python.failure import Failure
 
 from qmesh.broker import AccessRefusedError, Anonymous, BlockedError, BrokerError, NotFoundError, Signed, User, Users
+from qmesh.broker.routing.topic_exchange import TOPIC_HOST
+from qmesh.broker.topics import errors
 from qmesh.net import Channel, EventLoop, LoginLimits, ThrottledWarning
 from qmesh.protocols.rocketmq.remoting import Remoting, RequestHandler
 from qmesh.protocols.rocketmq.server.requirements import ADMINISTRATOR, REQUIREMENTS
-from qmesh.protocols.rocketmq.server.rights import VIRTUAL_HOST
 from qmesh.protocols.rocketmq.wire.codes import Response
 from qmesh.protocols.rocketmq.wire.errors import Refusal, quoted
 from qmesh.protocols.rocketmq.wire.frames import Command
@@ -25,13 +26,22 @@ _CODES: Final[dict[type[Exception], int]] = {
     NotFoundError: Response.TOPIC_NOT_EXIST,
     AccessRefusedError: Response.NO_PERMISSION,
     BlockedError: Response.SERVICE_NOT_AVAILABLE,
+    errors.BusyError: Response.SYSTEM_BUSY,
+    errors.FilterError: Response.SUBSCRIPTION_PARSE_FAILED,
+    errors.GroupNotFoundError: Response.SUBSCRIPTION_GROUP_NOT_EXIST,
+    errors.IllegalMessageError: Response.MESSAGE_ILLEGAL,
+    errors.MessageNotFoundError: Response.SYSTEM_ERROR,
+    errors.StaleSubscriptionError: Response.SUBSCRIPTION_NOT_LATEST,
+    errors.SubscriptionNotFoundError: Response.SUBSCRIPTION_NOT_EXIST,
+    errors.TransactionNotOpenError: Response.ILLEGAL_OPERATION,
 }
 
 
 def as_refusal(error: Exception) -> Refusal:
     if isinstance(error, Refusal):
         return error
-    return Refusal(_CODES.get(type(error), Response.SYSTEM_ERROR), str(error))
+    code = next((_CODES[kind] for kind in type(error).__mro__ if kind in _CODES), Response.SYSTEM_ERROR)
+    return Refusal(code, str(error))
 
 
 class Service:
@@ -57,9 +67,9 @@ def _guarded(code: int, handler: RequestHandler, guest: User) -> RequestHandler:
             if session.user is not guest or not guest.unrestricted or ACCESS_KEY in request.fields:
                 session.authenticate(request)
             if binds_everyone or not session.user.unrestricted:
-                session.user.check_virtual_host(VIRTUAL_HOST)
+                session.user.check_virtual_host(TOPIC_HOST)
                 for rule in rules:
-                    rule(session, request)
+                    rule(session.user, request)
             return handler(session, request)
         except BrokerError as error:
             raise as_refusal(error) from None
@@ -103,7 +113,7 @@ class Session(Remoting):
             user.raiseException()
         if self.user is not _NOT_LOGGED_IN:
             raise AccessRefusedError(f"{LOGIN_REFUSED}: this connection is another user's: open one for each")
-        user.check_virtual_host(VIRTUAL_HOST)
+        user.check_virtual_host(TOPIC_HOST)
         self.user = user
         LoginLimits.lift(self.channel)
         self.logged_in(request)

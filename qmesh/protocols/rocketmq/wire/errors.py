@@ -1,5 +1,6 @@
 """A peer's mistakes, each with the response code that reports it."""
 
+from qmesh.logs import quoted as quoted
 from qmesh.protocols.rocketmq.wire.codes import Response
 
 
@@ -23,8 +24,3 @@ class IllegalMessage(Malformed):
 
     def __init__(self, remark: str) -> None:
         super().__init__(remark, Response.MESSAGE_ILLEGAL)
-
-
-def quoted(text: object) -> str:
-    """A peer's text, escaped and cut short, for a remark or a log line."""
-    return repr(str(text)[:300])

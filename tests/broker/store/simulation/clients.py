@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import attrs
 
-from qmesh.broker import BlockedError, ExchangeDefinition, NotFoundError, TopicSettings
+from qmesh.broker import BlockedError, ExchangeDefinition, LimitError, NotFoundError, TopicSettings
 from qmesh.broker.routing.topic_exchange import TOPIC_PREFIX
 from tests.broker.harness import body_of, message
 from tests.broker.store.simulation.audit import streams_by_place, unreadable
@@ -45,6 +45,7 @@ class World:
     sent_count: int = 0
     priorities: dict = attrs.Factory(dict)  # by body
     delays: dict = attrs.Factory(dict)  # body -> (due time, place in a topic or None)
+    delayed_for: dict = attrs.Factory(dict)  # body -> a partition's stream id, which a new topic of that name lacks
     stored_ms: dict = attrs.Factory(dict)  # by (place, offset, body)
     positions: dict = attrs.Factory(dict)  # likewise, unless the broker moved it there
     read_below: dict = attrs.Factory(dict)  # by place
@@ -68,7 +69,7 @@ class Clients:
                 self._settled((topic.name, partition.index), [0, partition.first])
 
     def act(self, action):
-        with suppress(BlockedError, NotFoundError):
+        with suppress(BlockedError, LimitError, NotFoundError):
             getattr(self, action)()
 
     def _pick(self, choices):
@@ -271,6 +272,7 @@ class Clients:
             partition, place = self._partition()
             partition.topic.publish_at(self.world.now_ms + delay_ms, partition.index, new)
             self.world.delays[body] = self.world.now_ms + delay_ms, place
+            self.world.delayed_for[body] = partition.stream.id
         self._append(TIMERS, body)
 
     def wait(self, step_ms=None):
@@ -358,7 +360,7 @@ class Clients:
             self._committed_to = half.topic, half.partition
 
         if verdict == "commit":
-            halves.commit(half, place, lambda error: isinstance(error, BlockedError) or unreadable(error))
+            halves.commit(half, place, lambda error: isinstance(error, BlockedError | LimitError) or unreadable(error))
         elif verdict == "roll back":
             self._discard([key], halves.roll_back, half)
         else:
@@ -406,7 +408,7 @@ class Clients:
             require(earlier >= offset or self.world.delays[other][0] > due_ms, f"{body[:9]} overtook {other[:9]}")
         if place is None:
             self._enqueue(self._bound_to("later"), body)
-        elif ("end", *place) in self.model.facts:
+        elif self.world.delayed_for[body] in self.broker.store.streams:
             self._append(place, body)
         self.count("timers released")
 

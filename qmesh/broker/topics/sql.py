@@ -11,8 +11,8 @@ from typing import Any, Final
 
 import lark
 
-from qmesh.protocols.rocketmq.wire.codes import Response
-from qmesh.protocols.rocketmq.wire.errors import Refusal, quoted
+from qmesh.broker.topics.errors import FilterError
+from qmesh.logs import quoted
 
 NESTING_MAX: Final = 32
 NUMBER_LENGTH_MAX: Final = 400
@@ -62,7 +62,7 @@ _Expression = Callable[[Mapping[str, str]], _Value]
 
 
 def compile_sql(text: str) -> Callable[[Mapping[str, str]], bool]:
-    """Raise `Refusal` for an expression that can't be used."""
+    """Raise `FilterError` for an expression that can't be used."""
     try:
         condition = _condition(_parser().parse(text), NESTING_MAX)
     except lark.UnexpectedInput as error:
@@ -71,7 +71,7 @@ def compile_sql(text: str) -> Callable[[Mapping[str, str]], bool]:
         problem = str(error)
     else:
         return lambda properties: condition(properties) is True
-    raise Refusal(Response.SUBSCRIPTION_PARSE_FAILED, f"the SQL92 filter {quoted(text)} is refused: {problem}")
+    raise FilterError(f"the SQL92 filter {quoted(text)} is refused: {problem}")
 
 
 @functools.cache

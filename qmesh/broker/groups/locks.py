@@ -1,16 +1,15 @@
-"""Leases that let one member of an ordered group consume a queue at a time."""
+"""Queue locks: leases that let one member of an ordered group consume a queue at a time."""
 
 from collections.abc import Callable, Collection
 from typing import Final
 
-from qmesh.protocols.rocketmq.wire.codes import Response
-from qmesh.protocols.rocketmq.wire.errors import Refusal
+from qmesh.broker.topics.errors import BusyError
 
 LEASE_SECONDS: Final = 60.0
 LEASES_MAX: Final = 250_000
 
 
-class QueueLeases:
+class QueueLocks:
     """A lease outlives its holder's connection, since the holder may still be working on the queue."""
 
     def __init__(self, now: Callable[[], float]) -> None:
@@ -23,7 +22,7 @@ class QueueLeases:
         leases, now = self._groups.setdefault(group, {}), self._now()
         new_count = sum(queue not in leases for queue in queues)
         if self._count + new_count > LEASES_MAX:
-            raise Refusal(Response.SYSTEM_BUSY, f"the broker holds at most {LEASES_MAX} queue locks: use fewer queues")
+            raise BusyError(f"the broker holds at most {LEASES_MAX} queue locks: use fewer queues")
         self._count += new_count
         free = {queue for queue in queues if not (held := leases.get(queue)) or held[0] == client_id or held[1] <= now}
         leases |= dict.fromkeys(free, (client_id, now + LEASE_SECONDS))

@@ -13,7 +13,7 @@ from qmesh.protocols.rocketmq.wire.ids import encode_offset_id
 _Answer = tuple[Connection, bytes, int]  # Responses, and what their requests count for.
 
 
-class Run(NamedTuple):
+class SendBatch(NamedTuple):
     """One connection's sends to one queue."""
 
     topic: Topic
@@ -21,22 +21,22 @@ class Run(NamedTuple):
     requests: list[Command]
 
 
-class Intake:
-    """`runs` are stored when a read's requests are through, and before any of them that isn't a plain send."""
+class SendBatcher:
+    """`batches` are stored when a read's requests are through, and before any of them that isn't a plain send."""
 
     def __init__(self, broker: Broker) -> None:
         self._broker = broker
-        self._batch = -1
+        self._sync = -1
         self._answers: list[_Answer] = []
-        self.runs: dict[tuple[Connection, str, int], Run] = {}
+        self.batches: dict[tuple[Connection, str, int], SendBatch] = {}
         """By topic and queue id."""
         self.message_count = 0
 
     def store(self) -> None:
-        if not self.runs:
+        if not self.batches:
             return
-        runs, self.runs = self.runs, {}
-        for (connection, _, queue_id), (topic, messages, requests) in runs.items():
+        batches, self.batches = self.batches, {}
+        for (connection, _, queue_id), (topic, messages, requests) in batches.items():
             try:
                 first = topic.publish_all(queue_id, messages)
             except BrokerError as error:
@@ -55,7 +55,7 @@ class Intake:
         """Keep a request from overtaking the sends before it."""
 
         def handle(connection: Connection, request: Command) -> Command | None:
-            if self.runs:
+            if self.batches:
                 self.store()
             return handler(connection, request)
 
@@ -66,8 +66,8 @@ class Intake:
         broker = self._broker
         self.message_count += count
         broker.traffic.published += count
-        if self._batch != broker.store.batch:
-            self._batch, self._answers = broker.store.batch, []
+        if self._sync != broker.store.batch:
+            self._sync, self._answers = broker.store.batch, []
             broker.when_synced(functools.partial(_answer_all, self._answers))
         self._answers.append((connection, frames, size))
         connection.begin_work(size)

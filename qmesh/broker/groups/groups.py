@@ -1,0 +1,75 @@
+"""All of a broker's groups, and the parts that serve them."""
+
+from typing import Final
+
+import msgspec
+
+from qmesh import topic_names
+from qmesh.broker.context import Context
+from qmesh.broker.errors import PreconditionFailedError
+from qmesh.broker.groups.locks import QueueLocks
+from qmesh.broker.groups.members import Members
+from qmesh.broker.groups.offsets import Offsets
+from qmesh.broker.groups.retries import Retries
+from qmesh.broker.groups.settings import GROUPS, GroupSettings
+from qmesh.broker.groups.transactions import Transactions
+from qmesh.broker.topics.errors import GroupNotFoundError
+from qmesh.broker.topics.half_messages import HalfMessages
+from qmesh.broker.topics.topic import Topic
+from qmesh.broker.topics.topics import Topics
+
+_SWEEP_MS: Final = 10_000
+
+
+class Groups:
+    def __init__(self, context: Context, topics: Topics, half_messages: HalfMessages) -> None:
+        self._context = context
+        self._topics = topics
+        self.settings = {each.group_name: each for each in context.store.table(GROUPS).values()}
+        """Of every consumer group, by name."""
+        self.members = Members(context.loop.clock.seconds)
+        self.locks = QueueLocks(context.loop.clock.seconds)
+        self.offsets = Offsets(context, self.members)
+        self.retries = Retries(topics, self.locks)
+        self.transactions = Transactions(context, topics, half_messages, self.members)
+
+    def start(self) -> None:
+        self._context.scheduler.call_every(_SWEEP_MS, self._sweep)
+
+    def ensure(self, name: str) -> GroupSettings:
+        """A consumer group is made when it is first used."""
+        return self.settings.get(name) or self.declare(GroupSettings(name))
+
+    def declare(self, settings: GroupSettings) -> GroupSettings:
+        name = settings.group_name
+        topic_names.check_group(name, PreconditionFailedError)
+        if name not in self.settings and len(self.settings) >= self._context.settings.groups_max:
+            raise GroupNotFoundError(f"the broker has its limit of {len(self.settings)} consumer groups: delete some")
+        if any(isinstance(each, int) and each.bit_length() > 31 for each in msgspec.structs.astuple(settings)):
+            raise PreconditionFailedError("the numbers in a group's settings must fit in 32 bits")
+        self._context.store.put(GROUPS, (name,), settings)
+        self.settings[name] = settings
+        return settings
+
+    def delete(self, name: str, with_offsets: bool) -> None:
+        self.settings.pop(name, None)
+        self._context.store.delete(GROUPS, (name,))
+        if with_offsets:
+            self.offsets.save()
+            self.offsets.handover.release_group(name)
+            for topic in self._topics:
+                topic.forget_group(name)
+
+    def of_topic(self, topic: Topic) -> list[str]:
+        """The groups that have an offset in a topic, or whose members share its partitions now."""
+        sharing = (
+            group.name
+            for group in self.members.consumer_groups.values()
+            if topic.name in group.subscribers and not group.subscribers[topic.name].is_broadcast
+        )
+        return sorted({*topic.cursors, *sharing})
+
+    def _sweep(self) -> None:
+        self.members.expire()
+        self.locks.expire()
+        self.offsets.sweep()

@@ -1,0 +1,92 @@
+"""The offsets of consumer groups: commits, resets, and offsets that were never this broker's."""
+
+from collections.abc import Mapping
+from typing import Final
+
+from qmesh.broker.context import Context
+from qmesh.broker.groups.filter_handover import FilterHandover
+from qmesh.broker.groups.members import Members
+from qmesh.broker.topics.topic import TopicPartition
+
+KNOWN_READERS_MAX: Final = 4096
+_SAVE_WITHIN_MS: Final = 200
+
+
+class Offsets:
+    """A live group learns of a reset at its next pull. Until then its commits are stale, and are ignored."""
+
+    def __init__(self, context: Context, members: Members) -> None:
+        self._scheduler = context.scheduler
+        self._members = members
+        self.handover = FilterHandover(context, members)
+        self.resets: dict[tuple[str, TopicPartition], int] = {}
+        """Those that the group's members have not been told of yet."""
+        self._unsaved: dict[tuple[str, TopicPartition], int] = {}
+
+    def position(self, group: str, partition: TopicPartition) -> int | None:
+        """Where a member that is given the partition goes on, if the group has an offset there."""
+        self.save()
+        self.follow_filter(group, partition)
+        offset = self.handover.position(group, partition)
+        return partition.topic.committed(group, partition.index) if offset is None else offset
+
+    def commit(self, group: str, partition: TopicPartition, offset: int) -> None:
+        """The offset is stored by the next `save`. Most come with a pull, which costs less than a sync."""
+        partition.track_deliveries()
+        self.follow_filter(group, partition)
+        # An offset past the end is from before the topic was made anew, and storing it would skip messages.
+        is_current = 0 <= offset <= partition.end and not self._awaits_reset(group, partition)
+        if is_current and not self.handover.intercept_commit(group, partition, offset):
+            if not self._unsaved:
+                self._scheduler.call_later(_SAVE_WITHIN_MS, self.save)
+            self._unsaved[group, partition] = offset
+
+    def save(self) -> None:
+        unsaved, self._unsaved = self._unsaved, {}
+        for (group, partition), offset in unsaved.items():
+            if not partition.deleted:
+                partition.topic.commit(group, partition.index, offset)
+
+    def reset(self, group: str, offsets: Mapping[TopicPartition, int]) -> None:
+        self.save()
+        for partition, offset in offsets.items():
+            partition.track_deliveries()
+            partition.topic.commit(group, partition.index, offset)
+            self.handover.release(group, partition)
+            note_reader(partition, group)
+            if group in self._members.consumer_groups:
+                self.resets[group, partition] = offset
+                partition.wake()
+
+    def follow_filter(self, group: str, partition: TopicPartition) -> None:
+        """A filter that has stood by and now takes over resets the group to the place that was kept for it."""
+        if self.handover.hand_over(group, partition):
+            self.resets[group, partition] = self.position(group, partition) or 0
+
+    def sweep(self) -> None:
+        self.handover.sweep()
+        self.resets = {
+            (group, partition): offset
+            for (group, partition), offset in self.resets.items()
+            if self._awaits_reset(group, partition) and not partition.deleted
+        }
+
+    def _awaits_reset(self, group: str, partition: TopicPartition) -> bool:
+        return (group, partition) in self.resets and group in self._members.consumer_groups
+
+
+def note_reader(partition: TopicPartition, reader: object) -> None:
+    """Record that a group, or a broadcast member, has learnt an offset from this partition."""
+    if partition.known_readers is not None:
+        partition.known_readers.add(reader)
+        if not partition.is_whole or len(partition.known_readers) > KNOWN_READERS_MAX:
+            partition.known_readers = None
+
+
+def is_foreign(partition: TopicPartition, reader: object, offset: int) -> bool:
+    """Whether a running consumer has its offset from an earlier topic of that name, or from a broker's lost data.
+
+    A consumer asks for its offset when it is given a partition. One that comes to a new partition with an offset that
+    it never asked for would skip the messages below it.
+    """
+    return offset > partition.first and partition.known_readers is not None and reader not in partition.known_readers

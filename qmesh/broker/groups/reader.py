@@ -1,0 +1,76 @@
+"""Reads a partition for a consumer group."""
+
+from collections.abc import Callable
+from typing import Final
+
+from qmesh import topic_names
+from qmesh.broker.groups.offsets import Offsets
+from qmesh.broker.store import Entry
+from qmesh.broker.topics.filters import EVERYTHING, Filter, compile_filter
+from qmesh.broker.topics.partition import Failed
+from qmesh.broker.topics.topic import TopicPartition
+from qmesh.broker.topics.topics import Topics
+
+_FILTERED_COUNT: Final = 256
+
+
+class GroupReader:
+    """One pull: it goes on from `offset`, and gives the messages that the group wants in the topics' format."""
+
+    def __init__(
+        self, topics: Topics, offsets: Offsets, group: str, partition: TopicPartition, wanted: Filter, offset: int
+    ) -> None:
+        compile_filter(wanted)
+        self._topics = topics
+        self._offsets = offsets
+        self.group = group
+        self.partition = partition
+        self.filter = wanted
+        self.offset = self.asked_offset = offset
+        self.has_foreign_offset = False
+
+    def moved_to(self) -> int | None:
+        """Where the consumer must go on instead, if its group was reset or its offset isn't in the partition."""
+        partition, resets = self.partition, self._offsets.resets
+        if resets and (offset := resets.pop((self.group, partition), self.asked_offset)) != self.asked_offset:
+            return offset
+        if self.offset < partition.first and partition.is_whole:  # It has only a restore's gap to cross.
+            self.offset = partition.first
+        if self.offset < partition.first or self.has_foreign_offset:
+            return partition.first
+        if self.offset > partition.end:
+            # A partition that still has its first message may have been made anew, and all of it is unread.
+            return partition.first if partition.is_whole else partition.end
+        return None
+
+    def read(self, count_max: int, bytes_max: int, done: Callable[[list[Entry]], None], failed: Failed) -> None:
+        """Move `offset` past some messages, and give those that are wanted. May call back before it returns."""
+        partition = self.partition
+
+        def loaded(entries: list[Entry]) -> None:
+            start = self.offset
+            self.offset = entries[-1][0] + 1 if entries else partition.next_live(start)
+            entries = self._wanted(entries)
+            if len(entries) > count_max:
+                self.offset = entries[count_max][0]
+                del entries[count_max:]
+            if self.group != topic_names.TOOLS_GROUP and not partition.deleted:
+                partition.track_deliveries()
+                partition.delivered.add(self.filter, start, self.offset)
+            done(entries)
+
+        count = count_max if self.filter == EVERYTHING else max(count_max, _FILTERED_COUNT)
+        partition.read(self.offset, count, bytes_max, loaded, failed)
+
+    def _wanted(self, entries: list[Entry]) -> list[Entry]:
+        topics, name, format = self._topics, self.partition.topic.name, self._topics.format
+        if [message for _, message in entries if message.format != format]:
+            entries = [(offset, topics.convert(message)) for offset, message in entries]
+        if name.startswith(topic_names.RETRY_PREFIX):
+            entries = [entry for entry in entries if not topics.is_orphan_retry(name, entry[1])]
+        for earlier, end in self._offsets.handover.earlier_filters(self.group, self.partition):
+            entries = [entry for entry in entries if entry[0] >= end or not topics.matches(earlier, entry[1])]
+        if self.filter != EVERYTHING:
+            matches, codec = compile_filter(self.filter), topics.codec
+            entries = [entry for entry in entries if matches(codec, entry[1])]
+        return entries

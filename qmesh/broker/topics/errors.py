@@ -1,0 +1,35 @@
+"""Refusals that are particular to topics and consumer groups. RocketMQ's protocols have a status code for each."""
+
+from qmesh.broker.errors import BrokerError, LimitError, NotFoundError, PreconditionFailedError
+
+
+class IllegalMessageError(PreconditionFailedError):
+    """A message that is too large, or whose delay or properties can't be honoured."""
+
+
+class FilterError(PreconditionFailedError):
+    """A tag or SQL92 expression that can't be used."""
+
+
+class MessageNotFoundError(NotFoundError):
+    pass
+
+
+class GroupNotFoundError(NotFoundError):
+    """The consumer group doesn't exist, and can't be made."""
+
+
+class SubscriptionNotFoundError(NotFoundError):
+    """No member has told the group's filter for the topic yet."""
+
+
+class StaleSubscriptionError(BrokerError):
+    """The member's filter is not the one in force for its group."""
+
+
+class TransactionNotOpenError(BrokerError):
+    pass
+
+
+class BusyError(LimitError):
+    """A limit on something short-lived, such as queue locks, so the same request may succeed later."""
