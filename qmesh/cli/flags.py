@@ -1,14 +1,19 @@
-"""The settings as flags, for `qmesh serve` and the twistd plugins alike."""
+"""The settings as flags, for `qmesh serve` and the twistd plugins alike.
 
+The broker is imported only once flags are parsed, which is when a process is known to be a server.
+"""
+
+import gc
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from qmesh.discovery import load_failures
 from qmesh.plugin import IListener, OptionError, Role, Setting, values
-from qmesh.service.options import BrokerOptions, settings_for
-from qmesh.service.sources import server_options
+
+if TYPE_CHECKING:
+    from qmesh.service import BrokerOptions
 
 
 class ServerCommand(click.Command):
@@ -21,6 +26,7 @@ class ServerCommand(click.Command):
         self._role = role
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        gc.disable()  # Importing the broker makes little garbage, and looking for it took a tenth of the start.
         try:
             self.params = _flags_for(self._role, args)
             if extra := super().parse_args(ctx, args):
@@ -31,18 +37,25 @@ class ServerCommand(click.Command):
         except click.UsageError as error:
             failures = load_failures(IListener)
             raise SystemExit(f"qmesh: {error.format_message()}{failures} See `{ctx.command_path} --help`.") from None
+        finally:
+            gc.freeze()
+            gc.enable()
 
 
 def _flags_for(role: Role, args: list[str]) -> list[click.Parameter]:
     """Those of installed plugins are among them if `args` has a flag that is not built in, such as --help."""
+    from qmesh.service.options import settings_for
+
     named = {values.key(arg.partition("=")[0].removeprefix("--no-").lstrip("-")) for arg in args if arg.startswith("-")}
     settings = settings_for(named - {"config"}).values()
     config = click.Option(["--config"], metavar="FILE", help="A TOML file of settings. Flags and QMESH_* win over it.")
     return [config, *(_flag(each) for each in settings if role in each.roles and not each.is_secret)]
 
 
-def options_from(role: Role, config: str | None, **flags: Any) -> BrokerOptions:
+def options_from(role: Role, config: str | None, **flags: Any) -> "BrokerOptions":
     """The options that a `ServerCommand`'s parsed flags lead to."""
+    from qmesh.service.sources import server_options
+
     given = {name: value for name, value in flags.items() if value not in (None, ())}
     try:
         return server_options(role, given, os.environ, config)

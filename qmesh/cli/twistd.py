@@ -4,12 +4,11 @@ import os
 from collections.abc import Sequence
 
 import click
+from twisted.application.service import IService
 from twisted.python import usage
 
 from qmesh.cli.flags import ServerCommand, options_from
 from qmesh.plugin import Role
-from qmesh.service.options import BrokerOptions
-from qmesh.service.server import Server
 
 _STDOUT = (None, "-")
 
@@ -23,7 +22,9 @@ class Plugin:
     def Options(self) -> "Flags":
         return Flags(self.role)
 
-    def makeService(self, flags: "Flags") -> Server:
+    def makeService(self, flags: "Flags") -> IService:
+        from qmesh.service.server import Server
+
         # Of a daemon's failure, twistd passes on only the first 100 bytes, which leaves out the cure.
         twistd: dict[str, object] = flags.parent or {}
         logs_elsewhere = (
@@ -34,8 +35,6 @@ class Plugin:
 
 class Flags(usage.Options):
     """Hands the flags to Click, so that they mean what they do to `qmesh serve`, and a mistake takes one line."""
-
-    options: BrokerOptions
 
     def __init__(self, role: Role) -> None:
         usage.Options.__init__(self)
