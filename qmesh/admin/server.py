@@ -13,32 +13,24 @@ from qmesh.admin.console.rendering import error_page, load_templates
 from qmesh.admin.errors import HttpError, bad_request
 from qmesh.admin.node import Node
 from qmesh.admin.replies import Reply, error_reply, json_reply
-from qmesh.admin.routing import Route, Router, load_routes
+from qmesh.admin.routing import Route, Router
 from qmesh.broker import AccessRefusedError, BrokerError, StoreError, User
 from qmesh.net import Channel, ChannelFuture
-
-Aside = Callable[[Callable[[], None]], ChannelFuture[None]]
 
 _log = Logger()
 
 
-def _at_once(task: Callable[[], None]) -> ChannelFuture[None]:
-    done: ChannelFuture[None] = ChannelFuture()
-    done.complete_with(task)
-    return done
-
-
 class AdminServer:
-    """One broker's HTTP side, shared by its ports. `aside` runs a slow task off the loop."""
+    """One broker's HTTP side, shared by its ports. `in_thread` runs a slow task off the loop."""
 
-    def __init__(self, node: Node, routes: Iterable[Route] | None = None, aside: Aside = _at_once) -> None:
+    def __init__(self, node: Node, routes: Iterable[Route], in_thread: Callable[..., ChannelFuture[None]]) -> None:
         self.node = node
-        self._aside = aside
+        self._in_thread = in_thread
         self._templates: ChannelFuture[None] | None = None
         self.body_bytes = 0
         """What all connections together have set aside for request bodies."""
         self._hosts = {guards.host_name(host) or host.lower() for host in node.hosts}
-        self._router = Router(load_routes(node.broker.plugins) if routes is None else routes)
+        self._router = Router(routes)
 
     def initialize(self, channel: Channel) -> None:
         channel.pipeline.add_last(HttpConnection(self), loop=self.node.broker.loop)
@@ -59,17 +51,14 @@ class AdminServer:
     async def answer(self, request: Request) -> Reply:
         try:
             if _wants_page(request):
-                await self._load_templates()
+                self._templates = self._templates or self._in_thread(load_templates)
+                await self._templates
             reply = await self._dispatch(request)
             if request.method == b"GET" and isinstance(reply.body, bytes):
                 self.node.check_room(len(reply.body))
             return reply
         except Exception as error:
             return error_page(_refusal_for(error)) if _wants_page(request) else self.reply_to_error(error)
-
-    async def _load_templates(self) -> None:
-        self._templates = self._templates or self._aside(load_templates)
-        await self._templates
 
     def reply_to_error(self, error: Exception) -> Reply:
         return error_reply(_refusal_for(error))

@@ -154,7 +154,7 @@ class Api:
         return connection
 
     def _recognise(self, connection: http.client.HTTPConnection) -> None:
-        """A server names itself in the realm for which it asks a stranger to log in."""
+        """A server names itself in the realm for which it asks an anonymous client to log in."""
         try:
             connection.request("GET", self._prefix + path("whoami"))
             response = connection.getresponse()

@@ -17,8 +17,9 @@ from qmesh.broker.access import Permission, Users, hash_password
 from qmesh.broker.access.passwords import check_password
 from qmesh.broker.broker import VIRTUAL_HOSTS
 from qmesh.broker.store import Store, Workers
-from qmesh.cli.exits import Exit, Failure
+from qmesh.cli.exits import Failure
 from qmesh.cli.output import Item
+from qmesh.cli.parameters import check_data_folder
 from qmesh.net import EmbeddedEventLoop
 
 
@@ -26,8 +27,7 @@ from qmesh.net import EmbeddedEventLoop
 def accounts_in(folder: Path) -> Iterator["FolderAccounts"]:
     loop, settings = EmbeddedEventLoop(), BrokerSettings()
     try:
-        if not (folder / "log").is_dir():
-            raise Failure(f"{folder} has no log folder in it: name the data folder of a broker", Exit.MISUSED)
+        check_data_folder(folder)
         if (folder / "log").stat().st_uid != os.geteuid():
             raise Failure(f"{folder} is another user's, who could not read new files in it: run this as that user")
         disk, workers = FileDisk(folder), Workers(loop, loop, loop, loop)

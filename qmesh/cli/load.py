@@ -101,10 +101,10 @@ def run(
 @contextmanager
 def driver_for(location: Location, in_flight: int, amqp_version: str) -> Iterator[Driver]:
     """Also turns a client's errors into the command's."""
-    open_lane = partial(_open_queue, amqp_version) if location.scheme in AMQP else _open_topic
+    open_driver = partial(_open_queue, amqp_version) if location.scheme in AMQP else _open_topic
     try:
         with ExitStack() as stack:
-            yield open_lane(stack, location.client_url, f"qmesh-bench-{uuid.uuid4().hex[:12]}", in_flight)
+            yield open_driver(stack, location.client_url, f"qmesh-bench-{uuid.uuid4().hex[:12]}", in_flight)
     except ClientError as error:
         raise Failure(str(error), _status_of(error)) from None
 

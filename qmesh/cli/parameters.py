@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import click
 
 from qmesh.cli.api import path
+from qmesh.cli.exits import Exit, Failure
 
 vhost_option = click.option("--vhost", metavar="NAME", default="/", show_default=True, help="The virtual host.")
 match_option = click.option("--match", metavar="TEXT", help="Only those whose name has this in it.")
@@ -29,6 +31,12 @@ def path_of(kind: str, name: str, vhost: str, *rest: str) -> str:
 
 def title_of(kind: str, name: str, vhost: str | None = "/") -> str:
     return f"{kind} {name!r}" if vhost in ("/", None) or kind == "topic" else f"{kind} {name!r} in vhost {vhost!r}"
+
+
+def check_data_folder(folder: Path) -> None:
+    if not (folder / "log").is_dir():
+        cure = "name the data folder of a broker, such as qmesh-data/server"
+        raise Failure(f"{folder} has no log folder in it: {cure}", Exit.MISUSED)
 
 
 def milliseconds(text: str) -> int:

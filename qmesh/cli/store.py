@@ -9,16 +9,14 @@ from typing import TYPE_CHECKING
 
 import click
 
+from qmesh.cli.exits import Exit, Failure
 from qmesh.cli.output import progress_bars
+from qmesh.cli.parameters import check_data_folder
 
 if TYPE_CHECKING:
     from qmesh.broker.repair import Report
 
 _folder = click.argument("folder", metavar="DIR", type=click.Path(exists=True, file_okay=False, path_type=Path))
-
-
-class _Refusal(click.ClickException):
-    exit_code = 2
 
 
 @click.command()
@@ -61,15 +59,14 @@ def repair(folder: Path) -> None:
 def _run(check: Callable[..., Report], folder: Path) -> Report:
     from qmesh.broker import FileDisk, StoreError
 
-    if not (folder / "log").is_dir():
-        raise _Refusal(f"{folder} has no log folder in it: name the data folder of a broker, such as qmesh-data/server")
+    check_data_folder(folder)
     try:
         with progress_bars() as progress:
             report = check(FileDisk(folder), lambda names, doing: progress.track(names, description=doing))
     except (StoreError, OSError) as error:
-        raise _Refusal(str(error)) from error
+        raise Failure(str(error), Exit.MISUSED) from error
     except KeyboardInterrupt:
-        raise _Refusal("interrupted, which does no harm: run it again") from None
+        raise Failure("interrupted, which does no harm: run it again", Exit.MISUSED) from None
     for line in report.lines():
         click.echo(line)
     if not report.damage:

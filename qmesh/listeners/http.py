@@ -46,9 +46,11 @@ class _LazyServer:
 
     def _build(self) -> _Initialize:
         from qmesh.admin.node import Node
+        from qmesh.admin.routing import load_routes
         from qmesh.admin.server import AdminServer
 
         context, options = self._context, self._context.options
         hosts = [*options.http_hosts, *(Address.parse(each).host for each in options.http), options.advertise or ""]
         node = Node(context.broker, options.name, options.cluster, hosts, context.all_bound, self._started_at)
-        return AdminServer(node, aside=partial(ChannelFuture.in_thread, _THREAD_NAME)).initialize
+        routes = load_routes(context.broker.plugins)
+        return AdminServer(node, routes, partial(ChannelFuture.in_thread, _THREAD_NAME)).initialize

@@ -3,11 +3,11 @@
 `__init__.pyi` lists the names. Each loads on first use, so that a module which only declares plugins costs nothing.
 """
 
+import pkgutil
 import re
 from importlib import import_module
-from pathlib import Path
 
-_STUB = Path(__file__).with_suffix(".pyi").read_text(encoding="utf-8")
+_STUB = pkgutil.get_data(__name__, "__init__.pyi").decode()
 _HOMES = {name: module for module, name in re.findall(r"^from (\S+) import (\w+) as", _STUB, re.MULTILINE)}
 __all__ = list(_HOMES)
 

@@ -4,11 +4,9 @@ import sys
 from collections.abc import Iterable
 from operator import attrgetter
 
-from twisted.internet.defer import Deferred
-
 from qmesh.broker import Broker, NeutralMessage, NotFoundError
+from qmesh.broker.deferreds import result_of
 from qmesh.broker.inspection import messages_in
-from qmesh.broker.store import Entry
 from qmesh.broker.timers import unwrap
 
 _ALL = sys.maxsize  # The simulated disk is the bound.
@@ -30,10 +28,9 @@ async def of_topic(core: Broker, name: str) -> list[NeutralMessage]:
 
 async def of_timers(core: Broker) -> list[NeutralMessage]:
     stream = core.timers.stream
-    entries: Deferred[list[Entry]] = Deferred()
-    core.store.read(stream, stream.live_offsets(stream.first_offset, _ALL), _ALL, entries.callback, entries.errback)
-    parcels = sorted((parcel for _, parcel in await entries), key=attrgetter("time_ms"))
-    return [core.codecs.decode(unwrap(parcel)[1]) for parcel in parcels]
+    entries = await result_of(core.store.read, stream, stream.live_offsets(stream.first_offset, _ALL), _ALL)
+    envelopes = sorted((envelope for _, envelope in entries), key=attrgetter("time_ms"))
+    return [core.codecs.decode(unwrap(envelope)[1]) for envelope in envelopes]
 
 
 def _not_found(kind: str, name: str, names: Iterable[str]) -> NotFoundError:

@@ -11,7 +11,7 @@ from qmesh.admin.node import Node
 from qmesh.admin.routing import load_routes
 from qmesh.admin.server import AdminServer
 from qmesh.broker import Broker, NeutralMessage, Permission, hash_password
-from qmesh.net import Address, EmbeddedChannel
+from qmesh.net import Address, ChannelFuture, EmbeddedChannel
 from qmesh.service.options import plugins_with
 from tests.broker.harness import CoreTestCase
 from tests.support.formats import Format
@@ -67,6 +67,17 @@ def request_bytes(method, path, body=None, user="guest", password=None, headers=
     return "\r\n".join([*lines, "", ""]).encode() + body
 
 
+def server_for(node, routes=None):
+    """It has the routes of the broker's plugins by default, and starts no thread."""
+
+    def at_once(task):
+        done = ChannelFuture()
+        done.complete_with(task)
+        return done
+
+    return AdminServer(node, load_routes(node.broker.plugins) if routes is None else routes, at_once)
+
+
 class HttpTestCase(CoreTestCase):
     plugins = ()
     routes = None
@@ -80,7 +91,7 @@ class HttpTestCase(CoreTestCase):
         self.broker = Broker(self.loop, self.disk, plugins_with(self.plugins), self.settings, self.now)
         self.host = self.broker.virtual_host("/")
         self.node = Node(self.broker, hosts=self.hosts, listeners=lambda: [("http", HERE)])
-        self.server = AdminServer(self.node, self.routes)
+        self.server = server_for(self.node, self.routes)
         self.pump()
 
     def add_user(self, name, tags=(), vhost="/", **patterns):

@@ -4,10 +4,9 @@ from twisted.web.resource import Resource
 from twisted.web.server import NOT_DONE_YET
 from twisted.web.static import File
 
-from qmesh.admin.server import AdminServer
 from qmesh.plugin import HttpRoutes, Routes, authorization
 from qmesh.service.options import plugins_with
-from tests.admin.harness import HttpTestCase, request_bytes, responses_in
+from tests.admin.harness import HttpTestCase, request_bytes, responses_in, server_for
 
 
 class Form(Resource):
@@ -31,7 +30,7 @@ class Later(Resource):
 class PluginTests(HttpTestCase):
     def serve(self, *plugins):
         self.broker.plugins = plugins_with(plugins)
-        self.server = AdminServer(self.node)
+        self.server = server_for(self.node)
 
     def mount(self, resource):
         routes = Routes()

@@ -1,4 +1,4 @@
-"""The disk: what holds it, and a backup of it."""
+"""Disk usage, and backups."""
 
 import heapq
 from collections.abc import AsyncGenerator
@@ -21,9 +21,9 @@ routes = Routes()
 @routes.get("/api/disk", requires=authorization.monitoring)
 async def disk(call: Call) -> object:
     broker, limit = call.broker, paging_of(call).limit
-    holders, largest, held_bytes = disk_usage(broker), list[DiskUsage](), 0
-    while some := list(islice(holders, SLICE_ITEMS)):
-        held_bytes += sum(holder.bytes for holder in some)
+    usages, largest, held_bytes = disk_usage(broker), list[DiskUsage](), 0
+    while some := list(islice(usages, SLICE_ITEMS)):
+        held_bytes += sum(each.bytes for each in some)
         largest = heapq.nlargest(limit, largest + [each for each in some if each.bytes], key=attrgetter("bytes"))
         await call.node.yield_to_loop()
     return {

@@ -19,7 +19,7 @@ routes = Routes()
 
 _SORT_KEYS: dict[str, Callable[[Queue], Any]] = {
     "vhost": attrgetter("virtual_host.name"),
-    "messages": lambda queue: (figures := queue.stats()).waiting + figures.unsettled,
+    "messages": lambda queue: (stats := queue.stats()).waiting + stats.unsettled,
     "messages_ready": attrgetter("waiting_count"),
     "messages_unacknowledged": attrgetter("unsettled_count"),
     "message_bytes": attrgetter("stored_bytes"),
@@ -71,15 +71,15 @@ def _dropped(count: int) -> Reply:
 
 
 def _describe(call: Call, queue: Queue) -> views.Row:
-    figures = queue.stats()
+    stats = queue.stats()
     return {
         **views.queue_definition(queue),
         "type": queue.arguments.queue_type,
         "exclusive": queue.definition.owner is not None or queue in call.broker.connections.claims,
         "node": call.node.name,
         "state": "running",
-        "consumers": figures.consumers,
-        **views.message_counts(figures),
-        "message_bytes": figures.stored_bytes,
-        "message_stats": views.message_stats(figures),
+        "consumers": stats.consumers,
+        **views.message_counts(stats),
+        "message_bytes": stats.stored_bytes,
+        "message_stats": views.message_stats(stats),
     }

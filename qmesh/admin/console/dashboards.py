@@ -5,14 +5,15 @@ from typing import Any
 
 from qmesh.admin import authorization
 from qmesh.admin.console import charts
-from qmesh.admin.console.history import QueueStats
-from qmesh.admin.console.page_request import PageRequest, Pages
+from qmesh.admin.console.history import Counts
+from qmesh.admin.console.page_request import PageRequest
 from qmesh.admin.console.rendering import url
 from qmesh.admin.errors import not_found
 from qmesh.admin.replies import Reply
+from qmesh.admin.routing import Routes
 from qmesh.admin.wording import counted
 
-pages = Pages()
+pages = Routes()
 
 ROWS = 50
 _LONGEST_ROWS = 6
@@ -20,7 +21,7 @@ _QUEUE = "/api/queues/{vhost}/{queue}"
 _PURGE = f"DELETE {_QUEUE}/contents"
 
 
-@pages.page("GET", "/")
+@pages.get("/", requires=authorization.login)
 async def overview(request: PageRequest) -> Reply:
     def audience() -> Hashable:
         return "everything" if authorization.sees_all(request.call.user) else request.call.user
@@ -30,12 +31,12 @@ async def overview(request: PageRequest) -> Reply:
     return request.show_live("overview.html", at_first=True, whole=whole, longest=whole["longest_queues"], **drawn)
 
 
-@pages.page("GET", "/queues")
+@pages.get("/queues", requires=authorization.login)
 async def queues(request: PageRequest) -> Reply:
     return request.show_live("queues.html", at_first=False, page=await _numbered_page(request, "GET /api/queues"))
 
 
-@pages.page("GET", "/queue")
+@pages.get("/queue", requires=authorization.login)
 async def queue(request: PageRequest) -> Reply:
     found = await request.fetch(f"GET {_QUEUE}")
     return request.show_live(
@@ -49,48 +50,48 @@ async def queue(request: PageRequest) -> Reply:
     )
 
 
-@pages.page("GET", "/queue/purge")
+@pages.get("/queue/purge", requires=authorization.login)
 async def confirm_purge(request: PageRequest) -> Reply:
     request.check(_PURGE)
     return request.show("purge.html", queue=await request.fetch(f"GET {_QUEUE}"))
 
 
-@pages.page("POST", "/queue/purge")
+@pages.post("/queue/purge", requires=authorization.login)
 async def purge(request: PageRequest) -> Reply:
     count = int((await request.run(_PURGE)).headers["X-Message-Count"])
     back = url("/queue", vhost=request.query["vhost"], queue=request.query["queue"])
     return request.show("done.html", title=f"Purged {counted(count, 'message')}", back=back, back_to="the queue")
 
 
-@pages.page("GET", "/topics")
+@pages.get("/topics", requires=authorization.login)
 async def topics(request: PageRequest) -> Reply:
     return request.show_live("topics.html", at_first=False, page=await cursor_page(request, "GET /api/topics"))
 
 
-@pages.page("GET", "/topic")
+@pages.get("/topic", requires=authorization.login)
 async def topic(request: PageRequest) -> Reply:
     found, may_read = await request.fetch("GET /api/topics/{topic}"), request.may("GET /api/topics/{topic}/messages")
     return request.show_live("topic.html", at_first=False, topic=found, may_read=may_read)
 
 
-@pages.page("GET", "/groups")
+@pages.get("/groups", requires=authorization.login)
 async def groups(request: PageRequest) -> Reply:
     return request.show_live("groups.html", at_first=False, page=await cursor_page(request, "GET /api/groups"))
 
 
-@pages.page("GET", "/group")
+@pages.get("/group", requires=authorization.login)
 async def group(request: PageRequest) -> Reply:
     return request.show_live("group.html", at_first=False, group=await request.fetch("GET /api/groups/{group}"))
 
 
-@pages.page("GET", "/connections")
+@pages.get("/connections", requires=authorization.login)
 async def connections(request: PageRequest) -> Reply:
     return request.show_live(
         "connections.html", at_first=False, page=await _numbered_page(request, "GET /api/connections")
     )
 
 
-@pages.page("GET", "/disk")
+@pages.get("/disk", requires=authorization.login)
 async def disk(request: PageRequest) -> Reply:
     return request.show_live("disk.html", at_first=False, disk=await request.fetch("GET /api/disk", limit=ROWS))
 
@@ -112,7 +113,7 @@ def _charts(
 ) -> dict[str, charts.Chart]:
     """The rate and backlog charts. `answer` is the reply that the route `api` has just given."""
 
-    async def read() -> QueueStats:
+    async def read() -> Counts:
         if not (request.call.user.is_current and is_same_scope()):
             raise not_found("the user no longer sees these stats")
         return _stats(await request.fetch(api))
@@ -121,7 +122,7 @@ def _charts(
     return {"rates": charts.rates(samples), "backlog": charts.backlog(samples)}
 
 
-def _stats(answer: Any) -> QueueStats:
+def _stats(answer: Any) -> Counts:
     stats, counts = answer["message_stats"], answer.get("queue_totals", answer)
     ready, unsettled = counts["messages_ready"], counts["messages_unacknowledged"]
-    return QueueStats(stats["publish"], stats["deliver_get"], stats["ack"], ready, unsettled)
+    return Counts(stats["publish"], stats["deliver_get"], stats["ack"], ready, unsettled)

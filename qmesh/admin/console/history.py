@@ -18,7 +18,7 @@ GAP_SECONDS_MIN = 1
 HISTORIES_MAX = 16
 
 
-class QueueStats(NamedTuple):
+class Counts(NamedTuple):
     published: int
     delivered: int
     settled: int
@@ -28,10 +28,10 @@ class QueueStats(NamedTuple):
 
 class Sample(NamedTuple):
     at: float
-    stats: QueueStats
+    stats: Counts
 
 
-Reader = Callable[[], Awaitable[QueueStats]]
+Reader = Callable[[], Awaitable[Counts]]
 """Fetches the current stats. If it raises a refusal, the history ends."""
 
 
@@ -44,7 +44,7 @@ class _History:
         self.samples: deque[Sample] = deque()
         self.has_ended = False
 
-    def record(self, stats: QueueStats, read: Reader) -> list[Sample]:
+    def record(self, stats: Counts, read: Reader) -> list[Sample]:
         self._read, self.seen_at = read, self._now()
         self._add(stats)
         *earlier, newest = self.samples  # The newest may be up to a gap old, and the page should agree with itself.
@@ -54,7 +54,7 @@ class _History:
         self._timer.cancel()
         self.has_ended = True
 
-    def _add(self, stats: QueueStats) -> None:
+    def _add(self, stats: Counts) -> None:
         now, samples = self._now(), self.samples
         if not samples or now - samples[-1].at >= GAP_SECONDS_MIN:
             samples.append(Sample(now, stats))
@@ -78,7 +78,7 @@ class Histories:
     def __init__(self) -> None:
         self._kept: dict[Hashable, _History] = {}
 
-    def record(self, broker: Broker, subject: Hashable, stats: QueueStats, read: Reader) -> list[Sample]:
+    def record(self, broker: Broker, subject: Hashable, stats: Counts, read: Reader) -> list[Sample]:
         """Add a sample and return them all. Users share a `subject`'s samples, so it must reflect their permissions."""
         self._kept = kept = {key: each for key, each in self._kept.items() if not each.has_ended}
         if subject not in kept:

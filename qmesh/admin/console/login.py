@@ -3,24 +3,25 @@
 import re
 from urllib.parse import parse_qsl
 
-from qmesh.admin import guards
-from qmesh.admin.console.page_request import PageRequest, Pages
+from qmesh.admin import authorization, guards
+from qmesh.admin.console.page_request import PageRequest
 from qmesh.admin.console.sessions import SESSION_SECONDS
 from qmesh.admin.replies import Reply
+from qmesh.admin.routing import Routes
 from qmesh.broker import AccessRefusedError, UsernamePassword
 
-pages = Pages()
+pages = Routes()
 
 _OWN_PAGE = re.compile(r"(/[a-z-]+)+(\?[\w%=&.~-]*)?", re.ASCII)
 _FORM_BYTES_MAX = 8192
 
 
-@pages.page("GET", "/login", is_public=True)
+@pages.get("/login", requires=authorization.public)
 def login_form(request: PageRequest) -> Reply:
     return request.show("login.html", destination="/")
 
 
-@pages.page("POST", "/login", is_public=True)
+@pages.post("/login", requires=authorization.public)
 async def log_in(request: PageRequest) -> Reply:
     call, wanted = request.call, request.query.get("to", "")
     destination = wanted if _OWN_PAGE.fullmatch(wanted) else "/"
@@ -36,7 +37,7 @@ async def log_in(request: PageRequest) -> Reply:
     return _redirect(request, destination, request.console.sessions.begin(user, request.now))
 
 
-@pages.page("POST", "/logout", is_public=True)
+@pages.post("/logout", requires=authorization.public)
 def log_out(request: PageRequest) -> Reply:
     request.console.sessions.end(request.token)
     return _redirect(request, "/login", "")

@@ -2,14 +2,16 @@
 
 from typing import Any
 
+from qmesh.admin import authorization
 from qmesh.admin.console.dashboards import cursor_page
-from qmesh.admin.console.page_request import PageRequest, Pages
+from qmesh.admin.console.page_request import PageRequest
 from qmesh.admin.console.rendering import url
 from qmesh.admin.errors import bad_request
 from qmesh.admin.replies import Reply
+from qmesh.admin.routing import Routes
 from qmesh.admin.wording import counted
 
-pages = Pages()
+pages = Routes()
 
 MESSAGES = 20
 REPLAY_ROUNDS_MAX = 20
@@ -18,45 +20,45 @@ REPLAY_ROUNDS_MAX = 20
 _SOURCES = {"queue": "/api/queues/{vhost}/{queue}", "topic": "/api/topics/{topic}"}
 
 
-@pages.page("GET", "/queue/messages")
-@pages.page("GET", "/topic/messages")
+@pages.get("/queue/messages", requires=authorization.login)
+@pages.get("/topic/messages", requires=authorization.login)
 async def browse(request: PageRequest) -> Reply:
     page = await cursor_page(request, f"GET {_SOURCES[_kind(request)]}/messages", MESSAGES)
     return request.show("messages.html", page=page, source=_source(request))
 
 
-@pages.page("GET", "/trace")
+@pages.get("/trace", requires=authorization.login)
 async def trace(request: PageRequest) -> Reply:
     page = await cursor_page(request, "GET /api/trace", MESSAGES) if request.query.get("key") else None
     return request.show("trace.html", page=page)
 
 
-@pages.page("GET", "/delayed")
+@pages.get("/delayed", requires=authorization.login)
 async def delayed(request: PageRequest) -> Reply:
     return request.show("delayed.html", page=await cursor_page(request, "GET /api/delayed", MESSAGES))
 
 
-@pages.page("POST", "/delayed/cancel")
+@pages.post("/delayed/cancel", requires=authorization.login)
 async def cancel(request: PageRequest) -> Reply:
     await request.run("DELETE /api/delayed/{position}")
     title = f"Cancelled message #{request.query['position']}"
     return request.show("done.html", title=title, back="/delayed", back_to="delayed messages")
 
 
-@pages.page("GET", "/dead-letters")
+@pages.get("/dead-letters", requires=authorization.login)
 async def dead_letter_places(request: PageRequest) -> Reply:
     return request.show("places.html", page=await cursor_page(request, "GET /api/dead-letters"))
 
 
-@pages.page("GET", "/queue/dead-letters")
-@pages.page("GET", "/topic/dead-letters")
+@pages.get("/queue/dead-letters", requires=authorization.login)
+@pages.get("/topic/dead-letters", requires=authorization.login)
 async def dead_letters(request: PageRequest) -> Reply:
     page = await cursor_page(request, f"GET {_SOURCES[_kind(request)]}/dead-letters", MESSAGES)
     return request.show("letters.html", page=page, source=_source(request))
 
 
-@pages.page("POST", "/queue/dead-letters/replay")
-@pages.page("POST", "/topic/dead-letters/replay")
+@pages.post("/queue/dead-letters/replay", requires=authorization.login)
+@pages.post("/topic/dead-letters/replay", requires=authorization.login)
 async def replay(request: PageRequest) -> Reply:
     api, rounds = f"POST {_SOURCES[_kind(request)]}/dead-letters/replay", []
     if request.query.get("position"):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any, cast
 from urllib.parse import quote
@@ -17,7 +17,7 @@ from qmesh.admin.console.history import Histories
 from qmesh.admin.console.sessions import Sessions
 from qmesh.admin.errors import HttpError, bad_request
 from qmesh.admin.replies import Reply, encode
-from qmesh.admin.routing import Handler, Route
+from qmesh.admin.routing import Route
 from qmesh.broker import AccessRefusedError, Anonymous, BrokerError, User
 from qmesh.net import Address
 
@@ -123,24 +123,6 @@ class PageRequest:
         return f"{scheme}{'s' * (bound.scheme == 'tls')}://{login}{bound.authority}{'/%2F' * (scheme == 'amqp')}"
 
 
-@attrs.frozen
-class Page:
-    method: str
-    path: str
-    handler: Callable[[PageRequest], Reply | Awaitable[Reply]]
-    is_public: bool
-    """Whether it is shown to those who haven't logged in."""
-
-
-class Pages(list[Page]):
-    def page(self, method: str, path: str, is_public: bool = False) -> Callable[[Handler], Handler]:
-        def declare(handler: Handler) -> Handler:
-            self.append(Page(method, path, cast(Any, handler), is_public))
-            return handler
-
-        return declare
-
-
 class Console:
     """What one broker's console remembers between requests."""
 
@@ -149,18 +131,22 @@ class Console:
         self.sessions = Sessions()
         self.histories = Histories()
 
-    def route_for(self, page: Page) -> Route:
-        """It needs no Basic login, since the console has its own, and the API routes that a page runs do the sync."""
+    def route_for(self, page: Route) -> Route:
+        """Serve a page, which is a route whose handler takes a `PageRequest`.
+
+        The result needs no Basic login, since the console has its own, and the API routes that a page runs do the sync.
+        """
         return Route(page.method, page.path, authorization.public, partial(self._answer, page), waits_for_sync=False)
 
-    async def _answer(self, page: Page, call: Call) -> Reply:
+    async def _answer(self, page: Route, call: Call) -> Reply:
         _check_own_site(call, page.method)
         request = PageRequest(self, call, page.path)
         request = attrs.evolve(request, call=attrs.evolve(call, login=call.login or await self._user_of(request)))
-        if request.call.login is None and not page.is_public:
+        if request.call.login is None and page.requires is not authorization.public:
             return request.show("login.html", 401, destination=request.here() if page.method == "GET" else "/")
         try:
-            reply = page.handler(request)
+            page.requires(request.call)
+            reply: Any = page.handler(request)
             return reply if isinstance(reply, Reply) else await reply
         except BrokerError as refusal:
             return rendering.error_page(HttpError.of(refusal), request=request)

@@ -1,11 +1,11 @@
 """The history, and what is drawn from it."""
 
 from qmesh.admin.console import charts, history
-from qmesh.admin.console.history import Histories, QueueStats, Sample
+from qmesh.admin.console.history import Counts, Histories, Sample
 from qmesh.testing import TestCase
 from tests.admin.console.harness import ConsoleTestCase
 
-NOTHING = QueueStats(0, 0, 0, 0, 0)
+NOTHING = Counts(0, 0, 0, 0, 0)
 
 
 def samples(figure, values):

@@ -5,12 +5,12 @@ from urllib.parse import quote
 from qmesh.admin.console import messages
 from qmesh.admin.console.rendering import url
 from qmesh.admin.node import Node
-from qmesh.admin.server import AdminServer
 from qmesh.admin.wording import plain
 from qmesh.broker import TopicSettings
 from qmesh.broker.inspection import replay
 from qmesh.net import Address
 from tests.admin.console.harness import ConsoleTestCase
+from tests.admin.harness import server_for
 
 LISTS = ["/", "/queues", "/topics", "/groups", "/connections", "/trace", "/delayed", "/dead-letters", "/disk"]
 MARKUP = "\"'><marquee onstart=x>{{7*7}}</title></pre>&lt;"
@@ -74,7 +74,7 @@ class ListTests(ConsoleTestCase):
     def test_an_empty_list_gives_the_addresses_that_this_visitor_can_reach(self):
         bound = {"amqp": "tls://0.0.0.0:5671", "nameserver": "[::1]:9876", "http": "0.0.0.0:15672"}
         listeners = [(listener, Address.parse(text)) for listener, text in bound.items()]
-        self.server = AdminServer(Node(self.broker, hosts=["mq.example"], listeners=lambda: listeners), self.routes)
+        self.server = server_for(Node(self.broker, hosts=["mq.example"], listeners=lambda: listeners), self.routes)
         self.assertIn("amqps://guest:guest@localhost:5671/%2F", self.visit("/queues").texts("code"))
         self.add_user("a$(b)")
         self.log_in("a$(b)")
