@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from weakref import WeakValueDictionary
 
 from twisted.logger import Logger
 
@@ -30,6 +31,8 @@ class Transactions:
         self._members = members
         self._interval_ms = int(1000 * context.settings.transaction_check_interval)
         self._calls: dict[int, DelayedCall] = {}
+        self._senders: WeakValueDictionary[int, GroupClient] = WeakValueDictionary()
+        """Only its sender can know that a transaction is still under way, so that one is asked while it answers."""
 
     def resume_checks(self) -> None:
         """For a listener that serves producers. Without one nobody could answer, so no check is spent.
@@ -37,6 +40,7 @@ class Transactions:
         Producers need a heartbeat's time to come back after a restart, so the first check waits for that too.
         """
         for half in self._halves.pending.values():
+            self._stop_checking(half)
             self._check_after(half, max(self._first_wait_ms(half), self._interval_ms + 1))
 
     def prepare(
@@ -47,6 +51,7 @@ class Transactions:
         check_after_ms = None if check_after_ms is None or check_after_ms < 0 else min(check_after_ms, DELAY_MS_MAX)
         half = self._halves.prepare(message, group, topic.name, index, check_after_ms)
         self._check_after(half, self._first_wait_ms(half))
+        self._senders[half.position] = producer
         return half
 
     def end(self, half: HalfMessage, commit: bool | None, done: Callable[[None], None], failed: Failed) -> None:
@@ -99,17 +104,19 @@ class Transactions:
         return (default_ms if half.check_after_ms is None else half.check_after_ms) - age_ms
 
     def _check_after(self, half: HalfMessage, delay_ms: int) -> None:
-        self._stop_checking(half)
         self._calls[half.position] = self._scheduler.call_later(delay_ms, partial(self._check, half.position))
 
     def _stop_checking(self, half: HalfMessage) -> None:
         self._scheduler.awaited.discard(half.position)
+        self._senders.pop(half.position, None)
         if call := self._calls.pop(half.position, None):
             call.cancel()
 
     def _check(self, position: int) -> None:
         half = self._halves.pending[position]
         failed = partial(self._report, half)
+        if position in self._scheduler.awaited:  # The last check got no answer.
+            self._stop_checking(half)
         self._check_after(half, self._interval_ms)
         if half.check_count >= self._context.settings.transaction_checks_max:
             reason = f"{half.check_count} checks brought no verdict"
@@ -126,7 +133,9 @@ class Transactions:
         producers = [each for each in producers if each.is_reading and TopicRights(each.user).may_write(half.topic)]
         if message is not None and producers:
             self._scheduler.awaited.add(half.position)
-            producers[half.check_count % len(producers)].check_transaction(half, self._topics.convert(message))
+            sender = self._senders.get(half.position)
+            asked = sender if sender and sender in producers else producers[half.check_count % len(producers)]
+            asked.check_transaction(half, self._topics.convert(message))
 
     def _report(self, half: HalfMessage, error: Exception) -> None:
         _log.error("A transaction for the topic {half.topic} stays open: {error}", half=half, error=error)

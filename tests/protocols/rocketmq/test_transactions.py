@@ -60,6 +60,19 @@ class TransactionTests(FrontTestCase):
         self.end(check.fields | {"producerGroup": "makers"}, COMMIT)
         self.assertEqual(bodies_of(self.client.records()), [b"half"])
 
+    def test_the_sender_is_asked_for_as_long_as_it_answers(self):
+        other = self.connect()
+        other.produce_for()
+        half, counts = self.prepare(), []
+        for answers in (True, True, True, False, False, False):
+            other.produce_for()
+            self.client.produce_for()
+            self.advance(30)
+            counts.append((len(self.client.requests(CHECK)), len(other.requests(CHECK))))
+            if answers:
+                self.end(half, UNKNOWN)
+        self.assertEqual(counts, [(1, 0)] * 4 + [(0, 1), (1, 0)])
+
     def test_one_that_is_never_settled_is_kept_for_the_operator(self):
         self.restart(transaction_checks_max=2)
         half = self.prepare()
