@@ -77,7 +77,7 @@ class ILenientCodec(ICodec):
     """A codec whose protocol stores parts of a message unchecked, so that they may prove unreadable."""
 
     def salvage(message: Message) -> NeutralMessage:
-        """As `decode`, but leaving those parts out. `amend` must work on any such message."""
+        """As `decode`, but leaving those parts out or raw. An `amend` must work on any such message."""
 
 
 class IMessageFormat(Interface):
@@ -183,7 +183,8 @@ class Codecs:
             codec = self[format]
             if IAmendingCodec.providedBy(codec):
                 try:
-                    return IAmendingCodec(codec).amend(self.convert(message, format), amendment)
+                    carried = message if format == message.format else codec.encode(self.salvage(message))
+                    return IAmendingCodec(codec).amend(carried, amendment)
                 except UnconvertibleError as error:
                     refusal = error
         raise refusal

@@ -9,10 +9,12 @@ import msgspec
 from zope.interface import implementer
 
 from qmesh.broker import Message, NeutralMessage, UnconvertibleError
+from qmesh.broker.codecs import ILenientCodec
 from qmesh.broker.topics.codec import ITopicCodec
 from qmesh.broker.topics.errors import IllegalMessageError
 from qmesh.protocols.rocketmq.server.payload import NEW_PROPERTIES_BYTES_MAX, properties_of, to_message, to_record
-from qmesh.protocols.rocketmq.wire.compression import decompress
+from qmesh.protocols.rocketmq.wire.codes import SysFlag
+from qmesh.protocols.rocketmq.wire.compression import Codec, decompress
 from qmesh.protocols.rocketmq.wire.errors import IllegalMessage, Malformed, quoted
 from qmesh.protocols.rocketmq.wire.ids import decode_offset_id, new_unique_key
 from qmesh.protocols.rocketmq.wire.properties import PROPERTIES_BYTES_MAX, Property, decode_properties, find_property
@@ -22,9 +24,10 @@ _EXCHANGE_PREFIX: Final = "qmesh.topic."
 _SHARED_FIELDS: Final = ("content_type", "content_encoding", "reply_to", "type", "app_id")
 # A producer may set any property, so none is taken for an identity that the broker has checked, or for a limit.
 _INCOMING_FIELDS: Final = ("user_id", "priority", "ttl_ms")
+_ENCODINGS: Final = {SysFlag.COMPRESSED: "deflate", Codec.ZLIB: "deflate", Codec.LZ4: "lz4", Codec.ZSTD: "zstd"}
 
 
-@implementer(ITopicCodec)
+@implementer(ITopicCodec, ILenientCodec)
 class RocketMQCodec:
     def routing_key(self, message: Message) -> str:
         return find_property(properties_of(message), Property.TAGS) or ""
@@ -57,24 +60,19 @@ class RocketMQCodec:
 
     def decode(self, message: Message) -> NeutralMessage:
         record = to_record(message)
-        headers = record.properties
-        headers.pop(Property.WAIT, None)
         try:
-            body = decompress(record.body, record.sys_flag)
+            return _to_neutral(record, decompress(record.body, record.sys_flag))
         except IllegalMessage as error:
             raise UnconvertibleError(str(error)) from None
-        neutral = NeutralMessage(
-            body=body,
-            exchange=_EXCHANGE_PREFIX + record.topic,
-            routing_key=headers.pop(Property.TAGS, ""),
-            message_id=headers.pop(Property.UNIQUE_KEY, None),
-            correlation_id=headers.pop(Property.CORRELATION_ID, None),
-            headers=headers,
-        )
-        for name in _SHARED_FIELDS:
-            setattr(neutral, name, headers.get(name))
-        with contextlib.suppress(ValueError, OverflowError, OSError):  # A producer's clock can say anything.
-            neutral.timestamp = datetime.fromtimestamp(record.born_time / 1000, UTC)
+
+    def salvage(self, message: Message) -> NeutralMessage:
+        """A body that won't decompress stays as it is, and the content encoding names its compression."""
+        with contextlib.suppress(UnconvertibleError):
+            return self.decode(message)
+        record = to_record(message)
+        neutral = _to_neutral(record, record.body)
+        encoding = _ENCODINGS.get(record.sys_flag & (SysFlag.CODEC_MASK | SysFlag.COMPRESSED), "unknown")
+        neutral.content_encoding = ", ".join(filter(None, (neutral.content_encoding, encoding)))
         return neutral
 
     def encode(self, neutral: NeutralMessage) -> Message:
@@ -93,6 +91,24 @@ class RocketMQCodec:
             return to_message(record, NEW_PROPERTIES_BYTES_MAX)
         except (IllegalMessage, UnicodeError) as error:
             raise UnconvertibleError(f"RocketMQ can't carry this message: {error}") from None
+
+
+def _to_neutral(record: Record, body: bytes) -> NeutralMessage:
+    headers = record.properties
+    headers.pop(Property.WAIT, None)
+    neutral = NeutralMessage(
+        body=body,
+        exchange=_EXCHANGE_PREFIX + record.topic,
+        routing_key=headers.pop(Property.TAGS, ""),
+        message_id=headers.pop(Property.UNIQUE_KEY, None),
+        correlation_id=headers.pop(Property.CORRELATION_ID, None),
+        headers=headers,
+    )
+    for name in _SHARED_FIELDS:
+        setattr(neutral, name, headers.get(name))
+    with contextlib.suppress(ValueError, OverflowError, OSError):  # A producer's clock can say anything.
+        neutral.timestamp = datetime.fromtimestamp(record.born_time / 1000, UTC)
+    return neutral
 
 
 def _checked(record: Record, properties_bytes_max: int) -> Message:
