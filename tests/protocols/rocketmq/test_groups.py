@@ -167,6 +167,23 @@ class LockTests(FrontTestCase):
         self.advance(1)
         self.assertEqual(self.lock("b", 0, 2), [2])
 
+    def test_a_step_of_the_wall_clock_moves_no_lease_membership_or_pull(self):
+        self.client.update_topic()
+        for step in (86_400, -2 * 86_400):
+            member = self.connect()
+            member.join(t="*")
+            self.assertEqual(self.lock("a", 0), [0])
+            waiting = member.start_pull(flags=PullFlag.SUSPEND)
+            self.jump(step)
+            self.advance(11)  # past a sweep
+            self.assertEqual((self.lock("b", 0), member.members(), member.response(waiting)), ([], [member.id], None))
+            self.advance(50)
+            self.assertEqual((self.lock("b", 0), member.response(waiting).code), ([0], 19))
+            member.members()  # keeps its connection open
+            self.advance(70)
+            self.assertEqual(self.broker.groups.members.consumers("g"), [])
+            self.client = self.connect()
+
     def test_what_an_ordered_consumer_gives_up_is_dead_lettered_at_once(self):
         self.client.update_topic()
         self.lock("a", 0)

@@ -1,7 +1,7 @@
 from qmesh.protocols.rocketmq.server.payload import NEW_PROPERTIES_BYTES_MAX
 from qmesh.protocols.rocketmq.wire.codes import Request
 from qmesh.protocols.rocketmq.wire.records import BODY_BYTES_MAX, MAGIC
-from tests.protocols.rocketmq.harness import FrontTestCase
+from tests.protocols.rocketmq.harness import FrontTestCase, bodies_of
 
 
 class RetryTests(FrontTestCase):
@@ -29,6 +29,24 @@ class RetryTests(FrontTestCase):
         dead = self.fail_until_dead()
         self.assertEqual((dead.topic, dead.body, dead.reconsume_times), ("%DLQ%g", b"poison", 3))
         self.assertEqual((dead.properties["TAGS"], dead.properties["ORIGIN_MESSAGE_ID"]), ("a", sent.fields["msgId"]))
+
+    def test_a_body_that_will_not_decompress_is_retried_and_dead_lettered_as_it_is(self):
+        self.client.send(b"not zlib", f=1)
+        dead = self.fail_until_dead()
+        self.assertEqual((dead.body, dead.sys_flag), (b"not zlib", 1))
+
+    def test_nothing_of_a_deleted_topic_reaches_a_new_one_of_its_name(self):
+        self.fill(2)
+        self.client.send(b"delayed", {"TIMER_DELAY_SEC": "20"})
+        for record, level in zip(self.client.records(), (1, 4), strict=True):
+            self.send_back(record.position, delayLevel=level)
+        self.advance(2)  # One retry is in the group's topic, and the other still waits.
+        self.client.ask(Request.DELETE_TOPIC_IN_BROKER, topic="t")
+        self.client.send(b"new", {"TIMER_DELAY_SEC": "20"})
+        self.advance(11)  # Retention must keep its record of the deletion.
+        self.crash()
+        self.advance(30)
+        self.assertEqual((bodies_of(self.client.records()), self.client.records(topic="%RETRY%g")), ([b"new"], []))
 
     def test_the_largest_message_is_retried_and_dead_lettered(self):
         self.client = self.connect("::1")
