@@ -23,7 +23,7 @@ _RANGES_SHOWN = 10
 @attrs.frozen
 class Report:
     message_count: int
-    """How many can be read. One that is in several queues counts for each."""
+    """How many messages can be read. One that is in several queues counts for each."""
     torn_bytes: int
     """The size of a last write that a crash interrupted. It was never acknowledged, and is no damage."""
     damage: list[str]
@@ -35,7 +35,7 @@ class Report:
 
 
 def verify(disk: IDisk, track: Track = lambda names, _: names) -> Report:
-    """Read every record, and change nothing."""
+    """Check a store by reading every record. It changes nothing."""
     with _surveyed(disk, track) as (_, report):
         return report
 
@@ -45,7 +45,7 @@ def repair(disk: IDisk, track: Track = lambda names, _: names, wall_clock: Calla
     with _surveyed(disk, track) as (survey, report):
         if report.damage:
             if survey.lost_changes:  # which may have been the last messages of any partition
-                raise_offset_floor(survey.catalog, Tables(survey.catalog.tables), wall_clock())
+                raise_offset_floor(survey.state, Tables(survey.state.tables), wall_clock())
             rebuild(disk, survey, "".join(f"{line}\n" for line in report.lines()), track)
         return report
 
@@ -55,14 +55,14 @@ def _surveyed(disk: IDisk, track: Track) -> Iterator[tuple[Survey, Report]]:
     disk.lock()
     try:
         survey = take_survey(disk, track)
-        reconciled = reconcile(survey.catalog)
-        owners = stream_owners(Tables(survey.catalog.tables))
+        reconciled = reconcile(survey.state)
+        owners = stream_owners(Tables(survey.state.tables))
         losses = [
             *(_describe(offsets, owners.get(key, "an unknown queue or topic")) for key, offsets in survey.lost.items()),
             *(f"any messages, acknowledgements and definitions in {where}" for where in survey.lost_changes),
             *reconciled,
         ]
-        message_count = sum(stream.live_count for stream in survey.catalog.streams.values())
+        message_count = sum(stream.live_count for stream in survey.state.streams.values())
         yield survey, Report(message_count, len(survey.torn or ()), survey.damage, losses)
     finally:
         disk.unlock()

@@ -1,26 +1,26 @@
 """Makes a damaged store hold what a survey found in it.
 
-It is safe to interrupt. The survey's catalog becomes the newest checkpoint in one atomic step, before which nothing
+It is safe to interrupt. The survey's state becomes the newest checkpoint in one atomic step, before which nothing
 that a survey reads has changed. Only then is each damaged segment replaced, by a packed one with the same messages.
 """
 
 from contextlib import closing
 from zlib import crc32
 
-from qmesh.broker.repair.salvage import Salvage, salvage
+from qmesh.broker.repair.salvage import SalvagedSegment, salvage
 from qmesh.broker.repair.survey import Survey, Track
 from qmesh.broker.store import records
-from qmesh.broker.store.checkpoint import save_catalog
+from qmesh.broker.store.checkpoint import save_state
 from qmesh.broker.store.disk import IDisk
 from qmesh.broker.store.records import Kind
-from qmesh.broker.store.recovery import secure_tail
+from qmesh.broker.store.recovery import truncate_and_sync_tail
 from qmesh.broker.store.segments import HEADER_BYTES, Segment, new_store_id, write_draft
 
 _POSITIONS_SKIPPED = 1 << 32  # more than a segment spans, so that no new message gets the position of a lost one
 
 
 def rebuild(disk: IDisk, survey: Survey, report: str, track: Track) -> None:
-    """The damaged files and the report are kept in `aside/`."""
+    """Rewrite the store, and keep the damaged files and the report in `aside/`."""
     last = survey.last
     base = max(last.base, last.end, survey.recorded_end.position) + _POSITIONS_SKIPPED
     newest = Segment(base, epoch=last.epoch, store_id=new_store_id())
@@ -35,9 +35,9 @@ def rebuild(disk: IDisk, survey: Survey, report: str, track: Track) -> None:
     disk.sync_folder("log")
     if not last.packed:
         data = salvage(disk, last.name).data
-        secure_tail(disk, last, data, len(data) if survey.torn is None else survey.torn.start)
+        truncate_and_sync_tail(disk, last, data, len(data) if survey.torn is None else survey.torn.start)
 
-    checkpoint = records.encode_pieces(Kind.CHECKPOINT, newest.base + HEADER_BYTES, save_catalog(survey.catalog))
+    checkpoint = records.encode_pieces(Kind.CHECKPOINT, newest.base + HEADER_BYTES, save_state(survey.state))
     _install(disk, newest, checkpoint)
     for name in track(survey.damaged_names, "Rewriting"):
         _pack(disk, salvage(disk, name))
@@ -49,7 +49,7 @@ def _keep(disk: IDisk, name: str, data: bytes) -> None:
         file.sync()
 
 
-def _pack(disk: IDisk, found: Salvage) -> None:
+def _pack(disk: IDisk, found: SalvagedSegment) -> None:
     old = found.segment
     messages = [found.data[place : place + length] for place, length, _, kind in found.records if kind == Kind.MESSAGE]
     end = max(old.end, (found.records[-1][2] if found.records else old.base) + 1)

@@ -6,7 +6,7 @@ from qmesh.broker.broker import SYSTEM_STREAM_NAMES, SYSTEM_STREAMS, VIRTUAL_HOS
 from qmesh.broker.routing.topic_exchange import TOPIC_HOST, TOPIC_PREFIX
 from qmesh.broker.routing.topology import BINDINGS, BUILT_IN_EXCHANGES, EXCHANGES
 from qmesh.broker.store import Stream
-from qmesh.broker.store.catalog import Catalog
+from qmesh.broker.store.state import StoreState
 from qmesh.broker.store.tables import Tables
 from qmesh.broker.topics.half_messages import HALF_MESSAGES
 from qmesh.broker.topics.topic import CURSORS
@@ -15,22 +15,22 @@ from qmesh.broker.values import pack_table
 from qmesh.broker.virtual_host import QUEUES, QueueRow
 
 
-def reconcile(catalog: Catalog) -> list[str]:
-    """Returns a line for each change that an operator should know of."""
-    tables = Tables(catalog.tables)
+def reconcile(state: StoreState) -> list[str]:
+    """Change a state so that the core can open it. Returns a line for each change that an operator should know of."""
+    tables = Tables(state.tables)
     for stream_id, name in enumerate(SYSTEM_STREAM_NAMES, 1):
         tables[SYSTEM_STREAMS].setdefault((name,), stream_id)
     owners = stream_owners(tables)
-    for stream_id in owners.keys() - catalog.streams.keys():
-        catalog.streams[stream_id] = Stream(stream_id, durable=True)
-        catalog.next_stream_id = max(catalog.next_stream_id, stream_id + 1)
+    for stream_id in owners.keys() - state.streams.keys():
+        state.streams[stream_id] = Stream(stream_id, durable=True)
+        state.next_stream_id = max(state.next_stream_id, stream_id + 1)
     for host, _ in [*tables[QUEUES], *tables[EXCHANGES]]:
         tables[VIRTUAL_HOSTS][host,] = None
     return [
-        *_adopt_streams(catalog, tables, owners),
+        *_adopt_streams(state, tables, owners),
         *_reconcile_bindings(tables),
-        *_reconcile_cursors(catalog, tables),
-        *_reconcile_half_messages(catalog, tables),
+        *_reconcile_cursors(state, tables),
+        *_reconcile_half_messages(state, tables),
     ]
 
 
@@ -44,11 +44,11 @@ def stream_owners(tables: Tables) -> dict[int, str]:
     return owners
 
 
-def _adopt_streams(catalog: Catalog, tables: Tables, owners: dict[int, str]) -> Iterator[str]:
+def _adopt_streams(state: StoreState, tables: Tables, owners: dict[int, str]) -> Iterator[str]:
     queues = tables[QUEUES]
-    for stream in [stream for stream in catalog.streams.values() if stream.id not in owners]:
+    for stream in [stream for stream in state.streams.values() if stream.id not in owners]:
         if not stream.live_count:
-            del catalog.streams[stream.id]
+            del state.streams[stream.id]
             continue
         name = f"recovered-{stream.id}"
         while ("/", name) in queues:
@@ -75,25 +75,25 @@ def _reconcile_bindings(tables: Tables) -> Iterator[str]:
             yield f"the binding from {source!r} to {name!r} in vhost {host!r}, since one of the two is gone"
 
 
-def _reconcile_cursors(catalog: Catalog, tables: Tables) -> Iterator[str]:
+def _reconcile_cursors(state: StoreState, tables: Tables) -> Iterator[str]:
     cursors, topics = tables[CURSORS], tables[TOPICS]
     for (name, group, index), offset in list(cursors.items()):
         stream_ids = topics[name,].stream_ids if (name,) in topics else []
         if index < len(stream_ids):
-            stream = catalog.streams[stream_ids[index]]
+            stream = state.streams[stream_ids[index]]
             stream.next_offset = max(stream.next_offset, offset)  # or the group would skip new messages
         else:
             del cursors[name, group, index]
             yield f"the offset of group {group!r} in queue {index} of topic {name!r}, since that queue is gone"
 
 
-def _reconcile_half_messages(catalog: Catalog, tables: Tables) -> Iterator[str]:
-    stream = catalog.streams[tables[SYSTEM_STREAMS]["half messages",]]
+def _reconcile_half_messages(state: StoreState, tables: Tables) -> Iterator[str]:
+    stream = state.streams[tables[SYSTEM_STREAMS]["half messages",]]
     halves = tables[HALF_MESSAGES]
     for key in [key for key, half in halves.items() if not stream.is_live(half.offset)]:
         del halves[key]
     unknown = set(stream.live_offsets(0, stream.live_count)) - {half.offset for half in halves.values()}
     for offset in unknown:
-        catalog.settle(stream, [offset, offset + 1])
+        state.settle(stream, [offset, offset + 1])
     if unknown:
         yield f"the producers and topics of {len(unknown)} half messages, which are therefore rolled back"

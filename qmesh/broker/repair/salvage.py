@@ -22,9 +22,9 @@ _HEADER_END = re.compile(rb"\x00[%c-%c]" % (min(Kind), max(Kind)))  # the top by
 
 
 @attrs.define
-class Salvage:
+class SalvagedSegment:
     segment: Segment
-    """A guess from the records, if the header is damaged."""
+    """Its header. If that is damaged, this is a guess from the records."""
     data: bytes
     records: list[Record]
     gaps: list[range]
@@ -33,7 +33,7 @@ class Salvage:
     """Where the write that a crash interrupted begins. Nothing from there on is among the records and gaps."""
 
     def leave_out_torn_tail(self, synced_position: int) -> None:
-        """For the last segment."""
+        """Drop the records and gaps of a write that a crash interrupted. Call it only for the last segment."""
 
         def is_synced(place: int) -> bool:
             return self.segment.base + place < synced_position or was_synced(self.segment, self.data, place)
@@ -51,7 +51,7 @@ class Salvage:
             self.gaps = [gap for gap in self.gaps if gap.start < end]
 
 
-def salvage(disk: IDisk, name: str) -> Salvage:
+def salvage(disk: IDisk, name: str) -> SalvagedSegment:
     with closing(disk.open(name)) as file:
         data = _read(file, 0, file.size())
     try:
@@ -76,7 +76,7 @@ def salvage(disk: IDisk, name: str) -> Salvage:
 
 
 def _read(file: IFile, place: int, size: int) -> bytes:
-    """Blocks that the drive can't read become zeros."""
+    """Read part of a file, with zeros in place of any block that the drive can't read."""
     try:
         return file.read(place, size)
     except OSError as error:
@@ -87,8 +87,8 @@ def _read(file: IFile, place: int, size: int) -> bytes:
     return b"".join(_read(file, at, min(_BLOCK_BYTES, size - at)) for at in range(0, size, _BLOCK_BYTES))
 
 
-def _find_records(segment: Segment, data: bytes) -> Salvage:
-    found = Salvage(segment, data, [], [])
+def _find_records(segment: Segment, data: bytes) -> SalvagedSegment:
+    found = SalvagedSegment(segment, data, [], [])
     view = memoryview(data)
     place = HEADER_BYTES
     while place < len(data):
@@ -103,21 +103,21 @@ def _find_records(segment: Segment, data: bytes) -> Salvage:
     return found
 
 
-def _belongs(found: Salvage, place: int, position: int) -> bool:
+def _belongs(found: SalvagedSegment, place: int, position: int) -> bool:
     segment = found.segment
     if not segment.packed:
         return position == segment.base + place
     return (found.records[-1][2] if found.records else segment.base) < position < segment.end
 
 
-def _record_at(found: Salvage, data: memoryview, place: int) -> Record | None:
+def _record_at(found: SalvagedSegment, data: memoryview, place: int) -> Record | None:
     if place + HEADER.size > len(data) or not _belongs(found, place, HEADER.unpack_from(data, place)[2]):
         return None
     checked = records.check(data, place)
     return None if checked is None else (place, *checked)
 
 
-def _next_record(found: Salvage, data: memoryview, damaged: int) -> int:
+def _next_record(found: SalvagedSegment, data: memoryview, damaged: int) -> int:
     places = (match.end() - HEADER.size for match in _HEADER_END.finditer(data, damaged + HEADER.size))
     place = next((place for place in places if _record_at(found, data, place)), len(data))
     if place == len(data):

@@ -1,7 +1,7 @@
 """Reads a whole store, changing nothing, to learn what is damaged and what can be kept.
 
 First the newest sound checkpoint and the readable records after it say which entries should be live. Then every
-segment is read, and the entries that are really there make up a new catalog.
+segment is read, and the entries that are really there make up a new state.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -10,9 +10,8 @@ from contextlib import suppress
 import attrs
 
 from qmesh.broker.message import NO_TTL
-from qmesh.broker.repair.salvage import Salvage, salvage
+from qmesh.broker.repair.salvage import SalvagedSegment, salvage
 from qmesh.broker.store import records
-from qmesh.broker.store.catalog import Catalog, Extent, Stream
 from qmesh.broker.store.disk import IDisk
 from qmesh.broker.store.errors import DamageError, StoreError
 from qmesh.broker.store.log_end import LogEnd, read_end
@@ -20,6 +19,7 @@ from qmesh.broker.store.ranges import RangeSet
 from qmesh.broker.store.records import Kind
 from qmesh.broker.store.recovery import torn_tail
 from qmesh.broker.store.segments import HEADER_BYTES, Segment, base_of, read_checkpoint, segment_names
+from qmesh.broker.store.state import Extent, StoreState, Stream
 
 Track = Callable[[Sequence[str], str], Iterable[str]]
 """Yields the names that it is given, and may show progress under a description."""
@@ -27,8 +27,8 @@ Track = Callable[[Sequence[str], str], Iterable[str]]
 
 @attrs.define
 class Survey:
-    catalog: Catalog = attrs.Factory(Catalog)
-    """Holds only entries that can be read."""
+    state: StoreState = attrs.Factory(StoreState)
+    """The store's state, with only the entries that can be read."""
     last: Segment = attrs.Factory(lambda: Segment(0))
     recorded_end: LogEnd = attrs.Factory(LogEnd)
     torn: range | None = None
@@ -47,11 +47,11 @@ def take_survey(disk: IDisk, track: Track) -> Survey:
         raise StoreError(f"{disk.path('log')} holds no segments: name the data folder of a broker")
     survey = Survey(recorded_end=read_end(disk) or LogEnd())
     end = survey.recorded_end
-    history = _History(disk, survey)
-    start = history.start_from_checkpoint(names)
+    replay = _Replay(disk, survey)
+    start = replay.start_from_checkpoint(names)
     for found in _salvages(disk, track(names[start:], "Replaying"), names[-1], end.position):
-        history.replay(found)
-    history.drop_transient_streams()
+        replay.add(found)
+    replay.drop_transient_streams()
 
     segments = []
     for found in _salvages(disk, track(names, "Checking"), names[-1], end.position):
@@ -62,7 +62,7 @@ def take_survey(disk: IDisk, track: Track) -> Survey:
         survey.damage += [f"{disk.path(segment.name)}: {_describe(gap)}" for gap in found.gaps]
         if found.gaps:
             survey.damaged_names.append(segment.name)
-        _collect_entries(found, survey.catalog, history.settled)
+        _collect_entries(found, survey.state, replay.settled)
     if survey.last.packed:
         survey.damage.append(f"{disk.path('log')}: the segments after {survey.last.name} are missing")
         survey.lost_changes.append(f"everything after {disk.path(survey.last.name)}")
@@ -71,11 +71,11 @@ def take_survey(disk: IDisk, track: Track) -> Survey:
         survey.damage.append(f"{disk.path(Segment(end.base).name)}: the file is {how}")
         survey.lost_changes.append(f"the end of the log, from position {reached} to {end.position}")
 
-    survey.lost = history.unaccounted_for()
-    for base in sorted(history.homes_of(survey.lost)):
-        home = next((each for each in segments if each.holds(base)), Segment(base))
-        what = f"{disk.path(home.name)}: the file is {'cut short' if home in segments else 'missing'}"
-        if home.name not in survey.damaged_names and what not in survey.damage:
+    survey.lost = replay.unaccounted_for()
+    for base in sorted(replay.segments_of(survey.lost)):
+        segment = next((each for each in segments if each.holds(base)), Segment(base))
+        what = f"{disk.path(segment.name)}: the file is {'cut short' if segment in segments else 'missing'}"
+        if segment.name not in survey.damaged_names and what not in survey.damage:
             survey.damage.append(what)
     return survey
 
@@ -86,7 +86,7 @@ def _describe(gap: range) -> str:
     return f"{len(gap)} bytes at byte {gap.start} are damaged" if gap else f"it ends at byte {gap.start}"
 
 
-def _salvages(disk: IDisk, names: Iterable[str], last_name: str, synced_position: int) -> Iterator[Salvage]:
+def _salvages(disk: IDisk, names: Iterable[str], last_name: str, synced_position: int) -> Iterator[SalvagedSegment]:
     packed_end = 0
     for name in names:
         if base_of(name) >= packed_end:  # else a crash kept compaction from deleting it
@@ -97,14 +97,14 @@ def _salvages(disk: IDisk, names: Iterable[str], last_name: str, synced_position
             yield found
 
 
-class _History:
-    """Replays like recovery, but expects any record to be missing."""
+class _Replay:
+    """Replays the log as recovery does, but allows for any record being missing."""
 
     def __init__(self, disk: IDisk, survey: Survey) -> None:
         self._disk = disk
         self._survey = survey
-        self._catalog = survey.catalog
-        self._checkpoint = Catalog()
+        self._state = survey.state
+        self._checkpoint = StoreState()
         self._dropped: set[int] = set()
         self._end = 0
         self.settled: dict[int, RangeSet] = {}
@@ -116,16 +116,16 @@ class _History:
                 self._checkpoint = read_checkpoint(self._disk, Segment(base_of(names[at])))
                 break
         self._end = self._checkpoint.segment
-        self._catalog.tables = self._checkpoint.tables
-        self._catalog.next_stream_id = self._checkpoint.next_stream_id
+        self._state.tables = self._checkpoint.tables
+        self._state.next_stream_id = self._checkpoint.next_stream_id
         for old in self._checkpoint.streams.values():
-            self._catalog.streams[old.id] = Stream(old.id, old.durable, old.next_offset, old.has_ttls)
+            self._state.streams[old.id] = Stream(old.id, old.durable, old.next_offset, old.has_ttls)
             settled = self.settled[old.id] = RangeSet()
             for gone in _live(old).gaps(0, old.next_offset):
                 settled.add(gone.start, gone.stop)
         return at
 
-    def replay(self, found: Salvage) -> None:
+    def add(self, found: SalvagedSegment) -> None:
         segment, data = found.segment, memoryview(found.data)
         self._note_lost_changes(found)
         in_group = group_is_broken = False
@@ -146,7 +146,7 @@ class _History:
                 self._apply(kind, records.decode(data, place, length))
         self._end = segment.end if segment.packed else segment.base + len(data)
 
-    def _note_lost_changes(self, found: Salvage) -> None:
+    def _note_lost_changes(self, found: SalvagedSegment) -> None:
         segment, path = found.segment, self._disk.path(found.segment.name)
         if segment.packed or segment.base != self._end:
             end = segment.end if segment.packed else segment.base
@@ -160,13 +160,13 @@ class _History:
             self._survey.lost_changes += [f"{len(gap)} bytes at byte {gap.start} of {path}" for gap in gaps]
 
     def _extend(self, stream_id: int, next_offset: int) -> Stream | None:
-        catalog = self._catalog
-        if stream_id not in catalog.streams:
+        state = self._state
+        if stream_id not in state.streams:
             if stream_id < self._checkpoint.next_stream_id or stream_id in self._dropped:
                 return None
-            catalog.streams[stream_id], self.settled[stream_id] = Stream(stream_id, durable=True), RangeSet()
-            catalog.next_stream_id = max(catalog.next_stream_id, stream_id + 1)
-        stream = catalog.streams[stream_id]
+            state.streams[stream_id], self.settled[stream_id] = Stream(stream_id, durable=True), RangeSet()
+            state.next_stream_id = max(state.next_stream_id, stream_id + 1)
+        stream = state.streams[stream_id]
         stream.next_offset = max(stream.next_offset, next_offset)
         return stream
 
@@ -180,26 +180,26 @@ class _History:
             case Kind.CREATE_STREAM, (int(stream_id), bool(durable)) if stream := self._extend(stream_id, 0):
                 stream.durable = durable
             case Kind.DROP_STREAM, (int(stream_id),) if self._extend(stream_id, 0):
-                del self._catalog.streams[stream_id]
+                del self._state.streams[stream_id]
                 self._dropped.add(stream_id)
             case Kind.PUT | Kind.DELETE, _:
                 with suppress(KeyError):
-                    self._catalog.apply(kind, fields)
+                    self._state.apply(kind, fields)
 
     def drop_transient_streams(self) -> None:
-        self._catalog.streams = {key: stream for key, stream in self._catalog.streams.items() if stream.durable}
+        self._state.streams = {key: stream for key, stream in self._state.streams.items() if stream.durable}
 
     def unaccounted_for(self) -> dict[int, list[range]]:
         """The offsets that were neither settled nor found."""
         lost = {}
-        for stream in self._catalog.streams.values():
+        for stream in self._state.streams.values():
             found = _live(stream)
             wanted = self.settled[stream.id].gaps(0, stream.next_offset)
             if gaps := [gap for offsets in wanted for gap in found.gaps(offsets.start, offsets.stop)]:
                 lost[stream.id] = gaps
         return lost
 
-    def homes_of(self, lost: dict[int, list[range]]) -> set[int]:
+    def segments_of(self, lost: dict[int, list[range]]) -> set[int]:
         """The bases of the segments that some entries were written to, as far as the checkpoint knows."""
         return {
             extent.segment
@@ -216,7 +216,7 @@ def _live(stream: Stream) -> RangeSet:
     return live
 
 
-def _collect_entries(found: Salvage, catalog: Catalog, settled: dict[int, RangeSet]) -> None:
+def _collect_entries(found: SalvagedSegment, state: StoreState, settled: dict[int, RangeSet]) -> None:
     """Give each stream an extent of its live entries in one segment."""
     data = memoryview(found.data)
     extents: dict[int, Extent] = {}
@@ -225,7 +225,7 @@ def _collect_entries(found: Salvage, catalog: Catalog, settled: dict[int, RangeS
             continue
         time_ms, ttl_ms, body_bytes, targets = records.decode_facts(data, place)
         for stream_id, offset in targets:
-            stream = catalog.streams.get(stream_id)
+            stream = state.streams.get(stream_id)
             if stream is None or offset >= stream.next_offset or offset in settled[stream_id]:
                 continue
             if (

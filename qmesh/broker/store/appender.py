@@ -18,7 +18,7 @@ _WRITES_PER_PREALLOCATION_MIN = 8  # for larger writes the zeros cost more than 
 
 
 class DiskFullError(Exception):
-    """Nothing was written, and it is safe to try again."""
+    """The disk had no room for a write. None of it was kept, so it is safe to try again."""
 
 
 @attrs.frozen
@@ -34,11 +34,11 @@ class Roll:
 
     segment: Segment
     checkpoint: Sequence[bytes]
-    """The pieces of that record's body."""
+    """The body of the checkpoint record, in pieces."""
 
 
 class Appender:
-    """Small writes go over zeros that were written ahead: a sync is much faster when the file's size stays the same.
+    """Writes the log's steps. Small ones go over preallocated zeros, since a sync that changes no size is faster.
 
     It also keeps a ballast file, to delete when something else fills the disk, since freeing space takes a few writes.
     """
@@ -56,14 +56,14 @@ class Appender:
         self._synced_bytes = self._file_bytes = self._recorded_bytes = 0
 
     def write(self, step: Append | Roll) -> None:
-        """Returns once it is synced."""
+        """Carry out one step, and return once it is synced."""
         if isinstance(step, Append):
             self._append(b"".join(step.chunks))
         else:
             self._roll(step.segment, step.checkpoint)
 
     def record_end(self, sync: bool) -> None:
-        """Also raises if the segment was deleted, since writes to a file that is still open go on succeeding."""
+        """Update `log/end`. Raises if the segment was deleted, which writes to its open file would never show."""
         name = self._segment.name
         if self._disk.stat(name).inode != self._inode:
             raise OSError(f"{self._disk.path(name)} was replaced")
@@ -134,7 +134,7 @@ class Appender:
         self._file_bytes = max(self._file_bytes, self._synced_bytes + len(data))
 
     def _trim(self) -> None:
-        """Only the last segment may end in anything but a record."""
+        """Cut off the preallocated zeros, since only the last segment may end in anything but a record."""
         if self._file is not None and self._file_bytes > self._synced_bytes:
             self._file.truncate(self._synced_bytes)
             self._file.sync()

@@ -33,7 +33,7 @@ class Pin:
 
 
 class Archive:
-    """Building one blocks, and so does each piece. It moves the pin on as it goes."""
+    """Yields a backup in pieces, and releases each segment from the pin once it is read. All its calls block."""
 
     def __init__(self, segments: Segments, pin: Pin, time_seconds: int) -> None:
         self._disk = segments.disk
@@ -65,7 +65,7 @@ class Archive:
         return data
 
     def _header(self, name: str, size: int | None = None) -> bytes:
-        """With no size, of a folder."""
+        """The tar header of a file, or with no size that of a folder."""
         info = tarfile.TarInfo(name)
         info.mtime = self._time_seconds
         info.type, info.mode, info.size = (

@@ -14,8 +14,8 @@ from typing import Any
 import attrs
 from msgspec import Raw, Struct, msgpack
 
-from qmesh.broker.store.catalog import Catalog, Extent, Key, Stream
 from qmesh.broker.store.ranges import RangeSet
+from qmesh.broker.store.state import Extent, Key, StoreState, Stream
 
 _PAGE_STREAMS = 128
 _SLICE_EXTENTS = 16384
@@ -71,31 +71,31 @@ load_page = msgpack.Decoder(list[SavedStream]).decode
 class _SavedTable:
     parts: list[bytes] = attrs.Factory(list)
     row_count: int = 0
-    """In those parts, counting rows that later parts replace."""
+    """How many rows those parts hold, counting rows that later parts replace."""
     pending: list[Key] = attrs.Factory(list)
 
 
 class Checkpointer:
-    """Keeps an encoded copy of a catalog."""
+    """Makes checkpoints. It keeps an encoded copy of the store's state, and encodes again only what has changed."""
 
-    def __init__(self, catalog: Catalog) -> None:
-        self._catalog = catalog
+    def __init__(self, state: StoreState) -> None:
+        self._state = state
         self._pages: dict[int, dict[int, bytes]] = defaultdict(dict)
         self._tables: dict[str, _SavedTable] = defaultdict(_SavedTable)
         self._pace = 1  # slices in a turn
         self._pending_max: int | None = None  # with more than this to do, the last turn didn't gain enough
-        catalog.changed_streams.update(catalog.streams)
-        for name, rows in catalog.tables.items():
+        state.changed_streams.update(state.streams)
+        for name, rows in state.tables.items():
             self._tables[name].pending = list(rows)
 
     def collect_rows(self) -> None:
         """Take over the keys of changed rows. Call it now and then, so that those of deleted rows don't pile up."""
-        for name, keys in self._catalog.changed_rows.items():
-            rows, saved = self._catalog.tables[name], self._tables[name]
+        for name, keys in self._state.changed_rows.items():
+            rows, saved = self._state.tables[name], self._tables[name]
             saved.pending += keys
             if len(rows) <= _SLICE_ROWS or saved.row_count + len(saved.pending) > 2 * len(rows):
                 self._tables[name] = _SavedTable(pending=list(rows))
-        self._catalog.changed_rows.clear()
+        self._state.changed_rows.clear()
 
     def prepare(self) -> bool:
         """Encode a slice of the changes, and return whether that was all.
@@ -118,7 +118,7 @@ class Checkpointer:
             pass
         self._pace, self._pending_max = 1, None
         table_parts = [part for table in self._tables.values() for part in table.parts]
-        head = _encode(_encode(Head(self._catalog.next_stream_id, len(self._pages))))
+        head = _encode(_encode(Head(self._state.next_stream_id, len(self._pages))))
         pieces = [_array_header(1 + len(self._pages) + len(table_parts)), head]
         for page in self._pages.values():
             start = _array_header(len(page))
@@ -126,10 +126,10 @@ class Checkpointer:
         return pieces + table_parts
 
     def _count_pending(self) -> int:
-        return len(self._catalog.changed_streams) + sum(len(table.pending) for table in self._tables.values())
+        return len(self._state.changed_streams) + sum(len(table.pending) for table in self._tables.values())
 
     def _encode_streams(self, budget: int) -> None:
-        changed, streams = self._catalog.changed_streams, self._catalog.streams
+        changed, streams = self._state.changed_streams, self._state.streams
         while changed and budget > 0:
             stream_id = changed.pop()
             page = self._pages[stream_id // _PAGE_STREAMS]
@@ -144,7 +144,7 @@ class Checkpointer:
 
     def _encode_rows(self, budget: int) -> None:
         for name, saved in self._tables.items():
-            rows = self._catalog.tables[name]
+            rows = self._state.tables[name]
             while saved.pending and budget > 0:
                 keys = saved.pending[:_SLICE_ROWS]
                 del saved.pending[:_SLICE_ROWS]
@@ -177,32 +177,32 @@ def _array_header(count: int) -> bytes:
     return b"\xdd" + count.to_bytes(4, "big")
 
 
-def save_catalog(catalog: Catalog) -> list[bytes]:
-    return Checkpointer(catalog).take()
+def save_state(state: StoreState) -> list[bytes]:
+    return Checkpointer(state).take()
 
 
-def load_catalog(body: memoryview) -> Catalog:
+def load_state(body: memoryview) -> StoreState:
     if body[:1] == _FORMAT_1_START:
         return _load_format_1(body)
-    catalog = Catalog()
+    state = StoreState()
     head, pages, table_parts = _split(body)
-    catalog.next_stream_id = head.next_stream_id
+    state.next_stream_id = head.next_stream_id
     for page in pages:
-        _add_streams(catalog, load_page(page))
-    catalog.streams = {stream_id: catalog.streams[stream_id] for stream_id in sorted(catalog.streams)}
+        _add_streams(state, load_page(page))
+    state.streams = {stream_id: state.streams[stream_id] for stream_id in sorted(state.streams)}
     for part in table_parts:
         name, changed, deleted = msgpack.decode(part)
-        rows = catalog.tables.setdefault(name, {})
+        rows = state.tables.setdefault(name, {})
         rows.update(changed)
         for key in deleted:
             rows.pop(tuple(key), None)
-    return catalog
+    return state
 
 
 def stream_pages(body: memoryview) -> list[bytes]:
-    """For `load_page`. A page whose streams haven't changed has the same bytes in the next checkpoint."""
+    """A checkpoint's pages, for `load_page`. A page whose streams don't change has the same bytes in the next."""
     if body[:1] == _FORMAT_1_START:
-        body = memoryview(b"".join(save_catalog(_load_format_1(body))))
+        body = memoryview(b"".join(save_state(_load_format_1(body))))
     return [bytes(page) for page in _split(body)[1]]
 
 
@@ -212,18 +212,18 @@ def _split(body: memoryview) -> tuple[Head, list[memoryview], list[memoryview]]:
     return head, parts[: head.page_count], parts[head.page_count :]
 
 
-def _add_streams(catalog: Catalog, streams: Iterable[SavedStream]) -> None:
+def _add_streams(state: StoreState, streams: Iterable[SavedStream]) -> None:
     for each in streams:
-        stream = catalog.streams[each.id] = Stream(each.id, each.durable, each.next_offset, each.has_ttls)
+        stream = state.streams[each.id] = Stream(each.id, each.durable, each.next_offset, each.has_ttls)
         for saved in each.extents:
             stream.extents.append(extent := saved.load())
             stream.adjust(extent, saved.live_count, saved.body_bytes, saved.live_bytes)
             if saved.estimated:
-                catalog.estimated_streams.add(each.id)
+                state.estimated_streams.add(each.id)
 
 
-def _load_format_1(body: memoryview) -> Catalog:
-    """[next stream id, streams, tables]. An extent had one size, which included its settled entries."""
+def _load_format_1(body: memoryview) -> StoreState:
+    """Format 1 stored [next stream id, streams, tables], and one size for each extent, settled entries included."""
 
     def convert(segment: int, first: int, end: int, *rest: Any) -> SavedExtent:
         oldest_ms, newest_ms, record_bytes, settled_count, settled = rest
@@ -231,9 +231,9 @@ def _load_format_1(body: memoryview) -> Catalog:
         size = record_bytes * count // (end - first)
         return SavedExtent(segment, first, end, oldest_ms, newest_ms, count, size, size, True, settled)
 
-    catalog = Catalog()
-    catalog.lacks_body_bytes = True
-    catalog.next_stream_id, streams, tables = _decode_format_1(body)
-    catalog.tables = msgpack.decode(tables)
-    _add_streams(catalog, (SavedStream(*each[:4], tuple(convert(*old) for old in each[4])) for each in streams))
-    return catalog
+    state = StoreState()
+    state.lacks_body_bytes = True
+    state.next_stream_id, streams, tables = _decode_format_1(body)
+    state.tables = msgpack.decode(tables)
+    _add_streams(state, (SavedStream(*each[:4], tuple(convert(*old) for old in each[4])) for each in streams))
+    return state

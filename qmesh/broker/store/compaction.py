@@ -20,7 +20,7 @@ from twisted.logger import Logger
 from qmesh.broker.store.checkpoint import SavedExtent, load_page, stream_pages
 from qmesh.broker.store.errors import DamageError
 from qmesh.broker.store.index import BY_POSITION, ROW, Index, Row
-from qmesh.broker.store.reader import Extract, Reader
+from qmesh.broker.store.reader import ExtentSlice, Reader
 from qmesh.broker.store.segments import HEADER_BYTES, Segment, Segments, checkpoint_body, write_draft
 
 _log = Logger()
@@ -37,13 +37,13 @@ class _Live:
 
     count: int = 0
     stored_bytes: int = 0
-    """Too low where a record is shared with streams that have settled it."""
+    """A lower bound, since it counts only these streams' share of a record that others have settled."""
     extents: list[bytes] = attrs.Factory(list)
-    """For `_decode_extents`, from each page. Few are ever needed, and as objects they take five times the memory."""
+    """Its extents from each page, still encoded: few are ever needed, and decoded they take five times the memory."""
 
 
 @attrs.frozen
-class _Survey:
+class _Usage:
     live_count: int
     live_bytes: int
     file_bytes: int
@@ -55,10 +55,10 @@ class _Survey:
 
 @attrs.define
 class Compacted:
-    """The outcome of a pass."""
+    """The outcome of one pass of compaction."""
 
     wants_checkpoint: bool = False
-    """Another checkpoint would let it free more."""
+    """Whether another checkpoint would let compaction free more."""
     merged: list[tuple[range, list[int]]] = attrs.Factory(list)
     """The bases of segments that are now one file, and the streams with entries in it."""
 
@@ -69,12 +69,12 @@ class Compactor:
         self._disk = segments.disk
         self._reader = reader
         self._segment_bytes = segment_bytes
-        self._surveys: dict[Segment, _Survey] = {}
+        self._usages: dict[Segment, _Usage] = {}
         self._pages: dict[bytes, dict[int, _Live]] = {}  # of the newest checkpoint, which is the older next time
         self.stopping = False
 
     def run(self, segments: Sequence[Segment], pinned_bases: Sequence[range]) -> Compacted:
-        """One pass over segments that are all synced."""
+        """Make one pass over some segments, which must all be synced."""
         if len(segments) < 3:
             return Compacted()
         *closed, older, newest = segments
@@ -85,12 +85,12 @@ class Compactor:
         pinned = {segment for segment in closed if any(segment.base in bases for bases in pinned_bases)}
         kept = pinned | live.keys()
         self._segments.delete([segment for segment in closed if segment not in kept])
-        self._surveys = {segment: self._surveys[segment] for segment in live if segment in self._surveys}
+        self._usages = {segment: self._usages[segment] for segment in live if segment in self._usages}
 
         # Copying what consumers are about to finish would be wasted work.
         draining = {segment for segment in live if live_now[segment].count * 2 < live[segment].count}
         for segment in [each for each in closed if each in live and each not in draining and each not in pinned]:
-            self._survey(segment, live[segment], is_quiet=live_now[segment].count == live[segment].count)
+            self._measure_usage(segment, live[segment], is_quiet=live_now[segment].count == live[segment].count)
         compacted = Compacted(wants_checkpoint=bool(draining))
         for group in self._groups([segment for segment in closed if segment in kept], draining | pinned):
             if not self.stopping and (len(group) > 1 or self._worth_packing_alone(group[0])):
@@ -117,12 +117,12 @@ class Compactor:
         """Neighbours that may be packed into one file: the mostly dead, and the small, so that files don't pile up."""
         stack: list[tuple[list[Segment], int]] = []
         for segment in segments:
-            survey = None if segment in untouchable else self._surveys.get(segment)
-            if survey is None or not (survey.mostly_dead or survey.file_bytes < self._segment_bytes // 8):
+            usage = None if segment in untouchable else self._usages.get(segment)
+            if usage is None or not (usage.mostly_dead or usage.file_bytes < self._segment_bytes // 8):
                 yield from (group for group, _ in stack)
                 stack = []
                 continue
-            group, size = [segment], survey.live_bytes
+            group, size = [segment], usage.live_bytes
             while stack and stack[-1][1] <= min(max(2 * size, _BLOCK_BYTES), self._segment_bytes // 2 - size):
                 earlier, earlier_size = stack.pop()
                 group, size = earlier + group, earlier_size + size
@@ -130,21 +130,21 @@ class Compactor:
         yield from (group for group, _ in stack)
 
     def _worth_packing_alone(self, segment: Segment) -> bool:
-        survey = self._surveys[segment]
-        return survey.mostly_dead and survey.file_bytes - survey.live_bytes > self._segment_bytes // 64
+        usage = self._usages[segment]
+        return usage.mostly_dead and usage.file_bytes - usage.live_bytes > self._segment_bytes // 64
 
-    def _survey(self, segment: Segment, live: _Live, is_quiet: bool) -> None:
-        """While consumers work on a segment, it is looked at again only when they have settled an eighth of it."""
-        last = self._surveys.get(segment)
+    def _measure_usage(self, segment: Segment, live: _Live, is_quiet: bool) -> None:
+        """Measure how much of a segment is live. While consumers work on it, only after they settle an eighth more."""
+        last = self._usages.get(segment)
         if self.stopping or (last and live.count >= (last.live_count if is_quiet else last.live_count * 7 / 8)):
             return
-        survey = _Survey(live.count, live.stored_bytes, self._segments.size(segment))
+        usage = _Usage(live.count, live.stored_bytes, self._segments.size(segment))
         try:
-            if survey.mostly_dead:  # by a cheap lower bound, so look closely
-                survey = attrs.evolve(survey, live_bytes=sum(row[3] for row in _records(self._rows(segment, live))))
-            self._surveys[segment] = survey
+            if usage.mostly_dead:  # by a cheap lower bound, so look closely
+                usage = attrs.evolve(usage, live_bytes=sum(row[3] for row in _records(self._rows(segment, live))))
+            self._usages[segment] = usage
         except DamageError as error:
-            self._surveys.pop(segment, None)
+            self._usages.pop(segment, None)
             _log.error("Compaction left a segment as it is: {error}", error=error)
 
     def _rows(self, segment: Segment, live: _Live) -> _Rows:
@@ -152,7 +152,7 @@ class Compactor:
         for some in live.extents:
             with self._reader.files:  # for one page at a time, since consumers' reads wait meanwhile
                 for stream_id, saved in _decode_extents(some):
-                    rows = self._reader.rows(Extract(stream_id, saved.segment, saved.live_ranges(), None))
+                    rows = self._reader.rows(ExtentSlice(stream_id, saved.segment, saved.live_ranges(), None))
                     if len(rows) != saved.live_count:
                         what = f"messages of stream {stream_id} are missing"
                         raise DamageError(self._disk.path(segment.name), 0, what)
@@ -199,7 +199,7 @@ def _records(rows_by_stream: _Rows) -> list[Row]:
 
 
 def _live_by_base(page: bytes) -> dict[int, _Live]:
-    """By the base of the segment that each extent was first written to."""
+    """What a page shows to be live, by the base of the segment that each extent was first written to."""
     by_base: dict[int, list[tuple[int, SavedExtent]]] = defaultdict(list)
     for stream in load_page(page):
         for extent in stream.extents:

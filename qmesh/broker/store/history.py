@@ -1,6 +1,6 @@
-"""Reads the log as it lies, settled messages included. Every call blocks, and must not overlap with compaction.
+"""Searches the log's files, settled messages included. Every call blocks, and must not overlap with compaction.
 
-It takes about a megabyte at a time, and walks the records only of a stretch that holds the bytes it is looking for.
+It takes about a megabyte at a time, and walks the records only of a chunk that holds the bytes it is looking for.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,10 +14,10 @@ from qmesh.broker.store.disk import IFile
 from qmesh.broker.store.errors import DamageError, StoreError
 from qmesh.broker.store.segments import HEADER_BYTES, Segment, Segments
 
-_STRETCH_BYTES = 1 << 20
+_CHUNK_BYTES = 1 << 20
 _MESSAGE = int(records.Kind.MESSAGE)
 
-_Spot = tuple[int, int, int]  # a record's place in a stretch, its length and its position
+_Match = tuple[int, int, int]  # a record's place in a chunk, its length and its position
 
 
 class NoRecordError(StoreError):
@@ -32,51 +32,51 @@ class Stored(NamedTuple):
     """The position after it, if `History` found it."""
 
 
-class Stretch(NamedTuple):
+class SearchChunk(NamedTuple):
     found: Iterable[Stored]
     resume: int
-    """The position to go on from, once all of `found` is used."""
+    """The position from which the search goes on, once all of `found` is used."""
     size: int
 
 
 class History:
-    """Both searches give the messages whose record contains one of some `needles`. Positions must be synced."""
+    """Searches the log for messages whose record contains one of some `needles`. Positions must be synced."""
 
     def __init__(self, segments: Segments) -> None:
         self._segments = segments
         self._disk = segments.disk
 
-    def before(self, end: int, needles: Sequence[bytes]) -> Stretch:
-        """The last stretch below a position, newest first. It resumes at 0 when the log has no more."""
+    def before(self, end: int, needles: Sequence[bytes]) -> SearchChunk:
+        """The last chunk below a position, newest first. It resumes at 0 when the log has no more."""
         segment = self._segments.holding(end - 1)
         if segment is None:
-            return Stretch((), 0, 0)
+            return SearchChunk((), 0, 0)
         with closing(self._disk.open(segment.name)) as file:
             if segment.packed:
                 start, data = HEADER_BYTES, file.read(HEADER_BYTES, file.size())
             else:
                 start, data = _last_batches(file, segment, min(end - segment.base, file.size()))
-        spots = []
+        matches = []
         if needles := [needle for needle in needles if needle in data]:
-            spots = [spot for spot in self._search(segment, start, data, needles)[0] if spot[2] < end]
+            matches = [match for match in self._search(segment, start, data, needles)[0] if match[2] < end]
         resume = segment.base if start == HEADER_BYTES else segment.base + start
-        return Stretch(self._load(segment, start, data, reversed(spots)), resume, len(data))
+        return SearchChunk(self._load(segment, start, data, reversed(matches)), resume, len(data))
 
-    def after(self, first: int, end: int, needles: Sequence[bytes]) -> Stretch:
-        """The first stretch from one position up to another, oldest first."""
+    def after(self, first: int, end: int, needles: Sequence[bytes]) -> SearchChunk:
+        """The first chunk from one position up to another, oldest first."""
         segment = self._segments.holding(first)
         if segment is None or first >= self._segments.end(segment):
-            return Stretch((), min([end, *(each.base for each in self._segments.all() if each.base > first)]), 0)
+            return SearchChunk((), min([end, *(each.base for each in self._segments.all() if each.base > first)]), 0)
         with closing(self._disk.open(segment.name)) as file:
             if segment.packed:
                 start, data = HEADER_BYTES, file.read(HEADER_BYTES, file.size())
             else:
                 start = max(first - segment.base, HEADER_BYTES)
                 data = _first_records(file, segment, start, min(end - segment.base, file.size()))
-        spots, walked = self._search(segment, start, data, [needle for needle in needles if needle in data])
-        spots = [spot for spot in spots if first <= spot[2] < end]
+        matches, walked = self._search(segment, start, data, [needle for needle in needles if needle in data])
+        matches = [match for match in matches if first <= match[2] < end]
         resume = segment.end if segment.packed else segment.base + start + walked
-        return Stretch(self._load(segment, start, data, spots), min(resume, end), len(data))
+        return SearchChunk(self._load(segment, start, data, matches), min(resume, end), len(data))
 
     def bytes_before(self, end: int) -> int:
         """About how much of the log lies below a position."""
@@ -89,9 +89,9 @@ class History:
                 return later.base
         return self._segments.all()[0].base
 
-    def _search(self, segment: Segment, start: int, data: bytes, needles: Sequence[bytes]) -> tuple[list[_Spot], int]:
-        """Also returns where the last whole record ends."""
-        spots, place, size = [], 0, len(data)
+    def _search(self, segment: Segment, start: int, data: bytes, needles: Sequence[bytes]) -> tuple[list[_Match], int]:
+        """The records in a chunk that contain a needle, and where its last whole record ends."""
+        matches, place, size = [], 0, len(data)
         unpack, header_bytes = records.HEADER.unpack_from, records.HEADER.size
         while place + header_bytes <= size:
             _, length, position, kind = unpack(data, place)
@@ -103,14 +103,14 @@ class History:
             if kind == _MESSAGE:
                 for needle in needles:
                     if data.find(needle, place, place + length) >= 0:
-                        spots.append((place, length, position))
+                        matches.append((place, length, position))
                         break
             place += length
-        return spots, place
+        return matches, place
 
-    def _load(self, segment: Segment, start: int, data: bytes, spots: Iterable[_Spot]) -> Iterator[Stored]:
+    def _load(self, segment: Segment, start: int, data: bytes, matches: Iterable[_Match]) -> Iterator[Stored]:
         view = memoryview(data)
-        for place, length, position in spots:
+        for place, length, position in matches:
             if records.check(view, place) is None:
                 raise self._damage(segment, start + place)
             message = records.decode_message(view, place, length, position)
@@ -121,8 +121,8 @@ class History:
 
 
 def _last_batches(file: IFile, segment: Segment, end: int) -> tuple[int, bytes]:
-    """Records can't be walked backwards, but each batch opens with one that no message can imitate."""
-    size = _STRETCH_BYTES
+    """Read a chunk that ends at `end`. It starts at a SYNCED record, since no other can be found from behind."""
+    size = _CHUNK_BYTES
     while (start := end - size) > HEADER_BYTES:
         data = file.read(start, size)
         at = records.SYNCED_BYTES - len(segment.salt) - 1
@@ -139,5 +139,5 @@ def _first_records(file: IFile, segment: Segment, start: int, end: int) -> bytes
     if len(head) == records.HEADER.size:
         _, length, position, _ = records.HEADER.unpack(head)
         if position == segment.base + start and start + length <= end:
-            return file.read(start, min(max(length, _STRETCH_BYTES), end - start))
+            return file.read(start, min(max(length, _CHUNK_BYTES), end - start))
     raise NoRecordError(f"no record of the log starts at position {segment.base + start}")

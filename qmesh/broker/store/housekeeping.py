@@ -6,13 +6,13 @@ from twisted.logger import Logger
 
 from qmesh.broker.store.appender import Appender
 from qmesh.broker.store.backup import Pin
-from qmesh.broker.store.catalog import Catalog, Extent
 from qmesh.broker.store.checkpoint import Checkpointer
 from qmesh.broker.store.compaction import Compacted, Compactor
 from qmesh.broker.store.log import CommitLog
 from qmesh.broker.store.measuring import Measurer
 from qmesh.broker.store.reader import Reader
 from qmesh.broker.store.segments import Segment, Segments
+from qmesh.broker.store.state import Extent, StoreState
 from qmesh.broker.store.workers import Workers
 
 _log = Logger()
@@ -21,36 +21,38 @@ _EXTENTS_MERGED_PER_TURN = 4096
 
 
 class Housekeeper:
-    """Owns the commit log, since each new segment starts with a checkpoint of the catalog."""
+    """The store's background work. It owns the commit log, since each new segment starts with a checkpoint."""
 
     def __init__(
         self,
         segments: Segments,
         reader: Reader,
         workers: Workers,
-        catalog: Catalog,
+        state: StoreState,
         first: Segment,
         segment_bytes: int,
         reserve_bytes: int,
-        state_changed: Callable[[], None],
+        pressure_changed: Callable[[], None],
     ) -> None:
         position, space = first.base, segments.disk.space()
         self.free_bytes = space.free_bytes
         self.full_position = position + space.free_bytes
-        """Where the log would fill the disk, if nothing else took or gave back space."""
+        """The position at which the log would fill the disk, if nothing else took or gave back space."""
         self.reserve_bytes = min(reserve_bytes, space.total_bytes // 4)
         self._segment_bytes = min(segment_bytes, max(space.total_bytes // 32, 4096))
         self.low = self.free_bytes < self.reserve_bytes
         self._segments = segments
         self._reader = reader
         self._workers = workers
-        self._catalog = catalog
-        self._state_changed = state_changed
+        self._state = state
+        self._pressure_changed = pressure_changed
         self._appender = Appender(segments, self._segment_bytes, self.reserve_bytes)
         self._compactor = Compactor(segments, reader, self._segment_bytes)
-        self._checkpointer = Checkpointer(catalog)
-        self._measurer = Measurer(catalog, reader, workers)
-        self.log = CommitLog(self._appender, workers, first, self._segment_bytes // 4, self._batch_cut, state_changed)
+        self._checkpointer = Checkpointer(state)
+        self._measurer = Measurer(state, reader, workers)
+        self.log = CommitLog(
+            self._appender, workers, first, self._segment_bytes // 4, self._batch_cut, pressure_changed
+        )
         self._roll_position = self._checkpoint_bytes = 0
         self._measured_position = position
         self._measuring = False
@@ -65,10 +67,10 @@ class Housekeeper:
 
     def open(self) -> None:
         """Start a segment, blocking. The one before is then never written again."""
-        if self._catalog.lacks_body_bytes:
+        if self._state.lacks_body_bytes:
             self._measurer.measure_now()
-        base = self._catalog.segment
-        sealed = self._catalog.seal(self.log.position)
+        base = self._state.segment
+        sealed = self._state.seal(self.log.position)
         self._appender.write(self.log.start_segment(self._checkpointer.take()))
         self.log.synced_position = self.log.position
         self._checkpoint_taken()
@@ -77,14 +79,14 @@ class Housekeeper:
         _forget_rows(sealed)
 
     def tick(self) -> None:
-        """Call this about once a second."""
+        """Do the periodic work: retry writes, measure the free space, and checkpoint. Call it once a second."""
         self.log.retry()
         self.log.record_end()
         self._measure()
         self._measurer.start()
         self._checkpointer.collect_rows()
         self._ticks_since_checkpoint += 1
-        unreclaimed_bytes = self._catalog.freed_bytes - self._freed_at_checkpoints[0]
+        unreclaimed_bytes = self._state.freed_bytes - self._freed_at_checkpoints[0]
         worth_bytes = self._segment_bytes // 256 if self.low else max(self._segment_bytes // 8, self._checkpoint_bytes)
         worthwhile = self._checkpoints_owed or unreclaimed_bytes > worth_bytes
         if worthwhile and (self.low or self._ticks_since_checkpoint >= _TICKS_BETWEEN_CHECKPOINTS):
@@ -92,7 +94,7 @@ class Housekeeper:
             self.log.request_batch()
 
     def pin(self, done: Callable[[Pin], None]) -> None:
-        """Take a checkpoint, and keep all up to it. Jobs given to the background from `done` on see it unchanged."""
+        """Take a checkpoint, and keep compaction off the log up to it, for background jobs that start after `done`."""
         self._wanting_pins.append(done)
         self._wants_checkpoint = True
         self.log.request_batch()
@@ -110,7 +112,7 @@ class Housekeeper:
         self._measurer.stop()
 
     def close(self) -> None:
-        """Blocks."""
+        """Close the last segment. It blocks."""
         self._appender.close()
 
     def _batch_cut(self) -> None:
@@ -122,8 +124,8 @@ class Housekeeper:
         if position < self._roll_position and not self._wants_checkpoint:
             return
         if self._checkpointer.prepare():
-            base = self._catalog.segment
-            sealed = self._catalog.seal(position)
+            base = self._state.segment
+            sealed = self._state.seal(position)
             wanting_pins, self._wanting_pins = self._wanting_pins, []
             self.log.roll(self._checkpointer.take(), lambda: self._rolled(base, sealed, position, wanting_pins))
             self._checkpoint_taken()
@@ -146,7 +148,7 @@ class Housekeeper:
         # A checkpoint's bytes cost far more CPU than messages' do, so a large one is followed by a longer segment.
         stretched_bytes = min(64 * checkpoint_bytes, 2 * self._segment_bytes)
         self._roll_position = self.log.position + max(self._segment_bytes, stretched_bytes, 4 * checkpoint_bytes)
-        self._freed_at_checkpoints = (self._freed_at_checkpoints[1], self._catalog.freed_bytes)
+        self._freed_at_checkpoints = (self._freed_at_checkpoints[1], self._state.freed_bytes)
         self._ticks_since_checkpoint = 0
         self._wants_checkpoint = False
         self._checkpoints_owed = max(self._checkpoints_owed - 1, 0)
@@ -197,7 +199,7 @@ class Housekeeper:
     def _merge_extents(self, merges: Iterator[tuple[int, range]]) -> None:
         budget = _EXTENTS_MERGED_PER_TURN
         for stream_id, bases in merges:
-            if (budget := budget - 2 - self._catalog.merge_extents(stream_id, bases)) <= 0:
+            if (budget := budget - 2 - self._state.merge_extents(stream_id, bases)) <= 0:
                 return self._workers.core.execute(self._merge_extents, merges)
 
     def _compaction_failed(self, error: Exception) -> None:
@@ -225,7 +227,7 @@ class Housekeeper:
         # A little hysteresis, so that publishers aren't stopped and started with every batch.
         self.low = free_bytes < self.reserve_bytes + (self.reserve_bytes // 16 if was_low else 0)
         if self.low or was_low:
-            self._state_changed()
+            self._pressure_changed()
 
 
 def _forget_rows(sealed: dict[int, Extent]) -> None:

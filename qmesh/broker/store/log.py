@@ -46,22 +46,22 @@ class CommitLog:
         segment: Segment,
         unsynced_bytes_max: int,
         batch_cut: Callback,
-        state_changed: Callback,
+        pressure_changed: Callback,
     ) -> None:
         self._appender = appender
         self._workers = workers
         self._unsynced_bytes_max = unsynced_bytes_max
         self._batch_cut = batch_cut
-        self._state_changed = state_changed
+        self._pressure_changed = pressure_changed
         self.position = self.synced_position = segment.base
         self.segment = segment
         self.batch = 0
-        """Changes whenever the records appended so far are handed to the disk."""
+        """The number of the open batch. It rises whenever the records appended so far are handed to the disk."""
         self.congested = False
         self.stalled = False
-        """The disk has no room for the next write, which waits for `retry`."""
+        """Whether the disk has no room for the next write, which then waits for `retry`."""
         self.failure: FailedError | None = None
-        """After this nothing more is written or counts as synced."""
+        """Why the log has stopped for good. Once it is set, nothing more is written or counts as synced."""
         self._chunks: list[bytes] = []
         self._waiters: list[_Waiter] = []
         self._dirty = False
@@ -84,7 +84,7 @@ class CommitLog:
                 self._linger()
         if end - self.synced_position > self._unsynced_bytes_max and not self.congested:
             self.congested = True
-            self._workers.core.execute(self._state_changed)
+            self._workers.core.execute(self._pressure_changed)
             self.request_batch()
 
     def append_value(self, kind: Kind, value: object = None, can_wait: bool = False) -> None:
@@ -115,7 +115,7 @@ class CommitLog:
         waiters = [waiter for step in self._steps for waiter in step.waiters] + self._waiters
         self._steps.clear()
         self._waiters = []
-        self._workers.core.execute(self._state_changed)
+        self._workers.core.execute(self._pressure_changed)
         for done, failed in waiters:
             self.when_synced(done, failed)
 
@@ -124,7 +124,7 @@ class CommitLog:
         return not (self._dirty or self._steps)
 
     def record_end(self) -> None:
-        """Have `log/end` catch up, and check that the folder is still there. A busy log doesn't stop to sync that."""
+        """Update `log/end`, and check that the data folder is still there. The file is synced only if the log idles."""
 
         def recorded(_: None) -> None:
             self._recording_end = False
@@ -134,13 +134,13 @@ class CommitLog:
             self._workers.run(self._workers.sync, partial(self._appender.record_end, self.idle), recorded, self._failed)
 
     def start_segment(self, checkpoint: Sequence[bytes]) -> Roll:
-        """Move on to a new segment at `position`. The caller has the result written."""
+        """Move on to a new segment at `position`, and return the step that the caller must write."""
         segment = self.segment = self.segment.next_at(self.position)
         self.position += HEADER_BYTES + records.HEADER.size + sum(map(len, checkpoint))
         return Roll(segment, checkpoint)
 
     def roll(self, checkpoint: Sequence[bytes], done: Callback) -> None:
-        """`start_segment` in the background. Only `batch_cut` may call this."""
+        """Start a new segment, and have the sync thread write it. Only the `batch_cut` callback may call this."""
         write = self.start_segment(checkpoint)
         self._steps.append(_Step(write, self.position, [(done, None)]))
 
@@ -211,7 +211,7 @@ class CommitLog:
         if relieved or self.stalled:
             self.congested &= not relieved
             self.stalled = False
-            self._workers.core.execute(self._state_changed)
+            self._workers.core.execute(self._pressure_changed)
         for callback, _failed in step.waiters:
             try:
                 callback()
@@ -223,7 +223,7 @@ class CommitLog:
         if isinstance(error, DiskFullError):
             self._writing = False
             self.stalled = True
-            self._state_changed()
+            self._pressure_changed()
         elif isinstance(error, FileNotFoundError):
             self.fail(FailedError(f"{error.filename} is gone: put the data folder back and restart the broker"))
         else:

@@ -31,14 +31,14 @@ class LogEnd:
         return self.base == segment.base and self.changed_ns != 0
 
     def is_copied(self, disk: IDisk, last: Segment) -> bool:
-        """Whether the files are not the ones that the broker wrote. No copying tool can keep an inode's change time."""
+        """Whether the files are copies of those that the broker wrote. A copy has another inode or change time."""
         if self.is_clean_stop_at(last) and disk.stat(last.name).changed_ns != self.changed_ns:
             return True
         return disk.stat(END_NAME).inode != self.inode
 
 
 def read_end(disk: IDisk) -> LogEnd | None:
-    """None if the file is missing, as in a backup, or can't be read."""
+    """The recorded end, or None if the file is missing, as in a backup, or can't be read."""
     try:
         with closing(disk.open(END_NAME)) as file:
             data = file.read(0, _FIELDS.size + 4)

@@ -11,11 +11,11 @@ from typing import Any
 
 from twisted.logger import Logger
 
-from qmesh.broker.store.catalog import Entry, Stream
 from qmesh.broker.store.disk import IDisk
 from qmesh.broker.store.errors import DamageError
 from qmesh.broker.store.reader import Reader, extracts_of
 from qmesh.broker.store.segments import Segment
+from qmesh.broker.store.state import Entry, Stream
 from qmesh.broker.store.workers import Workers
 
 _log = Logger()
@@ -26,7 +26,7 @@ _BATCH_BYTES_MAX = 1 << 20
 class Read:
     """A call of `Store.read` that has not been answered yet."""
 
-    __slots__ = ("bytes_max", "done", "extracts", "failed", "offsets", "stream")
+    __slots__ = ("bytes_max", "done", "failed", "offsets", "slices", "stream")
 
     def __init__(
         self,
@@ -40,14 +40,14 @@ class Read:
             offsets = offsets[: bytes_max * first.live_count // max(first.live_bytes, 1) + 1]
         self.stream = stream
         self.offsets = offsets
-        self.extracts = extracts_of(stream, offsets)
+        self.slices = extracts_of(stream, offsets)
         self.bytes_max = bytes_max
         self.done = done
         self.failed = failed
 
 
 class ReadQueue:
-    """One batch is out at a time, and reads that are asked for meanwhile make up the next."""
+    """The read thread works on one batch at a time. Reads that are asked for meanwhile make up the next batch."""
 
     def __init__(self, reader: Reader, workers: Workers, disk: IDisk) -> None:
         self._reader = reader
@@ -57,7 +57,7 @@ class ReadQueue:
         self._busy = self._stopped = False
 
     def add(self, read: Read) -> None:
-        if not read.extracts:
+        if not read.slices:
             return self._workers.core.execute(read.done, [])
         self._waiting.append(read)
         if not self._busy:
@@ -65,7 +65,7 @@ class ReadQueue:
             self._workers.core.execute(self._send)
 
     def stop(self) -> None:
-        """Call nobody back from now on."""
+        """Drop the results of all reads from now on."""
         self._stopped = True
 
     def _send(self) -> None:
@@ -76,13 +76,13 @@ class ReadQueue:
             self._workers.run(self._workers.read, partial(self._read, batch), finish, lambda error: finish([error]))
 
     def _read(self, batch: list[Read]) -> list[list[Entry] | Exception]:
-        """On the read thread. It stops early once it has enough for one turn of the core's loop."""
+        """Read a batch, on the read thread. It stops early once it has enough for one turn of the core's loop."""
         results: list[list[Entry] | Exception] = []
         size = 0
         with self._reader.files:
             for read in batch:
                 try:
-                    results.append(entries := self._reader.entries(read.extracts, read.bytes_max))
+                    results.append(entries := self._reader.entries(read.slices, read.bytes_max))
                     size += sum([len(message.payload) for _, message in entries])
                 except Exception as error:
                     results.append(error)

@@ -12,24 +12,24 @@ from msgspec.structs import replace
 from qmesh.broker.cache import weight
 from qmesh.broker.message import Message
 from qmesh.broker.store import records
-from qmesh.broker.store.catalog import Entry, Extent, Stream
 from qmesh.broker.store.disk import IFile
 from qmesh.broker.store.errors import DamageError
 from qmesh.broker.store.index import BY_POSITION, ROW, BadIndexError, Index, Row, collect_rows
 from qmesh.broker.store.ranges import to_bounds
 from qmesh.broker.store.segments import HEADER_BYTES, Segment, Segments
+from qmesh.broker.store.state import Entry, Extent, Stream
 
 _DIRECTORY_BYTES_CACHED = 16 << 20
 _UNSAVED_INDEXES_CACHED = 3  # these are whole, since a full disk had no room for them
-_BROADCAST_STREAMS_MIN = 256
-_BROADCAST_BYTES_CACHED = 4 << 20
+_FANOUT_STREAMS_MIN = 256
+_FANOUT_BYTES_CACHED = 4 << 20
 _OPEN_FILES_MAX = 32
 _SPAN_BYTES = 1 << 20
 _GAP_BYTES = 16 << 10  # reading this much in vain is cheaper than another system call
 _MESSAGE = int(records.Kind.MESSAGE)
 
 
-class Extract(NamedTuple):
+class ExtentSlice(NamedTuple):
     """Some entries of one extent, described so that another thread can find them."""
 
     stream_id: int
@@ -38,7 +38,7 @@ class Extract(NamedTuple):
     rows: bytes | None
 
     @classmethod
-    def of(cls, stream_id: int, extent: Extent, offsets: Sequence[range]) -> "Extract":
+    def of(cls, stream_id: int, extent: Extent, offsets: Sequence[range]) -> "ExtentSlice":
         rows = extent.rows
         if rows is None:
             return cls(stream_id, extent.segment, offsets, None)
@@ -52,9 +52,9 @@ class Extract(NamedTuple):
         return bool(self.rows and ROW.unpack_from(self.rows, len(self.rows) - ROW.size)[1] >= position)
 
 
-def extracts_of(stream: Stream, offsets: Sequence[int]) -> list[Extract]:
-    """One for each extent that has some of the ascending offsets."""
-    extracts, start = [], 0
+def extracts_of(stream: Stream, offsets: Sequence[int]) -> list[ExtentSlice]:
+    """Split ascending offsets into one slice for each extent that has some of them."""
+    slices, start = [], 0
     while start < len(offsets):
         if (extent := stream.extent_at(offsets[start])) is None:
             start += 1
@@ -64,13 +64,13 @@ def extracts_of(stream: Stream, offsets: Sequence[int]) -> list[Extract]:
         if len(ranges[0]) != end - start:
             bounds = to_bounds(offsets[start:end])
             ranges = list(map(range, bounds[::2], bounds[1::2]))
-        extracts.append(Extract.of(stream.id, extent, ranges))
+        slices.append(ExtentSlice.of(stream.id, extent, ranges))
         start = end
-    return extracts
+    return slices
 
 
 class OpenFiles:
-    """Within `with`, compaction replaces no segment, and each file is opened only once. It may be nested."""
+    """The files of one read. Within `with`, which may be nested, each is opened once and compaction replaces none."""
 
     def __init__(self, segments: Segments) -> None:
         self._segments = segments
@@ -101,7 +101,7 @@ class OpenFiles:
             self._files.popitem()[1].close()
 
 
-class _Broadcasts:
+class _FanoutCache:
     """Recently read messages that many streams share, by position.
 
     Such a record lists all those streams, so to read it again for each would cost the square of their number.
@@ -114,7 +114,7 @@ class _Broadcasts:
     def add(self, message: Message) -> None:
         self.messages[message.position] = replace(message)
         self._size += weight([message])
-        while self._size > _BROADCAST_BYTES_CACHED:
+        while self._size > _FANOUT_BYTES_CACHED:
             self._size -= weight([self.messages.popitem(last=False)[1]])
 
 
@@ -123,31 +123,31 @@ class Reader:
         self._segments = segments
         self._disk = segments.disk
         self._indexes: dict[bytes, Index] = {}  # by the segment's salt, the least recently used first
-        self._broadcasts = _Broadcasts()
+        self._fanout_cache = _FanoutCache()
         self.files = OpenFiles(segments)
 
     def write_index(self, base: int, rows: Mapping[int, bytearray]) -> None:
         """Save the rows that were collected while a segment was written."""
         with self._segments.reading:
-            segment = self._segments.home(base)
+            segment = self._segments.file_for(base)
             if segment is not None and not segment.packed:
                 self._indexes.pop(segment.salt, None)
                 Index.build(self._disk, segment, rows).save()
 
-    def rows(self, extract: Extract) -> list[Row]:
-        """Leaves out entries that were settled and compacted away since the extract was made."""
+    def rows(self, extent_slice: ExtentSlice) -> list[Row]:
+        """The index rows of a slice, without entries that were settled and compacted away since it was made."""
         with self.files:
-            segment = self._segments.home(extract.segment)
-            return self._rows(segment, extract) if segment else []
+            segment = self._segments.file_for(extent_slice.segment)
+            return self._rows(segment, extent_slice) if segment else []
 
-    def entries(self, extracts: Sequence[Extract], bytes_max: int) -> list[Entry]:
-        """Stops after the entry that reaches `bytes_max`, or before damage if it has something to return."""
+    def entries(self, slices: Sequence[ExtentSlice], bytes_max: int) -> list[Entry]:
+        """Read messages until they reach `bytes_max`. Damage raises only if nothing could be read before it."""
         entries: list[Entry] = []
         with self.files:
-            for extract in extracts:
-                if (segment := self._segments.home(extract.segment)) is None:
+            for extent_slice in slices:
+                if (segment := self._segments.file_for(extent_slice.segment)) is None:
                     continue
-                rows = self._rows(segment, extract)
+                rows = self._rows(segment, extent_slice)
                 for count, row in enumerate(rows, 1):
                     bytes_max -= row[3] if row[3] == row[6] else row[5] + row[6]  # not its list of streams
                     if bytes_max <= 0:
@@ -163,12 +163,12 @@ class Reader:
                     break
         return entries
 
-    def search(self, extract: Extract, needle: bytes) -> list[Entry]:
+    def search(self, extent_slice: ExtentSlice, needle: bytes) -> list[Entry]:
         """The entries whose payload contains some bytes."""
         entries: list[Entry] = []
         with self.files:
-            segment = self._segments.home(extract.segment)
-            if segment and (rows := self._rows(segment, extract)):
+            segment = self._segments.file_for(extent_slice.segment)
+            if segment and (rows := self._rows(segment, extent_slice)):
                 rows = [
                     row
                     for data, start, span in _spans(self.files.open(segment.name), rows)
@@ -214,13 +214,13 @@ class Reader:
                     raise DamageError(self._disk.path(segment.name), row[2], what)
                 yield view, row[2] - start, row
 
-    def _rows(self, segment: Segment, extract: Extract) -> list[Row]:
-        if extract.rows is not None and not segment.packed:
-            return list(ROW.iter_unpack(extract.rows))
-        return self._indexed_rows(segment, extract.stream_id, extract.offsets)
+    def _rows(self, segment: Segment, extent_slice: ExtentSlice) -> list[Row]:
+        if extent_slice.rows is not None and not segment.packed:
+            return list(ROW.iter_unpack(extent_slice.rows))
+        return self._indexed_rows(segment, extent_slice.stream_id, extent_slice.offsets)
 
     def _decode(self, segment: Segment, rows: Sequence[Row], entries: list[Entry]) -> None:
-        cached = self._broadcasts.messages
+        cached = self._fanout_cache.messages
         known = {row[1]: cached[row[1]] for row in rows if row[1] in cached} if cached else {}
         unknown = [row for row in rows if row[1] not in known] if known else rows
         read = self.raw_records(segment, self.files.open(segment.name), unknown) if unknown else iter(())
@@ -230,8 +230,8 @@ class Reader:
             else:
                 data, place, _ = next(read)
                 message = records.decode_message(data, place, row[3], row[1])
-                if row[3] >= _BROADCAST_STREAMS_MIN * row[6]:
-                    self._broadcasts.add(message)
+                if row[3] >= _FANOUT_STREAMS_MIN * row[6]:
+                    self._fanout_cache.add(message)
             entries.append((row[0], message))
 
     def _indexed_rows(self, segment: Segment, stream_id: int, offsets: Sequence[range]) -> list[Row]:

@@ -19,14 +19,14 @@ from qmesh.broker.message import Message
 
 class Kind(IntEnum):
     MESSAGE = 1
-    SETTLE = 2  # [stream id, [start, end, start, end, ...], and any number of `catalog.Sizes`]
+    SETTLE = 2  # [stream id, [start, end, start, end, ...], and any number of `state.Sizes`]
     CREATE_STREAM = 3  # [stream id, durable]
     DROP_STREAM = 4  # [stream id]
     PUT = 5  # [table, key, value]
     DELETE = 6  # [table, key]
     BEGIN = 7  # the records from here to END count all together or not at all
     END = 8
-    CHECKPOINT = 9  # the catalog, first in each segment
+    CHECKPOINT = 9  # the StoreState, first in each segment
     SYNCED = 10  # the segment's salt: everything before this record was on disk when it was written
     CLOSE = 11  # a clean stop, with a note for the next start
     SKIP = 12  # [stream id, start, end]: these offsets are left unused
@@ -45,7 +45,7 @@ _pack_crc = _CRC.pack
 _pack_target = _TARGET.pack
 _pack_message_head = struct.Struct("<IQBBBqqII").pack  # from the length as far as the targets
 
-Placed = tuple[int, int, int, int]
+Placement = tuple[int, int, int, int]
 """A message's position, the length of its record, the size of its body, and each stream's share of that length."""
 
 
@@ -66,7 +66,7 @@ SYNCED_BYTES = len(encode(Kind.SYNCED, 0, bytes(8)))
 
 def encode_messages(
     messages: Sequence[Message], position: int, time_ms: int, first_targets: Sequence[tuple[int, int]]
-) -> tuple[list[bytes], list[Placed], int]:
+) -> tuple[list[bytes], list[Placement], int]:
     """The pieces of consecutive records, whose payloads are not worth copying before the batch is joined.
 
     Also returns where each lies, and where the last ends. Each message is given its time and its position.
@@ -75,7 +75,7 @@ def encode_messages(
     head_bytes = _TARGETS_PLACE + _TARGET.size * count
     stream_id, offset = first_targets[0]
     chunks: list[bytes] = []
-    placed = []
+    placements = []
     for step, message in enumerate(messages):
         payload, body_bytes, n = message.payload, message.body_bytes, count
         if message.extra_keys:
@@ -89,9 +89,9 @@ def encode_messages(
         )
         checked += _pack_target(stream_id, offset + step) if count == 1 else _pack_targets(first_targets, step)
         chunks += (_pack_crc(crc32(payload, crc32(checked))), checked, payload)
-        placed.append((position, length, body_bytes, share))
+        placements.append((position, length, body_bytes, share))
         position += length
-    return chunks, placed, position
+    return chunks, placements, position
 
 
 def _pack_targets(first_targets: Sequence[tuple[int, int]], step: int) -> bytes:

@@ -4,7 +4,7 @@ Clients still hold numbers from that part, and nobody knows how far it went. The
 even if the same backup is restored twice, since no partition takes a message every microsecond.
 """
 
-from qmesh.broker.store.catalog import Catalog
+from qmesh.broker.store.state import StoreState
 from qmesh.broker.store.tables import Table, Tables
 
 OFFSET_FLOOR = Table("offset floor", tuple[str], int)
@@ -13,14 +13,14 @@ _OFFSETS_SKIPPED = 1 << 32  # for a clock that is behind the offsets
 _POSITIONS_SKIPPED = 1 << 36
 
 
-def raise_offset_floor(catalog: Catalog, tables: Tables, now_seconds: float) -> int:
-    """Returns the offset from which partitions go on: see `Store.skip_to_floor`."""
+def raise_offset_floor(state: StoreState, tables: Tables, now_seconds: float) -> int:
+    """Set and return the offset from which all partitions go on: see `Store.skip_to_floor`."""
     floors, now_us = tables[OFFSET_FLOOR], int(now_seconds * 1e6)
-    highest = max([floors.get(FLOOR_KEY, 0), *(stream.next_offset for stream in catalog.streams.values())])
+    highest = max([floors.get(FLOOR_KEY, 0), *(stream.next_offset for stream in state.streams.values())])
     floor = floors[FLOOR_KEY] = now_us if now_us > highest else highest + _OFFSETS_SKIPPED
     return floor
 
 
 def skip_positions(position: int, now_seconds: float) -> int:
-    """Positions are RocketMQ's message ids. They need only differ from those of other restores, not exceed them."""
+    """Where a restored log goes on. Positions are message ids, so they must differ from those of other restores."""
     return position + _POSITIONS_SKIPPED + int(now_seconds * 1e6) % _POSITIONS_SKIPPED

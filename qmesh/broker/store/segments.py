@@ -25,10 +25,10 @@ from zlib import crc32
 import attrs
 
 from qmesh.broker.store import records
-from qmesh.broker.store.catalog import Catalog
-from qmesh.broker.store.checkpoint import load_catalog
+from qmesh.broker.store.checkpoint import load_state
 from qmesh.broker.store.disk import IDisk
 from qmesh.broker.store.errors import DamageError, FormatError
+from qmesh.broker.store.state import StoreState
 
 FORMAT_VERSION = 2
 _VERSION_MAX = 255  # no format will pass this, so a higher number is damage
@@ -46,11 +46,11 @@ class Segment:
     end: int = 0
     """Packed segments only: the position after the last segment that it replaces."""
     salt: bytes = attrs.Factory(lambda: os.urandom(8))
-    """Tells this file from others of the same name, and its own records from look-alikes inside messages."""
+    """Random bytes that tell this file from others of its name, and its records from look-alikes inside messages."""
     epoch: int = 0
-    """That of the leader who wrote it."""
+    """The epoch of the leader that wrote it. Without replication it stays 0."""
     store_id: int = 0
-    """Names one history, so a restore or a repair draws a new one. It is 0 in packed segments and in format 1."""
+    """The store's identity: see `Store.id`. It is 0 in packed segments and in format 1."""
     version: int = attrs.Factory(lambda: FORMAT_VERSION)
 
     @cached_property
@@ -111,10 +111,10 @@ def read_header(disk: IDisk, name: str) -> Segment:
     return segment
 
 
-def read_checkpoint(disk: IDisk, segment: Segment) -> Catalog:
-    catalog = load_catalog(checkpoint_body(disk, segment))
-    catalog.segment = segment.base
-    return catalog
+def read_checkpoint(disk: IDisk, segment: Segment) -> StoreState:
+    state = load_state(checkpoint_body(disk, segment))
+    state.segment = segment.base
+    return state
 
 
 def checkpoint_body(disk: IDisk, segment: Segment) -> memoryview:
@@ -168,7 +168,7 @@ class Segments:
         with self._changing:
             return list(self._all)
 
-    def home(self, base: int) -> Segment | None:
+    def file_for(self, base: int) -> Segment | None:
         """The file that now holds what was written to the segment that began at `base`."""
         segment = self.holding(base)
         return segment if segment is not None and segment.holds(base) else None

@@ -1,4 +1,4 @@
-"""The store's face: streams of messages and tables of definitions, kept in one log."""
+"""The store's public API: streams of messages and tables of definitions, kept in one log."""
 
 import errno
 import time
@@ -11,7 +11,6 @@ from twisted.logger import Logger
 from qmesh.broker.message import NO_TTL, Message
 from qmesh.broker.store.appender import DiskFullError
 from qmesh.broker.store.backup import Archive, Pin
-from qmesh.broker.store.catalog import Entry, Extent, Stream
 from qmesh.broker.store.disk import IDisk
 from qmesh.broker.store.errors import FailedError, StoreError
 from qmesh.broker.store.history import History
@@ -19,11 +18,12 @@ from qmesh.broker.store.housekeeping import Housekeeper
 from qmesh.broker.store.index import Row
 from qmesh.broker.store.ranges import to_bounds
 from qmesh.broker.store.read_queue import Read, ReadQueue
-from qmesh.broker.store.reader import Extract, Reader, extracts_of
+from qmesh.broker.store.reader import ExtentSlice, Reader, extracts_of
 from qmesh.broker.store.records import Kind, encode_messages
 from qmesh.broker.store.recovery import Recovered, recover
 from qmesh.broker.store.restore import FLOOR_KEY, OFFSET_FLOOR, raise_offset_floor, skip_positions
 from qmesh.broker.store.segments import Segment, Segments, new_store_id
+from qmesh.broker.store.state import Entry, Extent, Stream
 from qmesh.broker.store.tables import K, Table, Tables, V
 from qmesh.broker.store.workers import Executor, Workers
 
@@ -35,8 +35,8 @@ Failed = Callable[[Exception], None]
 
 
 class Store:
-    """Building one locks the disk and recovers, blocking. It writes nothing more until `start`, and from then on
-    only the core's loop may call it.
+    """A broker's durable state. Building one locks the disk and recovers, blocking. It then waits for `start`, and
+    from then on only the core's loop may call it.
 
     A change shows at once, and is on disk by the time a later `when_synced` calls back. A crash loses only the
     newest changes, never one from the middle. No callback is made from inside the call that asked for it.
@@ -66,13 +66,13 @@ class Store:
         try:
             self._segments = segments = Segments(disk)
             recovered = recover(segments)
-            self._catalog = catalog = recovered.catalog
-            self._tables = Tables(catalog.tables)
+            self._state = state = recovered.state
+            self._tables = Tables(state.tables)
             self._reader = Reader(segments)
             self._reads = ReadQueue(self._reader, workers, disk)
             first = self._first_segment(recovered, epoch, wall_clock())
             self._housekeeper = Housekeeper(
-                segments, self._reader, workers, catalog, first, segment_bytes, reserve_bytes, self._changed
+                segments, self._reader, workers, state, first, segment_bytes, reserve_bytes, self._changed
             )
             self._housekeeper.open()
         except BaseException as error:
@@ -88,10 +88,10 @@ class Store:
         self.pin = self._housekeeper.pin
         self.unpin = self._housekeeper.unpin
         self.history = History(segments)
-        """Only for jobs given to `in_background`."""
+        """Searches the log itself. Use it only in jobs given to `in_background`."""
         self.clean_shutdown_state = recovered.clean_shutdown_state
         """What was given to `close`, or None after a crash."""
-        self.streams: Mapping[int, Stream] = catalog.streams
+        self.streams: Mapping[int, Stream] = state.streams
 
     def _first_segment(self, recovered: Recovered, epoch: int | None, now_seconds: float) -> Segment:
         last, position = recovered.last or Segment(0), recovered.end
@@ -99,7 +99,7 @@ class Store:
             raise StoreError(f"{self.disk.path('log')} has reached epoch {last.epoch}, so epoch {epoch} can't write it")
         store_id = last.store_id
         if recovered.is_restored:
-            floor = raise_offset_floor(self._catalog, self._tables, now_seconds)
+            floor = raise_offset_floor(self._state, self._tables, now_seconds)
             position, store_id = skip_positions(position, now_seconds), 0
             _log.warn(
                 "{path} is a backup or a copy, so topics go on from offset {floor}, which no consumer has passed",
@@ -110,7 +110,7 @@ class Store:
 
     @property
     def id(self) -> int:
-        """Shared only by stores with one history: a restore or a repair draws a new one."""
+        """The store's identity, which its replicas share. A restore or a repair draws a new one."""
         return self._log.segment.store_id
 
     @property
@@ -139,12 +139,12 @@ class Store:
 
     @property
     def batch(self) -> int:
-        """Changes made while this stays the same are synced together."""
+        """The number of the open batch. Changes that are made while it stays the same are synced together."""
         return self._log.batch
 
     @property
     def congested(self) -> bool:
-        """Writes are arriving faster than the disk takes them."""
+        """Whether writes are arriving faster than the disk takes them."""
         return self._log.congested
 
     @property
@@ -184,8 +184,8 @@ class Store:
     # Changes
 
     def create_stream(self, durable: bool) -> Stream:
-        """A stream that isn't durable is dropped at the next start."""
-        stream_id = self._catalog.next_stream_id
+        """Make an empty stream. One that isn't durable is dropped at the next start."""
+        stream_id = self._state.next_stream_id
         self._change(Kind.CREATE_STREAM, stream_id, durable)
         return self.streams[stream_id]
 
@@ -206,10 +206,10 @@ class Store:
 
     def append_all(self, streams: Sequence[Stream], messages: Sequence[Message], time_ms: int) -> None:
         targets = [(stream.id, stream.next_offset) for stream in streams]
-        chunks, placed, end = encode_messages(messages, self._log.position, time_ms, targets)
+        chunks, placements, end = encode_messages(messages, self._log.position, time_ms, targets)
         self._log.append(chunks, end)
         for stream in streams:
-            self._catalog.add(stream, placed, time_ms)
+            self._state.add(stream, placements, time_ms)
         for message in messages:
             if message.ttl_ms != NO_TTL:
                 for stream in streams:
@@ -217,7 +217,7 @@ class Store:
                 break
 
     def settle(self, stream: Stream, offsets: Iterable[int], known: Iterable[Entry] = ()) -> None:
-        """Pass the messages as `known` if you have them, and the stream's byte counts are exact at once."""
+        """Remove entries from a stream. With their messages as `known`, its byte counts are exact at once."""
         self.settle_bounds(stream, to_bounds(offsets), known)
 
     def settle_bounds(self, stream: Stream, bounds: list[int], known: Iterable[Entry] = ()) -> None:
@@ -227,25 +227,25 @@ class Store:
         """
         if bounds:
             assert stream.id in self.streams, "a record that recovery couldn't replay"
-            sizes = self._catalog.settle(stream, bounds, known)
+            sizes = self._state.settle(stream, bounds, known)
             self._log.append_value(Kind.SETTLE, (stream.id, bounds, *sizes), can_wait=True)
 
     def table(self, table: Table[K, V]) -> Mapping[K, V]:
-        """A live view of its rows."""
+        """A table's rows, as a read-only view that follows later changes."""
         return self._tables[table]
 
     def put(self, table: Table[K, V], key: K, row: V, can_wait: bool = False) -> None:
-        """The row must not be changed afterwards. One that `can_wait` starts no sync, like a settlement."""
+        """Store a row, which must not be changed afterwards. One that `can_wait` starts no sync of its own."""
         self._log.append_value(Kind.PUT, (table.name, key, row), can_wait)
         self._tables[table][key] = row
-        self._catalog.changed_rows[table.name][key] = None
+        self._state.changed_rows[table.name][key] = None
 
     def delete(self, table: Table[K, Any], key: K, can_wait: bool = False) -> None:
         rows = self._tables[table]
         if key in rows:
             self._log.append_value(Kind.DELETE, (table.name, key), can_wait)
             del rows[key]
-            self._catalog.changed_rows[table.name][key] = None
+            self._state.changed_rows[table.name][key] = None
 
     @contextmanager
     def atomic(self) -> Iterator[None]:
@@ -265,7 +265,7 @@ class Store:
         if kind is Kind.DROP_STREAM:
             assert fields[0] in self.streams, "a record that recovery couldn't replay"
         self._log.append_value(kind, fields)
-        self._catalog.apply(kind, fields)
+        self._state.apply(kind, fields)
 
     # Reads
 
@@ -279,7 +279,7 @@ class Store:
     ) -> None:
         """Fetch live entries by ascending offset, up to about `bytes_max`. Any settled meanwhile are left out."""
         read = Read(stream, offsets, bytes_max, done, failed)
-        if read.extracts and read.extracts[-1].reaches(self._log.synced_position):
+        if read.slices and read.slices[-1].reaches(self._log.synced_position):
             self.when_synced(lambda: self._reads.add(read), failed)
         else:
             self._reads.add(read)
@@ -295,18 +295,18 @@ class Store:
     ) -> None:
         """Apply `job`, on another thread, to the index rows of an extent's live entries, or of a part of them."""
         live = extent.live_ranges() if part is None else extent.settled.gaps(part.start, part.stop)
-        extract = Extract.of(stream.id, extent, list(live))
-        self._run(lambda: job(self._reader.rows(extract)), done, failed)
+        extent_slice = ExtentSlice.of(stream.id, extent, list(live))
+        self._run(lambda: job(self._reader.rows(extent_slice)), done, failed)
 
     def search(
         self, stream: Stream, offsets: range, needle: bytes, done: Callable[[list[Entry]], None], failed: Failed
     ) -> None:
         """Fetch the live entries in a range whose payload contains some bytes. Keep the range small."""
         live = [offset for offset in stream.live_offsets(offsets.start, len(offsets)) if offset in offsets]
-        extracts = extracts_of(stream, live)
+        slices = extracts_of(stream, live)
 
         def job() -> list[Entry]:
-            return [entry for extract in extracts for entry in self._reader.search(extract, needle)]
+            return [entry for extent_slice in slices for entry in self._reader.search(extent_slice, needle)]
 
         self.when_synced(lambda: self._run(job, done, failed), failed)
 
@@ -365,7 +365,7 @@ class Store:
             self._release()
 
     def abandon(self) -> None:
-        """Let go of the disk at once. Only for a store that isn't writing."""
+        """Unlock the disk at once, without a sync. Call it only on a store that isn't writing."""
         self._housekeeper.close()
         self.disk.unlock()
 

@@ -27,14 +27,14 @@ class TableRow(msgspec.Struct, array_like=True, gc=False):
 @attrs.frozen(eq=False)
 class Table(Generic[K, V]):
     name: str
-    """Its name on disk."""
+    """The table's name on disk."""
     key_type: type[K]
     row_type: type[V]
     """Any type that msgspec can convert to."""
 
 
 class Tables:
-    """Gives types to the tables as they were decoded from the log, each when it is first used.
+    """The store's tables. Each is converted from plain MessagePack values to its declared types on first use.
 
     A table that nobody uses, such as that of a plugin which is no longer installed, is kept as it is.
     """

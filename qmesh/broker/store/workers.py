@@ -20,14 +20,14 @@ class Loop(Executor, Protocol):
 
 @attrs.frozen
 class Workers:
-    """Each runs its tasks one at a time, in order. They may all be the same."""
+    """The store's executors. Each runs its tasks one at a time, in order, and they may all be the same one."""
 
     core: Loop
     """Owns the store, and runs every callback."""
     sync: Executor
     read: Executor
     background: Executor
-    """Compaction and searches, which may take long."""
+    """Runs compaction, backups and searches, which may take long."""
 
     def run(
         self, worker: Executor, job: Callable[[], T], done: Callable[[T], None], failed: Callable[[Exception], None]

@@ -105,7 +105,7 @@ class BrowseTests(InspectionTestCase):
 class TailTests(InspectionTestCase):
     def setUp(self):
         super().setUp()
-        self.patch(history, "_STRETCH_BYTES", 4096)
+        self.patch(history, "_CHUNK_BYTES", 4096)
         self.declare()
         self.declare("other")
 

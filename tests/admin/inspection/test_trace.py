@@ -96,7 +96,7 @@ class TraceTests(InspectionTestCase):
         self.assertEqual(self.story("m1", user="watcher"), [])
 
     def test_a_long_search_goes_on_where_it_stopped(self):
-        self.patch(history, "_STRETCH_BYTES", 4096)
+        self.patch(history, "_CHUNK_BYTES", 4096)
         self.patch(tracing, "SEARCH_BYTES_MAX", 20_000)
         self.declare()
         for number in range(20):

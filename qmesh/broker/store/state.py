@@ -20,7 +20,7 @@ import msgspec
 from qmesh.broker.message import Message
 from qmesh.broker.store.index import ROW, sum_sizes
 from qmesh.broker.store.ranges import RangeSet
-from qmesh.broker.store.records import Kind, Placed
+from qmesh.broker.store.records import Kind, Placement
 
 Key = tuple[str | int | bytes, ...]
 Entry = tuple[int, Message]
@@ -76,7 +76,7 @@ class Stream:
     live_bytes: int = 0
     """The size of its live messages in the log."""
     merges_extents: bool = True
-    """Clear this to use its extents as keys, since a merge replaces them."""
+    """Whether compaction may merge its extents into new objects. An owner that uses them as keys sets it to False."""
 
     @property
     def first_offset(self) -> int:
@@ -128,7 +128,7 @@ class Stream:
         self.live_bytes += stored_bytes
 
     def mark_settled(self, bounds: Sequence[int]) -> dict[Extent, int]:
-        """Returns how many entries that settles in each sealed extent, whose totals wait for `deduct`."""
+        """Mark ranges as settled, and return the count for each sealed extent. `deduct` then updates their totals."""
         extents = self.extents
         counts: dict[Extent, int] = {}
         for start, end in zip(bounds[::2], bounds[1::2], strict=True):
@@ -152,7 +152,7 @@ class Stream:
             self.adjust(extent, -count, -body_bytes, -stored_bytes)
 
     def sizes_of(self, counts: dict[Extent, int], known: Iterable[Entry]) -> list[Sizes]:
-        """The sizes of what was just marked, for each extent of which all that went or all that stays is `known`."""
+        """The sizes of what was just settled, for each extent whose settled or remaining messages are all `known`."""
         gone: dict[Extent, list[Message]] = defaultdict(list)
         kept: dict[Extent, list[Message]] = defaultdict(list)
         for offset, message in known:
@@ -221,8 +221,8 @@ def _total_sizes(messages: list[Message]) -> tuple[int, int]:
     return sum([each.body_bytes for each in messages]), sum([each.stored_bytes for each in messages])
 
 
-class Catalog:
-    """Changed by the same calls while the broker runs and while recovery replays the log."""
+class StoreState:
+    """All streams and tables. The running broker and recovery's replay of the log change it by the same calls."""
 
     def __init__(self) -> None:
         self.streams: dict[int, Stream] = {}
@@ -236,12 +236,12 @@ class Catalog:
         self.changed_rows: dict[str, dict[Key, None]] = defaultdict(dict)
         """What the next checkpoint has to encode again."""
         self.estimated_streams: set[int] = set()
-        """Those that may have an extent to measure."""
+        """The ids of the streams that may have an `estimated` extent."""
         self.lacks_body_bytes = False
-        """It was read from format 1, which didn't count them."""
+        """Whether the state was read from store format 1, which didn't count the bytes of bodies."""
         self._written: list[Stream] = []
 
-    def add(self, stream: Stream, placed: Sequence[Placed], time_ms: int) -> None:
+    def add(self, stream: Stream, placements: Sequence[Placement], time_ms: int) -> None:
         """Enter messages at the end of a stream."""
         offset = stream.next_offset
         extent = stream.open_extent
@@ -254,19 +254,19 @@ class Catalog:
         rows, segment = extent.rows, extent.segment
         assert rows is not None
         all_body_bytes = all_stored_bytes = 0
-        for position, length, body_bytes, stored_bytes in placed:
+        for position, length, body_bytes, stored_bytes in placements:
             rows += _pack_row(offset, position, position - segment, length, time_ms, body_bytes, stored_bytes)
             all_body_bytes += body_bytes
             all_stored_bytes += stored_bytes
             offset += 1
         stream.next_offset = extent.end = offset
-        stream.adjust(extent, len(placed), all_body_bytes, all_stored_bytes)
+        stream.adjust(extent, len(placements), all_body_bytes, all_stored_bytes)
         self.changed_streams.add(stream.id)
 
     def settle(
         self, stream: Stream, bounds: Sequence[int], known: Iterable[Entry] = (), sizes: Sequence[Sizes] | None = None
     ) -> Sequence[Sizes]:
-        """Returns the `sizes` that a replay must be given, since it has no `known` messages."""
+        """Settle ranges of a stream. Returns the `sizes` for the SETTLE record, since recovery has no `known`."""
         live_bytes = stream.live_bytes
         if counts := stream.mark_settled(bounds):
             sizes = stream.sizes_of(counts, known) if sizes is None else sizes
