@@ -72,11 +72,11 @@ class Connection(amqp_load.Connection):
 
 
 class Publisher(Connection):
-    def __init__(self, port, queue, size, headers):
+    def __init__(self, port, queue, size, headers, exchange=""):
         self.unconfirmed, self.latencies = {}, []
         super().__init__(port)
         self.filler, self.sent = os.urandom(size - 8), 0
-        self.encode = TransferEncoder(1, m.MessageTransfer("")).encode
+        self.encode = TransferEncoder(1, m.MessageTransfer(exchange)).encode
         message_id = uuid.UUID(bytes=amqp_load.VARYING.encode())
         table = encode_map(amqp_load.task_headers()) if headers else None
         delivery = DeliveryProperties(delivery_mode=PERSISTENT, routing_key=queue)

@@ -1,4 +1,4 @@
-"""Whether a server holds up: `python -m benchmarks.stress connections|queues|backlog|fairness|churn`.
+"""Whether a server holds up: `python -m benchmarks.stress connections|queues|backlog|fairness|memory|churn`.
 
 Each starts its own server on loopback, ends by itself, and exits with status 1 if a bar is missed.
 """
@@ -6,7 +6,10 @@ Each starts its own server on loopback, ends by itself, and exits with status 1 
 from benchmarks.measure import parser_for, report
 from benchmarks.stress.backlog import LOADS, backlog
 from benchmarks.stress.churn import churn
-from benchmarks.stress.fairness import FLOODS, fairness
+from benchmarks.stress.fairness import fairness
+from benchmarks.stress.floods import FLOODS
+from benchmarks.stress.memory import LOADS as MEMORY_LOADS
+from benchmarks.stress.memory import memory
 from benchmarks.stress.scale import CLIENTS, connections, queues
 
 
@@ -30,6 +33,9 @@ def results(arguments=None):
     sub = command(fairness)
     sub.add_argument("--seconds", type=float, default=8, help="of each flood")
     sub.add_argument("--floods", nargs="+", choices=FLOODS, default=list(FLOODS))
+    sub = command(memory)
+    sub.add_argument("--count", type=int, default=200, help="of connections, each of which needs 20 MiB of disk")
+    sub.add_argument("--loads", nargs="+", choices=MEMORY_LOADS, default=list(MEMORY_LOADS))
     sub = command(churn)
     sub.add_argument("--minutes", type=float, default=20)
     sub.add_argument("--rate", type=float, default=20, help="visits in a second")

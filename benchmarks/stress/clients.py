@@ -6,6 +6,7 @@ import sys
 import uuid
 
 from benchmarks.amqp_load import STALL_SECONDS
+from benchmarks.servers import GUEST_LOGIN
 from qmesh.protocols.rocketmq.wire.bodies import Heartbeat, ProducerData
 from qmesh.protocols.rocketmq.wire.codes import Request
 from qmesh.protocols.rocketmq.wire.fastjson import encode_body
@@ -21,6 +22,11 @@ def reset(sock):
     """Vanish, as a killed client does."""
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
     sock.close()
+
+
+def http_request(verb, path, body="{}"):
+    head = f"{verb} {path} HTTP/1.1\r\nHost: localhost\r\nAuthorization: {GUEST_LOGIN['Authorization']}\r\n"
+    return f"{head}Content-Length: {len(body)}\r\n\r\n{body}".encode()
 
 
 def rocketmq_request(code, body=b"", **fields):
