@@ -23,7 +23,15 @@ from qmesh.admin.errors import HttpError, bad_request
 from qmesh.admin.guards import SECURITY_HEADERS
 from qmesh.admin.replies import Reply, error_reply
 from qmesh.broker import BrokerError, StoreError, User
-from qmesh.net import ConnectionLimit, HandlerContext, InboundHandler, ReadTimeout, ScheduledTask
+from qmesh.net import (
+    ConnectionLimit,
+    HandlerContext,
+    InboundHandler,
+    MemoryCharge,
+    MemoryUse,
+    ReadTimeout,
+    ScheduledTask,
+)
 
 if TYPE_CHECKING:
     from qmesh.admin.server import AdminServer
@@ -34,7 +42,6 @@ HEADERS_MAX = 100
 ANONYMOUS_BODY_BYTES_MAX = 4 * KIB
 USER_BODY_BYTES_MAX = 4 * MIB
 ADMINISTRATOR_BODY_BYTES_MAX = 32 * MIB
-ALL_BODIES_BYTES_MAX = 128 * MIB
 HEAD_SECONDS = 10.0
 BODY_SECONDS = 60.0
 IDLE_SECONDS = 60.0
@@ -119,25 +126,25 @@ class HttpConnection(InboundHandler):
         self._request: Request | None = None  # from its head until it is answered
         self._is_complete = False
         self._is_idle = False
-        self._declared_bytes = self._reserved_bytes = 0
+        self._declared_bytes = 0
         self._timer: ScheduledTask | ReadTimeout | None = None
         self._drained: Deferred[None] | None = None
 
     def handler_added(self, ctx: HandlerContext) -> None:
         self._ctx, self._channel = ctx, ctx.channel
         ConnectionLimit.set_idle(ctx.channel, True)
-        self._server.node.clients.add(ctx.channel)
+        self._unfinished = MemoryCharge(ctx.channel.memory, MemoryUse.UNFINISHED)
+        self._held = MemoryCharge(ctx.channel.memory, MemoryUse.HELD)
         self._transport = _Transport(ctx)
         self._parser = _Parser(self)
         self._parser.makeConnection(self._transport)
         self._expect_head()
 
     def handler_removed(self, ctx: HandlerContext) -> None:
-        self._server.node.clients.discard(ctx.channel)
         self._transport.disconnecting = True
         self._cancel_timer()
-        self._reserve(0)
         self._parser.connectionLost(Failure(ConnectionDone()))
+        del self._parser  # It refers back to us, and a cycle would wait for the garbage collector.
         self._wake_writer()
 
     def channel_read(self, ctx: HandlerContext, data: bytes) -> None:
@@ -182,6 +189,7 @@ class HttpConnection(InboundHandler):
         self._parser.write(reply.body)
         self._transport.disconnecting = self._channel.auto_read = True
         self._unread.clear()
+        self._unfinished.set(0)
         self._set_timer(_LINGER_SECONDS, self._channel.close)
 
     def _feed(self) -> None:
@@ -220,14 +228,9 @@ class HttpConnection(InboundHandler):
             self.refuse(login)
         elif size > (most := ADMINISTRATOR_BODY_BYTES_MAX if login.is_administrator else USER_BODY_BYTES_MAX):
             self.refuse(HttpError(413, f"the body is over this user's limit of {most // MIB} MiB: send less at a time"))
-        elif self._server.body_bytes - self._reserved_bytes + size > ALL_BODIES_BYTES_MAX:
-            self.refuse(HttpError(503, f"other uploads hold the limit of {ALL_BODIES_BYTES_MAX // MIB} MiB: try again"))
         else:
-            self._reserve(size)
-
-    def _reserve(self, size: int) -> None:
-        self._server.body_bytes += size - self._reserved_bytes
-        self._reserved_bytes = size
+            self._held.set(len(request.body) if self._is_complete else 0)
+            self._unfinished.set(0 if self._is_complete else len(request.body))
 
     # Answering
 
@@ -249,7 +252,7 @@ class HttpConnection(InboundHandler):
                 await self._stream(request, reply, reply.body)
         if not self._transport.disconnecting:
             self._request, self._is_complete, self._is_idle = None, False, True
-            self._reserve(0)
+            self._held.set(0)
             ConnectionLimit.set_idle(self._channel, True)
             self._watch_output(IDLE_SECONDS)
             request.finish()
@@ -309,16 +312,15 @@ class HttpConnection(InboundHandler):
 
     def _watch_output(self, patience: float) -> None:
         """Close once the client has taken nothing for that long."""
+        self._set_timer(patience, self._check_output, patience, self._channel.last_drain_at)
 
-        def check(drained_before: float, has_polled: bool = False) -> None:
-            if self._channel.last_drain_at > drained_before:
-                self._watch_output(patience)
-            elif not has_polled:  # its next request may have waited through a long turn
-                self._set_timer(0, check, drained_before, True)
-            else:
-                self._channel.close()
-
-        self._set_timer(patience, check, self._channel.last_drain_at)
+    def _check_output(self, patience: float, drained_before: float, has_polled: bool = False) -> None:
+        if self._channel.last_drain_at > drained_before:
+            self._watch_output(patience)
+        elif not has_polled:  # its next request may have waited through a long turn
+            self._set_timer(0, self._check_output, patience, drained_before, True)
+        else:
+            self._channel.close()
 
     def _set_timer(self, seconds: float, task: Any, *args: Any) -> None:
         self._cancel_timer()

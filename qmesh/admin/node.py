@@ -9,7 +9,7 @@ import attrs
 from twisted.internet.defer import Deferred
 
 from qmesh.broker import BlockedError, Broker
-from qmesh.net import Address, Channel
+from qmesh.net import Address
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -17,7 +17,6 @@ R = TypeVar("R")
 SLICE_ITEMS = 200
 CHEAP_SLICE_ITEMS = 1000
 SLICE_SECONDS = 0.005
-UNREAD_BYTES_MAX = 128 << 20
 _SMALL_REPLY_BYTES = 1 << 20
 
 
@@ -31,8 +30,6 @@ class Node:
     listeners: Callable[[], Iterable[tuple[str, Address]]] = tuple
     """Every bound address, with its listener's name."""
     started_at: float = attrs.Factory(time.monotonic)
-    clients: set[Channel] = attrs.Factory(set)
-    """The open HTTP connections."""
 
     async def yield_to_loop(self) -> None:
         """Let the loop serve its clients. Anything in the broker may have changed afterwards, but it is still open."""
@@ -75,8 +72,8 @@ class Node:
 
     def check_room(self, reply_bytes: int) -> None:
         """Call it before a reply that is built whole, since each client could leave one unread."""
-        if reply_bytes > _SMALL_REPLY_BYTES and sum(each.buffered_bytes for each in self.clients) > UNREAD_BYTES_MAX:
-            raise BlockedError(f"other clients have {UNREAD_BYTES_MAX >> 20} MiB of replies yet to read: try again")
+        if reply_bytes > _SMALL_REPLY_BYTES and not self.broker.alarm.memory.has_room_for(reply_bytes):
+            raise BlockedError("the memory budget has no room for so large a reply now: try again, or ask for less")
 
     def check_disk(self) -> None:
         if self.broker.store.failure is not None:

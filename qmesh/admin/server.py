@@ -27,8 +27,6 @@ class AdminServer:
         self.node = node
         self._in_thread = in_thread
         self._templates: ChannelFuture[None] | None = None
-        self.body_bytes = 0
-        """What all connections together have set aside for request bodies."""
         self._hosts = {guards.host_name(host) or host.lower() for host in node.hosts}
         self._router = Router(routes)
 

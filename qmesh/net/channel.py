@@ -227,6 +227,7 @@ class Channel:
     def _break_cycles(self) -> None:
         """Point the parts at a stand-in, so that reference counting frees a closed channel and no collection has to."""
         self.memory.channel = self.inbox.channel = self.outbox.channel = _CLOSED
+        self.close_future = _CLOSED.close_future  # A future keeps its callbacks, which often hold the channel.
         self.pipeline.disown(_CLOSED)
         if isinstance(self.connection, BaseConnection):
             self.connection.receiver = _CLOSED

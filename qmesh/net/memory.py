@@ -27,10 +27,12 @@ SMALL_INPUT_BYTES = 160 * KIB
 STEP_BYTES = 32 * KIB
 """Buffers are counted in steps of this size, so that small ones cost no bookkeeping."""
 STALL_BYTES_PER_SECOND = 64 * KIB
-STALL_SECONDS = 10
+READER_STALL_SECONDS = 30
+"""Longer than a sender's, since a worker may read nothing while it handles a message."""
+SENDER_STALL_SECONDS = 10
 CROWDED_STALL_SECONDS = 3
 CROWD = 10
-"""With this many waiting, a stalled peer gets the shorter time."""
+"""With this many waiting, a stalled sender gets the shorter time."""
 
 
 class MemoryUse(enum.Enum):
@@ -86,16 +88,33 @@ class MemoryBudget:
         self._ticks = 0
         self._timer: ScheduledTask | None = None
 
-    def admit_delivery(self, payload: bytes, retry: Callable[[], object]) -> bool:
-        """Whether a large message may be sent now. If not, `retry` is called once there is room for it."""
+    def has_room_for(self, size: int) -> bool:
+        """Whether that much may be written now, for a caller that refuses rather than waits."""
         with self._lock:
-            if self._promised.pop(retry, None) or id(payload) in self._shared:
+            return size <= LARGE_BYTES or (not self._deliveries and self._fits(size))
+
+    def admit_delivery(self, size: int, retry: Callable[[], object], payload: bytes | None = None) -> bool:
+        """Whether a large message may be sent now. If not, `retry` is called once there is room for it.
+
+        A `payload` that some channel is sending already needs no more room, unless it has to be converted.
+        """
+        with self._lock:
+            is_shared = id(payload) in self._shared and self.used_bytes - size <= self.limit_bytes
+            if self._promised.pop(retry, None) or is_shared or self.has_room_for(size):
                 return True
-            if not self._deliveries and self._has_room_for(len(payload)):
-                return True
-            self._deliveries[retry] = len(payload)
+            self._deliveries[retry] = size
             self._review()
             return False
+
+    def is_waiting(self, retry: Callable[[], object]) -> bool:
+        return retry in self._deliveries
+
+    def withdraw(self, retry: Callable[[], object]) -> None:
+        """The delivery that was to `retry` needs no room any more."""
+        if self._deliveries or self._promised:
+            with self._lock:
+                if self._deliveries.pop(retry, None) or self._promised.pop(retry, None):
+                    self._review()
 
     def hold_back(self, is_held_back: bool) -> None:
         """Read no large messages while whatever takes the finished ones, such as a disk, is behind."""
@@ -132,7 +151,7 @@ class MemoryBudget:
             return self.used_bytes <= self.limit_bytes or account is next(iter(self._admitted))
         return self._takes_input() and self.used_bytes <= self.limit_bytes // 2
 
-    def _has_room_for(self, size: int) -> bool:
+    def _fits(self, size: int) -> bool:
         promised = sum(each for each, _ in self._promised.values())
         is_alone = not promised and self.used[MemoryUse.OUTPUT] <= self.limit_bytes // 4
         return is_alone or self.used_bytes + promised + size <= self.limit_bytes
@@ -152,7 +171,7 @@ class MemoryBudget:
 
     def _review(self) -> None:
         self._admit_senders()
-        while self._deliveries and self._has_room_for(next(iter(self._deliveries.values()))):
+        while self._deliveries and self._fits(next(iter(self._deliveries.values()))):
             retry = next(iter(self._deliveries))
             self._promised[retry] = self._deliveries.serve(retry), self._ticks
             self._loop.try_execute(retry)
@@ -191,16 +210,17 @@ class MemoryBudget:
 
     def _evict_stalled(self, waiting: int) -> None:
         """Only while their memory is wanted, the largest first, and no more than half the budget at once."""
-        seconds = CROWDED_STALL_SECONDS if waiting >= CROWD else STALL_SECONDS
+        sender_seconds = CROWDED_STALL_SECONDS if waiting >= CROWD else SENDER_STALL_SECONDS
         buffered_bytes = sum(account.used[MemoryUse.OUTPUT] for account in self._accounts)
         output_bytes = self.used[MemoryUse.OUTPUT] if waiting else buffered_bytes  # one message may exceed the limit
         wants_output = bool(self._deliveries) or output_bytes > self.limit_bytes
         wanted_bytes = self.limit_bytes // 2
         for account in sorted(self._accounts, key=lambda each: each.input_bytes + each.output_bytes, reverse=True):
             sender_ticks, reader_ticks = account.count_stalled_ticks(bool(waiting), wants_output)
-            if wanted_bytes > 0 and max(sender_ticks, reader_ticks) >= seconds:
+            if wanted_bytes > 0 and (sender_ticks >= sender_seconds or reader_ticks >= READER_STALL_SECONDS):
                 wanted_bytes -= account.input_bytes + account.output_bytes
-                what = "sending a message or transaction" if sender_ticks >= seconds else "reading its messages"
+                seconds = max(sender_ticks, reader_ticks)
+                what = "sending a message or transaction" if seconds == sender_ticks else "reading its messages"
                 account.evict(f"it stalled for {seconds} seconds in {what}, while {self._describe()}")
 
 
@@ -227,6 +247,9 @@ class MemoryAccount:
     def is_short(self) -> bool:
         """Whether over half of the budget is in use, so that nothing more should be buffered for a slow peer."""
         return (budget := self._budget) is not None and budget.used_bytes > budget.limit_bytes // 2
+
+    def has_room_for(self, size: int) -> bool:
+        return (budget := self._budget) is None or budget.has_room_for(size)
 
     def add(self, use: MemoryUse, size: int) -> None:
         """Count `size` more bytes, or with a negative size fewer. Any thread may. It may pause reading."""

@@ -1,6 +1,5 @@
 """A broker that has a process to itself."""
 
-import gc
 import os
 import sys
 from contextlib import nullcontext, suppress
@@ -15,6 +14,7 @@ from qmesh import __version__
 from qmesh.plugin import Role
 from qmesh.plugin.errors import StartupError
 from qmesh.service.instance import BrokerInstance
+from qmesh.service.interpreter import tune_the_interpreter
 from qmesh.service.options import BrokerOptions
 
 _log = Logger("qmesh")
@@ -37,7 +37,7 @@ class Server(Service):
 
     def startService(self) -> None:
         _allow_more_open_files()
-        _tune_the_interpreter()
+        tune_the_interpreter()
         terminal, self._terminal = self._terminal, None
         with terminal or nullcontext():
             try:
@@ -83,12 +83,6 @@ def _reactor() -> Any:
     from twisted.internet import reactor
 
     return reactor
-
-
-def _tune_the_interpreter() -> None:
-    gc.freeze()  # Or else every module would be walked in every full collection.
-    gc.set_threshold(10_000, 2, 3)  # A batch makes thousands of objects, and frees them again.
-    sys.setswitchinterval(0.001)  # The sync thread waits this long for the GIL, several times for each confirm.
 
 
 def _allow_more_open_files() -> None:

@@ -11,7 +11,7 @@ from qmesh.admin.node import Node
 from qmesh.admin.routing import load_routes
 from qmesh.admin.server import AdminServer
 from qmesh.broker import Broker, NeutralMessage, Permission, hash_password
-from qmesh.net import Address, ChannelFuture, EmbeddedChannel
+from qmesh.net import Address, ChannelFuture, ChannelOptions, EmbeddedChannel
 from qmesh.service.options import plugins_with
 from tests.broker.harness import CoreTestCase
 from tests.support.formats import Format
@@ -108,7 +108,10 @@ class HttpTestCase(CoreTestCase):
         self.pump()
 
     def connect(self, remote_address=NEARBY, local_address=HERE):
-        channel = EmbeddedChannel(loop=self.loop, local_address=local_address, remote_address=remote_address)
+        options = ChannelOptions(memory_budget=self.broker.alarm.memory)
+        channel = EmbeddedChannel(
+            loop=self.loop, options=options, local_address=local_address, remote_address=remote_address
+        )
         self.server.initialize(channel)
         self.pump()
         return channel

@@ -56,7 +56,7 @@ class ConnectionTestCase(HttpTestCase):
         self.assertEqual(self.exchange_bytes(channel, request_bytes("GET", "/echo/a")), [])
         channel.advance(2)
         self.assertFalse(channel.is_active)
-        self.assertEqual(self.server.body_bytes, 0)
+        self.assertEqual(self.broker.alarm.memory.used_bytes, 0)
         return response.reason
 
 
@@ -95,7 +95,7 @@ class ReadingTests(ConnectionTestCase):
 
     def test_a_chunked_body_is_read(self):
         self.assertEqual(self.exchange_bytes(self.connect(), self.chunked(3))[0].json, 3 * len(PIECE))
-        self.assertEqual(self.server.body_bytes, 0)
+        self.assertEqual(self.broker.alarm.memory.used_bytes, 0)
 
 
 class BoundTests(ConnectionTestCase):
@@ -127,14 +127,19 @@ class BoundTests(ConnectionTestCase):
         self.add_user("ann")
         self.assert_refused(self.connect(), self.chunked(43, user="ann"), 413)
 
-    def test_uploads_share_one_budget(self):
-        holders = [self.connect() for _ in range(4)]
-        for channel in holders:
-            self.assertEqual(self.exchange_bytes(channel, self.head(connection.ADMINISTRATOR_BODY_BYTES_MAX)), [])
-        self.assertEqual(self.request("POST", "/size", PIECE).status, 503)
+    def test_uploads_take_turns_within_the_memory_budget(self):
+        budget, uploaders = self.broker.alarm.memory, [self.connect() for _ in range(10)]
+        budget.limit_bytes = 30 * len(PIECE)
+        for channel in uploaders:
+            self.exchange_bytes(channel, self.head(10 * len(PIECE)))
+            channel.write_inbound(*[PIECE] * 9)
+        self.assertLess(budget.used_bytes, 1.5 * budget.limit_bytes)
         self.assertEqual(self.ask("POST", "/size", b"small"), 5)
-        holders[0].finish()
-        self.assertEqual(self.ask("POST", "/size", PIECE), len(PIECE))
+        for channel in uploaders:
+            channel.write_inbound(PIECE)
+        self.pump()
+        answers = [each.json for channel in uploaders for each in responses_in(channel.read_outbound_bytes())]
+        self.assertEqual((answers, budget.used_bytes), ([10 * len(PIECE)] * 10, 0))
 
     def test_trickled_headers_time_out(self):
         channel = self.connect()

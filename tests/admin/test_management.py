@@ -4,7 +4,6 @@ import base64
 import json
 from urllib.parse import quote
 
-from qmesh.admin import node
 from qmesh.broker import Connection, NeutralMessage
 from qmesh.net import EmbeddedChannel
 from tests.admin.harness import HERE, NEARBY, HttpTestCase, request_bytes
@@ -183,7 +182,7 @@ class TransferTests(HttpTestCase):
         self.assertEqual(len(self.take(truncate=0)), 2)
 
     def test_large_replies_that_nobody_reads_are_bounded(self):
-        self.patch(node, "UNREAD_BYTES_MAX", 3 << 20)
+        self.broker.alarm.memory.limit_bytes = 5 << 20
         self.put_message("", "q", b"x" * (2 << 20))
         idlers = [self.connect() for _ in range(4)]
         for channel in idlers:

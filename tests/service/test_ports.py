@@ -1,12 +1,15 @@
 import socket
 import ssl
+from contextlib import closing
+from http.client import HTTPConnection
 
 import attrs
 from cryptography.hazmat.primitives import serialization
 
 from qmesh.listeners import LISTENERS
 from qmesh.net import Address, EmbeddedEventLoop, ServerChannel
-from qmesh.service import BrokerOptions, StartupError
+from qmesh.plugin.values import MEMORY
+from qmesh.service import BrokerInstance, BrokerOptions, StartupError
 from qmesh.service.ports import Ports
 from tests.net.support import PATIENCE, Echo, NetTestCase, certificates, eventually
 from tests.support.logs import capture_log
@@ -82,6 +85,20 @@ class LimitTests(PortsTestCase):
         self.serve({"amqp": PLAIN, "http": PLAIN}, connections_max=1)
         served = [self.is_served(self.dial(listener)) for listener in ("amqp", "amqp", "http", "http", "http")]
         self.assertEqual(served, [True, False, True, True, False])
+
+    def test_the_idlest_http_connection_makes_room(self):
+        broker = self.enterContext(BrokerInstance(BrokerOptions(data=MEMORY, http=PLAIN)))
+        port = broker.addresses("http")[0].port
+
+        def check_health(client):
+            client.request("GET", "/healthz")
+            with client.getresponse() as response:
+                return response.read() and response.status
+
+        most = self.declared["http"].connections_max
+        clients = [self.enterContext(closing(HTTPConnection(LOOPBACK, port, PATIENCE))) for _ in range(most + 1)]
+        self.assertEqual(set(map(check_health, [*clients[:-1], clients[0], clients[-1]])), {200})
+        self.assertEqual([clients[1].sock.recv(1), check_health(clients[0]), check_health(clients[2])], [b"", 200, 200])
 
 
 class TlsTests(PortsTestCase):

@@ -43,17 +43,30 @@ class GroupReader:
             return partition.first if partition.is_whole else partition.end
         return None
 
-    def read(self, count_max: int, bytes_max: int, done: Callable[[list[Entry]], None], failed: Failed) -> None:
-        """Move `offset` past some messages, and give those that are wanted. May call back before it returns."""
+    def read(
+        self,
+        count_max: int,
+        bytes_max: int,
+        done: Callable[[list[Entry]], None],
+        failed: Failed,
+        admit: Callable[[list[Entry]], bool] = lambda entries: True,
+    ) -> None:
+        """Move `offset` past some messages, and give those that are wanted. May call back before it returns.
+
+        `admit` sees them first. If it returns False, `offset` stays where it was and `done` is not called.
+        """
         partition = self.partition
 
         def loaded(entries: list[Entry]) -> None:
             start = self.offset
-            self.offset = entries[-1][0] + 1 if entries else partition.next_live(start)
+            end = entries[-1][0] + 1 if entries else partition.next_live(start)
             entries = self._wanted(entries)
             if len(entries) > count_max:
-                self.offset = entries[count_max][0]
+                end = entries[count_max][0]
                 del entries[count_max:]
+            if not admit(entries):
+                return
+            self.offset = end
             if self.group != topic_names.TOOLS_GROUP and not partition.deleted:
                 partition.track_deliveries()
                 partition.delivered.add(self.filter, start, self.offset)

@@ -38,7 +38,6 @@ class BaseConnection:
     def __init__(self, local_address: Address, remote_address: Address) -> None:
         self.local_address = local_address
         self.remote_address = remote_address
-        self.sender: ISender = self
         self.bytes_read = 0
         self.bytes_written = 0
         self.pending_bytes = 0
@@ -46,6 +45,10 @@ class BaseConnection:
         self.is_reading = True
         self.is_closing = False
         self.is_closed = False
+
+    @property
+    def sender(self) -> ISender:
+        return self
 
     def start(self, loop: EventLoop, receiver: IReceiver) -> None:
         self.loop = loop

@@ -4,7 +4,7 @@ import attrs
 
 from qmesh.broker import Broker, BrokerSettings, MemoryDisk
 from qmesh.broker.store import Workers
-from qmesh.net import EmbeddedChannel, EmbeddedEventLoop
+from qmesh.net import ChannelOptions, EmbeddedChannel, EmbeddedEventLoop
 from qmesh.protocols.amqp.negotiation import negotiate
 from qmesh.testing import TestCase
 from tests.broker.harness import CODEC as FOREIGN_CODEC
@@ -45,6 +45,7 @@ class VersionTestCase(TestCase):
         self.start()
 
     def new_link(self, **options):
+        options.setdefault("options", ChannelOptions(memory_budget=self.broker.alarm.memory))
         link = EmbeddedChannel(loop=self.loop, **options)
         negotiate([self.version], lambda _: self.server, link)
         self.links.append(link)

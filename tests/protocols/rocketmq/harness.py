@@ -7,7 +7,8 @@ from twisted.logger import formatEvent, globalLogPublisher
 
 from qmesh.broker import Broker, Permission
 from qmesh.broker.topics import filters
-from qmesh.net import Address, ChannelInitializer, EmbeddedChannel
+from qmesh.net import Address, ChannelInitializer, ChannelOptions, EmbeddedChannel
+from qmesh.net.options import DEFAULT_OPTIONS
 from qmesh.protocols.rocketmq.server.codec import RocketMQCodec
 from qmesh.protocols.rocketmq.server.payload import pack_message
 from qmesh.protocols.rocketmq.server.server import RocketMQServer
@@ -37,7 +38,7 @@ def compile_filter(kind, expression):
 
 
 class Client:
-    def __init__(self, server, loop, host, client_id, key=None):
+    def __init__(self, server, loop, host, client_id, key=None, options=DEFAULT_OPTIONS):
         self.key = key
         self.port = next(_ports)
         self.id = client_id or f"client-{self.port}"
@@ -45,6 +46,7 @@ class Client:
         self.channel = EmbeddedChannel(
             ChannelInitializer(server.initialize),
             loop=loop,
+            options=options,
             local_address=Address("tcp", "::1" if ":" in host else "127.0.0.1", 10911),
             remote_address=Address("tcp", host, self.port),
         )
@@ -157,7 +159,8 @@ class FrontTestCase(CoreTestCase):
         return None
 
     def connect(self, host="127.0.0.1", client_id=None, key=None):
-        return Client(self.server, self.loop, host, client_id, key)
+        options = ChannelOptions(memory_budget=self.broker.alarm.memory)
+        return Client(self.server, self.loop, host, client_id, key, options)
 
     def fill(self, count, **properties):
         for number in range(count):

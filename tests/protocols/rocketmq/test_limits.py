@@ -178,3 +178,33 @@ class LimitTests(FrontTestCase):
         for number in range(20):
             fickle.join(t=f"tag{number}", other="*")
         self.assertEqual(len(self.events), 3)
+
+
+class MemoryTests(FrontTestCase):
+    def setUp(self):
+        super().setUp()
+        self.budget = self.broker.alarm.memory
+        self.budget.limit_bytes = 4096 * KIB
+
+    def stalled_pulls(self, client_count, pull_count):
+        clients = [self.connect() for _ in range(client_count)]
+        for client in clients:
+            client.channel.stall()
+        return [(client, client.start_pull()) for client in clients for _ in range(pull_count)]
+
+    def test_large_answers_wait_for_memory_and_all_arrive(self):
+        self.client.send(bytes(1024 * KIB))
+        pulls = self.stalled_pulls(10, 2)
+        self.assertLessEqual(self.budget.used_bytes, self.budget.limit_bytes)
+        self.client.send(b"small", topic="other")
+        self.assertEqual(len(self.client.records(topic="other")), 1)
+        for client, _ in pulls:
+            client.channel.unstall()
+        self.assertEqual([len(client.response(pull).body) // KIB for client, pull in pulls], [1024] * 20)
+        self.assertEqual(self.budget.used_bytes, 0)
+
+    def test_a_large_lookup_is_refused_while_pulls_wait(self):
+        sent = self.client.send(bytes(1024 * KIB))
+        self.stalled_pulls(10, 1)
+        found = self.client.ask(Request.VIEW_MESSAGE_BY_ID, offset=int(sent.fields["msgId"][-16:], 16))
+        self.assert_refused(found, 2, "memory budget")

@@ -77,7 +77,8 @@ class Connection(ServerConnection[Incoming]):
 
     def resume_deliveries(self) -> None:
         for session in list(self.sessions.values()):
-            session.deliveries.resume()
+            if session.is_open:
+                session.deliveries.resume()
 
     def fail(self, error: ProtocolError) -> None:
         if not self._begin_closing(error):

@@ -35,7 +35,6 @@ _ENDLESS = 2**62
 class Credit:
     """In window mode, a transfer gives back what it used when the client completes it."""
 
-    consumer: Consumer
     is_window: bool
     messages: int = 0
     bytes: int = 0
@@ -67,7 +66,7 @@ class Consumer(BaseConsumer):
         self._encoder = TransferEncoder(session.channel, command, limit=connection.frame_bytes_max)
         self._encode = self._encoder.encode
         self._browses = method.acquire_mode == m.NOT_ACQUIRED
-        self._credit = Credit(self, is_window=True)
+        self._credit = Credit(is_window=True)
         self._is_metered = self._is_polling = False
         queue = session.definitions.readable_queue(method.queue)
         self._no_local = bool(method.arguments.get("x-qpid-no-local") or queue.definition.table.get("no-local"))
@@ -84,7 +83,7 @@ class Consumer(BaseConsumer):
 
     def set_mode(self, mode: int) -> None:
         check_choice("flow-mode", mode)
-        self._credit = Credit(self, is_window=mode == m.WINDOW)
+        self._credit = Credit(is_window=mode == m.WINDOW)
 
     def grant(self, unit: int, amount: int) -> None:
         check_choice("unit", unit)
@@ -136,7 +135,7 @@ class Consumer(BaseConsumer):
             credit.used_messages += 1
             credit.used_bytes += size
             if credit.is_window:
-                self._deliveries.incomplete[transfer_id] = credit, size
+                self._deliveries.incomplete[transfer_id] = self, credit, size
                 self._tally.incomplete += 1
         if self._browses:
             self._deliveries.note_browsed(transfer_id, delivery, self)

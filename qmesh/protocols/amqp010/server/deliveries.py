@@ -39,7 +39,7 @@ class Deliveries:
         self._tally = session.connection.tally
         self.consumers: dict[str, Consumer] = {}
         self.unaccepted: dict[int, Sent] = {}
-        self.incomplete: dict[int, tuple[Credit, int]] = {}
+        self.incomplete: dict[int, tuple[Consumer, Credit, int]] = {}
         self._browsed: dict[int, Sent] = {}
         self._accepted: dict[int, Sent] = {}  # since the last commit or, outside a transaction, in this read
 
@@ -84,14 +84,14 @@ class Deliveries:
         self._reopen_windows(ids_in(commands, self.incomplete, self._session.next_id))
 
     def _reopen_windows(self, ids: list[int]) -> None:
-        credits: dict[Credit, None] = {}
-        for credit, size in map(self.incomplete.pop, ids):
+        consumers: dict[Consumer, None] = {}
+        for consumer, credit, size in map(self.incomplete.pop, ids):
             credit.give_back(size)
-            credits[credit] = None
+            consumers[consumer] = None
         was_full = self._tally.incomplete >= WINDOW_MAX
         self._tally.incomplete -= len(ids)
-        for credit in credits:
-            credit.consumer.resume()
+        for consumer in consumers:
+            consumer.resume()
         if was_full and ids:
             self._session.connection.resume_deliveries()
 
@@ -145,7 +145,8 @@ class Deliveries:
         self._browsed[transfer_id] = delivery, consumer
         self._tally.browsed += 1
         if self._tally.browsed > BROWSED_MAX:
-            fullest = max((each.deliveries._browsed for each in self._session.connection.sessions.values()), key=len)
+            sessions = self._session.connection.sessions.values()
+            fullest = max((each.deliveries._browsed for each in sessions if each.is_open), key=len)
             for oldest in list(islice(fullest, len(fullest) // 8 + 1)):
                 del fullest[oldest]
                 self._tally.browsed -= 1

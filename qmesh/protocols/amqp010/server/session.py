@@ -156,6 +156,11 @@ class Session:
         self.publisher.transaction.roll_back()
         self.deliveries.end(stopping)
         self.definitions.give_up_claims()
+        self.broker.loop.try_execute(self._break_cycles)
+
+    def _break_cycles(self) -> None:
+        """So that reference counting frees it. The garbage collector would free thousands in one long pause."""
+        del self.definitions, self.deliveries, self.publisher, self._handlers
 
     # For the parts of the session
 

@@ -143,6 +143,12 @@ class AmqpChannel:
         if self.transaction is not None:
             self.transaction.abandon()
         self.deliveries.release(stopping)
+        self.broker.loop.try_execute(self._break_cycles)
+
+    def _break_cycles(self) -> None:
+        """So that reference counting frees it. The garbage collector would free thousands in one long pause."""
+        del self.definitions, self.deliveries, self.publisher, self._handlers
+        self.transaction = None
 
     # Commands
 

@@ -48,7 +48,8 @@ class Connection(ServerConnection[Command]):
     def channel_writability_changed(self, ctx: HandlerContext) -> None:
         if ctx.channel.is_writable:
             for channel in self.channels.values():
-                channel.deliveries.resume()
+                if channel.is_open:
+                    channel.deliveries.resume()
             self._retry_channels()
 
     def _handle_error(self, error: Exception) -> None:

@@ -122,6 +122,7 @@ class Session:
             if link is not None:
                 link.stop(broker_is_stopping)
         self.unsettled.abandon(broker_is_stopping=broker_is_stopping)
+        del self.unsettled  # It refers back to us, and a cycle would wait for the garbage collector.
 
     def _link(self, handle: int) -> Link | None:
         if handle not in self._links:

@@ -8,6 +8,7 @@ import msgspec
 from qmesh.broker import AccessRefusedError, Broker, DelayedCall, Entry
 from qmesh.broker.groups.reader import GroupReader
 from qmesh.broker.topics.filters import parse_filter
+from qmesh.net import LARGE_BYTES
 from qmesh.protocols.rocketmq.server.connection import Connection
 from qmesh.protocols.rocketmq.server.payload import join_records
 from qmesh.protocols.rocketmq.server.requests import LOADING_BYTES, Handlers
@@ -97,6 +98,7 @@ class Pull:
         self._pulling = pulling
         self._connection = connection
         self._request = Command(request.code, opaque=request.opaque, flag=request.flag, binary=request.binary)
+        self._memory = pulling.broker.alarm.memory
         self._reader = reader
         self._partition = reader.partition
         self._commits = bool(header.sys_flag & PullFlag.COMMIT_OFFSET)
@@ -114,6 +116,7 @@ class Pull:
         reader, partition, connection = self._reader, self._partition, self._connection
         if not connection.has_room:
             connection.waiters[self.advance] = None
+            self._memory.withdraw(self.advance)
         elif partition.deleted:
             self._fail(Refusal(Response.TOPIC_NOT_EXIST, f"{partition.topic} was deleted"))
         elif (offset := reader.moved_to()) is not None:
@@ -121,7 +124,7 @@ class Pull:
         elif reader.offset < partition.end:
             self._is_reading = True
             connection.begin_work(LOADING_BYTES)
-            reader.read(self._count_max, self._bytes_max, self._loaded, self._not_loaded)
+            reader.read(self._count_max, self._bytes_max, self._loaded, self._not_loaded, self._admit)
         elif self._wait_ms > 0:
             partition.wait(self.advance)
             self._call = self._call or self._pulling.broker.scheduler.call_background(self._wait_ms, self._stop_waiting)
@@ -141,6 +144,7 @@ class Pull:
         self._pulling.pull_weight -= self.weight
         self._connection.pull_weight -= self.weight
         self._connection.waiters.pop(self.advance, None)
+        self._memory.withdraw(self.advance)
         if self._call:
             self._call.cancel()
             self._partition.stop_waiting(self.advance)
@@ -149,11 +153,20 @@ class Pull:
         self._wait_ms = 0
         self.advance()
 
-    def _loaded(self, entries: list[Entry]) -> None:
+    def _admit(self, entries: list[Entry]) -> bool:
+        """Whether to answer with what was read. While memory is short it is let go, and read again later."""
         self._is_reading = False
         self._connection.end_work(LOADING_BYTES)
         if self._has_ended:
-            return
+            return False
+        channel = self._connection.channel
+        if not channel.is_writable and channel.memory.is_short:
+            self.advance()
+            return False
+        size = sum([len(message.payload) for _, message in entries])
+        return size <= LARGE_BYTES or self._memory.admit_delivery(size, self.advance)
+
+    def _loaded(self, entries: list[Entry]) -> None:
         reader, partition = self._reader, self._partition
         if entries:
             self._pulling.message_count += len(entries)

@@ -11,6 +11,7 @@ from qmesh.broker import BrokerError, StoreError
 from qmesh.protocols.rocketmq.remoting import RequestHandler
 from qmesh.protocols.rocketmq.server.connection import Connection
 from qmesh.protocols.rocketmq.server.sessions import as_refusal
+from qmesh.protocols.rocketmq.wire.codes import Response
 from qmesh.protocols.rocketmq.wire.errors import Refusal
 from qmesh.protocols.rocketmq.wire.frames import Command
 
@@ -29,6 +30,8 @@ def adapt(handler: Callable[[Connection, Command], Any]) -> RequestHandler:
         connection.begin_work(LOADING_BYTES)
         try:
             if response := await handler(connection, request):
+                if not connection.channel.memory.has_room_for(len(response.body)):
+                    raise Refusal(Response.SYSTEM_BUSY, "the memory budget has no room for this answer now: ask again")
                 connection.answer(request, response)
         except (Refusal, BrokerError, StoreError, OSError) as error:
             connection.refuse(request, as_refusal(error))
