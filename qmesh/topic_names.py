@@ -9,6 +9,7 @@ TOPIC_LENGTH_MAX: Final = 127
 GROUP_LENGTH_MAX: Final = 255
 
 DEFAULT_CLUSTER: Final = "DefaultCluster"
+DEFAULT_BROKER: Final = "broker-a"
 DEFAULT_TOPIC: Final = "TBW102"
 """A producer uses this topic's route for a topic that doesn't exist yet."""
 TRACE_TOPIC: Final = "RMQ_SYS_TRACE_TOPIC"

@@ -11,7 +11,6 @@ from qmesh.listeners import addresses
 from qmesh.net import Address, NetError, TlsContext
 from qmesh.plugin import ListenerContext, StartupError
 from qmesh.protocols.rocketmq.server.server import RocketMQServer
-from qmesh.protocols.rocketmq.server.settings import RocketMQSettings
 from qmesh.protocols.rocketmq.wire.signing import AccessKey
 
 if TYPE_CHECKING:
@@ -23,8 +22,7 @@ class RocketMQService(Service):
         self._context = context
         options, wanted = context.options, [Address.parse(each) for each in context.addresses]
         advertised = addresses.advertised(wanted, options.advertise) if options.advertise else None
-        settings = options.build(RocketMQSettings, broker_name=options.name, advertised=advertised)
-        self.server = RocketMQServer(context.broker, settings)
+        self.server = RocketMQServer(context.broker, options.name, advertised)
         context.listen(self.server.initialize)
         context.announce("RocketMQ", f"broker {options.name} of {options.cluster}")
         self._registrar = self._make_registrar() if options.register else None

@@ -6,12 +6,12 @@ from typing import Final
 
 from qmesh.broker import Users
 from qmesh.broker.groups.rights import TopicRights
-from qmesh.nameserver.notes import Notes
+from qmesh.nameserver.kv_config import KVConfig
 from qmesh.nameserver.registration import COMPLETE_FIELD, RegistrationError, check_advertised, checksum
 from qmesh.nameserver.routes import MASTER_ID, LocalBroker, Node, RouteTable, TopicSource, queues_by_topic
 from qmesh.net import Channel, EventLoop, ScheduledTask
 from qmesh.protocols.rocketmq.remoting import RequestHandler
-from qmesh.protocols.rocketmq.server.sessions import Service, Session
+from qmesh.protocols.rocketmq.server.server_connection import ServerConnection, Service
 from qmesh.protocols.rocketmq.wire.bodies import DataVersion, KeyValues, RegisterBroker, TopicList, TopicRoute
 from qmesh.protocols.rocketmq.wire.codes import STANDARD_JSON_VERSION, Request, Response
 from qmesh.protocols.rocketmq.wire.errors import Malformed, Refusal, quoted
@@ -33,7 +33,7 @@ class NameServer:
     def __init__(self, loop: EventLoop, users: Users) -> None:
         self._loop = loop
         self._table = RouteTable()
-        self._notes = Notes()
+        self._kv_config = KVConfig()
         self._scan: ScheduledTask | None = None
         handlers: dict[int, RequestHandler] = {
             Request.GET_ROUTEINFO_BY_TOPIC: self._route,
@@ -50,7 +50,7 @@ class NameServer:
             Request.DELETE_TOPIC_IN_NAMESRV: self._delete_topic,
             Request.WIPE_WRITE_PERM_OF_BROKER: functools.partial(self._allow_sends, False, "wipeTopicCount"),
             Request.ADD_WRITE_PERM_OF_BROKER: functools.partial(self._allow_sends, True, "addTopicCount"),
-            **self._notes.handlers(),
+            **self._kv_config.handlers(),
         }
         self.service = Service(loop, users, handlers, LOGIN_BYTES_MAX)
 
@@ -62,7 +62,7 @@ class NameServer:
             self._scan.cancel()
 
     def initialize(self, channel: Channel) -> None:
-        Session(self.service, channel, self._table.remove_connected_by)
+        ServerConnection(self.service, channel, self._table.remove_connected_by)
 
     def add_local_broker(
         self, cluster: str, name: str, source: TopicSource, address_for: Callable[[Channel], str]
@@ -77,7 +77,7 @@ class NameServer:
     def _expire(self) -> None:
         self._table.expire(self._loop.clock.seconds())
 
-    def _route(self, peer: Session, request: Command) -> Command:
+    def _route(self, peer: ServerConnection, request: Command) -> Command:
         topic = request.text("topic")
         route = self._table.route(topic, peer.channel)
         if route is None:
@@ -92,28 +92,28 @@ class NameServer:
         standard = request.version >= STANDARD_JSON_VERSION or request.boolean("acceptStandardJsonOnly")
         return request.reply(body=encode_body(route, standard))
 
-    def _cluster_info(self, peer: Session, request: Command) -> Command:
+    def _cluster_info(self, peer: ServerConnection, request: Command) -> Command:
         return request.reply(body=encode_body(self._table.cluster_info(peer.channel)))
 
-    def _topics(self, peer: Session, request: Command) -> Command:
+    def _topics(self, peer: ServerConnection, request: Command) -> Command:
         seen = list(filter(TopicRights(peer.user).sees_topic, self._table.topic_names(request.fields.get("cluster"))))
         return request.reply(body=encode_body(TopicList(seen)))
 
-    def _system_topics(self, peer: Session, request: Command) -> Command:
+    def _system_topics(self, peer: ServerConnection, request: Command) -> Command:
         """The topics that Apache names after clusters and brokers, and a broker to ask for the rest."""
         info = self._table.cluster_info(peer.channel)
         addresses = (address for broker in info.broker_addr_table.values() for address in broker.broker_addrs.values())
         listed = TopicList(sorted({*info.cluster_addr_table, *info.broker_addr_table}), next(addresses, None))
         return request.reply(body=encode_body(listed))
 
-    def _members(self, peer: Session, request: Command) -> Command:
+    def _members(self, peer: ServerConnection, request: Command) -> Command:
         cluster, name = request.text("clusterName"), request.text("brokerName")
         broker = self._table.brokers.get(name)
         addresses = broker.describe(peer.channel).broker_addrs if broker else {}
         members = {"brokerAddrs": addresses, "brokerName": name, "cluster": cluster}
         return request.reply(body=encode_body({"brokerMemberGroup": members}))
 
-    def _register(self, peer: Session, request: Command) -> Command:
+    def _register(self, peer: ServerConnection, request: Command) -> Command:
         if request.boolean("compressed"):
             raise Malformed("compressed registrations are not served: set compressedRegister=false on the broker")
         if request.integer("bodyCrc32", 0) not in (0, checksum(request.body)):
@@ -138,36 +138,36 @@ class NameServer:
 
         master = self._table.brokers[node.name].nodes.get(MASTER_ID, node)
         fields = {} if master is node else {"masterAddr": master.address, "haServerAddr": master.ha_address}
-        ordered = self._notes.namespace(_ORDERED_TOPICS)
+        ordered = self._kv_config.namespace(_ORDERED_TOPICS)
         return request.reply(fields=fields, body=encode_body(KeyValues(ordered)) if ordered else b"")
 
-    def _register_topic(self, peer: Session, request: Command) -> Command:
+    def _register_topic(self, peer: ServerConnection, request: Command) -> Command:
         topic = request.text("topic")
         _check_lengths([topic])
         for queues in decode_body(request.body, TopicRoute).queue_datas:
             self._table.add_topic(topic, queues)
         return request.reply()
 
-    def _unregister(self, peer: Session, request: Command) -> Command:
+    def _unregister(self, peer: ServerConnection, request: Command) -> Command:
         if node := self._node_named_in(request):
             self._table.remove(node, "it unregistered")
         return request.reply()
 
-    def _heartbeat(self, peer: Session, request: Command) -> Command:
+    def _heartbeat(self, peer: ServerConnection, request: Command) -> Command:
         self._renew(request)
         return request.reply()
 
-    def _compare_version(self, peer: Session, request: Command) -> Command:
+    def _compare_version(self, peer: ServerConnection, request: Command) -> Command:
         version = decode_body(request.body, DataVersion)
         node = self._renew(request)
         changed = "false" if node and node.version == version else "true"
         return request.reply(fields={"changed": changed}, body=encode_body(node.version) if node else b"")
 
-    def _delete_topic(self, peer: Session, request: Command) -> Command:
+    def _delete_topic(self, peer: ServerConnection, request: Command) -> Command:
         self._table.delete_topic(request.text("topic"), request.fields.get("clusterName"))
         return request.reply()
 
-    def _allow_sends(self, allowed: bool, count_field: str, peer: Session, request: Command) -> Command:
+    def _allow_sends(self, allowed: bool, count_field: str, peer: ServerConnection, request: Command) -> Command:
         """Steer producers away from a broker that is to be drained, or back to it."""
         return request.reply(fields={count_field: str(self._table.allow_sends(request.text("brokerName"), allowed))})
 

@@ -14,8 +14,8 @@ from qmesh.discovery import PluginError, Plugins, load_failures
 from qmesh.listeners import LISTENERS, ROUTES
 from qmesh.plugin import IListener, OptionError, Role, Setting, values
 from qmesh.protocols.formats import FORMATS
-from qmesh.protocols.rocketmq.server.settings import RocketMQSettings
 from qmesh.service.accounts import account, accounts
+from qmesh.topic_names import DEFAULT_BROKER
 
 T = TypeVar("T")
 
@@ -67,7 +67,7 @@ class BrokerOptions:
         None, values.file, "The authorities that sign name servers' certificates, if not the system's."
     )
     workers: int = _setting(1, values.count, "Event loops that serve connections.", _ALL)
-    name: str = _setting(RocketMQSettings().broker_name, values.name, "This broker's name, unique in its cluster.")
+    name: str = _setting(DEFAULT_BROKER, values.name, "This broker's name, unique in its cluster.")
     cluster: str = _setting(_CORE.cluster, values.name, "The name of this broker's cluster.")
     advertise: str | None = _setting(
         None, values.advertised, "Where clients reach the RocketMQ listener, if not at the address it is bound to."

@@ -3,7 +3,7 @@ import json
 from twisted.logger import LogLevel, capturedLogs, formatEvent
 
 from qmesh.broker import Users
-from qmesh.nameserver import NameServer, notes, routes
+from qmesh.nameserver import NameServer, kv_config, routes
 from qmesh.net import Address, EmbeddedEventLoop
 from qmesh.protocols.rocketmq.wire.bodies import ClusterInfo, DataVersion, RegisterBroker, TopicList, TopicRoute
 from qmesh.protocols.rocketmq.wire.codes import Perm, Request, Response
@@ -287,7 +287,7 @@ class NoteTests(NameServerCase):
             self.assert_refused(peer.ask(code, **place), "has no item", Response.QUERY_NOT_FOUND)
 
     def test_bounds(self):
-        self.patch(notes, "NOTES_MAX", 1)
+        self.patch(kv_config, "ITEMS_MAX", 1)
         self.assert_refused(self.put(value="x" * 2048), "2048 characters")
         self.put()
         self.assert_refused(self.put("mail"), "limit of 1")

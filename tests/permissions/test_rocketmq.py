@@ -7,7 +7,7 @@ import attrs
 from qmesh.broker import Permission, Right
 from qmesh.nameserver import NameServer
 from qmesh.protocols.rocketmq.server.requirements import REQUIREMENTS
-from qmesh.protocols.rocketmq.server.sessions import Service
+from qmesh.protocols.rocketmq.server.server_connection import Service
 from qmesh.protocols.rocketmq.wire.bodies import (
     CheckClient,
     ConsumerData,

@@ -66,9 +66,7 @@ _QUEUE = [
 _TOPIC = [
     Family("topic_messages", "Messages that a topic keeps.", attrgetter("message_count")),
     Family("topic_bytes", "What a topic holds of the log.", attrgetter("stored_bytes")),
-    Family(
-        "topic_published_total", "Messages that joined a topic.", lambda topic: sum(p.end for p in topic.partitions)
-    ),
+    Family("topic_published_total", "Messages that joined a topic.", attrgetter("published_count")),
 ]
 _READER = [Family("group_lag", "Messages of a topic that a group has still to pass.", int)]
 _MEMORY = [Family("resident_memory_bytes", "Of the process.", int)]

@@ -17,7 +17,7 @@ def describe_topic(broker: Broker, topic: Topic) -> View:
         "partitions": topic.settings.partition_count,
         "messages": topic.message_count,
         "bytes": topic.stored_bytes,
-        "published": sum(partition.end for partition in topic.partitions),
+        "published": topic.published_count,
         "age_ms_max": topic.settings.age_ms_max,
         "bytes_max": topic.settings.bytes_max,
         "groups": len(groups),

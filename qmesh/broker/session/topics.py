@@ -51,6 +51,10 @@ class TopicSession:
 
     # Topics
 
+    def names(self, only_built_in: bool = False) -> list[str]:
+        """The topics on which the user has any right."""
+        return list(filter(self.rights.sees_topic, self._topics.built_in if only_built_in else self._topics.names()))
+
     def settings_of(self, name: str) -> TopicSettings | None:
         """A topic's settings, for a user who is about to change them."""
         self.rights.check_topic(CONFIGURE, name)
@@ -181,6 +185,23 @@ class TopicSession:
         self._groups.transactions.end(half, commit, done, failed)
 
     # Consumer groups
+
+    def groups(self) -> dict[str, GroupSettings]:
+        """The groups on which the user has any right."""
+        return {name: settings for name, settings in self._groups.settings.items() if self.rights.sees_group(name)}
+
+    def groups_of(self, name: str) -> list[str]:
+        """Those of them that have an offset in a topic, or subscribe to it now."""
+        self.rights.check_topic(READ, name)
+        live = (group.name for group in self._members.consumer_groups.values() if name in group.subscribers)
+        stored = topic.cursors if (topic := self._topics.get(name)) else ()
+        return sorted(filter(self.rights.sees_group, {*live, *stored}))
+
+    def topics_of(self, group: str, name: str | None = None) -> list[Topic]:
+        """The topics in which a group has an offset, or else the one named, as far as the user may read them."""
+        self.rights.check_group(READ, group)
+        found = (topic for topic in self._topics if (topic.name == name if name else group in topic.cursors))
+        return [topic for topic in found if self.rights.may_read(topic.name)]
 
     def group_settings(self, group: str) -> GroupSettings:
         if not self.rights.sees_group(group):

@@ -115,6 +115,11 @@ class Topic:
     def message_count(self) -> int:
         return sum(partition.stream.live_count for partition in self.partitions)
 
+    @property
+    def published_count(self) -> int:
+        """How many messages have joined it since it was made, or since its offsets last jumped."""
+        return sum(partition.end - self._store.offset_floor for partition in self.partitions)
+
     # Sending
 
     @property

@@ -76,6 +76,10 @@ class Topics:
 
     # Finding
 
+    def names(self) -> list[str]:
+        """With those of the built-in topics that have not been used yet."""
+        return list(self.built_in | self._topics)
+
     def find(self, name: str) -> Topic:
         """Raises `NotFoundError`. A built-in topic is made on first use."""
         if topic := self._topics.get(name):

@@ -1,4 +1,4 @@
-"""The broker front on a real core, with clients that need no socket."""
+"""The remoting listener on a real core, with clients that need no socket."""
 
 import itertools
 
@@ -136,7 +136,7 @@ class Client:
 
 
 class FrontTestCase(CoreTestCase):
-    listener_settings = None
+    advertised = None
 
     def setUp(self):
         self.events = []
@@ -149,7 +149,7 @@ class FrontTestCase(CoreTestCase):
         self.broker = Broker(
             self.loop, self.disk, with_codecs(self.load_codec), self.settings, self.now, self.make_workers()
         )
-        self.server = RocketMQServer(self.broker, self.listener_settings)
+        self.server = RocketMQServer(self.broker, advertised=self.advertised)
         self.client = self.connect()
 
     def load_codec(self, format):

@@ -1,6 +1,6 @@
 from qmesh.broker.topics import filters
 from qmesh.broker.topics.errors import FilterError
-from qmesh.protocols.rocketmq.server.sessions import as_refusal
+from qmesh.protocols.rocketmq.server.server_connection import as_refusal
 from qmesh.protocols.rocketmq.wire.properties import encode_properties
 from qmesh.testing import TestCase
 from tests.protocols.rocketmq.harness import compile_filter

@@ -67,7 +67,7 @@ class BackupTests(RestoreTestCase):
         self.assertEqual(self.lags(), (3, 3))
         self.fill(50)
         self.restart()
-        self.assertEqual(self.lags(), (53, 53))
+        self.assertEqual((self.lags(), self.broker.topics.get("t").published_count), ((53, 53), 50))
         self.assertEqual(self.follow(self.client.committed()), NEW[:3] + NEW)
         self.advance(1)
         self.assertEqual(self.lags(), (0, 0))

@@ -5,7 +5,6 @@ from unittest import mock
 from qmesh.broker import BrokerSettings, MemoryDisk
 from qmesh.broker.store import Workers
 from qmesh.net import EmbeddedEventLoop
-from qmesh.protocols.rocketmq.server.settings import RocketMQSettings
 from qmesh.protocols.rocketmq.wire.codes import Request
 from qmesh.protocols.rocketmq.wire.frames import ONEWAY, Command, encode_command
 from qmesh.protocols.rocketmq.wire.ids import decode_offset_id
@@ -31,7 +30,7 @@ class SendTests(FrontTestCase):
         self.assertEqual(decode_offset_id(six.send().fields["msgId"])[0], ("::1", 10911))
         self.assertEqual(six.records()[0].store_host, ("::1", 10911))
         self.assertEqual(self.client.records()[0].born_host, ("::1", six.port))
-        self.listener_settings = RocketMQSettings(advertised="192.0.2.1:7")
+        self.advertised = "192.0.2.1:7"
         self.restart()
         self.assertEqual(self.client.records()[0].store_host, ("192.0.2.1", 7))
 

@@ -1,1 +1,1 @@
-"""The broker front: maps RocketMQ requests onto the core."""
+"""The broker's remoting listener: its handlers turn RocketMQ's requests into calls of `Session.topics`."""

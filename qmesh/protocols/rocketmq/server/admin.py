@@ -6,8 +6,8 @@ from qmesh.broker.groups.settings import GroupSettings
 from qmesh.protocols.rocketmq.server.connection import Connection
 from qmesh.protocols.rocketmq.server.json_bodies import body_of
 from qmesh.protocols.rocketmq.server.requests import Handlers
-from qmesh.protocols.rocketmq.server.topic_configs import all_configs, attributes_of, config_of, settings_of
-from qmesh.protocols.rocketmq.wire.bodies import DataVersion, TopicConfig, TopicConfigs, TopicList
+from qmesh.protocols.rocketmq.server.topic_configs import attributes_of, config_of, configs_of, settings_of
+from qmesh.protocols.rocketmq.wire.bodies import DataVersion, TopicConfig, TopicList
 from qmesh.protocols.rocketmq.wire.codes import Request, Response
 from qmesh.protocols.rocketmq.wire.errors import Malformed, Refusal, quoted
 from qmesh.protocols.rocketmq.wire.fastjson import encode_body
@@ -38,18 +38,15 @@ async def _delete_topic(connection: Connection, request: Command) -> Command:
 
 def _topic(connection: Connection, request: Command) -> Command:
     topic = connection.topics.visible(request.text("topic"))
-    return request.reply(body=encode_body(config_of(connection.core.broker.topics, topic.name)))
+    return request.reply(body=encode_body(config_of(connection.session.broker.topics, topic.name)))
 
 
 def _topics(connection: Connection, request: Command) -> Command:
-    configs, rights = all_configs(connection.core.broker.topics), connection.topics.rights
-    seen = {name: config for name, config in configs.items() if rights.sees_topic(name)}
-    return request.reply(body=encode_body(TopicConfigs(seen)))
+    return request.reply(body=encode_body(configs_of(connection.session.broker.topics, connection.topics.names())))
 
 
 def _built_in_topics(connection: Connection, request: Command) -> Command:
-    seen = filter(connection.topics.rights.sees_topic, connection.core.broker.topics.built_in)
-    return request.reply(body=encode_body(TopicList(list(seen))))
+    return request.reply(body=encode_body(TopicList(connection.topics.names(only_built_in=True))))
 
 
 async def _update_group(connection: Connection, request: Command) -> Command:
@@ -67,9 +64,8 @@ def _group(connection: Connection, request: Command) -> Command:
 
 
 def _groups(connection: Connection, request: Command) -> Command:
-    groups, rights = connection.core.broker.groups.settings, connection.topics.rights
-    seen = {name: settings for name, settings in groups.items() if rights.sees_group(name)}
-    return request.reply(body=encode_body({"subscriptionGroupTable": seen, "dataVersion": DataVersion()}))
+    body = {"subscriptionGroupTable": connection.topics.groups(), "dataVersion": DataVersion()}
+    return request.reply(body=encode_body(body))
 
 
 def _update_broker(connection: Connection, request: Command) -> Command:
@@ -77,7 +73,7 @@ def _update_broker(connection: Connection, request: Command) -> Command:
 
 
 async def _when_stored(connection: Connection, request: Command) -> Command:
-    await connection.core.synced()
+    await connection.session.synced()
     return request.reply()
 
 

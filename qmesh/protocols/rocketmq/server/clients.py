@@ -9,7 +9,7 @@ from qmesh.broker.topics.filters import parse_filter
 from qmesh.protocols.rocketmq.server.connection import Connection
 from qmesh.protocols.rocketmq.server.json_bodies import body_of
 from qmesh.protocols.rocketmq.server.requests import Handlers
-from qmesh.protocols.rocketmq.server.sessions import as_refusal
+from qmesh.protocols.rocketmq.server.server_connection import as_refusal
 from qmesh.protocols.rocketmq.wire.bodies import (
     CheckClient,
     ConsumerData,
@@ -98,7 +98,7 @@ async def _send_back(connection: Connection, request: Command) -> Command:
     retries_max = request.integer("maxReconsumeTimes") if "maxReconsumeTimes" in request.fields else None
     offset_id = encode_offset_id(connection.store_host, max(position, 0))
     await connection.topics.send_back(request.text("group"), position, offset_id, level, retries_max)
-    await connection.core.synced()
+    await connection.session.synced()
     return request.reply()
 
 
@@ -110,7 +110,7 @@ def _end_transaction(connection: Connection, request: Command) -> None:
     group, offset = request.text("producerGroup"), request.integer("tranStateTableOffset")
     ended = result_of(connection.topics.end_transaction, position, group, offset, _VERDICTS[verdict])
     connection.begin_work()
-    ended.addCallback(lambda _: connection.core.synced())
+    ended.addCallback(lambda _: connection.session.synced())
     ended.addCallbacks(
         lambda _: connection.answer(request, request.reply()),
         lambda failure: connection.refuse(request, as_refusal(failure.value)),

@@ -8,10 +8,10 @@ import attrs
 
 from qmesh import topic_names
 from qmesh.broker import Broker, HalfMessage, Message
-from qmesh.broker.session.session import Session as CoreSession
+from qmesh.broker.session.session import Session
 from qmesh.net import Address, Channel, HandlerContext
 from qmesh.protocols.rocketmq.server.payload import to_record
-from qmesh.protocols.rocketmq.server.sessions import Service, Session
+from qmesh.protocols.rocketmq.server.server_connection import ServerConnection, Service
 from qmesh.protocols.rocketmq.wire.codes import Request
 from qmesh.protocols.rocketmq.wire.errors import Refusal
 from qmesh.protocols.rocketmq.wire.frames import Command
@@ -38,8 +38,8 @@ class Shared:
     by_client_id: dict[str, "Connection"] = attrs.Factory(dict)
 
 
-class Connection(Session):
-    """It is the core's `GroupClient`. Once it has logged in, handlers act through `core` and `topics`."""
+class Connection(ServerConnection):
+    """It is the core's `GroupClient`. Once it has logged in, handlers act through `session` and `topics`."""
 
     def __init__(self, service: Service, channel: Channel, shared: Shared) -> None:
         self.shared = shared
@@ -81,8 +81,8 @@ class Connection(Session):
         self.address, self.born_host = peer.authority, _host(peer)
         self.packed_born_host = pack_host(self.born_host)
         self.describe_by(request)
-        self.core = CoreSession(self.shared.broker, self.user)
-        self.topics, self.is_logged_in = self.core.topics, True
+        self.session = Session(self.shared.broker, self.user)
+        self.topics, self.is_logged_in = self.session.topics, True
         self.shared.on_login(self)
 
     def identify(self, client_id: str) -> None:

@@ -24,7 +24,7 @@ async def _by_id(connection: Connection, request: Command) -> Command:
 
 async def _by_key(connection: Connection, request: Command) -> Command:
     """The newest, if there are more than may be sent."""
-    broker = connection.core.broker
+    broker = connection.session.broker
     topic, key = connection.topics.readable(request.text("topic")), request.text("key")
     times_ms = range(request.integer("beginTimestamp"), request.integer("endTimestamp") + 1)
     count_max = min(max(request.integer("maxNum"), 1), FOUND_COUNT_MAX)
@@ -51,7 +51,7 @@ async def _by_key(connection: Connection, request: Command) -> Command:
 
 
 def record_of(connection: Connection, partition: TopicPartition, entry: Entry) -> bytes:
-    entry = entry[0], connection.core.broker.codecs.convert(entry[1], ROCKETMQ.id)
+    entry = entry[0], connection.session.broker.codecs.convert(entry[1], ROCKETMQ.id)
     return join_records([entry], partition.topic.name, partition.index, connection.packed_store_host)
 
 

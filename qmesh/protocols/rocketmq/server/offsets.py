@@ -22,7 +22,7 @@ async def _update(connection: Connection, request: Command) -> Command:
     group, offset = request.text("consumerGroup"), request.integer("commitOffset")
     connection.topics.commit(group, *_queue(request), offset, is_routine=request.is_oneway)
     if not request.is_oneway:
-        await connection.core.synced()
+        await connection.session.synced()
     return request.reply()
 
 
@@ -55,7 +55,7 @@ async def _reset(connection: Connection, request: Command) -> Command:
         offset=None if offset == -1 else offset,
         only_back=queue_id < 0 and not request.boolean("isForce"),
     )
-    await connection.core.synced()
+    await connection.session.synced()
     table = {MessageQueue(name, connection.broker_name, each.index): after for each, (_, after) in moves.items()}
     return request.reply(body=encode_body({"offsetTable": table}))
 

@@ -12,7 +12,7 @@ from qmesh.net import LARGE_BYTES
 from qmesh.protocols.rocketmq.server.connection import Connection
 from qmesh.protocols.rocketmq.server.payload import join_records
 from qmesh.protocols.rocketmq.server.requests import LOADING_BYTES, Handlers
-from qmesh.protocols.rocketmq.server.sessions import as_refusal
+from qmesh.protocols.rocketmq.server.server_connection import as_refusal
 from qmesh.protocols.rocketmq.wire.bodies import Long
 from qmesh.protocols.rocketmq.wire.codes import PullFlag, Request, Response
 from qmesh.protocols.rocketmq.wire.errors import Malformed, Refusal

@@ -29,7 +29,7 @@ def _pass_on(connection: Connection, request: Command) -> None:
     fields |= {
         "bornHost": "{}:{}".format(*connection.born_host),
         "storeHost": "{}:{}".format(*requester.store_host),
-        "storeTimestamp": str(connection.core.broker.scheduler.now_ms()),
+        "storeTimestamp": str(connection.session.broker.scheduler.now_ms()),
     }
     size = len(request.body)
 

@@ -6,7 +6,7 @@ from typing import Final
 from twisted.internet.defer import Deferred
 
 import qmesh
-from qmesh.broker import Broker, Partition, Right, TopicPartition
+from qmesh.broker import Partition, TopicPartition
 from qmesh.broker.deferreds import result_of
 from qmesh.broker.groups.client import GroupClient
 from qmesh.broker.groups.consumer_group import ConsumerGroup, TopicSubscription
@@ -41,144 +41,114 @@ class Rate:
         self.per_second, self._last_count = (count - self._last_count) / seconds, count
 
 
-class Reports:
-    def __init__(self, broker: Broker, broker_name: str, sent: Rate, pulled: Rate) -> None:
-        self._broker = broker
-        self._broker_name = broker_name
-        self._members = broker.groups.members
-        self._sent = sent
-        self._pulled = pulled
-        self._started_ms = broker.scheduler.now_ms()
-        self.handlers: Handlers = {
-            Request.GET_BROKER_RUNTIME_INFO: self._broker_status,
-            Request.GET_EARLIEST_MSG_STORETIME: self._earliest_time,
-            Request.GET_TOPIC_STATS_INFO: self._topic_status,
-            Request.GET_CONSUME_STATS: self._progress,
-            Request.QUERY_TOPIC_CONSUME_BY_WHO: self._groups_of_topic,
-            Request.QUERY_TOPICS_BY_CONSUMER: self._topics_of_group,
-            Request.GET_CONSUMER_CONNECTION_LIST: self._consumers,
-            Request.GET_PRODUCER_CONNECTION_LIST: self._producers,
-            Request.GET_CONSUMER_RUNNING_INFO: self._ask_consumer,
-            Request.CONSUME_MESSAGE_DIRECTLY: self._ask_consumer,
+def broker_status(started_ms: int, sent: Rate, pulled: Rate, connection: Connection, request: Command) -> Command:
+    broker = connection.session.broker
+    extents = [each.stream.extents[0] for topic in broker.topics for each in topic.partitions if each.stream.extents]
+    status = dict.fromkeys(_ALWAYS_ZERO, 0) | {
+        "brokerActive": "true",
+        "brokerVersion": VERSION,
+        "brokerVersionDesc": f"qmesh-{qmesh.__version__}",
+        "bootTimestamp": started_ms,
+        "earliestMessageTimeStamp": min((each.oldest_ms for each in extents), default=broker.scheduler.now_ms()),
+        "msgPutTotalTodayNow": sent.count(),
+        "msgGetTotalTodayNow": pulled.count(),
+        "putTps": sent.per_second,
+        "getTransferedTps": pulled.per_second,  # As 4.9 spells it.
+        "getTransferredTps": pulled.per_second,
+        "delayedMessages": broker.timers.stream.live_count,
+        "openTransactions": len(broker.half_messages.pending),
+    }
+    return request.reply(body=encode_body(KeyValues({name: str(value) for name, value in status.items()})))
+
+
+async def _earliest_time(connection: Connection, request: Command) -> Command:
+    partition = connection.topics.readable(request.text("topic")).partition(request.integer("queueId"))
+    return request.reply(fields={"timestamp": str(await _store_time(partition, partition.first) or -1)})
+
+
+async def _topic_status(connection: Connection, request: Command) -> Command:
+    table = {
+        _queue(connection, partition): {
+            "minOffset": partition.first,
+            "maxOffset": partition.end,
+            "lastUpdateTimestamp": await _store_time(partition, partition.last_live_below(partition.end)),
         }
+        for partition in list(connection.topics.readable(request.text("topic")).partitions)
+    }
+    return request.reply(body=encode_body({"offsetTable": table}))
 
-    def _broker_status(self, connection: Connection, request: Command) -> Command:
-        extents = [
-            each.stream.extents[0] for topic in self._broker.topics for each in topic.partitions if each.stream.extents
-        ]
-        status = dict.fromkeys(_ALWAYS_ZERO, 0) | {
-            "brokerActive": "true",
-            "brokerVersion": VERSION,
-            "brokerVersionDesc": f"qmesh-{qmesh.__version__}",
-            "bootTimestamp": self._started_ms,
-            "earliestMessageTimeStamp": min(
-                (each.oldest_ms for each in extents), default=self._broker.scheduler.now_ms()
-            ),
-            "msgPutTotalTodayNow": self._sent.count(),
-            "msgGetTotalTodayNow": self._pulled.count(),
-            "putTps": self._sent.per_second,
-            "getTransferedTps": self._pulled.per_second,  # As 4.9 spells it.
-            "getTransferredTps": self._pulled.per_second,
-            "delayedMessages": self._broker.timers.stream.live_count,
-            "openTransactions": len(self._broker.half_messages.pending),
+
+async def _progress(connection: Connection, request: Command) -> Command:
+    group = request.text("consumerGroup")
+    topics = connection.topics.topics_of(group, request.fields.get("topic"))
+    table = {}
+    for partition in [partition for topic in topics for partition in topic.partitions]:
+        offset = max(partition.topic.committed(group, partition.index) or 0, partition.first)
+        last_ms = await _store_time(partition, partition.last_live_below(offset)) if offset > partition.first else 0
+        table[_queue(connection, partition)] = {
+            "brokerOffset": offset + partition.lag(offset),  # Tools subtract the two, which would count any gap.
+            "consumerOffset": offset,
+            "pullOffset": offset,
+            "lastTimestamp": last_ms,
         }
-        return request.reply(body=encode_body(KeyValues({name: str(value) for name, value in status.items()})))
+    return request.reply(body=encode_body({"offsetTable": table}))
 
-    async def _earliest_time(self, connection: Connection, request: Command) -> Command:
-        partition = connection.topics.readable(request.text("topic")).partition(request.integer("queueId"))
-        return request.reply(fields={"timestamp": str(await _store_time(partition, partition.first) or -1)})
 
-    async def _topic_status(self, connection: Connection, request: Command) -> Command:
-        table = {
-            self._queue(partition): {
-                "minOffset": partition.first,
-                "maxOffset": partition.end,
-                "lastUpdateTimestamp": await _store_time(partition, partition.last_live_below(partition.end)),
-            }
-            for partition in list(connection.topics.readable(request.text("topic")).partitions)
-        }
-        return request.reply(body=encode_body({"offsetTable": table}))
+def _groups_of_topic(connection: Connection, request: Command) -> Command:
+    return request.reply(body=encode_body({"groupList": connection.topics.groups_of(request.text("topic"))}))
 
-    async def _progress(self, connection: Connection, request: Command) -> Command:
-        group, wanted = request.text("consumerGroup"), request.fields.get("topic")
-        connection.topics.rights.check_group(Right.READ, group)
-        topics = [
-            topic
-            for topic in self._broker.topics
-            if (topic.name == wanted if wanted else group in topic.cursors)
-            and connection.topics.rights.may_read(topic.name)
-        ]
-        table = {}
-        for partition in [partition for topic in topics for partition in topic.partitions]:
-            offset = max(partition.topic.committed(group, partition.index) or 0, partition.first)
-            table[self._queue(partition)] = {
-                "brokerOffset": offset + partition.lag(offset),  # Tools subtract the two, which would count any gap.
-                "consumerOffset": offset,
-                "pullOffset": offset,
-                "lastTimestamp": await _store_time(partition, partition.last_live_below(offset))
-                if offset > partition.first
-                else 0,
-            }
-        return request.reply(body=encode_body({"offsetTable": table}))
 
-    def _groups_of_topic(self, connection: Connection, request: Command) -> Command:
-        name, rights = request.text("topic"), connection.topics.rights
-        rights.check_topic(Right.READ, name)
-        groups = {group.name for group in self._members.consumer_groups.values() if name in group.subscribers}
-        if topic := self._broker.topics.get(name):
-            groups |= topic.cursors.keys()
-        seen = sorted(filter(rights.sees_group, groups))
-        return request.reply(body=encode_body({"groupList": seen}))
+def _topics_of_group(connection: Connection, request: Command) -> Command:
+    topics = connection.topics.topics_of(request.text("group"))
+    return request.reply(body=encode_body(TopicList([topic.name for topic in topics])))
 
-    def _topics_of_group(self, connection: Connection, request: Command) -> Command:
-        group, rights = request.text("group"), connection.topics.rights
-        rights.check_group(Right.READ, group)
-        names = [topic.name for topic in self._broker.topics if group in topic.cursors]
-        return request.reply(body=encode_body(TopicList(list(filter(rights.sees_topic, names)))))
 
-    def _consumers(self, connection: Connection, request: Command) -> Command:
-        group = _live_group(connection, request)
-        first = next(iter(group.members.values()))
-        body = {
-            "connectionSet": [_describe(member) for member in group.members],
-            "subscriptionTable": {
-                topic: _subscription(topic, member.subscriptions[topic])
-                for topic, member in group.subscribers.items()
-                if connection.topics.rights.sees_topic(topic)
-            },
-            "messageModel": "BROADCASTING" if first.is_broadcast else "CLUSTERING",
-            **first.properties,
-        }
-        return request.reply(body=encode_body(body))
+def _consumers(connection: Connection, request: Command) -> Command:
+    group = _live_group(connection, request)
+    first = next(iter(group.members.values()))
+    body = {
+        "connectionSet": [_describe(member) for member in group.members],
+        "subscriptionTable": {
+            topic: _subscription(topic, member.subscriptions[topic])
+            for topic, member in group.subscribers.items()
+            if connection.topics.rights.sees_topic(topic)
+        },
+        "messageModel": "BROADCASTING" if first.is_broadcast else "CLUSTERING",
+        **first.properties,
+    }
+    return request.reply(body=encode_body(body))
 
-    def _producers(self, connection: Connection, request: Command) -> Command:
-        group = request.text("producerGroup")
-        producers = self._members.producers(group)
-        if not producers:
-            raise Refusal(Response.SYSTEM_ERROR, f"no producer of the group {quoted(group)} is connected")
-        return request.reply(body=encode_body({"connectionSet": [_describe(producer) for producer in producers]}))
 
-    async def _ask_consumer(self, connection: Connection, request: Command) -> Command:
-        group, client_id = _live_group(connection, request), request.text("clientId")
-        consumer = next((each for each, member in group.members.items() if member.client_id == client_id), None)
-        if not isinstance(consumer, Connection):
-            raise Refusal(Response.SYSTEM_ERROR, f"{quoted(client_id)} is not a connected member of {group.name}")
-        if not consumer.is_reading:
-            raise Refusal(Response.SYSTEM_BUSY, f"{quoted(client_id)} is not reading: check that it is running")
-        question = Command(request.code, request.fields | {"brokerName": self._broker_name})
-        if request.code == Request.CONSUME_MESSAGE_DIRECTLY:
-            _, position = decode_offset_id(request.text("msgId"))
-            partition, entry = await connection.topics.locate(position)
-            question.body = record_of(consumer, partition, entry)
-        answered: Deferred[Command | Exception] = Deferred()
-        consumer.call(question, answered.callback, _FORWARD_SECONDS)
-        answer = await answered
-        if isinstance(answer, Exception):
-            raise Refusal(Response.CONSUME_MSG_TIMEOUT, str(answer))
-        return request.reply(answer.code, answer.fields, answer.body, answer.remark)
+def _producers(connection: Connection, request: Command) -> Command:
+    group = request.text("producerGroup")
+    producers = connection.session.broker.groups.members.producers(group)
+    if not producers:
+        raise Refusal(Response.SYSTEM_ERROR, f"no producer of the group {quoted(group)} is connected")
+    return request.reply(body=encode_body({"connectionSet": [_describe(producer) for producer in producers]}))
 
-    def _queue(self, partition: TopicPartition) -> MessageQueue:
-        return MessageQueue(partition.topic.name, self._broker_name, partition.index)
+
+async def _ask_consumer(connection: Connection, request: Command) -> Command:
+    group, client_id = _live_group(connection, request), request.text("clientId")
+    consumer = next((each for each, member in group.members.items() if member.client_id == client_id), None)
+    if not isinstance(consumer, Connection):
+        raise Refusal(Response.SYSTEM_ERROR, f"{quoted(client_id)} is not a connected member of {group.name}")
+    if not consumer.is_reading:
+        raise Refusal(Response.SYSTEM_BUSY, f"{quoted(client_id)} is not reading: check that it is running")
+    question = Command(request.code, request.fields | {"brokerName": connection.broker_name})
+    if request.code == Request.CONSUME_MESSAGE_DIRECTLY:
+        _, position = decode_offset_id(request.text("msgId"))
+        partition, entry = await connection.topics.locate(position)
+        question.body = record_of(consumer, partition, entry)
+    answered: Deferred[Command | Exception] = Deferred()
+    consumer.call(question, answered.callback, _FORWARD_SECONDS)
+    answer = await answered
+    if isinstance(answer, Exception):
+        raise Refusal(Response.CONSUME_MSG_TIMEOUT, str(answer))
+    return request.reply(answer.code, answer.fields, answer.body, answer.remark)
+
+
+def _queue(connection: Connection, partition: TopicPartition) -> MessageQueue:
+    return MessageQueue(partition.topic.name, connection.broker_name, partition.index)
 
 
 def _live_group(connection: Connection, request: Command) -> ConsumerGroup:
@@ -207,3 +177,16 @@ def _describe(connection: GroupClient) -> dict[str, object]:
         "language": connection.language,
         "version": connection.version,
     }
+
+
+HANDLERS: Handlers = {
+    Request.GET_EARLIEST_MSG_STORETIME: _earliest_time,
+    Request.GET_TOPIC_STATS_INFO: _topic_status,
+    Request.GET_CONSUME_STATS: _progress,
+    Request.QUERY_TOPIC_CONSUME_BY_WHO: _groups_of_topic,
+    Request.QUERY_TOPICS_BY_CONSUMER: _topics_of_group,
+    Request.GET_CONSUMER_CONNECTION_LIST: _consumers,
+    Request.GET_PRODUCER_CONNECTION_LIST: _producers,
+    Request.GET_CONSUMER_RUNNING_INFO: _ask_consumer,
+    Request.CONSUME_MESSAGE_DIRECTLY: _ask_consumer,
+}

@@ -10,7 +10,7 @@ from twisted.logger import Logger
 from qmesh.broker import BrokerError, StoreError
 from qmesh.protocols.rocketmq.remoting import RequestHandler
 from qmesh.protocols.rocketmq.server.connection import Connection
-from qmesh.protocols.rocketmq.server.sessions import as_refusal
+from qmesh.protocols.rocketmq.server.server_connection import as_refusal
 from qmesh.protocols.rocketmq.wire.codes import Response
 from qmesh.protocols.rocketmq.wire.errors import Refusal
 from qmesh.protocols.rocketmq.wire.frames import Command

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from qmesh.broker import Broker, BrokerError, Message, Topic
 from qmesh.protocols.rocketmq.remoting import RequestHandler
 from qmesh.protocols.rocketmq.server.connection import REQUEST_BYTES_MIN, Connection
-from qmesh.protocols.rocketmq.server.sessions import as_refusal
+from qmesh.protocols.rocketmq.server.server_connection import as_refusal
 from qmesh.protocols.rocketmq.wire.frames import ONEWAY, Command, encode_send_response
 from qmesh.protocols.rocketmq.wire.ids import encode_offset_id
 

@@ -2,24 +2,25 @@
 
 import ipaddress
 from collections.abc import Callable
+from functools import partial
 from typing import Final
 
 from qmesh.broker import Broker
 from qmesh.net import Address, Channel
-from qmesh.protocols.rocketmq.server import admin, clients, lookups, offsets, replies
+from qmesh.protocols.rocketmq.server import admin, clients, lookups, offsets, replies, reports
 from qmesh.protocols.rocketmq.server.connection import Connection, Shared
 from qmesh.protocols.rocketmq.server.pulling import Pulling
-from qmesh.protocols.rocketmq.server.reports import Rate, Reports
+from qmesh.protocols.rocketmq.server.reports import Rate, broker_status
 from qmesh.protocols.rocketmq.server.requests import adapt
 from qmesh.protocols.rocketmq.server.send_batcher import SendBatcher
 from qmesh.protocols.rocketmq.server.sending import Sending
-from qmesh.protocols.rocketmq.server.sessions import Service
-from qmesh.protocols.rocketmq.server.settings import RocketMQSettings
-from qmesh.protocols.rocketmq.server.topic_configs import all_configs, config_of
+from qmesh.protocols.rocketmq.server.server_connection import Service
+from qmesh.protocols.rocketmq.server.topic_configs import config_of, configs_of
 from qmesh.protocols.rocketmq.wire.bodies import TopicConfig, TopicConfigs
-from qmesh.protocols.rocketmq.wire.codes import Response
+from qmesh.protocols.rocketmq.wire.codes import Request, Response
 from qmesh.protocols.rocketmq.wire.errors import Refusal
 from qmesh.protocols.rocketmq.wire.records import Host
+from qmesh.topic_names import DEFAULT_BROKER
 
 LOGIN_BYTES_MAX: Final = 8 * 1024 * 1024
 """The largest send, and what may be read while another loop checks its signature."""
@@ -30,22 +31,23 @@ _SAMPLE_SECONDS: Final = 10
 class RocketMQServer:
     """Build it on any thread, before anything else uses the broker. It then lives on the broker's loop."""
 
-    def __init__(self, broker: Broker, settings: RocketMQSettings | None = None) -> None:
-        settings = settings or RocketMQSettings()
+    def __init__(self, broker: Broker, name: str = DEFAULT_BROKER, advertised: str | None = None) -> None:
+        """`advertised` is the `HOST:PORT` that clients are told. If the host is an IP address, message ids carry it."""
         self._broker = broker
         self._pulling = pulling = Pulling(broker)
         batcher = SendBatcher(broker)
         self._rates = Rate(lambda: batcher.message_count), Rate(lambda: pulling.message_count)
         self._shared = Shared(
             broker=broker,
-            broker_name=settings.broker_name,
-            advertised=_as_host(settings.advertised),
+            broker_name=name,
+            advertised=_as_host(advertised),
             on_login=self._register,
             after_read=batcher.store,
             on_close=self._disconnect,
         )
-        tables = [module.HANDLERS for module in (admin, clients, lookups, offsets, replies)]
-        tables += pulling.handlers, Reports(broker, settings.broker_name, *self._rates).handlers
+        tables = [module.HANDLERS for module in (admin, clients, lookups, offsets, replies, reports)]
+        status = partial(broker_status, broker.scheduler.now_ms(), *self._rates)
+        tables += pulling.handlers, {Request.GET_BROKER_RUNTIME_INFO: status}
         handlers = {code: batcher.after_store(adapt(handler)) for table in tables for code, handler in table.items()}
         handlers |= Sending(broker, batcher).handlers
         self.service = Service(broker.loop, broker.users, handlers, LOGIN_BYTES_MAX)
@@ -60,7 +62,7 @@ class RocketMQServer:
 
     def topic_configs(self) -> TopicConfigs:
         """What to tell name servers."""
-        return TopicConfigs(all_configs(self._broker.topics))
+        return configs_of(self._broker.topics, self._broker.topics.names())
 
     def watch_topics(self, changed: Callable[[], object]) -> None:
         self._broker.topics.watchers.append(changed)
@@ -89,7 +91,7 @@ class RocketMQServer:
 
         if not connection.is_closed:
             properties = {"platform": connection.language, "version": str(connection.version)}
-            connection.core.register(
+            connection.session.register(
                 "RocketMQ",
                 connection.channel,
                 evict,
@@ -103,7 +105,7 @@ class RocketMQServer:
             self._pulling.disconnect(connection)
             connection.topics.disconnect(connection)
             connection.identify("")
-            connection.core.close()
+            connection.session.close()
 
 
 def _as_host(advertised: str | None) -> Host | None:

@@ -1,11 +1,11 @@
 """The core's topic settings to and from RocketMQ's TopicConfig."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Final
 
 from qmesh.broker import TopicSettings
 from qmesh.broker.topics.topics import Topics
-from qmesh.protocols.rocketmq.wire.bodies import TopicConfig
+from qmesh.protocols.rocketmq.wire.bodies import TopicConfig, TopicConfigs
 from qmesh.protocols.rocketmq.wire.codes import Perm
 from qmesh.protocols.rocketmq.wire.errors import Malformed, quoted
 
@@ -28,9 +28,8 @@ def config_of(topics: Topics, name: str) -> TopicConfig | None:
     )
 
 
-def all_configs(topics: Topics) -> dict[str, TopicConfig]:
-    names = [*topics.built_in, *(topic.name for topic in topics)]
-    return {name: config for name in names if (config := config_of(topics, name))}
+def configs_of(topics: Topics, names: Iterable[str]) -> TopicConfigs:
+    return TopicConfigs({name: config for name in names if (config := config_of(topics, name))})
 
 
 def attributes_of(settings: TopicSettings) -> dict[str, str]:

@@ -45,7 +45,7 @@ def as_refusal(error: Exception) -> Refusal:
 
 
 class Service:
-    """What the sessions of one server share. Each of its `handlers` is reached only through its requirements."""
+    """What the connections of one server share. Each of its `handlers` is reached only through its requirements."""
 
     def __init__(
         self, loop: EventLoop, users: Users, handlers: Mapping[int, RequestHandler], login_bytes_max: int
@@ -62,22 +62,22 @@ def _guarded(code: int, handler: RequestHandler, guest: User) -> RequestHandler:
     rules = REQUIREMENTS[code]
     binds_everyone = rules is ADMINISTRATOR  # A guest may have every right, and yet be no administrator.
 
-    def serve(session: Session, request: Command) -> Command | None:
+    def serve(connection: ServerConnection, request: Command) -> Command | None:
         try:
-            if session.user is not guest or not guest.unrestricted or ACCESS_KEY in request.fields:
-                session.authenticate(request)
-            if binds_everyone or not session.user.unrestricted:
-                session.user.check_virtual_host(TOPIC_HOST)
+            if connection.user is not guest or not guest.unrestricted or ACCESS_KEY in request.fields:
+                connection.authenticate(request)
+            if binds_everyone or not connection.user.unrestricted:
+                connection.user.check_virtual_host(TOPIC_HOST)
                 for rule in rules:
-                    rule(session.user, request)
-            return handler(session, request)
+                    rule(connection.user, request)
+            return handler(connection, request)
         except BrokerError as error:
             raise as_refusal(error) from None
 
     return serve
 
 
-class Session(Remoting):
+class ServerConnection(Remoting):
     """It belongs to the user of its first accepted request, and each later one must be signed by the same."""
 
     def __init__(self, service: Service, channel: Channel, on_close: Callable[[Any], object]) -> None:

@@ -1,7 +1,7 @@
 import base64
 import hmac
 
-from qmesh.protocols.rocketmq.server.sessions import REFUSED_LOGINS_MAX
+from qmesh.protocols.rocketmq.server.server_connection import REFUSED_LOGINS_MAX
 from qmesh.protocols.rocketmq.wire.codes import PullFlag, Request
 from qmesh.protocols.rocketmq.wire.frames import Command
 from qmesh.protocols.rocketmq.wire.signing import AccessKey, take_signature
@@ -45,7 +45,7 @@ class GuestTests(FrontTestCase):
         self.assert_refused(self.client.send(), 16, "no users yet")
 
 
-class SessionTests(SecuredTestCase):
+class LoginTests(SecuredTestCase):
     def setUp(self):
         super().setUp()
         self.client.update_topic()

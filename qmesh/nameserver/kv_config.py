@@ -12,11 +12,11 @@ from qmesh.protocols.rocketmq.wire.errors import Refusal, quoted
 from qmesh.protocols.rocketmq.wire.fastjson import encode_body
 from qmesh.protocols.rocketmq.wire.frames import Command
 
-NOTES_MAX: Final = 4096
-NOTE_LENGTH_MAX: Final = 2048
+ITEMS_MAX: Final = 4096
+ITEM_LENGTH_MAX: Final = 2048
 
 
-class Notes:
+class KVConfig:
     def __init__(self) -> None:
         self._values: dict[tuple[str, str], str] = {}
 
@@ -33,13 +33,13 @@ class Notes:
 
     def _put(self, peer: Remoting, request: Command) -> Command:
         place, value = _place(request), request.text("value")
-        if sum(map(len, (*place, value))) > NOTE_LENGTH_MAX:
+        if sum(map(len, (*place, value))) > ITEM_LENGTH_MAX:
             raise Refusal(
-                Response.SYSTEM_ERROR, f"a config item holds at most {NOTE_LENGTH_MAX} characters: shorten it"
+                Response.SYSTEM_ERROR, f"a config item holds at most {ITEM_LENGTH_MAX} characters: shorten it"
             )
-        if place not in self._values and len(self._values) >= NOTES_MAX:
+        if place not in self._values and len(self._values) >= ITEMS_MAX:
             raise Refusal(
-                Response.SYSTEM_ERROR, f"this name server holds its limit of {NOTES_MAX} config items: delete some"
+                Response.SYSTEM_ERROR, f"this name server holds its limit of {ITEMS_MAX} config items: delete some"
             )
         self._values[place] = value
         return request.reply()
