@@ -16,7 +16,7 @@ from qmesh.admin.call import Call
 from qmesh.admin.node import CHEAP_SLICE_ITEMS
 from qmesh.admin.replies import plain
 from qmesh.broker import DEFAULT_EXCHANGE, Binding, Broker, Connection, Exchange, Queue, User, VirtualHost
-from qmesh.broker.queues.queue import QueueStats
+from qmesh.broker.queues.interfaces import QueueStats
 from qmesh.broker.traffic import Traffic
 
 API_VERSION = "3.10.0"

@@ -34,11 +34,20 @@ from qmesh.broker.errors import (
     UnknownExchangeTypeError,
 )
 from qmesh.broker.message import NO_TTL, Message
-from qmesh.broker.queues.backlog import Delivery
 from qmesh.broker.queues.browser import Browser
-from qmesh.broker.queues.queue import Queue, reject, requeue, settle
-from qmesh.broker.queues.subscriptions import Declined, IConsumer, Subscription
-from qmesh.broker.routing.exchange import Binding, Exchange, ExchangeDefinition
+from qmesh.broker.queues.interfaces import Declined, Delivery, IConsumer, IQueue, ISubscription, reject, requeue, settle
+from qmesh.broker.queues.queue import Queue
+from qmesh.broker.queues.subscriptions import Subscription
+from qmesh.broker.routing.exchange import (
+    Binding,
+    Exchange,
+    ExchangeDefinition,
+    ExchangeType,
+    IDelayingMatcher,
+    IExchangeType,
+    IMatcher,
+)
+from qmesh.broker.routing.publisher import Outcome, PublishAddress
 from qmesh.broker.scheduler import DelayedCall
 from qmesh.broker.session.consumer import BaseConsumer, Consumer
 from qmesh.broker.session.handler import SessionHandler
@@ -50,7 +59,7 @@ from qmesh.broker.topics.half_messages import HalfMessage
 from qmesh.broker.topics.partition import Partition
 from qmesh.broker.topics.settings import TopicSettings
 from qmesh.broker.topics.topic import Topic, TopicPartition
-from qmesh.broker.virtual_host import Outcome, VirtualHost
+from qmesh.broker.virtual_host import VirtualHost
 
 __all__ = [
     "ADMINISTRATOR",
@@ -78,13 +87,19 @@ __all__ = [
     "Entry",
     "Exchange",
     "ExchangeDefinition",
+    "ExchangeType",
     "FileDisk",
     "HalfMessage",
     "IAmendingCodec",
     "ICodec",
     "IConsumer",
+    "IDelayingMatcher",
     "IDisk",
+    "IExchangeType",
     "IKeyedCodec",
+    "IMatcher",
+    "IQueue",
+    "ISubscription",
     "ImpersonationError",
     "LimitError",
     "MemoryDisk",
@@ -95,6 +110,7 @@ __all__ = [
     "Partition",
     "Permission",
     "PreconditionFailedError",
+    "PublishAddress",
     "Queue",
     "ResourceLockedError",
     "Right",

@@ -14,7 +14,7 @@ from qmesh.broker.codecs import Codecs
 from qmesh.broker.connections import Connections
 from qmesh.broker.context import Context
 from qmesh.broker.disk_usage import disk_usage
-from qmesh.broker.errors import LimitError, NotFoundError, PreconditionFailedError, UnconvertibleError
+from qmesh.broker.errors import LimitError, NotFoundError, PreconditionFailedError
 from qmesh.broker.groups.groups import Groups
 from qmesh.broker.message import Message
 from qmesh.broker.queues.queue import DELIVERY_COUNTS, Queue
@@ -22,28 +22,19 @@ from qmesh.broker.resource_alarm import ResourceAlarm, memory_budget
 from qmesh.broker.routing.topology import BINDINGS, EXCHANGES
 from qmesh.broker.scheduler import Scheduler
 from qmesh.broker.settings import MIB, BrokerSettings
-from qmesh.broker.store import IDisk, Store, Stream, Table, TableRow, Workers
+from qmesh.broker.store import IDisk, Store, Stream, Table, Workers
 from qmesh.broker.timers import Destination, Timers
 from qmesh.broker.topics.half_messages import HalfMessages
 from qmesh.broker.topics.topics import Topics
 from qmesh.broker.traffic import Traffic
 from qmesh.broker.virtual_host import QUEUES, VirtualHost
 from qmesh.discovery import Plugins
-from qmesh.net import ChannelFuture, EventLoop, ThreadEventLoop, ThrottledLogger
-
-
-class DeletedHostRow(TableRow):
-    position: int
-    """Where the log stood when it was deleted."""
-    timers_end: int
-    """The next offset in the timers' stream at that time."""
-
+from qmesh.net import ChannelFuture, EventLoop, ThreadEventLoop
 
 _log = Logger()
 SYSTEM_STREAMS = Table("system streams", tuple[str], int)  # name -> stream id
 SYSTEM_STREAM_NAMES = ("timers", "half messages")  # made first, so a repair knows that their ids are 1 and 2
 VIRTUAL_HOSTS = Table("virtual hosts", tuple[str], type(None))
-DELETED_HOSTS = Table("deleted virtual hosts", tuple[str], DeletedHostRow)
 VIRTUAL_HOSTS_MAX = 10_000
 _RETENTION_INTERVAL_MS = 10_000
 
@@ -71,7 +62,6 @@ class Broker:
         self.settings = settings = settings or BrokerSettings()
         self.on_failure: Callable[[Exception], None] = lambda error: None
         """Called once if the disk fails. The broker acknowledges nothing more, and should be restarted."""
-        self._warn = ThrottledLogger()
         self._threads: list[ThreadEventLoop] = []
         self._closed: ChannelFuture[None] = ChannelFuture()
         self.is_closing = self._failed = False
@@ -88,7 +78,7 @@ class Broker:
         self.connections = Connections(loop, self.scheduler.now_ms)
         cache = Cache(settings.cache_bytes, loop.execute)
         self._context = Context(
-            loop, settings, self.store, self.scheduler, cache, self.codecs, self.alarm, self.traffic
+            loop, settings, self.store, self.scheduler, cache, self.codecs, self.alarm, self.traffic, plugins
         )
         try:
             timers, half_messages = map(self._system_stream, SYSTEM_STREAM_NAMES)
@@ -132,16 +122,16 @@ class Broker:
         for connection in [each for each in self.connections if each.virtual_host == name]:
             connection.evict(f"vhost {name!r} was deleted")
         with self.store.atomic():
-            host.clear()
+            for _ in host.clear():
+                pass
             for user in self.users.accounts:
                 self.users.forbid(user, name)
             self.store.delete(VIRTUAL_HOSTS, (name,))
-            self._disown_delayed_messages(name)
+            self.timers.note_deleted(name)
 
     def is_orphan(self, destination: Destination, position: int) -> bool:
         """Whether the delayed message at a position was sent in a virtual host that has been deleted since."""
-        deleted = self.store.table(DELETED_HOSTS).get((destination[1],)) if destination[0] == "exchange" else None
-        return deleted is not None and position < deleted.position
+        return destination[0] == "exchange" and self.timers.was_deleted_since(position, destination[1])
 
     def queues(self) -> Iterator[Queue]:
         return (queue for host in self.virtual_hosts.values() for queue in host.queues.values())
@@ -172,14 +162,6 @@ class Broker:
             with self.store.atomic():
                 self.store.put(SYSTEM_STREAMS, (name,), self.store.create_stream(durable=True).id)
         return self.store.streams[table[name,]]
-
-    def _disown_delayed_messages(self, name: str) -> None:
-        """Finding them would mean reading all. They are dropped when due, and the row goes some time after that."""
-        waiting = self.timers.stream
-        self.store.put(DELETED_HOSTS, (name,), DeletedHostRow(self.store.position, waiting.next_offset))
-        first = waiting.first_offset
-        for key in [key for key, row in self.store.table(DELETED_HOSTS).items() if row.timers_end <= first]:
-            self.store.delete(DELETED_HOSTS, key)
 
     def _restore_virtual_hosts(self) -> None:
         saved: dict[str, dict[Table[Any, Any], list[tuple[Any, Any]]]] = defaultdict(lambda: defaultdict(list))
@@ -214,21 +196,11 @@ class Broker:
 
     def _release(self, destination: Destination, message: Message) -> None:
         match destination:
-            case ["exchange", host, exchange, keys] if host in self.virtual_hosts:
-                if self.is_orphan(destination, message.position):
-                    return
-                try:
-                    arrived = self.virtual_hosts[host].forward(exchange, keys, message)
-                except UnconvertibleError as error:
-                    self._warn("A delayed message can't join a topic: {reason!r}", reason=str(error))
-                    arrived = False
             case ["topic", name, index]:
                 self.topics.release(name, index, message)
-                arrived = True
-            case _:
-                arrived = False
-        if not arrived:
-            self._warn("A delayed message for {place!r} fell due, and nothing took it", place=destination[:3])
+            case ["exchange", host, *address] if not self.is_orphan(destination, message.position):
+                # A repair may have lost the virtual host.
+                self.add_virtual_host(host).release_delayed(message, *address)
 
     def _update_alarm(self) -> None:
         store = self.store

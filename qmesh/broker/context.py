@@ -9,12 +9,15 @@ from qmesh.broker.scheduler import Scheduler
 from qmesh.broker.settings import BrokerSettings
 from qmesh.broker.store import Store
 from qmesh.broker.traffic import Traffic
+from qmesh.discovery import Plugins
 from qmesh.net import EventLoop
 
 RETRY_MS = 100
 """How soon to try again a move that waits for room on the disk."""
 READ_RETRY_MS = 10_000
 """How soon to try again a read that failed."""
+ENQUEUES_PER_TURN = 4096
+"""After how many `Traffic.enqueued` the moving of dead letters or delayed messages gives other work a turn."""
 
 
 @attrs.frozen
@@ -27,3 +30,4 @@ class Context:
     codecs: Codecs
     alarm: ResourceAlarm
     traffic: Traffic
+    plugins: Plugins

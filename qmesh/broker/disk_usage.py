@@ -36,8 +36,10 @@ class DiskUsage:
 def disk_usage(broker: Broker) -> Iterator[DiskUsage]:
     """In no order, and some hold nothing. The broker may change between one and the next."""
     for queue in list(broker.queues()):
-        count = queue.waiting_count + queue.unsettled_count
-        yield DiskUsage("queue", queue.stored_bytes, count, queue.virtual_host.name, queue.name)
+        stats = queue.stats()
+        yield DiskUsage(
+            "queue", stats.stored_bytes, stats.waiting + stats.unsettled, queue.virtual_host.name, queue.name
+        )
     for topic in list(broker.topics):
         slowest = max(topic.cursors, key=topic.lag, default=None)
         yield DiskUsage("topic", topic.stored_bytes, topic.message_count, TOPIC_HOST, topic.name, slowest)

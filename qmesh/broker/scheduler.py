@@ -6,7 +6,8 @@ holds across restarts. Every timeout, lease and periodic job runs on the monoton
 
 import heapq
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from twisted.logger import Logger
 
@@ -14,6 +15,9 @@ from qmesh.net import EventLoop, ScheduledTask
 
 _log = Logger()
 _SLEEP_MS_MAX = 1000  # so that a step of the wall clock is noticed within a second
+_CALLS_PER_TURN = 256
+
+T = TypeVar("T")
 
 
 class DelayedCall:
@@ -50,8 +54,8 @@ class _Timeline:
         return self.calls[0][2] is call
 
     def pop_due(self) -> list[DelayedCall]:
-        now_ms, due = self.now_ms(), []
-        while self.calls and self.calls[0][0] <= now_ms:
+        now_ms, due = self.now_ms(), list[DelayedCall]()
+        while self.calls and self.calls[0][0] <= now_ms and len(due) < _CALLS_PER_TURN:
             due.append(heapq.heappop(self.calls)[2])
         return due
 
@@ -116,6 +120,15 @@ class Scheduler:
 
         self.call_background(interval_ms, repeat)
         return handle
+
+    def call_in_slices(
+        self, task: Callable[[Sequence[T]], object], items: Sequence[T], size: int, start: int = 0
+    ) -> None:
+        """Call `task` with `size` items at a time: once now, and then between other work. It ends at a `stop`."""
+        if start < len(items) and not self._stopped:
+            task(items[start : start + size])
+            if start + size < len(items):
+                self._loop.execute(self.call_in_slices, task, items, size, start + size)
 
     def next_deadline_ms(self, limit_ms: int) -> int:
         """When, by the wall clock, the first call that is not a background one is due. At most `limit_ms`."""

@@ -36,7 +36,7 @@ class BrokerSettings:
     retention_ms: int = 72 * HOUR_MS
     """How long a topic keeps messages that everyone has read."""
     unsettled_max: int = 250_000
-    """A queue delivers no more while its consumers hold this many messages of one priority.
+    """A consumer that holds this many of a queue's messages waits. All of them together hold about twice as many.
 
     It also bounds, each by themselves, the declined messages and the unwanted dead letters that it keeps track of.
     """

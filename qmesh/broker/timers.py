@@ -2,22 +2,24 @@
 
 A waiting message is an entry in the timers' stream, with its due time as its time and its destination before its
 payload. Releasing it settles that entry and publishes the message in one atomic step, so it happens exactly once.
-Only the soonest are in memory; for each extent of the stream, a bookmark says where the others begin.
+Only the soonest timers are in memory. For each extent of the stream, a bookmark holds the soonest of those that are
+on disk only, so that the extent is read just before that one is due.
 """
 
 import heapq
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import takewhile
 from operator import itemgetter
 from typing import Any
 
 import msgspec
 from twisted.logger import Logger
 
-from qmesh.broker.context import READ_RETRY_MS, RETRY_MS, Context
+from qmesh.broker.context import ENQUEUES_PER_TURN, READ_RETRY_MS, RETRY_MS, Context
 from qmesh.broker.message import Message
 from qmesh.broker.scheduler import DelayedCall
-from qmesh.broker.store import Entry, Extent, Row, Stream
+from qmesh.broker.store import Entry, Extent, Row, Stream, Table, TableRow
 
 _log = Logger()
 _IN_MEMORY_MAX = 40_000
@@ -34,6 +36,17 @@ Turn = tuple[int, int]
 """A timer's due time and offset."""
 Destination = Sequence[Any]
 """Where a message goes when it is due, in values that MessagePack can hold."""
+
+
+class DeletionRow(TableRow):
+    position: int
+    """Where the log stood when the place was deleted."""
+    timers_end: int
+    """The next offset in the timers' stream at that time."""
+
+
+DELETIONS = Table("deleted virtual hosts", tuple[str, ...], DeletionRow)
+"""Keyed by a virtual host, or by a virtual host and an exchange."""
 
 
 class Timers:
@@ -59,6 +72,23 @@ class Timers:
 
     def cancel(self, offset: int) -> None:
         self._context.store.settle(self.stream, [offset])
+
+    def note_deleted(self, *place: str) -> None:
+        """Remember that the messages which now wait for a virtual host or exchange are not for a later namesake.
+
+        Finding those messages would mean reading all, so each is checked when it is due.
+        """
+        store, first = self._context.store, self.stream.first_offset
+        store.delete(DELETIONS, place)  # so that the rows stay in order of age
+        rows = store.table(DELETIONS)
+        for key in list(takewhile(lambda key: rows[key].timers_end <= first, rows)):
+            store.delete(DELETIONS, key)
+        if first < self.stream.next_offset:
+            store.put(DELETIONS, place, DeletionRow(store.position, self.stream.next_offset))
+
+    def was_deleted_since(self, position: int, *place: str) -> bool:
+        row = self._context.store.table(DELETIONS).get(place)
+        return row is not None and position < row.position
 
     def list_from(
         self, start: Turn, count: int, done: Callable[[list[Timer]], None], failed: Callable[[Exception], None]
@@ -141,14 +171,14 @@ class Timers:
         """Release what is due and comes before anything that is still on disk."""
         due: list[Timer] = []
         size = 0
-        if self._soonest[0][0] <= now_ms and not self._context.store.can_copy:
+        if self._soonest[0][0] <= now_ms and not self._context.store.has_room(self._soonest[0][2]):
             self._wake_at(now_ms + RETRY_MS)
             return
         while self._soonest and len(due) < _RELEASE_COUNT_MAX and size < _RELEASE_BYTES_MAX:
             timer = self._soonest[0]
             if timer[0] > now_ms:
                 self._wake_at(timer[0])
-            if timer[0] > now_ms or timer[:2] >= before[:2]:
+            if timer[0] > now_ms or timer[:2] >= before[:2] or (due and timer[2] > _RELEASE_BYTES_MAX):
                 break
             due.append(heapq.heappop(self._soonest))
             size += timer[2]
@@ -158,12 +188,13 @@ class Timers:
         def loaded(entries: list[Entry]) -> None:
             parcels = dict(entries)
             now_ms = self._context.scheduler.now_ms()
+            enqueued_max = self._context.traffic.enqueued + ENQUEUES_PER_TURN
             for timer in due:
                 if not self.stream.is_live(timer[1]):
                     continue
-                if timer[0] <= now_ms and timer[1] in parcels:
+                if timer[0] <= now_ms and timer[1] in parcels and self._context.traffic.enqueued < enqueued_max:
                     self._fire(timer[1], parcels[timer[1]])
-                else:  # the clock stepped back, or the read stopped short of damage
+                else:  # the clock stepped back, the read stopped short of damage, or other work is due a turn
                     self._remember(timer)
             go_on()
 

@@ -1,38 +1,40 @@
-"""A virtual host: a name space of queues and exchanges, and the way a published message takes through it."""
+"""A virtual host: a name space of queues and exchanges."""
 
 import secrets
-from collections import deque
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence, Sized
-from enum import Enum, auto
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
+from contextlib import suppress
 from typing import Any
 
-from qmesh.broker.batch import Batch
+from msgspec.structs import replace
+
 from qmesh.broker.codecs import Amendment
 from qmesh.broker.context import Context
 from qmesh.broker.errors import (
-    AccessRefusedError,
-    BlockedError,
+    BrokerError,
     LimitError,
     NotFoundError,
     PreconditionFailedError,
     ResourceLockedError,
     UnconvertibleError,
 )
-from qmesh.broker.message import Message
-from qmesh.broker.queues.arguments import QueueArguments
-from qmesh.broker.queues.queue import Queue, QueueDefinition
-from qmesh.broker.routing.exchange import Exchange
-from qmesh.broker.routing.router import Route
-from qmesh.broker.routing.topic_exchange import TOPIC_HOST, TOPIC_PREFIX
+from qmesh.broker.message import NO_TTL, Message
+from qmesh.broker.queues.arguments import QueueArguments, QueueDefinition
+from qmesh.broker.queues.dead_letters import UNROUTABLE, death_headers
+from qmesh.broker.queues.interfaces import IQueue
+from qmesh.broker.queues.queue import Queue
+from qmesh.broker.routing.publisher import Publisher
+from qmesh.broker.routing.topic_exchange import TOPIC_HOST
 from qmesh.broker.routing.topology import SavedRows, Topology, check_equivalent, check_not_reserved
 from qmesh.broker.store import Stream, Table, TableRow
 from qmesh.broker.timers import Timers
-from qmesh.broker.topics.topic import Topic, TopicPartition
+from qmesh.broker.topics.topic import Topic
 from qmesh.broker.topics.topics import Topics
 from qmesh.broker.values import pack_table, unpack_table
 from qmesh.net import ThrottledLogger
 
-_NESTED_DISPATCHES_MAX = 16  # a longer chain of full queues goes on in later turns, and not down the stack
+UNROUTABLE_QUEUE = "amq.delayed.unroutable"
+"""Holds the delayed messages that could not be routed when they were due."""
+DELETIONS_PER_TURN = 128
 
 
 class QueueRow(TableRow):
@@ -45,35 +47,17 @@ class QueueRow(TableRow):
 QUEUES = Table("queues", tuple[str, str], QueueRow)  # by virtual host and name
 
 
-class Outcome(Enum):
-    ROUTED = auto()
-    UNROUTABLE = auto()
-    REJECTED = auto()
-    """A full queue refused it. Other queues may have it all the same."""
-
-
-_ROUTED = Outcome.ROUTED  # looking up an enum's member is slow
-
-
-class VirtualHost:
+class VirtualHost(Publisher):
     """`owner` arguments stand for a connection: any object, compared by identity."""
 
     def __init__(self, context: Context, timers: Timers, topics: Topics, name: str) -> None:
-        self._context = context
-        self._store = context.store
-        self._alarm = context.alarm
-        self._traffic = context.traffic
-        self._now_ms = context.scheduler.now_ms
-        self._timers = timers
         self.name = name
-        self.warn = ThrottledLogger()
-        self.batch = Batch(context)
+        self.warn: Callable[..., None] = ThrottledLogger()
         self.queues: dict[str, Queue] = {}
-        self.topology = Topology(context, name, self.queues, topics)
-        self._router = self.topology.router
-        self._owned: dict[int, dict[Queue, None]] = {}
-        self._nested_dispatches = 0
-        self._refusals: deque[tuple[Queue, Message]] = deque()
+        self.topology = Topology(context, name, self.queues, topics, timers)
+        super().__init__(context, timers, self.topology)
+        self._store = context.store
+        self._owned: dict[int, dict[IQueue, None]] = {}
         if name == TOPIC_HOST:
             topics.attach(self)
 
@@ -85,130 +69,47 @@ class VirtualHost:
             self.queues[name] = Queue(self._context, self, definition, arguments, streams, delivered_below)
         self.topology.restore(saved)
 
-    # Publishing
-
-    def publish(self, exchange: str, key: str, message: Message, extra_keys: Sequence[str] = ()) -> Outcome:
-        """Route and store a message. Confirm it only from `Broker.when_synced`.
-
-        Raises `UnconvertibleError` for one that reaches a topic and that its readers couldn't be given.
-        """
-        if self._alarm.blocked_reason is not None:
-            raise BlockedError(self._alarm.blocked_reason)
-        route = None if extra_keys else self._router.known.get((exchange, key))
-        if route is None:
-            route = self._router.route(self.publishable_exchange(exchange), [key, *extra_keys], message)
-        if not route.streams:
-            self._traffic.published += 1
-            return self._follow(route, [key, *extra_keys], message)[0]
-        batch = self.batch
-        (batch.runs.get(route) or batch.start_run(route)).append(message)
-        if not batch.is_open:
-            batch.flush()
-        return _ROUTED
-
-    def queues_for(self, exchange: str, key: str, message: Message, extra_keys: Sequence[str] = ()) -> Sequence[Queue]:
-        """Where `publish` would put a message now. It stores nothing, and raises what `publish` would of the route."""
-        self.batch.flush()
-        route = None if extra_keys else self._router.known.get((exchange, key))
-        route = route or self._router.route(self.publishable_exchange(exchange), [key, *extra_keys], message)
-        if route.topics:
-            self._context.codecs.check_for_topics(message)
-        return route.queues
-
-    def has_ready_consumer(self, exchange: str, key: str, message: Message, extra_keys: Sequence[str] = ()) -> bool:
-        """Whether some consumer would get the message at once, if it were published now."""
-        return any(queue.would_deliver_at_once() for queue in self.queues_for(exchange, key, message, extra_keys))
-
-    def publishable_exchange(self, name: str) -> Exchange:
-        exchange = self.topology.exchange(name)
-        if exchange.definition.internal:
-            raise AccessRefusedError(f"cannot publish to internal {exchange}")
-        return exchange
-
-    def forward(self, exchange: str, keys: Sequence[str], message: Message, avoiding: Container[object] = ()) -> bool:
-        """Publish a message that the broker already holds, except to the queues named. False if it went nowhere."""
-        if exchange not in self.topology.exchanges:
-            return False
-        route = self._router.route(self.topology.exchanges[exchange], keys, message)
-        queues = [queue for queue in route.queues if queue.name not in avoiding]
-        return self._follow(Route(queues, route.delays, route.topics), keys, message)[1]
-
     def add_topic(self, topic: Topic) -> Sized:
         return self.topology.add_topic(topic).bindings
 
     def remove_topic(self, topic: Topic) -> None:
         self.topology.remove_topic(topic)
 
-    def share(self, partition: TopicPartition, message: Message) -> None:
-        """Store a topic's message in a partition, and wherever the bindings of the topic's exchange lead."""
-        exchange = self.topology.exchanges[TOPIC_PREFIX + partition.topic.name]
-        keys = [self._context.codecs.routing_key(message)]
-        route = self._router.known.get((exchange.name, keys[0])) or self._router.route(exchange, keys, message)
-        self._follow(route, keys, message, partition)
+    def release_delayed(self, message: Message, exchange: str, keys: Sequence[str], mandatory: bool = True) -> None:
+        """Route a delayed message that is due.
 
-    def _follow(
-        self, route: Route, keys: Sequence[str], message: Message, home: TopicPartition | None = None
-    ) -> tuple[Outcome, bool]:
-        """Also returns whether the message was stored anywhere."""
-        self.batch.flush()
-        if route.topics and home is None:
-            self._context.codecs.check_for_topics(message)
-        for exchange, delay_ms in route.delays:
-            # As in RabbitMQ's plugin, consumers see the delay negated. That also lets it through when it is due.
-            waiting = self._context.codecs.amend(message, Amendment(headers={"x-delay": -delay_ms}))
-            due_ms = self._context.scheduler.due_after(delay_ms)
-            self._timers.add(due_ms, ["exchange", self.name, exchange.name, list(keys)], waiting)
-        partitions = [
-            home if home and home.topic is each.topic else each.topic.partition_for(keys[0]) for each in route.topics
-        ]
-        refusing = dict.fromkeys(queue for queue in route.queues if queue.refuses(message))
-        backlogs = [queue.backlog_for(message) for queue in route.queues if queue not in refusing]
-        if streams := [each.stream for each in backlogs] + [each.stream for each in partitions]:
-            self._store.append(streams, message, self._now_ms())
-        for partition in partitions:
-            partition.push((message,))
-            if backlogs:
-                partition.mark_shared()
-        for backlog in backlogs:
-            backlog.push((message,))
-        for backlog in backlogs:
-            if backlog.queue.limited:  # what consumers take at once doesn't count against the limit
-                self._dispatch_at_once(backlog.queue)
-        is_stored = bool(streams or route.delays)
-        if refusing:
-            self._dead_letter_refused(refusing, message)
-            return Outcome.REJECTED, is_stored
-        return Outcome.ROUTED if is_stored else Outcome.UNROUTABLE, is_stored
-
-    def _dispatch_at_once(self, queue: Queue) -> None:
-        if self._nested_dispatches < _NESTED_DISPATCHES_MAX:
-            self._nested_dispatches += 1
-            try:
-                queue.dispatch()
-            finally:
-                self._nested_dispatches -= 1
-
-    def _dead_letter_refused(self, queues: Iterable[Queue], message: Message) -> None:
-        """A dead letter may be refused in its turn. Each queue passes it on once, or a few would multiply it."""
-        refusals, is_nested = self._refusals, bool(self._refusals)
-        refusals.extend((queue, message) for queue in queues if queue.arguments.overflow == "reject-publish-dlx")
-        if is_nested:
-            return
-        done = set()
+        It can no longer be returned to its publisher. So it becomes a dead letter if it is refused, or if it is
+        `mandatory` and nothing takes it.
+        """
+        key, message.extra_keys = keys[0], tuple(keys[1:])
         try:
-            while refusals:
-                queue, message = refusals[0]
-                if queue not in done:
-                    done.add(queue)
-                    try:
-                        queue.dead_letters.forward(message, "maxlen")
-                    except UnconvertibleError as error:
-                        queue.warn("A message that {queue} refused is no dead letter: {reason!r}", error)
-                refusals.popleft()
-        finally:
-            refusals.clear()
+            if self._timers.was_deleted_since(message.position, self.name, exchange):
+                reason = "the exchange was deleted"
+            elif self.forward(exchange, key, message):
+                return
+            else:
+                reason = "no queue took it"
+        except BrokerError as error:
+            reason, mandatory = str(error), True
+        if mandatory:
+            self._keep_unroutable(exchange, message)
+        self.warn(
+            "A delayed message for exchange {exchange!r} in vhost {vhost!r} is {fate}: {reason!r}",
+            exchange=exchange,
+            vhost=self.name,
+            fate=f"kept in the queue {UNROUTABLE_QUEUE}" if mandatory else "dropped, since it was not mandatory",
+            reason=reason,
+        )
 
-    # Queues
+    def _keep_unroutable(self, exchange: str, message: Message) -> None:
+        codecs, now_ms = self._context.codecs, self._context.scheduler.now_ms()
+        letter = replace(message, ttl_ms=NO_TTL)
+        with suppress(UnconvertibleError):
+            headers = death_headers(codecs.salvage(message), UNROUTABLE, "", exchange, now_ms)
+            letter = codecs.amend(message, Amendment(headers=headers, clears_ttl=True))
+            letter.extra_keys = message.extra_keys
+        queue = self.queues.get(UNROUTABLE_QUEUE) or self._create_queue(QueueDefinition(name=UNROUTABLE_QUEUE))
+        self.forward_to(queue, letter)
 
     def queue(self, name: str, owner: object) -> Queue:
         queue = self.queues.get(name)
@@ -247,21 +148,13 @@ class VirtualHost:
             )
         if len(self.queues) >= self._context.settings.queues_max:
             raise LimitError(f"vhost {self.name!r} has its limit of {len(self.queues)} queues: delete some")
-        table = pack_table(definition.table)
-        with self._store.atomic():
-            streams = [
-                self._store.create_stream(definition.survives_restart) for _ in range((parsed.max_priority or 0) + 1)
-            ]
-            if definition.survives_restart:
-                self._store.put(
-                    QUEUES, (self.name, definition.name), QueueRow(auto_delete, table, [each.id for each in streams])
-                )
-        queue = self.queues[definition.name] = Queue(self._context, self, definition, parsed, streams, lambda _: 0)
-        if exclusive:
-            self._owned.setdefault(id(owner), {})[queue] = None
+        return self._create_queue(definition, parsed)
+
+    def configure_queue(self, queue: IQueue, defaults: Mapping[str, Any]) -> None:
+        """Put arguments into effect beside the declared ones, which win. They are not stored."""
+        self.flush()
+        queue.configure(QueueArguments.parse({**defaults, **queue.definition.table}, str(queue)))
         self._router.forget()
-        queue.touch()
-        return queue
 
     def delete_queue(self, name: str, owner: object, if_unused: bool = False, if_empty: bool = False) -> int:
         """Returns how many messages were waiting. A missing queue is no error."""
@@ -278,14 +171,17 @@ class VirtualHost:
 
     def release(self, owner: object) -> None:
         """Delete the exclusive queues of a connection that has ended."""
-        for queue in list(self._owned.get(id(owner), ())):
-            self.remove_queue(queue)
-        self._owned.pop(id(owner), None)
 
-    def remove_queue(self, queue: Queue) -> None:
+        def remove(queues: Sequence[IQueue]) -> None:
+            for queue in queues:
+                self.remove_queue(queue)
+
+        self._context.scheduler.call_in_slices(remove, list(self._owned.pop(id(owner), ())), DELETIONS_PER_TURN)
+
+    def remove_queue(self, queue: IQueue) -> None:
         if queue.deleted:
             return
-        self.batch.flush()
+        self.flush()
         del self.queues[queue.name]
         self._owned.get(id(queue.definition.owner), {}).pop(queue, None)
         with self._store.atomic():
@@ -293,11 +189,27 @@ class VirtualHost:
             self._store.delete(QUEUES, (self.name, queue.name))
             queue.destroy()
 
-    def clear(self) -> None:
-        """Delete every queue and exchange."""
+    def clear(self) -> Iterator[None]:
+        """Delete every binding, exchange and queue, yielding after each."""
+        yield from self.topology.clear()
         for queue in list(self.queues.values()):
             self.remove_queue(queue)
-        self.topology.clear()
+            yield
+
+    def _create_queue(self, definition: QueueDefinition, arguments: QueueArguments | None = None) -> Queue:
+        arguments, table = arguments or self._parse(definition), pack_table(definition.table)
+        with self._store.atomic():
+            durable = definition.survives_restart
+            streams = [self._store.create_stream(durable) for _ in range((arguments.max_priority or 0) + 1)]
+            if durable:
+                row = QueueRow(definition.auto_delete, table, [each.id for each in streams])
+                self._store.put(QUEUES, (self.name, definition.name), row)
+        queue = self.queues[definition.name] = Queue(self._context, self, definition, arguments, streams, lambda _: 0)
+        if definition.owner is not None:
+            self._owned.setdefault(id(definition.owner), {})[queue] = None
+        self._router.forget()
+        queue.touch()
+        return queue
 
     def _parse(self, definition: QueueDefinition) -> QueueArguments:
         return QueueArguments.parse(definition.table, f"queue {definition.name!r} in vhost {self.name!r}")
@@ -311,7 +223,7 @@ class VirtualHost:
             ("durable", new.survives_restart, old.survives_restart),
             ("auto_delete", new.auto_delete, old.auto_delete),
         ]
-        check_equivalent(queue, flags + self._parse(new).differences(queue.arguments))
+        check_equivalent(queue, flags + self._parse(new).differences(self._parse(old)))
         queue.touch()
         return queue
 

@@ -9,6 +9,7 @@ from qmesh.broker import NO_TTL as NO_TTL
 from qmesh.broker import AccessRefusedError as AccessRefusedError
 from qmesh.broker import Amendment as Amendment
 from qmesh.broker import BaseConsumer as BaseConsumer
+from qmesh.broker import Binding as Binding
 from qmesh.broker import BlockedError as BlockedError
 from qmesh.broker import Broker as Broker
 from qmesh.broker import BrokerError as BrokerError
@@ -16,8 +17,12 @@ from qmesh.broker import Consumer as Consumer
 from qmesh.broker import Declined as Declined
 from qmesh.broker import Delivery as Delivery
 from qmesh.broker import ExchangeDefinition as ExchangeDefinition
+from qmesh.broker import ExchangeType as ExchangeType
 from qmesh.broker import IAmendingCodec as IAmendingCodec
 from qmesh.broker import ICodec as ICodec
+from qmesh.broker import IDelayingMatcher as IDelayingMatcher
+from qmesh.broker import IExchangeType as IExchangeType
+from qmesh.broker import IMatcher as IMatcher
 from qmesh.broker import ImpersonationError as ImpersonationError
 from qmesh.broker import LimitError as LimitError
 from qmesh.broker import Message as Message
@@ -25,6 +30,7 @@ from qmesh.broker import NeutralMessage as NeutralMessage
 from qmesh.broker import NotFoundError as NotFoundError
 from qmesh.broker import Outcome as Outcome
 from qmesh.broker import PreconditionFailedError as PreconditionFailedError
+from qmesh.broker import PublishAddress as PublishAddress
 from qmesh.broker import ResourceLockedError as ResourceLockedError
 from qmesh.broker import Right as Right
 from qmesh.broker import Session as Session

@@ -96,7 +96,7 @@ class ControlledInstance(BrokerInstance):
             now_ms, stop_ms = scheduler.now_ms(), scheduler.next_deadline_ms(end_ms + 1)
             if now_ms >= end_ms and stop_ms > end_ms:
                 return False
-            if not self.core.store.can_copy:  # Whatever waits for room tries again many times a second.
+            if self.core.alarm.blocked_reason:  # Whatever waits for room tries again many times a second.
                 stop_ms = max(stop_ms, now_ms + span_ms // _STOPS_ON_A_FULL_DISK)
             clock.hold_at(min(max(now_ms, stop_ms), end_ms))
             scheduler.run_due()

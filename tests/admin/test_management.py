@@ -74,7 +74,7 @@ class QueueTests(HttpTestCase):
         counts = {"messages": 8, "messages_ready": 6, "messages_unacknowledged": 2}
         stats = {"message_stats": {"publish": 9, "deliver_get": 3, "ack": 1}}
         shown = self.get(Q)
-        self.assertEqual(shown, shown | counts | stats | {"consumers": 1, "message_bytes": queue.stored_bytes})
+        self.assertEqual(shown, shown | counts | stats | {"consumers": 1, "message_bytes": queue.stats().stored_bytes})
         self.assertEqual(self.get("/api/overview?columns=queue_totals,message_stats"), {"queue_totals": counts} | stats)
 
     def test_the_overview_finds_the_longest_queues_among_many(self):

@@ -1,5 +1,6 @@
 import random
 
+from qmesh.broker import PublishAddress
 from tests.broker.harness import CoreTestCase, message
 
 
@@ -12,9 +13,10 @@ class BatchTests(CoreTestCase):
             for queue in queues:
                 self.host.topology.bind("x", queue, key, {})
         keys = random.Random(1).choices(list(bound), [9, 9, 9, 2, 1, 1], k=300)
-        with self.host.batch:
-            for number, key in enumerate(keys):
-                self.host.publish("x", key, message(b"%d" % number))
+        publishes = [(PublishAddress("x", key), message(b"%d" % number)) for number, key in enumerate(keys)]
+        unrouted = []
+        self.host.publish_many(publishes, lambda index, *_: unrouted.append(index))
+        self.assertEqual(unrouted, [index for index, key in enumerate(keys) if key == "f"])
         self.pump()
         self.crash()
         for name in ("plain", "other", "limited"):
@@ -23,9 +25,12 @@ class BatchTests(CoreTestCase):
 
     def test_a_queue_may_go_in_the_middle_of_a_batch(self):
         queue = self.declare()
-        with self.host.batch:
-            self.host.publish("", "q", message(b"one"))
+
+        def publishes():
+            yield PublishAddress("", "q"), message(b"one")
             self.host.remove_queue(queue)
+
+        self.host.publish_many(publishes(), self.fail)
         self.restart()
         self.assertEqual(self.host.queues, {})
 

@@ -3,10 +3,11 @@ from decimal import Decimal
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from qmesh.broker import AccessRefusedError, NotFoundError, Outcome, PreconditionFailedError, UnknownExchangeTypeError
 from qmesh.broker.routing.exchange import Binding
-from qmesh.broker.routing.matchers import TopicMatcher
+from qmesh.broker.routing.exchange_types import TopicMatcher
 from qmesh.testing import TestCase
 from tests.broker.harness import CoreTestCase, message
 
@@ -63,7 +64,7 @@ class RoutingTests(CoreTestCase):
     def test_extra_keys(self):
         self.declare("a"), self.declare("b")
         self.publish(b"x", key="a")
-        self.host.publish("", "a", message(b"y"), extra_keys=["b", "a"])
+        self.host.publish("", "a", replace(message(b"y"), extra_keys=("b", "a")))
         self.assertEqual((self.drain("a"), self.drain("b")), ([b"x", b"y"], [b"y"]))
 
     def test_auto_delete_exchanges_go_with_their_last_binding(self):

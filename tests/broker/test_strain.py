@@ -102,7 +102,7 @@ class DeadLetterTests(StrainTestCase):
         self.declare_mortal()
         self.publish(b"a", b"b", ttl_ms=1000)
         self.publish(b"c")
-        self.patch(type(self.broker.store), "can_copy", False)
+        self.patch(type(self.broker.store), "has_room", lambda *_: False)
         self.advance(0.5)
         reject([self.get()])
         self.advance(1)

@@ -1,7 +1,7 @@
 import random
 
 from qmesh.broker import BrokerSettings, timers
-from qmesh.broker.broker import DELETED_HOSTS
+from qmesh.broker.timers import DELETIONS
 from tests.broker.harness import Consumer, CoreTestCase, message, numbered
 
 
@@ -29,7 +29,7 @@ class TimerTests(CoreTestCase):
         self.host = self.broker.virtual_host("shop")
         self.assertEqual(self.drain(), [b"ours"])
         self.broker.delete_virtual_host("shop")
-        self.assertEqual(self.broker.store.table(DELETED_HOSTS), {})
+        self.assertEqual(self.broker.store.table(DELETIONS), {})
 
     def test_short_delays_keep_their_order_among_far_off_ones(self):
         for number in range(100_000):

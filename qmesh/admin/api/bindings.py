@@ -11,7 +11,8 @@ from qmesh.admin.errors import not_found
 from qmesh.admin.paging import listing
 from qmesh.admin.replies import Reply
 from qmesh.admin.routing import Routes
-from qmesh.broker import Binding, Exchange, Queue, Right
+from qmesh.broker import Binding, Exchange, ExchangeDefinition, Queue, Right
+from qmesh.broker.routing.exchange_types import DirectMatcher
 
 routes = Routes()
 
@@ -36,7 +37,7 @@ async def list_bindings(call: Call, vhost: str | None = None) -> Reply:
 @routes.get("/api/queues/{vhost}/{queue}/bindings", requires=authorization.scope_of("queue"))
 async def list_to_queue(call: Call, vhost: str, queue: str) -> Reply:
     found = views.any_queue(call, vhost, queue)
-    return await _listing(call, [found, *found.virtual_host.topology.bindings_to(found)])
+    return await _listing(call, [found, *call.broker.virtual_host(vhost).topology.bindings_to(found)])
 
 
 @routes.get("/api/exchanges/{vhost}/{exchange}/bindings/source", requires=authorization.scope_of("exchange"))
@@ -121,5 +122,6 @@ async def _listing(call: Call, bindings: Iterable[Binding | Queue]) -> Reply:
 
 def _describe(binding: Binding | Queue) -> views.Row:
     if isinstance(binding, Queue):
-        binding = Binding(binding.virtual_host.topology.exchanges[""], binding, binding.name, {})
+        default = Exchange(binding.virtual_host.name, ExchangeDefinition(name=""), DirectMatcher())
+        binding = Binding(default, binding, binding.name, {})
     return views.binding_definition(binding) | {"properties_key": views.properties_key(binding)}

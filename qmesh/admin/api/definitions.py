@@ -14,9 +14,10 @@ from qmesh.admin.importing import Definitions, Import, Report
 from qmesh.admin.paging import json_array
 from qmesh.admin.replies import Reply, encode
 from qmesh.admin.routing import Routes
-from qmesh.broker import Exchange, Queue, VirtualHost
+from qmesh.broker import Exchange, IQueue, VirtualHost
 from qmesh.broker.routing.topic_exchange import TopicExchange
 from qmesh.broker.routing.topology import BUILT_IN_EXCHANGES
+from qmesh.broker.virtual_host import UNROUTABLE_QUEUE
 
 routes = Routes()
 
@@ -88,5 +89,5 @@ async def _export(call: Call, hosts: list[VirtualHost], is_whole: bool) -> Async
     yield b"}"
 
 
-def _is_shared(place: Queue | Exchange) -> bool:
-    return isinstance(place, Exchange) or place.definition.owner is None
+def _is_shared(place: IQueue | Exchange) -> bool:
+    return isinstance(place, Exchange) or (place.definition.owner is None and place.name != UNROUTABLE_QUEUE)

@@ -15,7 +15,7 @@ from qmesh.admin.node import CHEAP_SLICE_ITEMS, Node
 from qmesh.admin.replies import Reply
 from qmesh.admin.routing import Routes
 from qmesh.broker import Broker, Topic
-from qmesh.broker.queues.queue import QueueStats
+from qmesh.broker.queues.interfaces import QueueStats
 
 routes = Routes()
 

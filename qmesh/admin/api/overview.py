@@ -12,8 +12,7 @@ from qmesh.admin.paging import columns_of, listing
 from qmesh.admin.replies import Reply, put_reply
 from qmesh.admin.routing import Routes
 from qmesh.broker import Queue, VirtualHost
-from qmesh.broker.routing.exchange import DELAYED
-from qmesh.broker.routing.matchers import MATCHERS
+from qmesh.broker.routing.exchange_types import exchange_type_names
 from qmesh.broker.routing.topic_exchange import TopicExchange
 
 routes = Routes()
@@ -50,7 +49,7 @@ async def overview(call: Call) -> object:
         "node": node.name,
         "uptime": _uptime_ms(call),
         "blocked": views.why_blocked(call),
-        "exchange_types": [{"name": name, "enabled": True} for name in [*MATCHERS, DELAYED]],
+        "exchange_types": [{"name": name, "enabled": True} for name in exchange_type_names(call.broker.plugins)],
         "listeners": listeners,
         "message_stats": views.message_stats(call.broker.traffic if sees_all else total),
         "queue_totals": views.message_counts(total),

@@ -94,8 +94,8 @@ def publish(call: Call, vhost: str, exchange: str) -> object:
         raise bad_request(f"a property is too long ({error}): shorten it") from None
     check_fits_a_frame(payload)
     ttl_ms = NO_TTL if given.expiration is None else given.expiration
-    message = Message(FORMAT, payload, len(body), ttl_ms, given.priority or 0)
-    outcome = session.publish(exchange, wish.routing_key, message, extra_keys)
+    message = Message(FORMAT, payload, len(body), ttl_ms, given.priority or 0, extra_keys=tuple(extra_keys))
+    outcome = session.publish(exchange, wish.routing_key, message)
     if outcome is Outcome.REJECTED:
         raise bad_request("a queue is full and rejected the message: consume from it, or raise its limit")
     return {"routed": outcome is Outcome.ROUTED}

@@ -1,8 +1,9 @@
 """Reading what a queue or a topic holds, straight from the store, so that its consumers notice nothing."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from operator import attrgetter
 
+import attrs
 from twisted.internet.defer import Deferred
 
 from qmesh.broker.broker import Broker
@@ -11,13 +12,20 @@ from qmesh.broker.deferreds import in_background, result_of
 from qmesh.broker.inspection.pages import READ_BYTES, READ_BYTES_MAX, Page, Paging, View, from_cursor, to_cursor
 from qmesh.broker.inspection.views import Viewer
 from qmesh.broker.message import Message
-from qmesh.broker.queues.backlog import Backlog
 from qmesh.broker.queues.queue import Queue
-from qmesh.broker.store import Entry
+from qmesh.broker.store import Entry, Stream
 from qmesh.broker.topics.topic import Topic, TopicPartition
 
+
+@attrs.frozen
+class QueueLane:
+    queue: Queue
+    stream: Stream
+    in_flight: Container[int]
+
+
 Source = Queue | Topic
-Lane = Backlog | TopicPartition
+Lane = QueueLane | TopicPartition
 """One of a source's streams."""
 
 _READ_COUNT = 128
@@ -26,7 +34,9 @@ _READS_MAX = 128
 
 def lanes_of(source: Source) -> list[Lane]:
     """A queue's in the order of delivery."""
-    return [*reversed(source.backlogs)] if isinstance(source, Queue) else [*source.partitions]
+    if isinstance(source, Topic):
+        return [*source.partitions]
+    return [QueueLane(source, each.stream, each.in_flight) for each in reversed(source.backlogs)]
 
 
 def whereabouts(lane: Lane, offset: int) -> View:
@@ -103,7 +113,7 @@ def messages_in(broker: Broker, source: Source, count_max: int = 10_000) -> Defe
         walk, messages = Walk(broker, source), list[Message]()
         while len(messages) < count_max and (lane := walk.next_lane()):
             entries = await walk.read(lane)
-            in_flight = lane.in_flight if isinstance(lane, Backlog) else ()
+            in_flight = lane.in_flight if isinstance(lane, QueueLane) else ()
             messages += [each[1] for each in entries if each[0] not in in_flight and not _has_expired(lane, each)]
         if isinstance(source, Topic):
             messages.sort(key=attrgetter("position"))
@@ -114,4 +124,4 @@ def messages_in(broker: Broker, source: Source, count_max: int = 10_000) -> Defe
 
 def _has_expired(lane: Lane, entry: Entry) -> bool:
     """Such a message stays until it reaches the head, but no consumer will get it."""
-    return isinstance(lane, Backlog) and entry[0] not in lane.in_flight and lane.queue.has_expired(entry[1])
+    return isinstance(lane, QueueLane) and entry[0] not in lane.in_flight and lane.queue.has_expired(entry[1])

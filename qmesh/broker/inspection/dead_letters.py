@@ -13,7 +13,7 @@ from qmesh.broker.message import Message
 from qmesh.broker.queues.queue import Queue
 from qmesh.broker.routing.exchange import Exchange
 from qmesh.broker.topics.topic import Topic
-from qmesh.broker.virtual_host import VirtualHost
+from qmesh.broker.virtual_host import UNROUTABLE_QUEUE, VirtualHost
 from qmesh.topic_names import DEAD_LETTER_PREFIX, owner_of
 
 
@@ -27,9 +27,10 @@ def last_death(decoded: Decoded) -> View | None:
 
 def describe_death(death: View) -> View:
     reason, count, time = death.get("reason"), death.get("count"), death.get("time")
+    kind, name = ("queue", death["queue"]) if death["queue"] else ("exchange", str(death.get("exchange")))
     return {
-        "kind": "queue",
-        "name": plain(death["queue"]),
+        "kind": kind,
+        "name": plain(name),
         "reason": plain(reason) if isinstance(reason, str) else "unknown",
         "count": count if isinstance(count, int) else 1,
         "time_ms": round(time.timestamp() * 1000) if isinstance(time, datetime) else None,
@@ -73,6 +74,8 @@ def _dead_letter_queues(host: VirtualHost) -> set[Queue]:
         (each.arguments.dead_letter_exchange, each.arguments.dead_letter_routing_key) for each in host.queues.values()
     }
     found = {host.queues[key] for name, key in ways if name == "" and key is not None and key in host.queues}
+    if UNROUTABLE_QUEUE in host.queues:
+        found.add(host.queues[UNROUTABLE_QUEUE])
     unvisited = [exchanges[name] for name, _ in ways if name and name in exchanges]
     visited: set[Exchange] = set()
     while unvisited:

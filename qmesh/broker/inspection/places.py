@@ -14,11 +14,10 @@ import attrs
 
 from qmesh.broker.broker import Broker
 from qmesh.broker.inspection.access_scope import AccessScope, Resource
-from qmesh.broker.inspection.browsing import Lane, Source, lanes_of, whereabouts
+from qmesh.broker.inspection.browsing import Lane, QueueLane, Source, lanes_of, whereabouts
 from qmesh.broker.inspection.delayed import is_within_sight, place_of
 from qmesh.broker.inspection.pages import View
 from qmesh.broker.inspection.views import plain
-from qmesh.broker.queues.backlog import Backlog
 from qmesh.broker.routing.topic_exchange import TOPIC_HOST, TOPIC_PREFIX
 from qmesh.broker.store.history import Stored
 from qmesh.broker.timers import Destination
@@ -74,14 +73,14 @@ class Places:
             state = "uncommitted" if broker.half_messages.stream.is_live(offset) else "settled"
             return {"kind": "transaction", "name": name, "state": state} if scope.reads(scope.topic(name)) else None
         match self._lanes.get(stream_id):
-            case Backlog() as backlog:
-                return self._in_queue(copy, backlog, offset)
+            case QueueLane() as lane:
+                return self._in_queue(copy, lane, offset)
             case TopicPartition() as partition:
                 return self._in_topic(copy, partition, offset)
         return {"kind": "deleted", "name": "", "state": "settled"} if scope.user.unrestricted else None
 
-    def _in_queue(self, copy: Copy, backlog: Backlog, offset: int) -> View | None:
-        queue, place = backlog.queue, whereabouts(backlog, offset)
+    def _in_queue(self, copy: Copy, lane: QueueLane, offset: int) -> View | None:
+        queue, place = lane.queue, whereabouts(lane, offset)
         resource = queue.virtual_host.name, queue.name
         if not self._scope.reads(resource):
             return None
@@ -111,7 +110,7 @@ class Places:
         """Only for places that the user may read, since the cursor shows them."""
         scope, marks = self._scope, list[tuple[str, Resource]]()
         match copy.destination, self._lanes.get(copy.stored.targets[0][0]):
-            case None, Backlog(queue=queue) if copy.died_in is not None and copy.died_in != queue.name:
+            case None, QueueLane(queue=queue) if copy.died_in is not None and copy.died_in != queue.name:
                 marks = [("dead_lettered", (queue.virtual_host.name, copy.died_in))]
             case (["topic", topic, _], _) | (None, TopicPartition(topic=Topic(name=topic))):
                 groups = zip(_FATES, (owner_of(topic, DEAD_LETTER_PREFIX), owner_of(topic, RETRY_PREFIX)), strict=True)

@@ -3,23 +3,28 @@
 Each leaves its place and enters the next in one atomic step, so a crash neither loses nor doubles it.
 """
 
+from functools import partial
 from typing import Any, Final
 
 import attrs
 
 from qmesh.broker.access import Right
+from qmesh.broker.access.rules import Access
 from qmesh.broker.broker import Broker
 from qmesh.broker.codecs import Amendment
 from qmesh.broker.deferreds import result_of, synced
 from qmesh.broker.errors import BlockedError, BrokerError, NotFoundError, PreconditionFailedError
 from qmesh.broker.inspection.access_scope import AccessScope
-from qmesh.broker.inspection.browsing import Lane, Source, Walk, lanes_of
+from qmesh.broker.inspection.browsing import Lane, QueueLane, Source, Walk, lanes_of
 from qmesh.broker.inspection.dead_letters import group_that_failed, last_death
 from qmesh.broker.inspection.pages import from_cursor, to_cursor
 from qmesh.broker.inspection.views import plain
-from qmesh.broker.queues.backlog import Backlog, Delivery
+from qmesh.broker.message import Message
+from qmesh.broker.queues.dead_letters import UNROUTABLE
+from qmesh.broker.queues.interfaces import Delivery, IQueue
 from qmesh.broker.store import Entry
 from qmesh.broker.topics.topic import Topic, TopicPartition
+from qmesh.broker.virtual_host import VirtualHost
 
 REPLAY_COUNT_MAX: Final = 1000
 _REASONS_MAX = 10
@@ -78,31 +83,53 @@ async def replay_all(broker: Broker, scope: AccessScope, source: Source, cursor:
 
 
 def _replay(broker: Broker, scope: AccessScope, lane: Lane, entry: Entry) -> None:
-    broker.alarm.check()
-    if isinstance(lane, Backlog):
-        _replay_to_queue(broker, scope, Delivery(lane, *entry))
+    broker.alarm.check(len(entry[1].payload))
+    if isinstance(lane, QueueLane):
+        _replay_to_queue(broker, scope, lane.queue, Delivery(lane.stream, *entry))
     else:
         _replay_to_group(broker, scope, lane, entry)
 
 
-def _replay_to_queue(broker: Broker, scope: AccessScope, letter: Delivery) -> None:
-    source, host = letter.queue, letter.queue.virtual_host
-    neutral = broker.codecs.decode(letter.message)
+def _replay_to_queue(broker: Broker, scope: AccessScope, source: IQueue, letter: Delivery) -> None:
+    host = broker.virtual_host(source.virtual_host.name)
+    neutral = broker.codecs.salvage(letter.message)
     death = last_death(neutral)
     if death is None or death["queue"] == source.name:
         raise PreconditionFailedError(f"a message in {source} has not died in another queue, so it stays")
-    scope.user.check(Right.WRITE, host.name, death["queue"])
-    target = host.queues.get(death["queue"])
-    if target is None:
-        raise PreconditionFailedError(f"queue {death['queue']!r} in vhost {host.name!r} no longer exists: declare it")
-    if target.exceeds_limit(1, letter.message.body_bytes):
-        raise PreconditionFailedError(f"{target} is full: let its consumers catch up")
     message = broker.codecs.amend(letter.message, _first_address(death, neutral.routing_key))
+    message.extra_keys = letter.message.extra_keys
+    if (death["queue"], death.get("reason")) == ("", UNROUTABLE):
+        exchange = str(death.get("exchange"))
+        Access(scope.user, host.name).check_publish(exchange)
+        host.publishable_exchange(exchange)
+        send = partial(_route_again, host, exchange, neutral.routing_key)
+    else:
+        send = partial(host.forward_to, _queue_that_failed(scope, host, death["queue"], message))
     if not source.acquire(letter):
         raise PreconditionFailedError(f"a message in {source} is with a consumer, has expired, or lies too far back")
     with broker.atomic():
-        host.publish("", target.name, message)
+        try:
+            send(message)
+        except BaseException:
+            source.requeue([letter], counted=False, seen=False)
+            raise
         source.settle([letter])
+
+
+def _route_again(host: VirtualHost, exchange: str, key: str, message: Message) -> None:
+    """For a delayed message that no queue took when it was due."""
+    if not host.forward(exchange, key, message):
+        raise PreconditionFailedError(f"no queue takes a message of exchange {exchange!r} yet: bind one")
+
+
+def _queue_that_failed(scope: AccessScope, host: VirtualHost, name: str, message: Message) -> IQueue:
+    scope.user.check(Right.WRITE, host.name, name)
+    target = host.queues.get(name)
+    if target is None:
+        raise PreconditionFailedError(f"queue {name!r} in vhost {host.name!r} no longer exists: declare it")
+    if target.exceeds_limit(1, message.body_bytes):
+        raise PreconditionFailedError(f"{target} is full: let its consumers catch up")
+    return target
 
 
 def _first_address(death: dict[str, Any], key_now: str) -> Amendment:

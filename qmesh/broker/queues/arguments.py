@@ -1,4 +1,4 @@
-"""The `x-` arguments of a queue, with RabbitMQ's names and meanings."""
+"""A queue's definition, and its `x-` arguments with RabbitMQ's names and meanings."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,8 +6,10 @@ from typing import Any
 import attrs
 
 from qmesh.broker.errors import PreconditionFailedError
+from qmesh.broker.message import NO_TTL, Message
 
 TTL_MS_MAX = 315_360_000_000  # ten years, as in RabbitMQ
+_NEVER_MS = 2**63
 
 # These change nothing that a client can see on a single broker whose queues all live on disk.
 _HINTS = {
@@ -21,6 +23,21 @@ _UNBUILT = (
     "x-stream-filter-size-bytes",
     "x-stream-max-segment-size-bytes",
 )
+
+
+@attrs.frozen(kw_only=True)
+class QueueDefinition:
+    name: str
+    durable: bool = True
+    auto_delete: bool = False
+    owner: object = None
+    """Whoever has it to themselves, if it is exclusive."""
+    table: Mapping[str, Any] = attrs.Factory(dict)
+    """Its arguments as they were declared."""
+
+    @property
+    def survives_restart(self) -> bool:
+        return self.durable and self.owner is None
 
 
 @attrs.frozen(kw_only=True)
@@ -84,6 +101,18 @@ class QueueArguments:
             single_active_consumer=choice("x-single-active-consumer", True, False),
             queue_mode=hints["x-queue-mode"],
         )
+
+    @property
+    def drops_head(self) -> bool:
+        """Whether the queue has a length limit that it keeps by dropping its oldest messages."""
+        return self.overflow in (None, "drop-head") and not (self.max_length is None and self.max_length_bytes is None)
+
+    def deadline_ms(self, message: Message) -> int:
+        """When a message expires in the queue, by the wall clock."""
+        ttl_ms = self.message_ttl
+        if message.ttl_ms != NO_TTL and (ttl_ms is None or message.ttl_ms < ttl_ms):
+            ttl_ms = message.ttl_ms
+        return _NEVER_MS if ttl_ms is None else message.time_ms + ttl_ms
 
     def differences(self, other: "QueueArguments") -> list[tuple[str, object, object]]:
         theirs = attrs.asdict(other)

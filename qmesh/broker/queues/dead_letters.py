@@ -1,35 +1,42 @@
 """What becomes of the messages that a queue gives up on."""
 
-from __future__ import annotations
-
 from collections import deque
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from itertools import islice, takewhile
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from twisted.logger import Logger
 
-from qmesh.broker.codecs import Amendment
-from qmesh.broker.context import READ_RETRY_MS, RETRY_MS, Context
-from qmesh.broker.errors import UnconvertibleError
+from qmesh.broker.codecs import Amendment, NeutralMessage
+from qmesh.broker.context import ENQUEUES_PER_TURN, READ_RETRY_MS, RETRY_MS, Context
+from qmesh.broker.errors import BrokerError
 from qmesh.broker.message import Message
-from qmesh.broker.queues.backlog import Delivery
-from qmesh.broker.store import Entry
+from qmesh.broker.queues.backlog import Backlog, ReadFailed
+from qmesh.broker.queues.interfaces import Delivery, Holder, IQueue
+from qmesh.broker.store import Entry, Stream
 
-if TYPE_CHECKING:
-    from qmesh.broker.queues.queue import Queue
+UNROUTABLE = "unroutable"
+"""The reason in the `x-death` of a delayed message that nothing took. That entry names no queue."""
 
 _log = Logger()
-_BURST_MAX = 512  # then other work gets a turn
+_BURST_MAX = 128  # then other work gets a turn
 
 
 class DeadLetters:
     """Each message leaves its queue and enters the next in one atomic step. Until then it stays in flight."""
 
-    def __init__(self, context: Context, queue: Queue) -> None:
+    def __init__(
+        self, context: Context, queue: IQueue, backlog_of: Mapping[Stream, Backlog], read_failed: ReadFailed
+    ) -> None:
         self._context = context
         self._queue = queue
+        self._backlog_of = backlog_of
+        self._read_failed = read_failed
+        self.holder = Holder(queue)
+        """Has the messages that are in flight with no consumer."""
         self._waiting: deque[tuple[Delivery, str]] = deque()
+        self._read: dict[Delivery, Message] = {}  # the first of those, read back from disk
         self._unwanted: list[tuple[Delivery, str]] = []
         self._stranded_count = 0  # in flight until the next start, since they can't be dead-lettered
         self._busy = False
@@ -39,12 +46,15 @@ class DeadLetters:
         """False while more would only pile up in memory. The queue is woken when that ends."""
         return not self._waiting and len(self._unwanted) + self._stranded_count < self._context.settings.unsettled_max
 
-    def dead_letter(self, deliveries: list[Delivery], reason: str) -> None:
+    def add(self, deliveries: Sequence[Delivery], reason: str) -> None:
+        """Dead-letter messages in flight, or drop them if the queue has no dead-letter exchange."""
         if self._queue.arguments.dead_letter_exchange is None:
             self._queue.settle(deliveries)
-        else:
-            self._waiting.extend((each.backlog.reissue(each), reason) for each in deliveries if each.is_in_flight)
-            self._work()
+            return
+        for delivery in deliveries:
+            if (backlog := self._backlog_of[delivery.stream]).is_in_flight(delivery):
+                self._waiting.append((backlog.reissue(delivery, self.holder), reason))
+        self._work()
 
     def forward(self, message: Message, reason: str) -> bool:
         """Publish a message to the dead-letter exchange. False if no queue took it."""
@@ -53,33 +63,22 @@ class DeadLetters:
         if exchange is None:
             return False
         neutral = codecs.salvage(message)
-        keys = [neutral.routing_key, *neutral.extra_keys]
-        death: dict[str, Any] = {
-            "count": 1,
-            "reason": reason,
-            "queue": queue.name,
-            "time": datetime.fromtimestamp(self._context.scheduler.now_ms() // 1000, UTC),
-            "exchange": neutral.exchange,
-            "routing-keys": keys,
-        }
-        if neutral.ttl_ms is not None:
-            death["original-expiration"] = str(neutral.ttl_ms)
-        deaths = _record(death, neutral.headers.get("x-death"))
-        headers: dict[str, Any] = {"x-death": deaths}
-        if "x-death" not in neutral.headers:
-            headers |= {f"x-first-death-{name}": death[name] for name in ("reason", "queue", "exchange")}
+        headers = death_headers(neutral, reason, queue.name, neutral.exchange, self._context.scheduler.now_ms())
         dead = codecs.amend(
             message, Amendment(headers=headers, exchange=exchange, routing_key=new_key, clears_ttl=True)
         )
+        if new_key is None:  # a message from store format 1 has its CC keys in the payload only
+            dead.extra_keys = message.extra_keys or neutral.extra_keys
         # A cycle that no consumer takes part in would never end.
-        cycle = [each.get("queue") for each in takewhile(lambda each: each.get("reason") != "rejected", deaths)]
-        return queue.virtual_host.forward(exchange, keys if new_key is None else [new_key], dead, cycle)
+        unrejected = takewhile(lambda death: death.get("reason") != "rejected", headers["x-death"])
+        cycle = [death.get("queue") for death in unrejected]
+        return queue.virtual_host.forward(exchange, neutral.routing_key if new_key is None else new_key, dead, cycle)
 
     def _work(self) -> None:
         if self._busy:
             return
         self._busy = True
-        context = self._context
+        context, enqueued_max = self._context, self._context.traffic.enqueued + ENQUEUES_PER_TURN
         for _ in range(_BURST_MAX):
             if not self._waiting or self._queue.deleted:
                 self._busy = False
@@ -88,15 +87,19 @@ class DeadLetters:
             if context.store.congested:
                 context.store.when_synced(self._go_on)
                 return
-            if not context.store.can_copy:
+            if not context.store.has_room(delivery.message.body_bytes):
                 context.scheduler.call_later(RETRY_MS, self._go_on)
                 return
-            if not delivery.message.payload:
-                stream, offsets = delivery.backlog.stream, self._next_offsets()
-                context.store.read(stream, offsets, context.cache.read_bytes, self._loaded, self._read_failed)
+            if context.traffic.enqueued >= enqueued_max:
+                break
+            message = delivery.message if delivery.message.payload else self._read.pop(delivery, None)
+            if message is None:
+                context.store.read(
+                    delivery.stream, self._next_offsets(), context.cache.read_bytes, self._loaded, self._failed
+                )
                 return
             self._waiting.popleft()
-            self._move(delivery, delivery.message, reason)
+            self._move(delivery, message, reason)
         context.loop.execute(self._go_on)
 
     def _next_offsets(self) -> list[int]:
@@ -104,7 +107,7 @@ class DeadLetters:
         first = self._waiting[0][0]
         offsets = [first.offset]
         for delivery, _ in islice(self._waiting, 1, _BURST_MAX):
-            if delivery.backlog is not first.backlog or delivery.offset < offsets[-1]:
+            if delivery.stream is not first.stream or delivery.offset < offsets[-1]:
                 break
             offsets.append(delivery.offset)
         return offsets
@@ -115,20 +118,19 @@ class DeadLetters:
         self._queue.wake()
 
     def _loaded(self, entries: list[Entry]) -> None:
-        for offset, message in entries:
-            if not self._queue.deleted and self._waiting[0][0].offset == offset:
-                delivery, reason = self._waiting.popleft()
-                self._move(delivery, message, reason)
+        messages = dict(entries)
+        first = [delivery for delivery, _ in islice(self._waiting, len(entries))]
+        self._read = {delivery: messages[delivery.offset] for delivery in first if delivery.offset in messages}
         self._go_on()
 
-    def _read_failed(self, error: Exception) -> None:
-        self._queue.read_failed(error, self._go_on)
+    def _failed(self, error: Exception) -> None:
+        self._read_failed(error, self._go_on)
 
     def _move(self, delivery: Delivery, message: Message, reason: str) -> None:
         with self._context.store.atomic():
             try:
                 done = self.forward(message, reason) or self._queue.arguments.dead_letter_strategy != "at-least-once"
-            except UnconvertibleError as error:
+            except BrokerError as error:
                 self._queue.warn("Kept a message that {queue} can't dead-letter: {reason!r}", error)
                 self._stranded_count += 1
                 return
@@ -148,6 +150,24 @@ class DeadLetters:
         self._unwanted = []
         self._work()
         self._queue.wake()
+
+
+def death_headers(neutral: NeutralMessage, reason: str, queue: str, exchange: str, now_ms: int) -> dict[str, Any]:
+    """RabbitMQ's `x-death` and `x-first-death-*`. Consumers see them, so they name no BCC key."""
+    death: dict[str, Any] = {
+        "count": 1,
+        "reason": reason,
+        "queue": queue,
+        "time": datetime.fromtimestamp(now_ms // 1000, UTC),
+        "exchange": exchange,
+        "routing-keys": [neutral.routing_key, *neutral.extra_keys],
+    }
+    if neutral.ttl_ms is not None:
+        death["original-expiration"] = str(neutral.ttl_ms)
+    headers: dict[str, Any] = {"x-death": _record(death, neutral.headers.get("x-death"))}
+    if "x-death" not in neutral.headers:
+        headers |= {f"x-first-death-{name}": death[name] for name in ("reason", "queue", "exchange")}
+    return headers
 
 
 def _record(death: dict[str, Any], history: object) -> list[dict[str, Any]]:

@@ -1,18 +1,13 @@
 """Messages that no consumer at hand would take. They wait aside, so that they block nothing behind them."""
 
-from __future__ import annotations
-
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import chain
-from typing import TYPE_CHECKING
 
 from qmesh.broker.context import Context
-from qmesh.broker.queues.backlog import Delivery
+from qmesh.broker.queues.backlog import Backlog
+from qmesh.broker.queues.interfaces import Delivery, IQueue
 from qmesh.broker.scheduler import DelayedCall
-
-if TYPE_CHECKING:
-    from qmesh.broker.queues.queue import Queue
 
 Decliners = tuple[object, ...]
 
@@ -20,24 +15,20 @@ Decliners = tuple[object, ...]
 class DeclinedMessages:
     """The first `unsettled_max` are held in flight. Later ones are left on disk until those have gone."""
 
-    def __init__(self, context: Context, queue: Queue, deadline_ms: Callable[[Delivery], int]) -> None:
+    def __init__(self, context: Context, queue: IQueue, backlogs: Sequence[Backlog]) -> None:
         self._context = context
         self._queue = queue
-        self._deadline_ms = deadline_ms
+        self._backlogs = backlogs
         self._held: dict[Decliners, deque[Delivery]] = {}
         self._call: DelayedCall | None = None
         self.held_count = 0
 
-    @property
-    def count(self) -> int:
-        return self.held_count and self.held_count + sum(backlog.skipped_count for backlog in self._queue.backlogs)
-
-    def add(self, delivery: Delivery) -> None:
+    def add(self, backlog: Backlog, delivery: Delivery) -> None:
         if self.held_count < self._context.settings.unsettled_max:
             self._held.setdefault(delivery.declined_by, deque()).append(delivery)
             self.held_count += 1
         else:
-            delivery.backlog.skip(delivery)
+            backlog.skip(delivery)
 
     def recall(self, has_ready_consumer_besides: Callable[[Decliners], bool]) -> bool:
         """Return one message to its place, if someone who hasn't declined it can take it now."""
@@ -54,14 +45,15 @@ class DeclinedMessages:
             self._queue.requeue(chain.from_iterable(held.values()), counted=False, seen=False)
             self._rewind()
 
-    def take_expired(self, expired_before_ms: int) -> list[Delivery]:
+    def take_expired(self, expired_before_ms: int, count_max: int) -> list[Delivery]:
         """Also sets a call for the next. As in the queue, a message expires once those before it have gone."""
-        expired = []
+        expired: list[Delivery] = []
+        deadline_ms = self._queue.arguments.deadline_ms
         for decliners, deliveries in list(self._held.items()):
-            while deliveries and self._deadline_ms(deliveries[0]) < expired_before_ms:
+            while deliveries and deadline_ms(deliveries[0].message) < expired_before_ms and len(expired) < count_max:
                 expired.append(self._pop(decliners))
         if self._held:
-            due_ms = min(self._deadline_ms(deliveries[0]) for deliveries in self._held.values())
+            due_ms = min(deadline_ms(deliveries[0].message) for deliveries in self._held.values())
             self._call = self._context.scheduler.call_by(self._call, due_ms, self._queue.wake)
         return expired
 
@@ -80,5 +72,5 @@ class DeclinedMessages:
         return delivery
 
     def _rewind(self) -> None:
-        for backlog in self._queue.backlogs:
+        for backlog in self._backlogs:
             backlog.rewind()

@@ -1,35 +1,45 @@
-"""Works on the head of a queue: hands messages to consumers, and gives up on the expired and the overflowing."""
-
-from __future__ import annotations
+"""Works on the head of a queue: hands messages to consumers, and dead-letters the expired and the overflowing."""
 
 from collections import deque
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
 
 from qmesh.broker.context import Context
 from qmesh.broker.errors import BrokerError
-from qmesh.broker.message import NO_TTL, Message
-from qmesh.broker.queues.backlog import Backlog, Delivery
+from qmesh.broker.message import NO_TTL
+from qmesh.broker.queues.backlog import Backlog
+from qmesh.broker.queues.dead_letters import DeadLetters
 from qmesh.broker.queues.declined import DeclinedMessages, Decliners
-from qmesh.broker.queues.subscriptions import Declined, Subscription
+from qmesh.broker.queues.interfaces import Declined, Delivery, Holder, IQueue
+from qmesh.broker.queues.subscriptions import Subscription, Subscriptions
 from qmesh.broker.scheduler import DelayedCall
 
-if TYPE_CHECKING:
-    from qmesh.broker.queues.queue import Queue
+BURST_MAX = 4096
+"""How many messages a queue deals with before other work gets a turn."""
 
-_BURST_MAX = 4096  # then other work gets a turn
-_NEVER_MS = 2**63
-_GETTERS = object()  # what one get declines, the next would too
+Getter = tuple[Callable[[Delivery | None], None], Callable[[BrokerError], None]]
 
 
 class Dispatcher:
-    def __init__(self, context: Context, queue: Queue) -> None:
+    def __init__(
+        self,
+        context: Context,
+        queue: IQueue,
+        backlogs: Sequence[Backlog],
+        subscriptions: Subscriptions,
+        dead_letters: DeadLetters,
+    ) -> None:
         self._context = context
         self._queue = queue
-        self._backlogs = queue.backlogs[::-1]
-        self._ttl_ms = queue.arguments.message_ttl
-        self._getters: deque[tuple[Callable[[Delivery | None], None], Callable[[BrokerError], None]]] = deque()
-        self.declined = DeclinedMessages(context, queue, lambda delivery: self.deadline_ms(delivery.message))
+        self._backlogs = backlogs[::-1]
+        self._subscriptions = subscriptions
+        self._dead_letters = dead_letters
+        self._own = dead_letters.holder
+        self._gets = Holder(queue)  # all gets count as one consumer: what one declines, the next would too
+        self._getters: deque[Getter] = deque()
+        self.declined = DeclinedMessages(context, queue, backlogs)
+        self.requeuing: list[tuple[list[Delivery], Callable[[list[Delivery]], None]]] = []
+        """The parts of large requeues, each with the function that does it. Deliveries wait for them, to keep order."""
+        self.delivered = 0
         self._woken_ms: int | None = None
         self._running = False
         self._calls: dict[Backlog, DelayedCall] = {}  # for when each head expires
@@ -40,9 +50,9 @@ class Dispatcher:
             self._woken_ms = arrival_ms or self._context.scheduler.now_ms()
             self._context.loop.execute(self.dispatch)
 
-    def get(self, done: Callable[[Delivery | None], None], failed: Callable[[BrokerError], None]) -> None:
+    def get(self, getter: Getter) -> None:
         self.dispatch()
-        self._getters.append((done, failed))
+        self._getters.append(getter)
         self.wake()
         self.dispatch()
 
@@ -55,22 +65,19 @@ class Dispatcher:
     def has_more_to_do(self) -> bool:
         return self._running or self._woken_ms is not None or self.head_is_on_disk
 
+    def exceeds_limit(self, more_count: int = 0, more_bytes: int = 0) -> bool:
+        count_max, bytes_max = self._queue.arguments.max_length, self._queue.arguments.max_length_bytes
+        return (count_max is not None and sum(each.count for each in self._backlogs) + more_count > count_max) or (
+            bytes_max is not None and sum(each.body_bytes for each in self._backlogs) + more_bytes > bytes_max
+        )
+
     def fail_getters(self, error: BrokerError) -> None:
         while self._getters:
             self._getters.popleft()[1](error)
 
-    def _has_ready_consumer_besides(self, decliners: Decliners) -> bool:
-        if self._getters and _GETTERS not in decliners:
-            return True
-        return self._queue.subscriptions.next_besides(decliners) is not None
-
-    def _note_declined(self, delivery: Delivery, decliner: object) -> None:
-        others = (each for each in delivery.declined_by if each is _GETTERS or each in self._queue.subscriptions)
-        delivery.declined_by = (*others, decliner)
-        self._queue.requeue([delivery], counted=False, seen=False)
-
     def stop(self) -> None:
         self.declined.clear()
+        self.requeuing.clear()
         for call in self._calls.values():
             call.cancel()
 
@@ -81,7 +88,13 @@ class Dispatcher:
         self._woken_ms = None
         self._running = True
         try:
-            if self._getters or self._queue.subscriptions:
+            if self.requeuing:
+                self.wake()
+                deliveries, requeue = self.requeuing.pop(0)
+                requeue(deliveries)
+            if self.requeuing:
+                return
+            if self._getters or self._subscriptions:
                 # A TTL of 0 means "only if someone is waiting", so the time spent in this turn doesn't count.
                 self._serve(woken_ms)
             self._trim(self._context.scheduler.now_ms() + 1)
@@ -96,47 +109,48 @@ class Dispatcher:
                 return backlog
         return None
 
-    def deadline_ms(self, message: Message) -> int:
-        ttl_ms = self._ttl_ms
-        if message.ttl_ms != NO_TTL and (ttl_ms is None or message.ttl_ms < ttl_ms):
-            ttl_ms = message.ttl_ms
-        return _NEVER_MS if ttl_ms is None else message.time_ms + ttl_ms
-
     def _serve(self, expired_before_ms: int) -> None:
-        queue = self._queue
-        subscriptions, unsettled_max = queue.subscriptions, self._context.settings.unsettled_max
+        queue, arguments, subscriptions = self._queue, self._queue.arguments, self._subscriptions
+        has_limits = queue.has_length_limit or arguments.message_ttl is not None
+        for throttled in list(subscriptions.throttled):
+            if not self._holds_its_share(throttled):
+                subscriptions.unthrottle(throttled)
+        uncrowded_count = self._context.settings.unsettled_max - self._unsettled_count()
         served: dict[Subscription, None] = {}
         declined = self.declined
         is_recalling = declined.held_count > 0
         delivered = 0
-        for _ in range(_BURST_MAX):
+        for _ in range(BURST_MAX):
             is_recalling = is_recalling and declined.recall(self._has_ready_consumer_besides)
             backlog = self._first_backlog()
-            if backlog is None or len(backlog.in_flight) >= unsettled_max + declined.held_count:
+            is_crowded = delivered >= uncrowded_count
+            if backlog is None or (is_crowded and self._getters and self._must_wait(self._gets)):
                 while self._getters:
                     self._getters.popleft()[0](None)
-                break
+                if backlog is None:
+                    break
+                continue
             delivery = backlog.head()
             if delivery is None:
                 if self._getters or subscriptions.has_ready_consumer():
                     backlog.read_ahead()
                 break
-            if self._ttl_ms is not None or delivery.message.ttl_ms != NO_TTL or queue.limited:
+            if has_limits or delivery.message.ttl_ms != NO_TTL:
                 # A lone message that fits no limit may still go straight to a waiting consumer.
-                overflowing = queue.drops_head and queue.waiting_count > 1 and queue.exceeds_limit()
-                if overflowing or self.deadline_ms(delivery.message) < expired_before_ms:
-                    if not (queue.dead_letters.can_take or self._has_ready_consumer_besides(())):
+                overflowing = arguments.drops_head and queue.waiting_count > 1 and self.exceeds_limit()
+                if overflowing or arguments.deadline_ms(delivery.message) < expired_before_ms:
+                    if not (self._dead_letters.can_take or self._has_ready_consumer_besides(())):
                         break
-                    queue.dead_letters.dead_letter([backlog.take()], "maxlen" if overflowing else "expired")
+                    self._dead_letters.add([backlog.take(delivery, self._own)], "maxlen" if overflowing else "expired")
                     continue
-            if self._getters and _GETTERS not in delivery.declined_by:
+            if self._getters and self._gets not in delivery.declined_by:
                 getter = self._getters.popleft()
                 try:
-                    getter[0](backlog.take())
+                    getter[0](backlog.take(delivery, self._gets))
                     delivered += 1
                 except Declined:
                     self._getters.appendleft(getter)
-                    self._note_declined(delivery, _GETTERS)
+                    self._note_declined(delivery)
                 continue
             subscription = (
                 subscriptions.next_besides(delivery.declined_by) if delivery.declined_by else subscriptions.next()
@@ -144,51 +158,96 @@ class Dispatcher:
             if subscription is None:
                 if not delivery.declined_by:
                     break
-                declined.add(backlog.take())
-                continue
-            served[subscription] = None
-            try:
-                subscription.consumer.deliver(backlog.take())
-                delivered += 1
-            except Declined:
-                self._note_declined(delivery, subscription)
+                declined.add(backlog, backlog.take(delivery, self._own))
+            elif is_crowded and self._must_wait(subscription):
+                subscriptions.throttle(subscription)
+            else:
+                served[subscription] = None
+                try:
+                    subscription.consumer.deliver(backlog.take(delivery, subscription))
+                    delivered += 1
+                except Declined:
+                    self._note_declined(delivery)
         else:
             self.wake()
-        queue.delivered += delivered
+        self.delivered += delivered
         self._context.traffic.delivered += delivered
         for subscription in served:
             subscription.consumer.flush()
         if served and (backlog := self._first_backlog()) is not None:
             backlog.read_ahead()
 
-    def _trim(self, expired_before_ms: int) -> None:
-        queue = self._queue
-        if self.declined.held_count:
-            queue.dead_letters.dead_letter(self.declined.take_expired(expired_before_ms), "expired")
-        while queue.drops_head and queue.exceeds_limit() and queue.dead_letters.can_take:
-            backlog = self._first_backlog()
-            assert backlog is not None
-            if backlog.head() is None:
-                backlog.read_ahead()
-                break
-            queue.dead_letters.dead_letter([backlog.take()], "maxlen")
+    def _unsettled_count(self) -> int:
+        count = -self.declined.held_count
         for backlog in self._backlogs:
-            if backlog.count and (self._ttl_ms is not None or backlog.stream.has_ttls):
+            count += len(backlog.in_flight)
+        return count
+
+    def _holds_its_share(self, holder: Holder) -> bool:
+        """A consumer may hold as many messages as are still free under twice `unsettled_max`, and always one.
+
+        So one alone stops at `unsettled_max`, the next at half of that, and there is room left for a newcomer.
+        """
+        return holder.unsettled_count >= max(2 * self._context.settings.unsettled_max - self._unsettled_count(), 1)
+
+    def _must_wait(self, holder: Holder) -> bool:
+        """`_holds_its_share`, which is also logged."""
+        if not self._holds_its_share(holder):
+            return False
+        self._queue.virtual_host.warn(
+            "{who} of {queue} gets no more messages while it holds {count} unsettled ones: have it acknowledge some, "
+            "or raise unsettled_max from {limit}",
+            who="basic.get" if holder is self._gets else "A consumer",
+            queue=str(self._queue),
+            count=holder.unsettled_count,
+            limit=self._context.settings.unsettled_max,
+        )
+        return True
+
+    def _has_ready_consumer_besides(self, decliners: Decliners) -> bool:
+        if self._getters and self._gets not in decliners:
+            return True
+        return self._subscriptions.next_besides(decliners) is not None
+
+    def _note_declined(self, delivery: Delivery) -> None:
+        others = (each for each in delivery.declined_by if each is self._gets or each in self._subscriptions)
+        delivery.declined_by = (*others, delivery.holder)
+        self._queue.requeue([delivery], counted=False, seen=False)
+
+    def _trim(self, expired_before_ms: int) -> None:
+        arguments = self._queue.arguments
+        if self.declined.held_count:
+            self._dead_letters.add(self.declined.take_expired(expired_before_ms, BURST_MAX), "expired")
+        if arguments.drops_head:
+            self._drop_overflow()
+        for backlog in self._backlogs:
+            if backlog.count and (arguments.message_ttl is not None or backlog.stream.has_ttls):
                 self._expire(backlog, expired_before_ms)
+
+    def _drop_overflow(self) -> None:
+        for _ in range(BURST_MAX):
+            if not (self.exceeds_limit() and self._dead_letters.can_take and (backlog := self._first_backlog())):
+                return
+            if (head := backlog.head()) is None:
+                backlog.read_ahead()
+                return
+            self._dead_letters.add([backlog.take(head, self._own)], "maxlen")
+        self.wake()
 
     def _expire(self, backlog: Backlog, expired_before_ms: int) -> None:
         """Expire messages at the head, and set a call for the next. The head is read from disk at most once."""
-        if not self._queue.dead_letters.can_take:
+        if not self._dead_letters.can_take:
             return
-        expired = []
-        while (head := backlog.head()) is not None and self.deadline_ms(head.message) < expired_before_ms:
-            expired.append(backlog.take())
+        expired: list[Delivery] = []
+        deadline_ms = self._queue.arguments.deadline_ms
+        while (head := backlog.head()) and deadline_ms(head.message) < expired_before_ms and len(expired) < BURST_MAX:
+            expired.append(backlog.take(head, self._own))
         call = self._calls.get(backlog)
         if head is not None:
             backlog.head_changed = False
-            self._calls[backlog] = self._context.scheduler.call_by(call, self.deadline_ms(head.message), self.wake)
+            self._calls[backlog] = self._context.scheduler.call_by(call, deadline_ms(head.message), self.wake)
         elif backlog.count and (call is None or call.task is None or backlog.head_changed):
             backlog.read_ahead()
-        self._queue.dead_letters.dead_letter(expired, "expired")
         if expired:
+            self._dead_letters.add(expired, "expired")
             self.wake()

@@ -1,65 +1,43 @@
-"""A queue: one backlog for each priority, its consumers, and its limits."""
+"""Classic and quorum queues: a backlog for each priority, shared out among consumers."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from itertools import groupby
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any
+from typing import Literal
 
-import attrs
-import msgspec
 from twisted.logger import Logger
+from zope.interface import implementer
 
 from qmesh.broker.context import READ_RETRY_MS, Context
 from qmesh.broker.errors import AccessRefusedError, BrokerError, NotFoundError
 from qmesh.broker.message import Message
-from qmesh.broker.queues.arguments import QueueArguments
-from qmesh.broker.queues.backlog import Backlog, Delivery
+from qmesh.broker.queues.arguments import QueueArguments, QueueDefinition
+from qmesh.broker.queues.backlog import Backlog
 from qmesh.broker.queues.browser import Browser
 from qmesh.broker.queues.dead_letters import DeadLetters
-from qmesh.broker.queues.dispatcher import Dispatcher
-from qmesh.broker.queues.subscriptions import IConsumer, Subscription, Subscriptions
+from qmesh.broker.queues.dispatcher import BURST_MAX, Dispatcher
+from qmesh.broker.queues.interfaces import Arrival, Delivery, IConsumer, IQueue, QueueHost, QueueStats
+from qmesh.broker.queues.subscriptions import Subscription, Subscriptions
 from qmesh.broker.scheduler import DelayedCall
 from qmesh.broker.store import Stream, Table
 
-if TYPE_CHECKING:
-    from qmesh.broker.virtual_host import VirtualHost
-
-_log = Logger()
 DELIVERY_COUNTS = Table("returns", tuple[int, int], int)  # stream id, offset -> how often it was requeued
 
-
-@attrs.frozen(kw_only=True)
-class QueueDefinition:
-    name: str
-    durable: bool = True
-    auto_delete: bool = False
-    owner: object = None
-    """Whoever has it to themselves, if it is exclusive."""
-    table: Mapping[str, Any] = attrs.Factory(dict)
-    """Its arguments as they were declared."""
-
-    @property
-    def survives_restart(self) -> bool:
-        return self.durable and self.owner is None
+_log = Logger()
+_REQUEUE_AT_ONCE_MAX = 256  # few, since one closing connection may requeue to thousands of queues
+_WIDE_FAN_OUT = 64  # queues; beyond it, one that nobody consumes from leaves a new message on disk
+_stream, _offset = attrgetter("stream"), attrgetter("offset")
 
 
-class QueueStats(msgspec.Struct, gc=False):
-    waiting: int = 0
-    unsettled: int = 0
-    stored_bytes: int = 0
-    consumers: int = 0
-    published: int = 0
-    delivered: int = 0
-    settled: int = 0
-
-
+@implementer(IQueue)
 class Queue:
+    destination_type: Literal["queue"] = "queue"
+
     def __init__(
         self,
         context: Context,
-        virtual_host: VirtualHost,
+        virtual_host: QueueHost,
         definition: QueueDefinition,
         arguments: QueueArguments,
         streams: Sequence[Stream],
@@ -70,128 +48,121 @@ class Queue:
         self.virtual_host = virtual_host
         self.name = definition.name
         self.definition = definition
-        self.arguments = arguments
         self.deleted = False
-        self.limited = arguments.max_length is not None or arguments.max_length_bytes is not None
-        self.counts_deliveries = arguments.delivery_limit is not None or arguments.queue_type == "quorum"
-        self.backlogs = [Backlog(context, self, stream, delivered_below(stream)) for stream in streams]
+        self.backlogs = [
+            Backlog(context, each, delivered_below(each), self.wake, self._read_failed) for each in streams
+        ]
         """By rising priority."""
-        self.subscriptions = Subscriptions(bool(arguments.single_active_consumer))
+        self._backlog_of = dict(zip(streams, self.backlogs, strict=True))
+        self.subscriptions: Subscriptions = Subscriptions(
+            self, bool(arguments.single_active_consumer), self._unsubscribed
+        )
         self.browsers: dict[Browser, None] = {}
-        self.dead_letters = DeadLetters(context, self)
-        self._dispatcher = Dispatcher(context, self)
-        self.wake = self._dispatcher.wake
-        self.dispatch = self._dispatcher.dispatch
-        """Deliver now what would otherwise go out later in this turn of the loop."""
-        self.delivered = self.settled = 0
-        """Messages since the broker started, as is `published`."""
+        self._dead_letters = DeadLetters(context, self, self._backlog_of, self._read_failed)
+        self._dispatcher = Dispatcher(context, self, self.backlogs, self.subscriptions, self._dead_letters)
+        self._settled = 0
         self._published_before = sum(stream.next_offset for stream in streams)
         self._expiry: DelayedCall | None = None
         self._read_error: Exception | None = None
+        self._set_arguments(arguments)
 
     def __str__(self) -> str:
         return f"queue {self.name!r} in vhost {self.virtual_host.name!r}"
 
     def warn(self, format: str, error: Exception) -> None:
-        """Log a `reason` that concerns one message of this `queue`, and may concern any number more."""
         self.virtual_host.warn(format, queue=str(self), reason=str(error)[:1000])
 
-    @property
-    def published(self) -> int:
-        return sum(backlog.stream.next_offset for backlog in self.backlogs) - self._published_before
+    def configure(self, arguments: QueueArguments) -> None:
+        self._set_arguments(arguments)
+        for backlog in self.backlogs:
+            backlog.head_changed = True
+        self.touch()
+        self.wake()
 
-    @property
-    def waiting_count(self) -> int:
-        return sum(backlog.count for backlog in self.backlogs) + self._dispatcher.declined.count
-
-    def message_count(self) -> int:
-        """How many wait once consumers have had their share and the expired are gone: the figure to tell clients."""
-        self.dispatch()
-        return self.waiting_count
-
-    @property
-    def unsettled_count(self) -> int:
-        return sum(len(backlog.in_flight) for backlog in self.backlogs) - self._dispatcher.declined.held_count
-
-    @property
-    def stored_bytes(self) -> int:
-        return sum(backlog.stream.live_bytes for backlog in self.backlogs)
+    def _set_arguments(self, arguments: QueueArguments) -> None:
+        self.arguments = arguments
+        self.has_length_limit = arguments.max_length is not None or arguments.max_length_bytes is not None
+        self.counts_deliveries = arguments.delivery_limit is not None or arguments.queue_type == "quorum"
+        self.batch_stream = None if self.has_length_limit or len(self.backlogs) > 1 else self.backlogs[0].stream
 
     def stats(self) -> QueueStats:
-        """The counts above in one pass, for monitors: across thousands of queues, each pass misses the CPU's cache."""
-        declined = self._dispatcher.declined
-        waiting, unsettled, stored_bytes, published = declined.count, -declined.held_count, 0, -self._published_before
+        dispatcher = self._dispatcher
+        set_aside = dispatcher.declined.held_count
+        for deliveries, _ in dispatcher.requeuing:
+            set_aside += len(deliveries)
+        waiting, unsettled, stored_bytes, published = set_aside, -set_aside, 0, -self._published_before
         for backlog in self.backlogs:
-            waiting += backlog.count
+            waiting += backlog.count + backlog.skipped_count
             unsettled += len(backlog.in_flight)
             published += backlog.stream.next_offset
             stored_bytes += backlog.stream.live_bytes
+        consumers, throttled = len(self.subscriptions), len(self.subscriptions.throttled)
         return QueueStats(
-            waiting, unsettled, stored_bytes, len(self.subscriptions), published, self.delivered, self.settled
-        )
-
-    # Taking messages in
-
-    def backlog_for(self, message: Message) -> Backlog:
-        return self.backlogs[min(message.priority, len(self.backlogs) - 1)]
-
-    def exceeds_limit(self, more_count: int = 0, more_bytes: int = 0) -> bool:
-        count_max, bytes_max = self.arguments.max_length, self.arguments.max_length_bytes
-        return (count_max is not None and sum(each.count for each in self.backlogs) + more_count > count_max) or (
-            bytes_max is not None and sum(each.body_bytes for each in self.backlogs) + more_bytes > bytes_max
+            waiting, unsettled, stored_bytes, consumers, published, dispatcher.delivered, self._settled, throttled
         )
 
     @property
-    def drops_head(self) -> bool:
-        return self.limited and self.arguments.overflow in (None, "drop-head")
+    def waiting_count(self) -> int:
+        return self.stats().waiting
 
-    def refuses(self, message: Message) -> bool:
-        return self.limited and not self.drops_head and self.exceeds_limit(1, message.body_bytes)
+    @property
+    def unsettled_count(self) -> int:
+        return self.stats().unsettled
+
+    def message_count(self) -> int:
+        self.dispatch()
+        return self.waiting_count
+
+    # Taking messages in
+
+    def exceeds_limit(self, more_count: int, more_bytes: int) -> bool:
+        return self._dispatcher.exceeds_limit(more_count, more_bytes)
+
+    def refuses(self, count: int, body_bytes: int) -> bool:
+        return self.has_length_limit and not self.arguments.drops_head and self.exceeds_limit(count, body_bytes)
+
+    def stream_for(self, message: Message) -> Stream:
+        return self.backlogs[min(message.priority, len(self.backlogs) - 1)].stream
+
+    def enqueue(self, stream: Stream, arrival: Arrival) -> None:
+        has_limits = self.has_length_limit or stream.has_ttls or self.arguments.message_ttl is not None
+        needs_dispatch = has_limits or bool(self.subscriptions or self.browsers)
+        self._backlog_of[stream].push(arrival, needs_dispatch or arrival.queue_count <= _WIDE_FAN_OUT)
+        if needs_dispatch:
+            self._dispatcher.wake(arrival.messages[0].time_ms)
+
+    def dead_letter_refused(self, message: Message) -> None:
+        if self.arguments.overflow == "reject-publish-dlx":
+            try:
+                self._dead_letters.forward(message, "maxlen")
+            except BrokerError as error:
+                self.warn("A message that {queue} refused is no dead letter: {reason!r}", error)
+
+    def would_deliver_at_once(self) -> bool:
+        return not self.message_count() and self.subscriptions.has_ready_consumer()
 
     # Giving them out
 
+    def wake(self) -> None:
+        self._dispatcher.wake()
+
+    def dispatch(self) -> None:
+        self._dispatcher.dispatch()
+
     def subscribe(self, consumer: IConsumer, priority: int = 0, exclusive: bool = False) -> Subscription:
-        """Deliveries begin after this call has returned."""
         self.dispatch()
         first = next(iter(self.subscriptions), None)
         if exclusive and self.arguments.single_active_consumer:
             raise AccessRefusedError(f"{self} has a single active consumer, so none can be exclusive")
         if first is not None and (exclusive or first.exclusive):
             raise AccessRefusedError(f"{self} in exclusive use")
-        subscription = Subscription(self, consumer, priority, exclusive)
-        self.subscriptions.add(subscription)
+        subscription = self.subscriptions.add(consumer, priority, exclusive)
         self._dispatcher.declined.recall_all()
         self.touch()
         self.wake()
         return subscription
 
-    def browse(self, consumer: IConsumer, sees_requeued: bool = False) -> Browser:
-        """Show messages without taking them. If it `sees_requeued`, it goes back to each one that is requeued."""
-        browser = Browser(self._context, self, consumer, sees_requeued)
-        self.browsers[browser] = None
-        self.touch()
-        self.wake()
-        return browser
-
-    def acquire(self, delivery: Delivery) -> bool:
-        """Put what a browser was shown in flight, if it still waits."""
-        if self.deleted or self.has_expired(delivery.message) or not delivery.backlog.acquire(delivery):
-            return False
-        self.wake()
-        return True
-
-    def has_expired(self, message: Message) -> bool:
-        return self._dispatcher.deadline_ms(message) < self._context.scheduler.now_ms()
-
-    @property
-    def has_more_coming(self) -> bool:
-        return self.waiting_count > 0 and self._dispatcher.has_more_to_do
-
-    def would_deliver_at_once(self) -> bool:
-        return not self.message_count() and self.subscriptions.has_ready_consumer()
-
-    def unsubscribe(self, subscription: Subscription) -> None:
-        self.subscriptions.remove(subscription)
+    def _unsubscribed(self) -> None:
         if self.definition.auto_delete and not self.subscriptions:
             self.virtual_host.remove_queue(self)
         else:
@@ -200,18 +171,38 @@ class Queue:
             self.touch()
             self.wake()
 
-    def get(self, done: Callable[[Delivery | None], None], failed: Callable[[BrokerError], None]) -> None:
-        """Take one message, if there is one. Calls back before it returns, unless the message is on disk only.
+    def browse(self, consumer: IConsumer, sees_requeued: bool = False) -> Browser:
+        def cancelled() -> None:
+            del self.browsers[browser]
+            self.touch()
 
-        `done` may raise `Declined`, to be called again with the next. Later gets pass over that message too.
-        """
+        browser = Browser(self._context, self, self.backlogs, consumer, sees_requeued, self._read_failed, cancelled)
+        self.browsers[browser] = None
+        self.touch()
+        self.wake()
+        return browser
+
+    def acquire(self, delivery: Delivery) -> bool:
+        if self.deleted or self.has_expired(delivery.message):
+            return False
+        self.wake()
+        return self._backlog_of[delivery.stream].acquire(delivery, delivery.holder or self._dead_letters.holder)
+
+    def has_expired(self, message: Message) -> bool:
+        return self.arguments.deadline_ms(message) < self._context.scheduler.now_ms()
+
+    @property
+    def has_more_coming(self) -> bool:
+        return self.waiting_count > 0 and self._dispatcher.has_more_to_do
+
+    def get(self, done: Callable[[Delivery | None], None], failed: Callable[[BrokerError], None]) -> None:
         self.touch()
         if self._read_error is not None and self._dispatcher.head_is_on_disk:
             failed(BrokerError(str(self._read_error)))
         else:
-            self._dispatcher.get(done, failed)
+            self._dispatcher.get((done, failed))
 
-    def read_failed(self, error: Exception, retry: Callable[[], None]) -> None:
+    def _read_failed(self, error: Exception, retry: Callable[[], None]) -> None:
         """The queue waits at a message that can't be read, rather than skip it."""
 
         def try_again() -> None:
@@ -223,59 +214,80 @@ class Queue:
         self._dispatcher.fail_getters(BrokerError(str(error)))
         self._context.scheduler.call_later(READ_RETRY_MS, try_again)
 
-    # Hearing back. These take deliveries of this queue, and ignore any that are no longer in flight.
+    # Settling them
 
     def settle(self, deliveries: Iterable[Delivery]) -> None:
-        for backlog, group in groupby(deliveries, attrgetter("backlog")):
-            was_full = len(backlog.in_flight) >= self._context.settings.unsettled_max
-            removed = backlog.remove_all_unacked(group)
-            self._store.settle(backlog.stream, removed, removed.items())
-            self.settled += len(removed)
-            self._context.traffic.settled += len(removed)
+        for stream, group in groupby(deliveries, _stream):
+            backlog = self._backlog_of[stream]
+            removed = backlog.remove_in_flight(group)
+            offsets = [delivery.offset for delivery in removed]
+            self._store.settle(stream, offsets, ((delivery.offset, delivery.message) for delivery in removed))
+            self._settled += len(offsets)
+            self._context.traffic.settled += len(offsets)
             if backlog.counted:
-                self._forget_counts(backlog, backlog.counted.intersection(removed))
-            if was_full:
+                self._forget_counts(backlog, offsets)
+            if offsets and self.subscriptions.throttled:
                 self.wake()
 
     def requeue(self, deliveries: Iterable[Delivery], counted: bool = True, seen: bool = True) -> None:
-        """Put messages back in their old places.
-
-        If not `counted`, it brings them no nearer to a delivery limit. If not `seen`, it doesn't make them redelivered.
-        """
-        limit = self.arguments.delivery_limit
-        exhausted = []
-        for backlog, group in _by_backlog(deliveries).items():
-            landed = []
-            for delivery in sorted(filter(attrgetter("is_in_flight"), set(group)), key=attrgetter("offset")):
-                if counted and self.counts_deliveries:
-                    returns = self.delivery_count(delivery) + 1
-                    if limit is not None and returns > limit:
-                        exhausted.append(delivery)
-                        continue
-                    self._store.put(DELIVERY_COUNTS, (backlog.stream.id, delivery.offset), returns)
-                    backlog.counted.add(delivery.offset)
-                delivery.requeue_count += counted
-                backlog.remove_unacked(delivery)
-                landed.append(delivery)
-            if landed:
-                backlog.put_back(landed, seen)
-                for browser in self.browsers:
-                    browser.note_requeued(landed[0])
-        self.dead_letters.dead_letter(exhausted, "delivery_limit")
+        deliveries = list(deliveries)
+        if len(deliveries) <= _REQUEUE_AT_ONCE_MAX:
+            self._requeue(counted, seen, deliveries)
+        elif not self.deleted:
+            parts = (deliveries[start : start + BURST_MAX] for start in range(0, len(deliveries), BURST_MAX))
+            self._dispatcher.requeuing += [(part, partial(self._requeue, counted, seen)) for part in parts]
         self.wake()
 
+    def _requeue(self, counted: bool, seen: bool, deliveries: list[Delivery]) -> None:
+        if counted and self.counts_deliveries:
+            self._count_requeues(deliveries)
+        for stream, run in groupby(deliveries, _stream):
+            backlog = self._backlog_of[stream]
+            if group := backlog.remove_in_flight(run):
+                backlog.requeue(group, counted, seen)
+                for browser in self.browsers:
+                    browser.note_requeued(backlog, min(map(_offset, group)))
+
+    def _count_requeues(self, deliveries: list[Delivery]) -> None:
+        """Store each message's new delivery count, and dead-letter those that are past the limit."""
+        limit, exhausted = self.arguments.delivery_limit, []
+        for delivery in sorted(set(deliveries), key=_offset):
+            if (backlog := self._backlog_of[delivery.stream]).is_in_flight(delivery):
+                count = self.delivery_count(delivery) + 1
+                if limit is not None and count > limit:
+                    exhausted.append(delivery)
+                else:
+                    self._store.put(DELIVERY_COUNTS, (delivery.stream.id, delivery.offset), count)
+                    backlog.counted.add(delivery.offset)
+        self._dead_letters.add(exhausted, "delivery_limit")
+
     def reject(self, deliveries: Iterable[Delivery]) -> None:
-        """Dead-letter messages, or drop them if the queue has no dead-letter exchange."""
-        self.dead_letters.dead_letter(list(deliveries), "rejected")
+        if self.arguments.dead_letter_exchange is None:
+            self.settle(deliveries)
+        else:
+            rejected = partial(self._dead_letters.add, reason="rejected")
+            self._context.scheduler.call_in_slices(rejected, list(deliveries), BURST_MAX)
 
     def delivery_count(self, delivery: Delivery) -> int:
-        count = self._store.table(DELIVERY_COUNTS).get((delivery.backlog.stream.id, delivery.offset), 0)
-        return count
+        """Unless the queue `counts_deliveries`, the count is forgotten when the message leaves memory."""
+        if not self.counts_deliveries:
+            return delivery.requeue_count
+        return self._store.table(DELIVERY_COUNTS).get((delivery.stream.id, delivery.offset), 0)
 
-    # Its life
+    def _forget_counts(self, backlog: Backlog, offsets: list[int]) -> None:
+        """Delete the delivery counts of those messages that are settled. A start deletes any that a stop left."""
+
+        def forget(part: Sequence[int]) -> None:
+            for offset in backlog.counted.intersection(part):
+                if not backlog.stream.is_live(offset):
+                    backlog.counted.remove(offset)
+                    self._store.delete(DELIVERY_COUNTS, (backlog.stream.id, offset))
+
+        self._context.scheduler.call_in_slices(forget, offsets, BURST_MAX)
+
+    # Expiry, purging and deletion
 
     def touch(self) -> None:
-        """Note a use, which puts off `x-expires`."""
         if self._expiry is not None:
             self._expiry.cancel()
         if self.arguments.expires is not None and not (self.subscriptions or self.browsers or self.deleted):
@@ -292,63 +304,32 @@ class Queue:
         self.virtual_host.remove_queue(self)
 
     def purge(self) -> int:
-        """Drop the waiting messages, and return how many there were."""
         self.dispatch()
         self._dispatcher.declined.recall_all()
-        purged = sum(backlog.purge() for backlog in self.backlogs)
-        self._forget_settled_counts()
+        purged, requeuing = self.waiting_count, self._dispatcher.requeuing
+        while requeuing:
+            for stream, group in groupby(requeuing.pop()[0], _stream):
+                self._backlog_of[stream].remove_in_flight(group)
+        for backlog in self.backlogs:
+            backlog.purge()
+            self._forget_counts(backlog, list(backlog.counted))
         self.wake()
         return purged
 
     def destroy(self) -> None:
-        """Only for `VirtualHost.remove_queue`."""
         self.stop()
         for backlog in self.backlogs:
             self._store.drop_stream(backlog.stream)
-        self._forget_settled_counts()
+            self._forget_counts(backlog, list(backlog.counted))
         self._dispatcher.fail_getters(NotFoundError(f"no {self}"))
-        for subscription in list(self.subscriptions):
-            self.subscriptions.remove(subscription)
+        subscriptions: list[Subscription | Browser] = [*self.subscriptions, *self.browsers]
+        for subscription in subscriptions:
+            subscription.cancel(broker_is_stopping=True)
             self._context.loop.execute(subscription.consumer.cancelled)
-        for browser in list(self.browsers):
-            browser.cancel()
-            self._context.loop.execute(browser.consumer.cancelled)
 
     def stop(self) -> None:
         self.deleted = True
         self.touch()
         self._dispatcher.stop()
         for backlog in self.backlogs:
-            backlog.abandon()
-
-    def _forget_settled_counts(self) -> None:
-        for backlog in self.backlogs:
-            self._forget_counts(backlog, {each for each in backlog.counted if not backlog.stream.is_live(each)})
-
-    def _forget_counts(self, backlog: Backlog, offsets: set[int]) -> None:
-        for offset in offsets:
-            backlog.counted.remove(offset)
-            self._store.delete(DELIVERY_COUNTS, (backlog.stream.id, offset))
-
-
-def _by_backlog(deliveries: Iterable[Delivery]) -> dict[Backlog, list[Delivery]]:
-    groups: dict[Backlog, list[Delivery]] = {}
-    for backlog, group in groupby(deliveries, attrgetter("backlog")):
-        groups.setdefault(backlog, []).extend(group)
-    return groups
-
-
-def settle(deliveries: Iterable[Delivery]) -> None:
-    """`Queue.settle` for deliveries from any queues."""
-    for backlog, group in _by_backlog(deliveries).items():
-        backlog.queue.settle(group)
-
-
-def requeue(deliveries: Iterable[Delivery], counted: bool = True, seen: bool = True) -> None:
-    for backlog, group in _by_backlog(deliveries).items():
-        backlog.queue.requeue(group, counted, seen)
-
-
-def reject(deliveries: Iterable[Delivery]) -> None:
-    for backlog, group in _by_backlog(deliveries).items():
-        backlog.queue.reject(group)
+            backlog.close()

@@ -4,77 +4,49 @@ from __future__ import annotations
 
 from bisect import insort
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from operator import attrgetter
-from typing import TYPE_CHECKING
 
-import attrs
-from zope.interface import Interface
+from zope.interface import implementer
 
-from qmesh.broker.queues.backlog import Delivery
-
-if TYPE_CHECKING:
-    from qmesh.broker.queues.queue import Queue
+from qmesh.broker.queues.interfaces import Holder, IConsumer, IQueue, ISubscription
 
 
-class Declined(Exception):
-    """Raised by `IConsumer.deliver` to leave a message for other consumers. It never blocks those behind it."""
-
-    @classmethod
-    def as_unfit(cls, delivery: Delivery, error: Exception) -> Declined:
-        """For a message that can't be put in the consumer's protocol, which the log is told."""
-        delivery.queue.warn("A message in {queue} waits for another consumer: {reason!r}", error)
-        return cls()
-
-
-class IConsumer(Interface):
-    """A protocol's end of a subscription. Called on the core's loop, and free to call the core back."""
-
-    def can_take() -> bool:
-        """Asked before each message. After a False, it isn't asked again until `Subscription.resume`."""
-
-    def deliver(delivery: Delivery) -> None:
-        """Take a message, or raise `Declined`."""
-
-    def flush() -> None:
-        """Follows each burst of deliveries."""
-
-    def cancelled() -> None:
-        """The queue was deleted."""
-
-
-@attrs.define(eq=False)
-class Subscription:
-    queue: Queue
-    consumer: IConsumer
-    priority: int
-    exclusive: bool
-    in_rotation: bool = False
-    active: bool = True
+@implementer(ISubscription)
+class Subscription(Holder):
+    def __init__(self, siblings: Subscriptions, consumer: IConsumer, priority: int, exclusive: bool) -> None:
+        super().__init__(siblings.queue)
+        self._siblings = siblings
+        self.consumer = consumer
+        self.priority = priority
+        self.exclusive = exclusive
+        self.in_rotation = False
+        self.active = True
 
     def resume(self) -> None:
-        """Say that the consumer may be able to take more."""
         if self.active and not self.in_rotation:
-            self.queue.subscriptions.enter(self)
+            self._siblings.enter(self)
             self.queue.wake()
 
     @property
     def is_owed_more(self) -> bool:
-        """Asked after `Queue.dispatch`: whether messages that it could take are still on their way."""
         return self.active and self.in_rotation and self.queue.has_more_coming
 
     def cancel(self, broker_is_stopping: bool = False) -> None:
-        """End deliveries. Those already made stay unsettled."""
-        if self.active and broker_is_stopping:  # which must not cost an auto-delete queue its messages
-            self.queue.subscriptions.remove(self)
-        elif self.active:
-            self.queue.unsubscribe(self)
+        if self.active:
+            self._siblings.remove(self)
+            if not broker_is_stopping:
+                self._siblings.on_cancel()
 
 
 class Subscriptions:
     """Round robin among those of the highest priority that can take a message."""
 
-    def __init__(self, single_active: bool) -> None:
+    def __init__(self, queue: IQueue, single_active: bool, on_cancel: Callable[[], None]) -> None:
+        self.queue = queue
+        self.on_cancel = on_cancel
+        self.throttled: dict[Subscription, None] = {}
+        """Those who get nothing for now, because they hold their share of `unsettled_max`."""
         self._single_active = single_active
         self._sole: Subscription | None = None  # the single active one
         self._all: dict[Subscription, None] = {}
@@ -89,17 +61,19 @@ class Subscriptions:
     def __iter__(self) -> Iterator[Subscription]:
         return iter(self._all)
 
-    def add(self, subscription: Subscription) -> None:
+    def add(self, consumer: IConsumer, priority: int, exclusive: bool) -> Subscription:
+        subscription = Subscription(self, consumer, priority, exclusive)
         self._all[subscription] = None
         if self._single_active and self._sole is None:
             self._sole = subscription
         self.enter(subscription)
+        return subscription
 
     def remove(self, subscription: Subscription) -> None:
         del self._all[subscription]
+        self.throttled.pop(subscription, None)
         subscription.active = False
-        if subscription.in_rotation:
-            self._rotation(subscription.priority).remove(subscription)
+        self._leave(subscription)
         self._rotations = [each for each in self._rotations if each[1]]
         if subscription is self._sole:
             self._sole = max(self._all, key=attrgetter("priority"), default=None)
@@ -107,9 +81,17 @@ class Subscriptions:
                 self.enter(self._sole)
 
     def enter(self, subscription: Subscription) -> None:
-        if not subscription.in_rotation and self._sole in (None, subscription):
+        if not (subscription.in_rotation or subscription in self.throttled) and self._sole in (None, subscription):
             subscription.in_rotation = True
             self._rotation(subscription.priority).append(subscription)
+
+    def throttle(self, subscription: Subscription) -> None:
+        self._leave(subscription)
+        self.throttled[subscription] = None
+
+    def unthrottle(self, subscription: Subscription) -> None:
+        del self.throttled[subscription]
+        self.enter(subscription)
 
     def has_ready_consumer(self) -> bool:
         return self.next(turn=0) is not None
@@ -129,9 +111,13 @@ class Subscriptions:
             for subscription in [each for each in rotation if each not in decliners]:
                 if subscription.consumer.can_take():
                     return subscription
-                rotation.remove(subscription)  # so that its `resume` wakes the queue
-                subscription.in_rotation = False
+                self._leave(subscription)  # so that its `resume` wakes the queue
         return None
+
+    def _leave(self, subscription: Subscription) -> None:
+        if subscription.in_rotation:
+            subscription.in_rotation = False
+            self._rotation(subscription.priority).remove(subscription)
 
     def _rotation(self, priority: int) -> deque[Subscription]:
         for each, rotation in self._rotations:

@@ -1,18 +1,69 @@
-"""Exchanges and bindings, as data."""
+"""Exchanges, bindings, and the interfaces of an exchange type."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Literal
 
 import attrs
+from twisted.plugin import IPlugin
+from zope.interface import Attribute, Interface, implementer
 
-from qmesh.broker.errors import PreconditionFailedError, UnknownExchangeTypeError
-from qmesh.broker.queues.queue import Queue
-from qmesh.broker.routing.matchers import MATCHERS
+from qmesh.broker.codecs import NeutralMessage
+from qmesh.broker.errors import PreconditionFailedError
+from qmesh.broker.queues.interfaces import IQueue
+from qmesh.broker.topics.topic import Topic
 from qmesh.broker.values import pack_table
 
-DELAYED = "x-delayed-message"
+LazyMessage = Callable[[], NeutralMessage]
+"""Decodes the message that is being routed, once. One that can't be decoded comes back empty."""
+
+
+class IMatcher(Interface):
+    """Picks among the bindings of one exchange. Only the core's loop calls it, so it must not block."""
+
+    cacheable: bool = Attribute(
+        "Whether `match` depends on nothing but the key and the bindings. If so, its answers are remembered."
+    )
+
+    def add(binding: Binding) -> None:
+        """Called for a new binding, and at each start for the stored ones. `PreconditionFailedError` refuses it."""
+
+    def remove(binding: Binding) -> None:
+        """Forget a binding that was added."""
+
+    def match(routing_key: str, message: LazyMessage) -> Iterable[Binding]:
+        """The bindings that a message follows. It is called for each of the message's keys."""
+
+
+class IDelayingMatcher(IMatcher):
+    """A matcher whose exchange can hold a message back, and route it when it is due."""
+
+    def delay(message: LazyMessage) -> tuple[int, Mapping[str, Any]] | None:
+        """The ms to wait, with headers to set that make this answer None next time. None routes the message now."""
+
+
+class IExchangeType(Interface):
+    """A plugin: one way to route."""
+
+    name: str = Attribute("The type that clients declare. Start it with `x-`.")
+    compared_arguments: Sequence[str] = Attribute("The arguments that a second declaration must repeat.")
+
+    def matcher(arguments: Mapping[str, Any], find_type: Callable[[str], IExchangeType]) -> IMatcher:
+        """A matcher for one exchange. `PreconditionFailedError` refuses the arguments. It may wrap another type's."""
+
+
+@implementer(IPlugin, IExchangeType)
+@attrs.frozen(slots=False)
+class ExchangeType:
+    """Declares an `IExchangeType`. Its `matcher` is usually a class."""
+
+    name: str
+    _matcher: Callable[[Mapping[str, Any], Callable[[str], IExchangeType]], IMatcher]
+    compared_arguments: Sequence[str] = ()
+
+    def matcher(self, arguments: Mapping[str, Any], find_type: Callable[[str], IExchangeType]) -> IMatcher:
+        return self._matcher(arguments, find_type)
 
 
 @attrs.frozen(kw_only=True)
@@ -31,19 +82,20 @@ class ExchangeDefinition:
 
 
 class Exchange:
-    def __init__(self, virtual_host_name: str, definition: ExchangeDefinition) -> None:
+    destination_type: Literal["exchange"] = "exchange"
+    topic: Topic | None = None
+    """The topic that it stands for, if any."""
+
+    def __init__(self, virtual_host_name: str, definition: ExchangeDefinition, matcher: IMatcher) -> None:
         self.virtual_host_name = virtual_host_name
         self.name = definition.name
         self.definition = definition
-        self.delays = definition.type == DELAYED
-        if not self.delays and definition.type not in MATCHERS:
-            known = ", ".join([*MATCHERS, DELAYED])
-            raise UnknownExchangeTypeError(f"unknown exchange type {definition.type!r}: use one of {known}")
-        kind = definition.table.get("x-delayed-type") if self.delays else definition.type
-        if not (isinstance(kind, str) and kind in MATCHERS):
-            raise PreconditionFailedError(f"invalid arg 'x-delayed-type' for {self}: expected {', '.join(MATCHERS)}")
-        self.matcher = MATCHERS[kind]()
+        self.matcher = matcher
+        self.delays = IDelayingMatcher.providedBy(matcher)
+        self.unusable_reason: str | None = None
+        """Set if it was stored with a type that is no longer installed, or that now refuses it."""
         self.alternate = definition.table.get("alternate-exchange")
+        """The alternate exchange in effect."""
         if "alternate-exchange" in definition.table and not isinstance(self.alternate, str):
             raise PreconditionFailedError(f"invalid arg 'alternate-exchange' for {self}: expected a string")
         self.bindings: dict[Binding, None] = {}
@@ -52,13 +104,18 @@ class Exchange:
     def __str__(self) -> str:
         return f"exchange {self.name!r} in vhost {self.virtual_host_name!r}"
 
+    def check_usable(self) -> None:
+        if self.unusable_reason is not None:
+            raise PreconditionFailedError(self.unusable_reason)
+
 
 @attrs.frozen(cache_hash=True)
 class Binding:
     source: Exchange
-    destination: Queue | Exchange
+    destination: IQueue | Exchange
     key: str
     table: Mapping[str, Any] = attrs.field(eq=False)
+    """Its arguments."""
     packed_table: bytes = attrs.field(default=attrs.Factory(lambda self: pack_table(self.table), takes_self=True))
 
     @property

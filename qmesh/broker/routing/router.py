@@ -2,105 +2,121 @@
 
 from collections import deque
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import attrs
 
-from qmesh.broker.codecs import Codecs
+from qmesh.broker.codecs import Codecs, NeutralMessage
+from qmesh.broker.errors import UnconvertibleError
 from qmesh.broker.message import Message
-from qmesh.broker.queues.backlog import Backlog
-from qmesh.broker.queues.queue import Queue
-from qmesh.broker.routing.exchange import Exchange
-from qmesh.broker.routing.matchers import Headers
-from qmesh.broker.routing.topic_exchange import TopicExchange
+from qmesh.broker.queues.interfaces import IQueue
+from qmesh.broker.routing.exchange import Exchange, IDelayingMatcher, LazyMessage
 from qmesh.broker.store import Stream
+from qmesh.broker.topics.topic import Topic
 
 _CACHED_QUEUES_MAX = 50_000
 
 
 @attrs.frozen(eq=False)
 class Route:
-    queues: Sequence[Queue]
-    delays: Sequence[tuple[Exchange, int]] = ()
-    """Delaying exchanges that it reached, each with the ms to wait before going on from there."""
-    topics: Sequence[TopicExchange] = ()
-    backlogs: Sequence[Backlog] = ()
-    """Set, like `streams`, for a way that is the same for every message and ends in plain queues."""
+    queues: Sequence[IQueue]
+    delays: Sequence[tuple[Exchange, int, Mapping[str, Any]]] = ()
+    """The delaying exchanges that it reached, each with the ms to wait there and the headers to set."""
+    topics: Sequence[Topic] = ()
     streams: Sequence[Stream] = ()
+    """The `batch_stream` of each queue, if all have one and the route ends nowhere else."""
 
 
 class Router:
-    def __init__(self, exchanges: Mapping[str, Exchange], queues: Mapping[str, Queue], codecs: Codecs) -> None:
+    def __init__(self, exchanges: Mapping[str, Exchange], queues: Mapping[str, IQueue], codecs: Codecs) -> None:
         self._exchanges = exchanges
         self._queues = queues
         self._codecs = codecs
-        self.known: dict[tuple[str, str], Route] = {}
-        """Routes that depend on nothing but the exchange and one key."""
-        self._known_size = 0
-        self._plain: dict[tuple[Queue, ...], Route] = {}  # shared, so that keys which lead the same way batch together
+        self.cached: dict[tuple[str, str], Route] = {}
+        """The routes that depend on nothing but the exchange and one key."""
+        self._shared: dict[tuple[IQueue, ...], Route] = {}  # so that keys which lead the same way batch together
+        self._reachable: dict[Exchange, list[Exchange]] = {}
+        self._cached_size = 0
 
     def forget(self) -> None:
-        """Call this when a queue, exchange or binding comes or goes."""
-        self.known.clear()
-        self._plain.clear()
-        self._known_size = 0
+        """Call this when a queue, exchange or binding comes, goes or changes."""
+        self.cached.clear()
+        self._shared.clear()
+        self._reachable.clear()
+        self._cached_size = 0
 
-    def route(self, start: Exchange, keys: Sequence[str], message: Message) -> Route:
-        decoded: list[Mapping[str, Any]] = []
+    def route(self, start: Exchange, key: str, message: Message) -> Route:
+        if not message.extra_keys and (route := self.cached.get((start.name, key))):
+            return route
+        keys = [key, *message.extra_keys]
+        decoded: list[NeutralMessage] = []
 
-        def headers() -> Mapping[str, Any]:
+        def decode() -> NeutralMessage:
             if not decoded:
-                decoded.append(self._codecs.headers(message))
+                try:
+                    decoded.append(self._codecs.salvage(message))
+                except UnconvertibleError:
+                    decoded.append(NeutralMessage(body=b""))
             return decoded[0]
 
-        queues: dict[Queue, None] = {}
+        queues: dict[IQueue, None] = {}
         delays = []
         topics = []
         seen = {start}
         pending = deque([start])
+        is_cacheable = len(keys) == 1 and not start.definition.internal
         while pending:
             exchange = pending.popleft()
-            if exchange.delays and (delay_ms := _delay_ms(headers().get("x-delay"))) > 0:
-                delays.append((exchange, delay_ms))
+            exchange.check_usable()
+            is_cacheable = is_cacheable and exchange.matcher.cacheable
+            if exchange.delays and (delay := cast(IDelayingMatcher, exchange.matcher).delay(decode)):
+                delays.append((exchange, *delay))
                 continue
-            if isinstance(exchange, TopicExchange):
-                topics.append(exchange)
-            for destination in self._destinations(exchange, keys, headers):
-                if isinstance(destination, Queue):
+            if exchange.topic is not None:
+                topics.append(exchange.topic)
+            for destination in self._destinations(exchange, keys, decode):
+                if destination.destination_type == "queue":
                     queues[destination] = None
                 elif destination not in seen:
                     seen.add(destination)
                     pending.append(destination)
 
-        if decoded or len(keys) > 1 or start.definition.internal:
-            return Route(list(queues), delays, topics)
-        if self._known_size > _CACHED_QUEUES_MAX:
+        if self._cached_size > _CACHED_QUEUES_MAX:
             self.forget()
-        route = Route(list(queues), topics=topics) if topics else self._route_to(tuple(queues))
-        self._known_size += len(queues) + 4
-        self.known[start.name, keys[0]] = route
+        route = Route(list(queues), delays, topics) if delays or topics else self._route_to(tuple(queues))
+        if is_cacheable and not decoded:
+            self._cached_size += len(queues) + 4
+            self.cached[start.name, key] = route
         return route
 
-    def _route_to(self, queues: tuple[Queue, ...]) -> Route:
-        if queues not in self._plain:
-            if any(queue.limited or len(queue.backlogs) > 1 for queue in queues):
-                return Route(queues)
-            backlogs = [queue.backlogs[0] for queue in queues]
-            self._plain[queues] = Route(queues, backlogs=backlogs, streams=[backlog.stream for backlog in backlogs])
-        return self._plain[queues]
+    def reachable(self, start: Exchange) -> list[Exchange]:
+        """Every exchange that some message could reach from one, itself included. No matcher is asked."""
+        if start not in self._reachable:
+            found, seen = [start], {start}
+            for exchange in found:
+                alternate = self._exchanges.get(exchange.alternate or exchange.name)
+                for each in (alternate, *(binding.destination for binding in exchange.bindings)):
+                    if each is not None and each.destination_type == "exchange" and each not in seen:
+                        seen.add(each)
+                        found.append(each)
+            if self._cached_size > _CACHED_QUEUES_MAX:
+                self.forget()
+            self._cached_size += len(found)
+            self._reachable[start] = found
+        return self._reachable[start]
 
-    def _destinations(self, exchange: Exchange, keys: Sequence[str], headers: Headers) -> Sequence[Queue | Exchange]:
+    def _route_to(self, queues: tuple[IQueue, ...]) -> Route:
+        if (route := self._shared.get(queues)) is None:
+            streams = [queue.batch_stream for queue in queues if queue.batch_stream is not None]
+            route = self._shared[queues] = Route(queues, streams=streams if len(streams) == len(queues) else ())
+            self._cached_size += len(queues)
+        return route
+
+    def _destinations(self, exchange: Exchange, keys: list[str], message: LazyMessage) -> Sequence[IQueue | Exchange]:
         if not exchange.name:
             return [self._queues[key] for key in keys if key in self._queues]
-        matched = [binding.destination for key in keys for binding in exchange.matcher.match(key, headers)]
+        bindings = (binding for key in keys for binding in exchange.matcher.match(key, message))
+        matched = [each.destination for each in bindings if each in exchange.bindings]  # a plugin may keep a stale one
         if not matched and exchange.alternate and exchange.alternate in self._exchanges:
             return [self._exchanges[exchange.alternate]]
         return matched
-
-
-def _delay_ms(header: object) -> int:
-    """Clients send any kind of number here, or its digits. Anything else means no delay, as in RabbitMQ's plugin."""
-    try:
-        return min(int(header), 2**62) if isinstance(header, int | float | str) and header is not True else 0
-    except (ValueError, OverflowError):
-        return 0

@@ -1,18 +1,22 @@
 """One virtual host's exchanges and bindings, kept in memory and in the store."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import attrs
+from twisted.logger import Logger
 
 from qmesh.broker.context import Context
 from qmesh.broker.errors import AccessRefusedError, LimitError, NotFoundError, PreconditionFailedError
-from qmesh.broker.queues.queue import Queue
+from qmesh.broker.queues.interfaces import IQueue
 from qmesh.broker.routing.exchange import Binding, Exchange, ExchangeDefinition
+from qmesh.broker.routing.exchange_types import FanoutMatcher, find_exchange_type
 from qmesh.broker.routing.router import Router
 from qmesh.broker.routing.topic_exchange import TOPIC_HOST, TOPIC_PREFIX, TopicExchange
 from qmesh.broker.store import Table, TableRow
+from qmesh.broker.timers import Timers
 from qmesh.broker.topics.settings import TopicSettings
 from qmesh.broker.topics.topic import Topic
 from qmesh.broker.topics.topics import Topics
@@ -33,6 +37,7 @@ BINDINGS = Table("bindings", tuple[str, str, int, str, str, bytes], type(None))
 SavedRows = Mapping[Table[Any, Any], Iterable[tuple[Any, Any]]]
 """By table, the keys and values that belong to one virtual host."""
 
+_log = Logger()
 _TOPIC_NAME = re.compile(r"[A-Za-z0-9_-]{1,127}")
 BUILT_IN_EXCHANGES = {
     "": "direct",
@@ -63,22 +68,25 @@ def check_not_reserved(kind: str, name: str) -> None:
 
 
 class Topology:
-    def __init__(self, context: Context, virtual_host_name: str, queues: Mapping[str, Queue], topics: Topics) -> None:
+    def __init__(
+        self, context: Context, virtual_host_name: str, queues: Mapping[str, IQueue], topics: Topics, timers: Timers
+    ) -> None:
         self._context = context
         self._store = context.store
         self._host = virtual_host_name
         self._queues = queues
         self._topics = topics
+        self._timers = timers
+        self._find_type = partial(find_exchange_type, context.plugins)
         self.exchanges = {
-            name: Exchange(virtual_host_name, ExchangeDefinition(name=name, type=type))
-            for name, type in BUILT_IN_EXCHANGES.items()
+            name: self._build(ExchangeDefinition(name=name, type=type)) for name, type in BUILT_IN_EXCHANGES.items()
         }
         self.router = Router(self.exchanges, queues, context.codecs)
-        self._leading_to: dict[Queue | Exchange, dict[Binding, None]] = {}
+        self._leading_to: dict[IQueue | Exchange, dict[Binding, None]] = {}
         self._binding_count = 0
 
     def restore(self, saved: SavedRows) -> None:
-        for (host, name), row in saved[EXCHANGES]:
+        for (_, name), row in saved[EXCHANGES]:
             definition = ExchangeDefinition(
                 name=name,
                 type=row.type,
@@ -86,10 +94,31 @@ class Topology:
                 internal=row.internal,
                 table=unpack_table(row.arguments),
             )
-            self.exchanges[name] = Exchange(host, definition)
+            try:
+                self.exchanges[name] = self._build(definition)
+            except Exception as error:
+                self.exchanges[name] = Exchange(self._host, definition, FanoutMatcher())
+                self._disable(self.exchanges[name], error)
         for (_, source, to_exchange, name, key, table), _ in saved[BINDINGS]:
             destination = self.exchanges[name] if to_exchange else self._queues[name]
-            self._add(Binding(self.exchanges[source], destination, key, unpack_table(table), table))
+            binding = Binding(self.exchanges[source], destination, key, unpack_table(table), table)
+            try:
+                self._add(binding)
+            except Exception as error:
+                self._disable(binding.source, error)
+                self._add(binding)
+
+    def _build(self, definition: ExchangeDefinition) -> Exchange:
+        matcher = self._find_type(definition.type).matcher(definition.table, self._find_type)
+        return Exchange(self._host, definition, matcher)
+
+    def _disable(self, exchange: Exchange, error: Exception) -> None:
+        """A missing or broken plugin must not stop the start. The exchange keeps its bindings until that is mended."""
+        exchange.unusable_reason = f"{exchange} takes no messages until it is deleted or its plugin works: {error}"
+        exchange.matcher = FanoutMatcher()
+        for binding in exchange.bindings:
+            exchange.matcher.add(binding)
+        _log.error("The {reason}", reason=exchange.unusable_reason)
 
     def exchange(self, name: str) -> Exchange:
         if name not in self.exchanges:
@@ -98,13 +127,13 @@ class Topology:
 
     def declare_exchange(self, definition: ExchangeDefinition) -> Exchange:
         """Make an exchange, or check that the one of that name is the same."""
-        exchange = Exchange(self._host, definition)
+        exchange = self._build(definition)
         _check_not_default(definition.name)
         if (existing := self.exchanges.get(definition.name)) is not None:
             new, old = definition, existing.definition
             fields = [(n, getattr(new, n), getattr(old, n)) for n in ("type", "durable", "auto_delete", "internal")]
-            arguments = [(n, new.table.get(n), old.table.get(n)) for n in ("alternate-exchange", "x-delayed-type")]
-            check_equivalent(existing, fields + arguments[: 1 + existing.delays])
+            compared = ("alternate-exchange", *self._find_type(new.type).compared_arguments)
+            check_equivalent(existing, fields + [(n, new.table.get(n), old.table.get(n)) for n in compared])
             return existing
         check_not_reserved("exchange", definition.name)
         if definition.name.startswith(TOPIC_PREFIX):
@@ -131,8 +160,17 @@ class Topology:
             with self._store.atomic():
                 self._remove([], [exchange])
 
-    def clear(self) -> None:
-        self._remove([], list(self.exchanges.values()))
+    def clear(self) -> Iterator[None]:
+        """Delete every binding and exchange, yielding after each."""
+        for exchange in list(self.exchanges.values()):
+            for binding in list(exchange.bindings):
+                with self._store.atomic():
+                    self._remove([binding], [])
+                yield
+        for exchange in list(self.exchanges.values()):
+            with self._store.atomic():
+                self._remove([], [exchange])
+            yield
 
     def add_topic(self, topic: Topic) -> Exchange:
         exchange = self.exchanges[TOPIC_PREFIX + topic.name] = TopicExchange(topic)
@@ -141,17 +179,18 @@ class Topology:
     def remove_topic(self, topic: Topic) -> None:
         self._remove([], [self.exchanges[TOPIC_PREFIX + topic.name]])
 
-    def bind(self, source: str, destination: Queue | Exchange, key: str, table: Mapping[str, Any]) -> None:
+    def bind(self, source: str, destination: IQueue | Exchange, key: str, table: Mapping[str, Any]) -> None:
         binding = self._binding(source, destination, key, table)
         if binding in binding.source.bindings:
             return
+        binding.source.check_usable()
         if self._binding_count >= self._context.settings.bindings_max:
             raise LimitError(f"vhost {self._host!r} has its limit of {self._binding_count} bindings: remove some")
         self._add(binding)
         if binding.survives_restart:
             self._store.put(BINDINGS, self._key(binding), None)
 
-    def unbind(self, source: str, destination: Queue | Exchange, key: str, table: Mapping[str, Any]) -> None:
+    def unbind(self, source: str, destination: IQueue | Exchange, key: str, table: Mapping[str, Any]) -> None:
         """A missing exchange or binding is no error."""
         if (
             source in self.exchanges
@@ -160,10 +199,10 @@ class Topology:
             with self._store.atomic():
                 self._remove([binding], [])
 
-    def bindings_to(self, destination: Queue | Exchange) -> list[Binding]:
+    def bindings_to(self, destination: IQueue | Exchange) -> list[Binding]:
         return list(self._leading_to.get(destination, ()))
 
-    def unbind_all(self, queue: Queue) -> None:
+    def unbind_all(self, queue: IQueue) -> None:
         self._remove(self.bindings_to(queue), [])
 
     def _declare_topic(self, definition: ExchangeDefinition) -> Exchange:
@@ -179,13 +218,13 @@ class Topology:
         self._topics.declare(name, TopicSettings())
         return self.exchanges[definition.name]
 
-    def _binding(self, source: str, destination: Queue | Exchange, key: str, table: Mapping[str, Any]) -> Binding:
+    def _binding(self, source: str, destination: IQueue | Exchange, key: str, table: Mapping[str, Any]) -> Binding:
         _check_not_default(source)
         _check_not_default(destination.name)
         return Binding(self.exchange(source), destination, key, table)
 
     def _key(self, binding: Binding) -> tuple[str, str, int, str, str, bytes]:
-        to_exchange = int(isinstance(binding.destination, Exchange))
+        to_exchange = int(binding.destination.destination_type == "exchange")
         return self._host, binding.source.name, to_exchange, binding.destination.name, binding.key, binding.packed_table
 
     def _add(self, binding: Binding) -> None:
@@ -208,10 +247,13 @@ class Topology:
             elif self.exchanges.pop((exchange := exchanges.pop()).name, None) is not None:
                 bindings += [*exchange.bindings, *self.bindings_to(exchange)]
                 self._store.delete(EXCHANGES, (self._host, exchange.name))
+                if exchange.delays or exchange.unusable_reason:
+                    self._timers.note_deleted(self._host, exchange.name)
         self.router.forget()
 
     def _remove_binding(self, binding: Binding) -> None:
-        binding.source.matcher.remove(binding)
+        with _log.failuresHandled("The matcher of {exchange} failed to remove a binding", exchange=binding.source):
+            binding.source.matcher.remove(binding)
         del binding.source.bindings[binding]
         del self._leading_to[binding.destination][binding]
         if not self._leading_to[binding.destination]:

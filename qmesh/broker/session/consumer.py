@@ -11,10 +11,7 @@ from qmesh.broker.access.rules import Access
 from qmesh.broker.codecs import Codecs, NeutralMessage
 from qmesh.broker.errors import BrokerError, NotFoundError, PreconditionFailedError, UnconvertibleError
 from qmesh.broker.message import Message
-from qmesh.broker.queues.backlog import Delivery
-from qmesh.broker.queues.browser import Browser
-from qmesh.broker.queues.queue import Queue, reject, requeue, settle
-from qmesh.broker.queues.subscriptions import Declined, IConsumer, Subscription
+from qmesh.broker.queues.interfaces import Declined, Delivery, IConsumer, IQueue, ISubscription, reject, requeue, settle
 from qmesh.net import Channel
 
 UNLIMITED = 2**29
@@ -28,7 +25,7 @@ class BaseConsumer(ABC):
     `deliver` either adds the delivery to `auto_acked`, or counts it in `unacked_count` until the client settles it.
     """
 
-    subscription: Subscription | Browser
+    subscription: ISubscription
     codecs: Codecs
 
     def __init__(
@@ -55,7 +52,7 @@ class BaseConsumer(ABC):
         """
 
     @property
-    def queue(self) -> Queue:
+    def queue(self) -> IQueue:
         return self.subscription.queue
 
     @property
@@ -63,9 +60,7 @@ class BaseConsumer(ABC):
         """The limit to report, which is 0 if there is none."""
         return 0 if self.prefetch == UNLIMITED else self.prefetch
 
-    def attach(
-        self, subscription: Subscription | Browser, codecs: Codecs, forget: Callable[["BaseConsumer"], object]
-    ) -> None:
+    def attach(self, subscription: ISubscription, codecs: Codecs, forget: Callable[["BaseConsumer"], object]) -> None:
         """Only for `Session.consume`."""
         self.subscription, self.codecs, self._forget = subscription, codecs, forget
 

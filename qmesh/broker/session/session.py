@@ -1,6 +1,6 @@
 """A user in a virtual host. Every protocol and the HTTP API change the core through one of these."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import cached_property, partial
 from typing import Any
 from weakref import WeakSet
@@ -15,18 +15,14 @@ from qmesh.broker.connections import Connection
 from qmesh.broker.deferreds import synced
 from qmesh.broker.errors import AccessRefusedError, LimitError, ResourceLockedError
 from qmesh.broker.message import Message
-from qmesh.broker.queues.browser import Browser
+from qmesh.broker.queues.interfaces import ISubscription
 from qmesh.broker.queues.queue import Queue
-from qmesh.broker.queues.subscriptions import Subscription
 from qmesh.broker.routing.exchange import Binding, Exchange, ExchangeDefinition
+from qmesh.broker.routing.publisher import A, NotRouted, Outcome
 from qmesh.broker.session.consumer import BaseConsumer
 from qmesh.broker.session.topics import TopicSession
 from qmesh.broker.session.transaction import ByteBudget, Transaction
-from qmesh.broker.virtual_host import Outcome, VirtualHost
 from qmesh.net import Channel, MemoryCharge, MemoryUse
-
-Publish = Callable[[str, str, Message, Sequence[str]], Outcome]
-"""Takes an exchange, a routing key, a message and further keys."""
 
 
 class Session:
@@ -44,8 +40,6 @@ class Session:
         """The checks by themselves, for a protocol that must refuse earlier than it acts."""
         self.host = broker.virtual_host(virtual_host)
         """For looking, which needs no right. Change it only through the session."""
-        self.batch = PublishBatch(self.access, self.host)
-        """`with session.batch as publish:` stores many messages together, which costs much less for each."""
         self.when_synced = broker.when_synced
         self._consumers: dict[BaseConsumer, None] = {}
         self._uncommitted = ByteBudget()
@@ -258,34 +252,45 @@ class Session:
             raise LimitError(f"a message may take {most} bytes: split it, or raise message_bytes_max")
         if message.user_id is not None:
             self.access.check_user_id(message.user_id)
-        return self.broker.codecs.encode(message)
+        encoded = self.broker.codecs.encode(message)
+        encoded.extra_keys = message.extra_keys
+        return encoded
 
     async def send(self, message: NeutralMessage) -> Outcome:
         """Publish a message to the exchange and key that it names, waiting first for room and then for the sync."""
         encoded = self.encode(message)
         await self.unblocked()
-        outcome = self.publish(message.exchange, message.routing_key, encoded, message.extra_keys)
+        outcome = self.publish(message.exchange, message.routing_key, encoded)
         await self.synced()
         return outcome
 
-    def publish(self, exchange: str, key: str, message: Message, extra_keys: Sequence[str] = ()) -> Outcome:
+    def publish(self, exchange: str, key: str, message: Message) -> Outcome:
         """Route and store a message. Raises `BlockedError` while the disk is nearly full: see `unblocked`.
 
         A protocol that makes a `Message` without `encode` must call `access.check_user_id` if it names a sender.
         """
         self.access.check_publish(exchange)
-        return self.host.publish(exchange, key, message, extra_keys)
+        return self.host.publish(exchange, key, message)
+
+    def publish_many(
+        self, publishes: Iterable[tuple[A, Message]], not_routed: NotRouted[A], may_stop: bool = False
+    ) -> int:
+        """`publish` messages in order, at much less cost for each. Returns how many were taken from `publishes`.
+
+        Each comes with a `PublishAddress`, or any object that has its fields. `not_routed` hears of each outcome other
+        than `ROUTED`, and of each `BrokerError`, before the next message is taken. If it raises, or `publishes` does,
+        the earlier messages are still stored.
+
+        With `may_stop`, a wide fan-out ends the call early. Publish the rest in a later turn of the loop.
+        """
+        check = None if self.user.unrestricted else self.access.check_publish
+        return self.host.publish_many(publishes, not_routed, may_stop, check)
 
     def publishable_exchange(self, name: str) -> Exchange:
         """Raises what publishing to that exchange would."""
         if not self.user.unrestricted:
             self.access.check_publish(name)
         return self.host.publishable_exchange(name)
-
-    def has_ready_consumer(self, exchange: str, key: str, message: Message, extra_keys: Sequence[str] = ()) -> bool:
-        """Whether some consumer would get the message at once, if it were published now."""
-        self.access.check_publish(exchange)
-        return self.host.has_ready_consumer(exchange, key, message, extra_keys)
 
     def transaction(self) -> Transaction:
         return Transaction(self.broker, self.host, self.access, self._uncommitted)
@@ -310,7 +315,7 @@ class Session:
             raise LimitError(f"a connection may have {most} consumers: open another, or raise consumers_max")
         return self.readable_queue(name)
 
-    def _attach(self, consumer: BaseConsumer, subscription: Subscription | Browser) -> None:
+    def _attach(self, consumer: BaseConsumer, subscription: ISubscription) -> None:
         self._consumers[consumer] = None
         consumer.attach(subscription, self.broker.codecs, lambda each: self._consumers.pop(each, None))
 
@@ -322,26 +327,3 @@ class Session:
             except AccessRefusedError as error:
                 consumer.close()
                 consumer.stopped(error)
-
-
-class PublishBatch:
-    """Entering it gives a `Publish` function, for use inside the block. Wait for the sync only after the block."""
-
-    def __init__(self, access: Access, host: VirtualHost) -> None:
-        self._access = access
-        self._host = host
-        self._permitted: str | None = None
-
-    def __enter__(self) -> Publish:
-        self._host.batch.__enter__()
-        self._permitted = None
-        return self._host.publish if self._access.user.unrestricted else self._publish
-
-    def __exit__(self, *_: object) -> None:
-        self._host.batch.__exit__()
-
-    def _publish(self, exchange: str, key: str, message: Message, extra_keys: Sequence[str]) -> Outcome:
-        if exchange != self._permitted:  # one check for each run of messages to an exchange
-            self._access.check_publish(exchange)
-            self._permitted = exchange
-        return self._host.publish(exchange, key, message, extra_keys)

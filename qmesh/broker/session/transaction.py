@@ -1,6 +1,6 @@
 """A session's transactions. Nothing reaches the store before the commit, which is one atomic step on disk."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -8,9 +8,10 @@ import attrs
 
 from qmesh.broker.access.rules import Access
 from qmesh.broker.broker import Broker
-from qmesh.broker.errors import AccessRefusedError, LimitError, NotFoundError
+from qmesh.broker.errors import AccessRefusedError, BrokerError, LimitError, NotFoundError
 from qmesh.broker.message import Message
-from qmesh.broker.virtual_host import Outcome, VirtualHost
+from qmesh.broker.routing.publisher import Outcome, PublishAddress
+from qmesh.broker.virtual_host import VirtualHost
 from qmesh.net import MemoryCharge
 
 UNCOMMITTED_BYTES_MAX = 256 * 2**20
@@ -36,7 +37,6 @@ class _Publish(NamedTuple):
     exchange: str
     key: str
     message: Message
-    extra_keys: Sequence[str]
     context: Any
 
 
@@ -56,17 +56,15 @@ class Transaction:
     def has_messages(self) -> bool:
         return bool(self._publishes)
 
-    def publish(
-        self, exchange: str, key: str, message: Message, extra_keys: Sequence[str] = (), context: Any = None
-    ) -> None:
+    def publish(self, exchange: str, key: str, message: Message, context: Any = None) -> None:
         """Keep a message for the commit. `context` is what `committing` gives back for it."""
         self._access.check_publish(exchange)
         self._host.publishable_exchange(exchange)
         size = len(message.payload)
-        if extra_keys:  # those of a BCC header are no longer in the payload
-            size += sum(_KEY_OVERHEAD_BYTES + len(key) for key in extra_keys)
+        if message.extra_keys:  # those of a BCC header are no longer in the payload
+            size += sum(_KEY_OVERHEAD_BYTES + len(key) for key in message.extra_keys)
         self._charge(size)
-        self._publishes.append(_Publish(exchange, key, message, extra_keys, context))
+        self._publishes.append(_Publish(exchange, key, message, context))
 
     def on_commit(self, settle: Callable[[], object]) -> None:
         """Keep an ack or a nack for the commit. `settle` must not raise, since half a commit can't be undone."""
@@ -75,11 +73,17 @@ class Transaction:
 
     def commit(self) -> list[Outcome]:
         """The outcome of each message whose exchange still exists. Answer the client once the session has synced."""
-        if self._publishes:
-            self._broker.alarm.check()
         ready, _ = self._prepare()
-        with self._atomic(), self._host.batch:
-            return [self._host.publish(*each[:4]) for each in ready]
+        outcomes = [Outcome.ROUTED] * len(ready)
+
+        def not_routed(index: int, address: PublishAddress, message: Message, outcome: Outcome | BrokerError) -> None:
+            if isinstance(outcome, BrokerError):
+                raise outcome
+            outcomes[index] = outcome
+
+        with self._atomic():
+            self._host.publish_many(((PublishAddress(*each[:2]), each.message) for each in ready), not_routed)
+        return outcomes
 
     @contextmanager
     def committing(self) -> Iterator[tuple[list[Any], list[Any]]]:
@@ -106,11 +110,13 @@ class Transaction:
 
     def _prepare(self) -> tuple[list[_Publish], list[_Publish]]:
         """Half a commit can't be undone, so this raises beforehand whatever publishing would."""
+        if self._publishes:
+            self._broker.alarm.check(sum(len(each.message.payload) for each in self._publishes))
         ready, orphaned = [], []
         for each in self._publishes:
             self._access.check_publish(each.exchange)  # the right may have gone since
             try:
-                self._host.queues_for(*each[:4])
+                self._host.check_publish(each.exchange, each.key, each.message)
             except (AccessRefusedError, NotFoundError):
                 orphaned.append(each)
             else:

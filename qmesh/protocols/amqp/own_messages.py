@@ -2,8 +2,12 @@
 
 from array import array
 from bisect import bisect_right
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
 
 from qmesh.broker import Message
+
+T = TypeVar("T")
 
 
 class OwnMessages:
@@ -15,12 +19,14 @@ class OwnMessages:
         self._positions = array("q")
         self._expected: list[Message] = []
 
-    def expect(self, message: Message) -> None:
-        """Call this before publishing, since a consumer may be offered the message before that returns."""
-        self._expected.append(message)
+    def watch(self, publishes: Iterable[tuple[T, Message]]) -> Iterator[tuple[T, Message]]:
+        """Note each message just before it is published, since a consumer may be offered it at once."""
+        for publish in publishes:
+            self._expected.append(publish[1])
+            yield publish
 
     def __enter__(self) -> None:
-        """Goes around the batch that holds the expected messages."""
+        """Goes around the `publish_many` of the watched messages."""
 
     def __exit__(self, *_: object) -> None:
         self._note_positions()

@@ -1,7 +1,7 @@
 import re
 from collections import Counter
 
-from qmesh.broker.batch import Batch
+from qmesh.broker.routing.publisher import Publisher
 from qmesh.broker.store.log import CommitLog
 from qmesh.testing import SimulatedDisk, TestCase, disk
 from tests.broker.store.simulation.run import SeedFailed, simulate
@@ -47,7 +47,7 @@ class SimulationTests(TestCase):
         self.assert_some_seed_reports("after a restart: unexpected")
 
     def test_it_reports_a_batch_that_reorders_a_queue(self):
-        self.patch(Batch, "start_run", lambda batch, route: batch.runs.setdefault(route, []))
+        self.patch(Publisher, "_start_batch", lambda publisher, route: publisher._batches.setdefault(route, []))
         self.assert_some_seed_reports("a batch is out of order")
 
     def test_it_fails_without_the_sync_of_folders(self):

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING
 
-from qmesh.broker import LimitError, Message, Outcome
-from qmesh.broker.session.session import Publish
+from qmesh.broker import BrokerError, LimitError, Message, Outcome, PublishAddress
 from qmesh.protocols.amqp010.server.errors import check_not_qmf
 from qmesh.protocols.amqp010.server.payloads import DISCARD_UNROUTABLE, FLAGS_AT, IMMEDIATE, Intake
 from qmesh.protocols.amqp010.wire import methods as m
@@ -16,10 +15,20 @@ from qmesh.protocols.amqp010.wire.errors import RejectCode
 if TYPE_CHECKING:
     from qmesh.protocols.amqp010.server.session import Session
 
-Checked = tuple[int, m.MessageTransfer, str, Message]
-"""A transfer's id and command, its routing key, and a message that is fit to route."""
 
-_ROUTED = Outcome.ROUTED  # looking up an enum's member is slow
+class Address(PublishAddress, frozen=True, gc=False):
+    transfer_id: int = 0
+    wants_accept: bool = False
+
+
+Checked = tuple[Address, Message]
+"""A message that is fit to route."""
+
+_REJECT_CODES = {
+    Outcome.REJECTED: RejectCode.UNSPECIFIED,
+    Outcome.UNROUTABLE: RejectCode.UNROUTABLE,
+    Outcome.NO_CONSUMERS: RejectCode.IMMEDIATE,
+}
 _REASONS = {
     RejectCode.UNSPECIFIED: "a queue is full",
     RejectCode.UNROUTABLE: "no queue is bound for it",
@@ -38,12 +47,10 @@ class Publisher:
     def publish(self, transfers: list[Transfer]) -> None:
         if self._session.is_transactional:
             for checked in self._check(transfers):
-                _, command, key, message = checked
-                self.transaction.publish(command.destination, key, message, context=checked)
+                address, message = checked
+                self.transaction.publish(address.exchange, address.routing_key, message, context=checked)
         else:
-            with self._connection.own_messages, self._core.batch as publish:
-                for _ in self._store(self._check(transfers), publish):
-                    raise LimitError("a full queue refused the message: consume from it, or raise its limit")
+            self._store(self._check(transfers), _fail_on_full_queue)
 
     def take_stored(self) -> list[int]:
         """The ids of the transfers to accept once all that has been done so far is on disk."""
@@ -51,11 +58,11 @@ class Publisher:
         return stored
 
     def commit(self, along_with: Callable[[], None]) -> None:
+        refused: list[Address] = []
         with self.transaction.committing() as (ready, orphaned):
-            for checked in orphaned:
-                self._turn_away(checked, RejectCode.UNROUTABLE)
-            with self._connection.own_messages, self._core.batch as publish:
-                refused = list(self._store(ready, publish))
+            for address, _ in orphaned:
+                self._turn_away(address, RejectCode.UNROUTABLE)
+            self._store(ready, refused.append)
             along_with()
         if refused:
             raise LimitError(f"the commit went through, except for {len(refused)} messages that a full queue refused")
@@ -68,37 +75,43 @@ class Publisher:
                 check_not_qmf(command.destination)
                 latest, admit = command, Intake(command.destination, self._core.access).admit
             key, message = admit(header, body)
-            yield transfer_id, command, key, message
+            flags = message.payload[FLAGS_AT]
+            mandatory, immediate = not flags & DISCARD_UNROUTABLE, bool(flags & IMMEDIATE)
+            wants_accept = command.accept_mode == m.ACCEPT_EXPLICIT
+            yield Address(command.destination, key, mandatory, immediate, transfer_id, wants_accept), message
 
-    def _store(self, messages: Iterable[Checked], publish: Publish) -> Iterator[Checked]:
-        """Route messages, and yield those that a full queue refused and that can't be rejected."""
-        self._session.flow.is_publishing = True
-        expect = self._connection.own_messages.expect
-        for checked in messages:
-            transfer_id, command, key, message = checked
-            if message.payload[FLAGS_AT] & IMMEDIATE and not self._core.has_ready_consumer(
-                command.destination, key, message
-            ):
-                self._turn_away(checked, RejectCode.IMMEDIATE)
-                continue
-            expect(message)
-            outcome = publish(command.destination, key, message, ())
-            if outcome is _ROUTED:
-                if command.accept_mode == m.ACCEPT_EXPLICIT:
-                    self._stored.append(transfer_id)
-            elif outcome is Outcome.UNROUTABLE:
-                self._turn_away(checked, RejectCode.UNROUTABLE)
-            elif command.accept_mode == m.ACCEPT_EXPLICIT:
-                self._turn_away(checked, RejectCode.UNSPECIFIED)
-            else:
+    def _store(self, messages: Iterable[Checked], queue_is_full: Callable[[Address], None]) -> None:
+        """`queue_is_full` is called for a refused message whose publisher asked for no answer."""
+
+        def accepting() -> Iterator[Checked]:
+            for checked in messages:
+                if checked[0].wants_accept:
+                    self._stored.append(checked[0].transfer_id)
                 yield checked
 
-    def _turn_away(self, checked: Checked, code: RejectCode) -> None:
+        def not_routed(index: int, address: Address, message: Message, outcome: Outcome | BrokerError) -> None:
+            if address.wants_accept:
+                self._stored.pop()
+            if isinstance(outcome, BrokerError):
+                raise outcome
+            if outcome is Outcome.REJECTED and not address.wants_accept:
+                queue_is_full(address)
+            self._turn_away(address, _REJECT_CODES[outcome])
+
+        self._session.flow.is_publishing = True
+        with self._connection.own_messages:
+            self._core.publish_many(self._connection.own_messages.watch(accepting()), not_routed)
+
+    def _turn_away(self, address: Address, code: RejectCode) -> None:
         """Only a publisher that asked to be answered can be told."""
-        transfer_id, command, _, message = checked
-        if command.accept_mode != m.ACCEPT_EXPLICIT:
+        transfer_id = address.transfer_id
+        if not address.wants_accept:
             return
-        if code is RejectCode.UNROUTABLE and message.payload[FLAGS_AT] & DISCARD_UNROUTABLE:
+        if code is RejectCode.UNROUTABLE and not address.mandatory:
             self._stored.append(transfer_id)
         else:
             self._session.send(m.MessageReject(((transfer_id, transfer_id),), code, _REASONS[code]))
+
+
+def _fail_on_full_queue(address: Address) -> None:
+    raise LimitError("a full queue refused the message: consume from it, or raise its limit")

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from qmesh.broker import NO_TTL, Message, Outcome
+from qmesh.broker import NO_TTL, BrokerError, Message, Outcome
 from qmesh.broker.queues.arguments import TTL_MS_MAX
-from qmesh.broker.session.session import Publish
 from qmesh.protocols.amqp09.server.codec import FORMAT, routing_keys_in
 from qmesh.protocols.amqp09.server.confirms import Confirms
 from qmesh.protocols.amqp09.server.errors import precondition_failed
@@ -22,10 +21,8 @@ from qmesh.protocols.amqp09.wire.tables import amend_table, decode_table
 if TYPE_CHECKING:
     from qmesh.protocols.amqp09.server.channel import AmqpChannel
 
-Checked = tuple[Route, Message, Sequence[str]]
-"""A message that is fit to route, with the keys of its CC and BCC headers."""
-
-_ROUTED = Outcome.ROUTED  # looking up an enum's member is slow
+Checked = tuple[Route, Message]
+"""A message that is fit to route."""
 
 
 class Publisher:
@@ -45,7 +42,7 @@ class Publisher:
         checked = (
             self._inspect(route, Message(FORMAT, payload, body_size, NO_TTL, priority))
             if notable or route.immediate
-            else (route, Message(FORMAT, payload, body_size, NO_TTL, priority), ())
+            else (route, Message(FORMAT, payload, body_size, NO_TTL, priority))
             for route, payload, body_size, (priority, notable) in messages
         )
         if channel.transaction is not None:
@@ -57,29 +54,23 @@ class Publisher:
 
     def store(self, messages: Iterable[Checked]) -> list[int]:
         """Route messages, and return the indexes of those that a full queue refused."""
-        with self._channel.connection.own_messages, self._core.batch as publish:
-            return self._route(messages, publish)
+        channel, own_messages, rejected = self._channel, self._channel.connection.own_messages, []
 
-    def _route(self, messages: Iterable[Checked], publish: Publish) -> list[int]:
-        channel = self._channel
-        channel.flow.is_publishing = True
-        own_messages = channel.connection.own_messages if channel.terms.follows_qpid else None
-        rejected = []
-        for index, (route, message, extra_keys) in enumerate(messages):
-            if route.immediate and not self._core.has_ready_consumer(
-                route.exchange, route.routing_key, message, extra_keys
-            ):
-                self._return(route, message, ReplyCode.NO_CONSUMERS)
-                continue
-            if own_messages is not None:
-                own_messages.expect(message)
-            outcome = publish(route.exchange, route.routing_key, message, extra_keys)
-            if outcome is _ROUTED:
-                continue
+        def not_routed(index: int, route: Route, message: Message, outcome: Outcome | BrokerError) -> None:
+            if isinstance(outcome, BrokerError):
+                raise outcome
             if outcome is Outcome.REJECTED:
                 rejected.append(index)
+            elif outcome is Outcome.NO_CONSUMERS:
+                self._return(route, message, ReplyCode.NO_CONSUMERS)
             else:
                 self.handle_unroutable(route, message)
+
+        channel.flow.is_publishing = True
+        with own_messages:
+            self._core.publish_many(
+                own_messages.watch(messages) if channel.terms.follows_qpid else messages, not_routed
+            )
         return rejected
 
     def handle_unroutable(self, route: Route, message: Message) -> None:
@@ -105,26 +96,26 @@ class Publisher:
             self._core.access.check_user_id(user_id)
         if expiration is not None:
             message.ttl_ms = _milliseconds(expiration)
-        return route, message, self._rewrite(route, message) if may_need_rewriting(header) else ()
+        if may_need_rewriting(header):
+            self._rewrite(route, message)
+        return route, message
 
-    def _rewrite(self, route: Route, message: Message) -> list[str]:
-        """Fill in a direct reply address and take out BCC. Returns the keys of CC and BCC."""
+    def _rewrite(self, route: Route, message: Message) -> None:
+        """Fill in a direct reply address, note the keys of CC and BCC, and take BCC out of the headers."""
         properties = properties_of(message.payload)
         changed = properties.reply_to == DIRECT_REPLY_TO
         if changed:
             properties.reply_to = self._channel.deliveries.reply_address()
-        extra_keys = []
         if properties.headers and b"CC" in properties.headers:
             headers = decode_table(properties.headers)
             for name in ("CC", "BCC"):
                 if not isinstance(headers.get(name, []), list):
                     raise precondition_failed(f"invalid message: the {name} header must be an array of routing keys")
-                extra_keys += routing_keys_in(headers.get(name))
+                message.extra_keys += tuple(routing_keys_in(headers.get(name)))
             if "BCC" in headers:
                 properties.headers, changed = amend_table(properties.headers, {}, ["BCC"]), True
         if changed:
             message.payload = build_payload(route.exchange, route.routing_key, properties, body_of(message.payload))
-        return extra_keys
 
 
 def _milliseconds(expiration: str) -> int:

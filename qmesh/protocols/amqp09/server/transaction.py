@@ -26,8 +26,8 @@ class Transaction:
 
     def add_messages(self, messages: Iterable[Checked]) -> None:
         for checked in messages:
-            route, message, extra_keys = checked
-            self._messages.publish(route.exchange, route.routing_key, message, extra_keys, checked)
+            route, message = checked
+            self._messages.publish(route.exchange, route.routing_key, message, checked)
 
     def add_settlement(self, verdict: Verdict, entries: list[Unsettled]) -> None:
         self._settlements.append((verdict, entries))
@@ -35,7 +35,7 @@ class Transaction:
     def commit(self) -> None:
         channel = self._channel
         with self._messages.committing() as (messages, orphaned):
-            for route, message, _ in orphaned:
+            for route, message in orphaned:
                 channel.publisher.handle_unroutable(route, message)
             rejected = channel.publisher.store(messages)
             for verdict, entries in self._settlements:

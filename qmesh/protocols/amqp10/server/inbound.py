@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING
 
 import attrs
 
-from qmesh.broker import BrokerError
-from qmesh.broker.session.session import Publish
+from qmesh.broker import BrokerError, Message, Outcome, PublishAddress
 from qmesh.protocols.amqp10.server.errors import Refusal, as_error, no_resuming, no_transactions, not_implemented
 from qmesh.protocols.amqp10.server.nodes import echoed, open_target
 from qmesh.protocols.amqp10.server.publisher import Publisher
@@ -39,7 +39,7 @@ class InboundLink:
         self._broker = connection.broker
         self.handle = attach.handle
         self._node = open_target(connection.core, attach.target)
-        self._publish = Publisher(connection.core, self._node).publish
+        self._check = Publisher(connection.core, self._node).check
         self._message_bytes_max = self._broker.settings.message_bytes_max
         self._delivery_count = attach.initial_delivery_count or 0
         self._credit = self._unsynced_count = 0
@@ -134,32 +134,47 @@ class InboundLink:
         if not self._spend_credit(len(transfers)):
             return
         self._connection.flow.is_publishing = True
-        with self._connection.core.batch as store:
-            stored = self._route(transfers, store)
+        stored = self._route(transfers)
         if self._is_attached:
             self._unsynced_count += len(transfers)
             self._broker.when_synced(partial(self._note_synced, len(transfers), stored))
 
-    def _route(self, transfers: list[Transferred], store: Publish) -> list[list[int]]:
+    def _route(self, transfers: list[Transferred]) -> list[list[int]]:
         """Returns the first and last ids of those to accept once they are on disk."""
-        publish, bytes_max = self._publish, self._message_bytes_max
+        routed: list[Transferred] = []
+
+        def checked() -> Iterator[tuple[PublishAddress, Message]]:
+            check, bytes_max = self._check, self._message_bytes_max
+            for transfer in transfers:
+                if not self._is_attached:
+                    return
+                try:
+                    if len(transfer[2]) > bytes_max:
+                        raise self._too_large()
+                    publish = check(transfer[2])
+                except (AmqpError, BrokerError) as refusal:
+                    self._refuse(transfer[0], transfer[1], refusal)
+                else:
+                    routed.append(transfer)
+                    yield publish
+
+        def not_routed(index: int, address: PublishAddress, message: Message, outcome: Outcome | BrokerError) -> None:
+            delivery_id, is_settled, _ = routed.pop()
+            if isinstance(outcome, BrokerError):
+                self._refuse(delivery_id, is_settled, outcome)
+            elif outcome is Outcome.REJECTED:
+                reason = "a queue is full: send again when it has been consumed"
+                self._refuse(delivery_id, is_settled, AmqpError(Condition.RESOURCE_LIMIT_EXCEEDED, reason))
+            elif not is_settled:
+                self._settle(delivery_id, delivery_id, p.Released())
+
+        self._connection.core.publish_many(checked(), not_routed)
         stored: list[list[int]] = []
         latest = [-2, -2]
-        for delivery_id, is_settled, message in transfers:
-            try:
-                if len(message) > bytes_max:
-                    raise self._too_large()
-                is_routed = publish(message, store)
-            except (AmqpError, BrokerError) as refusal:
-                self._refuse(delivery_id, is_settled, refusal)
-                if self._is_attached:
-                    continue
-                break
+        for delivery_id, is_settled, _ in routed:
             if is_settled:
                 continue
-            if not is_routed:
-                self._settle(delivery_id, delivery_id, p.Released())
-            elif delivery_id == latest[1] + 1:
+            if delivery_id == latest[1] + 1:
                 latest[1] = delivery_id
             else:
                 stored.append(latest := [delivery_id, delivery_id])

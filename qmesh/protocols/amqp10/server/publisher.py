@@ -1,12 +1,12 @@
-"""Checks a link's messages and hands them to the core, decoding no more of each than the broker must act on."""
+"""Checks a link's messages for the core, decoding no more of each than the broker must act on."""
 
 from __future__ import annotations
 
 from datetime import datetime
 
-from qmesh.broker import NO_TTL, Message, Outcome
+from qmesh.broker import NO_TTL, Message, PublishAddress
 from qmesh.broker.queues.arguments import TTL_MS_MAX
-from qmesh.broker.session.session import Publish, Session
+from qmesh.broker.session.session import Session
 from qmesh.protocols.amqp10.server.addresses import checked_name, parse_address
 from qmesh.protocols.amqp10.server.nodes import Node
 from qmesh.protocols.amqp10.server.payloads import DEFAULT_PRIORITY, FORMAT, route_prefix
@@ -25,13 +25,12 @@ from qmesh.protocols.amqp10.wire.sections import (
 )
 from qmesh.protocols.amqp10.wire.values import epoch_ms
 
-_Route = tuple[str, str, bytes]
-"""An exchange, a routing key, and the start of a payload that says so."""
+_Route = tuple[PublishAddress, bytes]
+"""Where a message goes, and the start of a payload that says so."""
 
 BYTES_BEFORE_BODY_MAX = 128 * 1024  # since those may have to be decoded
 
 _HEADER_BYTES_KEPT = 64
-_ROUTED = Outcome.ROUTED  # looking up an enum's member is slow
 
 
 class Publisher:
@@ -43,8 +42,8 @@ class Publisher:
         self._fixed_route = _route(address.exchange, address.key) if address and address.key is not None else None
         self._header, self._ttl_and_priority = b"", (NO_TTL, DEFAULT_PRIORITY)  # the latest, since most are alike
 
-    def publish(self, message: bytes, store: Publish) -> bool:
-        """False if no queue or topic is there for it. Raises `AmqpError` or `BrokerError` if it is refused."""
+    def check(self, message: bytes) -> tuple[PublishAddress, Message]:
+        """Raises `AmqpError` or `BrokerError` if it is refused."""
         ttl_ms, priority, body_bytes = NO_TTL, DEFAULT_PRIORITY, 0
         route = self._fixed_route
         is_notable = False
@@ -75,13 +74,8 @@ class Publisher:
         queue = self._node.queue
         if queue is not None and queue.deleted:
             raise AmqpError(Condition.RESOURCE_DELETED, f"{queue} was deleted")
-        exchange, key, prefix = route
-        outcome = store(exchange, key, Message(FORMAT, prefix + message, body_bytes, ttl_ms, priority), ())
-        if outcome is _ROUTED:
-            return True
-        if outcome is Outcome.REJECTED:
-            raise AmqpError(Condition.RESOURCE_LIMIT_EXCEEDED, "a queue is full: send again when it has been consumed")
-        return False
+        address, prefix = route
+        return address, Message(FORMAT, prefix + message, body_bytes, ttl_ms, priority)
 
     def _read_header(self, section: bytes) -> tuple[int, int]:
         header = Sections(section).fields(Header)
@@ -110,4 +104,4 @@ class Publisher:
 
 
 def _route(exchange: str, key: str) -> _Route:
-    return exchange, key, route_prefix(exchange, key)
+    return PublishAddress(exchange, key), route_prefix(exchange, key)

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import attrs
 
-from qmesh.broker import BlockedError, ExchangeDefinition, LimitError, NotFoundError, TopicSettings
+from qmesh.broker import BlockedError, ExchangeDefinition, LimitError, NotFoundError, PublishAddress, TopicSettings
 from qmesh.broker.routing.topic_exchange import TOPIC_PREFIX
 from tests.broker.harness import body_of, message
 from tests.broker.store.simulation.audit import streams_by_place, unreadable
@@ -45,7 +45,7 @@ class World:
     sent_count: int = 0
     priorities: dict = attrs.Factory(dict)  # by body
     delays: dict = attrs.Factory(dict)  # body -> (due time, place in a topic or None)
-    delayed_for: dict = attrs.Factory(dict)  # body -> a partition's stream id, which a new topic of that name lacks
+    delayed_for: dict = attrs.Factory(dict)  # body -> a partition's stream id, or for an exchange the log's position
     stored_ms: dict = attrs.Factory(dict)  # by (place, offset, body)
     positions: dict = attrs.Factory(dict)  # likewise, unless the broker moved it there
     read_below: dict = attrs.Factory(dict)  # by place
@@ -176,11 +176,18 @@ class Clients:
         """One read of a connection. The log may interleave queues as it likes, but must keep the order of each."""
         overlapping = [("fan", ""), *(("", name) for name in self._bound_to("fan")[:1])]
         routes, sent, ended = [*overlapping, self._pick_route(), self._pick_route()], [], None
-        with suppress(NotFoundError), self.host.batch:  # what came before a refusal is stored
-            for route in self.random.choices(routes, k=self.random.randint(2, 7)):
-                sent.append(self._publish(*route))
+
+        def publishes():
+            nonlocal ended
+            for exchange, key in self.random.choices(routes, k=self.random.randint(2, 7)):
+                body, new = self._new_message()
+                yield PublishAddress(exchange, key), new
+                sent.append((body, new, self._bound_to(exchange) if exchange else [key]))
             if self.random.random() < 0.05:  # as when a failed write ends its owner's connection
                 self.host.remove_queue(ended := self._pick(self.host.queues.values()))
+
+        with suppress(LimitError, NotFoundError):  # what came before a refusal is stored
+            self.host.publish_many(publishes(), _raise_refusal)
         for name in [name for name in QUEUES if ("queue", name) in self.model.facts]:
             positions = [stored.position for _, stored, names in sent if name in names]
             require(all(positions) and positions == sorted(positions), f"a batch is out of order in {name}")
@@ -219,7 +226,8 @@ class Clients:
 
     def _delivered(self, delivery):
         queue = delivery.queue
-        key = place, offset = (queue.name, queue.backlogs.index(delivery.backlog)), delivery.offset
+        streams = [backlog.stream for backlog in queue.backlogs]
+        key = place, offset = (queue.name, streams.index(delivery.stream)), delivery.offset
         first = min(self._waiting(queue.name), key=lambda each: (-each[0][1], each[1]), default=None)
         require(key == first, f"{key} was delivered, and {first} was next")
         if queue.counts_deliveries:
@@ -266,7 +274,8 @@ class Clients:
         delay_ms = self.random.choice([1, 900, 2500, 2500, 20_000, 10**10])
         body, new = self._new_message(headers={"x-delay": delay_ms})
         if self.random.random() < 0.5:
-            self.host.publish("later", "", new)
+            self.world.delayed_for[body] = self.broker.store.position
+            self.host.publish_many([(PublishAddress("later", "", mandatory=False), new)], _raise_refusal)
             self.world.delays[body] = self.world.now_ms + delay_ms + 1, None
         else:
             partition, place = self._partition()
@@ -407,7 +416,8 @@ class Clients:
             other = self.model.facts["entry", *TIMERS, earlier]
             require(earlier >= offset or self.world.delays[other][0] > due_ms, f"{body[:9]} overtook {other[:9]}")
         if place is None:
-            self._enqueue(self._bound_to("later"), body)
+            if not self.broker.timers.was_deleted_since(self.world.delayed_for[body], "/", "later"):
+                self._enqueue(self._bound_to("later"), body)
         elif self.world.delayed_for[body] in self.broker.store.streams:
             self._append(place, body)
         self.count("timers released")
@@ -419,6 +429,11 @@ class Clients:
         may_go = is_read or place[0] == "trace" if age_ms >= LIFE_MS else is_read and self.broker.store.low_on_space
         require(may_go, f"retention dropped {offset} from {place}")
         self.count("messages dropped by retention")
+
+
+def _raise_refusal(index, address, message, outcome):
+    if isinstance(outcome, Exception):
+        raise outcome
 
 
 class _Consumer:

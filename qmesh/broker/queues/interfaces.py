@@ -1,0 +1,250 @@
+"""What the router and the consumers know of a queue, and what a queue knows of them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Container, Iterable, Sequence
+from itertools import groupby
+from operator import attrgetter
+from typing import Literal, Protocol, cast
+
+import msgspec
+from zope.interface import Attribute, Interface
+
+from qmesh.broker.errors import BrokerError
+from qmesh.broker.message import Message
+from qmesh.broker.queues.arguments import QueueArguments, QueueDefinition
+from qmesh.broker.store import Stream
+
+
+class Holder:
+    """Whoever has unsettled deliveries of one queue: a subscription, its gets together, or the queue itself."""
+
+    def __init__(self, queue: IQueue) -> None:
+        self.queue = queue
+        self.unsettled_count = 0
+
+
+class Delivery(msgspec.Struct, eq=False):
+    """A queue's message on its way to a consumer, who must in the end settle, requeue or reject it."""
+
+    stream: Stream
+    offset: int
+    message: Message
+    """Use the payload at once: it is emptied if memory runs short while the delivery is unsettled."""
+    redelivered: bool = False
+    holder: Holder = cast(Holder, None)
+    """Set when the queue hands it out."""
+    declined_by: tuple[object, ...] = ()
+    requeue_count: int = 0
+
+    @property
+    def queue(self) -> IQueue:
+        return self.holder.queue
+
+    @property
+    def delivery_count(self) -> int:
+        return self.queue.delivery_count(self)
+
+
+class Arrival(msgspec.Struct, gc=False):
+    """Messages that were just appended to the streams of some queues. All those queues share this object."""
+
+    messages: Sequence[Message]
+    body_bytes: int
+    cache_bytes: int
+    queue_count: int
+
+
+class QueueStats(msgspec.Struct, gc=False):
+    waiting: int = 0
+    unsettled: int = 0
+    stored_bytes: int = 0
+    consumers: int = 0
+    published: int = 0
+    delivered: int = 0
+    settled: int = 0
+    throttled_consumers: int = 0
+    """Those who wait because they hold their share of `unsettled_max`."""
+
+
+class Declined(Exception):
+    """Raised by `IConsumer.deliver` to leave a message for other consumers. It never blocks those behind it."""
+
+    @classmethod
+    def as_unfit(cls, delivery: Delivery, error: Exception) -> Declined:
+        """For a message that can't be converted to the consumer's protocol. It logs the reason."""
+        delivery.queue.warn("A message in {queue} waits for another consumer: {reason!r}", error)
+        return cls()
+
+
+class IConsumer(Interface):
+    """A protocol's end of a subscription. Called on the core's loop, and free to call the core back."""
+
+    def can_take() -> bool:
+        """Asked before each message. After a False, it isn't asked again until `ISubscription.resume`."""
+
+    def deliver(delivery: Delivery) -> None:
+        """Take a message, or raise `Declined`."""
+
+    def flush() -> None:
+        """Follows each burst of deliveries."""
+
+    def cancelled() -> None:
+        """The queue was deleted."""
+
+
+class ISubscription(Interface):
+    """A queue's end of a subscription."""
+
+    queue: IQueue = Attribute("Where its messages come from.")
+    consumer: IConsumer = Attribute("Where they go.")
+    active: bool = Attribute("False once it is cancelled.")
+    exclusive: bool = Attribute("Whether it keeps other consumers away.")
+    unsettled_count: int = Attribute("How many of its deliveries are unsettled.")
+    is_owed_more: bool = Attribute("After `IQueue.dispatch`: whether messages that it could take are on their way.")
+
+    def resume() -> None:
+        """Say that the consumer may be able to take more."""
+
+    def cancel(broker_is_stopping: bool = False) -> None:
+        """End deliveries. Those already made stay unsettled. A stopping broker deletes no auto-delete queue."""
+
+
+class QueueHost(Protocol):
+    """What a queue needs of its virtual host."""
+
+    name: str
+    warn: Callable[..., None]
+
+    def forward(self, exchange: str, key: str, message: Message, avoiding: Container[object] = ()) -> bool: ...
+
+    def remove_queue(self, queue: IQueue) -> None: ...
+
+
+class IQueue(Interface):
+    """A queue of any type. Only the core's loop may call it."""
+
+    destination_type: Literal["queue"] = Attribute("Tells it from an exchange at the end of a binding.")
+    name: str = Attribute("Unique in its virtual host.")
+    virtual_host: QueueHost = Attribute("Where it was declared.")
+    definition: QueueDefinition = Attribute("How it was declared. A second declaration is compared with this.")
+    arguments: QueueArguments = Attribute("The arguments in effect, which may differ from the declared ones.")
+    deleted: bool = Attribute("True once it is deleted, or the broker has stopped.")
+    subscriptions: Collection[ISubscription] = Attribute("Its consumers.")
+    browsers: Collection[ISubscription] = Attribute("The consumers that only look.")
+    waiting_count: int = Attribute("How many messages wait for a consumer.")
+    unsettled_count: int = Attribute("How many are with consumers, or are on their way to a dead-letter exchange.")
+    has_more_coming: bool = Attribute("Whether waiting messages are still being read or handed out.")
+    counts_deliveries: bool = Attribute("Whether `delivery_count` is stored, and so is exact.")
+    has_length_limit: bool = Attribute("If so, the publisher calls `dispatch` after each message.")
+    batch_stream: Stream | None = Attribute("The stream for every message, if `stream_for` need not be asked.")
+
+    def stats() -> QueueStats:
+        """Its counts, for monitors."""
+
+    def message_count() -> int:
+        """`waiting_count` after a `dispatch`: the figure to tell clients."""
+
+    def warn(format: str, error: Exception) -> None:
+        """Log, throttled, a `{reason}` that concerns one message of this `{queue}`."""
+
+    # For the router
+
+    def exceeds_limit(more_count: int, more_bytes: int) -> bool:
+        """Whether that many more messages and bytes of bodies would take it past its length limit."""
+
+    def refuses(count: int, body_bytes: int) -> bool:
+        """Whether it is too full for those, and keeps its limit by refusing publishes."""
+
+    def stream_for(message: Message) -> Stream:
+        """The stream to append a message to."""
+
+    def enqueue(stream: Stream, arrival: Arrival) -> None:
+        """Take in messages that were just appended to one of its streams. It calls no consumer."""
+
+    def dead_letter_refused(message: Message) -> None:
+        """Pass on a message that it refused, if the queue's arguments ask for that."""
+
+    def would_deliver_at_once() -> bool:
+        """Whether a message that arrived now would go straight to a consumer."""
+
+    # For consumers
+
+    def subscribe(consumer: IConsumer, priority: int = 0, exclusive: bool = False) -> ISubscription:
+        """Deliveries begin after this call has returned."""
+
+    def browse(consumer: IConsumer, sees_requeued: bool = False) -> ISubscription:
+        """Show messages without taking them. If it `sees_requeued`, it goes back to each one that is requeued."""
+
+    def acquire(delivery: Delivery) -> bool:
+        """Take a message that a browser was shown. False if it no longer waits."""
+
+    def get(done: Callable[[Delivery | None], None], failed: Callable[[BrokerError], None]) -> None:
+        """Take one message, if there is one. It may call back before it returns.
+
+        `done` may raise `Declined`, to be called again with the next. Later gets pass over that message too.
+        """
+
+    def wake() -> None:
+        """Have `dispatch` run later in this turn of the loop."""
+
+    def dispatch() -> None:
+        """Deliver now what would otherwise go out later in this turn of the loop."""
+
+    def settle(deliveries: Iterable[Delivery]) -> None:
+        """Acknowledge deliveries. Like the next two, it ignores those that are no longer unsettled."""
+
+    def requeue(deliveries: Iterable[Delivery], counted: bool = True, seen: bool = True) -> None:
+        """Put messages back in their old places.
+
+        If not `counted`, it brings them no nearer to a delivery limit. If not `seen`, it doesn't make them redelivered.
+        """
+
+    def reject(deliveries: Iterable[Delivery]) -> None:
+        """Dead-letter messages, or drop them if the queue has no dead-letter exchange."""
+
+    def delivery_count(delivery: Delivery) -> int:
+        """How often a message was requeued."""
+
+    def has_expired(message: Message) -> bool:
+        """Whether a message of this queue is past its TTL."""
+
+    def purge() -> int:
+        """Drop the waiting messages, and return how many there were."""
+
+    # For its virtual host
+
+    def configure(arguments: QueueArguments) -> None:
+        """Put other arguments into effect."""
+
+    def touch() -> None:
+        """Note a use, which puts off `x-expires`."""
+
+    def destroy() -> None:
+        """Drop its messages, and cancel its consumers."""
+
+    def stop() -> None:
+        """The broker is stopping: end all work, and change nothing in the store."""
+
+
+def _by_queue(deliveries: Iterable[Delivery]) -> Iterable[tuple[IQueue, list[Delivery]]]:
+    groups: dict[IQueue, list[Delivery]] = {}
+    for holder, group in groupby(deliveries, attrgetter("holder")):
+        groups.setdefault(holder.queue, []).extend(group)
+    return groups.items()
+
+
+def settle(deliveries: Iterable[Delivery]) -> None:
+    """`IQueue.settle` for deliveries from any queues, as are the next two."""
+    for queue, group in _by_queue(deliveries):
+        queue.settle(group)
+
+
+def requeue(deliveries: Iterable[Delivery], counted: bool = True, seen: bool = True) -> None:
+    for queue, group in _by_queue(deliveries):
+        queue.requeue(group, counted, seen)
+
+
+def reject(deliveries: Iterable[Delivery]) -> None:
+    for queue, group in _by_queue(deliveries):
+        queue.reject(group)

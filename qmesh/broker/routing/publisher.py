@@ -1,0 +1,266 @@
+"""The way a published message takes through a virtual host: it is routed, stored once, and given to its queues."""
+
+from collections import deque
+from collections.abc import Callable, Container, Iterable, Sequence
+from enum import Enum, auto
+from typing import Protocol, TypeVar
+
+import attrs
+import msgspec
+
+from qmesh.broker.cache import weight
+from qmesh.broker.codecs import Amendment
+from qmesh.broker.context import Context
+from qmesh.broker.errors import AccessRefusedError, BrokerError
+from qmesh.broker.message import Message
+from qmesh.broker.queues.interfaces import Arrival, IQueue
+from qmesh.broker.routing.exchange import Exchange
+from qmesh.broker.routing.router import Route
+from qmesh.broker.routing.topic_exchange import TOPIC_PREFIX
+from qmesh.broker.routing.topology import Topology
+from qmesh.broker.store import Stream
+from qmesh.broker.timers import Timers
+from qmesh.broker.topics.topic import TopicPartition
+
+_NESTED_DISPATCHES_MAX = 16  # a longer chain of full queues goes on in later turns, and not down the stack
+
+# The work of one `publish_many`, counted in messages times queues.
+_WORK_MAX = 40_000
+_WORK_TO_START_A_BATCH = 3
+_WORK_UNBATCHED = 8
+
+
+class Outcome(Enum):
+    ROUTED = auto()
+    UNROUTABLE = auto()
+    REJECTED = auto()
+    """A full queue refused it. Other queues may have it all the same."""
+    NO_CONSUMERS = auto()
+    """It was `immediate`, and no consumer could take it at once."""
+
+
+_ROUTED = Outcome.ROUTED  # looking up an enum's member is slow
+
+
+class Addressed(Protocol):
+    """Whatever has the fields of a `PublishAddress`, such as a protocol's own publish command."""
+
+    @property
+    def exchange(self) -> str: ...
+    @property
+    def routing_key(self) -> str: ...
+    @property
+    def mandatory(self) -> bool: ...
+    @property
+    def immediate(self) -> bool: ...
+
+
+class PublishAddress(msgspec.Struct, frozen=True, gc=False):
+    exchange: str
+    routing_key: str
+    mandatory: bool = True
+    """Whether the publisher minds if the message is unroutable. If so, a delayed one is kept as a dead letter."""
+    immediate: bool = False
+
+
+A = TypeVar("A", bound=Addressed)
+NotRouted = Callable[[int, A, Message, Outcome | BrokerError], None]
+"""Takes a message's index, its address, the message, and what became of it or why it was refused."""
+
+
+class Publisher:
+    """Confirm a message only from `Broker.when_synced`, asked for after the call that published it has returned."""
+
+    def __init__(self, context: Context, timers: Timers, topology: Topology) -> None:
+        self._context = context
+        self._traffic = context.traffic
+        self._timers = timers
+        self._topology = topology
+        self._router = topology.router
+        self._batches: dict[Route, list[Message]] = {}
+        self._batched_queues: set[IQueue] = set()
+        self._nested_dispatches = 0
+        self._refusals: deque[tuple[IQueue, Message]] = deque()
+
+    def publish(self, exchange: str, key: str, message: Message) -> Outcome:
+        """Route and store a message.
+
+        Raises `UnconvertibleError` for one that reaches a topic and that its readers couldn't be given.
+        """
+        self._check_disk(message)
+        route = self._router.route(self.publishable_exchange(exchange), key, message)
+        self._traffic.published += 1
+        return self._follow(route, key, message)[0]
+
+    def publish_many(
+        self,
+        publishes: Iterable[tuple[A, Message]],
+        not_routed: NotRouted[A],
+        may_stop: bool = False,
+        check_exchange: Callable[[str], None] | None = None,
+    ) -> int:
+        """See `Session.publish_many`. `check_exchange` is called once for each run of messages to an exchange."""
+        cached, batches, small_bytes = self._router.cached, self._batches, self._context.alarm.unchecked_bytes
+        count, work, work_max, permitted = 0, 0, _WORK_MAX if may_stop else 2**62, None
+        try:
+            for address, message in publishes:
+                outcome: Outcome | BrokerError = _ROUTED
+                try:
+                    if check_exchange is not None and address.exchange != permitted:
+                        check_exchange(address.exchange)
+                        permitted = address.exchange
+                    if len(message.payload) > small_bytes:
+                        self._check_disk(message)
+                    route = cached.get((address.exchange, address.routing_key))
+                    if route is None or message.extra_keys:
+                        exchange = self.publishable_exchange(address.exchange)
+                        route = self._router.route(exchange, address.routing_key, message)
+                    if (streams := route.streams) and not address.immediate:
+                        if (batch := batches.get(route)) is None:
+                            batch = self._start_batch(route)
+                            work += _WORK_TO_START_A_BATCH * len(streams)
+                        batch.append(message)
+                        work += len(streams)
+                    else:
+                        enqueued = self._traffic.enqueued
+                        outcome = self._publish_unbatched(route, address, message)
+                        work += _WORK_UNBATCHED * max(self._traffic.enqueued - enqueued, len(route.queues))
+                except BrokerError as error:
+                    outcome = error
+                if outcome is not _ROUTED:
+                    not_routed(count, address, message, outcome)
+                count += 1
+                if work >= work_max:
+                    break
+        finally:
+            self.flush()
+        return count
+
+    def check_publish(self, exchange: str, key: str, message: Message) -> None:
+        """Raise what `publish` would of the message's route, and store nothing."""
+        start = self.publishable_exchange(exchange)
+        # Routing is left out where it can't fail, since a matcher that deals in turn would lose a turn.
+        may_fail = any(each.topic or each.unusable_reason for each in self._router.reachable(start))
+        if may_fail and self._router.route(start, key, message).topics:
+            self._context.codecs.check_for_topics(message)
+
+    def publishable_exchange(self, name: str) -> Exchange:
+        exchange = self._topology.exchange(name)
+        if exchange.definition.internal:
+            raise AccessRefusedError(f"cannot publish to internal {exchange}")
+        return exchange
+
+    def forward(self, exchange: str, key: str, message: Message, avoiding: Container[object] = ()) -> bool:
+        """Publish a message that the broker already holds, except to the queues named. False if it went nowhere."""
+        if exchange not in self._topology.exchanges:
+            return False
+        route = self._router.route(self._topology.exchanges[exchange], key, message)
+        if len(queues := [queue for queue in route.queues if queue.name not in avoiding]) < len(route.queues):
+            route = Route(queues, route.delays, route.topics)
+        return self._follow(route, key, message)[1]
+
+    def forward_to(self, queue: IQueue, message: Message) -> None:
+        """Put a message that the broker already holds in one queue, whatever its keys, and even if it is full."""
+        self.flush()
+        self._enqueue([message], [queue], [queue.stream_for(message)])
+
+    def share(self, partition: TopicPartition, message: Message) -> None:
+        """Store a topic's message in a partition, and wherever the bindings of the topic's exchange lead."""
+        exchange = self._topology.exchanges[TOPIC_PREFIX + partition.topic.name]
+        key = self._context.codecs.routing_key(message)
+        self._follow(self._router.route(exchange, key, message), key, message, home=partition)
+
+    def flush(self) -> None:
+        """Store what a `publish_many` that is under way has gathered."""
+        batches = list(self._batches.items())
+        self._batches.clear()
+        self._batched_queues.clear()
+        for route, messages in batches:
+            self._traffic.published += len(messages)
+            self._enqueue(messages, route.queues, route.streams)
+
+    def _check_disk(self, message: Message) -> None:
+        batched_bytes = sum([len(each.payload) for batch in self._batches.values() for each in batch])
+        self._context.alarm.check(batched_bytes + len(message.payload))
+
+    def _start_batch(self, route: Route) -> list[Message]:
+        if not self._batched_queues.isdisjoint(route.queues):  # two batches into one queue would lose its order
+            self.flush()
+        self._batched_queues.update(route.queues)
+        batch = self._batches[route] = []
+        return batch
+
+    def _publish_unbatched(self, route: Route, address: Addressed, message: Message) -> Outcome:
+        if address.immediate:
+            self.flush()
+            if not any(queue.would_deliver_at_once() for queue in route.queues):
+                return Outcome.NO_CONSUMERS
+            route = attrs.evolve(route, queues=[each for each in route.queues if not each.deleted], streams=())
+        self._traffic.published += 1
+        return self._follow(route, address.routing_key, message, address.mandatory)[0]
+
+    def _enqueue(self, messages: Sequence[Message], queues: Sequence[IQueue], streams: Sequence[Stream]) -> None:
+        """Append messages to streams, of which the first belong to the queues."""
+        self._context.store.append_all(streams, messages, self._context.scheduler.now_ms())
+        self._traffic.enqueued += len(messages) * len(streams)
+        arrival = Arrival(messages, sum([message.body_bytes for message in messages]), weight(messages), len(queues))
+        for queue, stream in zip(queues, streams, strict=False):
+            queue.enqueue(stream, arrival)
+
+    def _follow(
+        self, route: Route, key: str, message: Message, mandatory: bool = True, home: TopicPartition | None = None
+    ) -> tuple[Outcome, bool]:
+        """Also returns whether the message was stored anywhere."""
+        if self._batches:
+            self.flush()
+        if route.streams:
+            self._enqueue([message], route.queues, route.streams)
+            return Outcome.ROUTED, True
+        if route.topics and home is None:
+            self._context.codecs.check_for_topics(message)
+        for exchange, delay_ms, headers in route.delays:
+            destination = ["exchange", exchange.virtual_host_name, exchange.name, [key, *message.extra_keys], mandatory]
+            waiting = self._context.codecs.amend(message, Amendment(headers=headers))
+            self._timers.add(self._context.scheduler.due_after(delay_ms), destination, waiting)
+        partitions = [home if home and home.topic is each else each.partition_for(key) for each in route.topics]
+        refusing = {queue: None for queue in route.queues if home is None and queue.refuses(1, message.body_bytes)}
+        accepting = [queue for queue in route.queues if queue not in refusing]
+        if streams := [queue.stream_for(message) for queue in accepting] + [each.stream for each in partitions]:
+            self._enqueue([message], accepting, streams)
+        for partition in partitions:
+            partition.push((message,))
+            if accepting:
+                partition.mark_shared()
+        for queue in accepting:
+            if queue.has_length_limit:  # what consumers take at once doesn't count against the limit
+                self._dispatch_at_once(queue)
+        is_stored = bool(streams or route.delays)
+        if refusing:
+            self._dead_letter_refused(refusing, message)
+            return Outcome.REJECTED, is_stored
+        return Outcome.ROUTED if is_stored else Outcome.UNROUTABLE, is_stored
+
+    def _dispatch_at_once(self, queue: IQueue) -> None:
+        if self._nested_dispatches < _NESTED_DISPATCHES_MAX:
+            self._nested_dispatches += 1
+            try:
+                queue.dispatch()
+            finally:
+                self._nested_dispatches -= 1
+
+    def _dead_letter_refused(self, queues: Iterable[IQueue], message: Message) -> None:
+        """A dead letter may be refused in its turn. Each queue passes it on once, or a few would multiply it."""
+        refusals, is_nested = self._refusals, bool(self._refusals)
+        refusals.extend((queue, message) for queue in queues)
+        if is_nested:
+            return
+        done = set()
+        try:
+            while refusals:
+                queue, message = refusals[0]
+                if queue not in done:
+                    done.add(queue)
+                    queue.dead_letter_refused(message)
+                refusals.popleft()
+        finally:
+            refusals.clear()
