@@ -1,3 +1,6 @@
+import gc
+import weakref
+
 from qmesh.broker import AccessRefusedError, BrokerSettings, LimitError, NotFoundError, TopicSettings
 from tests.broker.harness import CoreTestCase, body_of, message, numbered
 
@@ -77,6 +80,15 @@ class TopicTests(TopicTestCase):
         self.broker.topics.declare("t", TopicSettings())
         self.restart()
         self.assertEqual((self.read_all(), self.topic.cursors), ([], {}))
+
+    def test_a_deleted_topic_is_freed_without_the_garbage_collector(self):
+        gc.disable()
+        self.addCleanup(gc.enable)
+        self.send(b"a")
+        topic = weakref.ref(self.topic)
+        self.broker.topics.delete("t")
+        self.pump()
+        self.assertIsNone(topic())
 
     def test_partitions_are_bounded(self):
         self.assertRaises(LimitError, self.broker.topics.declare, "wide", TopicSettings(partition_count=10**6))

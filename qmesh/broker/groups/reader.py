@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Final
 
 from qmesh import topic_names
+from qmesh.broker.errors import UnconvertibleError
 from qmesh.broker.groups.offsets import Offsets
 from qmesh.broker.store import Entry
 from qmesh.broker.topics.filters import EVERYTHING, Filter, compile_filter
@@ -60,7 +61,11 @@ class GroupReader:
         def loaded(entries: list[Entry]) -> None:
             start = self.offset
             end = entries[-1][0] + 1 if entries else partition.next_live(start)
-            entries = self._wanted(entries)
+            try:
+                entries = self._wanted(entries)
+            except UnconvertibleError as error:  # The plugin of a message's format has been uninstalled.
+                failed(error)
+                return
             if len(entries) > count_max:
                 end = entries[count_max][0]
                 del entries[count_max:]

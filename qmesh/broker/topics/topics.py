@@ -168,6 +168,7 @@ class Topics:
                 partition.destroy()
             self._store.delete(TOPICS, (name,))
             self._store.put(DELETED_TOPICS, (name,), self._store.position)
+        topic.partitions = []  # Each points back at it, and collecting thousands of such cycles would stop the loop.
         self._announce()
 
     def was_deleted_since(self, name: str, position: int) -> bool:

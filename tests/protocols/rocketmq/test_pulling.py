@@ -1,5 +1,6 @@
 from unittest import mock
 
+from qmesh.broker import Message
 from qmesh.protocols.rocketmq.server import pulling
 from qmesh.protocols.rocketmq.wire.bodies import GroupConfig, MessageQueue, ResetOffsets, by_queue
 from qmesh.protocols.rocketmq.wire.codes import PullFlag, Request
@@ -92,6 +93,12 @@ class PullTests(FrontTestCase):
         self.assertLess(slow.channel.buffered_bytes, 2_000_000)
         slow.channel.unstall()
         self.assertEqual([slow.response(poll).code for poll in polls], [0] * 20)
+
+    def test_a_message_whose_format_is_uninstalled_fails_the_pull_and_is_not_skipped(self):
+        self.client.update_topic()
+        self.broker.topics.get("t").publish(0, Message(200, b"x", 1))
+        self.restart()
+        self.assert_refused(self.client.pull(), 1, "install the package")
 
     def test_refusals(self):
         self.assert_refused(self.client.pull(), 17, "does not exist")
