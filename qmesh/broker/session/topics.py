@@ -362,8 +362,8 @@ class TopicSession:
             raise StaleSubscriptionError(member.conflict)
         wanted = wanted or _subscribed_filter(member or (live.subscribers.get(name) if live else None), name, version)
         reader = GroupReader(self._topics, self._offsets, group, partition, wanted, offset)
-        if partition.known_readers is not None:
-            who = (group, client.client_id) if is_broadcast else group
+        who = (group, client.client_id) if is_broadcast else group
+        if partition.known_readers is not None and who not in partition.known_readers:
             reader.has_foreign_offset = (waits or commit is not None) and self._is_foreign(partition, who, offset)
             note_reader(partition, who)
             note_reader(partition, group)

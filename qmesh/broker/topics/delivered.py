@@ -30,12 +30,15 @@ class DeliveredRanges:
         self._unsaved: set[Filter] = set()
 
     def add(self, wanted: Filter, start: int, end: int) -> None:
-        if wanted in self.by_filter or len(self.by_filter) < FILTERS_MAX:
-            ranges = self.by_filter.setdefault(wanted, RangeSet())
-            if start < end:
-                ranges.add(start, end)
-            self.checked_below = min(self.checked_below, start)
-            self._unsaved.add(wanted)
+        if (ranges := self.by_filter.get(wanted)) is None:
+            if len(self.by_filter) >= FILTERS_MAX:
+                return
+            ranges = self.by_filter[wanted] = RangeSet()
+        if start < end:
+            ranges.add(start, end)
+        if start < self.checked_below:
+            self.checked_below = start
+        self._unsaved.add(wanted)
 
     def save(self) -> None:
         for wanted in self._unsaved:
