@@ -1,6 +1,6 @@
 """The way a published message takes through a virtual host: it is routed, stored once, and given to its queues."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Container, Iterable, Sequence
 from enum import Enum, auto
 from typing import Protocol, TypeVar
@@ -11,7 +11,7 @@ import msgspec
 from qmesh.broker.cache import weight
 from qmesh.broker.codecs import Amendment
 from qmesh.broker.context import Context
-from qmesh.broker.errors import AccessRefusedError, BrokerError
+from qmesh.broker.errors import AccessRefusedError, BlockedError, BrokerError
 from qmesh.broker.message import Message
 from qmesh.broker.queues.interfaces import Arrival, IQueue
 from qmesh.broker.routing.exchange import Exchange
@@ -20,6 +20,7 @@ from qmesh.broker.routing.topic_exchange import TOPIC_PREFIX
 from qmesh.broker.routing.topology import Topology
 from qmesh.broker.store import Stream
 from qmesh.broker.timers import Timers
+from qmesh.broker.topics.errors import IllegalMessageError
 from qmesh.broker.topics.topic import TopicPartition
 
 _NESTED_DISPATCHES_MAX = 16  # a longer chain of full queues goes on in later turns, and not down the stack
@@ -28,6 +29,9 @@ _NESTED_DISPATCHES_MAX = 16  # a longer chain of full queues goes on in later tu
 _WORK_MAX = 40_000
 _WORK_TO_START_A_BATCH = 3
 _WORK_UNBATCHED = 8
+
+BATCH_COPIES_MAX = 250_000
+"""Messages times bound queues in one send to a topic, which is stored in one step and so can't be sliced."""
 
 
 class Outcome(Enum):
@@ -85,12 +89,11 @@ class Publisher:
     def publish(self, exchange: str, key: str, message: Message) -> Outcome:
         """Route and store a message.
 
-        Raises `UnconvertibleError` for one that reaches a topic and that its readers couldn't be given.
+        One that reaches a topic may raise `TopicClosedError`, or `UnconvertibleError` if its readers couldn't have it.
         """
         self._check_disk(message)
         route = self._router.route(self.publishable_exchange(exchange), key, message)
-        self._traffic.published += 1
-        return self._follow(route, key, message)[0]
+        return self._publish_unbatched(route, PublishAddress(exchange, key), message)
 
     def publish_many(
         self,
@@ -141,7 +144,9 @@ class Publisher:
         start = self.publishable_exchange(exchange)
         # Routing is left out where it can't fail, since a matcher that deals in turn would lose a turn.
         may_fail = any(each.topic or each.unusable_reason for each in self._router.reachable(start))
-        if may_fail and self._router.route(start, key, message).topics:
+        if may_fail and (topics := self._router.route(start, key, message).topics):
+            for topic in topics:
+                topic.check_writable()
             self._context.codecs.check_for_topics(message)
 
     def publishable_exchange(self, name: str) -> Exchange:
@@ -164,11 +169,16 @@ class Publisher:
         self.flush()
         self._enqueue([message], [queue], [queue.stream_for(message)])
 
-    def share(self, partition: TopicPartition, message: Message) -> None:
-        """Store a topic's message in a partition, and wherever the bindings of the topic's exchange lead."""
+    def share(self, partition: TopicPartition, messages: Sequence[Message], may_refuse: bool) -> None:
+        """See `TopicHost.share`."""
+        self.flush()
         exchange = self._topology.exchanges[TOPIC_PREFIX + partition.topic.name]
-        key = self._context.codecs.routing_key(message)
-        self._follow(self._router.route(exchange, key, message), key, message, home=partition)
+        keys = [self._context.codecs.routing_key(message) for message in messages]
+        routes = [self._router.route(exchange, key, message) for key, message in zip(keys, messages, strict=True)]
+        if may_refuse:
+            _check_room(routes, messages)
+        for route, key, message in zip(routes, keys, messages, strict=True):
+            self._follow(route, key, message, home=partition)
 
     def flush(self) -> None:
         """Store what a `publish_many` that is under way has gathered."""
@@ -191,6 +201,8 @@ class Publisher:
         return batch
 
     def _publish_unbatched(self, route: Route, address: Addressed, message: Message) -> Outcome:
+        for topic in route.topics:
+            topic.check_writable()
         if address.immediate:
             self.flush()
             if not any(queue.would_deliver_at_once() for queue in route.queues):
@@ -224,7 +236,7 @@ class Publisher:
             self._timers.add(self._context.scheduler.due_after(delay_ms), destination, waiting)
         partitions = [home if home and home.topic is each else each.partition_for(key) for each in route.topics]
         refusing = {queue: None for queue in route.queues if home is None and queue.refuses(1, message.body_bytes)}
-        accepting = [queue for queue in route.queues if queue not in refusing]
+        accepting = [queue for queue in route.queues if queue not in refusing and not queue.deleted]
         if streams := [queue.stream_for(message) for queue in accepting] + [each.stream for each in partitions]:
             self._enqueue([message], accepting, streams)
         for partition in partitions:
@@ -264,3 +276,20 @@ class Publisher:
                 refusals.popleft()
         finally:
             refusals.clear()
+
+
+def _check_room(routes: Sequence[Route], messages: Sequence[Message]) -> None:
+    """Raise unless every topic and queue on their routes takes its share of some messages."""
+    if len(routes) > 1 and (copy_count := sum([len(route.queues) for route in routes])) > BATCH_COPIES_MAX:
+        raise IllegalMessageError(
+            f"a batch may put {BATCH_COPIES_MAX} messages in bound queues, and this has {copy_count}: split it"
+        )
+    counts, sizes = Counter[IQueue](), Counter[IQueue]()
+    for route, message in zip(routes, messages, strict=True):
+        for topic in route.topics:
+            topic.check_writable()
+        for queue in [queue for queue in route.queues if queue.has_length_limit]:
+            counts[queue] += 1
+            sizes[queue] += message.body_bytes
+            if queue.refuses(counts[queue], sizes[queue]):
+                raise BlockedError(f"the topic is bound to {queue}, which is full: consume from it, or raise its limit")

@@ -7,6 +7,10 @@ class IllegalMessageError(PreconditionFailedError):
     """A message that is too large, or whose delay or properties can't be honoured."""
 
 
+class TopicClosedError(PreconditionFailedError):
+    """The topic's settings forbid sends, whoever the user is."""
+
+
 class FilterError(PreconditionFailedError):
     """A tag or SQL92 expression that can't be used."""
 

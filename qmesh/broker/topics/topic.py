@@ -7,11 +7,12 @@ from typing import Protocol
 from zlib import crc32
 
 from qmesh.broker.context import Context
-from qmesh.broker.errors import AccessRefusedError, NotFoundError
+from qmesh.broker.errors import NotFoundError
 from qmesh.broker.message import Message
 from qmesh.broker.store import Stream, Table
 from qmesh.broker.timers import Timers
 from qmesh.broker.topics.delivered import DeliveredRanges
+from qmesh.broker.topics.errors import TopicClosedError
 from qmesh.broker.topics.filters import EVERYTHING
 from qmesh.broker.topics.partition import Partition
 from qmesh.broker.topics.settings import TopicSettings
@@ -27,8 +28,11 @@ class TopicHost(Protocol):
 
     def remove_topic(self, topic: Topic) -> None: ...
 
-    def share(self, partition: TopicPartition, message: Message) -> None:
-        """Store a message in the partition, and in every queue that the topic's bindings lead to."""
+    def share(self, partition: TopicPartition, messages: Sequence[Message], may_refuse: bool) -> None:
+        """Store messages in the partition, and wherever the topic's bindings lead.
+
+        If it `may_refuse`, a full queue or a closed topic there refuses them all. Otherwise those take them anyway.
+        """
 
 
 class TopicPartition(Partition):
@@ -69,7 +73,7 @@ class TopicPartition(Partition):
 
 
 class Topic:
-    """A send is refused if the disk is low, or if the topic is closed to writing.
+    """A send is refused if the disk is low, if the topic is closed to writing, or if a bound queue is full.
 
     A message that the broker has accepted joins the topic and its bound queues later on, whatever has changed since.
     """
@@ -128,7 +132,7 @@ class Topic:
 
     def check_writable(self) -> None:
         if not self.is_writable:
-            raise AccessRefusedError(f"{self} may not be written: change its perm or writeQueueNums with updateTopic")
+            raise TopicClosedError(f"{self} may not be written: change its perm or writeQueueNums with updateTopic")
 
     def partition_for(self, key: str | None = None) -> TopicPartition:
         """The broker's choice for a new message: always the same partition for a key, and otherwise each in turn."""
@@ -138,7 +142,7 @@ class Topic:
         return self.partitions[number % (self.settings.write_count or self.settings.partition_count)]
 
     def admit(self, index: int, messages: Sequence[Message]) -> TopicPartition:
-        """Apply the rules for a send to some messages, all or none, and return their partition. It stores nothing."""
+        """Raise unless the disk and the topic's settings allow a send, and return its partition. It stores nothing."""
         self._alarm.check(sum([len(message.payload) for message in messages]))
         settings = self.settings
         if self.deleted or not (0 <= index < settings.partition_count and self.is_writable):
@@ -157,8 +161,7 @@ class Topic:
         if not self.bindings:
             return partition.append_all(messages)
         offset = partition.stream.next_offset
-        for message in messages:
-            self._host.share(partition, message)
+        self._host.share(partition, messages, may_refuse=True)
         return offset
 
     def publish_at(self, due_ms: int, index: int, message: Message) -> None:
@@ -179,7 +182,7 @@ class Topic:
         """Store a message that was accepted earlier. The topic may have fewer partitions by now."""
         partition = self.partition(index % self.settings.partition_count)
         if self.bindings:
-            self._host.share(partition, message)
+            self._host.share(partition, (message,), may_refuse=False)
         else:
             partition.append_all((message,))
 

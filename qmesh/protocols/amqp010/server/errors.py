@@ -27,7 +27,9 @@ _QMF_EXCHANGES = ("qpid.management", "qmf.default.direct", "qmf.default.topic")
 
 
 def code_of(error: SessionError | BrokerError) -> ErrorCode:
-    return error.code if isinstance(error, SessionError) else _CODES.get(type(error), ErrorCode.INTERNAL_ERROR)
+    if isinstance(error, SessionError):
+        return error.code
+    return next((_CODES[kind] for kind in type(error).__mro__ if kind in _CODES), ErrorCode.INTERNAL_ERROR)
 
 
 def not_implemented(what: str, cure: str) -> SessionError:

@@ -33,6 +33,7 @@ _CODES: Final[dict[type[Exception], int]] = {
     errors.MessageNotFoundError: Response.SYSTEM_ERROR,
     errors.StaleSubscriptionError: Response.SUBSCRIPTION_NOT_LATEST,
     errors.SubscriptionNotFoundError: Response.SUBSCRIPTION_NOT_EXIST,
+    errors.TopicClosedError: Response.NO_PERMISSION,
     errors.TransactionNotOpenError: Response.ILLEGAL_OPERATION,
 }
 
