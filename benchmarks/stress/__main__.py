@@ -1,4 +1,4 @@
-"""Whether a server holds up: `python -m benchmarks.stress connections|queues|backlog|fairness|memory|churn`.
+"""Whether a server holds up: `python -m benchmarks.stress connections|queues|backlog|housekeeping|fairness|memory|churn`.
 
 Each starts its own server on loopback, ends by itself, and exits with status 1 if a bar is missed.
 """
@@ -8,6 +8,7 @@ from benchmarks.stress.backlog import LOADS, backlog
 from benchmarks.stress.churn import churn
 from benchmarks.stress.fairness import fairness
 from benchmarks.stress.floods import FLOODS
+from benchmarks.stress.housekeeping import housekeeping
 from benchmarks.stress.memory import LOADS as MEMORY_LOADS
 from benchmarks.stress.memory import memory
 from benchmarks.stress.scale import CLIENTS, connections, queues
@@ -30,6 +31,9 @@ def results(arguments=None):
     sub.add_argument("--count", type=int, default=5000, help="of queues, compared with a tenth of it")
     sub.add_argument("--depth", type=int, default=20, help="messages in each queue")
     sub.add_argument("--loads", nargs="+", choices=LOADS, default=list(LOADS))
+    sub = command(housekeeping)
+    sub.add_argument("--count", type=int, default=10_000, help="of queues")
+    sub.add_argument("--depth", type=int, default=20, help="messages in each queue, and segments")
     sub = command(fairness)
     sub.add_argument("--seconds", type=float, default=8, help="of each flood")
     sub.add_argument("--floods", nargs="+", choices=FLOODS, default=list(FLOODS))

@@ -42,7 +42,7 @@ def backlog(count, depth, loads):
 
 def _run(load, count, depth):
     names, filler = [f"queue-{number}" for number in range(count)], amqp_load.new_filler(load.body_bytes)
-    batches = [names[at : at + BATCH_COUNT] for at in range(0, count, BATCH_COUNT)]
+    batches = batches_of(names)
     with QmeshProcess() as server:
 
         def cost_us(step, *arguments):
@@ -57,14 +57,19 @@ def _run(load, count, depth):
             publisher.call(*map(amqp_load.declare_queue, batch))
             publisher.call(*(amqp_load.bind_queue(name, "amq.fanout") for name in batch))
         routes = [[("amq.fanout", "")]] if load.broadcast else [[("", name) for name in batch] for batch in batches]
-        publish_us = cost_us(_publish, publisher, routes * depth)
+        publish_us = cost_us(publish_in_turn, publisher, routes * depth)
         if load.cold:
             server.kill()
             server.start()
-        return {"publish_us": publish_us, "consume_us": cost_us(_work, server.amqp_port, names, depth, filler)}
+        return {"publish_us": publish_us, "consume_us": cost_us(work, server.amqp_port, names, depth, filler)}
 
 
-def _publish(publisher, batches):
+def batches_of(items):
+    return [items[at : at + BATCH_COUNT] for at in range(0, len(items), BATCH_COUNT)]
+
+
+def publish_in_turn(publisher, batches):
+    """One message to each exchange and routing key, waiting for the confirms after each batch."""
     for batch in batches:
         for exchange, key in batch:
             publisher.publish = amqp_load.publish_to(exchange, key)
@@ -72,7 +77,7 @@ def _publish(publisher, batches):
         amqp_load.pump([publisher], [], publisher.sent, 0, receive=0)
 
 
-def _work(port, names, depth, filler):
+def work(port, names, depth, filler):
     """The workers share a connection, and take turns to acknowledge: as many at a time however many they are."""
     workers = Connection(port)
     workers.call(method(60, 10, struct.pack(">IHB", 0, 1, 0)))
@@ -91,8 +96,7 @@ def _work(port, names, depth, filler):
                     numbers[tags[-1][0]].append(payload[:8] if payload[8:] == filler else sys.exit("a body is damaged"))
                     awaited -= 1
 
-    for at in range(0, len(names), BATCH_COUNT):
-        batch = names[at : at + BATCH_COUNT]
+    for batch in batches_of(names):
         options = bytes([CONSUME_NO_WAIT]) + table({})
         exchange([method(60, 20, b"\0\0" + short(name) * 2 + options) for name in batch], len(batch))
     while tags:
