@@ -16,14 +16,25 @@ from tests.support.server import QmeshProcess
 PAUSE_MS_MAX = 100
 
 
+class TimedQmesh(QmeshProcess):
+    """A server that notes each run of its garbage collector in the file `pauses`."""
+
+    def __init__(self):
+        super().__init__()
+        self.command[:1] = [sys.executable, "-P", Path(__file__).with_name("timed_twistd.py")]
+
+
+def read_pauses(log):
+    """The generation, start and end of each run since the last call, by `time.perf_counter`."""
+    return [(int(generation), float(start), float(end)) for generation, start, end in map(str.split, log.readlines())]
+
+
 def results(arguments=None):
     parser = parser_for(__doc__)
     parser.add_argument("--count", type=int, default=2_000_000, help="messages in the backlog")
     backlog = attrs.evolve(WORKLOADS["100b"], count=parser.parse_args(arguments).count)
 
-    server = QmeshProcess()
-    server.command[:1] = [sys.executable, "-P", Path(__file__).with_name("timed_twistd.py")]
-    with server, (server.folder / "pauses").open() as log:
+    with TimedQmesh() as server, (server.folder / "pauses").open() as log:
         target, table = Target(server, server.amqp_port), {}
         log.read()  # Those of the start hold no client up.
         queue, filler = workloads.fill(backlog, target)
@@ -40,10 +51,10 @@ def results(arguments=None):
 
 def _summary(log):
     """Of the collections since the last summary."""
-    runs = [(generation, float(seconds) * 1000) for generation, seconds in map(str.split, log.readlines())]
+    runs = [(generation, (end - start) * 1000) for generation, start, end in read_pauses(log)]
     return {
         "collections": len(runs),
-        "full": sum(generation == "2" for generation, _ in runs),
+        "full": sum(generation == 2 for generation, _ in runs),
         "longest_ms": max((ms for _, ms in runs), default=0),
         "total_ms": sum(ms for _, ms in runs),
     }

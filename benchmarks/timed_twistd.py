@@ -1,4 +1,4 @@
-"""twistd, noting each run of the garbage collector in ./pauses as a line of its generation and its seconds."""
+"""twistd, noting each run of the garbage collector in ./pauses as a line of its generation, start and end."""
 
 import gc
 import time
@@ -11,7 +11,7 @@ def note(phase, about):
     if phase == "start":
         started = time.perf_counter()
     else:
-        pauses.write(b"%d %f\n" % (about["generation"], time.perf_counter() - started))
+        pauses.write(b"%d %f %f\n" % (about["generation"], started, time.perf_counter()))
 
 
 if __name__ == "__main__":

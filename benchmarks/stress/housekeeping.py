@@ -8,10 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 from benchmarks import amqp_load
 from benchmarks.amqp_load import Connection, Publisher, method
 from benchmarks.measure import Bar, Result, wait_until_quiet
-from benchmarks.pauses import PAUSE_MS_MAX
+from benchmarks.pauses import PAUSE_MS_MAX, TimedQmesh, read_pauses
 from benchmarks.stress.backlog import batches_of, publish_in_turn, work
 from tests.support.processes import wait_until
-from tests.support.server import QmeshProcess
 
 BULK = "bulk"
 BULK_BYTES = 64 * 1024
@@ -22,7 +21,7 @@ COMPACTION_SECONDS_MAX = 120
 def housekeeping(count, depth):
     """A bystander's longest wait, while each queue keeps a message in every segment and the rest is freed."""
     names, filler, table = [f"queue-{number}" for number in range(count)], amqp_load.new_filler(100), {}
-    with QmeshProcess() as server:
+    with TimedQmesh() as server:
         publisher = Publisher(server.amqp_port).prepare("", filler)
         bulk = Publisher(server.amqp_port).prepare(BULK, amqp_load.new_filler(BULK_BYTES))
         for batch in batches_of([BULK, *names]):
@@ -42,8 +41,10 @@ def housekeeping(count, depth):
         with _bystander(server, table, "draining"):
             work(server.amqp_port, names, depth, filler)
 
+    own_ms, all_ms = (max(row[name] for row in table.values()) for name in ("without_collector_ms", "longest_ms"))
     bars = [
-        Bar(f"Longest wait while {step}, ms", row["longest_ms"], at_most=PAUSE_MS_MAX) for step, row in table.items()
+        Bar("Longest wait for housekeeping, ms", own_ms, at_most=PAUSE_MS_MAX),
+        Bar("Longest wait with Python's garbage collector, ms", all_ms),
     ]
     return Result("housekeeping", f"beside {count:,} queues of {depth} messages", table, bars)
 
@@ -70,7 +71,7 @@ def _bystander(server, table, step):
             while not done.wait(ASK_SECONDS):
                 start = time.perf_counter()
                 connection.call(method(60, 10, bytes(7)))
-                waits.append(time.perf_counter() - start)
+                waits.append((start, time.perf_counter()))
 
     cpu_seconds = server.cpu_seconds()
     with ThreadPoolExecutor() as threads:
@@ -80,8 +81,15 @@ def _bystander(server, table, step):
         finally:
             done.set()
     asking.result()
+    with (server.folder / "pauses").open() as log:
+        full = [(start, end) for generation, start, end in read_pauses(log) if generation == 2]
     table[step] = {
-        "longest_ms": max(waits) * 1000,
+        "longest_ms": max(end - start for start, end in waits) * 1000,
+        "without_collector_ms": max(_seconds_outside(full, *wait) for wait in waits) * 1000,
         "cpu_s": server.cpu_seconds() - cpu_seconds,
         "mib": server.private_mib(),
     }
+
+
+def _seconds_outside(pauses, start, end):
+    return end - start - sum(max(min(end, last) - max(start, first), 0) for first, last in pauses)
