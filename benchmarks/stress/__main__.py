@@ -1,4 +1,4 @@
-"""Whether a server holds up: `python -m benchmarks.stress connections|queues|backlog|housekeeping|fairness|memory|churn`.
+"""Whether a server holds up: `python -m benchmarks.stress NAME`.
 
 Each starts its own server on loopback, ends by itself, and exits with status 1 if a bar is missed.
 """

@@ -1,8 +1,8 @@
 """Keeps the messages held in memory within one budget. Whatever is shed can be read back from the log."""
 
 from collections.abc import Callable, Iterable, Iterator
-from itertools import islice
-from typing import Protocol
+from itertools import islice, takewhile
+from typing import Protocol, cast
 
 from qmesh.broker.message import Message
 
@@ -10,7 +10,7 @@ OVERHEAD_BYTES = 250  # the objects around a payload
 _READ_BYTES_FIRST = 4096
 _READ_BYTES_MAX = 4 << 20
 _IDLE_WEIGHINGS = 128
-_STEPS_MIN, _STEPS_MAX = 2048, 8192  # users that a sweep weighs or sheds in one turn of the loop
+_STEPS_MIN, _STEPS_MAX = 1024, 4096  # users that a sweep weighs or sheds in one turn of the loop
 
 
 class CacheUser(Protocol):
@@ -20,6 +20,12 @@ class CacheUser(Protocol):
     def weigh(self) -> int: ...
 
     def shed(self) -> None: ...
+
+
+class CacheReader(CacheUser, Protocol):
+    """A user that reads ahead."""
+
+    def shed_all_but_read_ahead(self) -> None: ...
 
 
 def weight(messages: Iterable[Message]) -> int:
@@ -41,6 +47,7 @@ class Cache:
         """Add yourself whenever you take something in."""
         self._weights: dict[CacheUser, int] = {}  # the longest unweighed first
         self._due: dict[CacheUser, None] = {}  # still to be weighed in this sweep
+        self._excess_bytes = 0  # still to be shed in this sweep
         self._sweep: Iterator[bool] | None = None
         self._readers: dict[CacheUser, int] = {}  # the size of the last read of each that may still hold some of it
         self._recent_readers: set[CacheUser] = set()  # since the last sweep
@@ -51,16 +58,15 @@ class Cache:
         """The most to read at once, for one who uses it up soon."""
         return self._share(max(len(self._recent_readers), len(self._earlier_readers)))
 
-    def read_ahead_bytes(self, user: CacheUser) -> int:
+    def read_ahead_bytes(self, user: CacheReader) -> int:
         """How much a user should read now. It starts small, and grows up to the user's share.
 
         One who comes back seldom keeps what it read for long, so it shares with all readers, not just the recent ones.
         """
-        is_quick = user in self._recent_readers or user in self._earlier_readers
+        share = self.read_bytes if user in self._earlier_readers else self._share(len(self._readers))
+        size = self._readers[user] = min(share, max(4 * self._readers.get(user, 0), _READ_BYTES_FIRST))
         self._recent_readers.add(user)
         self.users[user] = None
-        share = self.read_bytes if is_quick else self._share(len(self._readers))
-        size = self._readers[user] = min(share, max(4 * self._readers.get(user, 0), _READ_BYTES_FIRST))
         return size
 
     def charge(self, size: int) -> None:
@@ -106,23 +112,30 @@ class Cache:
                     busy.add(user)
                     user.busy = False
             yield True
-        if (excess_bytes := sum(weights.values()) - self._budget_bytes * 3 // 4) > 0:
-            yield from self._shed(excess_bytes, busy)
+        self._excess_bytes = sum(weights.values()) - self._budget_bytes * 3 // 4
+        if self._excess_bytes > 0:
+            yield from takewhile(lambda _: self._excess_bytes > 0, self._shed(busy))
 
-    def _shed(self, excess_bytes: int, busy: set[CacheUser]) -> Iterator[bool]:
-        """The idle go first, then the busy, and last the readers who keep to their share. Of each, the heaviest."""
-        weights, fair_bytes = self._weights, 3 * self._share(len(self._readers))
-        idle, active, readers = list[CacheUser](), list[CacheUser](), list[CacheUser]()
-        for user in sorted(weights, key=weights.__getitem__, reverse=True):
-            if user in self._readers and weights.get(user, 0) <= fair_bytes:
-                readers.append(user)
-            else:
-                (active if user.busy or user in busy else idle).append(user)
-            yield True
-        for user in idle + active + readers:
-            if size := weights.pop(user, 0):
-                self._readers.pop(user, None)
-                user.shed()
-                if (excess_bytes := excess_bytes - size) <= 0:
-                    return
-            yield True
+    def _shed(self, busy: set[CacheUser]) -> Iterator[bool]:
+        """The idle go first, then what readers hold besides their read-ahead, then the busy, and last the readers."""
+        weights, readers = self._weights, self._readers
+        heaviest = sorted(weights, key=weights.__getitem__, reverse=True)
+        for user in [each for each in heaviest if not (each in readers or each.busy or each in busy)]:
+            yield self._empty(user)
+        for user in heaviest:
+            if user in readers and user in weights:
+                cast(CacheReader, user).shed_all_but_read_ahead()
+                size = user.weigh()
+                self._excess_bytes -= weights[user] - size
+                weights[user] = size
+                yield True
+        fair_bytes = 2 * self._share(len(readers))
+        for user in sorted(heaviest, key=lambda each: each in readers and weights.get(each, 0) <= fair_bytes):
+            yield self._empty(user)
+
+    def _empty(self, user: CacheUser) -> bool:
+        if size := self._weights.pop(user, 0):
+            self._readers.pop(user, None)
+            self._excess_bytes -= size
+            user.shed()
+        return True

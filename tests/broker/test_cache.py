@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 from qmesh.broker import BrokerSettings
 from qmesh.broker.cache import Cache
 from qmesh.testing import TestCase
@@ -44,6 +46,19 @@ class CacheTests(TestCase):
         self.pass_through(busy, sweeps=3)
         self.assertEqual(busy.size, BUDGET // 4 + 1)
         self.assertEqual(sum(each.size for each in idle), 199_000)
+
+    def test_a_sweep_takes_a_slice_in_each_turn(self):
+        turns, users = [], [CacheUser() for _ in range(10_000)]
+        self.cache, weighed, emptied = Cache(BUDGET, turns.append), [0], [0]
+        for user in users:
+            self.fill(user, 1000)
+        while turns:
+            turns.pop()()
+            weighed.append(sum(each.weighings for each in users))
+            emptied.append(sum(not each.size for each in users))
+        self.assertEqual(sum(each.size for each in users), BUDGET * 3 // 4)
+        for counts in (weighed, emptied):
+            self.assertLess(max(after - before for before, after in pairwise(counts)), len(users) / 2)
 
     def test_holders_that_have_emptied_are_forgotten(self):
         idle, busy = [self.fill(CacheUser(), 10) for _ in range(500)], CacheUser()

@@ -97,6 +97,8 @@ class Backlog:
         self._next_load = stream.first_offset
         self._loading = False
         self._read_ahead_at = 0
+        self._message_weight = OVERHEAD_BYTES  # the average in the last read
+        self._read_bytes = OVERHEAD_BYTES  # what the cache allowed for that read
 
     @property
     def _front(self) -> int:
@@ -261,7 +263,12 @@ class Backlog:
     # Paging
 
     def read_ahead(self) -> None:
-        """Load more if the messages in memory are running out."""
+        """`load` before anyone waits for it, unless a single message is more than its share of the cache."""
+        if self._message_weight <= self._read_bytes:
+            self.load()
+
+    def load(self) -> None:
+        """Read more if the messages in memory are running out."""
         if self._loading:
             return
         if self._requeued.offsets:
@@ -300,15 +307,17 @@ class Backlog:
             self._read_ahead_at = len(entries) // 2
             self._cache.users[self] = None
             self._changed()
-            self._cache.charge(weight(message for _, message in entries))
+            if size := weight([message for _, message in entries]):
+                self._message_weight = size // len(entries)
+                self._cache.charge(size)
 
         def retry() -> None:
             self._loading = False
             self._changed()
 
         self._loading = True
-        size = self._cache.read_ahead_bytes(self)
-        offsets = find_offsets(min(size // OVERHEAD_BYTES + 1, _READ_COUNT_MAX))
+        size = self._read_bytes = self._cache.read_ahead_bytes(self)
+        offsets = find_offsets(min(size // self._message_weight, _READ_COUNT_MAX) or 1)
         self._context.store.read(self.stream, offsets, size, loaded, lambda error: self._read_failed(error, retry))
 
     def _unshed_in_flight(self) -> list[Delivery]:
@@ -321,7 +330,7 @@ class Backlog:
 
     def weigh(self) -> int:
         parts = self._requeued.in_memory.values(), self._ready, self._tail, self._unshed_in_flight()
-        return weight(each.message for part in parts for each in part)
+        return weight([each.message for part in parts for each in part])
 
     def _shed_in_flight(self) -> None:
         for delivery in self._unshed_in_flight():
@@ -330,6 +339,10 @@ class Backlog:
     def _unload(self) -> None:
         self._next_load = self._front
         self._ready.clear()
+        self._tail.clear()
+
+    def shed_all_but_read_ahead(self) -> None:
+        self._shed_in_flight()
         self._tail.clear()
 
     def shed(self) -> None:

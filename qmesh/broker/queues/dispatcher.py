@@ -133,7 +133,7 @@ class Dispatcher:
             delivery = backlog.head()
             if delivery is None:
                 if self._getters or subscriptions.has_ready_consumer():
-                    backlog.read_ahead()
+                    backlog.load()
                 break
             if has_limits or delivery.message.ttl_ms != NO_TTL:
                 # A lone message that fits no limit may still go straight to a waiting consumer.
@@ -229,7 +229,7 @@ class Dispatcher:
             if not (self.exceeds_limit() and self._dead_letters.can_take and (backlog := self._first_backlog())):
                 return
             if (head := backlog.head()) is None:
-                backlog.read_ahead()
+                backlog.load()
                 return
             self._dead_letters.add([backlog.take(head, self._own)], "maxlen")
         self.wake()
@@ -247,7 +247,7 @@ class Dispatcher:
             backlog.head_changed = False
             self._calls[backlog] = self._context.scheduler.call_by(call, deadline_ms(head.message), self.wake)
         elif backlog.count and (call is None or call.task is None or backlog.head_changed):
-            backlog.read_ahead()
+            backlog.load()
         if expired:
             self._dead_letters.add(expired, "expired")
             self.wake()

@@ -44,11 +44,13 @@ class SavedExtent(Struct, array_like=True, gc=False):
 
     def load(self) -> Extent:
         places, times = (self.segment, self.first, self.end), (self.oldest_ms, self.newest_ms)
-        return Extent(*places, *times, estimated=self.estimated, settled=RangeSet(self.settled))
+        return Extent(*places, *times, estimated=self.estimated, settled=RangeSet.of(self.settled))
 
     def live_ranges(self) -> list[range]:
         return (
-            list(RangeSet(self.settled).gaps(self.first, self.end)) if self.settled else [range(self.first, self.end)]
+            list(RangeSet.of(self.settled).gaps(self.first, self.end))
+            if self.settled
+            else [range(self.first, self.end)]
         )
 
 

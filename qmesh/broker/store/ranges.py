@@ -2,12 +2,13 @@
 
 from array import array
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from operator import itemgetter
 
+import msgspec
+
 _BLOCK_BOUNDS = 1024
-_NO_BLOCKS: "list[array[int]]" = []  # shared by the empty sets, which most are, and never changed
 _last = itemgetter(-1)
 
 
@@ -25,13 +26,14 @@ def to_bounds(offsets: Iterable[int]) -> list[int]:
     return bounds
 
 
-class RangeSet:
+class RangeSet(msgspec.Struct, eq=False, gc=False, kw_only=True):
     """Its bounds are kept in short sorted blocks, so a change costs the same however many ranges there are."""
 
-    __slots__ = ("_blocks",)
+    _blocks: "list[array[int]] | tuple[()]" = ()
 
-    def __init__(self, bounds: Iterable[int] = ()) -> None:
-        self._blocks = _split(array("q", bounds)) if bounds else _NO_BLOCKS
+    @classmethod
+    def of(cls, bounds: Sequence[int]) -> "RangeSet":
+        return cls(_blocks=_split(array("q", bounds))) if bounds else cls()
 
     @property
     def bounds(self) -> list[int]:

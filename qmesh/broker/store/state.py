@@ -213,7 +213,7 @@ def _merge(parts: list[Extent]) -> Extent:
         merged.body_bytes += part.body_bytes
         merged.live_bytes += part.live_bytes
         merged.estimated |= part.estimated
-    merged.settled = RangeSet(bounds)
+    merged.settled = RangeSet.of(bounds)
     return merged
 
 

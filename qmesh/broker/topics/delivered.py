@@ -46,7 +46,7 @@ class DeliveredRanges:
             if len(bounds) > 2 * RANGES_MAX:
                 ranges = zip(bounds[::2], bounds[1::2], strict=True)
                 bounds = sorted(chain(*nlargest(RANGES_MAX, ranges, key=lambda each: each[1] - each[0])))
-                self.by_filter[wanted] = RangeSet(bounds)
+                self.by_filter[wanted] = RangeSet.of(bounds)
             self._store.put(DELIVERED_RANGES, (self._stream_id, *wanted), bounds, can_wait=True)
         self._unsaved.clear()
 

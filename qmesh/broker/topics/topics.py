@@ -60,7 +60,7 @@ class Topics:
             self._topics[name].cursors.setdefault(group, {})[index] = offset
         for (stream_id, kind, expression), bounds in store.table(DELIVERED_RANGES).items():
             if (stream := store.streams.get(stream_id)) in self._partitions:  # or a repair has lost its topic
-                self._partitions[stream].delivered.by_filter[Filter(kind, expression)] = RangeSet(bounds)
+                self._partitions[stream].delivered.by_filter[Filter(kind, expression)] = RangeSet.of(bounds)
 
     def attach(self, host: TopicHost) -> None:
         """Give each topic an exchange in a virtual host, from now on."""

@@ -2,22 +2,22 @@
 
 import sys
 import tracemalloc
-from collections import Counter, deque
+from collections import Counter
 from contextlib import contextmanager
 from random import Random
 
-from qmesh.broker import BrokerSettings
+from qmesh.broker import BrokerSettings, cache
 from qmesh.broker.store import checkpoint, housekeeping, ranges
 from qmesh.testing.disk import _File
-from tests.broker.harness import numbered
+from tests.broker.harness import message, numbered
 from tests.broker.store.support import StoreTestCase
 
 
 class ScaleTestCase(StoreTestCase):
     @contextmanager
-    def counting(self):
+    def counting(self, work=None):
         """Yields a counter of function calls, built-in ones too, and of the bytes that are read and written."""
-        work = Counter()
+        work = Counter() if work is None else work
 
         def note(frame, event, _):
             work["calls"] += event in ("call", "c_call")
@@ -137,28 +137,35 @@ class OfflineSubscriberTests(ScaleTestCase):
 
 
 class SlowWorkerTests(ScaleTestCase):
-    """The cache holds two messages for each of the many queues, as 32 MiB do for 4,000 queues of 4 KiB messages."""
+    """The cache is a fortieth of its real size, so 100 queues here press on it as 4,000 would."""
 
     settings = BrokerSettings(cache_bytes=800_000, segment_bytes=4_000_000)
     size, depth = 4096, 12
 
+    def setUp(self):
+        super().setUp()
+        self.patch(cache, "_IDLE_WEIGHINGS", cache._IDLE_WEIGHINGS // 40)
+
     def cost_of_each_message(self, queue_count, cold, prefetch=1, beside_a_busy_queue=False):
         self.start_afresh()
         queues, bodies = self.declare_many(queue_count), numbered(self.depth, self.size)
-        for body in bodies:
-            for queue in queues:
-                self.publish(body, key=queue.name)
+        with self.counting() as work:
+            for body in bodies:
+                for queue in queues:
+                    self.host.publish("", queue.name, message(body))
+                self.pump()
         self.declare()
         if cold:
             self.restart()
         busy = self.consume()
-        with self.counting() as work:
-            workers = deque(self.consume(queue.name, credit=prefetch) for queue in queues)
+        with self.counting(work):
+            workers = [self.consume(queue.name, credit=prefetch) for queue in queues]
             for at in range(self.depth):
-                for worker in workers:
+                for number, worker in enumerate(workers, 1):
                     worker.deliveries[at].queue.settle([worker.deliveries[at]])
                     worker.grant(1)
-                    self.pump()
+                    if number % 10 == 0:
+                        self.pump()
                     if beside_a_busy_queue:
                         self.publish(bytes(2 * self.size))
                         self.host.queues["q"].settle([busy.deliveries.pop()])
@@ -170,16 +177,8 @@ class SlowWorkerTests(ScaleTestCase):
         self.assertLess(many["calls"], 1.5 * few["calls"])
 
     def test_each_message_is_read_about_once(self):
-        for options in [
-            {"cold": False},
-            {"cold": True},
-            {"cold": True, "prefetch": 4},
-            {"cold": True, "beside_a_busy_queue": True},
-        ]:
-            for count in (30, 100):
-                cost = self.cost_of_each_message(count, **options)
-                print(count, options, cost)
-                #self.assertLess(cost["read"], 1.25 * self.size, (count, options))
+        for options in [{"cold": False}, {"cold": True, "prefetch": 4}, {"cold": True, "beside_a_busy_queue": True}]:
+            self.assertLess(self.cost_of_each_message(100, **options)["read"], 1.25 * self.size, options)
 
 
 class RandomOrderTests(ScaleTestCase):
