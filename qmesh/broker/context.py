@@ -6,11 +6,11 @@ from qmesh.broker.cache import Cache
 from qmesh.broker.codecs import Codecs
 from qmesh.broker.resource_alarm import ResourceAlarm
 from qmesh.broker.scheduler import Scheduler
-from qmesh.broker.settings import BrokerSettings
+from qmesh.broker.settings import MIB, BrokerSettings
 from qmesh.broker.store import Store
 from qmesh.broker.traffic import Traffic
 from qmesh.discovery import Plugins
-from qmesh.net import EventLoop
+from qmesh.net import EventLoop, ThrottledLogger
 
 RETRY_MS = 100
 """How soon to try again a move that waits for room on the disk."""
@@ -31,3 +31,16 @@ class Context:
     alarm: ResourceAlarm
     traffic: Traffic
     plugins: Plugins
+    _warn: ThrottledLogger = attrs.field(factory=ThrottledLogger, init=False)
+
+    def can_move(self, size_bytes: int) -> bool:
+        """Whether a delayed message or a dead letter can be written again now. A wait for disk space is logged."""
+        if self.store.has_room(size_bytes):
+            return True
+        if size_bytes >= self.store.room_bytes:
+            self._warn(
+                "Delayed messages or dead letters wait, since the disk has no room to move one of {size:.1f} MiB: "
+                "consume messages, or free other space",
+                size=size_bytes / MIB,
+            )
+        return False

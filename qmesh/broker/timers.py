@@ -171,7 +171,7 @@ class Timers:
         """Release what is due and comes before anything that is still on disk."""
         due: list[Timer] = []
         size = 0
-        if self._soonest[0][0] <= now_ms and not self._context.store.has_room(self._soonest[0][2]):
+        if self._soonest[0][0] <= now_ms and not self._context.can_move(self._soonest[0][2]):
             self._wake_at(now_ms + RETRY_MS)
             return
         while self._soonest and len(due) < _RELEASE_COUNT_MAX and size < _RELEASE_BYTES_MAX:

@@ -2,8 +2,10 @@
 
 import os
 import re
+import shutil
 import signal
 import socket
+import subprocess
 import sys
 import textwrap
 
@@ -128,6 +130,14 @@ class ServerTests(TestCase):
         self.assertRaises(pika.exceptions.AMQPError, channel.basic_publish, "", "jobs", b"doomed", persistent)
         self.assertEqual(server.wait(), 1, server.log)
         self.assertIn("Input/output error", server.log)
+
+    def test_a_deleted_data_folder_ends_the_process_and_fails_qmesh_status(self):
+        server = self.enterContext(QmeshProcess())
+        status = [SCRIPTS / "qmesh", "status", "--url", server.http_url]
+        shutil.rmtree(server.data)
+        self.assertEqual(server.wait(), 1, server.log)
+        self.assertIn("is gone: put the data folder back", server.log)
+        self.assertNotEqual(subprocess.run(status, capture_output=True).returncode, 0)
 
 
 class EmbeddingTests(TestCase):

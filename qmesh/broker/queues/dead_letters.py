@@ -87,7 +87,7 @@ class DeadLetters:
             if context.store.congested:
                 context.store.when_synced(self._go_on)
                 return
-            if not context.store.has_room(delivery.message.body_bytes):
+            if not context.can_move(delivery.message.body_bytes):
                 context.scheduler.call_later(RETRY_MS, self._go_on)
                 return
             if context.traffic.enqueued >= enqueued_max:

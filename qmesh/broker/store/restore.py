@@ -10,7 +10,8 @@ from qmesh.broker.store.tables import Table, Tables
 OFFSET_FLOOR = Table("offset floor", tuple[str], int)
 FLOOR_KEY = ("partitions",)
 _OFFSETS_SKIPPED = 1 << 32  # for a clock that is behind the offsets
-_POSITIONS_SKIPPED = 1 << 36
+_POSITIONS_SKIPPED = 1 << 42
+_HASH_FACTOR = 0x9E3779B97F4A7C15
 
 
 def raise_offset_floor(state: StoreState, tables: Tables, now_seconds: float) -> int:
@@ -22,5 +23,8 @@ def raise_offset_floor(state: StoreState, tables: Tables, now_seconds: float) ->
 
 
 def skip_positions(position: int, now_seconds: float) -> int:
-    """Where a restored log goes on. Positions are message ids, so they must differ from those of other restores."""
-    return position + _POSITIONS_SKIPPED + int(now_seconds * 1e6) % _POSITIONS_SKIPPED
+    """Where a restored log goes on. Positions are message ids, so they must differ from those of other restores.
+
+    The time is hashed for that, which puts two restores far apart even if they are made within a second.
+    """
+    return position + _POSITIONS_SKIPPED + int(now_seconds * 1e6) * _HASH_FACTOR % _POSITIONS_SKIPPED

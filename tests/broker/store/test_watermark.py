@@ -1,4 +1,4 @@
-from qmesh.broker import BlockedError, BrokerSettings, TopicSettings
+from qmesh.broker import BlockedError, BrokerSettings, LimitError, TopicSettings
 from qmesh.broker.store import reader
 from tests.broker.harness import message, numbered
 from tests.broker.store.support import StoreTestCase
@@ -83,6 +83,27 @@ class WatermarkTests(StoreTestCase):
         self.cut_power()
         self.start()
         self.assertEqual(self.drain(), [body])
+
+    def test_a_message_without_room_is_refused_and_acknowledgements_go_on(self):
+        self.publish_singly(bodies := numbered(20, size=10_000))
+        self.assertIn("has room for 0.2 MiB, not 0.3", str(self.assertRaises(LimitError, self.publish, bytes(300_000))))
+        self.assertEqual(self.drain(), bodies)
+        self.advance(20)
+        self.publish(large := bytes(300_000))
+        self.cut_power()
+        self.start()
+        self.assertEqual(self.drain(), [large])
+
+    def test_a_delayed_message_without_room_to_move_waits_and_says_so(self):
+        topic = self.broker.topics.declare("t", TopicSettings(partition_count=1))
+        topic.publish_at(self.broker.scheduler.due_after(2000), 0, message(bytes(250_000)))
+        self.advance(3)
+        self.assertIn("no room to move one of 0.2 MiB", self.logged)
+        self.publish(b"goes on")
+        self.assertEqual((self.drain(), topic.message_count), ([b"goes on"], 0))
+        self.disk.capacity_bytes *= 2
+        self.advance(2)
+        self.assertEqual(topic.message_count, 1)
 
     def test_a_stop_does_not_wait_for_room(self):
         self.publish(b"kept")
