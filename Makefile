@@ -10,7 +10,7 @@ $(error $(VENV) was made with another Python: delete it, or add VENV=/path/to/an
 endif
 endif
 
-.PHONY: run test trial lint interop fuzz bench
+.PHONY: run test trial lint interop fuzz simulate bench
 
 run: $(VENV)/installed-base
 	$(BIN)/twistd -n --pidfile= qmesh
@@ -32,6 +32,9 @@ interop: $(VENV)/installed-test $(VENV)/installed-interop
 
 fuzz: $(VENV)/installed-test $(VENV)/installed-fuzz
 	$(BIN)/python -m tests.fuzz
+
+simulate: $(VENV)/installed-test
+	$(BIN)/python -m tests.broker.store.simulation --seeds 100000
 
 bench: $(VENV)/installed-test $(VENV)/installed-interop $(VENV)/installed-bench
 	$(BIN)/python -m benchmarks

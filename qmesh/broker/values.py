@@ -9,6 +9,7 @@ from msgspec import msgpack
 from qmesh.broker.errors import PreconditionFailedError
 
 _DECIMAL = 1
+_decode = msgpack.Decoder(ext_hook=lambda _, digits: Decimal(bytes(digits).decode())).decode
 
 
 def pack_table(table: Mapping[str, Any]) -> bytes:
@@ -24,7 +25,7 @@ def check_storable(**values: object) -> None:
 
 
 def unpack_table(data: bytes) -> dict[str, Any]:
-    table: dict[str, Any] = msgpack.Decoder(ext_hook=lambda _, digits: Decimal(bytes(digits).decode())).decode(data)
+    table: dict[str, Any] = _decode(data)
     return table
 
 

@@ -51,6 +51,8 @@ class Tables:
 
 
 def _convert(table: Table[Any, Any], rows: dict[Any, Any]) -> dict[Any, Any]:
+    if not rows:
+        return {}
     try:
         return msgspec.convert(rows, dict[table.key_type, table.row_type], strict=False)  # type: ignore[name-defined]
     except msgspec.ValidationError as error:

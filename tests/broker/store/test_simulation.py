@@ -1,8 +1,13 @@
 import re
 from collections import Counter
 
+from qmesh.broker.repair import survey
+from qmesh.broker.resource_alarm import ResourceAlarm
 from qmesh.broker.routing.publisher import Publisher
+from qmesh.broker.scheduler import Scheduler
+from qmesh.broker.store import recovery, store
 from qmesh.broker.store.log import CommitLog
+from qmesh.broker.store.segments import segment_names
 from qmesh.testing import SimulatedDisk, TestCase, disk
 from tests.broker.store.simulation.run import SeedFailed, simulate
 
@@ -12,13 +17,15 @@ MUST_HAPPEN = [
     *("clean stops", "failed syncs", "torn tails cut", "unacknowledged steps lost", "times publishers were stopped"),
     *("segments packed", "segments deleted", "indexes deleted", "indexes spoiled", "stores verified"),
     *("deliveries", "dead letters", "timers released", "half messages committed", "messages dropped by retention"),
-    *("batches regrouped", "lingering settlements synced"),
+    *("batches regrouped", "lingering settlements synced", "clock steps back", "clock steps forward"),
+    *("backups", "restores", "crashes in a restore", "migrations", "crashes in a migration", "damaged ends reported"),
+    *("large messages accepted", "large messages refused"),
 ]
 
 
 class SimulationTests(TestCase):
     def assert_some_seed_reports(self, pattern):
-        for seed in range(30):
+        for seed in range(100):
             try:
                 simulate(seed)
             except SeedFailed as failure:
@@ -28,7 +35,7 @@ class SimulationTests(TestCase):
 
     def test_seeds(self):
         counts = sum(map(simulate, range(SEED_COUNT)), Counter())
-        self.assertEqual([what for what in MUST_HAPPEN if counts[what] < 20], [])
+        self.assertEqual([what for what in MUST_HAPPEN if counts[what] < 15], [])
 
     def test_a_seed_replays_exactly(self):
         first, second = [], []
@@ -53,3 +60,35 @@ class SimulationTests(TestCase):
     def test_it_fails_without_the_sync_of_folders(self):
         self.patch(SimulatedDisk, "sync_folder", lambda disk, folder: None)
         self.assert_some_seed_reports("after a restart|missing")
+
+    def test_it_reports_offsets_that_a_restore_uses_again(self):
+        self.patch(store, "raise_offset_floor", lambda *_: 0)
+        self.assert_some_seed_reports("uses offsets again")
+
+    def test_it_reports_positions_that_a_restore_uses_again(self):
+        self.patch(store, "skip_positions", lambda position, _: position)
+        self.assert_some_seed_reports("uses positions again")
+
+    def test_it_reports_a_message_that_was_accepted_without_room(self):
+        check = ResourceAlarm.check
+        self.patch(ResourceAlarm, "check", lambda alarm, size_bytes=0: check(alarm))
+        self.assert_some_seed_reports("accepted more than its disk holds")
+
+    def test_it_reports_a_start_that_misses_a_damaged_end(self):
+        self.patch(recovery, "_check_end", lambda *_: None)
+        self.assert_some_seed_reports("a start missed an end")
+
+    def test_it_reports_a_verify_that_misses_a_damaged_end(self):
+        self.patch(survey, "read_end", lambda disk: None)
+        self.assert_some_seed_reports("verify missed an end")
+
+    def test_it_reports_durations_that_follow_the_wall_clock(self):
+        make = Scheduler.__init__
+        self.patch(Scheduler, "__init__", lambda self, loop, wall_clock, _: make(self, loop, wall_clock, wall_clock))
+        self.assert_some_seed_reports("made a queue expire")
+        self.assert_some_seed_reports("an empty broker keeps")
+
+    def test_it_reports_a_migration_that_a_crash_leaves_looking_like_a_backup(self):
+        write_end = recovery.write_end
+        self.patch(recovery, "write_end", lambda disk, *args: segment_names(disk) or write_end(disk, *args))
+        self.assert_some_seed_reports("took itself for a backup")

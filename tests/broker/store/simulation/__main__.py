@@ -1,8 +1,11 @@
 """Run the store's simulation on many seeds, or replay one and show each step."""
 
 import argparse
+import gc
+import os
 import sys
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
 
 from rich.console import Console
 from rich.progress import track
@@ -11,24 +14,41 @@ from twisted.logger import globalLogBeginner
 from tests.broker.store.simulation.run import SeedFailed, simulate
 
 
+def start_worker():
+    globalLogBeginner.beginLoggingTo([], redirectStandardIO=False)
+    gc.freeze()
+    gc.set_threshold(50_000)
+
+
+def try_seed(seed):
+    """Its counts, or why it failed."""
+    try:
+        return simulate(seed)
+    except SeedFailed as failure:
+        return str(failure)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=10_000, help="how many to run")
     parser.add_argument("--first", type=int, default=0, help="the seed to start from")
+    parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="how many processes to use")
     parser.add_argument("--replay", type=int, metavar="SEED")
     options = parser.parse_args()
-    globalLogBeginner.beginLoggingTo([], redirectStandardIO=False)
     if options.replay is not None:
+        start_worker()
         simulate(options.replay, print)
         return 0
 
     counts, failed_count = Counter(), 0
-    for seed in track(range(options.first, options.first + options.seeds), "Seeds", console=Console(stderr=True)):
-        try:
-            counts += simulate(seed)
-        except SeedFailed as failure:
-            print(failure)
-            failed_count += 1
+    with ProcessPoolExecutor(options.jobs, initializer=start_worker) as pool:
+        results = pool.map(try_seed, range(options.first, options.first + options.seeds), chunksize=20)
+        for result in track(results, "Seeds", options.seeds, console=Console(stderr=True)):
+            if isinstance(result, str):
+                print(result, flush=True)
+                failed_count += 1
+            else:
+                counts += result
     for what, count in sorted(counts.items()):
         print(f"{count:>12,} {what}")
     print(f"{options.seeds - failed_count:,} seeds passed, {failed_count:,} failed")

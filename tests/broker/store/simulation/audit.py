@@ -5,10 +5,9 @@ from qmesh.broker.queues.queue import DELIVERY_COUNTS
 from qmesh.broker.store import FailedError, Workers
 from qmesh.broker.timers import unwrap
 from qmesh.testing import SimulatedDisk
-from tests.broker.harness import CODEC, body_of
-from tests.broker.store.simulation.machine import Thread
+from tests.broker.harness import body_of
+from tests.broker.store.simulation.machine import PLUGINS, Thread
 from tests.broker.store.simulation.model import HALVES, TIMERS, Violation
-from tests.support.formats import with_codecs
 
 
 class AtOnce:
@@ -40,9 +39,12 @@ def unreadable(error):
         raise Violation(f"a read failed: {error!r}")
 
 
-def audit(disk):
-    """The facts, according to a broker that is opened on the disk and never started."""
-    broker = Broker(Thread("core"), disk, with_codecs(lambda _: CODEC), workers=Workers(*[AtOnce()] * 4))
+def audit(disk, read_before=None):
+    """The facts, according to a broker that is opened on the disk and never started.
+
+    Given the same dictionary as `read_before`, it reads no message twice from a file that has not changed by a byte.
+    """
+    broker = Broker(Thread("core"), disk, PLUGINS, workers=Workers(*[AtOnce()] * 4))
     facts = {("queue", queue.name): True for queue in broker.queues()}
     for exchange in broker.virtual_host("/").topology.exchanges.values():
         if exchange.name and not exchange.name.startswith(("amq.", "qmesh.")):
@@ -53,14 +55,24 @@ def audit(disk):
         for group, offsets in topic.cursors.items():
             facts |= {("cursor", topic.name, index, group): offset for index, offset in offsets.items()}
     facts |= {("checks", *HALVES, half.offset): half.check_count for half in broker.half_messages.pending.values()}
+    bodies_in = _bodies_by_segment(disk, {} if read_before is None else read_before)
+    delivery_counts = broker.store.table(DELIVERY_COUNTS)
     for place, stream in streams_by_place(broker).items():
         if place not in (TIMERS, HALVES) or stream.next_offset:
             facts["end", *place] = stream.next_offset
-        entries = []
-        broker.store.read(stream, stream.live_offsets(0, 10**6), 2**63, entries.extend, unreadable)
-        for offset, message in entries:
-            facts["entry", *place, offset] = body_of(unwrap(message)[1] if place == TIMERS else message)
-            if count := broker.store.table(DELIVERY_COUNTS).get((stream.id, offset)):
-                facts["returns", *place, offset] = count
+        for extent in stream.extents:
+            bodies = bodies_in[broker.store._segments.file_for(extent.segment).name].setdefault(stream.id, {})
+            offsets, entries = [offset for live in extent.live_ranges() for offset in live], []
+            if unread := [offset for offset in offsets if offset not in bodies]:
+                broker.store.read(stream, unread, 2**63, entries.extend, unreadable)
+                bodies |= {offset: body_of(unwrap(each)[1] if place == TIMERS else each) for offset, each in entries}
+            for offset in offsets:
+                facts["entry", *place, offset] = bodies[offset]
+                if count := delivery_counts.get((stream.id, offset)):
+                    facts["returns", *place, offset] = count
     broker.store.abandon()
     return facts
+
+
+def _bodies_by_segment(disk, read_before):
+    return {name: read_before.setdefault(data, {}) for name, data in disk.contents().items()}

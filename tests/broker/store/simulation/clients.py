@@ -4,22 +4,26 @@ Whatever the broker does of its own accord (releasing, dead-lettering, retention
 clients watch that one call, check that it was allowed, and tell the model.
 """
 
+from bisect import bisect
 from contextlib import suppress
 
 import attrs
 
 from qmesh.broker import BlockedError, ExchangeDefinition, LimitError, NotFoundError, PublishAddress, TopicSettings
 from qmesh.broker.routing.topic_exchange import TOPIC_PREFIX
+from qmesh.broker.virtual_host import UNROUTABLE_QUEUE
 from tests.broker.harness import body_of, message
 from tests.broker.store.simulation.audit import streams_by_place, unreadable
 from tests.broker.store.simulation.model import HALVES, TIMERS, TRANSIENT, require
 
 LIFE_MS = 3000
+IDLE_MS = 300_000  # longer than any run, and shorter than the largest step of the clock
+CLOCK_STEPS_MS = [-400_000, -60_000, -2000, -1, 12_000, 60_000, 400_000]
 RETURNS_MAX = 1
 _TO_DEAD = {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": "dead"}
 QUEUES = {
     "plain": {},
-    "idle": {},
+    "idle": {"x-expires": IDLE_MS},
     "ranked": {"x-max-priority": 1},
     "fragile": {"x-delivery-limit": RETURNS_MAX, **_TO_DEAD},
     "brief": {"x-message-ttl": LIFE_MS, **_TO_DEAD},
@@ -53,6 +57,10 @@ class World:
     def seconds(self):
         return self.now_ms / 1000
 
+    def step(self, step_ms):
+        self.now_ms += step_ms
+        self.latest_ms = max(self.latest_ms, self.now_ms)
+
 
 class Clients:
     def __init__(self, broker, model, world, random, count):
@@ -62,6 +70,9 @@ class Clients:
         self.doomed = set()  # (place, offset) of those that are to be dead-lettered
         self.unwanted = set()  # and of those being acknowledged or purged
         self.consumers = {}
+        self.next_size = None
+        """The size of the next message, in place of a random one."""
+        self._places = {}  # by stream
         self._settle_bounds = broker.store.settle_bounds
         broker.store.settle_bounds = self._watch_settle
         for topic in broker.topics:  # on a nearly full disk, retention begins before anyone can watch
@@ -79,8 +90,9 @@ class Clients:
 
     def _new_message(self, **fields):
         self.world.sent_count += 1
-        body = (b"%d" % self.world.sent_count).ljust(self.random.choice([0, 40, 200, 700]))
-        self.world.priorities[body] = self.random.randint(0, 1)
+        size, self.next_size = self.next_size or self.random.choice([0, 40, 200, 700]), None
+        body = (b"%d" % self.world.sent_count).ljust(size)
+        self.world.priorities[body] = self.random.getrandbits(1)
         return body, message(body, priority=self.world.priorities[body], **fields)
 
     def _append(self, place, body, position=None):
@@ -136,7 +148,7 @@ class Clients:
         with self.model.atomic():
             self.model.set((kind, name), True)
             for index in range(stream_count):
-                self.model.set(("end", name, index), 0)
+                self.model.set(("end", name, index), self.model.offset_floor if kind == "topic" else 0)
 
     def unbind(self):
         key = self._pick(self.model.keys("binding"))
@@ -203,11 +215,11 @@ class Clients:
             for action in self.random.choices(["publish", "acknowledge", "send", "delay"], k=3):
                 self.act(action)
 
-    def consume(self, names=CONSUMED):
+    def consume(self, names=CONSUMED, credit=None):
         queue = self._pick([self.host.queues[name] for name in names if name in self.host.queues])
         if queue.name not in self.consumers:
             self.consumers[queue.name] = _Consumer(queue, self._delivered)
-        self.consumers[queue.name].grant(self.random.randint(1, 8))
+        self.consumers[queue.name].grant(credit or self.random.randint(1, 8))
 
     def get(self):
         queue = self.host.queue(self._pick(CONSUMED), self)
@@ -224,11 +236,18 @@ class Clients:
         keys = [((name, index), offset) for _, _, index, offset in self.model.keys("entry", name)]
         return [key for key in keys if key not in self.held and key not in self.doomed]
 
+    def _next_waiting(self, name):
+        for place in ((name, 1), (name, 0)):
+            for offset in self.model.offsets(place):
+                if (key := (place, offset)) not in self.held and key not in self.doomed:
+                    return key
+        return None
+
     def _delivered(self, delivery):
         queue = delivery.queue
         streams = [backlog.stream for backlog in queue.backlogs]
         key = place, offset = (queue.name, streams.index(delivery.stream)), delivery.offset
-        first = min(self._waiting(queue.name), key=lambda each: (-each[0][1], each[1]), default=None)
+        first = self._next_waiting(queue.name)
         require(key == first, f"{key} was delivered, and {first} was next")
         if queue.counts_deliveries:
             require(
@@ -287,13 +306,17 @@ class Clients:
     def wait(self, step_ms=None):
         step_ms = step_ms or self.random.choice([1, 899, 1000, 1000, 1500])
         self.broker.loop.clock.advance(step_ms / 1000)
-        self.step_clock(step_ms)
+        self.world.step(step_ms)
+        self.broker.scheduler.run_due()
 
     def step_clock(self, step_ms=None):
         """Move the wall clock alone."""
-        self.world.now_ms += step_ms or self.random.choice([-60_000, -2000, -1, 12_000, 60_000])
-        self.world.latest_ms = max(self.world.latest_ms, self.world.now_ms)
+        step_ms = step_ms or self.random.choice(CLOCK_STEPS_MS)
+        self.world.step(step_ms)
         self.broker.scheduler.run_due()
+        self.count("clock steps forward" if step_ms > 0 else "clock steps back")
+        is_kept = ("queue", "idle") not in self.model.facts or "idle" in self.host.queues
+        require(is_kept, "a step of the wall clock made a queue expire")
 
     # Topics
 
@@ -381,12 +404,13 @@ class Clients:
     def _watch_settle(self, stream, bounds, known=()):
         self._settle_bounds(stream, bounds, known)
         if bounds:
-            self._settled(next(key for key, each in streams_by_place(self.broker).items() if each is stream), bounds)
+            if stream not in self._places:
+                self._places = {each: place for place, each in streams_by_place(self.broker).items()}
+            self._settled(self._places[stream], bounds)
 
     def _settled(self, place, bounds):
-        ranges = list(map(range, bounds[::2], bounds[1::2]))
         with self.model.atomic():
-            for offset in [offset for offset in self.model.offsets(place) if any(offset in each for each in ranges)]:
+            for offset in [offset for offset in self.model.offsets(place) if bisect(bounds, offset) % 2]:
                 if (place, offset) in self.unwanted:
                     self.unwanted.remove((place, offset))
                 else:
@@ -416,11 +440,21 @@ class Clients:
             other = self.model.facts["entry", *TIMERS, earlier]
             require(earlier >= offset or self.world.delays[other][0] > due_ms, f"{body[:9]} overtook {other[:9]}")
         if place is None:
-            if not self.broker.timers.was_deleted_since(self.world.delayed_for[body], "/", "later"):
-                self._enqueue(self._bound_to("later"), body)
-        elif self.world.delayed_for[body] in self.broker.store.streams:
+            is_orphan = self.broker.timers.was_deleted_since(self.world.delayed_for.get(body, 0), "/", "later")
+            queues = [] if is_orphan else self._bound_to("later")
+            if not queues and body not in self.world.delayed_for:  # those of store format 1 count as mandatory
+                self.model.set(("queue", UNROUTABLE_QUEUE), True)
+                queues = [UNROUTABLE_QUEUE]
+            self._enqueue(queues, body)
+        elif self._still_has_its_topic(body, place):
             self._append(place, body)
         self.count("timers released")
+
+    def _still_has_its_topic(self, body, place):
+        if body in self.world.delayed_for:
+            return self.world.delayed_for[body] in self.broker.store.streams
+        # Store format 1 kept no record of deleted topics, so only a deletion since the migration counts.
+        return ("end", *place) in self.model.facts and not self.broker.topics.was_deleted_since(place[0], 0)
 
     def _trimmed(self, place, offset, age_ms):
         groups = {key[3] for key in self.model.keys("cursor", place[0])}

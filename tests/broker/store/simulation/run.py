@@ -2,7 +2,7 @@
 
 import errno
 from collections import Counter
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from random import Random
 from unittest import mock
 
@@ -12,17 +12,26 @@ from twisted.logger import LogLevel, formatEvent, globalLogPublisher
 from qmesh.broker import BrokerSettings, StoreError, timers
 from qmesh.broker.queues.queue import DELIVERY_COUNTS
 from qmesh.broker.repair import verify
-from qmesh.broker.store import DamageError, FailedError, index, records
+from qmesh.broker.store import DamageError, FailedError, appender, index, records
 from qmesh.broker.store.segments import HEADER_BYTES, segment_names
+from qmesh.broker.virtual_host import UNROUTABLE_QUEUE
 from qmesh.testing import SimulatedDisk
+from tests.broker.store.format1 import pick_crash
 from tests.broker.store.simulation.audit import audit, copy_log
-from tests.broker.store.simulation.clients import CONSUMED, LIFE_MS, TOPICS, Clients, World
+from tests.broker.store.simulation.backups import take_backup
+from tests.broker.store.simulation.clients import CLOCK_STEPS_MS, CONSUMED, LIFE_MS, TOPICS, Clients, World
 from tests.broker.store.simulation.machine import Crash, Machine
-from tests.broker.store.simulation.model import Model, Violation, require
+from tests.broker.store.simulation.model import Model, Snapshot, Violation, require
 
 ACTION_COUNT = 160
 CRASH_CHANCE_AT_REST = 0.2
 """After a settlement that nobody waited for, since any later sync would hide that it was never written."""
+MIGRATION_CHANCE = 0.1
+RESTORE_CHANCE = 0.2
+"""At each restart, once there is a backup."""
+SMALL_DISK_BYTES = 48_000
+RESERVE_BYTES = 12_000
+POSITIONS_USED_MAX = 1 << 19  # more than any run writes
 MOVES = ("timers released", "dead letters", "half messages committed")
 ACTIONS = {
     "publish": 14,
@@ -51,6 +60,8 @@ ACTIONS = {
     "stop": 0.3,
     "fill_disk": 0.5,
     "spoil_index": 1,
+    "back_up": 0.7,
+    "send_too_much": 1,
 }
 
 
@@ -64,6 +75,7 @@ def simulate(seed, trace=lambda *words: None):
     with ExitStack() as stack:
         stack.enter_context(mock.patch.multiple(timers, _IN_MEMORY_MAX=6, _LOAD_COUNT=2))
         stack.enter_context(mock.patch.object(index, "_PAGE_BYTES", 2 * index.ROW.size))
+        stack.enter_context(mock.patch.object(appender, "_PREALLOCATIONS_PER_SEGMENT", 2))
         globalLogPublisher.addObserver(simulation.observe_log)
         stack.callback(globalLogPublisher.removeObserver, simulation.observe_log)
         try:
@@ -80,19 +92,35 @@ class Simulation:
         self.random = random = Random(seed)
         self.trace = trace
         self.counts = Counter()
-        self.disk = SimulatedDisk(random.choice([48_000, 1_000_000]), seed)
+        self.disk = SimulatedDisk(random.choice([SMALL_DISK_BYTES, 1_000_000]), seed)
         self.settings = BrokerSettings(
             segment_bytes=random.choice([1000, 4000, 8000]),
             cache_bytes=random.choice([1, 3000, 50_000]),
-            disk_reserve_bytes=12_000,
+            disk_reserve_bytes=RESERVE_BYTES,
             retention_ms=LIFE_MS,
         )
         self.model, self.world = Model(), World()
         # Each seed has its own mix, so that rare actions are sometimes common.
         weights = [weight * random.choice([0.3, 1, 1, 3]) for weight in ACTIONS.values()]
         self.actions = [*random.choices(list(ACTIONS), weights, k=ACTION_COUNT), "declare"]
-        self.complaints = []
-        self.machine = self.clients = self.closed = None
+        self.complaints, self.audited = [], {}
+        self.machine = self.clients = self.closed = self.backup = self.store_id = None
+        self.is_restoring = self.may_run_out_of_space = False
+        self.is_migrating = random.random() < MIGRATION_CHANCE
+        self.first_positions = [0]  # of each history
+        if self.is_migrating:
+            self.start_from_format_1()
+
+    def start_from_format_1(self):
+        """Go on with a run of the simulation of that format, from a crash or a stop in its second half."""
+        files, facts, steps, world = pick_crash(self.random)
+        for name, data in files.items():
+            self.disk.plant(name, data)
+        self.disk.capacity_bytes = max(self.disk.capacity_bytes, sum(map(len, files.values())) + RESERVE_BYTES)
+        self.model.go_back_to(Snapshot(facts, steps))
+        self.world = World(**world)
+        self.world.delays = {body: (due_ms, to and tuple(to)) for body, (due_ms, to) in world["delays"].items()}
+        del self.actions[: ACTION_COUNT // 2]
 
     def count(self, what, times=1):
         self.counts[what] += times
@@ -106,8 +134,12 @@ class Simulation:
                 while self.machine.step():
                     pass
                 require(self.closed.done(), "the broker never finished stopping")
+                if self.machine.broker.store.failure is None:
+                    self.damage_the_end()
                 self.restart("clean stops")
             except Crash as crash:
+                self.count("crashes in a migration", self.is_migrating)
+                self.count("crashes in a restore", self.is_restoring)
                 self.restart(f"crashes in {crash}")
             require(not self.complaints, f"the broker logged {self.complaints}")
         self.disk.foreign_bytes = 0
@@ -119,6 +151,9 @@ class Simulation:
 
     def boot(self, faulty):
         self.machine = machine = Machine(self.random, self.disk, self.trace_disk, faulty)
+        if self.is_migrating or self.is_restoring:  # each is one start, which ordinary chances would seldom hit
+            machine.crash_chances = machine.crash_chances | {"recovery": 0.015}
+        self.world.step(1)
         try:
             machine.boot(self.settings, self.world.seconds)
         except DamageError:
@@ -129,10 +164,29 @@ class Simulation:
                 self.disk.capacity_bytes += 4000
             self.disk.foreign_bytes = 0
             raise Crash("recovery") from None
-        self.count("unacknowledged steps lost", self.model.recover(audit(copy_log(self.disk))))
+        self.check_history(machine.broker.store)
+        self.may_run_out_of_space = bool(self.disk.foreign_bytes) or machine.broker.store.low_on_space
+        self.count("unacknowledged steps lost", self.model.recover(audit(copy_log(self.disk), self.audited)))
         self.model.when_synced = self.when_synced
         machine.at_rest = self.at_rest
         self.clients = Clients(machine.broker, self.model, self.world, self.random, self.count)
+
+    def check_history(self, store):
+        """A restore starts a new history, with offsets and positions that no client has seen. Nothing else does."""
+        if self.is_restoring:
+            require(store.offset_floor >= self.model.highest_end, "a restored store uses offsets again")
+            is_new = all(abs(store.position - first) > POSITIONS_USED_MAX for first in self.first_positions)
+            require(is_new, "a restored store uses positions again")
+            require(store.id != self.store_id, "a restored store kept its id")
+            self.first_positions.append(store.position)
+            self.model.offset_floor = store.offset_floor
+        else:
+            is_same = store.offset_floor == self.model.offset_floor and self.store_id in (None, store.id)
+            require(is_same, "a store took itself for a backup")
+        self.count("restores", self.is_restoring)
+        self.count("migrations", self.is_migrating)
+        self.is_restoring = self.is_migrating = False
+        self.store_id = store.id
 
     def when_synced(self, callback):
         after_failure = "sync" in self.machine.failed_syncs
@@ -145,6 +199,7 @@ class Simulation:
 
     def at_rest(self):
         store = self.machine.broker.store
+        require(self.may_run_out_of_space or not store._log.stalled, "the broker accepted more than its disk holds")
         if store.failure or store.low_on_space or self.machine.broker.is_closing:
             return
         if self.model.acknowledge_all():
@@ -175,7 +230,53 @@ class Simulation:
 
     def fill_disk(self):
         self.disk.fill(self.random.choice([0, 500, 9000]))
+        self.may_run_out_of_space = True
         self.count("disks filled")
+
+    def send_too_much(self):
+        """A message of about the size of the free space, by any way in."""
+        if (free_bytes := self.disk.space().free_bytes) < SMALL_DISK_BYTES:
+            position = self.machine.broker.store.position
+            size = self.clients.next_size = max(free_bytes + self.random.choice([-9000, -3000, -500, 1, 5000]), 1000)
+            self.clients.act(self.random.choice(["publish", "publish_batch", "transact", "send", "delay", "prepare"]))
+            is_stored = self.machine.broker.store.position - position > size
+            self.count("large messages accepted" if is_stored else "large messages refused")
+
+    def back_up(self):
+        def done(backup):
+            self.backup = backup
+            self.count("backups")
+
+        if not self.machine.broker.store.is_pinned:
+            take_backup(self.machine.broker.store, self.model, done)
+
+    def restore(self):
+        self.trace("machine", "restore")
+        self.disk = SimulatedDisk(self.disk.capacity_bytes, self.random.getrandbits(64))
+        self.backup.unpack(self.disk)
+        self.model.go_back_to(self.backup.snapshot)
+        if self.backup.offset_floor != self.model.offset_floor:  # only the clock knows of a restore since the backup
+            self.world.step(max(self.model.highest_end // 1000 + 1 - self.world.now_ms, 0))
+        self.is_restoring = True
+
+    def damage_the_end(self):
+        """After a clean stop, neither a start nor `verify` may take any loss at the log's end for a torn write."""
+        damaged, name = copy_log(self.disk), segment_names(self.disk)[-1]
+        data = self.disk.contents()[name]
+        last_byte = len(data.rstrip(b"\0")) - 1
+        starts = [place for place, *_ in records.walk(memoryview(data), HEADER_BYTES)]
+        at = self.random.choice([last_byte, starts[-1], self.random.choice(starts), self.random.randint(0, last_byte)])
+        how = self.random.choice(["zeroed", "cut", "deleted"])
+        self.trace("damage", name, how, at)
+        if how == "deleted":
+            damaged.delete(name)
+        else:
+            damaged.plant(name, data[:at] + bytes(len(data) - at if how == "zeroed" else 0))
+        require(not segment_names(damaged) or verify(damaged).damage, f"verify missed an end that was {how}")
+        with suppress(DamageError):
+            audit(damaged)
+            raise Violation(f"a start missed an end that was {how}")
+        self.count("damaged ends reported")
 
     def spoil_index(self):
         for name, data in self.disk.contents().items():
@@ -198,6 +299,10 @@ class Simulation:
             for name in self.disk.names("index"):
                 self.disk.delete(name)
                 self.count("indexes deleted")
+        if self.backup is not None and self.random.random() < RESTORE_CHANCE:
+            self.restore()
+        elif not self.is_restoring and self.random.random() < 0.1:
+            self.world.step(self.random.choice(CLOCK_STEPS_MS))
 
     def tear_between_records(self, name, data):
         """The disk alone would seldom hit the few bytes that part the records of one move."""
@@ -215,14 +320,14 @@ class Simulation:
     def drain(self):
         """Everything that is left can be had, and then its space comes back."""
         clients, machine = self.clients, self.machine
-        clients.wait(2 * 10**10)
+        clients.step_clock(2 * 10**10)
         for _ in range(1000):
             machine.run_until_idle()
             if not [key for key in self.model.keys("entry") if key[1] not in TOPICS]:
                 break
-            for name in [*CONSUMED, "idle"]:
+            for name in [*CONSUMED, "idle", UNROUTABLE_QUEUE]:
                 if name in clients.host.queues and self.model.keys("entry", name):
-                    clients.consume([name])
+                    clients.consume([name], credit=30)
             while clients.held:
                 clients.acknowledge()
             clients.act("decide")
@@ -233,11 +338,14 @@ class Simulation:
         for name in TOPICS:
             machine.broker.topics.delete(name)
             self.model.forget(name)
+        clients.step_clock(-(10**8))  # which must not put off housekeeping
         for _ in range(16):
             clients.wait(1000)
             machine.run_until_idle()
-        kept_bytes = sum(len(data) for name, data in self.disk.contents().items() if name.startswith("log/"))
-        require(kept_bytes < 2000 + self.settings.segment_bytes * 2, f"an empty broker keeps {kept_bytes} bytes")
+            kept_bytes = sum([len(data) for name, data in self.disk.contents().items() if name.startswith("log/")])
+            if kept_bytes < 2000 + self.settings.segment_bytes * 2:
+                return
+        raise Violation(f"an empty broker keeps {kept_bytes} bytes")
 
     # Watching
 
