@@ -24,6 +24,7 @@ from qmesh.net.future import ChannelFuture, current_loop
 from qmesh.net.handler import ChannelInitializer, DuplexHandler, Handler, InboundHandler, OutboundHandler, TypedHandler
 from qmesh.net.handlers.decoder import ByteToMessageDecoder
 from qmesh.net.handlers.framing import DelimiterBasedFrameDecoder, LengthFieldBasedFrameDecoder, LengthFieldPrepender
+from qmesh.net.handlers.heartbeat import HeartbeatHandler
 from qmesh.net.handlers.idle import IdleState, IdleStateHandler
 from qmesh.net.handlers.limit import ConnectionLimit
 from qmesh.net.handlers.logging import LoggingHandler
@@ -95,6 +96,7 @@ __all__ = [
     "Framing",
     "Handler",
     "HandlerContext",
+    "HeartbeatHandler",
     "IChannel",
     "IChannelPipeline",
     "IEventLoop",

@@ -27,19 +27,19 @@ class ChunkedOutput:
     """A large write that is encoded only as fast as the peer takes it, so that no channel needs a copy of its own.
 
     `chunks` come to about `size` bytes, and are cut from `message`, which counts once in the channel's memory budget
-    however many channels are sending it. Writing one also flushes. No handler may need to change its bytes.
+    however many channels are sending it. Writing one also flushes. A handler that changes bytes must wrap `chunks`.
     """
 
     def __init__(self, channel: Channel, chunks: Iterator[bytes], message: bytes, size: int | None = None) -> None:
         self.message = message
         self.size = len(message) if size is None else size
-        self._chunks = chunks
+        self.chunks = chunks
         channel.memory.hold(message)
 
     def take(self) -> list[bytes]:
         """The next chunks, or none at the end."""
         taken, size = [], 0
-        while size < SEND_BYTES and (chunk := next(self._chunks, None)) is not None:
+        while size < SEND_BYTES and (chunk := next(self.chunks, None)) is not None:
             taken.append(chunk)
             size += len(chunk)
         return taken

@@ -21,8 +21,7 @@ from qmesh.client.errors import (
     RequestTimeoutError,
     UnreachableError,
 )
-from qmesh.net import Address, Channel, ChannelFuture, EventLoop, HandlerContext, InboundHandler
-from qmesh.protocols.amqp.heartbeats import Heartbeats
+from qmesh.net import Address, Channel, ChannelFuture, EventLoop, HandlerContext, HeartbeatHandler, InboundHandler
 
 ACCESS_REFUSED, NOT_FOUND, RESOURCE_LOCKED = 403, 404, 405
 CLIENT_PROPERTIES = {"product": "qmesh", "version": __version__, "platform": f"Python {platform.python_version()}"}
@@ -178,7 +177,7 @@ class BrokerConnection(ReplyWaiter, InboundHandler):
 
     def _start_heartbeats(self, frame: bytes, seconds: int) -> None:
         if seconds:
-            self.channel.pipeline.add_first(Heartbeats(frame, seconds))
+            self.channel.pipeline.add_first(HeartbeatHandler(frame, seconds))
 
     def _closed_by_broker(self, close_ok: bytes, code: int, text: str, culprit: Session | None = None) -> None:
         """Handle `connection.close`. The handshake or `culprit`'s request fails for good, and the rest is retried."""

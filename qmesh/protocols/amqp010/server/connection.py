@@ -6,9 +6,8 @@ from weakref import WeakSet
 
 from qmesh import __version__
 from qmesh.broker import AccessRefusedError, Broker, NotFoundError, Queue
-from qmesh.net import Channel, HandlerContext
+from qmesh.net import Channel, HandlerContext, HeartbeatHandler
 from qmesh.protocols.amqp.connection import STOPPING, ServerConnection, State
-from qmesh.protocols.amqp.heartbeats import Heartbeats
 from qmesh.protocols.amqp.own_messages import OwnMessages
 from qmesh.protocols.amqp.versions import HEADERS
 from qmesh.protocols.amqp010.server.codec import neutral_value
@@ -144,7 +143,7 @@ class Connection(ServerConnection[Incoming]):
         self.frame_bytes_max = tune_ok.max_frame_size or FRAME_BYTES_MAX
         self._state = State.OPENING
         if tune_ok.heartbeat:
-            self._ctx.pipeline.add_before(self, Heartbeats(HEARTBEAT_FRAME, tune_ok.heartbeat))
+            self._ctx.pipeline.add_before(self, HeartbeatHandler(HEARTBEAT_FRAME, tune_ok.heartbeat))
 
     def _open(self, name: str) -> None:
         try:

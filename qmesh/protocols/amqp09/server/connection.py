@@ -3,9 +3,8 @@
 from collections.abc import Collection, Iterable
 
 from qmesh.broker import AccessRefusedError, Broker, BrokerError, NotFoundError
-from qmesh.net import Channel, HandlerContext
+from qmesh.net import Channel, HandlerContext, HeartbeatHandler
 from qmesh.protocols.amqp.connection import STOPPING, ServerConnection, State
-from qmesh.protocols.amqp.heartbeats import Heartbeats
 from qmesh.protocols.amqp.own_messages import OwnMessages
 from qmesh.protocols.amqp09.server.channel import AmqpChannel
 from qmesh.protocols.amqp09.server.direct_replies import Requesters
@@ -139,7 +138,7 @@ class Connection(ServerConnection[Command]):
         self._apply_limits()
         self._state = State.OPENING
         if method.heartbeat:
-            self._ctx.pipeline.add_before(self, Heartbeats(HEARTBEAT_FRAME, method.heartbeat))
+            self._ctx.pipeline.add_before(self, HeartbeatHandler(HEARTBEAT_FRAME, method.heartbeat))
 
     def _apply_limits(self) -> None:
         self._decoder.limits = Limits(self.terms.frame_bytes_max, self.broker.settings.message_bytes_max)

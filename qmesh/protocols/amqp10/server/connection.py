@@ -8,9 +8,8 @@ from functools import partial
 
 from qmesh.broker import AccessRefusedError, Broker, BrokerError
 from qmesh.broker.access import Anonymous
-from qmesh.net import Channel, HandlerContext, MemoryCharge, MemoryUse
+from qmesh.net import Channel, HandlerContext, HeartbeatHandler, MemoryCharge, MemoryUse
 from qmesh.protocols.amqp.connection import STOPPING, ServerConnection, State
-from qmesh.protocols.amqp.heartbeats import Heartbeats
 from qmesh.protocols.amqp10.server import handshake
 from qmesh.protocols.amqp10.server.errors import Refusal, as_error
 from qmesh.protocols.amqp10.server.session import Session
@@ -163,7 +162,7 @@ class Connection(ServerConnection[Command]):
         self.frame_bytes_max = min(request.max_frame_size, FRAME_BYTES_MAX)
         self.send(0, handshake.our_open(self.channels_max))
         self.channels_max = min(request.channel_max, self.channels_max)
-        heartbeats = Heartbeats(HEARTBEAT_FRAME, request.idle_time_out / 1000, 2 * handshake.IDLE_SECONDS)
+        heartbeats = HeartbeatHandler(HEARTBEAT_FRAME, request.idle_time_out / 1000, 2 * handshake.IDLE_SECONDS)
         self._ctx.pipeline.add_before(self, heartbeats)
 
     def _channel_numbers(self) -> Collection[int]:

@@ -2,19 +2,21 @@
 
 from typing import Any
 
-from qmesh.net import HandlerContext, IdleState, IdleStateHandler, InboundHandler
+from qmesh.net.context import HandlerContext
+from qmesh.net.handler import InboundHandler
+from qmesh.net.handlers.idle import IdleState, IdleStateHandler
 
 
-class Heartbeats(InboundHandler):
+class HeartbeatHandler(InboundHandler):
     """Sends `frame` to keep a quiet connection alive, and fails one whose peer has been silent for too long.
 
-    That is two intervals, unless each end has its own, as in AMQP 1.0. An interval of zero sends nothing.
+    Too long is `silence_seconds`, by default two intervals. Zero turns either off. The failure is a `TimeoutError`.
     """
 
     def __init__(self, frame: bytes, interval_seconds: float, silence_seconds: float | None = None) -> None:
         self._frame = frame
         self._interval = interval_seconds
-        self._silence = silence_seconds or 2 * interval_seconds
+        self._silence = 2 * interval_seconds if silence_seconds is None else silence_seconds
 
     def handler_added(self, ctx: HandlerContext) -> None:
         ctx.pipeline.add_first(IdleStateHandler(reader_idle=self._silence, writer_idle=self._interval / 2))
