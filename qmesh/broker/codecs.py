@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime
 from typing import Any
+from weakref import WeakValueDictionary
 
 import attrs
 from twisted.plugin import IPlugin
@@ -109,6 +110,7 @@ class Codecs:
         self.topic_formats = [each.id for each in self._known.values() if each.reads_topics]
         """Consumer groups read topics in the first of these, whose codec is an `ITopicCodec`."""
         self._loaded: dict[int, ICodec] = {}
+        self._shared: WeakValueDictionary[int, NeutralMessage] = WeakValueDictionary()
 
     def __getitem__(self, format: int) -> ICodec:
         """Raises `UnconvertibleError` if the format's plugin is missing or broken."""
@@ -145,6 +147,12 @@ class Codecs:
 
     def decode(self, message: Message) -> NeutralMessage:
         return self[message.format].decode(message)
+
+    def decode_shared(self, message: Message) -> NeutralMessage:
+        """`decode` a stored message, so that all who hold it at one time hold one copy. They must not change it."""
+        if (neutral := self._shared.get(message.position)) is None:
+            neutral = self._shared[message.position] = self.decode(message)
+        return neutral
 
     def encode(self, neutral: NeutralMessage) -> Message:
         """In the first format, which is built in, so the message stays readable whatever plugins are removed."""

@@ -1,5 +1,6 @@
 # The plugin API. `__init__.py` reads this file, so one line here exports a name.
 
+from qmesh import __version__ as __version__
 from qmesh.admin import authorization as authorization
 from qmesh.admin.call import Call as Call
 from qmesh.admin.errors import HttpError as HttpError
@@ -39,9 +40,12 @@ from qmesh.broker import Transaction as Transaction
 from qmesh.broker import UnconvertibleError as UnconvertibleError
 from qmesh.broker import User as User
 from qmesh.broker import Users as Users
+from qmesh.broker.access.credentials import Certified as Certified
+from qmesh.broker.access.credentials import certificate_login as certificate_login
 from qmesh.broker.codecs import IMessageFormat as IMessageFormat
 from qmesh.broker.codecs import MessageFormat as MessageFormat
 from qmesh.broker.deferreds import synced as synced
+from qmesh.broker.queues.arguments import TTL_MS_MAX as TTL_MS_MAX
 from qmesh.discovery import PluginError as PluginError
 from qmesh.events.envelopes import DeadLetter as DeadLetter
 from qmesh.events.envelopes import Envelope as Envelope

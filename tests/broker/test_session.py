@@ -8,7 +8,6 @@ from qmesh.broker import (
     ImpersonationError,
     NeutralMessage,
     NotFoundError,
-    Outcome,
     Permission,
     PreconditionFailedError,
     ResourceLockedError,
@@ -104,9 +103,9 @@ class SessionTests(SessionTestCase):
             self.assertEqual((self.queue.waiting_count, consumer.unacked_count), (0, 1))
             transaction.publish("", "q", message(b"new"))
             transaction.on_commit(lambda: consumer.ack(1))
-            outcomes = end()
+            end()
         self.pump()
-        self.assertEqual((outcomes, consumer.bodies), ([Outcome.ROUTED], [b"old", b"new"]))
+        self.assertEqual(consumer.bodies, [b"old", b"new"])
 
     def test_a_commit_is_refused_whole(self):
         transaction = self.session.transaction()

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import takewhile
 
 from zope.interface import implementer
@@ -12,10 +12,11 @@ from qmesh.broker.codecs import Codecs, NeutralMessage
 from qmesh.broker.errors import BrokerError, NotFoundError, PreconditionFailedError, UnconvertibleError
 from qmesh.broker.message import Message
 from qmesh.broker.queues.interfaces import Declined, Delivery, IConsumer, IQueue, ISubscription, reject, requeue, settle
-from qmesh.net import Channel
+from qmesh.net import LARGE_BYTES, Channel, ChunkedOutput
 
 UNLIMITED = 2**29
 """The prefetch of a consumer that has set none."""
+_CHUNK_BYTES = 64 * 1024
 
 
 @implementer(IConsumer)
@@ -114,6 +115,14 @@ class Consumer(BaseConsumer):
     def send(self, delivery_tag: int, message: NeutralMessage, redelivered: bool) -> None:
         """Write a message to `link`, which is flushed afterwards. `UnconvertibleError` leaves it for others."""
 
+    def write_message(self, head: bytes, message: NeutralMessage, tail: bytes = b"") -> None:
+        """For `send`: write a body with what frames it. A large one is not copied, but sent as the client takes it."""
+        if len(message.body) <= LARGE_BYTES:
+            self.link.write(b"".join((head, message.body, tail)))
+        else:
+            size = len(head) + len(message.body) + len(tail)
+            self.link.write(ChunkedOutput(self.link, _chunks(head, message, tail), message.body, size))
+
     def is_unacked(self, delivery_tag: int) -> bool:
         return delivery_tag in self._unacked
 
@@ -130,8 +139,9 @@ class Consumer(BaseConsumer):
         if not self.auto_ack:  # before the write, which may fail and end the session
             self._unacked[tag] = delivery
             self.unacked_count += 1
+        decode = self.codecs.decode_shared if delivery.message.body_bytes > LARGE_BYTES else self.codecs.decode
         try:
-            self.send(tag, self.codecs.decode(delivery.message), delivery.redelivered)
+            self.send(tag, decode(delivery.message), delivery.redelivered)
         except UnconvertibleError as error:
             self._unacked.pop(tag, None)
             self.unacked_count = len(self._unacked)
@@ -166,3 +176,11 @@ class Consumer(BaseConsumer):
         """The session keeps a cancelled consumer while it holds messages, to requeue them when it closes."""
         if not (self.subscription.active or self._unacked):
             self._forget(self)
+
+
+def _chunks(head: bytes, message: NeutralMessage, tail: bytes) -> Iterator[bytes]:
+    """It holds the whole `message`, so that `Codecs.decode_shared` gives other consumers the same body."""
+    yield head
+    for start in range(0, len(message.body), _CHUNK_BYTES):
+        yield message.body[start : start + _CHUNK_BYTES]
+    yield tail

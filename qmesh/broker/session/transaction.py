@@ -17,6 +17,9 @@ from qmesh.net import MemoryCharge
 UNCOMMITTED_BYTES_MAX = 256 * 2**20
 _ENTRY_OVERHEAD_BYTES = 512
 _KEY_OVERHEAD_BYTES = 64
+_PARTIAL_COMMIT = (
+    "a full queue refused a message of this transaction, so its other messages were sent but nothing was acknowledged"
+)
 
 
 @attrs.define
@@ -71,19 +74,27 @@ class Transaction:
         self._charge(0)
         self._settlements.append(settle)
 
-    def commit(self) -> list[Outcome]:
-        """The outcome of each message whose exchange still exists. Answer the client once the session has synced."""
-        ready, _ = self._prepare()
-        outcomes = [Outcome.ROUTED] * len(ready)
+    def commit(self) -> None:
+        """Answer the client once the session has synced. Nothing is done if a message's exchange has gone.
+
+        If a full queue refuses a message, the others are stored and `LimitError` is raised. The acks and nacks are
+        then dropped, so that the client doesn't lose both a job and its result.
+        """
+        ready, orphaned = self._prepare()
+        for each in orphaned:
+            self._host.publishable_exchange(each.exchange)
+        refusals = []
 
         def not_routed(index: int, address: PublishAddress, message: Message, outcome: Outcome | BrokerError) -> None:
-            if isinstance(outcome, BrokerError):
-                raise outcome
-            outcomes[index] = outcome
+            if outcome is not Outcome.UNROUTABLE:
+                refusals.append(outcome if isinstance(outcome, BrokerError) else LimitError(_PARTIAL_COMMIT))
 
-        with self._atomic():
+        with self._atomic() as settlements:
             self._host.publish_many(((PublishAddress(*each[:2]), each.message) for each in ready), not_routed)
-        return outcomes
+            if refusals:
+                settlements.clear()
+        if refusals:
+            raise refusals[0]
 
     @contextmanager
     def committing(self) -> Iterator[tuple[list[Any], list[Any]]]:
@@ -124,10 +135,10 @@ class Transaction:
         return ready, orphaned
 
     @contextmanager
-    def _atomic(self) -> Iterator[None]:
+    def _atomic(self) -> Iterator[list[Callable[[], object]]]:
         settlements = self._settlements
         self.roll_back()
         with self._broker.atomic():
-            yield
+            yield settlements
             for settle in settlements:
                 settle()
