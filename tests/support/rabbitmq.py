@@ -14,10 +14,11 @@ NODE = "rabbit@localhost"
 class RabbitMQ(ServerProcess):
     """RabbitMQ with default settings. Its data, its epmd and its loopback ports are its own.
 
-    Its only plugin, if asked for, is the `management` API, on `http_port`.
+    Its only plugins are those asked for: the `management` API on `http_port`, and `stomp` on `stomp_port` with its
+    WebSocket variant on `web_stomp_port`.
     """
 
-    def __init__(self, management=False):
+    def __init__(self, management=False, stomp=False):
         super().__init__([require_tool(SERVER, "rabbitmq-server")])
         self.amqp_port, self.http_port, epmd_port = free_port(), free_port(), free_port()
         self.amqp_url = f"amqp://guest:guest@{LOOPBACK}:{self.amqp_port}/%2F"
@@ -25,10 +26,17 @@ class RabbitMQ(ServerProcess):
             [require_tool("epmd", "erlang-base"), "-address", LOOPBACK, "-port", epmd_port], ports=[epmd_port]
         )
         settings = f"listeners.tcp.1 = {LOOPBACK}:{self.amqp_port}\n"
+        plugins = []
+        if stomp:
+            self.stomp_port, self.web_stomp_port = free_port(), free_port()
+            plugins += ["rabbitmq_stomp", "rabbitmq_web_stomp"]
+            settings += f"stomp.listeners.tcp.1 = {LOOPBACK}:{self.stomp_port}\n"
+            settings += f"web_stomp.tcp.ip = {LOOPBACK}\nweb_stomp.tcp.port = {self.web_stomp_port}\n"
         if management:
+            plugins.append("rabbitmq_management")
             settings += f"management.tcp.ip = {LOOPBACK}\nmanagement.tcp.port = {self.http_port}\n"
         (self.folder / "rabbitmq.conf").write_text(settings)
-        (self.folder / "enabled_plugins").write_text("[rabbitmq_management].\n" if management else "[].\n")
+        (self.folder / "enabled_plugins").write_text(f"[{', '.join(plugins)}].\n")
         self.env = {
             "HOME": self.folder,
             "ERL_AFLAGS": ERLANG_FLAGS,

@@ -1,0 +1,1 @@
+"""STOMP's frames and RabbitMQ's destinations, with no I/O."""
