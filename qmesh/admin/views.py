@@ -15,7 +15,7 @@ from qmesh.admin import authorization
 from qmesh.admin.call import Call
 from qmesh.admin.node import CHEAP_SLICE_ITEMS
 from qmesh.admin.replies import plain
-from qmesh.broker import DEFAULT_EXCHANGE, Binding, Broker, Connection, Exchange, Queue, User, VirtualHost
+from qmesh.broker import DEFAULT_EXCHANGE, Binding, Broker, Connection, Exchange, IQueue, User, VirtualHost
 from qmesh.broker.queues.interfaces import QueueStats
 from qmesh.broker.traffic import Traffic
 
@@ -32,8 +32,8 @@ def visible_hosts(call: Call, vhost: str | None = None) -> list[VirtualHost]:
     return [host for host in call.broker.virtual_hosts.values() if authorization.sees_vhost(call.user, host.name)]
 
 
-async def visible_queues(call: Call, hosts: Iterable[VirtualHost]) -> list[Queue]:
-    queues: list[Queue] = []
+async def visible_queues(call: Call, hosts: Iterable[VirtualHost]) -> list[IQueue]:
+    queues: list[IQueue] = []
     for host in hosts:
         queues += host.queues.values()
     if authorization.sees_all(user := call.user):
@@ -80,7 +80,7 @@ def nameless_trouble(broker: Broker) -> str | None:
     return "the broker is stopping" if broker.is_closing else broker.alarm.memory.shortage
 
 
-def any_queue(call: Call, vhost: str, name: str) -> Queue:
+def any_queue(call: Call, vhost: str, name: str) -> IQueue:
     """Even one that is exclusive to a connection, which is no reason not to look at it."""
     host = call.broker.virtual_host(vhost)
     return host.queues.get(name) or host.queue(name, None)
@@ -90,11 +90,11 @@ def exchange_name(segment: str) -> str:
     return "" if segment == DEFAULT_EXCHANGE else segment
 
 
-async def survey(call: Call, queues: Iterable[Queue], longest_count: int = 0) -> tuple[QueueStats, list[Queue]]:
+async def survey(call: Call, queues: Iterable[IQueue], longest_count: int = 0) -> tuple[QueueStats, list[IQueue]]:
     """Their total, and those that hold the most messages, in one pass."""
-    total, longest = QueueStats(), list[tuple[int, Queue]]()
+    total, longest = QueueStats(), list[tuple[int, IQueue]]()
     async for some in call.node.slices(queues, CHEAP_SLICE_ITEMS):
-        parts = list(map(Queue.stats, some))
+        parts = [queue.stats() for queue in some]
         total = QueueStats(*map(sum, zip(*map(astuple, [total, *parts]), strict=True)))
         if longest_count:
             lengths = zip([each.waiting + each.unsettled for each in parts], some, strict=True)
@@ -111,7 +111,7 @@ def message_stats(counters: QueueStats | Traffic) -> Row:
     return {"publish": counters.published, "deliver_get": counters.delivered, "ack": counters.settled}
 
 
-def queue_definition(queue: Queue) -> Row:
+def queue_definition(queue: IQueue) -> Row:
     definition = queue.definition
     return {
         "name": queue.name,
@@ -140,7 +140,7 @@ def binding_definition(binding: Binding) -> Row:
         "source": binding.source.name,
         "vhost": binding.source.virtual_host_name,
         "destination": binding.destination.name,
-        "destination_type": "queue" if isinstance(binding.destination, Queue) else "exchange",
+        "destination_type": binding.destination.destination_type,
         "routing_key": binding.key,
         "arguments": plain(binding.table),
     }

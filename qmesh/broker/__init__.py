@@ -34,10 +34,7 @@ from qmesh.broker.errors import (
     UnknownExchangeTypeError,
 )
 from qmesh.broker.message import NO_TTL, Message
-from qmesh.broker.queues.browser import Browser
 from qmesh.broker.queues.interfaces import Declined, Delivery, IConsumer, IQueue, ISubscription, reject, requeue, settle
-from qmesh.broker.queues.queue import Queue
-from qmesh.broker.queues.subscriptions import Subscription
 from qmesh.broker.routing.exchange import (
     Binding,
     Exchange,
@@ -75,7 +72,6 @@ __all__ = [
     "Broker",
     "BrokerError",
     "BrokerSettings",
-    "Browser",
     "Certified",
     "Codecs",
     "Connection",
@@ -111,14 +107,12 @@ __all__ = [
     "Permission",
     "PreconditionFailedError",
     "PublishAddress",
-    "Queue",
     "ResourceLockedError",
     "Right",
     "Session",
     "SessionHandler",
     "Signed",
     "StoreError",
-    "Subscription",
     "Table",
     "TableRow",
     "Topic",

@@ -17,7 +17,8 @@ from qmesh.broker.disk_usage import disk_usage
 from qmesh.broker.errors import LimitError, NotFoundError, PreconditionFailedError
 from qmesh.broker.groups.groups import Groups
 from qmesh.broker.message import Message
-from qmesh.broker.queues.queue import DELIVERY_COUNTS, Queue
+from qmesh.broker.queues.interfaces import IQueue
+from qmesh.broker.queues.queue import recover_delivery_counts
 from qmesh.broker.resource_alarm import ResourceAlarm, memory_budget
 from qmesh.broker.routing.topology import BINDINGS, EXCHANGES
 from qmesh.broker.scheduler import Scheduler
@@ -113,17 +114,22 @@ class Broker:
             self.virtual_hosts[name] = VirtualHost(self._context, self.timers, self.topics, name)
         return self.virtual_hosts[name]
 
-    def delete_virtual_host(self, name: str) -> None:
-        """With its connections, queues, exchanges and permissions."""
+    def empty_virtual_host(self, name: str) -> Iterator[None]:
+        """Close its connections and delete what it holds, a step at a time, so that a large one holds nobody up."""
         host = self.virtual_host(name)
         if name == "/":
             raise PreconditionFailedError("vhost '/' holds the topics, so it stays: delete its queues instead")
-        del self.virtual_hosts[name]
         for connection in [each for each in self.connections if each.virtual_host == name]:
             connection.evict(f"vhost {name!r} was deleted")
+            yield
+        yield from host.clear()
+
+    def delete_virtual_host(self, name: str) -> None:
+        """With its connections, queues, exchanges and permissions, all at once. See `empty_virtual_host`."""
         with self.store.atomic():
-            for _ in host.clear():
+            for _ in self.empty_virtual_host(name):
                 pass
+            del self.virtual_hosts[name]
             for user in self.users.accounts:
                 self.users.forbid(user, name)
             self.store.delete(VIRTUAL_HOSTS, (name,))
@@ -133,7 +139,7 @@ class Broker:
         """Whether the delayed message at a position was sent in a virtual host that has been deleted since."""
         return destination[0] == "exchange" and self.timers.was_deleted_since(position, destination[1])
 
-    def queues(self) -> Iterator[Queue]:
+    def queues(self) -> Iterator[IQueue]:
         return (queue for host in self.virtual_hosts.values() for queue in host.queues.values())
 
     def close(self) -> ChannelFuture[None]:
@@ -180,15 +186,9 @@ class Broker:
 
     def _start(self) -> None:
         self.store.start()
-        backlogs = {backlog.stream.id: backlog for queue in self.queues() for backlog in queue.backlogs}
-        for stream_id, offset in list(self.store.table(DELIVERY_COUNTS)):
-            if stream_id in backlogs and backlogs[stream_id].stream.is_live(offset):
-                backlogs[stream_id].counted.add(offset)
-            else:  # a crash came between settling and deleting this
-                self.store.delete(DELIVERY_COUNTS, (stream_id, offset))
+        counted = recover_delivery_counts(self.store)
         for queue in self.queues():
-            queue.touch()
-            queue.wake()
+            queue.start(counted)
         self.timers.work()
         self.groups.start()
         self.scheduler.call_every(1000, self.store.tick)
@@ -226,9 +226,7 @@ class Broker:
         self.is_closing = True
         self.alarm.update("the broker is stopping", self.alarm.congested)
         self.scheduler.stop()
-        marks = {backlog.stream.id: backlog.delivered_below for queue in self.queues() for backlog in queue.backlogs}
-        for queue in self.queues():
-            queue.stop()
+        marks = {stream_id: offset for queue in self.queues() for stream_id, offset in queue.stop().items()}
         self.store.close(marks, self._stop_threads)
 
     def _stop_threads(self) -> None:

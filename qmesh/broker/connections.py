@@ -8,7 +8,7 @@ import attrs
 
 from qmesh.broker.access import User
 from qmesh.broker.errors import NotFoundError
-from qmesh.broker.queues.queue import Queue
+from qmesh.broker.queues.interfaces import IQueue
 from qmesh.broker.session.consumer import BaseConsumer
 from qmesh.net import Address, Channel, EventLoop
 
@@ -42,7 +42,7 @@ class Connections:
         self._by_name: dict[str, Connection] = {}
         self._by_user: dict[User, dict[Connection, None]] = {}
         self.opened_count = 0
-        self.claims: WeakKeyDictionary[Queue, object] = WeakKeyDictionary()
+        self.claims: WeakKeyDictionary[IQueue, object] = WeakKeyDictionary()
         """The session that has locked the others out of each queue. See `Session.claim`."""
 
     def __len__(self) -> int:

@@ -53,7 +53,7 @@ class VirtualHost(Publisher):
     def __init__(self, context: Context, timers: Timers, topics: Topics, name: str) -> None:
         self.name = name
         self.warn: Callable[..., None] = ThrottledLogger()
-        self.queues: dict[str, Queue] = {}
+        self.queues: dict[str, IQueue] = {}
         self.topology = Topology(context, name, self.queues, topics, timers)
         super().__init__(context, timers, self.topology)
         self._store = context.store
@@ -111,7 +111,7 @@ class VirtualHost(Publisher):
         queue = self.queues.get(UNROUTABLE_QUEUE) or self._create_queue(QueueDefinition(name=UNROUTABLE_QUEUE))
         self.forward_to(queue, letter)
 
-    def queue(self, name: str, owner: object) -> Queue:
+    def queue(self, name: str, owner: object) -> IQueue:
         queue = self.queues.get(name)
         if queue is None:
             raise NotFoundError(f"no queue {name!r} in vhost {self.name!r}")
@@ -128,7 +128,7 @@ class VirtualHost(Publisher):
         exclusive: bool = False,
         auto_delete: bool = False,
         arguments: Mapping[str, Any] | None = None,
-    ) -> Queue:
+    ) -> IQueue:
         """Make a queue, or check that the one of that name is the same. An empty name asks for a fresh one."""
         definition = QueueDefinition(
             name=name or f"amq.gen-{secrets.token_urlsafe(16)}",
@@ -190,13 +190,13 @@ class VirtualHost(Publisher):
             queue.destroy()
 
     def clear(self) -> Iterator[None]:
-        """Delete every binding, exchange and queue, yielding after each."""
+        """Delete every binding, queue and declared exchange, yielding after each."""
         yield from self.topology.clear()
         for queue in list(self.queues.values()):
             self.remove_queue(queue)
             yield
 
-    def _create_queue(self, definition: QueueDefinition, arguments: QueueArguments | None = None) -> Queue:
+    def _create_queue(self, definition: QueueDefinition, arguments: QueueArguments | None = None) -> IQueue:
         arguments, table = arguments or self._parse(definition), pack_table(definition.table)
         with self._store.atomic():
             durable = definition.survives_restart
@@ -214,7 +214,7 @@ class VirtualHost(Publisher):
     def _parse(self, definition: QueueDefinition) -> QueueArguments:
         return QueueArguments.parse(definition.table, f"queue {definition.name!r} in vhost {self.name!r}")
 
-    def _redeclare(self, queue: Queue, new: QueueDefinition) -> Queue:
+    def _redeclare(self, queue: IQueue, new: QueueDefinition) -> IQueue:
         old = queue.definition
         if new.owner is not old.owner:
             raise _locked(queue)
@@ -228,7 +228,7 @@ class VirtualHost(Publisher):
         return queue
 
 
-def _locked(queue: Queue) -> ResourceLockedError:
+def _locked(queue: IQueue) -> ResourceLockedError:
     return ResourceLockedError(
         f"cannot obtain exclusive access to locked {queue}: "
         "it is another connection's, or was declared with another exclusive flag"

@@ -114,7 +114,7 @@ class BrokerOptions:
     channels_max: int = _setting(_CORE.channels_max, values.count, "Channels or sessions of an AMQP connection.")
     consumers_max: int = _setting(_CORE.consumers_max, values.count, "Consumers or links of an AMQP connection.")
     unsettled_max: int = _setting(
-        _CORE.unsettled_max, values.count, "Unacknowledged deliveries of a queue, for each priority."
+        _CORE.unsettled_max, values.count, "Unacknowledged deliveries that one consumer of a queue may hold."
     )
     queues_max: int = _setting(_CORE.queues_max, values.count, "Queues in a virtual host.")
     exchanges_max: int = _setting(_CORE.exchanges_max, values.count, "Exchanges in a virtual host.")

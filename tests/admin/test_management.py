@@ -4,6 +4,7 @@ import base64
 import json
 from urllib.parse import quote
 
+from qmesh.admin.node import Node
 from qmesh.broker import Connection, NeutralMessage
 from qmesh.net import EmbeddedChannel
 from tests.admin.harness import HERE, NEARBY, HttpTestCase, request_bytes
@@ -107,6 +108,21 @@ class QueueTests(HttpTestCase):
             self.assertEqual(self.get("/api/vhosts/%2F")["messages"], messages)
             lengths = [len(self.get(f"/api/{kind}")) for kind in ["queues", "vhosts", "bindings"]]
             self.assertEqual(lengths, [queues, hosts, bindings])
+
+
+class VirtualHostTests(HttpTestCase):
+    def test_a_large_one_is_deleted_over_several_turns(self):
+        host, counts = self.broker.add_virtual_host("shop"), []
+        for number in range(1000):
+            host.declare_queue(f"q{number}", None)
+        yield_to_loop = Node.yield_to_loop
+        self.patch(Node, "yield_to_loop", lambda node: counts.append(len(host.queues)) or yield_to_loop(node))
+        self.ask("DELETE", "/api/vhosts/shop")
+        self.assertGreater(len(set(counts)), 2)
+        self.restart()
+        self.assertEqual(self.broker.add_virtual_host("shop").queues, {})
+        self.restart()
+        self.assertEqual(self.broker.virtual_host("shop").queues, {})
 
 
 class BindingTests(HttpTestCase):

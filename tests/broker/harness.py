@@ -98,6 +98,7 @@ class Consumer:
 
 class CoreTestCase(TestCase):
     settings = BrokerSettings()
+    plugins = ()
 
     def setUp(self):
         self.disk = self.make_disk()
@@ -113,7 +114,7 @@ class CoreTestCase(TestCase):
 
     def start(self, **settings):
         self.settings = attrs.evolve(self.settings, **settings)
-        self.broker = Broker(self.loop, self.disk, with_codecs(lambda _: CODEC), self.settings, self.now)
+        self.broker = Broker(self.loop, self.disk, with_codecs(lambda _: CODEC, *self.plugins), self.settings, self.now)
         self.host = self.broker.virtual_host("/")
         self.pump()
 

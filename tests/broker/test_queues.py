@@ -1,9 +1,15 @@
+import gc
+import weakref
+
+from twisted.logger import capturedLogs, formatEvent
 from zope.interface.verify import verifyObject
 
 from qmesh.broker import (
     AccessRefusedError,
     BrokerSettings,
     IConsumer,
+    IQueue,
+    ISubscription,
     LimitError,
     NotFoundError,
     Outcome,
@@ -132,17 +138,78 @@ class DeliveryTests(CoreTestCase):
         self.restart()
         self.assertEqual(self.drain("p"), [b"nine", b"two", b"one", b"none"])
 
-    def test_unsettled_messages_are_bounded(self):
-        self.restart(unsettled_max=3)
+    def test_it_provides_the_interfaces(self):
+        queue, consumer = self.host.queues["q"], self.consume()
+        verifyObject(IQueue, queue)
+        verifyObject(ISubscription, consumer.subscription)
+        verifyObject(ISubscription, queue.browse(consumer))
+
+    def test_other_arguments_can_be_put_into_effect(self):
         self.publish(*numbered(5))
-        consumer = self.consume()
-        self.assertEqual(len(consumer.bodies), 3)
-        settle(consumer.deliveries[:1])
+        self.host.configure_queue(self.host.queues["q"], {"x-max-length": 2})
+        self.publish(b"last")
+        self.assertIs(self.declare(), self.host.queues["q"])
+        self.assertEqual(self.drain(), [b"4", b"last"])
+
+
+class ThrottleTests(CoreTestCase):
+    settings = BrokerSettings(unsettled_max=8)
+
+    def setUp(self):
+        super().setUp()
+        self.queue = self.declare(max_priority=1)
+        self.publish(*numbered(4), priority=1)
+        self.publish(*numbered(36, start=4))
+
+    def test_a_greedy_consumer_waits_until_it_settles_and_the_log_says_so(self):
+        with capturedLogs() as events:
+            greedy = self.consume()
+        self.assertEqual((greedy.bodies, self.queue.stats().throttled_consumers), (numbered(8), 1))
+        (event,) = events
+        self.assertRegex(formatEvent(event), "queue 'q' .* holds 8 .* raise unsettled_max")
+        settle(greedy.deliveries[:2])
         self.pump()
-        self.assertEqual(len(consumer.bodies), 4)
+        self.assertEqual(greedy.bodies, numbered(10))
+        greedy.subscription.cancel()
+        self.assertEqual(self.queue.stats().throttled_consumers, 0)
+
+    def test_the_others_go_on(self):
+        greedy, worker = self.consume(), self.consume(credit=0)
+        for _ in range(16):
+            worker.grant(1)
+            self.pump()
+            settle(worker.deliveries)
+        self.assertEqual((len(greedy.bodies), worker.bodies), (8, numbered(16, start=8)))
+        self.assertEqual(self.drain(), numbered(16, start=24))
+
+    def test_many_greedy_consumers_share_twice_the_limit_and_each_gets_one(self):
+        consumers = [self.consume() for _ in range(6)]
+        self.assertEqual([len(each.bodies) for each in consumers], [8, 4, 2, 1, 1, 1])
+
+    def test_gets_count_as_one_consumer(self):
+        held = list(iter(self.get, None))
+        self.assertEqual((len(held), len(self.consume().bodies)), (8, 4))
 
 
 class LifeTests(CoreTestCase):
+    def test_a_deleted_queue_ignores_late_calls_and_is_freed_without_the_garbage_collector(self):
+        gc.disable()
+        self.addCleanup(gc.enable)
+        queue = self.declare(message_ttl=60_000, dead_letter_exchange="", delivery_limit=1)
+        self.host.topology.bind("amq.fanout", queue, "", {})
+        self.publish(b"a", b"b", exchange="amq.fanout")
+        delivery = self.get()
+        self.host.delete_queue("q", self)
+        self.pump()
+        for verdict in settle, requeue, reject:
+            verdict([delivery])
+        errors = []
+        queue.get(self.fail, errors.append)
+        self.assertEqual((type(errors[0]), queue.message_count(), queue.acquire(delivery)), (NotFoundError, 0, False))
+        reference = weakref.ref(queue)
+        del queue, delivery
+        self.assertIsNone(reference())
+
     def test_only_durable_queues_survive(self):
         self.declare("kept", message_ttl=60_000)
         self.host.declare_queue("transient", self, durable=False)

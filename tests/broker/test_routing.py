@@ -47,6 +47,16 @@ class RoutingTests(CoreTestCase):
         self.assertEqual(self.reached("amq.headers", headers={"c": 1.5}), ["any"])
         self.assertRaises(PreconditionFailedError, self.bind, "amq.headers", "all", table={"x-match": "some"})
 
+    def test_headers_match_text_with_its_bytes(self):
+        self.bind("amq.headers", "text", table={"a": "é"})
+        self.bind("amq.headers", "bytes", table={"a": "é".encode()})
+        self.bind("amq.headers", "list", table={"a": ["x", b"y"]})
+        self.restart()
+        for value in "é", "é".encode():
+            self.assertEqual(self.reached("amq.headers", headers={"a": value}), ["bytes", "text"])
+        self.assertEqual(self.reached("amq.headers", headers={"a": [b"x", "y"]}), ["list"])
+        self.assertEqual(self.reached("amq.headers", headers={"a": "é".encode("latin-1")}), [])
+
     def test_a_cycle_of_exchanges_delivers_once(self):
         self.exchange("one", "fanout"), self.exchange("two", "fanout", internal=True)
         for source, name in [("one", "two"), ("two", "one"), ("one", "q"), ("two", "q")]:

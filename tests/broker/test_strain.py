@@ -2,6 +2,7 @@
 
 from datetime import UTC, datetime
 from decimal import Decimal
+from itertools import pairwise
 from random import Random
 
 from qmesh.broker import (
@@ -9,6 +10,7 @@ from qmesh.broker import (
     Declined,
     Outcome,
     PreconditionFailedError,
+    PublishAddress,
     TopicSettings,
     UnconvertibleError,
     reject,
@@ -126,6 +128,70 @@ class DeadLetterTests(StrainTestCase):
         self.advance(2)
         self.restart()
         self.assertEqual((consumer.was_cancelled, self.host.queues), (True, {}))
+
+
+class RequeueTests(StrainTestCase):
+    def test_a_mass_requeue_takes_several_turns_and_keeps_the_order(self):
+        queue = self.declare()
+        self.publish(*numbered(9000))
+        first = self.consume(credit=8990)
+        second = self.consume(credit=0)
+        requeue(Random(1).sample(first.deliveries, 8990))
+        second.grant(10**6)
+        queue.dispatch()
+        self.assertEqual((second.bodies, queue.waiting_count, queue.unsettled_count), ([], 9000, 0))
+        self.pump()
+        self.assertEqual(second.bodies, numbered(9000))
+
+    def test_a_purge_takes_those_that_are_still_being_requeued(self):
+        queue = self.declare()
+        self.publish(*numbered(9000))
+        requeue(self.consume(credit=9000).deliveries)
+        self.assertEqual(queue.purge(), 9000)
+        self.restart()
+        self.assertEqual(self.drain(), [])
+
+
+class FanOutTests(StrainTestCase):
+    def setUp(self):
+        super().setUp()
+        self.queues = [self.declare(f"q{number}") for number in range(1000)]
+        for queue in self.queues:
+            self.host.topology.bind("amq.fanout", queue, "", {})
+
+    def test_a_burst_is_stored_in_slices_and_idle_queues_keep_none_in_memory(self):
+        consumer = self.consume("q0")
+        publishes = iter([(PublishAddress("amq.fanout", ""), message(body)) for body in numbered(100)])
+        counts = list(iter(lambda: self.host.publish_many(publishes, self.fail, may_stop=True), 0))
+        self.assertEqual(sum(counts), 100)
+        self.assertLessEqual(max(counts), 40)
+        self.assertEqual(sum(queue.backlogs[0].weigh() for queue in self.queues[1:]), 0)
+        self.pump()
+        self.assertEqual((consumer.bodies, self.drain("q999")), (numbered(100), numbered(100)))
+
+    def most_enqueued_by_one_task(self):
+        """Run the loop's tasks until it is idle."""
+        totals, execute = [self.broker.traffic.enqueued], self.loop.execute
+
+        def counted(task, *args):
+            task(*args)
+            totals.append(self.broker.traffic.enqueued)
+
+        self.patch(self.loop, "execute", lambda *args: execute(counted, *args))
+        self.advance(2)
+        self.assertEqual(self.queues[-1].waiting_count, 30)
+        return max(after - before for before, after in pairwise(totals))
+
+    def test_dead_letters_are_moved_in_slices(self):
+        self.declare(dead_letter_exchange="amq.fanout", message_ttl=1000)
+        self.publish(*numbered(30))
+        self.assertLessEqual(self.most_enqueued_by_one_task(), 10_000)
+
+    def test_delayed_messages_are_released_in_slices(self):
+        self.exchange("later", "x-delayed-message", table={"x-delayed-type": "fanout"})
+        self.host.topology.bind("later", self.host.topology.exchange("amq.fanout"), "", {})
+        self.publish(*numbered(30), exchange="later", headers={"x-delay": 1000})
+        self.assertLessEqual(self.most_enqueued_by_one_task(), 10_000)
 
 
 class DeclinedTests(StrainTestCase):

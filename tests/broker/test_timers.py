@@ -1,7 +1,8 @@
 import random
 
-from qmesh.broker import BrokerSettings, timers
+from qmesh.broker import BrokerSettings, PublishAddress, timers
 from qmesh.broker.timers import DELETIONS
+from qmesh.broker.virtual_host import UNROUTABLE_QUEUE
 from tests.broker.harness import Consumer, CoreTestCase, message, numbered
 
 
@@ -30,6 +31,35 @@ class TimerTests(CoreTestCase):
         self.assertEqual(self.drain(), [b"ours"])
         self.broker.delete_virtual_host("shop")
         self.assertEqual(self.broker.store.table(DELETIONS), {})
+
+    def delay_each(self, **bodies_and_mandatory):
+        publishes = [
+            (PublishAddress("later", "", mandatory), message(body.encode(), headers={"x-delay": 5000}, ttl_ms=1))
+            for body, mandatory in bodies_and_mandatory.items()
+        ]
+        self.host.publish_many(publishes, self.fail)
+
+    def test_a_deleted_exchange_leaves_nothing_to_the_next_of_its_name(self):
+        self.delay_each(wanted=True, optional=False)
+        self.host.topology.delete_exchange("later")
+        self.exchange("later", "x-delayed-message", table={"x-delayed-type": "fanout"})
+        self.host.topology.bind("later", self.declare(), "", {})
+        self.delay(b"new", 5000)
+        self.restart()
+        self.advance(6)
+        self.assertEqual((self.drain(), self.drain(UNROUTABLE_QUEUE)), ([b"new"], [b"wanted"]))
+
+    def test_a_mandatory_message_that_nothing_takes_is_kept(self):
+        self.delay_each(wanted=True, optional=False)
+        self.host.delete_queue("q", self)
+        self.declare()
+        self.advance(6)
+        self.crash()
+        self.advance(1)
+        (letter,) = self.drain_messages(UNROUTABLE_QUEUE)
+        (death,) = letter.headers["x-death"]
+        self.assertEqual((letter.body, death["reason"], death["exchange"]), (b"wanted", "unroutable", "later"))
+        self.assertEqual((self.drain(), self.broker.timers.stream.live_count), ([], 0))
 
     def test_short_delays_keep_their_order_among_far_off_ones(self):
         for number in range(100_000):

@@ -11,7 +11,7 @@ from qmesh.admin.errors import not_found
 from qmesh.admin.paging import listing
 from qmesh.admin.replies import Reply
 from qmesh.admin.routing import Routes
-from qmesh.broker import Binding, Exchange, ExchangeDefinition, Queue, Right
+from qmesh.broker import Binding, Exchange, ExchangeDefinition, IQueue, Right
 from qmesh.broker.routing.exchange_types import DirectMatcher
 
 routes = Routes()
@@ -102,26 +102,26 @@ async def _find(call: Call, key: str) -> Binding:
     raise not_found(f"no binding between those two has the properties_key {key!r}: list them to see which there are")
 
 
-async def _listing(call: Call, bindings: Iterable[Binding | Queue]) -> Reply:
+async def _listing(call: Call, bindings: Iterable[Binding | IQueue]) -> Reply:
     """A queue stands for its binding to the default exchange. `name` filters by destination."""
 
-    def is_visible(each: Binding | Queue) -> bool:
-        if isinstance(each, Queue):
+    def is_visible(each: Binding | IQueue) -> bool:
+        if not isinstance(each, Binding):
             return True
         return all(
             authorization.sees(call.user, each.source.virtual_host_name, end.name)
             for end in (each.source, each.destination)
         )
 
-    def destination_name(each: Binding | Queue) -> str:
-        return each.name if isinstance(each, Queue) else each.destination.name
+    def destination_name(each: Binding | IQueue) -> str:
+        return each.destination.name if isinstance(each, Binding) else each.name
 
     visible = None if authorization.sees_all(call.user) else is_visible
     return await listing(call, bindings, _describe, name=destination_name, visible=visible)
 
 
-def _describe(binding: Binding | Queue) -> views.Row:
-    if isinstance(binding, Queue):
+def _describe(binding: Binding | IQueue) -> views.Row:
+    if not isinstance(binding, Binding):
         default = Exchange(binding.virtual_host.name, ExchangeDefinition(name=""), DirectMatcher())
         binding = Binding(default, binding, binding.name, {})
     return views.binding_definition(binding) | {"properties_key": views.properties_key(binding)}

@@ -11,7 +11,7 @@ from qmesh.admin.node import SLICE_ITEMS
 from qmesh.admin.paging import columns_of, listing
 from qmesh.admin.replies import Reply, plain
 from qmesh.admin.routing import Routes
-from qmesh.broker import BaseConsumer, Connection, NotFoundError, Queue, Subscription
+from qmesh.broker import BaseConsumer, Connection, IQueue, NotFoundError
 
 routes = Routes()
 
@@ -63,7 +63,7 @@ async def list_consumers(call: Call, vhost: str | None = None) -> Reply:
     return await listing(call, await consumer_rows(call, vhost), dict, name=lambda row: row["queue"]["name"])
 
 
-async def consumer_rows(call: Call, vhost: str | None, queue: Queue | None = None) -> list[views.Row]:
+async def consumer_rows(call: Call, vhost: str | None, queue: IQueue | None = None) -> list[views.Row]:
     """Those of the connections that the user sees."""
     return [
         {
@@ -73,13 +73,14 @@ async def consumer_rows(call: Call, vhost: str | None, queue: Queue | None = Non
             "ack_required": not each.auto_ack,
             "prefetch_count": each.prefetch_count,
             "messages_unacknowledged": each.unacked_count,
+            "throttled": each.subscription.is_throttled,
             "channel_details": _peer(connection)
             | _describe_channel(call, connection, number)
             | {"connection_name": connection.name},
         }
         async for connection, number, consumers in _channels(call, views.visible_connections(call, vhost))
         for each in consumers
-        if isinstance(each.subscription, Subscription) and queue in (None, each.queue)
+        if not each.subscription.is_browser and queue in (None, each.queue)
     ]
 
 

@@ -10,7 +10,7 @@ from qmesh.admin.call import Call
 from qmesh.admin.errors import bad_request
 from qmesh.admin.inspecting import LIMIT_MAX, page_by_key, paging_of, scope_of, source_of
 from qmesh.admin.routing import Handler, Routes
-from qmesh.broker import Queue, Right, Topic, inspection
+from qmesh.broker import Right, Topic, inspection
 from qmesh.broker.inspection.pages import to_cursor
 
 routes = Routes()
@@ -67,7 +67,7 @@ async def dead_letter_places(call: Call) -> object:
     scope = scope_of(call)
 
     def describe(place: inspection.Source) -> inspection.View | None:
-        if isinstance(place, Queue):
+        if not isinstance(place, Topic):
             kind, count = "queue", place.waiting_count + place.unsettled_count
             resource = place.virtual_host.name, place.name
         else:

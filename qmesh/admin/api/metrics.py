@@ -59,6 +59,7 @@ _QUEUE = [
     Family("queue_messages_unacknowledged", "Messages that consumers hold.", attrgetter("unsettled")),
     Family("queue_bytes", "What a queue holds of the log.", attrgetter("stored_bytes")),
     Family("queue_consumers", "Consumers of a queue.", attrgetter("consumers")),
+    Family("queue_consumers_throttled", "Consumers that wait for holding too much.", attrgetter("throttled_consumers")),
     Family("queue_published_total", "Messages that joined a queue.", attrgetter("published")),
     Family("queue_delivered_total", "Messages given to a queue's consumers.", attrgetter("delivered")),
     Family("queue_settled_total", "Messages that left a queue for good.", attrgetter("settled")),

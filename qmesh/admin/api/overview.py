@@ -11,7 +11,7 @@ from qmesh.admin.errors import not_found
 from qmesh.admin.paging import columns_of, listing
 from qmesh.admin.replies import Reply, put_reply
 from qmesh.admin.routing import Routes
-from qmesh.broker import Queue, VirtualHost
+from qmesh.broker import IQueue, VirtualHost
 from qmesh.broker.routing.exchange_types import exchange_type_names
 from qmesh.broker.routing.topic_exchange import TopicExchange
 
@@ -105,11 +105,13 @@ def add_virtual_host(call: Call, vhost: str) -> Reply:
 
 
 @routes.delete("/api/vhosts/{vhost}", requires=authorization.administrator)
-def delete_virtual_host(call: Call, vhost: str) -> None:
+async def delete_virtual_host(call: Call, vhost: str) -> None:
+    async for _ in call.node.slices(call.broker.empty_virtual_host(vhost)):
+        pass
     call.broker.delete_virtual_host(vhost)
 
 
-def _outline(queue: Queue) -> views.Row:
+def _outline(queue: IQueue) -> views.Row:
     figures = queue.stats()
     place = {"name": queue.name, "vhost": queue.virtual_host.name}
     return {**place, "consumers": figures.consumers, **views.message_counts(figures)}

@@ -13,20 +13,20 @@ from qmesh.admin.paging import columns_of, listing
 from qmesh.admin.replies import Reply, put_reply
 from qmesh.admin.routing import Routes
 from qmesh.admin.wording import counted
-from qmesh.broker import Queue, Right
+from qmesh.broker import IQueue, Right
 
 routes = Routes()
 
-_SORT_KEYS: dict[str, Callable[[Queue], Any]] = {
+_SORT_KEYS: dict[str, Callable[[IQueue], Any]] = {
     "vhost": attrgetter("virtual_host.name"),
     "messages": lambda queue: (stats := queue.stats()).waiting + stats.unsettled,
     "messages_ready": attrgetter("waiting_count"),
     "messages_unacknowledged": attrgetter("unsettled_count"),
-    "message_bytes": attrgetter("stored_bytes"),
+    "message_bytes": lambda queue: queue.stats().stored_bytes,
     "consumers": lambda queue: len(queue.subscriptions),
-    "message_stats.publish": attrgetter("published"),
-    "message_stats.deliver_get": attrgetter("delivered"),
-    "message_stats.ack": attrgetter("settled"),
+    "message_stats.publish": lambda queue: queue.stats().published,
+    "message_stats.deliver_get": lambda queue: queue.stats().delivered,
+    "message_stats.ack": lambda queue: queue.stats().settled,
 }
 
 
@@ -70,7 +70,7 @@ def _dropped(count: int) -> Reply:
     return Reply(status=204, headers={"X-Message-Count": str(count)})
 
 
-def _describe(call: Call, queue: Queue) -> views.Row:
+def _describe(call: Call, queue: IQueue) -> views.Row:
     stats = queue.stats()
     return {
         **views.queue_definition(queue),
@@ -79,6 +79,7 @@ def _describe(call: Call, queue: Queue) -> views.Row:
         "node": call.node.name,
         "state": "running",
         "consumers": stats.consumers,
+        "consumers_throttled": stats.throttled_consumers,
         **views.message_counts(stats),
         "message_bytes": stats.stored_bytes,
         "message_stats": views.message_stats(stats),

@@ -18,10 +18,10 @@ from qmesh.broker import (
     NO_TTL,
     Broker,
     Delivery,
+    IQueue,
     Message,
     NotFoundError,
     Outcome,
-    Queue,
     reject,
     requeue,
     settle,
@@ -126,7 +126,7 @@ async def get(call: Call, vhost: str, queue: str) -> object:
     return rows
 
 
-def take(broker: Broker, queue: Queue) -> Deferred[tuple[Delivery, bytes] | None]:
+def take(broker: Broker, queue: IQueue) -> Deferred[tuple[Delivery, bytes] | None]:
     """The next message and its payload. The queue calls back in the middle of dispatching, so go on afterwards."""
     result: Deferred[tuple[Delivery, bytes] | None] = Deferred()
 

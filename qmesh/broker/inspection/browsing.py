@@ -12,19 +12,19 @@ from qmesh.broker.deferreds import in_background, result_of
 from qmesh.broker.inspection.pages import READ_BYTES, READ_BYTES_MAX, Page, Paging, View, from_cursor, to_cursor
 from qmesh.broker.inspection.views import Viewer
 from qmesh.broker.message import Message
-from qmesh.broker.queues.queue import Queue
+from qmesh.broker.queues.interfaces import IQueue
 from qmesh.broker.store import Entry, Stream
 from qmesh.broker.topics.topic import Topic, TopicPartition
 
 
 @attrs.frozen
 class QueueLane:
-    queue: Queue
+    queue: IQueue
     stream: Stream
     in_flight: Container[int]
 
 
-Source = Queue | Topic
+Source = IQueue | Topic
 Lane = QueueLane | TopicPartition
 """One of a source's streams."""
 
@@ -36,7 +36,7 @@ def lanes_of(source: Source) -> list[Lane]:
     """A queue's in the order of delivery."""
     if isinstance(source, Topic):
         return [*source.partitions]
-    return [QueueLane(source, each.stream, each.in_flight) for each in reversed(source.backlogs)]
+    return [QueueLane(source, stream, source.in_flight(stream)) for stream in source.streams]
 
 
 def whereabouts(lane: Lane, offset: int) -> View:

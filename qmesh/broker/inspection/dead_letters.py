@@ -10,7 +10,7 @@ from qmesh.broker.inspection.browsing import Source, browse
 from qmesh.broker.inspection.pages import Page, Paging, View
 from qmesh.broker.inspection.views import Decoded, Viewer, plain
 from qmesh.broker.message import Message
-from qmesh.broker.queues.queue import Queue
+from qmesh.broker.queues.interfaces import IQueue
 from qmesh.broker.routing.exchange import Exchange
 from qmesh.broker.topics.topic import Topic
 from qmesh.broker.virtual_host import UNROUTABLE_QUEUE, VirtualHost
@@ -55,7 +55,7 @@ async def list_dead_letters(broker: Broker, source: Source, paging: Paging) -> P
         death = {"kind": "group", "name": group, "reason": "failed", "count": max(count, 1)}
         return viewer.view(message) | {"death": death | {"time_ms": message.time_ms}}
 
-    if isinstance(source, Queue):
+    if not isinstance(source, Topic):
         return await browse(broker, source, paging, of_queue)
     group = group_that_failed(source)
     return await browse(broker, source, paging, of_topic)
@@ -68,7 +68,7 @@ def dead_letter_places(broker: Broker) -> Iterator[Source]:
     yield from (topic for topic in broker.topics if topic.name.startswith(DEAD_LETTER_PREFIX))
 
 
-def _dead_letter_queues(host: VirtualHost) -> set[Queue]:
+def _dead_letter_queues(host: VirtualHost) -> set[IQueue]:
     exchanges = host.topology.exchanges
     ways = {
         (each.arguments.dead_letter_exchange, each.arguments.dead_letter_routing_key) for each in host.queues.values()
@@ -82,7 +82,7 @@ def _dead_letter_queues(host: VirtualHost) -> set[Queue]:
         if (exchange := unvisited.pop()) not in visited:
             visited.add(exchange)
             destinations = [binding.destination for binding in exchange.bindings]
-            found.update(each for each in destinations if isinstance(each, Queue))
+            found.update(each for each in destinations if each.destination_type == "queue")
             unvisited += [each for each in destinations if isinstance(each, Exchange)]
             if exchange.alternate in exchanges:
                 unvisited.append(exchanges[exchange.alternate])

@@ -20,7 +20,8 @@ class Browser(Holder):
     It reads from the store, and keeps nothing but its place.
     """
 
-    exclusive = False
+    is_browser = True
+    exclusive = is_throttled = False
 
     def __init__(
         self,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Container, Iterable, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
 from itertools import groupby
 from operator import attrgetter
 from typing import Literal, Protocol, cast
@@ -100,6 +100,8 @@ class ISubscription(Interface):
     consumer: IConsumer = Attribute("Where they go.")
     active: bool = Attribute("False once it is cancelled.")
     exclusive: bool = Attribute("Whether it keeps other consumers away.")
+    is_browser: bool = Attribute("Whether it only looks at messages.")
+    is_throttled: bool = Attribute("Whether it gets nothing for now, because it holds its share of `unsettled_max`.")
     unsettled_count: int = Attribute("How many of its deliveries are unsettled.")
     is_owed_more: bool = Attribute("After `IQueue.dispatch`: whether messages that it could take are on their way.")
 
@@ -137,10 +139,14 @@ class IQueue(Interface):
     has_more_coming: bool = Attribute("Whether waiting messages are still being read or handed out.")
     counts_deliveries: bool = Attribute("Whether `delivery_count` is stored, and so is exact.")
     has_length_limit: bool = Attribute("If so, the publisher calls `dispatch` after each message.")
+    streams: Sequence[Stream] = Attribute("Where it keeps its messages, in the order of delivery.")
     batch_stream: Stream | None = Attribute("The stream for every message, if `stream_for` need not be asked.")
 
     def stats() -> QueueStats:
         """Its counts, for monitors."""
+
+    def in_flight(stream: Stream) -> Container[int]:
+        """A live view of the offsets that are unsettled."""
 
     def message_count() -> int:
         """`waiting_count` after a `dispatch`: the figure to tell clients."""
@@ -214,6 +220,9 @@ class IQueue(Interface):
 
     # For its virtual host
 
+    def start(counted: Mapping[Stream, set[int]]) -> None:
+        """Begin work after a recovery. `counted` has the offsets whose delivery counts are stored."""
+
     def configure(arguments: QueueArguments) -> None:
         """Put other arguments into effect."""
 
@@ -223,8 +232,8 @@ class IQueue(Interface):
     def destroy() -> None:
         """Drop its messages, and cancel its consumers."""
 
-    def stop() -> None:
-        """The broker is stopping: end all work, and change nothing in the store."""
+    def stop() -> dict[int, int]:
+        """End all work, since the broker is stopping. Returns, by stream id, the first offset never delivered."""
 
 
 def _by_queue(deliveries: Iterable[Delivery]) -> Iterable[tuple[IQueue, list[Delivery]]]:

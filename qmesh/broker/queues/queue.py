@@ -1,6 +1,6 @@
 """Classic and quorum queues: a backlog for each priority, shared out among consumers."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from functools import partial
 from itertools import groupby
 from operator import attrgetter
@@ -20,7 +20,7 @@ from qmesh.broker.queues.dispatcher import BURST_MAX, Dispatcher
 from qmesh.broker.queues.interfaces import Arrival, Delivery, IConsumer, IQueue, QueueHost, QueueStats
 from qmesh.broker.queues.subscriptions import Subscription, Subscriptions
 from qmesh.broker.scheduler import DelayedCall
-from qmesh.broker.store import Stream, Table
+from qmesh.broker.store import Store, Stream, Table
 
 DELIVERY_COUNTS = Table("returns", tuple[int, int], int)  # stream id, offset -> how often it was requeued
 
@@ -53,6 +53,7 @@ class Queue:
             Backlog(context, each, delivered_below(each), self.wake, self._read_failed) for each in streams
         ]
         """By rising priority."""
+        self.streams = streams[::-1]
         self._backlog_of = dict(zip(streams, self.backlogs, strict=True))
         self.subscriptions: Subscriptions = Subscriptions(
             self, bool(arguments.single_active_consumer), self._unsubscribed
@@ -72,6 +73,12 @@ class Queue:
     def warn(self, format: str, error: Exception) -> None:
         self.virtual_host.warn(format, queue=str(self), reason=str(error)[:1000])
 
+    def start(self, counted: Mapping[Stream, set[int]]) -> None:
+        for backlog in self.backlogs:
+            backlog.counted.update(counted.get(backlog.stream, ()))
+        self.touch()
+        self.wake()
+
     def configure(self, arguments: QueueArguments) -> None:
         self._set_arguments(arguments)
         for backlog in self.backlogs:
@@ -86,6 +93,8 @@ class Queue:
         self.batch_stream = None if self.has_length_limit or len(self.backlogs) > 1 else self.backlogs[0].stream
 
     def stats(self) -> QueueStats:
+        if self.deleted:
+            return QueueStats()
         dispatcher = self._dispatcher
         set_aside = dispatcher.declined.held_count
         for deliveries, _ in dispatcher.requeuing:
@@ -108,6 +117,9 @@ class Queue:
     @property
     def unsettled_count(self) -> int:
         return self.stats().unsettled
+
+    def in_flight(self, stream: Stream) -> Container[int]:
+        return () if self.deleted else self._backlog_of[stream].in_flight
 
     def message_count(self) -> int:
         self.dispatch()
@@ -144,10 +156,12 @@ class Queue:
     # Giving them out
 
     def wake(self) -> None:
-        self._dispatcher.wake()
+        if not self.deleted:
+            self._dispatcher.wake()
 
     def dispatch(self) -> None:
-        self._dispatcher.dispatch()
+        if not self.deleted:
+            self._dispatcher.dispatch()
 
     def subscribe(self, consumer: IConsumer, priority: int = 0, exclusive: bool = False) -> Subscription:
         self.dispatch()
@@ -197,7 +211,9 @@ class Queue:
 
     def get(self, done: Callable[[Delivery | None], None], failed: Callable[[BrokerError], None]) -> None:
         self.touch()
-        if self._read_error is not None and self._dispatcher.head_is_on_disk:
+        if self.deleted:
+            failed(NotFoundError(f"no {self}"))
+        elif self._read_error is not None and self._dispatcher.head_is_on_disk:
             failed(BrokerError(str(self._read_error)))
         else:
             self._dispatcher.get((done, failed))
@@ -209,6 +225,8 @@ class Queue:
             self._read_error = None
             retry()
 
+        if self.deleted:
+            return
         _log.critical("Deliveries from {queue} have stopped: {error}", queue=self, error=error)
         self._read_error = error
         self._dispatcher.fail_getters(BrokerError(str(error)))
@@ -217,6 +235,8 @@ class Queue:
     # Settling them
 
     def settle(self, deliveries: Iterable[Delivery]) -> None:
+        if self.deleted:
+            return
         for stream, group in groupby(deliveries, _stream):
             backlog = self._backlog_of[stream]
             removed = backlog.remove_in_flight(group)
@@ -230,10 +250,12 @@ class Queue:
                 self.wake()
 
     def requeue(self, deliveries: Iterable[Delivery], counted: bool = True, seen: bool = True) -> None:
+        if self.deleted:
+            return
         deliveries = list(deliveries)
         if len(deliveries) <= _REQUEUE_AT_ONCE_MAX:
             self._requeue(counted, seen, deliveries)
-        elif not self.deleted:
+        else:
             parts = (deliveries[start : start + BURST_MAX] for start in range(0, len(deliveries), BURST_MAX))
             self._dispatcher.requeuing += [(part, partial(self._requeue, counted, seen)) for part in parts]
         self.wake()
@@ -264,7 +286,7 @@ class Queue:
     def reject(self, deliveries: Iterable[Delivery]) -> None:
         if self.arguments.dead_letter_exchange is None:
             self.settle(deliveries)
-        else:
+        elif not self.deleted:
             rejected = partial(self._dead_letters.add, reason="rejected")
             self._context.scheduler.call_in_slices(rejected, list(deliveries), BURST_MAX)
 
@@ -326,10 +348,28 @@ class Queue:
         for subscription in subscriptions:
             subscription.cancel(broker_is_stopping=True)
             self._context.loop.execute(subscription.consumer.cancelled)
+        self._context.loop.execute(self._break_cycles)  # later, since its parts may be in the middle of a call
 
-    def stop(self) -> None:
+    def _break_cycles(self) -> None:
+        """Otherwise the garbage collector would free thousands of deleted queues in one long pause."""
+        del self._dispatcher, self._dead_letters, self._backlog_of, self.backlogs
+        del self.subscriptions.queue, self.subscriptions.on_cancel
+
+    def stop(self) -> dict[int, int]:
         self.deleted = True
         self.touch()
         self._dispatcher.stop()
         for backlog in self.backlogs:
             backlog.close()
+        return {backlog.stream.id: backlog.delivered_below for backlog in self.backlogs}
+
+
+def recover_delivery_counts(store: Store) -> dict[Stream, set[int]]:
+    """The offsets that have a stored delivery count. It deletes the counts that a crash left behind a settlement."""
+    counted: dict[Stream, set[int]] = {}
+    for stream_id, offset in list(store.table(DELIVERY_COUNTS)):
+        if (stream := store.streams.get(stream_id)) is not None and stream.is_live(offset):
+            counted.setdefault(stream, set()).add(offset)
+        else:
+            store.delete(DELIVERY_COUNTS, (stream_id, offset))
+    return counted

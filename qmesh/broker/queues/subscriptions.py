@@ -14,6 +14,8 @@ from qmesh.broker.queues.interfaces import Holder, IConsumer, IQueue, ISubscript
 
 @implementer(ISubscription)
 class Subscription(Holder):
+    is_browser = False
+
     def __init__(self, siblings: Subscriptions, consumer: IConsumer, priority: int, exclusive: bool) -> None:
         super().__init__(siblings.queue)
         self._siblings = siblings
@@ -27,6 +29,10 @@ class Subscription(Holder):
         if self.active and not self.in_rotation:
             self._siblings.enter(self)
             self.queue.wake()
+
+    @property
+    def is_throttled(self) -> bool:
+        return self in self._siblings.throttled
 
     @property
     def is_owed_more(self) -> bool:

@@ -161,13 +161,13 @@ class Topology:
                 self._remove([], [exchange])
 
     def clear(self) -> Iterator[None]:
-        """Delete every binding and exchange, yielding after each."""
+        """Delete every binding and declared exchange, yielding after each."""
         for exchange in list(self.exchanges.values()):
             for binding in list(exchange.bindings):
                 with self._store.atomic():
                     self._remove([binding], [])
                 yield
-        for exchange in list(self.exchanges.values()):
+        for exchange in [each for each in self.exchanges.values() if each.name not in BUILT_IN_EXCHANGES]:
             with self._store.atomic():
                 self._remove([], [exchange])
             yield

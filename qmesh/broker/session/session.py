@@ -15,8 +15,7 @@ from qmesh.broker.connections import Connection
 from qmesh.broker.deferreds import synced
 from qmesh.broker.errors import AccessRefusedError, LimitError, ResourceLockedError
 from qmesh.broker.message import Message
-from qmesh.broker.queues.interfaces import ISubscription
-from qmesh.broker.queues.queue import Queue
+from qmesh.broker.queues.interfaces import IQueue, ISubscription
 from qmesh.broker.routing.exchange import Binding, Exchange, ExchangeDefinition
 from qmesh.broker.routing.publisher import A, NotRouted, Outcome
 from qmesh.broker.session.consumer import BaseConsumer
@@ -45,7 +44,7 @@ class Session:
         self._uncommitted = ByteBudget()
         self._alarm_watchers: set[Callable[[], object]] = set()
         self._claims = broker.connections.claims
-        self._claimed: WeakSet[Queue] = WeakSet()
+        self._claimed: WeakSet[IQueue] = WeakSet()
 
     @cached_property
     def topics(self) -> TopicSession:
@@ -129,14 +128,14 @@ class Session:
 
     # Queues
 
-    def queue(self, name: str) -> Queue:
+    def queue(self, name: str) -> IQueue:
         """Look a queue up, which needs no right. Raises `ResourceLockedError` if it is another session's."""
         queue = self.host.queue(name, self)
         if self._claims.get(queue, self) is not self:
             raise ResourceLockedError(f"cannot obtain exclusive access to locked {queue}: it is another connection's")
         return queue
 
-    def readable_queue(self, name: str) -> Queue:
+    def readable_queue(self, name: str) -> IQueue:
         """A queue whose messages the user may get or purge."""
         self.access.check_consume(name)
         return self.queue(name)
@@ -149,7 +148,7 @@ class Session:
         exclusive: bool = False,
         auto_delete: bool = False,
         arguments: Mapping[str, Any] | None = None,
-    ) -> Queue:
+    ) -> IQueue:
         """Make a queue, or check that the one of that name is the same. With no name, the broker chooses one.
 
         An exclusive queue is for this session alone, and is deleted when the session closes.
@@ -173,7 +172,7 @@ class Session:
     def purge_queue(self, name: str) -> int:
         return self.readable_queue(name).purge()
 
-    def claim(self, name: str) -> Queue:
+    def claim(self, name: str) -> IQueue:
         """Lock other sessions out of an idle queue until `release_claim`. The queue outlives the claim."""
         self.access.check_declare_queue(name, {})
         queue = self.queue(name)
@@ -183,11 +182,11 @@ class Session:
         self._claimed.add(queue)
         return queue
 
-    def release_claim(self, queue: Queue) -> None:
+    def release_claim(self, queue: IQueue) -> None:
         self._claimed.remove(queue)
         del self._claims[queue]
 
-    def release_queue(self, queue: Queue) -> None:
+    def release_queue(self, queue: IQueue) -> None:
         """Delete one of this session's exclusive queues before the session closes, which needs no right."""
         if queue.definition.owner is self:
             self.host.remove_queue(queue)
@@ -310,7 +309,7 @@ class Session:
         for consumer in list(self._consumers):
             consumer.resume()
 
-    def _consumable(self, name: str) -> Queue:
+    def _consumable(self, name: str) -> IQueue:
         if len(self._consumers) >= (most := self.broker.settings.consumers_max):
             raise LimitError(f"a connection may have {most} consumers: open another, or raise consumers_max")
         return self.readable_queue(name)

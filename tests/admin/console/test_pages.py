@@ -11,6 +11,7 @@ from qmesh.broker.inspection import replay
 from qmesh.net import Address
 from tests.admin.console.harness import ConsoleTestCase
 from tests.admin.harness import server_for
+from tests.broker.harness import Consumer
 
 LISTS = ["/", "/queues", "/topics", "/groups", "/connections", "/trace", "/delayed", "/dead-letters", "/disk"]
 MARKUP = "\"'><marquee onstart=x>{{7*7}}</title></pre>&lt;"
@@ -20,6 +21,11 @@ LETTERS = "/queue/dead-letters?vhost=%2F&queue=dead"
 
 def names_in(page):
     return [row.split()[0] for row in page.texts("tr")[1:]]
+
+
+class Hoarder(Consumer):
+    def deliver(self, delivery):
+        self.credit -= 1
 
 
 class ListTests(ConsoleTestCase):
@@ -37,6 +43,27 @@ class ListTests(ConsoleTestCase):
         self.assertEqual(names_in(self.visit(filtered.link("Name"))), names[:109:-1])
         self.assertEqual(self.visit("/queues?name=z").link("Clear the filter"), "/queues")
         self.assertIn("Nothing on this page", self.visit("/queues?page=9").text)
+
+    def test_every_column_of_queues_sorts(self):
+        for name in "ab":
+            self.declare(name)
+        self.fill(2, "b")
+        Hoarder(self.host.queues["b"], credit=1)
+        self.pump()
+        for column in "Ready", "In flight", "Consumers", "Size", "Published", "Delivered":
+            self.assertEqual(names_in(self.visit(self.visit("/queues").link(column))), ["b", "a"], column)
+
+    def test_a_queue_that_throttles_a_consumer_says_so(self):
+        self.restart(unsettled_max=2)
+        queue = self.declare()
+        self.fill(3)
+        page = "/queue?vhost=%2F&queue=q"
+        self.assertNotIn("unsettled_max", self.visit(page).text)
+        Hoarder(queue)
+        self.pump()
+        self.assertIn("throttled", self.visit("/queues").text)
+        self.assertIn("unsettled_max", self.visit(page).text)
+        self.assertIn(b'qmesh_queue_consumers_throttled{vhost="/",queue="q"} 1', self.request("GET", "/metrics").body)
 
     def test_messages_are_paged_and_stay(self):
         queue = self.declare()

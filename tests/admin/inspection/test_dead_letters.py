@@ -2,6 +2,9 @@ from unittest import mock
 
 from qmesh.broker import BlockedError, NeutralMessage
 from qmesh.broker.inspection import replay
+from qmesh.protocols.rocketmq.server.payload import to_message
+from qmesh.protocols.rocketmq.wire.codes import SysFlag
+from qmesh.protocols.rocketmq.wire.records import Record
 from tests.admin.inspection.harness import DEAD, QUEUE, InspectionTestCase, bodies, texts
 from tests.support.formats import Format
 
@@ -54,6 +57,42 @@ class QueueTests(DeadLetterTestCase):
         self.assertEqual([(each.offset, each.redelivered) for each in self.take_all("dead")], [(0, False)])
         self.assertEqual(self.all_of(f"{QUEUE}/dead-letters"), [])
         self.replay(position=second["position"], status=404)
+
+    def test_a_body_that_will_not_decompress_is_dead_lettered_and_replayed_as_it_is(self):
+        self.declare_with_dead_letters()
+        self.host.publish("", "q", to_message(Record("t", b"not zlib", {}, sys_flag=SysFlag.COMPRESSED)))
+        self.reject_all()
+        self.assertEqual([each["death"]["reason"] for each in self.all_of(f"{DEAD}/dead-letters")], ["rejected"])
+        self.assertEqual(self.replay()["replayed"], 1)
+        self.assertEqual(self.broker.codecs.salvage(self.take().message).body, b"not zlib")
+
+    def test_a_letter_with_bcc_keys_goes_back_to_one_queue_and_keeps_them(self):
+        self.declare(dead_letter_exchange="amq.direct")
+        self.host.topology.bind("amq.direct", self.declare("dead"), "blind", {})
+        message = self.broker.codecs.encode(NeutralMessage(body=b"x", routing_key="q"))
+        message.extra_keys = ("blind",)
+        self.host.publish("", "q", message)
+        self.declare("blind")
+        for _ in range(2):
+            self.reject_all()
+            self.assertEqual(self.replay()["replayed"], 1)
+        self.assertEqual((self.held(QUEUE), self.held("/api/queues/%2F/blind")), (["x"], []))
+
+    def test_an_unroutable_delayed_message_is_replayed_once_a_queue_is_bound(self):
+        place = "/api/queues/%2F/amq.delayed.unroutable"
+        self.exchange("later", "x-delayed-message", table={"x-delayed-type": "direct"})
+        self.put_message("later", "k", b"due", headers={"x-delay": 500})
+        self.advance(1)
+        self.assertEqual([each["name"] for each in self.all_of("/api/dead-letters")], ["amq.delayed.unroutable"])
+        [death] = [each["death"] for each in self.all_of(f"{place}/dead-letters")]
+        self.assertEqual((death["kind"], death["name"], death["reason"]), ("exchange", "later", "unroutable"))
+        self.assertIn("bind one", self.replay(place)["reasons"][0])
+        self.assertEqual(self.get("/api/definitions")["queues"], [])
+        self.host.topology.bind("later", self.declare(), "k", {})
+        self.add_user("ann", read=".*", write="^q$")
+        self.assertEqual(self.replay(place, user="ann")["skipped"], 1)
+        self.assertEqual(self.replay(place)["replayed"], 1)
+        self.assertEqual((self.held(QUEUE), self.held(place)), (["due"], []))
 
     def test_whatever_protocol_it_came_by(self):
         self.declare_with_dead_letters()

@@ -5,7 +5,7 @@ from typing import Any
 from weakref import WeakSet
 
 from qmesh import __version__
-from qmesh.broker import AccessRefusedError, Broker, NotFoundError, Queue
+from qmesh.broker import AccessRefusedError, Broker, IQueue, NotFoundError
 from qmesh.net import Channel, HandlerContext, HeartbeatHandler
 from qmesh.protocols.amqp.connection import STOPPING, ServerConnection, State
 from qmesh.protocols.amqp.own_messages import OwnMessages
@@ -32,7 +32,7 @@ class Connection(ServerConnection[Incoming]):
         """Qpid's JMS client sends its selectors, but applies them itself unless the broker says that it will."""
         self.own_messages = OwnMessages()
         self.tally = Tally()
-        self.deleted_queues: WeakSet[Queue] = WeakSet()
+        self.deleted_queues: WeakSet[IQueue] = WeakSet()
         """Those that this client deleted itself, and so needn't hear about."""
         self._decoder = decoder
         self._client_properties: dict[str, Any] = {}

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
-from qmesh.broker import ExchangeDefinition, Queue, ResourceLockedError
+from qmesh.broker import ExchangeDefinition, IQueue, ResourceLockedError
 from qmesh.protocols.amqp010.server.arguments import ALTERNATE, queue_arguments
 from qmesh.protocols.amqp010.server.codec import neutral_value
 from qmesh.protocols.amqp010.server.errors import check_not_qmf, not_implemented
@@ -28,7 +28,7 @@ class Definitions:
         self._core = session.core
         self._host = session.core.host
         self._topology = self._host.topology
-        self._claimed: WeakSet[Queue] = WeakSet()
+        self._claimed: WeakSet[IQueue] = WeakSet()
         """This session's exclusive queues. One that isn't auto-delete outlives the session, and a restart."""
 
     def check_no_selector(self, arguments: Mapping[str, Any]) -> None:
@@ -74,7 +74,7 @@ class Definitions:
 
     # Queues
 
-    def readable_queue(self, name: str) -> Queue:
+    def readable_queue(self, name: str) -> IQueue:
         return self._core.readable_queue(_named(name))
 
     def declare_queue(self, method: m.QueueDeclare) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from qmesh.broker import AccessRefusedError, Exchange, ExchangeDefinition, NotFoundError, Queue
+from qmesh.broker import AccessRefusedError, Exchange, ExchangeDefinition, IQueue, NotFoundError
 from qmesh.protocols.amqp09.server.errors import precondition_failed
 from qmesh.protocols.amqp09.wire import methods as m
 from qmesh.protocols.amqp09.wire.errors import AmqpError, ReplyCode
@@ -161,7 +161,7 @@ class Definitions:
             reply = m.ExchangeBoundOk(3 + bool(method.queue) + 2 * bool(method.routing_key), "no such binding")
         self._channel.send(reply)
 
-    def _is_bound(self, exchange: Exchange, queue: Queue | None, key: str) -> bool:
+    def _is_bound(self, exchange: Exchange, queue: IQueue | None, key: str) -> bool:
         if not exchange.name:
             return key in ("", queue.name) if queue else key == "" or key in self._host.queues
         bindings = self._topology.bindings_to(queue) if queue else exchange.bindings

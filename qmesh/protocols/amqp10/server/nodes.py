@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import attrs
 
-from qmesh.broker import BrokerError, NotFoundError, Queue, Session
+from qmesh.broker import BrokerError, IQueue, NotFoundError, Session
 from qmesh.protocols.amqp10.server.addresses import Address, parse_address
 from qmesh.protocols.amqp10.server.errors import no_transactions, not_implemented
 from qmesh.protocols.amqp10.wire import performatives as p
@@ -20,7 +20,7 @@ class Node:
     """The address to tell the client."""
     address: Address | None = None
     """None for a target that leaves it to each message's `to`."""
-    queue: Queue | None = None
+    queue: IQueue | None = None
     is_temporary: bool = False
 
     def release(self, core: Session) -> None:
@@ -71,7 +71,7 @@ def open_source(core: Session, source: object) -> Node:
     return node
 
 
-def _queue_at(core: Session, address: Address, terminus: p.Source | p.Target) -> Queue:
+def _queue_at(core: Session, address: Address, terminus: p.Source | p.Target) -> IQueue:
     """Even one that is another connection's, since that is where replies go."""
     _check_not_topic(terminus)
     host, name = core.host, address.queue_name or ""

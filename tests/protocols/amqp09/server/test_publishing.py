@@ -89,6 +89,16 @@ class PropertyTests(ServerTestCase):
         for queue in ("q", "copy", "blind"):
             self.assertEqual((headers_of(self.peer.get(queue)), self.depth(queue)), ({"CC": ["copy", "q"]}, 0))
 
+    def test_a_dead_letter_is_routed_by_its_bcc_keys_which_stay_hidden(self):
+        self.peer.declare("waiting", dead_letter_exchange="amq.direct")
+        self.peer.call(m.QueueBind(0, "q", "amq.direct", "blind"))
+        self.peer.publish(b"m", key="waiting", expiration="500", headers={"BCC": ["blind"]})
+        self.host.queues["waiting"].backlogs[0].shed()  # so that the keys must come from the disk
+        self.loop.advance(1)
+        dead = self.peer.get()
+        self.assertEqual(headers_of(dead)["x-death"][0]["routing-keys"], ["waiting"])
+        self.assertNotIn(b"blind", dead.header)
+
     def test_an_expired_message_is_dead_lettered_with_its_history(self):
         self.peer.declare("waiting", dead_letter_exchange="", dead_letter_routing_key="q")
         self.peer.publish(b"m", key="waiting", expiration="1500", headers=b"\x01ab\x07")
