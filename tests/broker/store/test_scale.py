@@ -182,7 +182,7 @@ class SlowWorkerTests(ScaleTestCase):
 
 
 class RandomOrderTests(ScaleTestCase):
-    settings = BrokerSettings()
+    settings = BrokerSettings(cache_bytes=20_000)
 
     def cost_of_each_message(self, count):
         """Calls don't show a list being copied, so the most memory that one step takes for a moment is noted too."""
