@@ -189,12 +189,14 @@ class Timers:
             parcels = dict(entries)
             now_ms = self._context.scheduler.now_ms()
             enqueued_max = self._context.traffic.enqueued + ENQUEUES_PER_TURN
+            may_go_on = True  # until the disk has no room for one, or other work is due a turn
             for timer in due:
                 if not self.stream.is_live(timer[1]):
                     continue
-                if timer[0] <= now_ms and timer[1] in parcels and self._context.traffic.enqueued < enqueued_max:
+                may_go_on &= timer[2] < self._context.store.room_bytes and self._context.traffic.enqueued < enqueued_max
+                if may_go_on and timer[0] <= now_ms and timer[1] in parcels:
                     self._fire(timer[1], parcels[timer[1]])
-                else:  # the clock stepped back, the read stopped short of damage, or other work is due a turn
+                else:  # also if the clock stepped back, or the read stopped short of damage
                     self._remember(timer)
             go_on()
 

@@ -2,7 +2,7 @@
 
 from itertools import count
 
-from qmesh.broker import NeutralMessage, Permission
+from qmesh.broker import BrokerSettings, NeutralMessage, Permission
 from qmesh.broker.access import passwords
 from qmesh.broker.repair import verify
 from qmesh.broker.store.segments import read_header, segment_names
@@ -22,6 +22,7 @@ CODECS = dict(zip(Format, [AmqpCodec(), Amqp010Codec(), Amqp10Codec(), RocketMQC
 
 
 class CleanFolderTests(FrontTestCase):
+    settings = BrokerSettings(segment_bytes=1 << 17)
     folder = "clean"
     tail = ((b"delivered", True), (b"waiting", False))
 

@@ -96,14 +96,15 @@ class WatermarkTests(StoreTestCase):
 
     def test_a_delayed_message_without_room_to_move_waits_and_says_so(self):
         topic = self.broker.topics.declare("t", TopicSettings(partition_count=1))
-        topic.publish_at(self.broker.scheduler.due_after(2000), 0, message(bytes(250_000)))
+        for size in (1, 250_000, 1):
+            topic.publish_at(self.broker.scheduler.due_after(2000), 0, message(bytes(size)))
         self.advance(3)
         self.assertIn("no room to move one of 0.2 MiB", self.logged)
         self.publish(b"goes on")
-        self.assertEqual((self.drain(), topic.message_count), ([b"goes on"], 0))
+        self.assertEqual((self.drain(), topic.message_count), ([b"goes on"], 1))
         self.disk.capacity_bytes *= 2
         self.advance(2)
-        self.assertEqual(topic.message_count, 1)
+        self.assertEqual(topic.message_count, 3)
 
     def test_a_stop_does_not_wait_for_room(self):
         self.publish(b"kept")

@@ -230,7 +230,10 @@ class Clients:
             else:
                 self._delivered(delivery)
 
-        queue.get(got, lambda error: queue.deleted or unreadable(error))
+        def failed(error):
+            require(queue.deleted or str(error) == str(self.broker.store.failure), f"a get failed: {error!r}")
+
+        queue.get(got, failed)
 
     def _waiting(self, name):
         keys = [((name, index), offset) for _, _, index, offset in self.model.keys("entry", name)]
@@ -333,7 +336,8 @@ class Clients:
     def pull(self):
         partition, place = self._partition()
         start, end = self.random.randint(0, partition.end), partition.end
-        require(not end or end <= self.model.acknowledged["end", *place], f"{place} shows what isn't synced")
+        synced_end = self.model.acknowledged.get(("end", *place), self.model.offset_floor)
+        require(end <= synced_end, f"{place} shows what isn't synced")
         wanted = [offset for offset in self.model.offsets(place) if start <= offset < end][:4]
 
         def pulled(entries):
