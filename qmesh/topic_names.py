@@ -21,6 +21,10 @@ RETRY_PREFIX: Final = "%RETRY%"
 DEAD_LETTER_PREFIX: Final = "%DLQ%"
 GROUP_TOPIC_PREFIXES: Final = (RETRY_PREFIX, DEAD_LETTER_PREFIX)
 
+TOPIC_HOST: Final = "/"
+TOPIC_PREFIX: Final = "qmesh.topic."
+"""Topic `T` is also the exchange `qmesh.topic.T` in that virtual host, with the tag as routing key."""
+
 _LEGAL = re.compile(r"[%|a-zA-Z0-9_-]+")
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from qmesh.admin.call import Call
 from qmesh.broker import AccessRefusedError, Right, User, group_resource, topic_resource
-from qmesh.broker.routing.topic_exchange import TOPIC_HOST
+from qmesh.topic_names import TOPIC_HOST
 
 Rule = Callable[[Call], None]
 

@@ -17,7 +17,7 @@ from qmesh.admin.node import CHEAP_SLICE_ITEMS
 from qmesh.admin.replies import plain
 from qmesh.broker import DEFAULT_EXCHANGE, Binding, Broker, Connection, Exchange, IQueue, User, VirtualHost
 from qmesh.broker.queues.interfaces import QueueStats
-from qmesh.broker.traffic import Traffic
+from qmesh.broker.runtime.traffic import Traffic
 
 API_VERSION = "3.10.0"
 """The RabbitMQ whose API this follows, for tools that choose their requests by version."""

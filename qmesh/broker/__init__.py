@@ -19,7 +19,6 @@ from qmesh.broker.access import (
     topic_resource,
 )
 from qmesh.broker.broker import Broker
-from qmesh.broker.codecs import Amendment, Codecs, IAmendingCodec, ICodec, IKeyedCodec, NeutralMessage
 from qmesh.broker.connections import Connection
 from qmesh.broker.errors import (
     AccessRefusedError,
@@ -33,7 +32,8 @@ from qmesh.broker.errors import (
     UnconvertibleError,
     UnknownExchangeTypeError,
 )
-from qmesh.broker.message import NO_TTL, Message
+from qmesh.broker.messages.codecs import Amendment, Codecs, IAmendingCodec, ICodec, IKeyedCodec, NeutralMessage
+from qmesh.broker.messages.message import NO_TTL, Message
 from qmesh.broker.queues.interfaces import Declined, Delivery, IConsumer, IQueue, ISubscription, reject, requeue, settle
 from qmesh.broker.routing.exchange import (
     Binding,
@@ -45,7 +45,7 @@ from qmesh.broker.routing.exchange import (
     IMatcher,
 )
 from qmesh.broker.routing.publisher import Outcome, PublishAddress
-from qmesh.broker.scheduler import DelayedCall
+from qmesh.broker.runtime.scheduler import DelayedCall
 from qmesh.broker.session.consumer import BaseConsumer, Consumer
 from qmesh.broker.session.handler import SessionHandler
 from qmesh.broker.session.session import Session

@@ -9,25 +9,25 @@ from typing import Any
 from twisted.logger import Logger
 
 from qmesh.broker.access import Users
-from qmesh.broker.cache import Cache
-from qmesh.broker.codecs import Codecs
 from qmesh.broker.connections import Connections
-from qmesh.broker.context import Context
-from qmesh.broker.disk_usage import disk_usage
+from qmesh.broker.disk_usage import DiskUsage, disk_usage
 from qmesh.broker.errors import LimitError, NotFoundError, PreconditionFailedError
 from qmesh.broker.groups.groups import Groups
-from qmesh.broker.message import Message
+from qmesh.broker.messages.cache import Cache
+from qmesh.broker.messages.codecs import Codecs
+from qmesh.broker.messages.message import Message
 from qmesh.broker.queues.interfaces import IQueue
 from qmesh.broker.queues.queue import recover_delivery_counts
-from qmesh.broker.resource_alarm import ResourceAlarm, memory_budget
 from qmesh.broker.routing.topology import BINDINGS, EXCHANGES
-from qmesh.broker.scheduler import Scheduler
+from qmesh.broker.runtime.context import Context
+from qmesh.broker.runtime.resource_alarm import ResourceAlarm, memory_budget
+from qmesh.broker.runtime.scheduler import Scheduler
+from qmesh.broker.runtime.timers import Destination, Timers
+from qmesh.broker.runtime.traffic import Traffic
 from qmesh.broker.settings import MIB, BrokerSettings
 from qmesh.broker.store import IDisk, Store, Stream, Table, Workers
-from qmesh.broker.timers import Destination, Timers
 from qmesh.broker.topics.half_messages import HalfMessages
 from qmesh.broker.topics.topics import Topics
-from qmesh.broker.traffic import Traffic
 from qmesh.broker.virtual_host import QUEUES, VirtualHost
 from qmesh.discovery import Plugins
 from qmesh.net import ChannelFuture, EventLoop, ThreadEventLoop
@@ -142,6 +142,10 @@ class Broker:
     def queues(self) -> Iterator[IQueue]:
         return (queue for host in self.virtual_hosts.values() for queue in host.queues.values())
 
+    def disk_usage(self) -> Iterator[DiskUsage]:
+        """In no order, and some hold nothing. The broker may change between one and the next."""
+        return disk_usage(self.queues(), self.topics, self.timers, self.half_messages)
+
     def close(self) -> ChannelFuture[None]:
         """Close connections first. The future completes after the final sync, with the disk unlocked."""
         self.loop.execute(self._close)
@@ -209,7 +213,7 @@ class Broker:
             refusal = str(store.failure)
         elif store.low_on_space:
             self.topics.enforce_retention()
-            largest = max(disk_usage(self), key=attrgetter("bytes"))
+            largest = max(self.disk_usage(), key=attrgetter("bytes"))
             advice = f"consume or delete {largest} ({largest.bytes / MIB:.1f} MiB), or " if largest.bytes else ""
             refusal = f"the broker's disk is nearly full: {advice}free other space"
         if (refusal is None) != (self.alarm.blocked_reason is None):

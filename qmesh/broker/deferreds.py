@@ -1,14 +1,11 @@
 """The core calls back, which is cheapest. These let a coroutine await it instead."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from twisted.internet.defer import Deferred
 
-if TYPE_CHECKING:
-    from qmesh.broker.broker import Broker
+from qmesh.broker.broker import Broker
 
 T = TypeVar("T")
 

@@ -1,16 +1,15 @@
-"""What holds the disk."""
+"""The disk usage of each queue and topic, of the delayed messages and of the open transactions."""
 
-from __future__ import annotations
-
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Literal
+from collections.abc import Iterable, Iterator
+from typing import Literal
 
 import attrs
 
-from qmesh.broker.routing.topic_exchange import TOPIC_HOST
-
-if TYPE_CHECKING:
-    from qmesh.broker.broker import Broker
+from qmesh.broker.queues.interfaces import IQueue
+from qmesh.broker.runtime.timers import Timers
+from qmesh.broker.topics.half_messages import HalfMessages
+from qmesh.broker.topics.topic import Topic
+from qmesh.topic_names import TOPIC_HOST
 
 
 @attrs.frozen
@@ -33,15 +32,16 @@ class DiskUsage:
         return "delayed messages" if self.kind == "delayed" else "open transactions"
 
 
-def disk_usage(broker: Broker) -> Iterator[DiskUsage]:
-    """In no order, and some hold nothing. The broker may change between one and the next."""
-    for queue in list(broker.queues()):
+def disk_usage(
+    queues: Iterable[IQueue], topics: Iterable[Topic], timers: Timers, half_messages: HalfMessages
+) -> Iterator[DiskUsage]:
+    for queue in list(queues):
         stats = queue.stats()
         yield DiskUsage(
             "queue", stats.stored_bytes, stats.waiting + stats.unsettled, queue.virtual_host.name, queue.name
         )
-    for topic in list(broker.topics):
+    for topic in list(topics):
         slowest = max(topic.cursors, key=topic.lag, default=None)
         yield DiskUsage("topic", topic.stored_bytes, topic.message_count, TOPIC_HOST, topic.name, slowest)
-    yield DiskUsage("delayed", broker.timers.stream.live_bytes, broker.timers.stream.live_count)
-    yield DiskUsage("transactions", broker.half_messages.stream.live_bytes, len(broker.half_messages.pending))
+    yield DiskUsage("delayed", timers.stream.live_bytes, timers.stream.live_count)
+    yield DiskUsage("transactions", half_messages.stream.live_bytes, len(half_messages.pending))

@@ -1,15 +1,9 @@
 """The core's limits and defaults."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 import attrs
 
+from qmesh.broker.access import Account
 from qmesh.topic_names import DEFAULT_CLUSTER
-
-if TYPE_CHECKING:
-    from qmesh.broker.access import Account
 
 MIB = 1 << 20
 HOUR_MS = 3_600_000

@@ -7,8 +7,6 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from qmesh.broker.codecs import Amendment
-from qmesh.broker.context import Context
 from qmesh.broker.errors import (
     BrokerError,
     LimitError,
@@ -17,20 +15,22 @@ from qmesh.broker.errors import (
     ResourceLockedError,
     UnconvertibleError,
 )
-from qmesh.broker.message import NO_TTL, Message
+from qmesh.broker.messages.codecs import Amendment
+from qmesh.broker.messages.message import NO_TTL, Message
+from qmesh.broker.messages.values import pack_table, unpack_table
 from qmesh.broker.queues.arguments import QueueArguments, QueueDefinition
 from qmesh.broker.queues.dead_letters import UNROUTABLE, death_headers
 from qmesh.broker.queues.interfaces import IQueue
 from qmesh.broker.queues.queue import Queue
 from qmesh.broker.routing.publisher import Publisher
-from qmesh.broker.routing.topic_exchange import TOPIC_HOST
 from qmesh.broker.routing.topology import SavedRows, Topology, check_equivalent, check_not_reserved
+from qmesh.broker.runtime.context import Context
+from qmesh.broker.runtime.timers import Timers
 from qmesh.broker.store import Stream, Table, TableRow
-from qmesh.broker.timers import Timers
 from qmesh.broker.topics.topic import Topic
 from qmesh.broker.topics.topics import Topics
-from qmesh.broker.values import pack_table, unpack_table
 from qmesh.net import ThrottledLogger
+from qmesh.topic_names import TOPIC_HOST
 
 UNROUTABLE_QUEUE = "amq.delayed.unroutable"
 """Holds the delayed messages that could not be routed when they were due."""

@@ -42,9 +42,9 @@ from qmesh.broker import User as User
 from qmesh.broker import Users as Users
 from qmesh.broker.access.credentials import Certified as Certified
 from qmesh.broker.access.credentials import certificate_login as certificate_login
-from qmesh.broker.codecs import IMessageFormat as IMessageFormat
-from qmesh.broker.codecs import MessageFormat as MessageFormat
 from qmesh.broker.deferreds import synced as synced
+from qmesh.broker.messages.codecs import IMessageFormat as IMessageFormat
+from qmesh.broker.messages.codecs import MessageFormat as MessageFormat
 from qmesh.broker.queues.arguments import TTL_MS_MAX as TTL_MS_MAX
 from qmesh.discovery import PluginError as PluginError
 from qmesh.events.envelopes import DeadLetter as DeadLetter

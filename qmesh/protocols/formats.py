@@ -1,6 +1,6 @@
 """The message formats of the built-in protocols."""
 
-from qmesh.broker.codecs import MessageFormat
+from qmesh.broker.messages.codecs import MessageFormat
 
 AMQP_0_9_1 = MessageFormat(1, "amqp-0-9-1", "qmesh.protocols.amqp09.server.codec:AmqpCodec")
 AMQP_0_10 = MessageFormat(2, "amqp-0-10", "qmesh.protocols.amqp010.server.codec:Amqp010Codec")

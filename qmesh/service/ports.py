@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 
 import attrs
 
-from qmesh.broker.resource_alarm import memory_budget
+from qmesh.broker.runtime.resource_alarm import memory_budget
 from qmesh.net import (
     Address,
     Channel,

@@ -7,7 +7,7 @@ from operator import attrgetter
 from qmesh.broker import Broker, NeutralMessage, NotFoundError
 from qmesh.broker.deferreds import result_of
 from qmesh.broker.inspection import messages_in
-from qmesh.broker.timers import unwrap
+from qmesh.broker.runtime.timers import unwrap
 
 _ALL = sys.maxsize  # The simulated disk is the bound.
 _NAMES_SHOWN_MAX = 20

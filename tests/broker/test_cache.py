@@ -1,7 +1,7 @@
 from itertools import pairwise
 
 from qmesh.broker import BrokerSettings
-from qmesh.broker.cache import Cache
+from qmesh.broker.messages.cache import Cache
 from qmesh.testing import TestCase
 from tests.broker.harness import CoreTestCase
 

@@ -1,7 +1,8 @@
 import random
 
-from qmesh.broker import BrokerSettings, PublishAddress, timers
-from qmesh.broker.timers import DELETIONS
+from qmesh.broker import BrokerSettings, PublishAddress
+from qmesh.broker.runtime import timers
+from qmesh.broker.runtime.timers import DELETIONS
 from qmesh.broker.virtual_host import UNROUTABLE_QUEUE
 from tests.broker.harness import Consumer, CoreTestCase, message, numbered
 

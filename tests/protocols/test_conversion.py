@@ -92,7 +92,7 @@ class ConversionTests(TestCase):
     def test_a_body_that_will_not_decompress_is_still_routed_by_its_tag(self):
         damaged = to_message(Record("t", b"not zlib", {"TAGS": "paid"}, sys_flag=SysFlag.COMPRESSED))
         self.assertRaises(UnconvertibleError, CODECS.decode, damaged)
-        self.assertEqual((CODECS.routing_key(damaged), CODECS.headers(damaged)), ("paid", {}))
+        self.assertEqual(CODECS.routing_key(damaged), "paid")
 
     def test_properties_that_fit_no_frame_are_refused(self):
         """Offered to a consumer, they would cut it off, and each one after it."""

@@ -12,7 +12,7 @@ from qmesh.admin.inspecting import paging_of
 from qmesh.admin.node import SLICE_ITEMS
 from qmesh.admin.replies import Reply
 from qmesh.admin.routing import Routes
-from qmesh.broker.disk_usage import DiskUsage, disk_usage
+from qmesh.broker.disk_usage import DiskUsage
 from qmesh.broker.inspection import Backup
 
 routes = Routes()
@@ -21,7 +21,7 @@ routes = Routes()
 @routes.get("/api/disk", requires=authorization.monitoring)
 async def disk(call: Call) -> object:
     broker, limit = call.broker, paging_of(call).limit
-    usages, largest, held_bytes = disk_usage(broker), list[DiskUsage](), 0
+    usages, largest, held_bytes = broker.disk_usage(), list[DiskUsage](), 0
     while some := list(islice(usages, SLICE_ITEMS)):
         held_bytes += sum(each.bytes for each in some)
         largest = heapq.nlargest(limit, largest + [each for each in some if each.bytes], key=attrgetter("bytes"))

@@ -14,8 +14,7 @@ from qmesh.admin.importing import Definitions, Import, Report
 from qmesh.admin.paging import json_array
 from qmesh.admin.replies import Reply, encode
 from qmesh.admin.routing import Routes
-from qmesh.broker import Exchange, IQueue, VirtualHost
-from qmesh.broker.routing.topic_exchange import TopicExchange
+from qmesh.broker import Binding, Exchange, IQueue, VirtualHost
 from qmesh.broker.routing.topology import BUILT_IN_EXCHANGES
 from qmesh.broker.virtual_host import UNROUTABLE_QUEUE
 
@@ -59,11 +58,11 @@ async def _export(call: Call, hosts: list[VirtualHost], is_whole: bool) -> Async
     """Exclusive queues are left out, and so are topics that nothing is bound to or from."""
     exchanges, queues = await views.visible_exchanges(call, hosts), await views.visible_queues(call, hosts)
     bindings = await call.node.kept(await views.bindings_from(call, exchanges), lambda b: _is_shared(b.destination))
-    fed = await call.node.kept(bindings, lambda binding: isinstance(binding.destination, TopicExchange))
+    fed = await call.node.kept(bindings, _leads_to_a_topic)
     fed_topics = {binding.destination for binding in fed}
 
     def is_declared(exchange: Exchange) -> bool:
-        if isinstance(exchange, TopicExchange):
+        if exchange.topic is not None:
             return bool(exchange.bindings) or exchange in fed_topics
         return exchange.name not in BUILT_IN_EXCHANGES
 
@@ -87,6 +86,10 @@ async def _export(call: Call, hosts: list[VirtualHost], is_whole: bool) -> Async
         async for piece in json_array(call, items, describe):
             yield piece
     yield b"}"
+
+
+def _leads_to_a_topic(binding: Binding) -> bool:
+    return binding.destination.destination_type == "exchange" and binding.destination.topic is not None
 
 
 def _is_shared(place: IQueue | Exchange) -> bool:

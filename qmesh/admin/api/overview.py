@@ -13,7 +13,6 @@ from qmesh.admin.replies import Reply, put_reply
 from qmesh.admin.routing import Routes
 from qmesh.broker import IQueue, VirtualHost
 from qmesh.broker.routing.exchange_types import exchange_type_names
-from qmesh.broker.routing.topic_exchange import TopicExchange
 
 routes = Routes()
 
@@ -28,7 +27,7 @@ async def overview(call: Call) -> object:
     total, longest = await views.survey(call, queues, call.number("longest", 0, most=_LONGEST_MAX))
     connections = views.visible_connections(call)
     sees_all = authorization.sees_all(call.user)
-    topic_count = len(call.broker.topics) if sees_all else sum(isinstance(each, TopicExchange) for each in exchanges)
+    topic_count = len(call.broker.topics) if sees_all else sum(each.topic is not None for each in exchanges)
     listeners = [
         {
             "node": node.name,

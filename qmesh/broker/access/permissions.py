@@ -6,7 +6,7 @@ from enum import StrEnum
 import attrs
 
 from qmesh.broker.errors import PreconditionFailedError
-from qmesh.broker.routing.topic_exchange import TOPIC_PREFIX
+from qmesh.topic_names import TOPIC_PREFIX
 
 DEFAULT_EXCHANGE = "amq.default"
 """What patterns call the exchange that has no name."""

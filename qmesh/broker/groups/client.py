@@ -3,7 +3,7 @@
 from typing import Protocol
 
 from qmesh.broker.access import User
-from qmesh.broker.message import Message
+from qmesh.broker.messages.message import Message
 from qmesh.broker.topics.half_messages import HalfMessage
 
 

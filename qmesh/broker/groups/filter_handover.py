@@ -10,8 +10,8 @@ from typing import Final
 import attrs
 from twisted.logger import Logger
 
-from qmesh.broker.context import Context
 from qmesh.broker.groups.members import EXPIRY_SECONDS, Members
+from qmesh.broker.runtime.context import Context
 from qmesh.broker.store import Table
 from qmesh.broker.topics.filters import Filter, compile_filter
 from qmesh.broker.topics.topic import TopicPartition

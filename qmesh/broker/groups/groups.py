@@ -5,7 +5,6 @@ from typing import Final
 import msgspec
 
 from qmesh import topic_names
-from qmesh.broker.context import Context
 from qmesh.broker.errors import PreconditionFailedError
 from qmesh.broker.groups.locks import QueueLocks
 from qmesh.broker.groups.members import Members
@@ -13,6 +12,7 @@ from qmesh.broker.groups.offsets import Offsets
 from qmesh.broker.groups.retries import Retries
 from qmesh.broker.groups.settings import GROUPS, GroupSettings
 from qmesh.broker.groups.transactions import Transactions
+from qmesh.broker.runtime.context import Context
 from qmesh.broker.topics.errors import GroupNotFoundError
 from qmesh.broker.topics.half_messages import HalfMessages
 from qmesh.broker.topics.topic import Topic

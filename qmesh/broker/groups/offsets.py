@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Final
 
-from qmesh.broker.context import Context
 from qmesh.broker.groups.filter_handover import FilterHandover
 from qmesh.broker.groups.members import Members
+from qmesh.broker.runtime.context import Context
 from qmesh.broker.topics.topic import TopicPartition
 
 KNOWN_READERS_MAX: Final = 4096

@@ -5,7 +5,7 @@ from typing import Final
 from qmesh import topic_names
 from qmesh.broker.groups.locks import QueueLocks
 from qmesh.broker.groups.settings import GroupSettings
-from qmesh.broker.message import Message
+from qmesh.broker.messages.message import Message
 from qmesh.broker.topics.codec import ORIGIN_MESSAGE_ID, RECONSUME_TIME, RETRY_TOPIC
 from qmesh.broker.topics.topic import Topic
 from qmesh.broker.topics.topics import Topics

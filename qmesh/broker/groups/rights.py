@@ -7,8 +7,8 @@ import attrs
 from qmesh import topic_names
 from qmesh.broker.access import Right, User, group_resource, topic_resource
 from qmesh.broker.errors import PreconditionFailedError
-from qmesh.broker.routing.topic_exchange import TOPIC_HOST
 from qmesh.logs import quoted
+from qmesh.topic_names import TOPIC_HOST
 
 _RESOURCE_LENGTH_MAX: Final = 1024  # A user remembers its verdicts, by name.
 

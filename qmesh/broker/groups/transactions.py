@@ -7,12 +7,12 @@ from weakref import WeakValueDictionary
 from twisted.logger import Logger
 
 from qmesh import topic_names
-from qmesh.broker.context import Context
 from qmesh.broker.groups.client import GroupClient
 from qmesh.broker.groups.members import Members
 from qmesh.broker.groups.rights import TopicRights
-from qmesh.broker.message import Message
-from qmesh.broker.scheduler import DelayedCall
+from qmesh.broker.messages.message import Message
+from qmesh.broker.runtime.context import Context
+from qmesh.broker.runtime.scheduler import DelayedCall
 from qmesh.broker.topics.codec import REAL_QUEUE_ID, REAL_TOPIC, UNIQUE_KEY
 from qmesh.broker.topics.half_messages import Failed, HalfMessage, HalfMessages
 from qmesh.broker.topics.topic import Topic

@@ -3,7 +3,7 @@
 import attrs
 
 from qmesh.broker.access import Right, User, group_resource, topic_resource
-from qmesh.broker.routing.topic_exchange import TOPIC_HOST
+from qmesh.topic_names import TOPIC_HOST
 
 Resource = tuple[str, str]
 """A virtual host, and a name in it."""

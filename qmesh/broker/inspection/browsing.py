@@ -7,11 +7,11 @@ import attrs
 from twisted.internet.defer import Deferred
 
 from qmesh.broker.broker import Broker
-from qmesh.broker.codecs import NeutralMessage
 from qmesh.broker.deferreds import in_background, result_of
 from qmesh.broker.inspection.pages import READ_BYTES, READ_BYTES_MAX, Page, Paging, View, from_cursor, to_cursor
 from qmesh.broker.inspection.views import Viewer
-from qmesh.broker.message import Message
+from qmesh.broker.messages.codecs import NeutralMessage
+from qmesh.broker.messages.message import Message
 from qmesh.broker.queues.interfaces import IQueue
 from qmesh.broker.store import Entry, Stream
 from qmesh.broker.topics.topic import Topic, TopicPartition

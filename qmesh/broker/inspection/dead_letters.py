@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from datetime import datetime
 
 from qmesh.broker.broker import Broker
-from qmesh.broker.codecs import NeutralMessage
 from qmesh.broker.errors import PreconditionFailedError
 from qmesh.broker.inspection.browsing import Source, browse
 from qmesh.broker.inspection.pages import Page, Paging, View
 from qmesh.broker.inspection.views import Decoded, Viewer, plain
-from qmesh.broker.message import Message
+from qmesh.broker.messages.codecs import NeutralMessage
+from qmesh.broker.messages.message import Message
 from qmesh.broker.queues.interfaces import IQueue
 from qmesh.broker.routing.exchange import Exchange
 from qmesh.broker.topics.topic import Topic

@@ -11,10 +11,10 @@ from qmesh.broker.inspection.access_scope import AccessScope, Resource
 from qmesh.broker.inspection.pages import Page, Paging, View, from_cursor, to_cursor
 from qmesh.broker.inspection.reading import batches, read_live
 from qmesh.broker.inspection.views import Viewer, plain
-from qmesh.broker.message import Message
-from qmesh.broker.routing.topic_exchange import TOPIC_HOST
+from qmesh.broker.messages.message import Message
+from qmesh.broker.runtime.timers import Destination, Timer, unwrap
 from qmesh.broker.store import Entry
-from qmesh.broker.timers import Destination, Timer, unwrap
+from qmesh.topic_names import TOPIC_HOST
 
 _LOOKED_AT_MAX = 1000  # for a user who may read few of them
 

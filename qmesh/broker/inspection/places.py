@@ -18,11 +18,10 @@ from qmesh.broker.inspection.browsing import Lane, QueueLane, Source, lanes_of, 
 from qmesh.broker.inspection.delayed import is_within_sight, place_of
 from qmesh.broker.inspection.pages import View
 from qmesh.broker.inspection.views import plain
-from qmesh.broker.routing.topic_exchange import TOPIC_HOST, TOPIC_PREFIX
+from qmesh.broker.runtime.timers import Destination
 from qmesh.broker.store.history import Stored
-from qmesh.broker.timers import Destination
 from qmesh.broker.topics.topic import Topic, TopicPartition
-from qmesh.topic_names import DEAD_LETTER_PREFIX, RETRY_PREFIX, owner_of
+from qmesh.topic_names import DEAD_LETTER_PREFIX, RETRY_PREFIX, TOPIC_HOST, TOPIC_PREFIX, owner_of
 
 PLACES_MAX: Final = 100
 """Shown for one copy, and groups shown for one place."""

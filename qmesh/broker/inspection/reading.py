@@ -6,7 +6,7 @@ from typing import TypeVar
 from qmesh.broker.broker import Broker
 from qmesh.broker.deferreds import result_of
 from qmesh.broker.inspection.pages import READ_BYTES, READ_BYTES_MAX
-from qmesh.broker.message import Message
+from qmesh.broker.messages.message import Message
 from qmesh.broker.store import Stream
 
 T = TypeVar("T")

@@ -11,7 +11,6 @@ import attrs
 from qmesh.broker.access import Right
 from qmesh.broker.access.rules import Access
 from qmesh.broker.broker import Broker
-from qmesh.broker.codecs import Amendment
 from qmesh.broker.deferreds import result_of, synced
 from qmesh.broker.errors import BlockedError, BrokerError, NotFoundError, PreconditionFailedError
 from qmesh.broker.inspection.access_scope import AccessScope
@@ -19,7 +18,8 @@ from qmesh.broker.inspection.browsing import Lane, QueueLane, Source, Walk, lane
 from qmesh.broker.inspection.dead_letters import group_that_failed, last_death
 from qmesh.broker.inspection.pages import from_cursor, to_cursor
 from qmesh.broker.inspection.views import plain
-from qmesh.broker.message import Message
+from qmesh.broker.messages.codecs import Amendment
+from qmesh.broker.messages.message import Message
 from qmesh.broker.queues.dead_letters import UNROUTABLE
 from qmesh.broker.queues.interfaces import Delivery, IQueue
 from qmesh.broker.store import Entry

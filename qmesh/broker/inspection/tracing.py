@@ -9,7 +9,6 @@ from zlib import crc32
 import attrs
 
 from qmesh.broker.broker import Broker
-from qmesh.broker.codecs import NeutralMessage
 from qmesh.broker.deferreds import in_background, synced
 from qmesh.broker.errors import PreconditionFailedError
 from qmesh.broker.inspection.access_scope import AccessScope
@@ -17,9 +16,10 @@ from qmesh.broker.inspection.dead_letters import describe_death, last_death
 from qmesh.broker.inspection.pages import SEARCH_BYTES_MAX, Paging, View, from_cursor, to_cursor
 from qmesh.broker.inspection.places import MARKS_MAX, Copy, Places
 from qmesh.broker.inspection.views import Viewer
-from qmesh.broker.message import Message
+from qmesh.broker.messages.codecs import NeutralMessage
+from qmesh.broker.messages.message import Message
+from qmesh.broker.runtime.timers import unwrap
 from qmesh.broker.store.history import Stored
-from qmesh.broker.timers import unwrap
 from qmesh.broker.topics.codec import KEYS, ORIGIN_MESSAGE_ID
 
 KEY_BYTES_MAX: Final = 1024

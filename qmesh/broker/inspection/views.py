@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from datetime import datetime
 from typing import Any
 
-from qmesh.broker.codecs import Codecs, NeutralMessage
 from qmesh.broker.errors import UnconvertibleError
 from qmesh.broker.inspection.pages import PAGE_BYTES_MAX, Paging, View
-from qmesh.broker.message import Message
+from qmesh.broker.messages.codecs import Codecs, NeutralMessage
+from qmesh.broker.messages.message import Message
 
 _PROPERTIES = (
     *("message_id", "correlation_id", "reply_to", "type", "content_type", "content_encoding"),

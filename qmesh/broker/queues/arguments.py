@@ -6,7 +6,7 @@ from typing import Any
 import attrs
 
 from qmesh.broker.errors import PreconditionFailedError
-from qmesh.broker.message import NO_TTL, Message
+from qmesh.broker.messages.message import NO_TTL, Message
 
 TTL_MS_MAX = 315_360_000_000  # ten years, as in RabbitMQ
 _NEVER_MS = 2**63

@@ -15,9 +15,9 @@ from operator import attrgetter
 
 from msgspec.structs import replace
 
-from qmesh.broker.cache import OVERHEAD_BYTES, weight
-from qmesh.broker.context import Context
+from qmesh.broker.messages.cache import OVERHEAD_BYTES, weight
 from qmesh.broker.queues.interfaces import Arrival, Delivery, Holder
+from qmesh.broker.runtime.context import Context
 from qmesh.broker.store import Entry, Stream
 from qmesh.broker.store.ranges import to_bounds
 

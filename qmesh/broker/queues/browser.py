@@ -5,9 +5,9 @@ from functools import partial
 
 from zope.interface import implementer
 
-from qmesh.broker.context import Context
 from qmesh.broker.queues.backlog import Backlog, ReadFailed
 from qmesh.broker.queues.interfaces import Declined, Delivery, Holder, IConsumer, IQueue, ISubscription
+from qmesh.broker.runtime.context import Context
 from qmesh.broker.store import Entry
 
 _READ_COUNT_MAX = 256

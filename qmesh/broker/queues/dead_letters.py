@@ -8,12 +8,12 @@ from typing import Any
 
 from twisted.logger import Logger
 
-from qmesh.broker.codecs import Amendment, NeutralMessage
-from qmesh.broker.context import ENQUEUES_PER_TURN, READ_RETRY_MS, RETRY_MS, Context
 from qmesh.broker.errors import BrokerError
-from qmesh.broker.message import Message
+from qmesh.broker.messages.codecs import Amendment, NeutralMessage
+from qmesh.broker.messages.message import Message
 from qmesh.broker.queues.backlog import Backlog, ReadFailed
 from qmesh.broker.queues.interfaces import Delivery, Holder, IQueue
+from qmesh.broker.runtime.context import ENQUEUES_PER_TURN, READ_RETRY_MS, RETRY_MS, Context
 from qmesh.broker.store import Entry, Stream
 
 UNROUTABLE = "unroutable"

@@ -4,10 +4,10 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from itertools import chain
 
-from qmesh.broker.context import Context
 from qmesh.broker.queues.backlog import Backlog
 from qmesh.broker.queues.interfaces import Delivery, IQueue
-from qmesh.broker.scheduler import DelayedCall
+from qmesh.broker.runtime.context import Context
+from qmesh.broker.runtime.scheduler import DelayedCall
 
 Decliners = tuple[object, ...]
 

@@ -3,15 +3,15 @@
 from collections import deque
 from collections.abc import Callable, Sequence
 
-from qmesh.broker.context import Context
 from qmesh.broker.errors import BrokerError
-from qmesh.broker.message import NO_TTL
+from qmesh.broker.messages.message import NO_TTL
 from qmesh.broker.queues.backlog import Backlog
 from qmesh.broker.queues.dead_letters import DeadLetters
 from qmesh.broker.queues.declined import DeclinedMessages, Decliners
 from qmesh.broker.queues.interfaces import Declined, Delivery, Holder, IQueue
 from qmesh.broker.queues.subscriptions import Subscription, Subscriptions
-from qmesh.broker.scheduler import DelayedCall
+from qmesh.broker.runtime.context import Context
+from qmesh.broker.runtime.scheduler import DelayedCall
 
 BURST_MAX = 4096
 """How many messages a queue deals with before other work gets a turn."""

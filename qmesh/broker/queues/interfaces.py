@@ -11,7 +11,7 @@ import msgspec
 from zope.interface import Attribute, Interface
 
 from qmesh.broker.errors import BrokerError
-from qmesh.broker.message import Message
+from qmesh.broker.messages.message import Message
 from qmesh.broker.queues.arguments import QueueArguments, QueueDefinition
 from qmesh.broker.store import Stream
 

@@ -9,9 +9,8 @@ from typing import Literal
 from twisted.logger import Logger
 from zope.interface import implementer
 
-from qmesh.broker.context import READ_RETRY_MS, Context
 from qmesh.broker.errors import AccessRefusedError, BrokerError, NotFoundError
-from qmesh.broker.message import Message
+from qmesh.broker.messages.message import Message
 from qmesh.broker.queues.arguments import QueueArguments, QueueDefinition
 from qmesh.broker.queues.backlog import Backlog
 from qmesh.broker.queues.browser import Browser
@@ -19,7 +18,8 @@ from qmesh.broker.queues.dead_letters import DeadLetters
 from qmesh.broker.queues.dispatcher import BURST_MAX, Dispatcher
 from qmesh.broker.queues.interfaces import Arrival, Delivery, IConsumer, IQueue, QueueHost, QueueStats
 from qmesh.broker.queues.subscriptions import Subscription, Subscriptions
-from qmesh.broker.scheduler import DelayedCall
+from qmesh.broker.runtime.context import READ_RETRY_MS, Context
+from qmesh.broker.runtime.scheduler import DelayedCall
 from qmesh.broker.store import Store, Stream, Table
 
 DELIVERY_COUNTS = Table("returns", tuple[int, int], int)  # stream id, offset -> how often it was requeued

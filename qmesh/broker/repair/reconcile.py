@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from qmesh.broker.broker import SYSTEM_STREAM_NAMES, SYSTEM_STREAMS, VIRTUAL_HOSTS
-from qmesh.broker.routing.topic_exchange import TOPIC_HOST, TOPIC_PREFIX
+from qmesh.broker.messages.values import pack_table
 from qmesh.broker.routing.topology import BINDINGS, BUILT_IN_EXCHANGES, EXCHANGES
 from qmesh.broker.store import Stream
 from qmesh.broker.store.state import StoreState
@@ -11,8 +11,8 @@ from qmesh.broker.store.tables import Tables
 from qmesh.broker.topics.half_messages import HALF_MESSAGES
 from qmesh.broker.topics.topic import CURSORS
 from qmesh.broker.topics.topics import TOPICS
-from qmesh.broker.values import pack_table
 from qmesh.broker.virtual_host import QUEUES, QueueRow
+from qmesh.topic_names import TOPIC_HOST, TOPIC_PREFIX
 
 
 def reconcile(state: StoreState) -> list[str]:

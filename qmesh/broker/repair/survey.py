@@ -9,7 +9,7 @@ from contextlib import suppress
 
 import attrs
 
-from qmesh.broker.message import NO_TTL
+from qmesh.broker.messages.message import NO_TTL
 from qmesh.broker.repair.salvage import SalvagedSegment, salvage
 from qmesh.broker.store import records
 from qmesh.broker.store.disk import IDisk

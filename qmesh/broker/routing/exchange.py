@@ -9,11 +9,11 @@ import attrs
 from twisted.plugin import IPlugin
 from zope.interface import Attribute, Interface, implementer
 
-from qmesh.broker.codecs import NeutralMessage
 from qmesh.broker.errors import PreconditionFailedError
+from qmesh.broker.messages.codecs import NeutralMessage
+from qmesh.broker.messages.values import pack_table
 from qmesh.broker.queues.interfaces import IQueue
 from qmesh.broker.topics.topic import Topic
-from qmesh.broker.values import pack_table
 
 LazyMessage = Callable[[], NeutralMessage]
 """Decodes the message that is being routed, once. One that can't be decoded comes back empty."""
@@ -83,14 +83,16 @@ class ExchangeDefinition:
 
 class Exchange:
     destination_type: Literal["exchange"] = "exchange"
-    topic: Topic | None = None
-    """The topic that it stands for, if any."""
 
-    def __init__(self, virtual_host_name: str, definition: ExchangeDefinition, matcher: IMatcher) -> None:
+    def __init__(
+        self, virtual_host_name: str, definition: ExchangeDefinition, matcher: IMatcher, topic: Topic | None = None
+    ) -> None:
         self.virtual_host_name = virtual_host_name
         self.name = definition.name
         self.definition = definition
         self.matcher = matcher
+        self.topic = topic
+        """The topic that it stands for. What reaches it joins the topic, and what joins that follows its bindings."""
         self.delays = IDelayingMatcher.providedBy(matcher)
         self.unusable_reason: str | None = None
         """Set if it was stored with a type that is no longer installed, or that now refuses it."""

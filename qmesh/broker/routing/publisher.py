@@ -8,20 +8,20 @@ from typing import Protocol, TypeVar
 import attrs
 import msgspec
 
-from qmesh.broker.cache import weight
-from qmesh.broker.codecs import Amendment
-from qmesh.broker.context import Context
 from qmesh.broker.errors import AccessRefusedError, BlockedError, BrokerError
-from qmesh.broker.message import Message
+from qmesh.broker.messages.cache import weight
+from qmesh.broker.messages.codecs import Amendment
+from qmesh.broker.messages.message import Message
 from qmesh.broker.queues.interfaces import Arrival, IQueue
 from qmesh.broker.routing.exchange import Exchange
 from qmesh.broker.routing.router import Route
-from qmesh.broker.routing.topic_exchange import TOPIC_PREFIX
 from qmesh.broker.routing.topology import Topology
+from qmesh.broker.runtime.context import Context
+from qmesh.broker.runtime.timers import Timers
 from qmesh.broker.store import Stream
-from qmesh.broker.timers import Timers
 from qmesh.broker.topics.errors import IllegalMessageError
 from qmesh.broker.topics.topic import TopicPartition
+from qmesh.topic_names import TOPIC_PREFIX
 
 _NESTED_DISPATCHES_MAX = 16  # a longer chain of full queues goes on in later turns, and not down the stack
 

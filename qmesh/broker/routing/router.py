@@ -6,9 +6,9 @@ from typing import Any, cast
 
 import attrs
 
-from qmesh.broker.codecs import Codecs, NeutralMessage
 from qmesh.broker.errors import UnconvertibleError
-from qmesh.broker.message import Message
+from qmesh.broker.messages.codecs import Codecs, NeutralMessage
+from qmesh.broker.messages.message import Message
 from qmesh.broker.queues.interfaces import IQueue
 from qmesh.broker.routing.exchange import Exchange, IDelayingMatcher, LazyMessage
 from qmesh.broker.store import Stream

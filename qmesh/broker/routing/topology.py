@@ -8,19 +8,19 @@ from typing import Any
 import attrs
 from twisted.logger import Logger
 
-from qmesh.broker.context import Context
 from qmesh.broker.errors import AccessRefusedError, LimitError, NotFoundError, PreconditionFailedError
+from qmesh.broker.messages.values import pack_table, unpack_table
 from qmesh.broker.queues.interfaces import IQueue
 from qmesh.broker.routing.exchange import Binding, Exchange, ExchangeDefinition
-from qmesh.broker.routing.exchange_types import FanoutMatcher, find_exchange_type
+from qmesh.broker.routing.exchange_types import FanoutMatcher, TopicMatcher, find_exchange_type
 from qmesh.broker.routing.router import Router
-from qmesh.broker.routing.topic_exchange import TOPIC_HOST, TOPIC_PREFIX, TopicExchange
+from qmesh.broker.runtime.context import Context
+from qmesh.broker.runtime.timers import Timers
 from qmesh.broker.store import Table, TableRow
-from qmesh.broker.timers import Timers
 from qmesh.broker.topics.settings import TopicSettings
 from qmesh.broker.topics.topic import Topic
 from qmesh.broker.topics.topics import Topics
-from qmesh.broker.values import pack_table, unpack_table
+from qmesh.topic_names import TOPIC_HOST, TOPIC_PREFIX
 
 
 class ExchangeRow(TableRow):
@@ -173,7 +173,8 @@ class Topology:
             yield
 
     def add_topic(self, topic: Topic) -> Exchange:
-        exchange = self.exchanges[TOPIC_PREFIX + topic.name] = TopicExchange(topic)
+        definition = ExchangeDefinition(name=TOPIC_PREFIX + topic.name, type="topic")
+        exchange = self.exchanges[definition.name] = Exchange(self._host, definition, TopicMatcher(), topic)
         return exchange
 
     def remove_topic(self, topic: Topic) -> None:

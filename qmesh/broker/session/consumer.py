@@ -8,9 +8,9 @@ from itertools import takewhile
 from zope.interface import implementer
 
 from qmesh.broker.access.rules import Access
-from qmesh.broker.codecs import Codecs, NeutralMessage
 from qmesh.broker.errors import BrokerError, NotFoundError, PreconditionFailedError, UnconvertibleError
-from qmesh.broker.message import Message
+from qmesh.broker.messages.codecs import Codecs, NeutralMessage
+from qmesh.broker.messages.message import Message
 from qmesh.broker.queues.interfaces import Declined, Delivery, IConsumer, IQueue, ISubscription, reject, requeue, settle
 from qmesh.net import LARGE_BYTES, Channel, ChunkedOutput
 

@@ -3,7 +3,7 @@
 from collections import deque
 from typing import Any, Protocol
 
-from qmesh.broker.resource_alarm import ResourceAlarm
+from qmesh.broker.runtime.resource_alarm import ResourceAlarm
 
 OBJECT_BYTES = 400
 """What a decoded message is taken to cost besides its bytes."""

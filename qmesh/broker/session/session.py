@@ -10,11 +10,11 @@ from twisted.internet.defer import Deferred
 from qmesh.broker.access import User
 from qmesh.broker.access.rules import Access
 from qmesh.broker.broker import Broker
-from qmesh.broker.codecs import NeutralMessage
 from qmesh.broker.connections import Connection
 from qmesh.broker.deferreds import synced
 from qmesh.broker.errors import AccessRefusedError, LimitError, ResourceLockedError
-from qmesh.broker.message import Message
+from qmesh.broker.messages.codecs import NeutralMessage
+from qmesh.broker.messages.message import Message
 from qmesh.broker.queues.interfaces import IQueue, ISubscription
 from qmesh.broker.routing.exchange import Binding, Exchange, ExchangeDefinition
 from qmesh.broker.routing.publisher import A, NotRouted, Outcome

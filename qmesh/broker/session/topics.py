@@ -13,7 +13,7 @@ from qmesh.broker.groups.offsets import is_foreign, note_reader
 from qmesh.broker.groups.reader import GroupReader
 from qmesh.broker.groups.rights import TopicRights
 from qmesh.broker.groups.settings import GroupSettings
-from qmesh.broker.message import Message
+from qmesh.broker.messages.message import Message
 from qmesh.broker.store import Entry
 from qmesh.broker.topics.errors import (
     GroupNotFoundError,

@@ -9,7 +9,7 @@ import attrs
 from qmesh.broker.access.rules import Access
 from qmesh.broker.broker import Broker
 from qmesh.broker.errors import AccessRefusedError, BrokerError, LimitError, NotFoundError
-from qmesh.broker.message import Message
+from qmesh.broker.messages.message import Message
 from qmesh.broker.routing.publisher import Outcome, PublishAddress
 from qmesh.broker.virtual_host import VirtualHost
 from qmesh.net import MemoryCharge

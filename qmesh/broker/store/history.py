@@ -8,7 +8,7 @@ from contextlib import closing
 from itertools import pairwise
 from typing import NamedTuple
 
-from qmesh.broker.message import Message
+from qmesh.broker.messages.message import Message
 from qmesh.broker.store import records
 from qmesh.broker.store.disk import IFile
 from qmesh.broker.store.errors import DamageError, StoreError

@@ -15,14 +15,11 @@ from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing, suppress
-from typing import TYPE_CHECKING
+from typing import Protocol
 from zlib import crc32
 
 from qmesh.broker.store import records
 from qmesh.broker.store.disk import IDisk, IFile
-
-if TYPE_CHECKING:
-    from qmesh.broker.store.segments import Segment
 
 ROW = struct.Struct("=QQIIqII")
 Row = tuple[int, int, int, int, int, int, int]
@@ -46,7 +43,20 @@ def sum_sizes(rows: bytearray, start: int, end: int) -> tuple[int, int]:
     return sum(words[step - 2 :: step]), sum(words[step - 1 :: step])
 
 
-def collect_rows(segment: Segment, data: memoryview, start: int) -> tuple[dict[int, bytearray], int]:
+class IndexedSegment(Protocol):
+    """What an index needs to know of a `Segment`."""
+
+    @property
+    def base(self) -> int: ...
+    @property
+    def salt(self) -> bytes: ...
+    @property
+    def packed(self) -> bool: ...
+    @property
+    def index_name(self) -> str: ...
+
+
+def collect_rows(segment: IndexedSegment, data: memoryview, start: int) -> tuple[dict[int, bytearray], int]:
     """The rows of a segment's contents by stream, and the place where its sound records end."""
     rows: dict[int, bytearray] = defaultdict(bytearray)
     end = start
@@ -62,7 +72,7 @@ def collect_rows(segment: Segment, data: memoryview, start: int) -> tuple[dict[i
 
 
 class Index:
-    def __init__(self, disk: IDisk, segment: Segment, directory: bytes, pages: bytes | None) -> None:
+    def __init__(self, disk: IDisk, segment: IndexedSegment, directory: bytes, pages: bytes | None) -> None:
         self._disk = disk
         self.segment = segment
         self._name = segment.index_name
@@ -74,7 +84,7 @@ class Index:
         self._places = columns[3 * count :]
 
     @classmethod
-    def build(cls, disk: IDisk, segment: Segment, rows: Mapping[int, bytearray]) -> Index:
+    def build(cls, disk: IDisk, segment: IndexedSegment, rows: Mapping[int, bytearray]) -> Index:
         stream_ids, offsets, crcs, places, pages = array("Q"), array("Q"), array("Q"), array("Q", [0]), []
         for stream_id in sorted(rows):
             data = rows[stream_id]
@@ -87,7 +97,7 @@ class Index:
         return cls(disk, segment, b"".join([stream_ids, offsets, crcs, places]), b"".join(pages))
 
     @classmethod
-    def read(cls, disk: IDisk, segment: Segment) -> Index:
+    def read(cls, disk: IDisk, segment: IndexedSegment) -> Index:
         try:
             with closing(disk.open(segment.index_name)) as file:
                 magic, salt, count, crc = _PREFIX.unpack(file.read(0, _PREFIX.size))

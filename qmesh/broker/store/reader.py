@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from qmesh.broker.cache import weight
-from qmesh.broker.message import Message
+from qmesh.broker.messages.cache import weight
+from qmesh.broker.messages.message import Message
 from qmesh.broker.store import records
 from qmesh.broker.store.disk import IFile
 from qmesh.broker.store.errors import DamageError

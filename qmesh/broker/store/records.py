@@ -14,7 +14,7 @@ from zlib import crc32
 
 from msgspec import msgpack
 
-from qmesh.broker.message import Message
+from qmesh.broker.messages.message import Message
 
 
 class Kind(IntEnum):

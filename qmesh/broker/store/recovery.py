@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 from twisted.logger import Logger
 
-from qmesh.broker.message import NO_TTL
+from qmesh.broker.messages.message import NO_TTL
 from qmesh.broker.store import records
 from qmesh.broker.store.disk import IDisk
 from qmesh.broker.store.errors import DamageError

@@ -17,7 +17,7 @@ from typing import Any
 import attrs
 import msgspec
 
-from qmesh.broker.message import Message
+from qmesh.broker.messages.message import Message
 from qmesh.broker.store.index import ROW, sum_sizes
 from qmesh.broker.store.ranges import RangeSet
 from qmesh.broker.store.records import Kind, Placement

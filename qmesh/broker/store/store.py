@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from twisted.logger import Logger
 
-from qmesh.broker.message import NO_TTL, Message
+from qmesh.broker.messages.message import NO_TTL, Message
 from qmesh.broker.store.appender import DiskFullError
 from qmesh.broker.store.backup import Archive, Pin
 from qmesh.broker.store.disk import IDisk

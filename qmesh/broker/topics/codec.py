@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Final
 
-from qmesh.broker.codecs import IKeyedCodec
-from qmesh.broker.message import Message
+from qmesh.broker.messages.codecs import IKeyedCodec
+from qmesh.broker.messages.message import Message
 
 # The properties that the core reads or sets. Consumers see them under these names.
 KEYS: Final = "KEYS"

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Final, NamedTuple
 
-from qmesh.broker.message import Message
+from qmesh.broker.messages.message import Message
 from qmesh.broker.topics.codec import ITopicCodec
 from qmesh.broker.topics.errors import FilterError
 from qmesh.logs import quoted

@@ -4,11 +4,11 @@ from collections.abc import Callable
 
 from msgspec.structs import astuple, replace
 
-from qmesh.broker.context import Context
 from qmesh.broker.errors import LimitError
-from qmesh.broker.message import Message
+from qmesh.broker.messages.message import Message
+from qmesh.broker.messages.values import check_storable
+from qmesh.broker.runtime.context import Context
 from qmesh.broker.store import Entry, Stream, Table, TableRow
-from qmesh.broker.values import check_storable
 
 Failed = Callable[[Exception], None]
 

@@ -4,9 +4,9 @@ from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 
-from qmesh.broker.cache import weight
-from qmesh.broker.context import Context
-from qmesh.broker.message import Message
+from qmesh.broker.messages.cache import weight
+from qmesh.broker.messages.message import Message
+from qmesh.broker.runtime.context import Context
 from qmesh.broker.store import Entry, Row, Stream
 from qmesh.broker.store.ranges import to_bounds
 

@@ -8,8 +8,8 @@ from functools import partial
 
 from twisted.logger import Logger
 
-from qmesh.broker.context import Context
-from qmesh.broker.message import Message
+from qmesh.broker.messages.message import Message
+from qmesh.broker.runtime.context import Context
 from qmesh.broker.store import Entry, Table
 from qmesh.broker.topics.filters import EVERYTHING, Filter
 from qmesh.broker.topics.partition import Partition

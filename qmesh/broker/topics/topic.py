@@ -6,11 +6,11 @@ from collections.abc import Sequence, Sized
 from typing import Protocol
 from zlib import crc32
 
-from qmesh.broker.context import Context
 from qmesh.broker.errors import NotFoundError
-from qmesh.broker.message import Message
+from qmesh.broker.messages.message import Message
+from qmesh.broker.runtime.context import Context
+from qmesh.broker.runtime.timers import Timers
 from qmesh.broker.store import Stream, Table
-from qmesh.broker.timers import Timers
 from qmesh.broker.topics.delivered import DeliveredRanges
 from qmesh.broker.topics.errors import TopicClosedError
 from qmesh.broker.topics.filters import EVERYTHING

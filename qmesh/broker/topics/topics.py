@@ -7,12 +7,13 @@ from typing import cast
 import attrs
 
 from qmesh import topic_names
-from qmesh.broker.context import Context
 from qmesh.broker.errors import LimitError, NotFoundError, PreconditionFailedError
-from qmesh.broker.message import Message
+from qmesh.broker.messages.message import Message
+from qmesh.broker.messages.values import check_storable
+from qmesh.broker.runtime.context import Context
+from qmesh.broker.runtime.timers import Timers
 from qmesh.broker.store import Entry, Stream, Table, TableRow
 from qmesh.broker.store.ranges import RangeSet
-from qmesh.broker.timers import Timers
 from qmesh.broker.topics.codec import RETRY_TOPIC, ITopicCodec
 from qmesh.broker.topics.delivered import DELIVERED_RANGES
 from qmesh.broker.topics.errors import IllegalMessageError
@@ -21,7 +22,6 @@ from qmesh.broker.topics.partition import Failed
 from qmesh.broker.topics.retention import READ_MARKS, Retention
 from qmesh.broker.topics.settings import AUTO_CREATED_PARTITIONS_MAX, TopicSettings, built_in_topics, upgraded
 from qmesh.broker.topics.topic import CURSORS, Topic, TopicHost, TopicPartition
-from qmesh.broker.values import check_storable
 from qmesh.logs import quoted
 
 DELAY_MS_MAX = 3650 * 86_400_000

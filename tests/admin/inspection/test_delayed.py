@@ -1,6 +1,7 @@
 import random
 
-from qmesh.broker import Permission, timers
+from qmesh.broker import Permission
+from qmesh.broker.runtime import timers
 from qmesh.broker.store import Store
 from tests.admin.inspection.harness import QUEUE, InspectionTestCase, bodies
 

@@ -6,7 +6,8 @@ from collections import Counter
 from contextlib import contextmanager
 from random import Random
 
-from qmesh.broker import BrokerSettings, cache
+from qmesh.broker import BrokerSettings
+from qmesh.broker.messages import cache
 from qmesh.broker.store import checkpoint, housekeeping, ranges
 from qmesh.testing.disk import _File
 from tests.broker.harness import message, numbered

@@ -2,9 +2,9 @@ import re
 from collections import Counter
 
 from qmesh.broker.repair import survey
-from qmesh.broker.resource_alarm import ResourceAlarm
 from qmesh.broker.routing.publisher import Publisher
-from qmesh.broker.scheduler import Scheduler
+from qmesh.broker.runtime.resource_alarm import ResourceAlarm
+from qmesh.broker.runtime.scheduler import Scheduler
 from qmesh.broker.store import recovery, store
 from qmesh.broker.store.log import CommitLog
 from qmesh.broker.store.segments import segment_names

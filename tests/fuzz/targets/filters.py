@@ -3,10 +3,10 @@
 from functools import partial
 
 from qmesh.broker.errors import PreconditionFailedError
+from qmesh.broker.messages.values import pack_table, unpack_table
 from qmesh.broker.queues.arguments import QueueArguments
 from qmesh.broker.topics import sql
 from qmesh.broker.topics.errors import FilterError
-from qmesh.broker.values import pack_table, unpack_table
 from qmesh.protocols.amqp09.wire import errors as errors_09
 from qmesh.protocols.amqp09.wire.tables import decode_table, encode_table
 from qmesh.protocols.amqp10.server.addresses import parse_address

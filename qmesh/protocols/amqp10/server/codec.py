@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from zope.interface import implementer
 
 from qmesh.broker import NO_TTL, Amendment, IAmendingCodec, Message, NeutralMessage, UnconvertibleError
-from qmesh.broker.codecs import ILenientCodec
+from qmesh.broker.messages.codecs import ILenientCodec
 from qmesh.protocols.amqp10.server.addresses import parse_address
 from qmesh.protocols.amqp10.server.payloads import DEFAULT_PRIORITY, FORMAT, route_of, route_prefix, sections_of
 from qmesh.protocols.amqp10.wire import sections as s

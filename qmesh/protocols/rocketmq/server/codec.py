@@ -9,7 +9,7 @@ import msgspec
 from zope.interface import implementer
 
 from qmesh.broker import Message, NeutralMessage, UnconvertibleError
-from qmesh.broker.codecs import ILenientCodec
+from qmesh.broker.messages.codecs import ILenientCodec
 from qmesh.broker.topics.codec import ITopicCodec
 from qmesh.broker.topics.errors import IllegalMessageError
 from qmesh.protocols.rocketmq.server.payload import NEW_PROPERTIES_BYTES_MAX, properties_of, to_message, to_record

@@ -6,7 +6,6 @@ from typing import Any, Final
 from twisted.python.failure import Failure
 
 from qmesh.broker import AccessRefusedError, Anonymous, BlockedError, BrokerError, NotFoundError, Signed, User, Users
-from qmesh.broker.routing.topic_exchange import TOPIC_HOST
 from qmesh.broker.topics import errors
 from qmesh.net import Channel, EventLoop, LoginLimits, ThrottledWarning
 from qmesh.protocols.rocketmq.remoting import Remoting, RequestHandler
@@ -15,6 +14,7 @@ from qmesh.protocols.rocketmq.wire.codes import Response
 from qmesh.protocols.rocketmq.wire.errors import Refusal, quoted
 from qmesh.protocols.rocketmq.wire.frames import Command
 from qmesh.protocols.rocketmq.wire.signing import ACCESS_KEY, LOGIN_REFUSED, take_signature
+from qmesh.topic_names import TOPIC_HOST
 
 LOGIN_SECONDS: Final = 30
 """From the first byte, since Java clients open connections long before they use them."""

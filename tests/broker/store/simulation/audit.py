@@ -2,8 +2,8 @@
 
 from qmesh.broker import Broker
 from qmesh.broker.queues.queue import DELIVERY_COUNTS
+from qmesh.broker.runtime.timers import unwrap
 from qmesh.broker.store import FailedError, Workers
-from qmesh.broker.timers import unwrap
 from qmesh.testing import SimulatedDisk
 from tests.broker.harness import body_of
 from tests.broker.store.simulation.machine import PLUGINS, Thread

@@ -10,8 +10,8 @@ from contextlib import suppress
 import attrs
 
 from qmesh.broker import BlockedError, ExchangeDefinition, LimitError, NotFoundError, PublishAddress, TopicSettings
-from qmesh.broker.routing.topic_exchange import TOPIC_PREFIX
 from qmesh.broker.virtual_host import UNROUTABLE_QUEUE
+from qmesh.topic_names import TOPIC_PREFIX
 from tests.broker.harness import body_of, message
 from tests.broker.store.simulation.audit import streams_by_place, unreadable
 from tests.broker.store.simulation.model import HALVES, TIMERS, TRANSIENT, require

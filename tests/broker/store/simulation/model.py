@@ -12,7 +12,7 @@ from collections import defaultdict, deque
 
 import attrs
 
-from qmesh.broker.routing.topic_exchange import TOPIC_PREFIX
+from qmesh.topic_names import TOPIC_PREFIX
 
 TIMERS = ("timers", 0)
 HALVES = ("halves", 0)

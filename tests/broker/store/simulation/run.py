@@ -9,9 +9,10 @@ from unittest import mock
 import attrs
 from twisted.logger import LogLevel, formatEvent, globalLogPublisher
 
-from qmesh.broker import BrokerSettings, StoreError, timers
+from qmesh.broker import BrokerSettings, StoreError
 from qmesh.broker.queues.queue import DELIVERY_COUNTS
 from qmesh.broker.repair import verify
+from qmesh.broker.runtime import timers
 from qmesh.broker.store import DamageError, FailedError, appender, index, records
 from qmesh.broker.store.segments import HEADER_BYTES, segment_names
 from qmesh.broker.virtual_host import UNROUTABLE_QUEUE

@@ -2,13 +2,13 @@
 
 import attrs
 
-from qmesh.broker.cache import Cache
-from qmesh.broker.codecs import Codecs
-from qmesh.broker.resource_alarm import ResourceAlarm
-from qmesh.broker.scheduler import Scheduler
+from qmesh.broker.messages.cache import Cache
+from qmesh.broker.messages.codecs import Codecs
+from qmesh.broker.runtime.resource_alarm import ResourceAlarm
+from qmesh.broker.runtime.scheduler import Scheduler
+from qmesh.broker.runtime.traffic import Traffic
 from qmesh.broker.settings import MIB, BrokerSettings
 from qmesh.broker.store import Store
-from qmesh.broker.traffic import Traffic
 from qmesh.discovery import Plugins
 from qmesh.net import EventLoop, ThrottledLogger
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import islice, takewhile
 from typing import Protocol, cast
 
-from qmesh.broker.message import Message
+from qmesh.broker.messages.message import Message
 
 OVERHEAD_BYTES = 250  # the objects around a payload
 _READ_BYTES_FIRST = 4096

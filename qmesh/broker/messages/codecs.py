@@ -10,7 +10,7 @@ from twisted.plugin import IPlugin
 from zope.interface import Attribute, Interface, implementer
 
 from qmesh.broker.errors import UnconvertibleError
-from qmesh.broker.message import Message
+from qmesh.broker.messages.message import Message
 from qmesh.discovery import PluginError, Plugins, load, load_failures
 
 
@@ -168,13 +168,6 @@ class Codecs:
         if IKeyedCodec.providedBy(codec):
             return IKeyedCodec(codec).routing_key(message)
         return codec.decode(message).routing_key
-
-    def headers(self, message: Message) -> Mapping[str, Any]:
-        """For routing, which goes on without them if they can't be read."""
-        try:
-            return self.decode(message).headers
-        except UnconvertibleError:
-            return {}
 
     def convert(self, message: Message, format: int) -> Message:
         """The message itself if it is in that format already. Raises `UnconvertibleError`."""

@@ -16,9 +16,9 @@ from typing import Any
 import msgspec
 from twisted.logger import Logger
 
-from qmesh.broker.context import ENQUEUES_PER_TURN, READ_RETRY_MS, RETRY_MS, Context
-from qmesh.broker.message import Message
-from qmesh.broker.scheduler import DelayedCall
+from qmesh.broker.messages.message import Message
+from qmesh.broker.runtime.context import ENQUEUES_PER_TURN, READ_RETRY_MS, RETRY_MS, Context
+from qmesh.broker.runtime.scheduler import DelayedCall
 from qmesh.broker.store import Entry, Extent, Row, Stream, Table, TableRow
 
 _log = Logger()
