@@ -1,4 +1,4 @@
-"""Listeners and message formats that other packages add."""
+"""Listeners, exchange types and message formats that other packages add."""
 
 import pickle
 import socket
@@ -146,6 +146,14 @@ class ListenerTests(PluginTestCase):
         """
         output = subprocess.run([sys.executable, "-c", textwrap.dedent(script)], capture_output=True, text=True).stdout
         self.assertRegex(output, r"^False\nthere is no setting 'lines'.*a plugin failed to load.*a_missing_library")
+
+
+class ExchangeTypeTests(TestCase):
+    def test_a_matcher_that_cannot_be_imported_refuses_the_declaration(self):
+        broker = self.enterContext(TemporaryBroker(plugins=[plugin.ExchangeType("x-mine", "no_such_module:Matcher")]))
+        connection = self.enterContext(pika.BlockingConnection(pika.URLParameters(broker.amqp_url)))
+        with self.assertRaisesRegex(pika.exceptions.AMQPError, "x-mine.* cannot load no_such_module"):
+            connection.channel().exchange_declare("e", "x-mine")
 
 
 @implementer(ICodec)

@@ -9,11 +9,12 @@ import attrs
 from twisted.plugin import IPlugin
 from zope.interface import Attribute, Interface, implementer
 
-from qmesh.broker.errors import PreconditionFailedError
+from qmesh.broker.errors import PreconditionFailedError, UnknownExchangeTypeError
 from qmesh.broker.messages.codecs import NeutralMessage
 from qmesh.broker.messages.values import pack_table
 from qmesh.broker.queues.interfaces import IQueue
 from qmesh.broker.topics.topic import Topic
+from qmesh.discovery import PluginError, load
 
 LazyMessage = Callable[[], NeutralMessage]
 """Decodes the message that is being routed, once. One that can't be decoded comes back empty."""
@@ -56,14 +57,18 @@ class IExchangeType(Interface):
 @implementer(IPlugin, IExchangeType)
 @attrs.frozen(slots=False)
 class ExchangeType:
-    """Declares an `IExchangeType`. Its `matcher` is usually a class."""
+    """Declares an `IExchangeType`. Its `matcher` is usually a class, or the `"MODULE:NAME"` of one."""
 
     name: str
-    _matcher: Callable[[Mapping[str, Any], Callable[[str], IExchangeType]], IMatcher]
+    _matcher: str | Callable[[Mapping[str, Any], Callable[[str], IExchangeType]], IMatcher]
     compared_arguments: Sequence[str] = ()
 
     def matcher(self, arguments: Mapping[str, Any], find_type: Callable[[str], IExchangeType]) -> IMatcher:
-        return self._matcher(arguments, find_type)
+        try:
+            make: Callable[..., IMatcher] = load(self.name, self._matcher)
+        except PluginError as error:
+            raise UnknownExchangeTypeError(str(error)) from error
+        return make(arguments, find_type)
 
 
 @attrs.frozen(kw_only=True)
