@@ -102,8 +102,8 @@ async def survey(call: Call, queues: Iterable[IQueue], longest_count: int = 0) -
     return total, [queue for _, queue in longest]
 
 
-def message_counts(figures: QueueStats) -> Row:
-    ready, unsettled = figures.waiting, figures.unsettled
+def message_counts(stats: QueueStats) -> Row:
+    ready, unsettled = stats.waiting, stats.unsettled
     return {"messages": ready + unsettled, "messages_ready": ready, "messages_unacknowledged": unsettled}
 
 

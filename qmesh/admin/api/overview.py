@@ -111,9 +111,9 @@ async def delete_virtual_host(call: Call, vhost: str) -> None:
 
 
 def _outline(queue: IQueue) -> views.Row:
-    figures = queue.stats()
+    stats = queue.stats()
     place = {"name": queue.name, "vhost": queue.virtual_host.name}
-    return {**place, "consumers": figures.consumers, **views.message_counts(figures)}
+    return {**place, "consumers": stats.consumers, **views.message_counts(stats)}
 
 
 async def _describe_host(call: Call, host: VirtualHost) -> views.Row:

@@ -74,8 +74,8 @@ class _Get(Struct):
 @routes.post("/api/exchanges/{vhost}/{exchange}/publish", requires=authorization.session)
 def publish(call: Call, vhost: str, exchange: str) -> object:
     session = call.session
-    exchange, wish = session.publishable_exchange(views.exchange_name(exchange)).name, call.json(_Publication)
-    given = wish.properties if isinstance(wish.properties, _Properties) else _Properties()
+    exchange, request = session.publishable_exchange(views.exchange_name(exchange)).name, call.json(_Publication)
+    given = request.properties if isinstance(request.properties, _Properties) else _Properties()
     if given.user_id is not None:
         session.access.check_user_id(given.user_id)
     headers = checked_table(given.headers)
@@ -85,17 +85,17 @@ def publish(call: Call, vhost: str, exchange: str) -> object:
     fields = msgspec.structs.asdict(given)
     fields["headers"] = encode_table(headers) or None
     fields["expiration"] = None if given.expiration is None else str(given.expiration)
-    body = _body(wish, call.broker.settings.message_bytes_max)
+    body = _body(request, call.broker.settings.message_bytes_max)
     try:
         payload = build_payload(
-            exchange, checked_name("a routing key", wish.routing_key, 0), Properties(**fields), body
+            exchange, checked_name("a routing key", request.routing_key, 0), Properties(**fields), body
         )
     except ValueError as error:
         raise bad_request(f"a property is too long ({error}): shorten it") from None
     check_fits_a_frame(payload)
     ttl_ms = NO_TTL if given.expiration is None else given.expiration
     message = Message(FORMAT, payload, len(body), ttl_ms, given.priority or 0, extra_keys=tuple(extra_keys))
-    outcome = session.publish(exchange, wish.routing_key, message)
+    outcome = session.publish(exchange, request.routing_key, message)
     if outcome is Outcome.REJECTED:
         raise bad_request("a queue is full and rejected the message: consume from it, or raise its limit")
     return {"routed": outcome is Outcome.ROUTED}
@@ -103,23 +103,23 @@ def publish(call: Call, vhost: str, exchange: str) -> object:
 
 @routes.post("/api/queues/{vhost}/{queue}/get", requires=authorization.session)
 async def get(call: Call, vhost: str, queue: str) -> object:
-    source, wish = call.session.readable_queue(queue), call.json(_Get)
+    source, request = call.session.readable_queue(queue), call.json(_Get)
     taken: list[Delivery] = []
     rows, held_bytes = [], 0
     try:
-        while len(taken) < wish.count and held_bytes < GET_BYTES_MAX and (got := await take(call.broker, source)):
+        while len(taken) < request.count and held_bytes < GET_BYTES_MAX and (got := await take(call.broker, source)):
             delivery, payload = got
             taken.append(delivery)
             held_bytes += len(payload)
-            rows.append(_describe(payload, wish) | {"redelivered": delivery.redelivered})
+            rows.append(_describe(payload, request) | {"redelivered": delivery.redelivered})
             rows[-1]["message_count"] = source.waiting_count
         call.node.check_room(held_bytes)
     except BaseException:
         requeue(taken, counted=False, seen=False)
         raise
-    if wish.ackmode == "ack_requeue_false":
+    if request.ackmode == "ack_requeue_false":
         settle(taken)
-    elif wish.ackmode == "reject_requeue_false":
+    elif request.ackmode == "reject_requeue_false":
         reject(taken)
     else:
         requeue(taken, counted=False)  # looking must not bring a message nearer to its delivery limit
@@ -139,10 +139,12 @@ def take(broker: Broker, queue: IQueue) -> Deferred[tuple[Delivery, bytes] | Non
     return result
 
 
-def _body(wish: _Publication, bytes_max: int) -> bytes:
+def _body(request: _Publication, bytes_max: int) -> bytes:
     try:
-        is_text = wish.payload_encoding == "string"
-        body = wish.payload.encode() if is_text else base64.b64decode("".join(wish.payload.split()), validate=True)
+        is_text = request.payload_encoding == "string"
+        body = (
+            request.payload.encode() if is_text else base64.b64decode("".join(request.payload.split()), validate=True)
+        )
     except ValueError:
         raise bad_request("the payload isn't base64: correct it, or set payload_encoding to 'string'") from None
     if len(body) > bytes_max:
@@ -150,7 +152,7 @@ def _body(wish: _Publication, bytes_max: int) -> bytes:
     return body
 
 
-def _describe(payload: bytes, wish: _Get) -> views.Row:
+def _describe(payload: bytes, request: _Get) -> views.Row:
     exchange, routing_key = address_of(payload)
     properties = {
         name: each for name, each in msgspec.structs.asdict(properties_of(payload)).items() if each is not None
@@ -158,7 +160,7 @@ def _describe(payload: bytes, wish: _Get) -> views.Row:
     if "headers" in properties:
         properties["headers"] = decode_table(properties["headers"])
     body = body_of(payload)
-    text, encoding = _shown(body[: wish.truncate], wish.encoding)
+    text, encoding = _shown(body[: request.truncate], request.encoding)
     return {
         "exchange": exchange,
         "routing_key": routing_key,
