@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 export QMESH_TEST_PROFILE ?= all
+RABBITMQ_VERSION = 4.2.5
+RABBITMQ = $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/qmesh-tests/rabbitmq-$(RABBITMQ_VERSION)
 SUITES = $(filter-out tests/interop,$(patsubst %/__init__.py,%,$(wildcard tests/*/__init__.py)))
 
 ifeq ($(origin PYTHON) $(wildcard $(BIN)/pip),command line $(BIN)/pip)
@@ -10,7 +12,7 @@ $(error $(VENV) was made with another Python: delete it, or add VENV=/path/to/an
 endif
 endif
 
-.PHONY: run test trial lint interop fuzz simulate bench
+.PHONY: run test trial lint interop fuzz simulate bench rabbitmq
 
 run: $(VENV)/installed-base
 	$(BIN)/twistd -n --pidfile= qmesh
@@ -27,7 +29,7 @@ lint: $(VENV)/installed-test $(VENV)/installed-lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-interop: $(VENV)/installed-test $(VENV)/installed-interop
+interop: rabbitmq $(VENV)/installed-test $(VENV)/installed-interop
 	$(BIN)/pytest -n 2 --dist loadfile --durations 15 tests/interop
 
 fuzz: $(VENV)/installed-test $(VENV)/installed-fuzz
@@ -36,8 +38,14 @@ fuzz: $(VENV)/installed-test $(VENV)/installed-fuzz
 simulate: $(VENV)/installed-test
 	$(BIN)/python -m tests.broker.store.simulation --seeds 100000
 
-bench: $(VENV)/installed-test $(VENV)/installed-interop $(VENV)/installed-bench
+bench: rabbitmq $(VENV)/installed-test $(VENV)/installed-interop $(VENV)/installed-bench
 	$(BIN)/python -m benchmarks
+
+rabbitmq: $(RABBITMQ)/bin/rabbitmq-server
+
+$(RABBITMQ)/bin/rabbitmq-server:
+	@command -v micromamba >/dev/null || { echo "RabbitMQ comes from conda-forge: install micromamba"; exit 1; }
+	micromamba create --quiet --yes --prefix $(RABBITMQ) --override-channels --channel conda-forge rabbitmq-server=$(RABBITMQ_VERSION)
 
 # A venv that could not be finished has a python, but no pip.
 $(BIN)/pip:

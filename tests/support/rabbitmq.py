@@ -1,9 +1,14 @@
-"""Debian's RabbitMQ, private to one test run."""
+"""conda-forge's RabbitMQ, private to one test run. `make rabbitmq` installs it."""
+
+import os
+from pathlib import Path
 
 from tests.support.processes import LOOPBACK, ServerProcess, free_port, require_tool
 
-# The program on the PATH is a wrapper that switches to the `rabbitmq` user and the system's folders.
-SERVER = "/usr/lib/rabbitmq/bin/rabbitmq-server"
+VERSION = "4.2.5"  # as in the Makefile
+PREFIX = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "qmesh-tests" / f"rabbitmq-{VERSION}"
+SERVER = PREFIX / "lib/rabbitmq/sbin/rabbitmq-server"
+RABBITMQADMIN = PREFIX / f"lib/rabbitmq/plugins/rabbitmq_management-{VERSION}/priv/www/cli/rabbitmqadmin"
 
 # Erlang listens on every interface and leaves an epmd daemon behind, unless told otherwise. These reach every
 # runtime that RabbitMQ starts.
@@ -14,19 +19,17 @@ NODE = "rabbit@localhost"
 class RabbitMQ(ServerProcess):
     """RabbitMQ with default settings. Its data, its epmd and its loopback ports are its own.
 
-    Its only plugins are those asked for: the `management` API on `http_port`, and `stomp` on `stomp_port` with its
-    WebSocket variant on `web_stomp_port`.
+    Its only plugins are those asked for: the `management` API on `http_port`, `stomp` on `stomp_port` with its
+    WebSocket variant on `web_stomp_port`, and any `plugins` that open no port. `settings` are lines of rabbitmq.conf.
     """
 
-    def __init__(self, management=False, stomp=False):
-        super().__init__([require_tool(SERVER, "rabbitmq-server")])
+    def __init__(self, management=False, stomp=False, plugins=(), settings=""):
+        super().__init__([require_tool(SERVER, "RabbitMQ with `make rabbitmq`")])
         self.amqp_port, self.http_port, epmd_port = free_port(), free_port(), free_port()
         self.amqp_url = f"amqp://guest:guest@{LOOPBACK}:{self.amqp_port}/%2F"
-        self._epmd = ServerProcess(
-            [require_tool("epmd", "erlang-base"), "-address", LOOPBACK, "-port", epmd_port], ports=[epmd_port]
-        )
-        settings = f"listeners.tcp.1 = {LOOPBACK}:{self.amqp_port}\n"
-        plugins = []
+        self._epmd = ServerProcess([PREFIX / "bin/epmd", "-address", LOOPBACK, "-port", epmd_port], ports=[epmd_port])
+        settings += f"\nlisteners.tcp.1 = {LOOPBACK}:{self.amqp_port}\n"
+        plugins = list(plugins)
         if stomp:
             self.stomp_port, self.web_stomp_port = free_port(), free_port()
             plugins += ["rabbitmq_stomp", "rabbitmq_web_stomp"]
@@ -39,6 +42,7 @@ class RabbitMQ(ServerProcess):
         (self.folder / "enabled_plugins").write_text(f"[{', '.join(plugins)}].\n")
         self.env = {
             "HOME": self.folder,
+            "PATH": f"{PREFIX / 'bin'}{os.pathsep}{os.environ['PATH']}",
             "ERL_AFLAGS": ERLANG_FLAGS,
             "ERL_EPMD_ADDRESS": LOOPBACK,
             "ERL_EPMD_PORT": epmd_port,

@@ -1,10 +1,11 @@
-"""Debian's rabbitmqadmin against qmesh, and qmesh's answers beside a real RabbitMQ's."""
+"""RabbitMQ's rabbitmqadmin against qmesh, and qmesh's answers beside a real RabbitMQ's."""
 
 import base64
 import contextlib
 import http.client
 import json
 import subprocess
+import sys
 from urllib.parse import quote, urlsplit
 
 import pika
@@ -15,8 +16,8 @@ from proton.utils import BlockingConnection
 from qmesh import BrokerInstance, BrokerOptions, amqp_connect
 from qmesh.cli import main
 from tests.support.certificates import Certificates
-from tests.support.processes import LOOPBACK, require_tool, wait_until
-from tests.support.rabbitmq import RabbitMQ
+from tests.support.processes import LOOPBACK, wait_until
+from tests.support.rabbitmq import RABBITMQADMIN, RabbitMQ
 
 
 class Management:
@@ -26,8 +27,7 @@ class Management:
         self.port, self.amqp_url, self.flags = port, amqp_url, flags
 
     def run(self, *words):
-        tool = require_tool("rabbitmqadmin", "rabbitmq-server")
-        command = [tool, "--host", LOOPBACK, "--port", self.port, *self.flags, *words]
+        command = [sys.executable, RABBITMQADMIN, "--host", LOOPBACK, "--port", self.port, *self.flags, *words]
         return subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=90)
 
     def __call__(self, *words):
