@@ -37,6 +37,7 @@ class Connection010(BrokerConnection):
     async def log_in(self) -> None:
         target = self.parameters.target
         start: m.ConnectionStart = await self._ask(HEADERS[self.version][0], m.ConnectionStart)
+        self.shares_exclusive_queues = start.server_properties.get("product") == "qmesh"
         start_ok = m.ConnectionStartOk(dict(CLIENT_PROPERTIES), *self._sasl_answer(start.mechanisms))
         tune: m.ConnectionTune = await self._authenticate(frames.frame(0, start_ok), m.ConnectionTune)
         channel_max = tune.channel_max or _CHANNELS_MAX
@@ -87,6 +88,8 @@ class Session010(Session):
         match definition:
             case Exchange(name, kind, durable, arguments):
                 await self._call(m.ExchangeDeclare(name, kind, durable=durable, arguments=arguments))
+            case Queue(name) if self._owner_of(name):
+                pass  # 0-10 ignores the settings of a queue that exists.
             case Queue(name, durable, exclusive, auto_delete, arguments):
                 # Only with both flags does it end with its owner, as in the other versions.
                 await self._call(
@@ -106,8 +109,11 @@ class Session010(Session):
         await self._call(m.ExchangeDelete(name))
 
     async def delete_queue(self, name: str) -> None:
-        self.owned_queue = None
+        if (owner := self._owner_of(name)) is self:
+            self.owned_queue = None
         await self._call(m.QueueDelete(name))
+        if owner is not None:
+            owner.owned_queue = None
 
     async def purge(self, queue: str) -> None:
         await self._call(m.QueuePurge(queue))
@@ -225,6 +231,9 @@ class Session010(Session):
             last = self._next_incoming_id - 1
             first = max(self._first_incoming_id, last - _REPORTED_IDS_MAX)
             self._send(m.SessionCompleted(((first, last),) if first <= last else ()))
+
+    def _owner_of(self, queue: str) -> Session | None:
+        return next((each for each in self.connection.sessions.values() if each.owned_queue == queue), None)
 
     async def _check_exchange(self, name: str) -> None:
         """Raise if the exchange is missing, where a refused request would end this session and its exclusive queue."""

@@ -42,6 +42,9 @@ class ConnectionParameters:
 class BrokerConnection(ReplyWaiter, InboundHandler):
     sharable = False
     channel: Channel
+    ctx: HandlerContext
+    shares_exclusive_queues = False
+    """Whether all sessions may use a 0-10 exclusive queue. Its owner then makes no request that could end it."""
 
     def __init__(self, loop: EventLoop, address: Address, version: str, parameters: ConnectionParameters) -> None:
         self.connection = self
@@ -86,7 +89,8 @@ class BrokerConnection(ReplyWaiter, InboundHandler):
         """Pick or open the session for a request about `queue`. Only one request may be under way at a time."""
         usable = [session for session in self.sessions.values() if session.failure is None]
         for session in usable:
-            if queue is not None and (session.owned_queue == queue or (to_fetch and session.fetches_from == queue)):
+            must_own = session.owned_queue == queue and not self.shares_exclusive_queues
+            if queue is not None and (must_own or (to_fetch and session.fetches_from == queue)):
                 return session
         session = next((session for session in usable if session.is_idle), None) or await self.open_session()
         session.fetches_from = queue if to_fetch else None
@@ -121,7 +125,7 @@ class BrokerConnection(ReplyWaiter, InboundHandler):
         self.abort(RequestTimeoutError(f"{self.address} gave no answer in {seconds:g} s: check it, or allow more time"))
 
     def handler_added(self, ctx: HandlerContext) -> None:
-        self.channel = ctx.channel
+        self.ctx, self.channel = ctx, ctx.channel
 
     def channel_read(self, ctx: HandlerContext, batch: list[Any]) -> None:
         for incoming in batch:

@@ -203,6 +203,18 @@ class MisuseTests(BrokerCase):
     def setUp(self):
         self.url = f"vm://{self.name()}?data=memory&message_bytes_max=1KiB"
 
+    def test_an_exclusive_queue_keeps_its_messages_through_a_refusal_in_0_10(self):
+        connection = self.connect(version="0-10")
+        connection.publish("", name := connection.declare_queue(), "kept")
+        connection.declare_exchange("by-header", "headers")
+        self.assertRaises(BrokerError, connection.bind, name, "by-header", arguments={"x-match": "neither"})
+        connection.declare_queue(name, exclusive=True)
+        self.assertEqual(self.take(connection.consume(name), 1)[0].body, b"kept")
+        connection.delete_queue(name)
+        self.assert_refused(404, connection.message_count, name)
+        self.assertEqual(connection.message_count(connection.declare_queue(name, exclusive=True)), 0)
+        self.assertTrue(connection.errors.empty())
+
     def test_bad_settings_names_and_bodies(self):
         for settings in [{"version": "1.0"}, {"timeout": 0}, {"heartbeat": 0.5}, {"on_error": "log"}]:
             self.assertRaises(ConfigurationError, amqp_connect, self.url, **settings)
