@@ -44,7 +44,7 @@ class Publisher:
     def _accept(self, publications: list[Publication]) -> None:
         self._pending.update(dict.fromkeys(publications))
         if self._timer is None:
-            self._expire()
+            self._expire(self._failover.loop.clock.seconds())
         self._wakeup.set()
 
     async def _send_batch(self, connection: BrokerConnection) -> None:
@@ -72,11 +72,14 @@ class Publisher:
         """Start a timer that fails over, if there is another host, from a broker that silently stops confirming."""
 
         def give_up() -> None:
-            if connection.blocked_reason is None:
-                connection.time_out(connection.parameters.timeout)
+            if connection.blocked_reason is None and not watchdog.cancelled:
+                connection.time_out(timeout)
 
-        has_others = len(connection.parameters.target.addresses) > 1
-        return connection.loop.schedule_periodic(connection.parameters.timeout, give_up) if has_others else None
+        if len(connection.parameters.target.addresses) == 1:
+            return None
+        loop, timeout = connection.loop, connection.parameters.timeout
+        watchdog = loop.schedule_periodic(timeout, loop.schedule, 0, give_up)  # As in `_poll_once_more`.
+        return watchdog
 
     def _next_batch(self) -> list[Publication]:
         safe = takewhile(lambda each: each.exchange in self._known_exchanges and not each.goes_alone, self._pending)
@@ -96,10 +99,14 @@ class Publisher:
         else:
             publication.future.set_exception(error)
 
-    def _expire(self) -> None:
+    def _poll_once_more(self) -> None:
+        """After a long turn, confirms may lie unread in the socket. A timer set now runs after the next read."""
         loop = self._failover.loop
-        now = loop.clock.seconds()
+        self._timer = loop.schedule(0, self._expire, loop.clock.seconds())
+
+    def _expire(self, now: float) -> None:
         for publication in list(takewhile(lambda each: each.deadline <= now, self._pending)):
             self._complete(publication, self._failover.timeout_error())
-        oldest = next(iter(self._pending), None)
-        self._timer = None if oldest is None else loop.schedule(oldest.deadline - now, self._expire)
+        self._timer, loop = None, self._failover.loop
+        if oldest := next(iter(self._pending), None):
+            self._timer = loop.schedule(oldest.deadline - loop.clock.seconds(), self._poll_once_more)

@@ -13,11 +13,8 @@ from twisted.internet.defer import Deferred
 
 from qmesh.client.amqp.definitions import Binding, Definition
 from qmesh.client.amqp.message import Complete, Delivery, Publication, Settlement
-from qmesh.client.errors import (
-    ClientError,
-    InvalidMessageError,
-    UnreachableError,
-)
+from qmesh.client.errors import ClientError, InvalidMessageError, UnreachableError
+from qmesh.net import ReadTimeout
 
 if TYPE_CHECKING:
     from qmesh.client.amqp.broker_connection import BrokerConnection
@@ -43,7 +40,8 @@ class ReplyWaiter:
         if self.failure is not None:
             raise self.failure
         waiting = self._waiting = Deferred()
-        timer = None if timeout is None else self.connection.loop.schedule(timeout, self.connection.time_out, timeout)
+        connection = self.connection
+        timer = None if timeout is None else ReadTimeout(connection.ctx, timeout, connection.time_out, timeout)
         try:
             return await waiting
         finally:
@@ -73,7 +71,7 @@ class Session(ReplyWaiter):
         self.is_reserved = False
         self.fetches_from: str | None = None
         self.owned_queue: str | None = None
-        """In 0-10 an exclusive queue belongs to a session, and no other may use it."""
+        """In 0-10 an exclusive queue belongs to the session that declared it, and ends with that."""
 
     @property
     def is_idle(self) -> bool:

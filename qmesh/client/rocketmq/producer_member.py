@@ -63,7 +63,8 @@ class ProducerMember(Member):
 
         asking = Deferred.fromCoroutine(self._ask(send)).addErrback(fail)
         late = RequestTimeoutError(f"no reply came in {send.timeout:g} s: check that a consumer replies on this topic")
-        timer = self.instance.loop.schedule(send.timeout, fail, late)
+        loop = self.instance.loop
+        timer = loop.schedule(send.timeout, loop.schedule, 0, fail, late)  # The second timer runs after one more read.
         try:
             return await replied
         finally:

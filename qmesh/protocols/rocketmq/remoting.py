@@ -254,10 +254,13 @@ class Remoting(InboundHandler):
         if self._timer:
             self._timer.cancel()
         self._timer_due = due
-        self._timer = None if due == math.inf else self.loop.schedule(due - self.channel.now(), self._expire_calls)
+        self._timer = None if due == math.inf else self.loop.schedule(due - self.channel.now(), self._poll_once_more)
 
-    def _expire_calls(self) -> None:
-        now = max(self.channel.now(), self._timer_due)
+    def _poll_once_more(self) -> None:
+        """After a long turn, responses may lie unread in the socket. A timer set now runs after the next read."""
+        self._timer = self.loop.schedule(0, self._expire_calls, max(self.channel.now(), self._timer_due))
+
+    def _expire_calls(self, now: float) -> None:
         expired = [opaque for opaque, (_, due) in self._calls.items() if due <= now]
         callbacks = [self._calls.pop(opaque)[0] for opaque in expired]
         next_due = min((due for _, due in self._calls.values()), default=math.inf)

@@ -2,6 +2,7 @@
 
 import functools
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import attrs
@@ -124,6 +125,24 @@ class OutageTests(BrokerCase):
         self.relay.mute()
         self.assertRaises(RequestTimeoutError, connection.declare_queue, "q")
         self.assertIsInstance(connection.errors.get(timeout=PATIENCE), RequestTimeoutError)
+
+    def test_an_answer_that_lies_unread_while_the_client_is_busy_is_not_late(self):
+        connection = self.connect(self.at(self.port, self.relay.port), version="0-9-1")
+        connection.publish("", connection.declare_queue("q"), "first")
+        link = connection._failover.connection
+        link.parameters = connection._parameters = attrs.evolve(link.parameters, timeout=0.5)
+        flush, other = link._flush, self.connect()
+
+        def flush_and_stall(_):
+            """Runs while the loop reads the other connection, so timers come before the next read."""
+            flush()
+            time.sleep(0.7)
+
+        link._flush = lambda: other.message_count_async("q").add_done_callback(flush_and_stall)
+        connection.publish("", "q", "second")
+        self.assertEqual(connection.message_count("q"), 2)
+        link._flush = flush
+        self.assertTrue(connection.errors.empty())
 
     def test_a_broker_that_confirms_nothing_is_left_for_the_next(self):
         """Its heartbeats are not missed."""

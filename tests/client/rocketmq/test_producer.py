@@ -1,6 +1,7 @@
 import asyncio
 import os
 import threading
+import time
 
 from qmesh.client import (
     BacklogFullError,
@@ -70,6 +71,19 @@ class RetryTests(FakeClusterCase):
         self.a.answers[SEND] = ignore
         self.assertRaises(RequestTimeoutError, producer.send, ORDER, order_key=ON_A, timeout=0.05)
         self.assertEqual(self.brokers_used(producer), {"b"})
+
+    def test_an_answer_that_lies_unread_while_the_client_is_busy_is_not_late(self):
+        def answer(broker):
+            broker.peers[0].send(broker.store(broker.requests[SEND][-1]))
+
+        self.brokers_used(producer := self.producer())
+        self.a.once[SEND] = self.b.once[SEND] = [ignore, ignore]
+        stalling = producer.send_async(ORDER, order_key=ON_B)
+        stalling.add_done_callback(lambda _: (self.loop.execute(answer, self.a), time.sleep(0.7)))
+        sent = producer.send_async(ORDER, order_key=ON_A, timeout=0.5)
+        wait_until(lambda: not self.a.once[SEND], "both sends")
+        self.loop.execute(answer, self.b)
+        self.assertEqual(sent.result().status, SendStatus.OK)
 
     def test_a_weak_acknowledgement_shows_in_the_status(self):
         def stored_late(request):
