@@ -168,6 +168,21 @@ class RedisTests(BusCase, TestCase):
         wait_until(lambda: self.redis.info("memory")["used_memory"] < 0.81 * 4 * 2**20, "room")
         bus.publish(Event("like"))
 
+    def test_user_without_dangerous_commands_runs_a_worker_that_makes_room(self):
+        self.start_server("--maxmemory", "4mb")
+        self.redis.execute_command("ACL", "SETUSER", "app", "on", ">secret", "~*", "+@all", "-@dangerous")
+        self.url = f"{self.server.url.replace('://', '://app:secret@')}?lease=0.6"
+        bus = self.make_bus()
+        seen = self.record(bus, "like")
+        with self.assertRaisesRegex(BackendError, "raise maxmemory"):
+            for actor in range(200):
+                bus.publish(Event("like", actor, data="x" * 50_000))
+        bus.start()
+        bus.drain(PATIENCE)
+        self.assertCountEqual(seen, range(actor))
+        self.redis.config_set("maxmemory", "2mb")  # Handling the events may have freed a buffer or two.
+        wait_until(lambda: self.redis.xlen(self.key("events:like")) < actor, "room")
+
     def test_entries_from_other_languages(self):
         self.start_server()
         bus = self.make_bus()

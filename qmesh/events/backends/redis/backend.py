@@ -12,7 +12,7 @@ from zope.interface import implementer
 
 from qmesh.events.backends.redis import scripts
 from qmesh.events.backends.redis.consumer import RedisConsumer
-from qmesh.events.backends.redis.streams import Stream, backend_errors, have_work, position
+from qmesh.events.backends.redis.streams import Stream, backend_errors, have_work, position, read_info
 from qmesh.events.backends.redis.writer import Writer
 from qmesh.events.envelopes import DeadLetter, Envelope, Subscription
 from qmesh.events.errors import EventBusError
@@ -104,7 +104,7 @@ class RedisBackend:
     def _check_settings(self) -> None:
         if self._has_checked_settings:
             return
-        info = self._server.info()
+        info = read_info(self._server)
         self._has_checked_settings = True
         if not info.get("aof_enabled", True):
             log.warning("This Redis loses recent events when it crashes: set appendonly yes")

@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 import redis
 from zope.interface import implementer
 
-from qmesh.events.backends.redis.streams import Stream, release_due
+from qmesh.events.backends.redis.streams import Stream, is_nearly_full, release_due
 from qmesh.events.envelopes import EventDelivery
 from qmesh.events.interfaces import IBackendConsumer
 from qmesh.events.threads import start_thread
@@ -29,7 +29,6 @@ PREFETCH_SECONDS = 0.25
 BUSY_WAIT_MS = 20  # Acknowledgements wait for the read to return.
 IDLE_WAIT_MS = 200
 RECONNECT_SECONDS = 0.5
-NEARLY_FULL = 0.8
 GIVEN_BACK_MS = 10**12  # Only a lease that `close` dated 1970 is so old.
 
 
@@ -161,11 +160,10 @@ class RedisConsumer:
     def _trim(self) -> None:
         seconds, microseconds = self._server.time()
         now_ms = seconds * 1000 + microseconds // 1000
-        memory = self._server.info("memory")
-        is_nearly_full = 0 < memory.get("maxmemory", 0) * NEARLY_FULL < memory["used_memory"]
+        has_room = not is_nearly_full(self._server)
         for stream in self._streams.values():
             # Finished events stay a while for handlers that a deploy is about to add.
-            keep_ms = self._keep_ms if stream.is_shared and not is_nearly_full else 0
+            keep_ms = self._keep_ms if stream.is_shared and has_room else 0
             stream.trim(self._server, now_ms - keep_ms)
             stream.forget_idle_consumers(self._server, self._group, self._lease_ms)
 

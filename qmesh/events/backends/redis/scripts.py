@@ -18,6 +18,8 @@ local function record(fields)
 end
 """
 
+FAIL_IF_FULL = "#!lua\nreturn 0"
+
 APPEND_EVEN_IF_FULL = _EVEN_IF_FULL + "redis.call('XADD', KEYS[1], '*', unpack(ARGV))"
 
 # ARGV: the value, and the seconds to keep it.

@@ -13,6 +13,8 @@ from qmesh.events.errors import ErrorTranslator
 
 Command: TypeAlias = tuple[str | bytes | int, ...]
 
+NEARLY_FULL = 0.8
+
 
 @attrs.frozen
 class Stream:
@@ -69,6 +71,25 @@ def have_work(server: Any, groups: list[str], streams: list[Stream]) -> list[int
     """For each group and its stream, whether at one and the same moment an entry was delayed, unread or pending."""
     keys = _keys(streams)
     return list(server.eval(scripts.HAS_WORK, len(keys), *keys, *groups))
+
+
+def read_info(server: Any, *sections: str) -> dict[str, Any]:
+    """What INFO says, or nothing for a user who may not run it: Redis counts it among the dangerous commands."""
+    try:
+        return dict(server.info(*sections))
+    except redis.exceptions.NoPermissionError:
+        return {}
+
+
+def is_nearly_full(server: Any) -> bool:
+    """Without INFO, only a Redis that is already full can be told."""
+    if memory := read_info(server, "memory"):
+        return bool(0 < memory.get("maxmemory", 0) * NEARLY_FULL < memory["used_memory"])
+    try:
+        server.eval(scripts.FAIL_IF_FULL, 0)
+    except redis.exceptions.OutOfMemoryError:
+        return True
+    return False
 
 
 def _keys(streams: list[Stream]) -> list[str]:
