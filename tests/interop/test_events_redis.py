@@ -1,15 +1,18 @@
 """The event bus on Debian's redis-server."""
 
+import os
 import threading
 import time
 import traceback
+from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from qmesh.events import BackendError, Event, EventBus, EventBusError
 from qmesh.testing import TestCase
 from tests.events.contract import BusCase, InProcessContract, ProcessContract
-from tests.support.processes import PATIENCE, free_port, wait_until
+from tests.support.processes import PATIENCE, free_port, run, wait_until
 from tests.support.redis import RedisServer
 
 
@@ -98,6 +101,41 @@ class RedisTests(BusCase, TestCase):
         bus.publish(Event("like"))
         bus.drain(PATIENCE)
         self.assertEqual(len(calls), 1)
+
+    def start_server_with_a_clock_to_step(self, lease):
+        library = self.make_folder() / "clock.so"
+        run("cc", "-shared", "-fPIC", "-o", library, Path(__file__).with_name("stepped_clock.c"))
+        with mock.patch.dict(os.environ, LD_PRELOAD=str(library)):
+            self.start_server(options=f"lease={lease}")
+
+    def step_clock(self, seconds):
+        (self.server.folder / "step").write_text(str(seconds))
+        self.assertLess(abs(self.redis.time()[0] - time.time() - seconds), PATIENCE)
+
+    def test_clock_step_forward_takes_no_event_from_a_live_worker(self):
+        self.start_server_with_a_clock_to_step(lease=30)
+        calls, gate = [], self.make_gate()
+        for bus in self.make_bus(), self.make_bus():
+            bus.handler("like", name="slow")(lambda event: (calls.append(event), gate.wait()))
+            bus.start()
+        bus.publish(Event("like"))
+        wait_until(lambda: calls, "the handler")
+        self.step_clock(3600)
+        time.sleep(2.5)  # Each worker looks for expired leases once a second.
+        gate.set()
+        bus.drain(PATIENCE)
+        self.assertEqual(len(calls), 1)
+
+    def test_clock_step_back_keeps_no_event_with_a_dead_worker(self):
+        self.start_server_with_a_clock_to_step(lease=0.6)
+        bus = self.make_bus()
+        seen = self.record(bus, "like")
+        bus.publish(Event("like", 1))
+        self.redis.xgroup_create(self.key("events:like"), "record", 0)
+        self.redis.xreadgroup("record", "dead", {self.key("events:like"): ">"})
+        self.step_clock(-3600)
+        bus.drain(10)
+        self.assertEqual(seen, [1])
 
     def test_slow_events_are_not_hoarded(self):
         self.start_server(options="")

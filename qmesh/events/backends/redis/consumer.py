@@ -2,6 +2,9 @@
 
 An entry is leased to the consumer that has it pending, for as long as that consumer keeps resetting its idle time. So a
 slow handler keeps its event, and the events of a dead worker pass to another after one lease.
+
+Redis measures idle time by its wall clock. After a step forward, nothing is claimed until the live workers have renewed
+their leases. After a step back, leases that are dated in the future start again.
 """
 
 import collections
@@ -29,6 +32,7 @@ PREFETCH_SECONDS = 0.25
 BUSY_WAIT_MS = 20  # Acknowledgements wait for the read to return.
 IDLE_WAIT_MS = 200
 RECONNECT_SECONDS = 0.5
+CLOCK_STEP_SECONDS = 1.0
 GIVEN_BACK_MS = 10**12  # Only a lease that `close` dated 1970 is so old.
 
 
@@ -55,6 +59,8 @@ class RedisConsumer:
         self._thread: threading.Thread | None = None
         self._renewing = _Interval(lease / 3)
         self._claiming = _Interval(min(lease / 3, 1.0))
+        self._clock_offset = self._read_clock_offset()
+        self._claims_held_until = 0.0
         self._join()
 
     def start(self, deliver: Callable[[list[EventDelivery]], None]) -> None:
@@ -106,7 +112,7 @@ class RedisConsumer:
         self._acknowledge()
         if self._renewing.is_due():
             self._set_leases()
-            self._trim()
+            self._tidy()
         # Hold what the handler will get through shortly, and no more, so that other workers get the rest.
         window = max(self._concurrency, min(self._throughput.recent, PREFETCH_MAX))
         room = window - len(self._held)
@@ -137,6 +143,11 @@ class RedisConsumer:
 
     def _claim(self, room: int) -> list[EventDelivery]:
         """Take over entries whose lease has run out."""
+        earlier_offset, self._clock_offset = self._clock_offset, self._read_clock_offset()
+        if self._clock_offset - earlier_offset > CLOCK_STEP_SECONDS:
+            self._claims_held_until = time.monotonic() + self._lease_ms / 1000
+        if time.monotonic() < self._claims_held_until:
+            return []
         for key in self._streams:
             expired = self._server.xpending_range(key, self._group, "-", "+", room, idle=self._lease_ms)
             if ids := [entry["message_id"] for entry in expired if (key, entry["message_id"]) not in self._held]:
@@ -157,14 +168,21 @@ class RedisConsumer:
         for key, ids in _by_stream(self._held).items():
             self._server.xclaim(key, self._group, self._consumer, 0, ids, time=lent_at_ms, justid=True)
 
-    def _trim(self) -> None:
+    def _server_seconds(self) -> float:
         seconds, microseconds = self._server.time()
-        now_ms = seconds * 1000 + microseconds // 1000
+        return float(seconds + microseconds / 1e6)
+
+    def _read_clock_offset(self) -> float:
+        return self._server_seconds() - time.monotonic()
+
+    def _tidy(self) -> None:
+        now_ms = int(self._server_seconds() * 1000)
         has_room = not is_nearly_full(self._server)
         for stream in self._streams.values():
             # Finished events stay a while for handlers that a deploy is about to add.
             keep_ms = self._keep_ms if stream.is_shared and has_room else 0
             stream.trim(self._server, now_ms - keep_ms)
+            stream.redate_leases(self._server, self._group)
             stream.forget_idle_consumers(self._server, self._group, self._lease_ms)
 
 

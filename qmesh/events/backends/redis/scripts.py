@@ -78,3 +78,11 @@ for _, fields in ipairs(redis.call('XINFO', 'CONSUMERS', KEYS[1], ARGV[1])) do
     end
 end
 """
+
+# ARGV: the group. Redis shows an entry that is dated in the future as idle for 0 ms. This dates the oldest such now.
+REDATE_LEASES = f"""{_EVEN_IF_FULL}
+for _, entry in ipairs(redis.call('XPENDING', KEYS[1], ARGV[1], '-', '+', 1024)) do
+    local id, consumer, idle = unpack(entry)
+    if idle <= 0 then redis.call('XCLAIM', KEYS[1], ARGV[1], consumer, 0, id, 'JUSTID') end
+end
+"""

@@ -57,6 +57,9 @@ class Stream:
         if groups:
             server.xtrim(self.key, minid="{}-{}".format(*floor), approximate=False)
 
+    def redate_leases(self, server: Any, group: str) -> None:
+        server.eval(scripts.REDATE_LEASES, 1, self.key, group)
+
     def forget_idle_consumers(self, server: Any, group: str, idle_ms: int) -> None:
         server.eval(scripts.FORGET_IDLE_CONSUMERS, 1, self.key, group, idle_ms)
 
