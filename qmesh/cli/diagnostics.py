@@ -67,8 +67,11 @@ class Diagnostics:
         try:
             yield Probe(address, self._tls, self._timeout)
         except Fault as fault:
-            self.status = self.status or fault.status
-            self._record(Step(self._server, fault.step, False, fault.cause, fault.cure))
+            self._failed(fault)
+
+    def _failed(self, fault: Fault) -> None:
+        self.status = self.status or fault.status
+        self._record(Step(self._server, fault.step, False, fault.cause, fault.cure))
 
     def _passed(self, step: str, detail: str) -> None:
         self._record(Step(self._server, step, True, detail))
@@ -150,7 +153,13 @@ class Diagnostics:
 
     def _route_of(self, probe: Probe, topic: str) -> tuple[list[BrokerData], str]:
         for name, found in [(topic, f"{topic!r} is on"), (DEFAULT_TOPIC, f"the first send will make {topic!r} on")]:
-            answer = self._ask(probe, "route", Command(Request.GET_ROUTEINFO_BY_TOPIC, {"topic": name}))
+            fields = {"topic": name, "withOrderQueues": "true"}
+            answer = self._ask(probe, "route", Command(Request.GET_ROUTEINFO_BY_TOPIC, fields))
+            if name == topic and (down := ", ".join(_brokers_down(answer))):
+                cure = "start it or, if it is gone for good, run `mqadmin wipeWritePerm` on it"
+                self._failed(
+                    Fault("route", f"{topic!r} has queues on a broker that is down: {down}", cure, Exit.FAILED)
+                )
             if answer.code == Response.SUCCESS:
                 route = _body(answer, TopicRoute)
                 masters = {broker.broker_name for broker in route.broker_datas if _MASTER in broker.broker_addrs}
@@ -194,6 +203,17 @@ def _dialled(cluster: Cluster, broker: BrokerData, advertised: str) -> Address:
         if not is_wildcard((address := cluster.broker_address(advertised)).host):
             return address
     raise Fault("route", f"{broker.broker_name} is listed at {advertised}, which no client can dial", _ADVERTISE)
+
+
+def _brokers_down(answer: Command) -> list[str]:
+    """The brokers of a topic that have no master. qmesh's name server lists even those that have left."""
+    if answer.code == Response.SUCCESS:
+        route = _body(answer, TopicRoute)
+    else:
+        route = TopicRoute([], [], order_topic_conf=answer.fields.get("orderTopicConf"))
+    listed = {item.rpartition(":")[0] for item in (route.order_topic_conf or "").split(";") if item}
+    listed.update(held.broker_name for held in route.queue_datas)
+    return sorted(listed - {broker.broker_name for broker in route.broker_datas if _MASTER in broker.broker_addrs})
 
 
 def _body(answer: Command, shape: type[T]) -> T:

@@ -14,7 +14,7 @@ from qmesh.protocols.rocketmq.remoting import RequestHandler
 from qmesh.protocols.rocketmq.server.server_connection import ServerConnection, Service
 from qmesh.protocols.rocketmq.wire.bodies import DataVersion, KeyValues, RegisterBroker, TopicList, TopicRoute
 from qmesh.protocols.rocketmq.wire.codes import STANDARD_JSON_VERSION, Request, Response
-from qmesh.protocols.rocketmq.wire.errors import Malformed, Refusal, quoted
+from qmesh.protocols.rocketmq.wire.errors import Malformed, quoted
 from qmesh.protocols.rocketmq.wire.fastjson import decode_body, encode_body
 from qmesh.protocols.rocketmq.wire.frames import Command
 
@@ -80,14 +80,13 @@ class NameServer:
     def _route(self, peer: ServerConnection, request: Command) -> Command:
         topic = request.text("topic")
         route = self._table.route(topic, peer.channel)
-        if route is None:
-            raise Refusal(
-                Response.TOPIC_NOT_EXIST,
-                f"No topic route info in name server for the topic {quoted(topic)}: create it, or start its broker",
-            )
         # Only on request, since Java's producer would divide all of its sends by it, ordered or not.
-        if request.boolean("withOrderQueues"):
-            route.order_topic_conf = self._table.order_queues(topic)
+        order_queues = self._table.order_queues(topic) if request.boolean("withOrderQueues") else None
+        if route is None:
+            remark = f"No topic route info in name server for the topic {quoted(topic)}: create it, or start its broker"
+            fields = {"orderTopicConf": order_queues} if order_queues else {}
+            return request.reply(Response.TOPIC_NOT_EXIST, fields, remark=remark)
+        route.order_topic_conf = order_queues
         # Old Go clients read every quoted broker id as 0, and would send to a slave.
         standard = request.version >= STANDARD_JSON_VERSION or request.boolean("acceptStandardJsonOnly")
         return request.reply(body=encode_body(route, standard))

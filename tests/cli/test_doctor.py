@@ -1,6 +1,7 @@
 import socket
 from unittest import mock
 
+from qmesh.client import Admin
 from tests.cli.harness import CliTestCase
 from tests.support.certificates import Certificates
 
@@ -77,6 +78,23 @@ class DoctorTests(DoctorTestCase):
         self.stops_at("route", "no broker has the topic 't'", self.url("rocketmq"), "--topic", "t", status=1)
         self.qmesh("topic create t")
         self.passes(self.url("rocketmq"), "--topic", "t")
+
+    def test_a_topic_with_a_broker_that_is_down(self):
+        names = self.start(rocketmq="off", amqp="off", http="off")
+        url, register = self.url("rocketmq"), names.nameserver_address
+        with Admin(url) as admin:
+            doomed = self.start(name="a", nameserver="off", register=register)
+            self.wait_for(lambda: admin.queues("TBW102").result())
+            admin.create_topic("on-a").result()
+            self.start(name="b", nameserver="off", register=register)
+            self.wait_for(lambda: len(admin.queues("TBW102").result()) == 16)
+            admin.create_topic("on-both").result()
+        self.passes(url, "--topic", "on-both")
+        doomed.stop()
+        for topic in ("on-both", "on-a"):
+            steps = self.stops_at("route", "a broker that is down: a: start it", url, "--topic", topic, status=1)
+            self.assertRegex(steps[-1]["server"], "^broker b at")
+        self.passes(url, "--topic", "new")
 
     def test_logins(self):
         self.start(admin_password="right password", admin_secret_key="right secret key")

@@ -2,10 +2,14 @@
 
 import collections
 import contextlib
+import functools
 
 import psutil
 import pytest
+from click.testing import CliRunner
 
+from qmesh.cli import main
+from qmesh.client import Admin
 from tests.support.apache_rocketmq import DRIVERS, ApacheBroker, ApacheNameServer
 from tests.support.processes import wait_until
 from tests.support.rocketmq_drivers import Console
@@ -65,8 +69,8 @@ def mixed_cluster():
     """An Apache broker and a qmesh broker, both registered with a name server of each kind."""
     with ApacheNameServer() as theirs, QmeshProcess(plugin="qmesh-nameserver") as ours:
         name_servers = {"apache": theirs.address, "qmesh": ours.nameserver_address}
-        with ApacheBroker(*name_servers.values()), qmesh_broker("broker-b", *name_servers.values()):
-            yield name_servers
+        with ApacheBroker(*name_servers.values()) as apache, qmesh_broker("broker-b", *name_servers.values()):
+            yield name_servers | {"apache broker": apache}
 
 
 @pytest.mark.parametrize("name_server", ["apache", "qmesh"])
@@ -74,3 +78,17 @@ def test_qmesh_serves_beside_an_apache_broker(mixed_cluster, name_server):
     with Traffic(mixed_cluster[name_server]) as traffic:
         traffic.flows_to(*BROKERS)
         traffic.assert_nothing_lost_or_failed()
+
+
+def test_the_doctor_names_a_topics_dead_broker(mixed_cluster):
+    """Last, since it kills that broker."""
+    url = f"rocketmq://{mixed_cluster['qmesh']}"
+    doctor = functools.partial(CliRunner().invoke, main, ["doctor", url, "--topic", "orders"])
+    with Admin(url) as admin:
+        wait_until(lambda: {queue.broker_name for queue in admin.queues("TBW102").result()} == set(BROKERS), "both")
+        admin.create_topic("orders").result()
+        assert doctor().exit_code == 0
+        mixed_cluster["apache broker"].kill()
+        wait_until(lambda: len(admin.queues("orders").result()) == 4, "the route to shrink")
+    result = doctor()
+    assert (result.exit_code, "a broker that is down: broker-a" in result.output) == (1, True)
