@@ -49,6 +49,7 @@ class Producer(RocketMQClient):
     """
 
     _member: ProducerMember
+    _checker: Checker
     _survives_fork = True
 
     def __init__(
@@ -199,7 +200,9 @@ class Producer(RocketMQClient):
         """
         refuse_to_block("send_in_transaction()")
         half = _require_stored(self._send_half(message, order_key).result())
-        self._tasks.submit(self._end_transaction(half, require_verdict(action(half)))).result()
+        with self._checker.running_action(half.message_id):
+            verdict = require_verdict(action(half))
+        self._tasks.submit(self._end_transaction(half, verdict)).result()
         return half
 
     async def send_in_transaction_async(
@@ -211,15 +214,16 @@ class Producer(RocketMQClient):
     ) -> SendResult:
         """`action` runs in the caller's own task, and may be `async`."""
         half = _require_stored(await self._send_half(message, order_key))
-        verdict = action(half)
-        verdict = require_verdict(await verdict if inspect.isawaitable(verdict) else verdict)
+        with self._checker.running_action(half.message_id):
+            verdict = action(half)
+            verdict = require_verdict(await verdict if inspect.isawaitable(verdict) else verdict)
         await self._tasks.submit(self._end_transaction(half, verdict))
         return half
 
     def _open(self, resources: contextlib.ExitStack, wait: bool) -> None:
         checker = None
         if self._check_transaction is not None:
-            checker = Checker(self.group, self._check_transaction, self._host_loop)
+            checker = self._checker = Checker(self.group, self._check_transaction, self._host_loop)
             resources.callback(checker.stop, self._timeout)
         member = self._member = ProducerMember(self.group, checker, *self._bounds, self._order_queues)
         self._join(resources, member)

@@ -1,11 +1,12 @@
 """Transactional (half) messages: ending a transaction, and answering a broker's check of an undecided one."""
 
 import asyncio
+import contextlib
 import enum
 import inspect
 import queue
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 
 from qmesh.client.rocketmq.connections import Connection
 from qmesh.client.rocketmq.message import ReceivedMessage
@@ -60,6 +61,7 @@ class Checker:
         self._host_loop = host_loop
         self._waiting: queue.SimpleQueue[tuple[Connection, ReceivedMessage, int, int] | None] = queue.SimpleQueue()
         self._is_stopping = False
+        self._undecided: set[str] = set()
         self._thread = threading.Thread(target=self._run, name="qmesh-client-checks", daemon=True)
         self._thread.start()
 
@@ -68,6 +70,15 @@ class Checker:
             source = MessageQueue(record.topic, request.fields.get("bname", ""), record.queue_id)
             position, offset = request.integer("commitLogOffset"), request.integer("tranStateTableOffset")
             self._waiting.put((connection, ReceivedMessage(record, source, record.topic), position, offset))
+
+    @contextlib.contextmanager
+    def running_action(self, message_id: str) -> Iterator[None]:
+        """Meanwhile checks of the message get UNKNOWN. The user's check would find no trace of it, and roll back."""
+        self._undecided.add(message_id)
+        try:
+            yield
+        finally:
+            self._undecided.discard(message_id)
 
     def stop(self, timeout: float) -> None:
         self._is_stopping = True
@@ -86,7 +97,7 @@ class Checker:
             connection.loop.run(connection.notify, request)
 
     def _decide(self, message: ReceivedMessage) -> Verdict:
-        answer = self._check(message)
+        answer = Verdict.UNKNOWN if message.message_id in self._undecided else self._check(message)
         if not inspect.iscoroutine(answer):
             return require_verdict(answer)
         if self._host_loop is None:

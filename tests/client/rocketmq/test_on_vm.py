@@ -1,6 +1,8 @@
+from qmesh.client import Message, Verdict
 from qmesh.net import hold_vm
 from qmesh.testing import TestCase
-from tests.client.rocketmq.contract import ClientContract
+from tests.client.rocketmq.contract import ClientContract, bodies, poll
+from tests.support.processes import wait_until
 
 
 class VmTests(ClientContract, TestCase):
@@ -17,3 +19,17 @@ class VmTests(ClientContract, TestCase):
         self.send(["x"])
         self.push(lambda message: seen.append(message.retries) or 1 / 0, max_retries=1, retry_delay=0)
         self.assertEqual((self.dead_letters(1)[0].body, seen), (b"x", [0, 1]))
+
+    def test_a_check_does_not_roll_back_a_transaction_whose_action_still_runs(self):
+        """The user's check looks for what the action records at its end."""
+        checked = []
+        producer = self.producer(check_transaction=lambda half: checked.append(half.body) or Verdict.ROLLBACK)
+
+        def outlast_a_check(_):
+            producer.send_in_transaction(Message(self.topic, "later"), lambda _: Verdict.UNKNOWN)
+            wait_until(lambda: b"later" in checked, "the check of a later transaction")
+            return Verdict.COMMIT
+
+        producer.send_in_transaction(Message(self.topic, "slow"), outlast_a_check)
+        self.assertEqual(checked, [b"later"])
+        self.assertEqual(bodies(poll(self.pull(), 1)), ["slow"])
