@@ -68,7 +68,8 @@ class Brokers:
         accept: Container[int] = (Response.SUCCESS,),
         timeout: float = REQUEST_SECONDS,
     ) -> Command:
-        request = Command(code, {name: str(value) for name, value in fields.items()})
+        # Apache's proxy passes a request on to the broker that `bname` names.
+        request = Command(code, {name: str(value) for name, value in fields.items()} | {"bname": broker})
         if body is not None:
             request.body = encode_body(body)
         return await self.connection(broker).ask(request, timeout, accept)

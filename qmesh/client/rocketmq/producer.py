@@ -304,7 +304,7 @@ class Producer(RocketMQClient):
             return
         try:
             _, position = read_response(decode_offset_id, half.offset_id)
-            request = end_request(self.group, half.queue.topic, half.message_id, position, half.offset, verdict, False)
+            request = end_request(self.group, half.queue, half.message_id, position, half.offset, verdict, False)
             await self._instance.brokers.connection(half.queue.broker_name).ask(request, self._timeout)
         except ClientError as error:
             log.warning("The verdict on message %s was lost, so the broker will ask for it: %s", half.message_id, error)

@@ -150,6 +150,7 @@ def send_request(
         "g": str(time.time_ns() // 1_000_000),
         "h": str(entry.flag),
         "i": entry.properties,
+        "n": queue.broker_name,
     }
     if code == BatchSend.code:
         fields["m"] = "true"

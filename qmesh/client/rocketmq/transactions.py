@@ -37,11 +37,12 @@ def require_verdict(value: object) -> Verdict:
 
 
 def end_request(
-    group: str, topic: str, message_id: str, position: int, offset: int, verdict: Verdict, was_asked: bool
+    group: str, source: MessageQueue, message_id: str, position: int, offset: int, verdict: Verdict, was_asked: bool
 ) -> Command:
     fields = {
         "producerGroup": group,
-        "topic": topic,
+        "topic": source.topic,
+        "bname": source.broker_name,
         "msgId": message_id,
         "transactionId": message_id,
         "commitLogOffset": str(position),
@@ -93,7 +94,7 @@ class Checker:
             except BaseException:
                 log.exception("check_transaction failed for %r, so the broker will ask again", message)
                 continue
-            request = end_request(self._group, message.topic, message.message_id, position, offset, verdict, True)
+            request = end_request(self._group, message.queue, message.message_id, position, offset, verdict, True)
             connection.loop.run(connection.notify, request)
 
     def _decide(self, message: ReceivedMessage) -> Verdict:
