@@ -116,7 +116,7 @@ class Admin(RocketMQClient):
         """Forget a consumer group and its offsets on every broker, which then keeps no messages for it."""
 
         async def delete() -> None:
-            fields = {"groupName": check_group(group), "cleanOffset": "true"}
+            fields = {"groupName": check_group(group), "cleanOffset": "true", "removeOffset": "true"}  # 5 and 4
             brokers = await self._instance.routes.discover_brokers()
             await gather(self._instance.brokers.ask(name, Request.DELETE_SUBSCRIPTIONGROUP, fields) for name in brokers)
 

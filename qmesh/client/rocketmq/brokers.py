@@ -8,11 +8,12 @@ from qmesh.client.rocketmq.connections import (
     REQUEST_SECONDS,
     Connection,
     Connections,
+    ServerKind,
     body_of,
     integer_of,
     read_response,
 )
-from qmesh.client.rocketmq.filters import is_hash_collision
+from qmesh.client.rocketmq.filters import is_hash_collision, subscribe
 from qmesh.client.rocketmq.message import ReceivedMessage
 from qmesh.client.rocketmq.routes import Routes
 from qmesh.client.tasks import gather
@@ -27,7 +28,7 @@ from qmesh.protocols.rocketmq.wire.bodies import (
 from qmesh.protocols.rocketmq.wire.codes import PullFlag, Request, Response
 from qmesh.protocols.rocketmq.wire.fastjson import encode_body
 from qmesh.protocols.rocketmq.wire.frames import Command
-from qmesh.protocols.rocketmq.wire.names import retry_topic
+from qmesh.protocols.rocketmq.wire.names import TOOLS_GROUP, retry_topic
 from qmesh.protocols.rocketmq.wire.properties import Property
 from qmesh.protocols.rocketmq.wire.records import decode_records
 
@@ -41,6 +42,10 @@ _PULL_OUTCOMES = (
 
 class _GroupConnections(Body):
     subscription_table: dict[str, Subscription]
+
+
+class _AllOffsets(Body):
+    offset_table: dict[str, dict[int, int]]
 
 
 class Pulled(NamedTuple):
@@ -74,6 +79,9 @@ class Brokers:
             request.body = encode_body(body)
         return await self.connection(broker).ask(request, timeout, accept)
 
+    async def kind_of(self, broker: str) -> ServerKind:
+        return await self.connection(broker).find_kind()
+
     async def min_offset(self, queue: MessageQueue) -> int:
         return integer_of(await self.ask(queue.broker_name, Request.GET_MIN_OFFSET, _queue_fields(queue)), "offset")
 
@@ -81,14 +89,26 @@ class Brokers:
         return integer_of(await self.ask(queue.broker_name, Request.GET_MAX_OFFSET, _queue_fields(queue)), "offset")
 
     async def offset_at(self, queue: MessageQueue, epoch_ms: int) -> int:
-        fields = _queue_fields(queue, timestamp=epoch_ms)
-        return integer_of(await self.ask(queue.broker_name, Request.SEARCH_OFFSET_BY_TIMESTAMP, fields), "offset")
+        """The offset of the first message stored at or after a time, or else the queue's end."""
+        is_inexact = await self.kind_of(queue.broker_name) is ServerKind.APACHE_4
+        fields = _queue_fields(queue, timestamp=epoch_ms - 1 if is_inexact else epoch_ms)
+        offset = integer_of(await self.ask(queue.broker_name, Request.SEARCH_OFFSET_BY_TIMESTAMP, fields), "offset")
+        while is_inexact:  # RocketMQ 4 finds any of the messages nearest in time, so start before them and read on.
+            pulled = await self.pull(TOOLS_GROUP, queue, offset, subscribe(queue.topic, "*"), 32)
+            earlier = [message for message in pulled.messages if message.record.store_time < epoch_ms]
+            offset, is_inexact = offset + len(earlier), bool(earlier)
+        return offset
 
-    async def committed_offset(self, group: str, queue: MessageQueue) -> int | None:
-        fields = _queue_fields(queue, consumerGroup=group, setZeroIfNotFound="false")
+    async def committed_offset(self, group: str, queue: MessageQueue, zero_will_do: bool = False) -> int | None:
+        """None if the group has none. RocketMQ 4 may say 0 for that, and only its table of all offsets tells."""
+        broker, fields = queue.broker_name, _queue_fields(queue, consumerGroup=group, setZeroIfNotFound="false")
         accept = (Response.SUCCESS, Response.QUERY_NOT_FOUND)
-        response = await self.ask(queue.broker_name, Request.QUERY_CONSUMER_OFFSET, fields, accept=accept)
-        return integer_of(response, "offset") if response.code == Response.SUCCESS else None
+        response = await self.ask(broker, Request.QUERY_CONSUMER_OFFSET, fields, accept=accept)
+        offset = integer_of(response, "offset") if response.code == Response.SUCCESS else None
+        if offset == 0 and not zero_will_do and ServerKind.of(response) is ServerKind.APACHE_4:
+            table = body_of(await self.ask(broker, Request.GET_ALL_CONSUMER_OFFSET, {}), _AllOffsets).offset_table
+            return table.get(f"{queue.topic}@{group}", {}).get(queue.queue_id)
+        return offset
 
     async def commit_offset(self, group: str, queue: MessageQueue, offset: int) -> None:
         fields = _queue_fields(queue, consumerGroup=group, commitOffset=offset)
@@ -145,7 +165,7 @@ class Brokers:
         """
 
         async def lag_of(queue: MessageQueue) -> int:
-            offset = own[queue] if queue in own else await self.committed_offset(group, queue)
+            offset = own[queue] if queue in own else await self.committed_offset(group, queue, zero_will_do=True)
             end = await self.max_offset(queue)
             offset = max(offset or 0, await self.min_offset(queue))
             subscription = subscriptions[queue.topic]

@@ -1,6 +1,7 @@
 """Connections to name servers and brokers, made on demand. Everything here is used on the client's loop."""
 
 import contextlib
+import enum
 from collections import deque
 from collections.abc import Callable, Container, Mapping
 from typing import Any, NamedTuple, TypeVar
@@ -29,7 +30,7 @@ from qmesh.net import (
     ScheduledTask,
 )
 from qmesh.protocols.rocketmq.remoting import Remoting, RequestHandler, ResponseCallback
-from qmesh.protocols.rocketmq.wire.codes import Response
+from qmesh.protocols.rocketmq.wire.codes import Request, Response
 from qmesh.protocols.rocketmq.wire.errors import Malformed
 from qmesh.protocols.rocketmq.wire.fastjson import decode_body
 from qmesh.protocols.rocketmq.wire.frames import Command
@@ -42,7 +43,20 @@ REQUEST_SECONDS = 10.0
 
 _OPTIONS = ChannelOptions(connect_timeout=3.0, close_timeout=3.0)
 _SWEEP_SECONDS = 0.05
+_APACHE_5_VERSION = 412  # V5_0_0_SNAPSHOT in Apache's MQVersion.
 _WRITTEN = Command(Response.SUCCESS)
+
+
+class ServerKind(enum.Enum):
+    QMESH = enum.auto()
+    APACHE_4 = enum.auto()
+    APACHE_5 = enum.auto()
+
+    @classmethod
+    def of(cls, response: Command) -> "ServerKind":
+        if response.language != "JAVA":
+            return cls.QMESH
+        return cls.APACHE_4 if 0 < response.version < _APACHE_5_VERSION else cls.APACHE_5
 
 
 class _Held(NamedTuple):
@@ -71,6 +85,8 @@ class Connection(Remoting):
         self.loop = loop
         self.address = address
         self.is_open = False
+        self.kind: ServerKind | None = None
+        """Known once `ask` has had a response."""
         self.heartbeat_at: dict[object, float] = {}
         """When each producer's or consumer's heartbeat was last accepted here."""
         self.closed: ChannelFuture[None] = ChannelFuture(loop)
@@ -97,9 +113,18 @@ class Connection(Remoting):
         answered: Deferred[tuple[Command | Exception]] = Deferred()
         self.submit(request, lambda outcome: answered.callback((outcome,)), timeout)
         (outcome,) = await answered
-        if isinstance(outcome, Command) and outcome.code in accept:
-            return outcome
+        if isinstance(outcome, Command):
+            self.kind = self.kind or ServerKind.of(outcome)
+            if outcome.code in accept:
+                return outcome
         raise explain(self.address, outcome)
+
+    async def find_kind(self, timeout: float = REQUEST_SECONDS) -> ServerKind:
+        if self.kind is None:
+            with contextlib.suppress(BrokerError):  # A refusal tells as much.
+                await self.ask(Command(Request.CHECK_CLIENT_CONFIG, body=b"{}"), timeout)
+        assert self.kind is not None
+        return self.kind
 
     def disconnect(self, politely: bool = True) -> None:
         self._is_wanted = False

@@ -63,7 +63,7 @@ class ConsumerMember(Member):
         self._wakeup = Wakeup(self._loop)
         self._rebalancing = Tasks(self._loop)
         self._throttled_log = ThrottledLogger(self._loop)
-        store = self._local or BrokerOffsets(self._brokers, self.group)
+        store = self._local or BrokerOffsets(self._brokers, self._config)
         self.assigned = AssignedQueues(self.instance, self._config, self._inbox, store, self._on_fill, self._wake_soon)
         self._is_started = True
 

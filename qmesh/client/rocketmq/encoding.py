@@ -1,7 +1,9 @@
 """Checks messages and puts them in their wire form, on the sender's thread, so that a bad one fails right there."""
 
+import bisect
 import functools
 import math
+import time
 from collections.abc import Callable, Mapping
 from datetime import datetime, timedelta
 
@@ -10,7 +12,12 @@ from qmesh.client.rocketmq.message import SYSTEM_PROPERTIES, Message, epoch_ms
 from qmesh.protocols.rocketmq.wire import names
 from qmesh.protocols.rocketmq.wire.codes import DELAY_LEVELS
 from qmesh.protocols.rocketmq.wire.errors import IllegalMessage, Malformed, quoted
-from qmesh.protocols.rocketmq.wire.properties import PROPERTIES_BYTES_MAX, Property, encode_properties
+from qmesh.protocols.rocketmq.wire.properties import (
+    PROPERTIES_BYTES_MAX,
+    Property,
+    decode_properties,
+    encode_properties,
+)
 from qmesh.protocols.rocketmq.wire.records import BODY_BYTES_MAX, BatchEntry, sized_properties
 
 
@@ -45,6 +52,25 @@ def encode_message(message: Message, message_id: str, system: Mapping[str, str] 
 
 def is_delayed(message: Message) -> bool:
     return message.delay is not None or message.deliver_at is not None or message.delay_level is not None
+
+
+def delay_level(seconds: float) -> int:
+    """The first of the default delay levels that is no shorter, or else the last."""
+    return 1 + bisect.bisect_left(DELAY_LEVELS[:-1], seconds)
+
+
+def with_delay_level(entry: BatchEntry) -> BatchEntry:
+    """Replace a message's timer with a delay level, which is the only kind of delay that RocketMQ 4 has."""
+    properties = decode_properties(entry.properties)
+    if Property.TIMER_DELAY_MS in properties:
+        seconds = int(properties.pop(Property.TIMER_DELAY_MS)) / 1000
+    else:
+        seconds = int(properties.pop(Property.TIMER_DELIVER_MS)) / 1000 - time.time()
+    if seconds > DELAY_LEVELS[-1]:
+        raise InvalidMessageError("RocketMQ 4 can't delay a message for over 2 hours: shorten that, or use version 5")
+    if seconds > 0:
+        properties[Property.DELAY_LEVEL] = str(delay_level(seconds))
+    return entry._replace(properties=encode_properties(properties))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -98,8 +124,8 @@ def _delay_property(message: Message) -> tuple[str, str]:
             return Property.TIMER_DELAY_MS, str(math.ceil(delay / timedelta(milliseconds=1)))
         case int() | float() as seconds, None, None if 0 <= seconds < math.inf:
             return Property.TIMER_DELAY_MS, str(math.ceil(seconds * 1000))
-        case None, datetime() as time, None:
-            return Property.TIMER_DELIVER_MS, str(epoch_ms(time))
+        case None, datetime() as moment, None:
+            return Property.TIMER_DELIVER_MS, str(epoch_ms(moment))
         case None, int() | float() as seconds, None if math.isfinite(seconds):
             return Property.TIMER_DELIVER_MS, str(epoch_ms(seconds))
         case None, None, int(level) if 1 <= level <= len(DELAY_LEVELS):

@@ -8,17 +8,19 @@ from twisted.internet.defer import DeferredLock
 
 from qmesh.client.errors import ClientError, ConfigurationError
 from qmesh.client.rocketmq.brokers import Brokers
+from qmesh.client.rocketmq.consumer_config import ConsumerConfig
 from qmesh.net import ChannelFuture
 from qmesh.protocols.rocketmq.wire.bodies import MessageQueue
 
 
 class BrokerOffsets:
-    def __init__(self, brokers: Brokers, group: str) -> None:
+    def __init__(self, brokers: Brokers, config: ConsumerConfig) -> None:
         self._brokers = brokers
-        self._group = group
+        self._group = config.group
+        self._starts_first = config.start_from == "first"
 
     async def load(self, queue: MessageQueue) -> int | None:
-        return await self._brokers.committed_offset(self._group, queue)
+        return await self._brokers.committed_offset(self._group, queue, zero_will_do=self._starts_first)
 
     async def save(self, queue: MessageQueue, offset: int) -> None:
         await self._brokers.commit_offset(self._group, queue, offset)

@@ -30,7 +30,7 @@ from qmesh.protocols.rocketmq.wire.codes import SysFlag
 from qmesh.protocols.rocketmq.wire.compression import Codec, compress
 from qmesh.protocols.rocketmq.wire.ids import decode_offset_id, new_unique_key
 from qmesh.protocols.rocketmq.wire.names import RETRY_PREFIX, reply_topic
-from qmesh.protocols.rocketmq.wire.properties import Property
+from qmesh.protocols.rocketmq.wire.properties import UNTIMED, Property
 from qmesh.protocols.rocketmq.wire.records import BODY_BYTES_MAX
 
 S = TypeVar("S", bound=Send)
@@ -253,6 +253,8 @@ class Producer(RocketMQClient):
         send = kind(message.topic, entry, (message_id,), self._time_allowed(timeout), LeanFuture())
         send.sys_flag = sys_flag
         send.may_merge = not sys_flag and not system and _fits_a_batch(message)
+        if not send.may_merge and is_delayed(message):
+            send.has_timer = message.delay_level is None and UNTIMED not in message.properties
         return send
 
     def _encode_batch(

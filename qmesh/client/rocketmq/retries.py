@@ -5,8 +5,6 @@ retry topic, so the queue moves on. An ordered or a broadcast consumer waits and
 message goes to the group's dead-letter topic. It stays unfinished until the broker has its copy.
 """
 
-import bisect
-import contextlib
 import math
 import traceback
 from collections.abc import Callable
@@ -15,8 +13,9 @@ import attrs
 
 from qmesh.client.errors import BrokerError, ClientError, ConfigurationError
 from qmesh.client.rocketmq.brokers import Brokers
-from qmesh.client.rocketmq.connections import read_response
+from qmesh.client.rocketmq.connections import ServerKind, read_response
 from qmesh.client.rocketmq.consumer_config import ConsumerConfig
+from qmesh.client.rocketmq.encoding import delay_level
 from qmesh.client.rocketmq.inbox import Inbox
 from qmesh.client.rocketmq.message import ERROR_PROPERTY, SYSTEM_PROPERTIES, ReceivedMessage
 from qmesh.client.rocketmq.sends import STORED, send_request
@@ -33,6 +32,9 @@ ERROR_LENGTH_MAX = 1000
 _NO_LIMIT = 2**31 - 1
 _DEAD_LETTER_LEVEL = -1
 _BROKERS_CHOICE_LEVEL = 0
+_FIRST_RETRY_LEVEL = 3
+_STORED_REMARKS = ("FLUSH_DISK_TIMEOUT", "FLUSH_SLAVE_TIMEOUT", "SLAVE_NOT_AVAILABLE")
+"""An Apache broker reports these as errors of a send-back, although it has stored the copy."""
 _NOT_COPIED = SYSTEM_PROPERTIES - {
     Property.UNIQUE_KEY,
     Property.TAGS,
@@ -118,23 +120,25 @@ class Redelivery:
                 return
 
     async def _store_copy(self, message: ReceivedMessage, delay: float | None, error: str, is_final: bool) -> None:
-        """Store the retry or dead letter on the broker.
+        """Store the retry or dead letter on the broker, in one way or, if that is refused, in the other.
 
-        A copy that we send can carry the error and an exact delay. If that is refused, for its size perhaps, the broker
-        is asked to make the copy itself (send-back).
+        A copy that we send can carry the error and an exact delay, but may be too large. A send-back has the broker
+        make the copy and choose the delay, but the broker may no longer have the message, as after a restore.
         """
-        if is_final or delay is not None:
-            with contextlib.suppress(BrokerError):
-                await self._send_copy(message, delay, error, is_final)
-                return
-        if is_final:
-            level = _DEAD_LETTER_LEVEL
-        else:
-            level = _BROKERS_CHOICE_LEVEL if delay is None else 1 + bisect.bisect_left(DELAY_LEVELS[:-1], delay)
+        first, second = self._send_copy, self._ask_for_copy
+        if delay is None and not is_final:
+            first, second = second, first
+        try:
+            await first(message, delay, error, is_final)
+        except BrokerError:
+            await second(message, delay, error, is_final)
+
+    async def _ask_for_copy(self, message: ReceivedMessage, delay: float | None, error: str, is_final: bool) -> None:
+        level = _BROKERS_CHOICE_LEVEL if delay is None else delay_level(delay)
         fields = {
             "group": self._group,
             "offset": message.record.position,
-            "delayLevel": level,
+            "delayLevel": _DEAD_LETTER_LEVEL if is_final else level,
             "originMsgId": message.message_id,
             "originTopic": message.topic,
             "maxReconsumeTimes": _NO_LIMIT,
@@ -143,18 +147,22 @@ class Redelivery:
         await self._brokers.ask(message.queue.broker_name, Request.CONSUMER_SEND_MSG_BACK, fields)
 
     async def _send_copy(self, message: ReceivedMessage, delay: float | None, error: str, is_final: bool) -> None:
-        record = message.record
+        record, broker = message.record, message.queue.broker_name
         properties = {name: value for name, value in record.properties.items() if name not in _NOT_COPIED}
         properties.setdefault(Property.ORIGIN_MESSAGE_ID, message.offset_id)
         properties |= {Property.RETRY_TOPIC: message.topic, ERROR_PROPERTY: error}
-        if delay:
+        if delay is None and not is_final:
+            properties[Property.DELAY_LEVEL] = str(min(_FIRST_RETRY_LEVEL + message.retries, len(DELAY_LEVELS)))
+        elif delay and await self._brokers.kind_of(broker) is ServerKind.APACHE_4:
+            properties[Property.DELAY_LEVEL] = str(delay_level(delay))
+        elif delay:
             properties[Property.TIMER_DELAY_MS] = str(math.ceil(delay * 1000))
         entry = BatchEntry(record.body, read_response(encode_properties, properties), record.flag)
-        queue = MessageQueue(retry_topic(self._group), message.queue.broker_name, 0)
+        queue = MessageQueue(retry_topic(self._group), broker, 0)
         request = send_request(self._group, queue, entry, record.sys_flag & (SysFlag.COMPRESSED | SysFlag.CODEC_MASK))
         # A broker makes a dead letter of whatever is sent to a retry topic with more retries than its limit.
         request.fields |= {"j": str(message.retries + 1), "l": str(message.retries if is_final else _NO_LIMIT)}
-        await self._brokers.connection(queue.broker_name).ask(request, accept=STORED)
+        await self._brokers.connection(broker).ask(request, accept=STORED)
 
 
 def describe(error: BaseException) -> str:

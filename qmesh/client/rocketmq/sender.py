@@ -19,12 +19,14 @@ from qmesh.client.errors import (
     BrokerError,
     ClientError,
     ConfigurationError,
+    InvalidMessageError,
     NoRouteCause,
     NoRouteError,
     RequestTimeoutError,
     UnreachableError,
 )
-from qmesh.client.rocketmq.connections import explain
+from qmesh.client.rocketmq.connections import Connection, ServerKind, explain
+from qmesh.client.rocketmq.encoding import with_delay_level
 from qmesh.client.rocketmq.instance import ClientInstance
 from qmesh.client.rocketmq.message import SendResult
 from qmesh.client.rocketmq.order_guard import OrderGuard, Scope
@@ -35,6 +37,7 @@ from qmesh.net import ScheduledTask
 from qmesh.protocols.rocketmq.wire.bodies import MessageQueue
 from qmesh.protocols.rocketmq.wire.codes import Response
 from qmesh.protocols.rocketmq.wire.frames import ONEWAY, Command
+from qmesh.protocols.rocketmq.wire.records import BatchEntry
 
 AVOID_SECONDS = 5.0
 """How long new sends keep away from a broker that failed, if there is another."""
@@ -178,10 +181,27 @@ class Sender:
             self._retry(send, UnreachableError(trouble))
             return
         send.address = address
-        request = send_request(self._group, send.queue, send.entry, send.sys_flag, send.code)
+        connection = self._instance.connections.to(address)
+        if send.has_timer and connection.kind in (None, ServerKind.APACHE_4):
+            self._tasks.spawn(self._submit_with_timer(connection, send))
+        else:
+            self._submit(connection, send, send.entry, now)
+
+    async def _submit_with_timer(self, connection: Connection, send: Send) -> None:
+        try:
+            kind = await connection.find_kind(send.deadline - self._now())
+            entry = with_delay_level(send.entry) if kind is ServerKind.APACHE_4 else send.entry
+        except InvalidMessageError as error:
+            self._fail(send, error)
+        except ClientError as error:
+            self._retry(send, error)
+        else:
+            self._submit(connection, send, entry, self._now())
+
+    def _submit(self, connection: Connection, send: Send, entry: BatchEntry, now: float) -> None:
+        request = send_request(self._group, send.queue, entry, send.sys_flag, send.code)
         if send.is_oneway:
             request.flag = ONEWAY
-        connection = self._instance.connections.to(address)
         connection.submit(request, functools.partial(self._answered, send), send.deadline - now)
 
     def _answered(self, send: Send, outcome: Command | Exception) -> None:

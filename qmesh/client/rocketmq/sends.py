@@ -36,6 +36,8 @@ class Send:
     is_ordered = False
     is_oneway = False
     may_merge = False
+    has_timer = False
+    """Whether it has a delay that RocketMQ 4 would ignore."""
     parts: Sequence["Send"] = ()
     """The sends that `merge` has put into this one."""
     is_watched = False
@@ -127,7 +129,7 @@ def merge(waiting: deque[Send]) -> Send:
         parts.append(waiting.popleft())
     if len(parts) == 1:
         merged = Send(head.topic, head.entry, head.message_ids, head.timeout, None)
-        merged.code, merged.sys_flag = head.code, head.sys_flag
+        merged.code, merged.sys_flag, merged.has_timer = head.code, head.sys_flag, head.has_timer
     else:
         message_ids = [send.message_ids[0] for send in parts]
         merged = BatchSend(head.topic, [send.entry for send in parts], message_ids, head.timeout, None)

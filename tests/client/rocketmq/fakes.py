@@ -19,6 +19,7 @@ from qmesh.protocols.rocketmq.wire.bodies import (
 )
 from qmesh.protocols.rocketmq.wire.codes import Perm, Request, Response
 from qmesh.protocols.rocketmq.wire.fastjson import decode_body, encode_body
+from qmesh.protocols.rocketmq.wire.frames import Command
 from qmesh.protocols.rocketmq.wire.ids import encode_offset_id
 from qmesh.protocols.rocketmq.wire.records import Record, decode_batch, encode_record
 from qmesh.testing import TestCase
@@ -38,6 +39,9 @@ def ignore(request):
 
 class FakeServer:
     """`answers` maps a code to a function from request to response. Those in `once` are used first, one time each."""
+
+    apache_version = None
+    """Set it to sign the responses as Apache's server of that version does."""
 
     def __init__(self, loop, answers):
         self.loop = loop
@@ -61,9 +65,11 @@ class FakeServer:
 
     def _answer(self, _, request):
         self.requests[request.code].append(request)
-        if self.once[request.code]:
-            return self.once[request.code].pop(0)(request)
-        return self.answers[request.code](request) if request.code in self.answers else request.reply()
+        once = self.once[request.code]
+        response = (once.pop(0) if once else self.answers.get(request.code, Command.reply))(request)
+        if response and self.apache_version:
+            response.language, response.version = "JAVA", self.apache_version
+        return response
 
 
 class FakeNameServer(FakeServer):
@@ -94,6 +100,8 @@ class FakeBroker(FakeServer):
             Request.PULL_MESSAGE: self._pull,
             Request.QUERY_CONSUMER_OFFSET: refuse(Response.QUERY_NOT_FOUND),
             Request.GET_MIN_OFFSET: lambda request: request.reply(fields={"offset": "0"}),
+            Request.GET_MAX_OFFSET: self._end,
+            Request.SEARCH_OFFSET_BY_TIMESTAMP: self._end,
             Request.GET_CONSUMER_LIST_BY_GROUP: self._members,
             Request.LOCK_BATCH_MQ: self._lock,
         }
@@ -112,6 +120,9 @@ class FakeBroker(FakeServer):
         self.stored += [entry.body for entry in decode_batch(request.body)] if is_batch else [request.body]
         ids = ",".join(encode_offset_id(("127.0.0.1", 1), at) for at in range(offset, len(self.stored)))
         return request.reply(fields={"msgId": ids, "queueId": request.text("e"), "queueOffset": str(offset)})
+
+    def _end(self, request):
+        return request.reply(fields={"offset": str(len(self.stored))})
 
     def _pull(self, request):
         start = request.integer("queueOffset")

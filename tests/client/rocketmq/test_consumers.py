@@ -124,8 +124,16 @@ class HandlerTests(ConsumerCase):
         wait_until(lambda: len(self.a.requests[Request.HEART_BEAT]) > 5, "heartbeats")
         self.assertEqual(self.a.committed, [0])
 
+    def test_a_message_that_the_broker_no_longer_has_is_sent_again_for_its_retry(self):
+        self.a.answers[SEND_BACK] = refuse(Response.SYSTEM_ERROR, "look message by offset failed")
+        self.push(lambda message: 1 / (message.offset - 1))
+        wait_until(lambda: max(self.a.committed, default=0) >= 3, "the commit")
+        [copy] = self.a.requests[SEND]
+        self.assertEqual((copy.text("b"), copy.body), ("%RETRY%g", b"1"))
+        self.assertIn("DELAY\x013", copy.text("i"))
+
     def test_by_default_the_broker_schedules_the_retry_and_until_it_has_the_offset_waits(self):
-        self.a.answers[SEND_BACK] = refuse(Response.SYSTEM_ERROR)
+        self.a.answers[SEND_BACK] = self.a.answers[SEND] = refuse(Response.SYSTEM_ERROR)
         self.push(lambda message: 1 / (message.offset - 1))
         wait_until(lambda: self.a.requests[SEND_BACK][1:] and 1 in self.a.committed, "a second try")
         self.assertEqual(max(self.a.committed), 1)

@@ -55,7 +55,8 @@ async def _update_group(connection: Connection, request: Command) -> Command:
 
 
 async def _delete_group(connection: Connection, request: Command) -> Command:
-    connection.topics.delete_group(request.text("groupName"), with_offsets=request.boolean("cleanOffset"))
+    with_offsets = request.boolean("cleanOffset") or request.boolean("removeOffset")  # The second is RocketMQ 4's.
+    connection.topics.delete_group(request.text("groupName"), with_offsets=with_offsets)
     return await _when_stored(connection, request)
 
 
