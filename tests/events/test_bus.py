@@ -4,11 +4,13 @@ import asyncio
 import threading
 from datetime import timedelta
 from types import SimpleNamespace
+from unittest import mock
 
 from twisted.application.service import IService, MultiService
 from zope.interface.verify import verifyObject
 
 from qmesh.client import Producer, SendStatus
+from qmesh.client.rocketmq.sends import STORED
 from qmesh.events import BackendError, DrainTimeout, Event, EventBus, EventBusError, InvalidEvent
 from qmesh.events.backends.rocketmq import backend
 from qmesh.net import ChannelFuture
@@ -44,6 +46,14 @@ class BusTests(BusCase, TestCase):
         self.patch(Producer, "send_async", lambda producer, message: sent)
         error = self.assertRaises(BackendError, self.make_bus().publish, Event("like"))
         self.assertIn("FLUSH_DISK_TIMEOUT", str(error))
+
+    def test_retry_that_the_broker_could_not_replicate_is_stored_once(self):
+        bus, runs = self.make_bus(retries=2), []
+        bus.handler("like", name="fail")(lambda event: runs.append(event) or 1 / 0)
+        bus.publish(Event("like"))
+        with mock.patch.dict(STORED, {0: SendStatus.REPLICA_NOT_AVAILABLE}):
+            bus.drain(PATIENCE)
+        self.assertEqual((len(runs), len(bus.dead_letters())), (3, 1))
 
     def test_handler_added_to_a_running_bus_starts_at_once(self):
         with self.make_bus() as bus:

@@ -144,7 +144,11 @@ class Redelivery:
             "maxReconsumeTimes": _NO_LIMIT,
             "unitMode": "false",
         }
-        await self._brokers.ask(message.queue.broker_name, Request.CONSUMER_SEND_MSG_BACK, fields)
+        try:
+            await self._brokers.ask(message.queue.broker_name, Request.CONSUMER_SEND_MSG_BACK, fields)
+        except BrokerError as refusal:
+            if not str(refusal).endswith(_STORED_REMARKS):
+                raise
 
     async def _send_copy(self, message: ReceivedMessage, delay: float | None, error: str, is_final: bool) -> None:
         record, broker = message.record, message.queue.broker_name

@@ -17,7 +17,10 @@ from qmesh.events.backends.rocketmq.topics import TIMEOUT_SECONDS, Topics, backe
 from qmesh.events.envelopes import DeadLetter, Envelope, Subscription
 from qmesh.events.errors import BackendError
 from qmesh.events.interfaces import IBackend, IBackendConsumer
+from qmesh.logs import get_logger
 from qmesh.net import ChannelFuture
+
+log = get_logger("qmesh.events")
 
 
 @implementer(IBackend)
@@ -35,7 +38,7 @@ class RocketMQBackend:
         self._has_topics = False
 
     def store(self, envelope: Envelope, delay: float) -> ChannelFuture[None]:
-        return self._send(*self._layout.messages(envelope, delay))
+        return self._send(envelope, *self._layout.messages(envelope, delay))
 
     def subscribe(self, handler: str, types: Collection[str], concurrency: int) -> IBackendConsumer:
         with backend_errors():
@@ -55,7 +58,7 @@ class RocketMQBackend:
         self._progress.forget()
 
     def dead_letter(self, envelope: Envelope, error: str) -> ChannelFuture[None]:
-        return self._send(self._dead.message(envelope, error))
+        return self._send(envelope, self._dead.message(envelope, error))
 
     def dead_letters(self) -> Iterator[DeadLetter]:
         with backend_errors():
@@ -83,10 +86,10 @@ class RocketMQBackend:
                 self._topics.create(topic)
             self._has_topics = True
 
-    def _send(self, message: Message, notice: Message | None = None) -> ChannelFuture[None]:
+    def _send(self, envelope: Envelope, message: Message, notice: Message | None = None) -> ChannelFuture[None]:
         """Send a message and its timer notice, if any. Only `drain` reads notices, so a notice's failure is ignored."""
         stored: ChannelFuture[None] = ChannelFuture()
-        report = functools.partial(_report, stored)
+        report = functools.partial(_report, envelope, stored)
         with backend_errors():
             sent = self._producer.send_async(message)
             if notice is None:
@@ -96,11 +99,15 @@ class RocketMQBackend:
         return stored
 
 
-def _report(stored: ChannelFuture[None], sent: concurrent.futures.Future[SendResult]) -> None:
+def _report(envelope: Envelope, stored: ChannelFuture[None], sent: concurrent.futures.Future[SendResult]) -> None:
+    """A publisher hears of a status other than OK. A worker doesn't, or it would store its retry again and again."""
     if error := sent.exception():
         stored.set_exception(backend_errors.translate(error))
-    elif (status := sent.result().status) is not SendStatus.OK:
-        problem = f"the broker took the event but cannot vouch for it ({status.name}): check its disk and replicas"
-        stored.set_exception(BackendError(problem))
-    else:
-        stored.set_result(None)
+        return
+    if (status := sent.result().status) is not SendStatus.OK:
+        problem = f"the broker has the event, but not yet safely ({status.name}): check its disk and replicas"
+        if envelope.handler is None:
+            stored.set_exception(BackendError(problem))
+            return
+        log.warning("A retry or dead letter of %s: %s", envelope.handler, problem)
+    stored.set_result(None)
