@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from datetime import datetime
 from typing import TypeVar
 
-from qmesh.client.errors import BrokerError, NoRouteCause, NoRouteError, RequestTimeoutError, require_positive
+from qmesh.client.errors import NoRouteCause, NoRouteError, RequestTimeoutError, require_positive
 from qmesh.client.rocketmq.brokers import Brokers
 from qmesh.client.rocketmq.encoding import check_group, check_topic
 from qmesh.client.rocketmq.filters import Filter, subscribe, subscribe_all
@@ -15,7 +15,7 @@ from qmesh.client.rocketmq.routes import NEW_TOPIC_QUEUES
 from qmesh.client.tasks import Backoff, Work, gather, sleep
 from qmesh.net import ChannelFuture
 from qmesh.protocols.rocketmq.wire.bodies import MessageQueue
-from qmesh.protocols.rocketmq.wire.codes import Perm, Request, Response
+from qmesh.protocols.rocketmq.wire.codes import Perm, Request
 from qmesh.protocols.rocketmq.wire.names import DEFAULT_TOPIC, TOOLS_GROUP
 
 T = TypeVar("T")
@@ -51,18 +51,7 @@ class Admin(RocketMQClient):
 
     def commit_offset(self, group: str, queue: MessageQueue, offset: int) -> ChannelFuture[None]:
         """A running member that holds the queue will overwrite it."""
-
-        async def commit(brokers: Brokers) -> None:
-            try:
-                await brokers.commit_offset(check_group(group), queue, offset)
-            except BrokerError as error:
-                if error.code != Response.SUBSCRIPTION_GROUP_NOT_EXIST:
-                    raise
-                # An Apache broker creates a group at its first pull, but not at its first commit.
-                await brokers.pull(group, queue, offset, subscribe(queue.topic, "*"), 1)
-                await brokers.commit_offset(group, queue, offset)
-
-        return self._about(queue, commit)
+        return self._about(queue, lambda brokers: brokers.commit_offset(check_group(group), queue, offset))
 
     def read(
         self, queue: MessageQueue, offset: int, filter: Filter = "*", max_messages: int = 32

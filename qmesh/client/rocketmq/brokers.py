@@ -3,7 +3,7 @@
 from collections.abc import Container, Mapping
 from typing import NamedTuple
 
-from qmesh.client.errors import UnreachableError
+from qmesh.client.errors import BrokerError, UnreachableError
 from qmesh.client.rocketmq.connections import (
     REQUEST_SECONDS,
     Connection,
@@ -111,8 +111,20 @@ class Brokers:
         return offset
 
     async def commit_offset(self, group: str, queue: MessageQueue, offset: int) -> None:
-        fields = _queue_fields(queue, consumerGroup=group, commitOffset=offset)
-        await self.ask(queue.broker_name, Request.UPDATE_CONSUMER_OFFSET, fields)
+        code, fields = Request.UPDATE_CONSUMER_OFFSET, _queue_fields(queue, consumerGroup=group, commitOffset=offset)
+        accept = (Response.SUCCESS, Response.SUBSCRIPTION_GROUP_NOT_EXIST)
+        if (await self.ask(queue.broker_name, code, fields, accept=accept)).code != Response.SUCCESS:
+            await self.require_group(queue.broker_name, group, queue.topic)
+            await self.ask(queue.broker_name, code, fields)
+
+    async def require_group(self, broker: str, group: str, topic: str) -> None:
+        """Have an Apache broker create a group, or raise if it won't. A pull does that, even from a missing queue."""
+        try:
+            await self.pull(group, MessageQueue(topic, broker, -1), 0, subscribe(topic, "*"), 1)
+        except BrokerError as error:
+            if error.code == Response.SUBSCRIPTION_GROUP_NOT_EXIST:
+                cure = f"run mqadmin updateSubGroup -g {group}, or set autoCreateSubscriptionGroup=true"
+                raise BrokerError(f"the broker {broker!r} has no group {group!r}: {cure}", error.code) from None
 
     async def pull(
         self, group: str, queue: MessageQueue, offset: int, subscription: Subscription, count: int, wait: float = 0.0

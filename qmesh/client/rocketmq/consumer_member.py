@@ -11,7 +11,7 @@ from typing import NamedTuple
 from qmesh.client.errors import ClientError, LoginRefusedError, RequestTimeoutError, UnreachableError
 from qmesh.client.rocketmq.allocation import allocate
 from qmesh.client.rocketmq.assigned_queues import AssignedQueues
-from qmesh.client.rocketmq.connections import Connection
+from qmesh.client.rocketmq.connections import Connection, ServerKind
 from qmesh.client.rocketmq.consumer_config import ConsumerConfig, Position
 from qmesh.client.rocketmq.filters import are_alike
 from qmesh.client.rocketmq.inbox import Inbox
@@ -137,6 +137,8 @@ class ConsumerMember(Member):
         # A later rebalance will report a broker that is down, and reach it when it is back.
         with contextlib.suppress(UnreachableError, RequestTimeoutError):
             await self.instance.send_heartbeat(self, broker)
+            if await self._brokers.kind_of(broker) is not ServerKind.QMESH:
+                await self._brokers.require_group(broker, self.group, subscription.topic)
             if subscription.expression_type != "TAG":
                 check = CheckClient(subscription, self.instance.client_id, self.group)
                 await self._brokers.ask(broker, Request.CHECK_CLIENT_CONFIG, {}, check)

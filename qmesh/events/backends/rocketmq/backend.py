@@ -35,17 +35,18 @@ class RocketMQBackend:
         self._progress = Progress(self._layout, self._topics)
         self._dead = DeadLetterTopic(self._layout.dead_topic, self._topics)
         self._counts = CrashCounts(self._layout.dead_topic, self._topics)
+        self._groups = {self._layout.dead_topic}
         self._has_topics = False
 
     def store(self, envelope: Envelope, delay: float) -> ChannelFuture[None]:
         return self._send(envelope, *self._layout.messages(envelope, delay))
 
     def subscribe(self, handler: str, types: Collection[str], concurrency: int) -> IBackendConsumer:
+        subscriptions = [Subscription(handler, name) for name in types]
+        self._groups.update(map(self._layout.group, subscriptions))
         with backend_errors():
             self._create_topics()
-            return RocketMQConsumer(
-                self._url, self._layout, self._counts, [Subscription(handler, name) for name in types]
-            )
+            return RocketMQConsumer(self._url, self._layout, self._counts, subscriptions, self._groups)
 
     def unfinished(self, subscriptions: Collection[Subscription]) -> list[Subscription]:
         with backend_errors():

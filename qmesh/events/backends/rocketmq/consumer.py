@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable
 import attrs
 from zope.interface import implementer
 
-from qmesh.client import CallbackConsumer, InvalidMessageError, MessageQueue, ReceivedMessage
+from qmesh.client import BrokerError, CallbackConsumer, InvalidMessageError, MessageQueue, ReceivedMessage
 from qmesh.events.backends.rocketmq.crash_counts import CrashCounts
 from qmesh.events.backends.rocketmq.layout import DUE_MS, FAILURES, Layout, int_property
 from qmesh.events.backends.rocketmq.topics import backend_errors
@@ -23,6 +23,7 @@ from qmesh.events.interfaces import IBackendConsumer
 from qmesh.events.threads import start_thread
 from qmesh.logs import get_logger
 from qmesh.net import EventLoop, current_loop
+from qmesh.protocols.rocketmq.wire.codes import Response
 from qmesh.protocols.rocketmq.wire.properties import UNTIMED
 from qmesh.protocols.rocketmq.wire.records import BODY_BYTES_MAX
 
@@ -46,7 +47,10 @@ class _Assignment:
 
 @implementer(IBackendConsumer)
 class RocketMQConsumer:
-    def __init__(self, url: str, layout: Layout, counts: CrashCounts, subscriptions: Iterable[Subscription]) -> None:
+    def __init__(
+        self, url: str, layout: Layout, counts: CrashCounts, subscriptions: Iterable[Subscription], all_groups: set[str]
+    ) -> None:
+        self._all_groups = all_groups
         self._later_topic = layout.later_topic
         self._counts = counts
         self._assignments: dict[tuple[str, MessageQueue], _Assignment] = {}
@@ -66,7 +70,13 @@ class RocketMQConsumer:
         self._deliver = deliver
         with backend_errors():
             for consumer in self._consumers.values():
-                consumer.start()
+                try:
+                    consumer.start()
+                except BrokerError as error:
+                    if error.code != Response.SUBSCRIPTION_GROUP_NOT_EXIST:
+                        raise
+                    groups = ", ".join(sorted(self._all_groups))
+                    raise BackendError(f"{error}. This worker needs the groups {groups}") from error
 
     def holds(self, delivery: EventDelivery) -> bool:
         return self._consumers[delivery.type].holds(delivery.receipt)
