@@ -46,6 +46,7 @@ class AssignedQueues:
         self._releasing: dict[MessageQueue, QueueReader] = {}
         self._released = Wakeup(self._loop)
         self._stop_by = math.inf
+        self._ever_read: set[MessageQueue] = set()
         self._locks_asked: set[MessageQueue] = set()
         self._leases: dict[MessageQueue, float] = {}
         self._locking = DeferredLock()
@@ -82,7 +83,7 @@ class AssignedQueues:
         """Commit and lock again, since a restarted broker forgets its locks, and Apache's also its latest offsets."""
         for queue, reader in self.readers.items():
             if self._instance.routes.sources.get(queue.broker_name) == address:
-                reader.saved = None
+                reader.saved, reader.may_be_rewound = None, True
                 if self._config.uses_locks:
                     self._inbox.lease(reader.buffer, -math.inf)
 
@@ -103,6 +104,8 @@ class AssignedQueues:
 
     async def _start_reading(self, queue: MessageQueue, place: Position) -> None:
         stored = await self._store.load(queue)
+        if place == "last" and queue in self._ever_read:
+            place = "first"  # If its offset is gone, the broker has restarted empty, and all that it has is new.
         offset = await self._offset_of(queue, place) if stored is None else stored
         if stored is None:
             # Saved at once, so that a restart doesn't skip again, and so that the broker keeps the group's messages.
@@ -113,6 +116,7 @@ class AssignedQueues:
             self._instance, self._config, self._inbox, self._store, self._on_fill, self._throttled_log, queue, offset
         )
         self._inbox.lease(reader.buffer, self._leases.get(queue, math.inf))
+        self._ever_read.add(queue)
         reader.start()
 
     async def _offset_of(self, queue: MessageQueue, place: Position | int) -> int:

@@ -184,17 +184,22 @@ class Brokers:
             while offset < end and subscription.sub_string != "*":
                 pulled = await self.pull(group, queue, offset, subscription, 1)
                 if pulled.messages:
-                    return max(0, end - pulled.messages[0].offset)
+                    return await self._count_from(queue, pulled.messages[0].offset)
                 if pulled.next_offset <= offset:
                     break
                 offset = pulled.next_offset
-            return max(0, end - offset)
+            return await self._count_from(queue, offset) if offset < end else 0
 
         # One topic after another, retries last: a message that fails meanwhile moves in that direction.
         lag = 0
         for topic in subscriptions:
             lag += sum(await gather(map(lag_of, (await self._routes.for_reading(topic)).readable)))
         return lag
+
+    async def _count_from(self, queue: MessageQueue, offset: int) -> int:
+        """The messages from `offset` on. qmesh counts them when asked, since a restore leaves a gap in its offsets."""
+        response = await self.ask(queue.broker_name, Request.GET_MAX_OFFSET, _queue_fields(queue, countFrom=offset))
+        return integer_of(response, "count") if "count" in response.fields else integer_of(response, "offset") - offset
 
 
 def _queue_fields(queue: MessageQueue, **fields: object) -> dict[str, object]:

@@ -1,14 +1,22 @@
-"""Pulls one queue into a consumer's inbox, and saves how far the consumer has come in it. Used on the loop."""
+"""Pulls one queue into a consumer's inbox, and commits its offset. Used on the loop.
 
+A broker that restarts empty, or Apache's after a restore, gives old offsets to new messages. To notice that, the reader
+keeps a mark: a time, and the offset that the queue had reached by then. After an outage it asks for the offset at that
+time. If the answer is lower, the new messages begin there.
+"""
+
+import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 from twisted.internet.defer import DeferredLock
 
-from qmesh.client.errors import ClientError
+from qmesh.client.errors import BrokerError, ClientError
 from qmesh.client.rocketmq.brokers import Pulled
 from qmesh.client.rocketmq.consumer_config import ConsumerConfig
 from qmesh.client.rocketmq.inbox import Inbox, QueueBuffer
 from qmesh.client.rocketmq.instance import ClientInstance
+from qmesh.client.rocketmq.message import epoch_ms
 from qmesh.client.rocketmq.offsets import OffsetStore
 from qmesh.client.tasks import Backoff, Tasks, ThrottledLogger, Wakeup, log, sleep
 from qmesh.protocols.rocketmq.wire.bodies import MessageQueue
@@ -16,6 +24,13 @@ from qmesh.protocols.rocketmq.wire.codes import Response
 
 PULL_COUNT_MAX = 256
 LONG_POLL_SECONDS = 15.0
+MARK_SECONDS = 10.0
+
+
+class _Mark(NamedTuple):
+    time_ms: int = 0
+    offset: int = 0
+    made_at: float = 0.0
 
 
 class QueueReader:
@@ -35,6 +50,8 @@ class QueueReader:
         self.queue = queue
         self.to_commit = offset
         self.saved: int | None = offset
+        self.may_be_rewound = False
+        self._mark = _Mark()
         self._loop = instance.loop
         self._brokers = instance.brokers
         self._config = config
@@ -77,6 +94,7 @@ class QueueReader:
     async def save(self) -> None:
         # One at a time, or an older offset could overtake a newer one inside the broker.
         async with self._saving:
+            await self._follow_rewind()
             if (offset := self.to_commit) != self.saved:
                 await self._store.save(self.queue, offset)
                 self.saved = offset
@@ -88,10 +106,15 @@ class QueueReader:
             if not (room := self._inbox.room(buffer)):
                 await self._changed.wait()
                 continue
-            offset, count = buffer.next_offset, min(room, PULL_COUNT_MAX)
             try:
+                if self.may_be_rewound:
+                    async with self._saving:
+                        await self._follow_rewind()
+                await self._renew_mark()
+                offset, count = buffer.next_offset, min(room, PULL_COUNT_MAX)
                 pulled = await self._brokers.pull(group, self.queue, offset, subscription, count, LONG_POLL_SECONDS)
             except ClientError as error:
+                self.may_be_rewound |= not isinstance(error, BrokerError) or error.code == Response.TOPIC_NOT_EXIST
                 self._throttled_log.warn(f"The topic {self.queue.topic!r} can't be read for now", error)
                 await sleep(self._loop, backoff.next())
                 continue
@@ -110,7 +133,29 @@ class QueueReader:
                 pulled.next_offset,
             )
         if pulled.next_offset < offset:
-            self._inbox.restart(self.buffer, pulled.next_offset)
+            self._rewind(pulled.next_offset)
         self._inbox.fill(self.buffer, pulled.messages, pulled.next_offset)
         if pulled.messages:
+            last = pulled.messages[-1]
+            self._mark = _Mark(last.record.store_time + 1, last.offset + 1, self._loop.clock.seconds())
             self._on_fill()
+
+    async def _renew_mark(self) -> None:
+        """Ask for a mark where no message has given one: at the start, and while the filter passes over them all."""
+        mark, now = self._mark, self._loop.clock.seconds()
+        if self.buffer.next_offset > mark.offset and (not mark.offset or now >= mark.made_at + MARK_SECONDS):
+            time_ms = epoch_ms(time.time()) + 1
+            self._mark = _Mark(time_ms, await self._brokers.offset_at(self.queue, time_ms), now)
+
+    async def _follow_rewind(self) -> None:
+        if self.may_be_rewound and self._mark.offset:
+            offset = await self._brokers.offset_at(self.queue, self._mark.time_ms)
+            if offset < min(self._mark.offset, self.buffer.next_offset):
+                log.warning("The broker has lost the messages of %s from offset %d on", self.queue, offset)
+                self._rewind(min(offset, self.position))
+        self.may_be_rewound = False
+
+    def _rewind(self, offset: int) -> None:
+        self._inbox.restart(self.buffer, offset)
+        self.to_commit, self._mark = min(self.to_commit, offset), _Mark()
+        self._loop.execute(self._changed.set)

@@ -58,6 +58,15 @@ class ReadingTests(ConsumerCase):
         self.assertEqual(bodies(poll(self.consumer(PullConsumer), 1)), ["2"])
         self.assertTrue(self.log.has("from offset 0 to 2"))
 
+    def test_offsets_that_are_used_again_are_read_again_and_so_is_what_was_not_yet_polled(self):
+        consumer = self.consumer(PullConsumer)
+        self.assertEqual(bodies(poll(consumer, 1)), ["0"])
+        self.a.answers[Request.SEARCH_OFFSET_BY_TIMESTAMP] = lambda request: request.reply(fields={"offset": "2"})
+        self.a.stored[2] = b"new"
+        self.loop.execute(self.a.hang_up)
+        wait_until(lambda: self.log.has("from offset 2 on"), "the consumer to notice")
+        self.assertEqual(bodies(poll(consumer, 2)), ["1", "new"])
+
     def test_a_replica_is_read_while_there_is_no_master(self):
         self.a.id = 1
         self.assertEqual(bodies(poll(self.consumer(PullConsumer), 3)), numbers(3))

@@ -25,12 +25,17 @@ class Progress:
     def unfinished(self, subscriptions: Collection[Subscription]) -> list[Subscription]:
         with self._lock:
             ends = self._ends()
+            if any(ends.get(queue, offset) < offset for queue, offset in self._timers_read_to.items()):
+                self._timers_read_to.clear()  # The broker has restarted empty.
             if busy := self._with_timers(subscriptions, ends) or self._behind(subscriptions, ends, ask_group=True):
                 return busy
             # A handler may have published while we were looking at the others.
             self._topics.catch_up(ends)
             ends = self._ends()
-            return self._with_timers(subscriptions, ends) or self._behind(subscriptions, ends, ask_group=False)
+            busy = self._with_timers(subscriptions, ends) or self._behind(subscriptions, ends, ask_group=False)
+            if not busy:
+                self._finished_to.clear()  # By the next drain, these offsets may belong to other events.
+            return busy
 
     def forget(self) -> None:
         with self._lock:

@@ -29,7 +29,10 @@ async def _update(connection: Connection, request: Command) -> Command:
 def _bound(connection: Connection, request: Command) -> Command:
     partition = connection.topics.look_up(*_queue(request))
     first, end = (partition.first, partition.end) if partition else (0, 0)
-    return request.reply(fields={"offset": str(first if request.code == Request.GET_MIN_OFFSET else end)})
+    fields = {"offset": str(first if request.code == Request.GET_MIN_OFFSET else end)}
+    if partition and "countFrom" in request.fields:  # Our own field, for a lag that leaves out gaps in the offsets.
+        fields["count"] = str(partition.lag(request.integer("countFrom")))
+    return request.reply(fields=fields)
 
 
 async def _search(connection: Connection, request: Command) -> Command:
