@@ -52,12 +52,12 @@ def _discard_replies(sock):
 # Fan-outs
 
 
-def _bind_queues(server, exchange="amq.fanout"):
+def _bind_queues(server, exchange="amq.fanout", queues=QUEUES):
     with contextlib.closing(Connection(server.amqp_port)) as client:
         if exchange == TOPIC_EXCHANGE:
             client.call(amqp_load.declare_exchange(exchange, "topic"))
-        client.call(*(amqp_load.declare_queue(queue, 0) for queue in QUEUES))
-        client.call(*(amqp_load.bind_queue(queue, exchange, "#") for queue in QUEUES))
+        client.call(*(amqp_load.declare_queue(queue, 0) for queue in queues))
+        client.call(*(amqp_load.bind_queue(queue, exchange, "#") for queue in queues))
 
 
 def _fan_out(listener, request, server, exchange="amq.fanout"):
@@ -72,6 +72,17 @@ def _fan_out_to_consumers(server):
         client.call(*(amqp_load.consume(queue, no_ack=True) for queue in QUEUES[at : at + 100]))
         _discard_replies(client.socket)
     return step
+
+
+def _conversions(server):
+    """Tiny messages for twenty consumers of another version."""
+    _bind_queues(server, queues=QUEUES[:20])
+    for queue in QUEUES[:20]:
+        client = amqp010_load.Connection(server.amqp_port)
+        credit = [m.MessageFlow("c", unit, m.UNLIMITED) for unit in (m.BYTES, m.MESSAGES)]
+        client.call(m.MessageSubscribe(queue, "c", m.ACCEPT_NONE), *credit)
+        _discard_replies(client.socket)
+    return _repeat("amqp", _message(b"price=1", "amq.fanout"), server)
 
 
 def _confirmed_fan_out(new_publisher, server):
@@ -161,6 +172,7 @@ FLOODS = {
     "heartbeats": partial(_repeat, "amqp", frame(HEARTBEAT, b"", 0)),
     "small-requests": partial(_repeat, "amqp", amqp_load.method(60, 10, bytes(7))),
     "route-requests": partial(_repeat, "nameserver", _ROUTE_REQUEST),
+    "conversions": _conversions,
     "fan-out": partial(_fan_out, "amqp", _message(b"price=1", "amq.fanout")),
     "fan-out-consumed": _fan_out_to_consumers,
     "fan-out-0-10": partial(_confirmed_fan_out, lambda port: amqp010_load.Publisher(port, "", 8, False, "amq.fanout")),

@@ -146,6 +146,13 @@ class Broker:
         """In no order, and some hold nothing. The broker may change between one and the next."""
         return disk_usage(self.queues(), self.topics, self.timers, self.half_messages)
 
+    def when_others_are_synced(self, done: Callable[[], object]) -> None:
+        """Wait for this sync, and for one more if anybody writes meanwhile.
+
+        A client that has held the loop for long waits for this, so that its next turn doesn't delay their confirms too.
+        """
+        self.when_synced(lambda: self.when_synced(done))
+
     def close(self) -> ChannelFuture[None]:
         """Close connections first. The future completes after the final sync, with the disk unlocked."""
         self.loop.execute(self._close)

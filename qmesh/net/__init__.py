@@ -19,7 +19,7 @@ from qmesh.net.errors import (
     TlsError,
     TooLongFrameError,
 )
-from qmesh.net.fairness import TimeSlice
+from qmesh.net.fairness import Share, TimeSlice
 from qmesh.net.future import ChannelFuture, current_loop
 from qmesh.net.handler import ChannelInitializer, DuplexHandler, Handler, InboundHandler, OutboundHandler, TypedHandler
 from qmesh.net.handlers.decoder import ByteToMessageDecoder
@@ -134,6 +134,7 @@ __all__ = [
     "ScheduledTask",
     "ServerBootstrap",
     "ServerChannel",
+    "Share",
     "ThreadEventLoop",
     "ThreadPerChannelGroup",
     "ThrottledLogger",

@@ -9,7 +9,9 @@ from __future__ import annotations
 import heapq
 import itertools
 import math
+from collections import deque
 from collections.abc import Callable
+from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
@@ -19,12 +21,14 @@ if TYPE_CHECKING:
 
 SLICE_SECONDS = 0.005
 ROUND_SECONDS = 0.01
+PROMPT_TASKS_MAX = 128
+REST_SECONDS_MAX = 1
 
 Work = Callable[[], object]
 
 
 class Share:
-    """One channel's place in a `FairQueue`."""
+    """The place in a `FairQueue` of one channel, or of anything else that takes turns."""
 
     virtual_time = 0.0
 
@@ -40,6 +44,12 @@ class FairQueue:
         self._waiting: list[tuple[float, int, Share, Work]] = []
         self._order = itertools.count()
         self._virtual_time = self._spent = 0.0
+        self._prompt_count = 0
+        self._background: deque[Work] = deque()
+        self._background_share = Share()
+
+    def is_slice_over(self) -> bool:
+        return self.clock() > self.deadline
 
     def run(self, share: Share, work: Callable[..., object], *args: Any) -> None:
         """Do `work` now, and charge its time to `share`. Work within other work is part of that."""
@@ -49,7 +59,7 @@ class FairQueue:
         if share.virtual_time > self._virtual_time:
             self._virtual_time = share.virtual_time
         started = self.clock()
-        self.deadline = started + SLICE_SECONDS
+        self.deadline, self._prompt_count = started + SLICE_SECONDS, 0
         try:
             work(*args)
         finally:
@@ -66,6 +76,35 @@ class FairQueue:
         share.virtual_time = max(share.virtual_time, self._virtual_time + seconds)
         heapq.heappush(self._waiting, (share.virtual_time, next(self._order), share, work))
         self._end_round()
+
+    def execute(self, share: Share, task: Work) -> None:
+        """Run a task soon, in a slice that is charged to `share`. Only the loop may call this.
+
+        One command may cause thousands, as a fan-out does. So all but the first few of each slice share the turns of
+        one channel, and don't stand ahead of everybody else's.
+        """
+        self._prompt_count += 1
+        if self._prompt_count <= PROMPT_TASKS_MAX:
+            self._execute(partial(self._run_or_defer, share, task))
+            return
+        if not self._background:
+            self.defer(self._background_share, self._run_background)
+        self._background.append(task)
+
+    def _run_or_defer(self, share: Share, task: Work) -> None:
+        (self.defer if self.is_busy else self.run)(share, task)
+
+    def _run_background(self) -> None:
+        tasks = self._background
+        try:
+            while tasks and not self.is_slice_over():
+                try:
+                    tasks[0]()
+                finally:
+                    tasks.popleft()
+        finally:
+            if tasks:
+                self.defer(self._background_share, self._run_background)
 
     def _end_round(self) -> None:
         if not self.is_busy:
@@ -96,34 +135,65 @@ class TimeSlice(Share):
                 return self.time_slice.defer(self.work)
     """
 
-    def __init__(self, channel: Channel, loop: EventLoop) -> None:
+    def __init__(self, channel: Channel, loop: EventLoop, when_rested: Callable[[Work], object] | None = None) -> None:
+        """If one command makes a slice last twice its time, the channel rests until `when_rested` calls back."""
+        self.when_rested = when_rested
         self._inbox = channel.inbox
+        self._loop = loop
         self._queue = loop.fair_queue
         self._deferred: set[Work] = set()
-
-    def is_over(self) -> bool:
-        return self._queue.clock() > self._queue.deadline
+        self._after_rest: list[Work] | None = None  # None unless it is resting
+        self.is_over = loop.fair_queue.is_slice_over
 
     def run(self, work: Work) -> None:
         """Do `work` now if the loop has time, and else later. Does nothing if `work` is waiting already."""
         queue = self._queue
-        if queue.is_busy and queue.deadline == math.inf:
+        if (queue.is_busy and queue.deadline == math.inf) or self._after_rest is not None:
             self.defer(work)
         elif not self._deferred or work not in self._deferred:
-            queue.run(self, work)
+            queue.run(self, self._work, work)
 
     def defer(self, work: Work) -> None:
         """Do `work` after other channels, and after the tasks that are queued now."""
         if work not in self._deferred:
             self._deferred.add(work)
             self._inbox.pause(self)
-            self._queue.defer(self, lambda: self._resume(work))
+            self._queue.defer(self, partial(self._resume, work))
+
+    def rest(self) -> None:
+        """Read nothing and do no work until `when_rested` calls back, or for `REST_SECONDS_MAX`."""
+        if self.when_rested is None or self._after_rest is not None:
+            return
+
+        def end() -> None:
+            if self._after_rest is waiting:
+                timer.cancel()
+                self._after_rest = None
+                for work in waiting:
+                    self._queue.defer(self, partial(self._resume, work))
+                self._read_on_if_done()
+
+        waiting = self._after_rest = list[Work]()
+        self._inbox.pause(self)
+        timer = self._loop.schedule(REST_SECONDS_MAX, end)
+        self.when_rested(end)
+
+    def _work(self, work: Work) -> None:
+        work()
+        if self._queue.clock() > self._queue.deadline + SLICE_SECONDS:
+            self.rest()
 
     def _resume(self, work: Work) -> None:
+        if self._after_rest is not None:
+            self._after_rest.append(work)
+            return
         self._deferred.remove(work)
         try:
-            work()
+            self._work(work)
         except Exception as error:
             self._inbox.fail(error)
-        if not self._deferred:
+        self._read_on_if_done()
+
+    def _read_on_if_done(self) -> None:
+        if not self._deferred and self._after_rest is None:
             self._inbox.resume(self)

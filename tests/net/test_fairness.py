@@ -3,19 +3,20 @@
 from collections import deque
 
 from qmesh import net
-from qmesh.net.fairness import ROUND_SECONDS, SLICE_SECONDS
+from qmesh.net.fairness import PROMPT_TASKS_MAX, REST_SECONDS_MAX, ROUND_SECONDS, SLICE_SECONDS
 from tests.net.support import NetTestCase
 
 COMMAND_SECONDS = 0.001
 
 
 class Worker(net.InboundHandler):
-    def __init__(self, done):
+    def __init__(self, done, when_rested):
+        self._when_rested = when_rested
         self._done = done
         self._commands = deque()
 
     def handler_added(self, ctx):
-        self._clock, self._slice = ctx.loop.clock, net.TimeSlice(ctx.channel, ctx.loop)
+        self._clock, self._slice = ctx.loop.clock, net.TimeSlice(ctx.channel, ctx.loop, self._when_rested)
 
     def channel_read(self, ctx, commands):
         self._commands += commands
@@ -25,16 +26,17 @@ class Worker(net.InboundHandler):
         while self._commands:
             self._done.append(self._commands.popleft())
             self._clock.rightNow += COMMAND_SECONDS + len(self._done) * 1e-9  # no two take just the same time
+            self._clock.rightNow += 3 * SLICE_SECONDS * (self._done[-1] == "long")
             if self._commands and self._slice.is_over():
                 return self._slice.defer(self._work)
 
 
 class FairnessTests(NetTestCase):
     def setUp(self):
-        self.loop, self.done = net.EmbeddedEventLoop(), []
+        self.loop, self.done, self.resting = net.EmbeddedEventLoop(), [], []
 
     def connect(self):
-        return net.EmbeddedChannel(Worker(self.done), loop=self.loop)
+        return net.EmbeddedChannel(Worker(self.done, self.resting.append), loop=self.loop)
 
     def test_a_modest_channel_waits_for_one_round_however_many_flood(self):
         floods, modest = [self.connect() for _ in range(20)], self.connect()
@@ -53,6 +55,27 @@ class FairnessTests(NetTestCase):
         waited = self.done.index("answered") - self.done.index("asked")
         self.assertLessEqual(waited * COMMAND_SECONDS, ROUND_SECONDS + SLICE_SECONDS)
         self.assertEqual(self.done.count("flood"), 2000)
+
+    def test_thousands_of_tasks_from_one_command_let_a_later_task_pass(self):
+        def task():
+            self.done.append("bulk")
+            self.loop.clock.rightNow += COMMAND_SECONDS
+
+        for _ in range(2000):
+            self.loop.fair_queue.execute(net.Share(), task)
+        self.loop.fair_queue.defer(net.Share(), lambda: self.done.append("later"))
+        self.loop.run_pending_tasks()
+        self.assertEqual((self.done.index("later") < PROMPT_TASKS_MAX + 20, len(self.done)), (True, 2001))
+
+    def test_a_channel_rests_after_a_long_command_but_not_for_ever(self):
+        channel = self.connect()
+        channel.write_inbound(["long", "long"], ["next read"])
+        self.assertEqual(self.done, ["long"])
+        self.resting.pop()()
+        channel.advance(REST_SECONDS_MAX / 2)
+        self.assertEqual(self.done, ["long", "long"])
+        channel.advance(REST_SECONDS_MAX)
+        self.assertEqual(self.done, ["long", "long", "next read"])
 
     def test_nothing_is_read_until_the_last_read_is_through(self):
         channel = self.connect()

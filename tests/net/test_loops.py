@@ -82,7 +82,7 @@ class LoopTests(NetTestCase):
         self.assertTrue(done.wait(PATIENCE))
 
     def test_io_ratio_divides_a_busy_loop_s_time(self):
-        """On a fake clock, each read takes 8 seconds and each task one."""
+        """On a fake clock, each read takes 8 ms and each task 0.9 ms."""
         now, turns = [0], []
         for module in (threaded, net.loops.base):
             self.patch(module, "monotonic", lambda: now[0])
@@ -92,21 +92,21 @@ class LoopTests(NetTestCase):
         theirs.close()
 
         def readable(watcher):
-            now[0] += 8
+            now[0] += 0.008
             turns.append(0)
             if len(turns) > 3:
                 loop.reactor.removeReader(watcher)
 
         def task():
             if len(turns) <= 3:
-                now[0] += 1
+                now[0] += 0.0009
                 if turns:
                     turns[-1] += 1
                 loop.execute(task)
 
         loop.execute(lambda: (loop.reactor.addReader(Watcher(ours, readable)), task()))
         eventually(lambda: len(turns) > 3)
-        self.assertEqual(turns[:3], [3, 3, 3])  # Two seconds' worth, and the one that crosses the line.
+        self.assertEqual(turns[:3], [3, 3, 3])  # 2 ms of them, and the one that crosses the line.
 
     def test_shutdown_runs_accepted_tasks_then_rejects(self):
         group, seen = self.make_group(), []

@@ -212,8 +212,8 @@ class Backlog:
             if offset < front:
                 requeued.add(offset)
                 if delivery.message.payload:
-                    requeued.in_memory[offset] = replace(
-                        delivery, redelivered=False, requeue_count=delivery.requeue_count + counted
+                    requeued.in_memory[offset] = replace(  # its holder would keep a closed connection in memory
+                        delivery, holder=None, redelivered=False, requeue_count=delivery.requeue_count + counted
                     )
             elif offset < self._next_load:  # a load after a `rewind` has passed over it
                 self._unload()

@@ -9,6 +9,7 @@ from qmesh.broker.queues.backlog import Backlog, ReadFailed
 from qmesh.broker.queues.interfaces import Declined, Delivery, Holder, IConsumer, IQueue, ISubscription
 from qmesh.broker.runtime.context import Context
 from qmesh.broker.store import Entry
+from qmesh.net import LARGE_BYTES
 
 _READ_COUNT_MAX = 256
 
@@ -64,11 +65,14 @@ class Browser(Holder):
             self._next[backlog] = min(self._next[backlog], offset)
 
     def _show(self, backlog: Backlog, start: int, entries: list[Entry]) -> None:
-        shown = 0
+        shown, memory = 0, self._context.alarm.memory
         for offset, message in entries if start == self._next[backlog] else ():
             if not (self.active and self.consumer.can_take()):
                 break
             if offset not in backlog.in_flight and not self.queue.has_expired(message):
+                if message.body_bytes > LARGE_BYTES and not memory.admit_delivery(len(message.payload), self._retry):
+                    self.consumer.flush()
+                    return
                 try:
                     self.consumer.deliver(Delivery(backlog.stream, offset, message, backlog.was_seen(offset), self))
                 except Declined:
@@ -82,8 +86,8 @@ class Browser(Holder):
         self.consumer.flush()
 
     def _failed(self, error: Exception) -> None:
-        def retry() -> None:
-            self.is_owed_more = False
-            self.resume()
+        self._read_failed(error, self._retry)
 
-        self._read_failed(error, retry)
+    def _retry(self) -> None:
+        self.is_owed_more = False
+        self.resume()

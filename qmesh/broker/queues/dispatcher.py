@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 
 from qmesh.broker.errors import BrokerError
-from qmesh.broker.messages.message import NO_TTL
+from qmesh.broker.messages.message import NO_TTL, Message
 from qmesh.broker.queues.backlog import Backlog
 from qmesh.broker.queues.dead_letters import DeadLetters
 from qmesh.broker.queues.declined import DeclinedMessages, Decliners
@@ -12,6 +12,7 @@ from qmesh.broker.queues.interfaces import Declined, Delivery, Holder, IQueue
 from qmesh.broker.queues.subscriptions import Subscription, Subscriptions
 from qmesh.broker.runtime.context import Context
 from qmesh.broker.runtime.scheduler import DelayedCall
+from qmesh.net import LARGE_BYTES, Share
 
 BURST_MAX = 4096
 """How many messages a queue deals with before other work gets a turn."""
@@ -19,7 +20,7 @@ BURST_MAX = 4096
 Getter = tuple[Callable[[Delivery | None], None], Callable[[BrokerError], None]]
 
 
-class Dispatcher:
+class Dispatcher(Share):
     def __init__(
         self,
         context: Context,
@@ -45,10 +46,10 @@ class Dispatcher:
         self._calls: dict[Backlog, DelayedCall] = {}  # for when each head expires
 
     def wake(self, arrival_ms: int = 0) -> None:
-        """Dispatch later in this turn of the loop, once for all that arrived in it."""
+        """Dispatch soon, once for all that arrives until then."""
         if self._woken_ms is None:
             self._woken_ms = arrival_ms or self._context.scheduler.now_ms()
-            self._context.loop.execute(self.dispatch)
+            self._context.loop.fair_queue.execute(self, self.dispatch)
 
     def get(self, getter: Getter) -> None:
         self.dispatch()
@@ -63,7 +64,11 @@ class Dispatcher:
 
     @property
     def has_more_to_do(self) -> bool:
-        return self._running or self._woken_ms is not None or self.head_is_on_disk
+        return self._running or self._woken_ms is not None or self.head_is_on_disk or self._waits_for_memory
+
+    @property
+    def _waits_for_memory(self) -> bool:
+        return self._context.alarm.memory.is_waiting(self.wake)
 
     def exceeds_limit(self, more_count: int = 0, more_bytes: int = 0) -> bool:
         count_max, bytes_max = self._queue.arguments.max_length, self._queue.arguments.max_length_bytes
@@ -78,6 +83,7 @@ class Dispatcher:
     def stop(self) -> None:
         self.declined.clear()
         self.requeuing.clear()
+        self._context.alarm.memory.withdraw(self.wake)
         for call in self._calls.values():
             call.cancel()
 
@@ -120,7 +126,10 @@ class Dispatcher:
         declined = self.declined
         is_recalling = declined.held_count > 0
         delivered = 0
-        for _ in range(BURST_MAX):
+        for step in range(BURST_MAX):
+            if step & 63 == 63 and self._context.loop.fair_queue.is_slice_over():  # conversions are slow
+                self.wake()
+                break
             is_recalling = is_recalling and declined.recall(self._has_ready_consumer_besides)
             backlog = self._first_backlog()
             is_crowded = delivered >= uncrowded_count
@@ -132,7 +141,7 @@ class Dispatcher:
                 continue
             delivery = backlog.head()
             if delivery is None:
-                if self._getters or subscriptions.has_ready_consumer():
+                if (self._getters or subscriptions.has_ready_consumer()) and not self._waits_for_memory:
                     backlog.load()
                 break
             if has_limits or delivery.message.ttl_ms != NO_TTL:
@@ -143,6 +152,8 @@ class Dispatcher:
                         break
                     self._dead_letters.add([backlog.take(delivery, self._own)], "maxlen" if overflowing else "expired")
                     continue
+            if delivery.message.body_bytes > LARGE_BYTES and not self._admit_large(delivery.message, delivered):
+                break
             if self._getters and self._gets not in delivery.declined_by:
                 getter = self._getters.popleft()
                 try:
@@ -182,6 +193,17 @@ class Dispatcher:
         for backlog in self._backlogs:
             count += len(backlog.in_flight)
         return count
+
+    def _admit_large(self, message: Message, delivered_count: int) -> bool:
+        """A large message needs room in the memory budget, and a turn of its own since it may have to be converted."""
+        memory = self._context.alarm.memory
+        if not self._has_ready_consumer_besides(()):
+            memory.withdraw(self.wake)
+            return False
+        if delivered_count:
+            self.wake()
+            return False
+        return memory.admit_delivery(len(message.payload), self.wake, message.payload)
 
     def _holds_its_share(self, holder: Holder) -> bool:
         """A consumer may hold as many messages as are still free under twice `unsettled_max`, and always one.

@@ -45,6 +45,20 @@ class Subscription(Holder):
                 self._siblings.on_cancel()
 
 
+@implementer(ISubscription)
+class EndedSubscription(Holder):
+    """What a cancelled consumer keeps. It doesn't refer back to the consumer, which reference counting can so free."""
+
+    consumer: IConsumer
+    active = exclusive = is_browser = is_owed_more = is_throttled = False
+
+    def resume(self) -> None:
+        pass
+
+    def cancel(self, broker_is_stopping: bool = False) -> None:
+        pass
+
+
 class Subscriptions:
     """Round robin among those of the highest priority that can take a message."""
 

@@ -26,7 +26,7 @@ from qmesh.topic_names import TOPIC_PREFIX
 _NESTED_DISPATCHES_MAX = 16  # a longer chain of full queues goes on in later turns, and not down the stack
 
 # The work of one `publish_many`, counted in messages times queues.
-_WORK_MAX = 40_000
+_WORK_MAX = 25_000
 _WORK_TO_START_A_BATCH = 3
 _WORK_UNBATCHED = 8
 
@@ -78,6 +78,7 @@ class Publisher:
     def __init__(self, context: Context, timers: Timers, topology: Topology) -> None:
         self._context = context
         self._traffic = context.traffic
+        self._is_slice_over = context.loop.fair_queue.is_slice_over
         self._timers = timers
         self._topology = topology
         self._router = topology.router
@@ -118,6 +119,8 @@ class Publisher:
                     if route is None or message.extra_keys:
                         exchange = self.publishable_exchange(address.exchange)
                         route = self._router.route(exchange, address.routing_key, message)
+                        if may_stop and self._is_slice_over():  # matching may be slow, even where it finds no queue
+                            work = work_max
                     if (streams := route.streams) and not address.immediate:
                         if (batch := batches.get(route)) is None:
                             batch = self._start_batch(route)

@@ -156,7 +156,7 @@ class SessionHandler(DuplexHandler, ABC):
 
     def handler_added(self, ctx: HandlerContext) -> None:
         self.ctx = ctx
-        self._time_slice = TimeSlice(ctx.channel, ctx.loop)
+        self._time_slice = TimeSlice(ctx.channel, ctx.loop, self.broker.when_others_are_synced)
         self._memory = MemoryCharge(ctx.channel.memory, MemoryUse.HELD)
         ctx.pipeline.add_first(LoginLimits(LOGIN_SECONDS, LOGIN_BYTES_MAX))
 

@@ -16,6 +16,7 @@ from qmesh.broker.errors import AccessRefusedError, LimitError, ResourceLockedEr
 from qmesh.broker.messages.codecs import NeutralMessage
 from qmesh.broker.messages.message import Message
 from qmesh.broker.queues.interfaces import IQueue, ISubscription
+from qmesh.broker.queues.subscriptions import EndedSubscription
 from qmesh.broker.routing.exchange import Binding, Exchange, ExchangeDefinition
 from qmesh.broker.routing.publisher import A, NotRouted, Outcome
 from qmesh.broker.session.consumer import BaseConsumer
@@ -316,7 +317,11 @@ class Session:
 
     def _attach(self, consumer: BaseConsumer, subscription: ISubscription) -> None:
         self._consumers[consumer] = None
-        consumer.attach(subscription, self.broker.codecs, lambda each: self._consumers.pop(each, None))
+        consumer.attach(subscription, self.broker.codecs, self._forget)
+
+    def _forget(self, consumer: BaseConsumer) -> None:
+        self._consumers.pop(consumer, None)
+        consumer.subscription = EndedSubscription(consumer.queue)
 
     def _review_consumers(self) -> None:
         for consumer in list(self._consumers):

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from twisted.logger import Logger
 
 from qmesh.net.errors import RejectedError
+from qmesh.net.fairness import ROUND_SECONDS
 from qmesh.net.fork import abandon_in_child
 from qmesh.net.future import ChannelFuture, refuse_to_block, this_thread
 from qmesh.net.loops.base import TASK_SECONDS_MIN, EventLoop
@@ -137,4 +138,5 @@ class ThreadEventLoop(EventLoop):
         reactor.runUntilCurrent()
         if self._tasks:
             now = monotonic()
-            self._run_tasks(now + max((now - started) * self._task_share, TASK_SECONDS_MIN))
+            io_seconds = min(now - started, ROUND_SECONDS)  # or a long read would keep other sockets waiting twice
+            self._run_tasks(now + max(io_seconds * self._task_share, TASK_SECONDS_MIN))

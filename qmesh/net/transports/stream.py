@@ -29,6 +29,7 @@ class SocketConnection(BaseConnection):
         super().__init__(local_address, remote_address)
         self._socket = sock
         self._read_bytes = SMALL_READ_BYTES
+        self._is_watched = False
         self._backlog: deque[bytes | memoryview] = deque()
         self._linger: ScheduledTask | None = None
 
@@ -50,6 +51,7 @@ class SocketConnection(BaseConnection):
         if self.is_closing:
             return
         self.pause_reading()
+        self._watch(False)
         self.is_closing = True
         if not self.pending_bytes:
             self._hang_up()
@@ -62,7 +64,9 @@ class SocketConnection(BaseConnection):
 
     def doRead(self) -> None:
         """Reads on while more is surely waiting, so that what follows each turn, such as a sync, serves more."""
-        if self._read() == LARGE_READ_BYTES:
+        if not (self.is_reading or self.is_closing):
+            self._watch(False)
+        elif self._read() == LARGE_READ_BYTES:
             deadline = monotonic() + READ_SECONDS / 2
             for _ in range(READS_MAX - 1):
                 if not self.is_reading or self._read() < LARGE_READ_BYTES or monotonic() > deadline:
@@ -143,7 +147,7 @@ class SocketConnection(BaseConnection):
         with contextlib.suppress(OSError):
             if self._socket.recv(SMALL_READ_BYTES):
                 self._socket.shutdown(socket.SHUT_WR)
-                self.loop.reactor.addReader(self)
+                self._watch(True)
                 self._stop_lingering()
                 self._linger = self.loop.schedule(LINGER_SECONDS, self._end)
                 return
@@ -154,14 +158,18 @@ class SocketConnection(BaseConnection):
             self._linger.cancel()
 
     def _reading_changed(self) -> None:
+        """Most pauses end before more input comes, so the reactor is told of one only then. That saves system calls."""
         if self.is_reading:
-            self.loop.reactor.addReader(self)
-        elif self.is_started:
-            self.loop.reactor.removeReader(self)
+            self._watch(True)
+
+    def _watch(self, is_watched: bool) -> None:
+        if is_watched != self._is_watched:
+            self._is_watched = is_watched
+            (self.loop.reactor.addReader if is_watched else self.loop.reactor.removeReader)(self)
 
     def _release(self) -> None:
         if self.is_started:
-            self.loop.reactor.removeReader(self)
+            self._watch(False)
             self.loop.reactor.removeWriter(self)
         self._stop_lingering()
         self._backlog.clear()

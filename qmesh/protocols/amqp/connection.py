@@ -78,7 +78,7 @@ class ServerConnection(DuplexHandler, ABC, Generic[Command]):
         self._commands: deque[Command] = deque()
         self._steps: dict[Callable[[], object], None] = {}
         self._bad_input: Exception | None = None
-        self._time_slice = TimeSlice(channel, broker.loop)
+        self._time_slice = TimeSlice(channel, broker.loop, broker.when_others_are_synced)
         self.is_turn_over = self._time_slice.is_over
         self._is_working = False
         self._close_timer: ScheduledTask | None = None
@@ -201,6 +201,8 @@ class ServerConnection(DuplexHandler, ABC, Generic[Command]):
             self._is_working = False
             if self._steps or (self._commands and self._state is not State.VERIFYING):
                 self._time_slice.defer(self._work)
+                if self.flow.is_publishing and self.broker.alarm.congested:
+                    self._time_slice.rest()  # One read of a wide fan-out can make hundreds of megabytes of records.
         if self._bad_input is not None and not (self._commands or self._steps):
             error, self._bad_input = self._bad_input, None
             self._handle_error(error)

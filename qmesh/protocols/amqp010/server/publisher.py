@@ -44,13 +44,14 @@ class Publisher:
         self._stored: list[int] = []
         self.transaction = session.core.transaction()
 
-    def publish(self, transfers: list[Transfer]) -> None:
-        if self._session.is_transactional:
-            for checked in self._check(transfers):
-                address, message = checked
-                self.transaction.publish(address.exchange, address.routing_key, message, context=checked)
-        else:
-            self._store(self._check(transfers), _fail_on_full_queue)
+    def publish(self, transfers: list[Transfer]) -> int:
+        """Returns how many it took. The rest are too much work for this turn of the loop."""
+        if not self._session.is_transactional:
+            return self._store(self._check(transfers), _fail_on_full_queue, may_stop=True)
+        for checked in self._check(transfers):
+            address, message = checked
+            self.transaction.publish(address.exchange, address.routing_key, message, context=checked)
+        return len(transfers)
 
     def take_stored(self) -> list[int]:
         """The ids of the transfers to accept once all that has been done so far is on disk."""
@@ -80,7 +81,9 @@ class Publisher:
             wants_accept = command.accept_mode == m.ACCEPT_EXPLICIT
             yield Address(command.destination, key, mandatory, immediate, transfer_id, wants_accept), message
 
-    def _store(self, messages: Iterable[Checked], queue_is_full: Callable[[Address], None]) -> None:
+    def _store(
+        self, messages: Iterable[Checked], queue_is_full: Callable[[Address], None], may_stop: bool = False
+    ) -> int:
         """`queue_is_full` is called for a refused message whose publisher asked for no answer."""
 
         def accepting() -> Iterator[Checked]:
@@ -100,7 +103,7 @@ class Publisher:
 
         self._session.flow.is_publishing = True
         with self._connection.own_messages:
-            self._core.publish_many(self._connection.own_messages.watch(accepting()), not_routed)
+            return self._core.publish_many(self._connection.own_messages.watch(accepting()), not_routed, may_stop)
 
     def _turn_away(self, address: Address, code: RejectCode) -> None:
         """Only a publisher that asked to be answered can be told."""

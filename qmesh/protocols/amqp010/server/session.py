@@ -206,7 +206,10 @@ class Session:
             elif isinstance(item, Transfers):
                 if self.broker.alarm.blocked_reason is not None:
                     return False
-                self.publisher.publish(item.messages)
+                if (count := self.publisher.publish(item.messages)) < len(item.messages) and self.is_open:
+                    rest = Transfers(self.channel, item.messages[count:], item.sync)
+                    self._held.put_back((command_id + count, rest), _size_of(rest))
+                    self.retry()
             else:
                 limit = self.broker.settings.message_bytes_max
                 raise SessionError(

@@ -158,7 +158,10 @@ class AmqpChannel:
             if isinstance(command, Publishes):
                 if self._is_blocked():
                     return False
-                self.publisher.publish(command.messages)
+                if (count := self.publisher.publish(command.messages)) < len(command.messages) and self.is_open:
+                    rest = Publishes(self.number, command.messages[count:])
+                    self._held.put_back(rest, _size_of(rest))
+                    self._go_on()
             elif isinstance(command, Acks):
                 self.deliveries.acknowledge(command.tags, command.multiple)
             elif isinstance(command, Oversized):
@@ -198,10 +201,7 @@ class AmqpChannel:
         return self._wait is Wait.DISK_SPACE and (settles or _is_close(command))
 
     def _hold(self, command: Command) -> None:
-        if isinstance(command, Publishes):
-            self._held.add(command, sum(OBJECT_BYTES + len(payload) for _, payload, _, _ in command.messages))
-        else:
-            self._held.add(command, len(repr(command)))
+        self._held.add(command, _size_of(command))
 
     def _go_on(self) -> None:
         self._wait = Wait.TURN if self._held.commands else None
@@ -250,6 +250,12 @@ def _method_type(command: Command) -> type[m.Method]:
     if isinstance(command, Call | Content):
         return type(command.method)
     return m.BasicAck if isinstance(command, Acks) else m.BasicPublish
+
+
+def _size_of(command: Command) -> int:
+    if isinstance(command, Publishes):
+        return sum([OBJECT_BYTES + len(payload) for _, payload, _, _ in command.messages])
+    return len(repr(command))
 
 
 def _is_close(command: Command) -> bool:

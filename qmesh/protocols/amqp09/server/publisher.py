@@ -37,7 +37,8 @@ class Publisher:
         self.confirms = self.confirms or Confirms(self._channel)
         self._channel.answer(m.ConfirmSelectOk(), method.nowait)
 
-    def publish(self, messages: list[Published]) -> None:
+    def publish(self, messages: list[Published]) -> int:
+        """Returns how many it took. The rest are too much work for this turn of the loop."""
         channel = self._channel
         checked = (
             self._inspect(route, Message(FORMAT, payload, body_size, NO_TTL, priority))
@@ -47,13 +48,14 @@ class Publisher:
         )
         if channel.transaction is not None:
             channel.transaction.add_messages(checked)
-            return
-        rejected = self.store(checked)
+            return len(messages)
+        count, rejected = self.store(checked, may_stop=True)
         if self.confirms is not None:
-            self.confirms.add(len(messages), rejected)
+            self.confirms.add(count, rejected)
+        return count
 
-    def store(self, messages: Iterable[Checked]) -> list[int]:
-        """Route messages, and return the indexes of those that a full queue refused."""
+    def store(self, messages: Iterable[Checked], may_stop: bool = False) -> tuple[int, list[int]]:
+        """Route messages. Returns how many, and the indexes of those that a full queue refused."""
         channel, own_messages, rejected = self._channel, self._channel.connection.own_messages, []
 
         def not_routed(index: int, route: Route, message: Message, outcome: Outcome | BrokerError) -> None:
@@ -68,10 +70,10 @@ class Publisher:
 
         channel.flow.is_publishing = True
         with own_messages:
-            self._core.publish_many(
-                own_messages.watch(messages) if channel.terms.follows_qpid else messages, not_routed
+            count = self._core.publish_many(
+                own_messages.watch(messages) if channel.terms.follows_qpid else messages, not_routed, may_stop
             )
-        return rejected
+        return count, rejected
 
     def handle_unroutable(self, route: Route, message: Message) -> None:
         address = self._core.host, route.routing_key

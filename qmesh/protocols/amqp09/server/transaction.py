@@ -37,7 +37,7 @@ class Transaction:
         with self._messages.committing() as (messages, orphaned):
             for route, message in orphaned:
                 channel.publisher.handle_unroutable(route, message)
-            rejected = channel.publisher.store(messages)
+            _, rejected = channel.publisher.store(messages)
             for verdict, entries in self._settlements:
                 channel.deliveries.conclude(verdict, entries)
         self._clear()

@@ -131,15 +131,20 @@ class InboundLink:
     # Messages
 
     def _take_messages(self, transfers: list[Transferred]) -> None:
-        if not self._spend_credit(len(transfers)):
-            return
-        self._connection.flow.is_publishing = True
-        stored = self._route(transfers)
-        if self._is_attached:
+        if self._spend_credit(len(transfers)):
             self._unsynced_count += len(transfers)
-            self._broker.when_synced(partial(self._note_synced, len(transfers), stored))
+            self._publish(transfers)
 
-    def _route(self, transfers: list[Transferred]) -> list[list[int]]:
+    def _publish(self, transfers: list[Transferred]) -> None:
+        self._connection.flow.is_publishing = True
+        untaken = iter(transfers)
+        stored = self._route(untaken)
+        if self._is_attached:
+            if rest := list(untaken):  # too much work for this turn of the loop
+                self._connection.continue_later(partial(self._publish, rest))
+            self._broker.when_synced(partial(self._note_synced, len(transfers) - len(rest), stored))
+
+    def _route(self, transfers: Iterator[Transferred]) -> list[list[int]]:
         """Returns the first and last ids of those to accept once they are on disk."""
         routed: list[Transferred] = []
 
@@ -168,7 +173,7 @@ class InboundLink:
             elif not is_settled:
                 self._settle(delivery_id, delivery_id, p.Released())
 
-        self._connection.core.publish_many(checked(), not_routed)
+        self._connection.core.publish_many(checked(), not_routed, may_stop=True)
         stored: list[list[int]] = []
         latest = [-2, -2]
         for delivery_id, is_settled, _ in routed:

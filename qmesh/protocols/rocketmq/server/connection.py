@@ -57,6 +57,7 @@ class Connection(ServerConnection):
         self._after_read = shared.after_read
         self._unanswered_bytes = 0
         super().__init__(service, channel, shared.on_close)
+        self._time_slice.when_rested = shared.broker.when_others_are_synced
 
     @property
     def is_reading(self) -> bool:
