@@ -25,7 +25,7 @@ from qmesh.broker.runtime.scheduler import Scheduler
 from qmesh.broker.runtime.timers import Destination, Timers
 from qmesh.broker.runtime.traffic import Traffic
 from qmesh.broker.settings import MIB, BrokerSettings
-from qmesh.broker.store import IDisk, Store, Stream, Table, Workers
+from qmesh.broker.store import IDisk, Replicas, Store, Stream, Table, Workers
 from qmesh.broker.topics.half_messages import HalfMessages
 from qmesh.broker.topics.topics import Topics
 from qmesh.broker.virtual_host import QUEUES, VirtualHost
@@ -57,6 +57,7 @@ class Broker:
         workers: Workers | None = None,
         hashing_thread: EventLoop | None = None,
         monotonic_clock: Callable[[], float] | None = None,
+        replicas: Replicas | None = None,
     ) -> None:
         self.loop = loop
         self.plugins = plugins
@@ -67,7 +68,7 @@ class Broker:
         self._closed: ChannelFuture[None] = ChannelFuture()
         self.is_closing = self._failed = False
         workers = workers or self._make_workers(disk)
-        self.store = Store(disk, workers, settings.segment_bytes, settings.disk_reserve_bytes, wall_clock)
+        self.store = Store(disk, workers, settings.segment_bytes, settings.disk_reserve_bytes, wall_clock, replicas)
         self.when_synced = self.store.when_synced
         """Call back, later and in order, once everything done so far is on disk, or errback if it never will be."""
         self.atomic = self.store.atomic
@@ -218,6 +219,8 @@ class Broker:
         refusal = None
         if store.failure is not None:
             refusal = str(store.failure)
+        elif store.shortage is not None:
+            refusal = store.shortage
         elif store.low_on_space:
             self.topics.enforce_retention()
             largest = max(self.disk_usage(), key=attrgetter("bytes"))

@@ -5,6 +5,7 @@ from qmesh.broker.store.errors import DamageError, FailedError, FormatError, Loc
 from qmesh.broker.store.file_disk import FileDisk
 from qmesh.broker.store.index import Row
 from qmesh.broker.store.memory_disk import MemoryDisk
+from qmesh.broker.store.replicas import Replicas
 from qmesh.broker.store.state import Extent, Stream
 from qmesh.broker.store.store import Entry, Store
 from qmesh.broker.store.tables import Table, TableRow
@@ -21,6 +22,7 @@ __all__ = [
     "IFile",
     "LockedError",
     "MemoryDisk",
+    "Replicas",
     "Row",
     "Store",
     "StoreError",

@@ -12,7 +12,7 @@ from qmesh.broker.store.log_end import write_end
 from qmesh.broker.store.segments import HEADER_BYTES, Segment, Segments, write_draft
 
 _BALLAST = "aside/ballast"
-_OUT_OF_SPACE = (errno.ENOSPC, errno.EDQUOT)
+OUT_OF_SPACE = (errno.ENOSPC, errno.EDQUOT)
 _PREALLOCATIONS_PER_SEGMENT = 128
 _WRITES_PER_PREALLOCATION_MIN = 8  # for larger writes the zeros cost more than they save
 
@@ -62,6 +62,15 @@ class Appender:
         else:
             self._roll(step.segment, step.checkpoint)
 
+    def resume(self, segment: Segment) -> None:
+        """Go on at the end of a segment that is synced."""
+        self.close()
+        self._segment = segment
+        self._file = self._disk.open(segment.name, writable=True)
+        self._inode = self._disk.stat(segment.name).inode
+        self._synced_bytes = self._file_bytes = self._file.size()
+        self._write_end()
+
     def record_end(self, sync: bool) -> None:
         """Update `log/end`. Raises if the segment was deleted, which writes to its open file would never show."""
         name = self._segment.name
@@ -97,12 +106,7 @@ class Appender:
         self._retry_without_ballast(lambda: write_draft(self._disk, segment, [record]))
         self._retry_without_ballast(lambda: self._segments.install(segment))  # a longer folder may need a block
         self._disk.sync_folder("log")
-        self.close()
-        self._segment = segment
-        self._file = self._disk.open(segment.name, writable=True)
-        self._inode = self._disk.stat(segment.name).inode
-        self._synced_bytes = self._file_bytes = self._file.size()
-        self._write_end()
+        self.resume(segment)
 
     def _append(self, data: bytes) -> None:
         file = self._file
@@ -145,7 +149,7 @@ class Appender:
         try:
             write_end(self._disk, base, base + self._synced_bytes, changed_ns, sync)
         except OSError as error:
-            if error.errno not in _OUT_OF_SPACE:  # the earlier record is still true
+            if error.errno not in OUT_OF_SPACE:  # the earlier record is still true
                 raise
         else:
             self._recorded_bytes = self._synced_bytes if sync else 0
@@ -155,7 +159,7 @@ class Appender:
             try:
                 return write()
             except OSError as error:
-                if error.errno not in _OUT_OF_SPACE:
+                if error.errno not in OUT_OF_SPACE:
                     raise
                 if last_try:
                     raise DiskFullError from error

@@ -11,6 +11,7 @@ from qmesh.broker.store.compaction import Compacted, Compactor
 from qmesh.broker.store.log import CommitLog
 from qmesh.broker.store.measuring import Measurer
 from qmesh.broker.store.reader import Reader
+from qmesh.broker.store.replicas import Replicas
 from qmesh.broker.store.segments import Segment, Segments
 from qmesh.broker.store.state import Extent, StoreState
 from qmesh.broker.store.workers import Workers
@@ -33,6 +34,7 @@ class Housekeeper:
         segment_bytes: int,
         reserve_bytes: int,
         pressure_changed: Callable[[], None],
+        replicas: Replicas | None,
     ) -> None:
         position, space = first.base, segments.disk.space()
         self.free_bytes = space.free_bytes
@@ -46,12 +48,13 @@ class Housekeeper:
         self._workers = workers
         self._state = state
         self._pressure_changed = pressure_changed
+        self._replicas = replicas
         self._appender = Appender(segments, self._segment_bytes, self.reserve_bytes)
         self._compactor = Compactor(segments, reader, self._segment_bytes)
         self._checkpointer = Checkpointer(state)
         self._measurer = Measurer(state, reader, workers)
         self.log = CommitLog(
-            self._appender, workers, first, self._segment_bytes // 4, self._batch_cut, pressure_changed
+            self._appender, workers, first, self._segment_bytes // 4, self._batch_cut, pressure_changed, replicas
         )
         self._roll_position = self._checkpoint_bytes = 0
         self._measured_position = position
@@ -187,6 +190,12 @@ class Housekeeper:
         )
 
     def _compacted(self, compacted: Compacted) -> None:
+        if self._replicas is None:
+            self._finish_compaction(compacted)
+        else:
+            self._replicas.mirror_compaction(lambda: self._finish_compaction(compacted))
+
+    def _finish_compaction(self, compacted: Compacted) -> None:
         self._compacting = False
         self._checkpoints_owed = max(self._checkpoints_owed, compacted.wants_checkpoint)
         self._merge_extents((stream_id, bases) for bases, stream_ids in compacted.merged for stream_id in stream_ids)

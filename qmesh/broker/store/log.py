@@ -11,6 +11,7 @@ from qmesh.broker.store import records
 from qmesh.broker.store.appender import Append, Appender, DiskFullError, Roll
 from qmesh.broker.store.errors import FailedError
 from qmesh.broker.store.records import Kind
+from qmesh.broker.store.replicas import Replicas
 from qmesh.broker.store.segments import HEADER_BYTES, Segment
 from qmesh.broker.store.workers import Workers
 
@@ -37,6 +38,8 @@ class CommitLog:
 
     A record that `can_wait` starts no sync, since the next publish would have to wait for that one to end. It goes with
     the next batch, when someone asks for `when_synced`, or within twice `LINGER_SECONDS`.
+
+    With `replicas`, a write counts as synced only once they have it too, and the next waits for that.
     """
 
     def __init__(
@@ -47,12 +50,14 @@ class CommitLog:
         unsynced_bytes_max: int,
         batch_cut: Callback,
         pressure_changed: Callback,
+        replicas: Replicas | None,
     ) -> None:
         self._appender = appender
         self._workers = workers
         self._unsynced_bytes_max = unsynced_bytes_max
         self._batch_cut = batch_cut
         self._pressure_changed = pressure_changed
+        self._replicas = replicas
         self.position = self.synced_position = segment.base
         self.segment = segment
         self.batch = 0
@@ -196,12 +201,17 @@ class CommitLog:
         if self._due and not self._steps:
             self._cut()
         if self._steps:
-            self._writing = True
-            self._workers.run(
-                self._workers.sync, partial(self._appender.write, self._steps[0].write), self._written, self._failed
-            )
+            step, self._writing = self._steps[0], True
+            written = self._written if self._replicas is None else self._written_locally
+            self._workers.run(self._workers.sync, partial(self._appender.write, step.write), written, self._failed)
+            if self._replicas is not None and not self.stalled:  # a retry is for our own disk alone
+                self._replicas.replicate(step.write, step.end)
 
-    def _written(self, _: None) -> None:
+    def _written_locally(self, _: None) -> None:
+        assert self._replicas is not None
+        self._replicas.commit(self._written)
+
+    def _written(self, _: None = None) -> None:
         if self.failure is not None:
             return
         step = self._steps.popleft()

@@ -21,6 +21,7 @@ from qmesh.broker.store.read_queue import Read, ReadQueue
 from qmesh.broker.store.reader import ExtentSlice, Reader, extracts_of
 from qmesh.broker.store.records import Kind, encode_messages
 from qmesh.broker.store.recovery import Recovered, recover
+from qmesh.broker.store.replicas import EPOCHS, EPOCHS_KEPT, MEMBER_NAME, Replicas
 from qmesh.broker.store.restore import FLOOR_KEY, OFFSET_FLOOR, raise_offset_floor, skip_positions
 from qmesh.broker.store.segments import Segment, Segments, new_store_id
 from qmesh.broker.store.state import Entry, Extent, Stream
@@ -43,7 +44,7 @@ class Store:
 
     A change starts a sync at once, except that a settlement is left for the next: see `CommitLog`.
 
-    New segments bear the `epoch`, which may not be below that of the last. Without one they keep that.
+    New segments bear the epoch of the `replicas`, which may not be below that of the last. Without any they keep that.
     """
 
     def __init__(
@@ -53,26 +54,34 @@ class Store:
         segment_bytes: int,
         reserve_bytes: int,
         wall_clock: Callable[[], float] = time.time,
-        epoch: int | None = None,
+        replicas: Replicas | None = None,
     ) -> None:
         self.disk = disk
         self.on_pressure: Callable[[], None] = lambda: None
-        """Called when `congested`, `low_on_space` or `failure` may have changed."""
+        """Called when `congested`, `low_on_space`, `shortage` or `failure` may have changed."""
+        self.shortage: str | None = None
+        """Why too few replicas are in sync for anything to count as synced, if that is so."""
         self._workers = workers
+        self._replicas = replicas
         self._atomic_depth = self._atomic_start = 0
         self._closing: Callable[[], None] | None = None
         self._closed = False
         disk.lock()
         try:
-            self._segments = segments = Segments(disk)
+            if replicas is None and MEMBER_NAME in disk.names("log"):
+                raise StoreError(
+                    f"{disk.path('log')} belongs to a replica set: start it with --etcd, "
+                    "or make it a single broker with `qmesh cluster detach`"
+                )
+            self.segments = segments = Segments(disk)
             recovered = recover(segments)
             self._state = state = recovered.state
             self._tables = Tables(state.tables)
             self._reader = Reader(segments)
             self._reads = ReadQueue(self._reader, workers, disk)
-            first = self._first_segment(recovered, epoch, wall_clock())
+            first = self._first_segment(recovered, wall_clock())
             self._housekeeper = Housekeeper(
-                segments, self._reader, workers, state, first, segment_bytes, reserve_bytes, self._changed
+                segments, self._reader, workers, state, first, segment_bytes, reserve_bytes, self._changed, replicas
             )
             self._housekeeper.open()
         except BaseException as error:
@@ -83,7 +92,6 @@ class Store:
         self._log = self._housekeeper.log
         self.when_synced = self._log.when_synced
         self.fail = self._log.fail
-        self.start = self._log.start
         self.tick = self._housekeeper.tick
         self.pin = self._housekeeper.pin
         self.unpin = self._housekeeper.unpin
@@ -93,9 +101,16 @@ class Store:
         """What was given to `close`, or None after a crash."""
         self.streams: Mapping[int, Stream] = state.streams
 
-    def _first_segment(self, recovered: Recovered, epoch: int | None, now_seconds: float) -> Segment:
+    def start(self) -> None:
+        if self._replicas is None:
+            self._log.start()
+        else:
+            self._replicas.start(self, self._log.start)
+
+    def _first_segment(self, recovered: Recovered, now_seconds: float) -> Segment:
         last, position = recovered.last or Segment(0), recovered.end
-        if epoch is not None and epoch < last.epoch:
+        epoch = last.epoch if self._replicas is None else self._replicas.epoch
+        if epoch < last.epoch:
             raise StoreError(f"{self.disk.path('log')} has reached epoch {last.epoch}, so epoch {epoch} can't write it")
         store_id = last.store_id
         if recovered.is_restored:
@@ -106,7 +121,12 @@ class Store:
                 path=self.disk.path("log"),
                 floor=floor,
             )
-        return Segment(position, epoch=last.epoch if epoch is None else epoch, store_id=store_id or new_store_id())
+        if epoch > last.epoch:
+            epochs = self._tables[EPOCHS]
+            epochs[epoch,] = position
+            for key in sorted(epochs)[:-EPOCHS_KEPT]:
+                del epochs[key]
+        return Segment(position, epoch=epoch, store_id=store_id or new_store_id())
 
     @property
     def id(self) -> int:
@@ -116,6 +136,11 @@ class Store:
     @property
     def epoch(self) -> int:
         return self._log.segment.epoch
+
+    @property
+    def epochs(self) -> Mapping[tuple[int], int]:
+        """The position at which each of the latest epochs began."""
+        return self._tables[EPOCHS]
 
     @property
     def offset_floor(self) -> int:
@@ -163,6 +188,11 @@ class Store:
     def failure(self) -> FailedError | None:
         return self._log.failure
 
+    def set_shortage(self, reason: str | None) -> None:
+        if reason != self.shortage:
+            self.shortage = reason
+            self._changed()
+
     @property
     def room_bytes(self) -> int:
         """How much more may be written, counting what isn't yet, while half the reserve stays for acknowledgements.
@@ -175,7 +205,7 @@ class Store:
     def has_room(self, size_bytes: int) -> bool:
         """Whether a stored message of that size can be copied now, as timers and dead-lettering do."""
         log = self._log
-        return not (log.congested or log.stalled or log.failure) and size_bytes < self.room_bytes
+        return not (log.congested or log.stalled or log.failure or self.shortage) and size_bytes < self.room_bytes
 
     @property
     def can_copy(self) -> bool:
@@ -339,7 +369,7 @@ class Store:
         self._run(job, done, failed, self._workers.background)
 
     def archive(self, pin: Pin, time_seconds: int, done: Callable[[Archive], None], failed: Failed) -> None:
-        self.in_background(lambda: Archive(self._segments, pin, time_seconds), done, failed)
+        self.in_background(lambda: Archive(self.segments, pin, time_seconds), done, failed)
 
     def _run(
         self, job: Callable[[], T], done: Callable[[T], None], failed: Failed, worker: Executor | None = None

@@ -3,6 +3,7 @@
 import shutil
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 from qmesh.broker import BlockedError, BrokerSettings, FileDisk, TopicSettings
 from qmesh.broker.repair import repair, verify
@@ -172,8 +173,9 @@ class EpochTests(StoreTestCase):
     def test_an_epoch_is_kept_and_never_goes_back(self):
         self.stop()
         workers = Workers(*[self.loop] * 4)
-        Store(self.disk, workers, 20_000, 0, epoch=7).abandon()
-        self.assertIn("epoch 7", str(self.assertRaises(StoreError, Store, self.disk, workers, 20_000, 0, epoch=6)))
+        Store(self.disk, workers, 20_000, 0, replicas=SimpleNamespace(epoch=7)).abandon()
+        error = self.assertRaises(StoreError, Store, self.disk, workers, 20_000, 0, replicas=SimpleNamespace(epoch=6))
+        self.assertIn("epoch 7", str(error))
         self.start()
         self.declare()
         self.publish_singly(numbered(30, size=1000))

@@ -61,7 +61,7 @@ def audit(disk, read_before=None):
         if place not in (TIMERS, HALVES) or stream.next_offset:
             facts["end", *place] = stream.next_offset
         for extent in stream.extents:
-            bodies = bodies_in[broker.store._segments.file_for(extent.segment).name].setdefault(stream.id, {})
+            bodies = bodies_in[broker.store.segments.file_for(extent.segment).name].setdefault(stream.id, {})
             offsets, entries = [offset for live in extent.live_ranges() for offset in live], []
             if unread := [offset for offset in offsets if offset not in bodies]:
                 broker.store.read(stream, unread, 2**63, entries.extend, unreadable)

@@ -85,7 +85,7 @@ class Machine:
     def boot(self, settings, wall_clock):
         workers = Workers(self._store_loop, *self._threads[1:])
         self.broker = Broker(self.core, self.disk, PLUGINS, settings, wall_clock, workers)
-        self._reading = self.broker.store._segments.reading
+        self._reading = self.broker.store.segments.reading
 
     def step(self):
         """Let the client or one thread do one thing. False if none can."""

@@ -1,0 +1,1 @@
+"""Replica sets: followers mirror the leader's files, and etcd says who leads. See docs/replication.md."""
