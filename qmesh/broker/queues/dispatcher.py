@@ -103,11 +103,13 @@ class Dispatcher(Share):
             if self._getters or self._subscriptions:
                 # A TTL of 0 means "only if someone is waiting", so the time spent in this turn doesn't count.
                 self._serve(woken_ms)
-            self._trim(self._context.scheduler.now_ms() + 1)
+            if self._first_backlog() or self.declined.held_count:
+                self._trim(self._context.scheduler.now_ms() + 1)
         finally:
             self._running = False
-        for browser in list(self._queue.browsers):
-            browser.resume()
+        if self._queue.browsers:
+            for browser in list(self._queue.browsers):
+                browser.resume()
 
     def _first_backlog(self) -> Backlog | None:
         for backlog in self._backlogs:
@@ -118,20 +120,19 @@ class Dispatcher(Share):
     def _serve(self, expired_before_ms: int) -> None:
         queue, arguments, subscriptions = self._queue, self._queue.arguments, self._subscriptions
         has_limits = queue.has_length_limit or arguments.message_ttl is not None
-        for throttled in list(subscriptions.throttled):
-            if not self._holds_its_share(throttled):
-                subscriptions.unthrottle(throttled)
+        if subscriptions.throttled:
+            self._unthrottle()
         uncrowded_count = self._context.settings.unsettled_max - self._unsettled_count()
         served: dict[Subscription, None] = {}
         declined = self.declined
         is_recalling = declined.held_count > 0
-        delivered = 0
+        delivered, top = 0, self._backlogs[0]
         for step in range(BURST_MAX):
             if step & 63 == 63 and self._context.loop.fair_queue.is_slice_over():  # conversions are slow
                 self.wake()
                 break
             is_recalling = is_recalling and declined.recall(self._has_ready_consumer_besides)
-            backlog = self._first_backlog()
+            backlog = top if top.count else self._first_backlog()
             is_crowded = delivered >= uncrowded_count
             if backlog is None or (is_crowded and self._getters and self._must_wait(self._gets)):
                 while self._getters:
@@ -211,6 +212,11 @@ class Dispatcher(Share):
         So one alone stops at `unsettled_max`, the next at half of that, and there is room left for a newcomer.
         """
         return holder.unsettled_count >= max(2 * self._context.settings.unsettled_max - self._unsettled_count(), 1)
+
+    def _unthrottle(self) -> None:
+        for subscription in list(self._subscriptions.throttled):
+            if not self._holds_its_share(subscription):
+                self._subscriptions.unthrottle(subscription)
 
     def _must_wait(self, holder: Holder) -> bool:
         """`_holds_its_share`, which is also logged."""

@@ -237,7 +237,7 @@ class Queue:
     def settle(self, deliveries: Iterable[Delivery]) -> None:
         if self.deleted:
             return
-        for stream, group in groupby(deliveries, _stream):
+        for stream, group in groupby(deliveries, _stream) if len(self.streams) > 1 else [(self.streams[0], deliveries)]:
             backlog = self._backlog_of[stream]
             removed = backlog.remove_in_flight(group)
             offsets = [delivery.offset for delivery in removed]

@@ -9,7 +9,7 @@ import attrs
 import msgspec
 
 from qmesh.broker.errors import AccessRefusedError, BlockedError, BrokerError
-from qmesh.broker.messages.cache import weight
+from qmesh.broker.messages.cache import OVERHEAD_BYTES
 from qmesh.broker.messages.codecs import Amendment
 from qmesh.broker.messages.message import Message
 from qmesh.broker.queues.interfaces import Arrival, IQueue
@@ -218,9 +218,13 @@ class Publisher:
         """Append messages to streams, of which the first belong to the queues."""
         self._context.store.append_all(streams, messages, self._context.scheduler.now_ms())
         self._traffic.enqueued += len(messages) * len(streams)
-        arrival = Arrival(messages, sum([message.body_bytes for message in messages]), weight(messages), len(queues))
-        for queue, stream in zip(queues, streams, strict=False):
-            queue.enqueue(stream, arrival)
+        body_bytes, cache_bytes = 0, OVERHEAD_BYTES * len(messages)
+        for message in messages:
+            body_bytes += message.body_bytes
+            cache_bytes += len(message.payload)
+        arrival = Arrival(messages, body_bytes, cache_bytes, len(queues))
+        for index, queue in enumerate(queues):
+            queue.enqueue(streams[index], arrival)
 
     def _follow(
         self, route: Route, key: str, message: Message, mandatory: bool = True, home: TopicPartition | None = None
