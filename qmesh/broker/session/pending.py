@@ -1,5 +1,6 @@
 """A client's messages that have been read but not handled, and the order in which they are taken."""
 
+import weakref
 from collections import deque
 from typing import Any, Protocol
 
@@ -29,7 +30,7 @@ class PendingMessages:
         """The size of the messages that are set aside until the disk has room."""
         self._held: deque[Any] = deque()
         self._alarm = alarm
-        self._classifier = classifier
+        self._classifier: Classifier = weakref.proxy(classifier)  # a cycle would outlive the connection
 
     def __bool__(self) -> bool:
         return bool(self.unseen or self._held)

@@ -1,6 +1,8 @@
 """stomp.py and stompjs, each scenario with the same expectations of qmesh and of RabbitMQ."""
 
+import re
 import shutil
+import sys
 import time
 from pathlib import Path
 
@@ -226,6 +228,14 @@ def test_stomp_py_over_websocket(broker):
         client.send("/queue/web", b"small", b"x" * 1_000_000)
         client.subscribe("/queue/web")
         assert client.bodies(2) == [b"small", b"x" * 1_000_000]
+
+
+def test_the_manuals_example(broker):
+    page = (Path(__file__).parents[3] / "docs" / "stomp.md").read_text(encoding="utf-8")
+    [example] = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    example = example.replace('("localhost", 61613)]', f'("{LOOPBACK}", {broker.stomp_port})], vhost="/"')
+    assert "61613" not in example
+    assert run(sys.executable, "-c", example, timeout=PATIENCE).split() == ["one"]
 
 
 @pytest.fixture(scope="module")

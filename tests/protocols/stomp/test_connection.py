@@ -169,6 +169,16 @@ class SubscriptionTests(StompTestCase):
         client.send("DISCONNECT")
         self.assertEqual(self.bodies_in("q"), [b"left"])
 
+    def test_a_message_can_be_settled_after_its_queue_has_gone(self):
+        client = self.connect()
+        client.send("SUBSCRIBE", destination="/topic/t", id=1, ack="client-individual", durable="true")
+        first, second = client.write(frame("SEND", destination="/topic/t") * 2)
+        client.send("UNSUBSCRIBE", id=1, durable="true")
+        received = client.write(
+            frame("ACK", id=first.headers["ack"]), frame("NACK", id=second.headers["ack"], receipt=1)
+        )
+        self.assertEqual(([each.command for each in received], self.host.queues), (["RECEIPT"], {}))
+
     def test_a_queue_is_used_as_it_is_and_made_again_if_it_has_gone(self):
         self.declare("q", max_length=5)
         client = self.connect()

@@ -1,5 +1,7 @@
 """The resource alarm, the memory budget, slow readers and turns, all of which STOMP gets from `SessionHandler`."""
 
+import gc
+import weakref
 from itertools import count
 
 from qmesh.broker.session.handler import HELD_BYTES_MAX, PROBE_SECONDS, UNREAD_REPLY_BYTES_MAX
@@ -72,6 +74,17 @@ class MemoryTests(StompTestCase):
         self.assertEqual((memory.used[MemoryUse.TRANSACTIONS], memory.used[MemoryUse.UNFINISHED]), (MIB, 2 * MIB))
         client.channel.finish()
         self.assertEqual(memory.used_bytes, 0)
+
+    def test_a_closed_connection_is_freed_without_a_garbage_collection(self):
+        gc.disable()
+        self.addCleanup(gc.enable)
+        client = self.connect(heart_beat="1000,1000")
+        client.send("SUBSCRIBE", destination="/topic/t", id=1, ack="client")
+        client.write(frame("BEGIN", transaction="t"), frame("SEND", destination="/topic/t", receipt=1))
+        handler = weakref.ref(client.channel.pipeline.get("StompConnection"))
+        client.channel.finish()
+        del client
+        self.assertIsNone(handler())
 
     def test_slow_subscribers_share_one_copy_of_a_large_message(self):
         clients, body = [self.connect() for _ in range(10)], b"0123456789" * MIB

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from qmesh.net import HeartbeatHandler
+from qmesh.net import HandlerContext, HeartbeatHandler
 from qmesh.plugin import Broker, BrokerError, SessionHandler, __version__
 from qmesh.protocols.stomp.server.consumer import StompConsumer
 from qmesh.protocols.stomp.server.login import Peer, credentials_of, heartbeats_of, virtual_host_of
@@ -65,6 +65,11 @@ class StompConnection(SessionHandler):
         body = reason.encode(errors="replace")
         headers = {"message": reason, **self._error_headers, "content-type": "text/plain"}
         self.ctx.write(encode_frame("ERROR", headers | {"content-length": str(len(body))}, self._version, body))
+
+    def handler_removed(self, ctx: HandlerContext) -> None:
+        super().handler_removed(ctx)
+        if self.is_logged_in:  # these refer back to us, and only a garbage collection frees such a cycle
+            del self._publisher, self._subscriptions
 
     async def _connect(self, frame: Frame) -> None:
         if self.is_logged_in:

@@ -33,11 +33,12 @@ class FrameDecoder(ByteToMessageDecoder):
         self._has_begun = False
 
     def decode(self, ctx: HandlerContext, data: bytes, start: int, out: list[Any]) -> int:
+        if not self._has_begun:
+            self._peer.certified = certificate_login(ctx.channel)
         self._parser.feed(data[start:], out)
         self.assembled_bytes = self._parser.unfinished_bytes
         if out and not self._has_begun:
             self._has_begun = True
-            self._peer.certified = certificate_login(ctx.channel)
             # Clients send on without waiting for CONNECTED, and that must not count against the `LoginLimits`.
             # The connection reads again once it has handled these frames.
             ctx.channel.auto_read = False
