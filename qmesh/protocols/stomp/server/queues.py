@@ -83,7 +83,7 @@ def _generated_name(destination: Destination, frame: Frame) -> str:
 
 
 def _rabbitmq_hash(topic: str, subscription_id: str) -> str:
-    """The same as RabbitMQ 3's, so that a subscriber finds its queue among definitions that were imported from there.
+    """The same as RabbitMQ's, so that a subscriber finds its queue among definitions that were imported from there.
 
     That is the MD5 of the two strings as a tuple in Erlang's external term format.
     """
