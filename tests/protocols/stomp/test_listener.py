@@ -3,6 +3,7 @@
 import json
 import socket
 import ssl
+from tempfile import TemporaryDirectory
 from urllib.request import Request, urlopen
 
 from qmesh.service import BrokerOptions, OptionError
@@ -79,7 +80,7 @@ class ListenerTests(TestCase):
         self.assertEqual(exchange(link).command, "ERROR")
 
     def test_a_client_certificate_is_a_login(self):
-        files = Certificates(self.mktemp())
+        files = Certificates(self.enterContext(TemporaryDirectory()))
         tls = {"tls_certificate": files.certificate, "tls_key": files.key, "tls_client_ca": files.ca}
         self.start(stomp="tls://127.0.0.1:0", admin_user="ann", admin_password="a long password", **tls)
         for user, answer in ("ann", "CONNECTED"), ("bob", "ERROR"):
