@@ -17,6 +17,7 @@ import attrs
 from msgspec import msgpack
 from twisted.logger import Logger
 
+from qmesh.broker.store.appender import OUT_OF_SPACE
 from qmesh.broker.store.checkpoint import SavedExtent, load_page, stream_pages
 from qmesh.broker.store.errors import DamageError
 from qmesh.broker.store.index import BY_POSITION, ROW, Index, Row
@@ -98,6 +99,12 @@ class Compactor:
                     compacted.merged.append(self._pack(group, live))
                 except DamageError as error:
                     _log.error("Compaction left a segment as it is: {error}", error=error)
+                except OSError as error:
+                    if error.errno not in OUT_OF_SPACE:
+                        raise
+                    # A later group may be small enough to fit, and make room for this one.
+                    _log.warn("Compaction had no room to pack a segment, and will try again: {error}", error=error)
+                    compacted.wants_checkpoint = True
         return compacted
 
     def _read_live(self, checkpoint: Segment, segments: Sequence[Segment]) -> dict[Segment, _Live]:

@@ -92,7 +92,11 @@ class Housekeeper:
         unreclaimed_bytes = self._state.freed_bytes - self._freed_at_checkpoints[0]
         worth_bytes = self._segment_bytes // 256 if self.low else max(self._segment_bytes // 8, self._checkpoint_bytes)
         worthwhile = self._checkpoints_owed or unreclaimed_bytes > worth_bytes
-        if worthwhile and (self.low or self._ticks_since_checkpoint >= _TICKS_BETWEEN_CHECKPOINTS):
+        if self.low:  # as soon as compaction has used the last one: more would only eat up the reserve
+            is_due = not self._compacting and self._synced_base == self.log.segment.base
+        else:
+            is_due = self._ticks_since_checkpoint >= _TICKS_BETWEEN_CHECKPOINTS
+        if worthwhile and is_due:
             self._wants_checkpoint = True
             self.log.request_batch()
 

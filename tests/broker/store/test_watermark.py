@@ -1,5 +1,6 @@
 from qmesh.broker import BlockedError, BrokerSettings, LimitError, TopicSettings
 from qmesh.broker.store import reader
+from qmesh.broker.store.housekeeping import Housekeeper
 from tests.broker.harness import message, numbered
 from tests.broker.store.support import StoreTestCase
 
@@ -105,6 +106,17 @@ class WatermarkTests(StoreTestCase):
         self.disk.capacity_bytes *= 2
         self.advance(2)
         self.assertEqual(topic.message_count, 3)
+
+    def test_checkpoints_do_not_eat_up_the_reserve_while_compaction_is_busy(self):
+        self.publish_until_refused(self.publish)
+        consumer, waiting = self.consume(), []
+        self.patch(Housekeeper, "_compacted", lambda *args: waiting.append(args))  # a pass that takes long
+        count = len(self.segments())
+        for delivery in consumer.deliveries[::10]:
+            self.host.queues["q"].settle([delivery])
+            self.advance(1)
+        self.assertEqual(len(waiting), 1)
+        self.assertLessEqual(len(self.segments()), count + 1)
 
     def test_a_stop_does_not_wait_for_room(self):
         self.publish(b"kept")

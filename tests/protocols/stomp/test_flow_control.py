@@ -4,11 +4,21 @@ import gc
 import weakref
 from itertools import count
 
+from qmesh.broker import MemoryDisk
 from qmesh.broker.session.handler import HELD_BYTES_MAX, PROBE_SECONDS, UNREAD_REPLY_BYTES_MAX
 from qmesh.net import MemoryUse
 from tests.protocols.stomp.harness import StompTestCase, frame
 
 KIB, MIB = 1 << 10, 1 << 20
+
+
+class SmallDiskTests(StompTestCase):
+    def make_disk(self):
+        return MemoryDisk(100 * KIB)
+
+    def test_a_message_without_room_is_an_error(self):
+        client = self.connect()
+        self.assert_refused(client, client.send("SEND", bytes(100 * KIB), destination="q", receipt=1), "has room for")
 
 
 class AlarmTests(StompTestCase):

@@ -1,7 +1,6 @@
 """Run the store's simulation on many seeds, or replay one and show each step."""
 
 import argparse
-import gc
 import os
 import sys
 from collections import Counter
@@ -9,23 +8,9 @@ from concurrent.futures import ProcessPoolExecutor
 
 from rich.console import Console
 from rich.progress import track
-from twisted.logger import globalLogBeginner
 
-from tests.broker.store.simulation.run import SeedFailed, simulate
-
-
-def start_worker():
-    globalLogBeginner.beginLoggingTo([], redirectStandardIO=False)
-    gc.freeze()
-    gc.set_threshold(50_000)
-
-
-def try_seed(seed):
-    """Its counts, or why it failed."""
-    try:
-        return simulate(seed)
-    except SeedFailed as failure:
-        return str(failure)
+from tests.broker.store.simulation.run import simulate
+from tests.broker.store.simulation.worker import start_worker, try_seed
 
 
 def main():

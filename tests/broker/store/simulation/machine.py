@@ -7,6 +7,7 @@ from twisted.internet.task import Clock
 
 from qmesh.broker import Broker, DelayedCall
 from qmesh.broker.store import Workers
+from qmesh.broker.store.log_end import END_NAME
 from tests.broker.harness import CODEC
 from tests.broker.store.simulation.model import Violation
 from tests.support.formats import with_codecs
@@ -67,6 +68,8 @@ class Machine:
         """Called when no thread has work and the store has no timer."""
         self.failed_syncs = set()
         """The names of the threads that had one."""
+        self.has_lost_a_write = False
+        """Whether the sync of a batch or a checkpoint has failed."""
         self.moved = False
         """Whether the core has moved a message since the last sync."""
         self.interrupted_sync = None
@@ -150,6 +153,7 @@ class Machine:
         if self.disk.fails_syncs:
             self._trace(who, "fails to sync", name)
             self.failed_syncs.add(who)
+            self.has_lost_a_write |= who == "sync" and name != END_NAME
 
     def _crash_chance(self, who, operation, syncs_log):
         after_a_move = (syncs_log and self.moved) or 1 < self._steps_since_packing < 6

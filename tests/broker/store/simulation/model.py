@@ -80,6 +80,9 @@ class Model:
             self._pass_lingering_step()
         return is_change
 
+    def has_unacknowledged_messages(self):
+        return any(key[0] == "entry" and body for step in self._steps for key, body in step.items())
+
     def set(self, key, value):
         """None removes the fact."""
         if value is None:

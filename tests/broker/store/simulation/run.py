@@ -30,8 +30,8 @@ CRASH_CHANCE_AT_REST = 0.2
 MIGRATION_CHANCE = 0.1
 RESTORE_CHANCE = 0.2
 """At each restart, once there is a backup."""
-SMALL_DISK_BYTES = 48_000
-RESERVE_BYTES = 12_000
+SMALL_DISK_BYTES = 96_000
+RESERVE_BYTES = 24_000
 POSITIONS_USED_MAX = 1 << 19  # more than any run writes
 MOVES = ("timers released", "dead letters", "half messages committed")
 ACTIONS = {
@@ -93,7 +93,7 @@ class Simulation:
         self.random = random = Random(seed)
         self.trace = trace
         self.counts = Counter()
-        self.disk = SimulatedDisk(random.choice([SMALL_DISK_BYTES, 1_000_000]), seed)
+        self.disk = SimulatedDisk(random.choice([48_000, 48_000, SMALL_DISK_BYTES, 1_000_000, 1_000_000]), seed)
         self.settings = BrokerSettings(
             segment_bytes=random.choice([1000, 4000, 8000]),
             cache_bytes=random.choice([1, 3000, 50_000]),
@@ -190,7 +190,7 @@ class Simulation:
         self.store_id = store.id
 
     def when_synced(self, callback):
-        after_failure = "sync" in self.machine.failed_syncs
+        after_failure = self.machine.has_lost_a_write
 
         def synced():
             require(not after_failure, "something was acknowledged after a failed sync")
@@ -200,7 +200,10 @@ class Simulation:
 
     def at_rest(self):
         store = self.machine.broker.store
-        require(self.may_run_out_of_space or not store._log.stalled, "the broker accepted more than its disk holds")
+        if store._log.stalled and not self.may_run_out_of_space:
+            require(not self.model.has_unacknowledged_messages(), "the broker accepted more than its disk holds")
+            # The smallest disk has a reserve that a few checkpoints can fill, and is there to run out of space.
+            require(store.reserve_bytes < RESERVE_BYTES, "no room was kept for acknowledgements")
         if store.failure or store.low_on_space or self.machine.broker.is_closing:
             return
         if self.model.acknowledge_all():
@@ -238,7 +241,7 @@ class Simulation:
         """A message of about the size of the free space, by any way in."""
         if (free_bytes := self.disk.space().free_bytes) < SMALL_DISK_BYTES:
             position = self.machine.broker.store.position
-            size = self.clients.next_size = max(free_bytes + self.random.choice([-9000, -3000, -500, 1, 5000]), 1000)
+            size = self.clients.next_size = max(free_bytes + self.random.choice([-15_000, -9000, -3000, 1, 5000]), 1000)
             self.clients.act(self.random.choice(["publish", "publish_batch", "transact", "send", "delay", "prepare"]))
             is_stored = self.machine.broker.store.position - position > size
             self.count("large messages accepted" if is_stored else "large messages refused")

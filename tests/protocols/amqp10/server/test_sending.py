@@ -18,6 +18,16 @@ class LargePropertiesTests(ServerTestCase):
         self.assert_error(self.peer.transfer(large), p.Rejected, "resource-limit-exceeded", "move large values")
 
 
+class SmallDiskTests(ServerTestCase):
+    def start(self):
+        self.disk.capacity_bytes = 100_000
+        super().start()
+
+    def test_a_message_without_room_is_rejected_and_the_link_goes_on(self):
+        self.assert_error(self.peer.publish(bytes(100_000)), p.Rejected, "resource-limit-exceeded", "has room for")
+        self.assertEqual((self.peer.publish(b"small"), self.depth()), ([accepted(1)], 1))
+
+
 class SendingTests(ServerTestCase):
     settings = BrokerSettings(message_bytes_max=10_000)
 
