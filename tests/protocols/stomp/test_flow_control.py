@@ -18,7 +18,7 @@ class SmallDiskTests(StompTestCase):
 
     def test_a_message_without_room_is_an_error(self):
         client = self.connect()
-        self.assert_refused(client, client.send("SEND", bytes(100 * KIB), destination="q", receipt=1), "has room for")
+        self.assert_refused(client, client.send("SEND", b"x" * 100 * KIB, destination="q", receipt=1), "has room for")
 
 
 class AlarmTests(StompTestCase):

@@ -8,6 +8,7 @@ from twisted.internet.task import Clock
 from qmesh.broker import Broker, DelayedCall
 from qmesh.broker.store import Workers
 from qmesh.broker.store.log_end import END_NAME
+from qmesh.net.fairness import FairQueue
 from tests.broker.harness import CODEC
 from tests.broker.store.simulation.model import Violation
 from tests.support.formats import with_codecs
@@ -36,6 +37,8 @@ class Thread:
         self.is_running = False
         self.tasks = deque()
         self.clock = Clock()
+        self.fair_queue = FairQueue(self.execute)
+        self.fair_queue.clock = self.clock.seconds
 
     def execute(self, task, *args):
         self.tasks.append((task, args))
