@@ -12,7 +12,7 @@ $(error $(VENV) was made with another Python: delete it, or add VENV=/path/to/an
 endif
 endif
 
-.PHONY: run test trial lint interop fuzz simulate bench rabbitmq
+.PHONY: run test trial lint interop fuzz simulate simulate-failover bench rabbitmq
 
 run: $(VENV)/installed-base
 	$(BIN)/twistd -n --pidfile= qmesh
@@ -37,6 +37,9 @@ fuzz: $(VENV)/installed-test $(VENV)/installed-fuzz
 
 simulate: $(VENV)/installed-test
 	$(BIN)/python -m tests.broker.store.simulation --seeds 100000
+
+simulate-failover: $(VENV)/installed-test
+	$(BIN)/python -m tests.replication.simulation --seeds 100000
 
 bench: rabbitmq $(VENV)/installed-test $(VENV)/installed-interop $(VENV)/installed-bench
 	$(BIN)/python -m benchmarks

@@ -5,6 +5,7 @@ import os
 import sys
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 
 from rich.console import Console
 from rich.progress import track
@@ -13,8 +14,8 @@ from tests.broker.store.simulation.run import simulate
 from tests.broker.store.simulation.worker import start_worker, try_seed
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+def main(simulate, description):
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--seeds", type=int, default=10_000, help="how many to run")
     parser.add_argument("--first", type=int, default=0, help="the seed to start from")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="how many processes to use")
@@ -27,7 +28,8 @@ def main():
 
     counts, failed_count = Counter(), 0
     with ProcessPoolExecutor(options.jobs, initializer=start_worker) as pool:
-        results = pool.map(try_seed, range(options.first, options.first + options.seeds), chunksize=20)
+        seeds = range(options.first, options.first + options.seeds)
+        results = pool.map(partial(try_seed, simulate), seeds, chunksize=20)
         for result in track(results, "Seeds", options.seeds, console=Console(stderr=True)):
             if isinstance(result, str):
                 print(result, flush=True)
@@ -41,4 +43,4 @@ def main():
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(simulate, __doc__))

@@ -4,7 +4,7 @@ import gc
 
 from twisted.logger import globalLogBeginner
 
-from tests.broker.store.simulation.run import SeedFailed, simulate
+from tests.broker.store.simulation.run import SeedFailed
 
 
 def start_worker():
@@ -13,7 +13,7 @@ def start_worker():
     gc.set_threshold(50_000)
 
 
-def try_seed(seed):
+def try_seed(simulate, seed):
     """Its counts, or why it failed."""
     try:
         return simulate(seed)
