@@ -4,10 +4,12 @@ from datetime import UTC, datetime
 from decimal import Decimal
 from itertools import pairwise
 from random import Random
+from unittest.mock import Mock
 
 from qmesh.broker import (
     BrokerSettings,
     Declined,
+    LimitError,
     Outcome,
     PreconditionFailedError,
     PublishAddress,
@@ -18,6 +20,8 @@ from qmesh.broker import (
     settle,
 )
 from qmesh.broker.queues.queue import DELIVERY_COUNTS
+from qmesh.broker.routing import publisher
+from qmesh.broker.session.transaction import ByteBudget, Transaction
 from tests.broker.harness import CODEC, CoreTestCase, body_of, message, numbered
 
 
@@ -168,6 +172,28 @@ class FanOutTests(StrainTestCase):
         self.assertEqual(sum(queue.backlogs[0].weigh() for queue in self.queues[1:]), 0)
         self.pump()
         self.assertEqual((consumer.bodies, self.drain("q999")), (numbered(100), numbered(100)))
+
+    def test_the_index_rows_in_memory_stay_near_the_size_of_a_segment(self):
+        self.restart(segment_bytes=1 << 20)
+        most_bytes = 0
+        for body in numbered(100):
+            self.publish(body, exchange="amq.fanout")
+            extents = [extent for stream in self.broker.store.streams.values() for extent in stream.extents]
+            most_bytes = max(most_bytes, sum(len(extent.rows or b"") for extent in extents))
+        self.assertLess(most_bytes, 1.2 * 2**20)
+
+    def test_a_commit_that_would_fan_out_too_far_is_refused_whole(self):
+        self.patch(publisher, "BATCH_COPIES_MAX", 2000)
+        self.host.topology.bind("amq.direct", self.host.topology.exchange("amq.fanout"), "all", {})
+        self.host.topology.bind("amq.direct", self.queues[0], "one", {})
+        transaction = Transaction(self.broker, self.host, Mock(), ByteBudget())
+        for key in ["one"] * 10 + ["all"] * 2:
+            transaction.publish("amq.direct", key, message(b"x"))
+        transaction.commit()
+        for _ in range(3):
+            transaction.publish("amq.direct", "all", message(b"x"))
+        self.assertRaises(LimitError, transaction.commit)
+        self.assertEqual([queue.waiting_count for queue in self.queues[:2]], [12, 2])
 
     def most_enqueued_by_one_task(self):
         """Run the loop's tasks until it is idle."""

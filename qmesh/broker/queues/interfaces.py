@@ -138,7 +138,7 @@ class IQueue(Interface):
     unsettled_count: int = Attribute("How many are with consumers, or are on their way to a dead-letter exchange.")
     has_more_coming: bool = Attribute("Whether waiting messages are still being read or handed out.")
     counts_deliveries: bool = Attribute("Whether `delivery_count` is stored, and so is exact.")
-    has_length_limit: bool = Attribute("If so, the publisher calls `dispatch` after each message.")
+    has_length_limit: bool = Attribute("If so, the publisher calls `dispatch` before it takes the queue for full.")
     streams: Sequence[Stream] = Attribute("Where it keeps its messages, in the order of delivery.")
     batch_stream: Stream | None = Attribute("The stream for every message, if `stream_for` need not be asked.")
 

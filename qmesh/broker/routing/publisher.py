@@ -8,7 +8,7 @@ from typing import Protocol, TypeVar
 import attrs
 import msgspec
 
-from qmesh.broker.errors import AccessRefusedError, BlockedError, BrokerError
+from qmesh.broker.errors import AccessRefusedError, BlockedError, BrokerError, LimitError
 from qmesh.broker.messages.cache import OVERHEAD_BYTES
 from qmesh.broker.messages.codecs import Amendment
 from qmesh.broker.messages.message import Message
@@ -31,7 +31,7 @@ _WORK_TO_START_A_BATCH = 3
 _WORK_UNBATCHED = 8
 
 BATCH_COPIES_MAX = 250_000
-"""Messages times bound queues in one send to a topic, which is stored in one step and so can't be sliced."""
+"""Messages times queues in a commit or a batch for a topic, which are stored in one step and so can't be sliced."""
 
 
 class Outcome(Enum):
@@ -152,6 +152,18 @@ class Publisher:
                 topic.check_writable()
             self._context.codecs.check_for_topics(message)
 
+    def check_fan_out(self, publishes: Sequence[tuple[str, str, Message]]) -> None:
+        """Raise `LimitError` if storing these exchanges, keys and messages in one step would hold everyone up."""
+        starts = {name: self.publishable_exchange(name) for name in {each[0] for each in publishes}}
+        widths = {name: sum([len(each.bindings) for each in self._router.reachable(starts[name])]) for name in starts}
+        if sum([widths[name] + len(message.extra_keys) for name, _, message in publishes]) <= BATCH_COPIES_MAX:
+            return
+        copy_count = 0
+        for name, key, message in publishes:
+            copy_count += max(len(self._router.route(starts[name], key, message).queues) - 1, 0)
+            if copy_count > BATCH_COPIES_MAX:
+                raise LimitError(f"a commit may fan out to {BATCH_COPIES_MAX} further copies: commit more often")
+
     def publishable_exchange(self, name: str) -> Exchange:
         exchange = self._topology.exchange(name)
         if exchange.definition.internal:
@@ -179,6 +191,8 @@ class Publisher:
         keys = [self._context.codecs.routing_key(message) for message in messages]
         routes = [self._router.route(exchange, key, message) for key, message in zip(keys, messages, strict=True)]
         if may_refuse:
+            for route in set(routes):
+                self._make_room(route.queues, len(messages), sum([message.body_bytes for message in messages]))
             _check_room(routes, messages)
         for route, key, message in zip(routes, keys, messages, strict=True):
             self._follow(route, key, message, home=partition)
@@ -241,6 +255,7 @@ class Publisher:
             destination = ["exchange", exchange.virtual_host_name, exchange.name, [key, *message.extra_keys], mandatory]
             waiting = self._context.codecs.amend(message, Amendment(headers=headers))
             self._timers.add(self._context.scheduler.due_after(delay_ms), destination, waiting)
+        self._make_room(route.queues, 1, message.body_bytes)
         partitions = [home if home and home.topic is each else each.partition_for(key) for each in route.topics]
         refusing = {queue: None for queue in route.queues if home is None and queue.refuses(1, message.body_bytes)}
         accepting = [queue for queue in route.queues if queue not in refusing and not queue.deleted]
@@ -250,20 +265,20 @@ class Publisher:
             partition.push((message,))
             if accepting:
                 partition.mark_shared()
-        for queue in accepting:
-            if queue.has_length_limit:  # what consumers take at once doesn't count against the limit
-                self._dispatch_at_once(queue)
         is_stored = bool(streams or route.delays)
         if refusing:
             self._dead_letter_refused(refusing, message)
             return Outcome.REJECTED, is_stored
         return Outcome.ROUTED if is_stored else Outcome.UNROUTABLE, is_stored
 
-    def _dispatch_at_once(self, queue: IQueue) -> None:
+    def _make_room(self, queues: Iterable[IQueue], count: int, body_bytes: int) -> None:
+        """Let full queues deliver first, since what consumers can take at once doesn't count against a limit."""
         if self._nested_dispatches < _NESTED_DISPATCHES_MAX:
             self._nested_dispatches += 1
             try:
-                queue.dispatch()
+                for queue in queues:
+                    if queue.has_length_limit and queue.exceeds_limit(count, body_bytes):
+                        queue.dispatch()
             finally:
                 self._nested_dispatches -= 1
 

@@ -132,6 +132,7 @@ class Transaction:
                 orphaned.append(each)
             else:
                 ready.append(each)
+        self._host.check_fan_out([each[:3] for each in ready])
         return ready, orphaned
 
     @contextmanager

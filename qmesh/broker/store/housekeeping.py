@@ -8,6 +8,7 @@ from qmesh.broker.store.appender import Appender
 from qmesh.broker.store.backup import Pin
 from qmesh.broker.store.checkpoint import Checkpointer
 from qmesh.broker.store.compaction import Compacted, Compactor
+from qmesh.broker.store.index import ROW
 from qmesh.broker.store.log import CommitLog
 from qmesh.broker.store.measuring import Measurer
 from qmesh.broker.store.reader import Reader
@@ -128,7 +129,9 @@ class Housekeeper:
             return
         if position - self._measured_position > self._segment_bytes // 8:
             self._measure()
-        if position < self._roll_position and not self._wants_checkpoint:
+        # In a wide fan-out, the index rows that wait in memory outgrow the segment itself.
+        has_many_rows = self._state.open_row_count * ROW.size > max(self._segment_bytes, 4 * self._checkpoint_bytes)
+        if position < self._roll_position and not (self._wants_checkpoint or has_many_rows):
             return
         if self._checkpointer.prepare():
             base = self._state.segment

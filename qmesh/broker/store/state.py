@@ -232,6 +232,8 @@ class StoreState:
         """How much has been settled since the store was opened."""
         self.segment = 0
         """Where the segment being written began."""
+        self.open_row_count = 0
+        """How many entries that segment has. Their index rows are in memory."""
         self.changed_streams: set[int] = set()
         self.changed_rows: dict[str, dict[Key, None]] = defaultdict(dict)
         """What the next checkpoint has to encode again."""
@@ -260,6 +262,7 @@ class StoreState:
             all_stored_bytes += stored_bytes
             offset += 1
         stream.next_offset = extent.end = offset
+        self.open_row_count += len(placements)
         stream.adjust(extent, len(placements), all_body_bytes, all_stored_bytes)
         self.changed_streams.add(stream.id)
 
@@ -316,5 +319,5 @@ class StoreState:
                 else:
                     stream.extents.pop()
         self._written = []
-        self.segment = next_segment
+        self.segment, self.open_row_count = next_segment, 0
         return sealed
