@@ -11,7 +11,7 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from itertools import starmap
+from itertools import count
 
 import attrs
 from msgspec import msgpack
@@ -20,15 +20,14 @@ from twisted.logger import Logger
 from qmesh.broker.store.appender import OUT_OF_SPACE
 from qmesh.broker.store.checkpoint import SavedExtent, load_page, stream_pages
 from qmesh.broker.store.errors import DamageError
-from qmesh.broker.store.index import BY_POSITION, ROW, Index, Row
-from qmesh.broker.store.reader import ExtentSlice, Reader
+from qmesh.broker.store.index import BY_POSITION, ROW, Index, Row, move_rows, positions_in
+from qmesh.broker.store.reader import Reader
 from qmesh.broker.store.segments import HEADER_BYTES, Segment, Segments, checkpoint_body, write_draft
 
 _log = Logger()
 _WRITE_BYTES = 1 << 20
 _BLOCK_BYTES = 4096  # copying less than this costs no less
 
-_Rows = list[tuple[int, bytes]]  # by stream id, and packed, since a broadcast has a row for each of its streams
 _decode_extents = msgpack.Decoder(list[tuple[int, SavedExtent]]).decode
 
 
@@ -41,6 +40,18 @@ class _Live:
     """A lower bound, since it counts only these streams' share of a record that others have settled."""
     extents: list[bytes] = attrs.Factory(list)
     """Its extents from each page, still encoded: few are ever needed, and decoded they take five times the memory."""
+
+
+@attrs.define
+class _Rows:
+    """The index rows of one page's streams in one segment.
+
+    A broadcast has a row for each of its streams, so they stay packed and are handled a column at a time.
+    """
+
+    data: bytearray = attrs.Factory(bytearray)
+    parts: list[tuple[int, slice]] = attrs.Factory(list)
+    """Each stream's id, and its part of `data`."""
 
 
 @attrs.frozen
@@ -154,17 +165,19 @@ class Compactor:
             self._usages.pop(segment, None)
             _log.error("Compaction left a segment as it is: {error}", error=error)
 
-    def _rows(self, segment: Segment, live: _Live) -> _Rows:
-        found: _Rows = []
-        for some in live.extents:
+    def _rows(self, segment: Segment, live: _Live) -> list[_Rows]:
+        pages = []
+        for extents in live.extents:
+            pages.append(page := _Rows())
             with self._reader.files:  # for one page at a time, since consumers' reads wait meanwhile
-                for stream_id, saved in _decode_extents(some):
-                    rows = self._reader.rows(ExtentSlice(stream_id, saved.segment, saved.live_ranges(), None))
-                    if len(rows) != saved.live_count:
+                for stream_id, saved in _decode_extents(extents):
+                    rows = self._reader.packed_rows(segment, stream_id, saved.live_ranges())
+                    if len(rows) != saved.live_count * ROW.size:
                         what = f"messages of stream {stream_id} are missing"
                         raise DamageError(self._disk.path(segment.name), 0, what)
-                    found.append((stream_id, b"".join(starmap(ROW.pack, rows))))
-        return found
+                    page.parts.append((stream_id, slice(len(page.data), len(page.data) + len(rows))))
+                    page.data += rows
+        return pages
 
     def _pack(self, group: list[Segment], live: dict[Segment, _Live]) -> tuple[range, list[int]]:
         packed = Segment(group[0].base, packed=True, end=self._segments.end(group[-1]), epoch=group[-1].epoch)
@@ -184,24 +197,28 @@ class Compactor:
         """The contents of the packed file. Its index rows are added to `new_rows` on the way."""
         chunk, end = bytearray(), HEADER_BYTES
         for segment in group:
-            rows_by_stream, places = self._rows(segment, live[segment]), {}
+            pages, places = self._rows(segment, live[segment]), {}
             with closing(self._disk.open(segment.name)) as file:
-                for data, place, row in self._reader.raw_records(segment, file, _records(rows_by_stream)):
+                for data, place, row in self._reader.raw_records(segment, file, _records(pages)):
                     chunk += data[place : place + row[3]]
                     new_rows[BY_POSITION] += ROW.pack(row[1], row[1], end, *row[3:])
                     places[row[1]], end = end, end + row[3]
                     if len(chunk) >= _WRITE_BYTES:
                         yield bytes(chunk)
                         chunk.clear()
-            for stream_id, rows in rows_by_stream:
-                moved = [ROW.pack(row[0], row[1], places[row[1]], *row[3:]) for row in ROW.iter_unpack(rows)]
-                new_rows[stream_id] += b"".join(moved)
+            for page in pages:
+                move_rows(page.data, places)
+                for stream_id, part in page.parts:
+                    new_rows[stream_id] += page.data[part]
         yield bytes(chunk)
 
 
-def _records(rows_by_stream: _Rows) -> list[Row]:
+def _records(pages: list[_Rows]) -> list[Row]:
     """One row for each record, in the order of the log."""
-    by_position = {row[1]: row for _, rows in rows_by_stream for row in ROW.iter_unpack(rows)}
+    by_position: dict[int, Row] = {}
+    for page in pages:
+        for position, at in dict(zip(positions_in(page.data), count(0, ROW.size))).items():
+            by_position[position] = ROW.unpack_from(page.data, at)
     return [by_position[position] for position in sorted(by_position)]
 
 

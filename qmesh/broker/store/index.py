@@ -43,6 +43,16 @@ def sum_sizes(rows: bytearray, start: int, end: int) -> tuple[int, int]:
     return sum(words[step - 2 :: step]), sum(words[step - 1 :: step])
 
 
+def positions_in(rows: bytearray) -> memoryview:
+    """The column of positions in some packed rows."""
+    return memoryview(rows).cast("Q")[1 :: ROW.size // 8]
+
+
+def move_rows(rows: bytearray, places: Mapping[int, int]) -> None:
+    """Point packed rows to their records' new places, which are given by position."""
+    memoryview(rows).cast("I")[4 :: ROW.size // 4] = array("I", map(places.__getitem__, positions_in(rows)))
+
+
 class IndexedSegment(Protocol):
     """What an index needs to know of a `Segment`."""
 
@@ -129,11 +139,11 @@ class Index:
         else:
             self._pages = None
 
-    def rows(self, stream_id: int, wanted: Iterable[range], open_file: Callable[[str], IFile]) -> list[Row]:
-        """The rows that exist within ascending ranges of offsets."""
+    def rows(self, stream_id: int, wanted: Iterable[range], open_file: Callable[[str], IFile]) -> bytes:
+        """The rows that exist within ascending ranges of offsets, still packed."""
         low = bisect_left(self._stream_ids, stream_id)
         high = bisect_right(self._stream_ids, stream_id, low)
-        found: list[Row] = []
+        found = []
         loaded_end, data = 0, b""
         for offsets in wanted:
             first = max(bisect_right(self._offsets, offsets.start, low, high) - 1, low)
@@ -143,8 +153,8 @@ class Index:
                     loaded_end, data = end, self._load(first, end, open_file)
                 column = memoryview(data).cast("Q")[:: ROW.size // 8]
                 start, stop = bisect_left(column, offsets.start), bisect_left(column, offsets.stop)
-                found += ROW.iter_unpack(data[start * ROW.size : stop * ROW.size])
-        return found
+                found.append(data[start * ROW.size : stop * ROW.size])
+        return b"".join(found)
 
     def _load(self, first: int, end: int, open_file: Callable[[str], IFile]) -> bytes:
         places = self._places

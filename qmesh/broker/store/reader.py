@@ -187,10 +187,10 @@ class Reader:
                 return []
             place = position - segment.base
             if segment.packed:
-                rows = self._indexed_rows(segment, BY_POSITION, [range(position, position + 1)])
+                rows = self.packed_rows(segment, BY_POSITION, [range(position, position + 1)])
                 if not rows:
                     return []
-                place = rows[0][2]
+                place = ROW.unpack(rows)[2]
             with closing(self._disk.open(segment.name)) as file:
                 head = file.read(place, records.HEADER.size) if place < file.size() else b""
                 if len(head) < records.HEADER.size:
@@ -217,7 +217,7 @@ class Reader:
     def _rows(self, segment: Segment, extent_slice: ExtentSlice) -> list[Row]:
         if extent_slice.rows is not None and not segment.packed:
             return list(ROW.iter_unpack(extent_slice.rows))
-        return self._indexed_rows(segment, extent_slice.stream_id, extent_slice.offsets)
+        return list(ROW.iter_unpack(self.packed_rows(segment, extent_slice.stream_id, extent_slice.offsets)))
 
     def _decode(self, segment: Segment, rows: Sequence[Row], entries: list[Entry]) -> None:
         cached = self._fanout_cache.messages
@@ -234,7 +234,8 @@ class Reader:
                     self._fanout_cache.add(message)
             entries.append((row[0], message))
 
-    def _indexed_rows(self, segment: Segment, stream_id: int, offsets: Sequence[range]) -> list[Row]:
+    def packed_rows(self, segment: Segment, stream_id: int, offsets: Sequence[range]) -> bytes:
+        """Some of a stream's rows in a segment's index, which is rebuilt if need be. Call it within `files`."""
         cached = self._indexes.pop(segment.salt, None)
         try:
             index = cached or Index.read(self._disk, segment)
