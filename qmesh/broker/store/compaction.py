@@ -11,7 +11,7 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from itertools import count
+from itertools import chain, count
 
 import attrs
 from msgspec import msgpack
@@ -38,8 +38,17 @@ class _Live:
     count: int = 0
     stored_bytes: int = 0
     """A lower bound, since it counts only these streams' share of a record that others have settled."""
-    extents: list[bytes] = attrs.Factory(list)
-    """Its extents from each page, still encoded: few are ever needed, and decoded they take five times the memory."""
+    extents: dict[int, list[bytes]] = attrs.Factory(dict)
+    """Its extents by page, still encoded: few are ever needed, and decoded they take five times the memory."""
+
+
+@attrs.frozen
+class _LivePart:
+    """What one page of a checkpoint adds to a `_Live`."""
+
+    count: int
+    stored_bytes: int
+    extents: bytes
 
 
 @attrs.define
@@ -82,7 +91,7 @@ class Compactor:
         self._reader = reader
         self._segment_bytes = segment_bytes
         self._usages: dict[Segment, _Usage] = {}
-        self._pages: dict[bytes, dict[int, _Live]] = {}  # of the newest checkpoint, which is the older next time
+        self._pages: dict[bytes, dict[int, _LivePart]] = {}  # of the newest checkpoint, which is the older next time
         self.stopping = False
 
     def run(self, segments: Sequence[Segment], pinned_bases: Sequence[range]) -> Compacted:
@@ -123,12 +132,12 @@ class Compactor:
         self._pages = {page: self._pages[page] if page in self._pages else _live_by_base(page) for page in pages}
         bases = [segment.base for segment in segments]
         found: dict[Segment, _Live] = defaultdict(_Live)
-        for by_base in self._pages.values():
+        for number, by_base in enumerate(self._pages.values()):
             for base, part in sorted(by_base.items()):
                 live = found[segments[bisect_right(bases, base) - 1]]
                 live.count += part.count
                 live.stored_bytes += part.stored_bytes
-                live.extents += part.extents
+                live.extents.setdefault(number, []).append(part.extents)
         return found
 
     def _groups(self, segments: list[Segment], untouchable: set[Segment]) -> Iterator[list[Segment]]:
@@ -167,12 +176,12 @@ class Compactor:
 
     def _rows(self, segment: Segment, live: _Live) -> list[_Rows]:
         pages = []
-        for extents in live.extents:
+        for extents in live.extents.values():
             pages.append(page := _Rows())
             with self._reader.files:  # for one page at a time, since consumers' reads wait meanwhile
-                for stream_id, saved in _decode_extents(extents):
-                    rows = self._reader.packed_rows(segment, stream_id, saved.live_ranges())
-                    if len(rows) != saved.live_count * ROW.size:
+                for stream_id, offsets in _offsets_by_stream(extents).items():
+                    rows = self._reader.packed_rows(segment, stream_id, offsets)
+                    if len(rows) != sum(map(len, offsets)) * ROW.size:
                         what = f"messages of stream {stream_id} are missing"
                         raise DamageError(self._disk.path(segment.name), 0, what)
                     page.parts.append((stream_id, slice(len(page.data), len(page.data) + len(rows))))
@@ -213,6 +222,17 @@ class Compactor:
         yield bytes(chunk)
 
 
+def _offsets_by_stream(extents: list[bytes]) -> dict[int, list[range]]:
+    """The live offsets. A stream has several extents in a file that was packed after the checkpoint was taken."""
+    found: dict[int, list[range]] = defaultdict(list)
+    for stream_id, extent in chain.from_iterable(map(_decode_extents, extents)):
+        earlier, offsets = found[stream_id], extent.live_ranges()
+        if earlier and earlier[-1].stop == offsets[0].start:
+            offsets[0] = range(earlier.pop().start, offsets[0].stop)
+        earlier += offsets
+    return found
+
+
 def _records(pages: list[_Rows]) -> list[Row]:
     """One row for each record, in the order of the log."""
     by_position: dict[int, Row] = {}
@@ -222,17 +242,17 @@ def _records(pages: list[_Rows]) -> list[Row]:
     return [by_position[position] for position in sorted(by_position)]
 
 
-def _live_by_base(page: bytes) -> dict[int, _Live]:
+def _live_by_base(page: bytes) -> dict[int, _LivePart]:
     """What a page shows to be live, by the base of the segment that each extent was first written to."""
     by_base: dict[int, list[tuple[int, SavedExtent]]] = defaultdict(list)
     for stream in load_page(page):
         for extent in stream.extents:
             by_base[extent.segment].append((stream.id, extent))
     return {
-        base: _Live(
+        base: _LivePart(
             count=sum([extent.live_count for _, extent in pairs]),
             stored_bytes=sum([extent.live_bytes for _, extent in pairs if not extent.estimated]),
-            extents=[msgpack.encode(pairs)],
+            extents=msgpack.encode(pairs),
         )
         for base, pairs in by_base.items()
     }
