@@ -1,7 +1,8 @@
 """Shares a loop's time among its channels, however many are busy and whatever their input costs.
 
 This is start-time fair queueing. Work runs at once until the loop has spent `ROUND_SECONDS` on it. Further work waits
-until the tasks that it caused have run, and then the channel that has had the least time lately goes first.
+until the tasks that it caused have run, and then the channel that has had the least time lately goes first. Waiting has
+a cost of its own, so a channel whose last work took under `QUICK_SECONDS` may go on until `QUICK_ROUND_SECONDS`.
 """
 
 from __future__ import annotations
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
 
 SLICE_SECONDS = 0.005
 ROUND_SECONDS = 0.01
+QUICK_SECONDS = 0.001
+QUICK_ROUND_SECONDS = 0.025
 PROMPT_TASKS_MAX = 128
 REST_SECONDS_MAX = 1
 
@@ -31,6 +34,7 @@ class Share:
     """The place in a `FairQueue` of one channel, or of anything else that takes turns."""
 
     virtual_time = 0.0
+    last_seconds = SLICE_SECONDS
 
 
 class FairQueue:
@@ -38,8 +42,8 @@ class FairQueue:
         self.clock: Callable[[], float] = monotonic
         self.deadline = math.inf
         """When the work that is running should stop."""
-        self.is_busy = False
-        """Whether new work must wait for the next round."""
+        self.seconds_allowed = math.inf
+        """A share whose `last_seconds` is more must wait for the next round."""
         self._execute = execute
         self._waiting: list[tuple[float, int, Share, Work]] = []
         self._order = itertools.count()
@@ -64,7 +68,7 @@ class FairQueue:
             work(*args)
         finally:
             self.deadline = math.inf
-            seconds = self.clock() - started
+            seconds = share.last_seconds = self.clock() - started
             share.virtual_time = self._virtual_time + seconds
             self._spent += seconds
             if self._spent > ROUND_SECONDS:
@@ -92,7 +96,7 @@ class FairQueue:
         self._background.append(task)
 
     def _run_or_defer(self, share: Share, task: Work) -> None:
-        (self.defer if self.is_busy else self.run)(share, task)
+        (self.defer if share.last_seconds > self.seconds_allowed else self.run)(share, task)
 
     def _run_background(self) -> None:
         tasks = self._background
@@ -107,14 +111,14 @@ class FairQueue:
                 self.defer(self._background_share, self._run_background)
 
     def _end_round(self) -> None:
-        if not self.is_busy:
-            self.is_busy = True
+        if self.seconds_allowed == math.inf:
             self._execute(self._start_round)
+        self.seconds_allowed = QUICK_SECONDS if self._spent < QUICK_ROUND_SECONDS else -1
 
     def _start_round(self) -> None:
-        self.is_busy, self._spent = False, 0.0
+        self.seconds_allowed, self._spent = math.inf, 0.0
         try:
-            while self._waiting and not self.is_busy:
+            while self._waiting and self.seconds_allowed == math.inf:
                 self.run(*heapq.heappop(self._waiting)[2:])
         finally:
             if self._waiting:
@@ -148,9 +152,13 @@ class TimeSlice(Share):
     def run(self, work: Work) -> None:
         """Do `work` now if the loop has time, and else later. Does nothing if `work` is waiting already."""
         queue = self._queue
-        if (queue.is_busy and queue.deadline == math.inf) or self._after_rest is not None:
+        if self._after_rest is not None or (self._deferred and work in self._deferred):
             self.defer(work)
-        elif not self._deferred or work not in self._deferred:
+        elif queue.deadline != math.inf:  # within the slice of a read
+            self._work(work)
+        elif self.last_seconds > queue.seconds_allowed:
+            self.defer(work)
+        else:
             queue.run(self, self._work, work)
 
     def defer(self, work: Work) -> None:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from qmesh.net.fairness import Share
 from qmesh.net.options import Framing
 from qmesh.net.outbox import weigh
-from qmesh.net.pace import Pace
+from qmesh.net.pace import READ_SECONDS, Pace
 
 if TYPE_CHECKING:
     from qmesh.net.channel import Channel
@@ -59,11 +59,12 @@ class Inbox(Share):
             self._pass_on(data)
             return
         queue = self.channel.loop.fair_queue
-        if not (self._rest or self._pausers or queue.is_busy or len(data) > self._quantum()):
+        must_wait = self.last_seconds > queue.seconds_allowed or self._pausers
+        if not (self._rest or must_wait or len(data) > self._quantum()):
             queue.run(self, self._pass_on_timed, data)
             return
         self._rest = memoryview(b"".join((self._rest, data)) if self._rest else data)
-        if self._is_due or self._pausers or queue.is_busy:
+        if self._is_due or must_wait:
             self.review()
         else:
             queue.run(self, self._pass_on_part)
@@ -146,20 +147,23 @@ class Inbox(Share):
 
     def _take_turn(self) -> None:
         self._is_due = False
-        if self._rest and self._wants_more() and self.channel.is_active:
-            self._pass_on_part()
+        self._pass_on_part()
 
     def _pass_on_part(self) -> None:
-        size = self._quantum()
-        part, self._rest = self._rest[:size], self._rest[size:] or _NOTHING
-        self._pass_on_timed(bytes(part))
+        """Quick parts follow each other at once. Else their answers would split the peer's next writes too."""
+        seconds = 0.0
+        while self._rest and seconds < READ_SECONDS / 2 and self._wants_more() and self.channel.is_active:
+            size = self._quantum()
+            part, self._rest = self._rest[:size], self._rest[size:] or _NOTHING
+            seconds += self._pass_on_timed(bytes(part))
         self.review()
 
-    def _pass_on_timed(self, data: bytes) -> None:
+    def _pass_on_timed(self, data: bytes) -> float:
         clock = self._pace.clock
         started = clock()
         self._pass_on(data)
-        self._pace.note(len(data), clock() - started)
+        self._pace.note(len(data), seconds := clock() - started)
+        return seconds
 
     def _pass_on(self, data: bytes) -> None:
         if self.read_once:
