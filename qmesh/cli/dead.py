@@ -110,7 +110,7 @@ def _replays(api: Api, route: str, request: Item) -> Iterator[Item]:
 
 
 def _letters_path(kind: str, name: str, vhost: str) -> str:
-    from qmesh.protocols.rocketmq.wire.names import dead_letter_topic
+    from qmesh.topic_names import dead_letter_topic
 
     if kind == "group":
         kind, name = "topic", dead_letter_topic(name)

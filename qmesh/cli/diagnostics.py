@@ -21,8 +21,8 @@ from qmesh.protocols.rocketmq.wire.codes import Perm, Request, Response
 from qmesh.protocols.rocketmq.wire.errors import Malformed
 from qmesh.protocols.rocketmq.wire.fastjson import decode_body, encode_body
 from qmesh.protocols.rocketmq.wire.frames import Command
-from qmesh.protocols.rocketmq.wire.names import DEFAULT_TOPIC
 from qmesh.protocols.rocketmq.wire.signing import AccessKey
+from qmesh.topic_names import DEFAULT_TOPIC
 
 T = TypeVar("T")
 

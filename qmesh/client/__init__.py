@@ -28,7 +28,7 @@ from qmesh.client.rocketmq.push import PushConsumer
 from qmesh.client.rocketmq.retries import Reject, Retry
 from qmesh.client.rocketmq.transactions import Verdict
 from qmesh.protocols.rocketmq.wire.bodies import MessageQueue
-from qmesh.protocols.rocketmq.wire.names import dead_letter_topic, retry_topic
+from qmesh.topic_names import dead_letter_topic, retry_topic
 
 __all__ = [
     "Admin",

@@ -16,7 +16,7 @@ from qmesh.client.tasks import Backoff, Work, gather, sleep
 from qmesh.net import ChannelFuture
 from qmesh.protocols.rocketmq.wire.bodies import MessageQueue
 from qmesh.protocols.rocketmq.wire.codes import Perm, Request
-from qmesh.protocols.rocketmq.wire.names import DEFAULT_TOPIC, TOOLS_GROUP
+from qmesh.topic_names import DEFAULT_TOPIC, TOOLS_GROUP
 
 T = TypeVar("T")
 

@@ -28,9 +28,9 @@ from qmesh.protocols.rocketmq.wire.bodies import (
 from qmesh.protocols.rocketmq.wire.codes import PullFlag, Request, Response
 from qmesh.protocols.rocketmq.wire.fastjson import encode_body
 from qmesh.protocols.rocketmq.wire.frames import Command
-from qmesh.protocols.rocketmq.wire.names import TOOLS_GROUP, retry_topic
 from qmesh.protocols.rocketmq.wire.properties import Property
 from qmesh.protocols.rocketmq.wire.records import decode_records
+from qmesh.topic_names import TOOLS_GROUP, retry_topic
 
 _PULL_OUTCOMES = (
     Response.SUCCESS,

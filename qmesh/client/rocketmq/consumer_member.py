@@ -25,7 +25,7 @@ from qmesh.protocols.rocketmq.wire.codes import Request
 from qmesh.protocols.rocketmq.wire.errors import quoted
 from qmesh.protocols.rocketmq.wire.fastjson import decode_body, encode_body
 from qmesh.protocols.rocketmq.wire.frames import Command
-from qmesh.protocols.rocketmq.wire.names import retry_topic
+from qmesh.topic_names import retry_topic
 
 REBALANCE_SECONDS_MAX = 5.0
 REBALANCE_SECONDS_INCOMPLETE = 0.4

@@ -7,11 +7,11 @@ import time
 from collections.abc import Callable, Mapping
 from datetime import datetime, timedelta
 
+from qmesh import topic_names
 from qmesh.client.errors import ClientError, ConfigurationError, InvalidMessageError
 from qmesh.client.rocketmq.message import SYSTEM_PROPERTIES, Message, epoch_ms
-from qmesh.protocols.rocketmq.wire import names
 from qmesh.protocols.rocketmq.wire.codes import DELAY_LEVELS
-from qmesh.protocols.rocketmq.wire.errors import IllegalMessage, Malformed, quoted
+from qmesh.protocols.rocketmq.wire.errors import IllegalMessage, quoted
 from qmesh.protocols.rocketmq.wire.properties import (
     PROPERTIES_BYTES_MAX,
     Property,
@@ -75,20 +75,17 @@ def with_delay_level(entry: BatchEntry) -> BatchEntry:
 
 @functools.lru_cache(maxsize=1024)
 def check_topic(topic: str, error: type[ClientError] = ConfigurationError) -> str:
-    return _check_name(names.check_topic, topic, error)
+    return _check_name(topic_names.check_topic, topic, error)
 
 
 def check_group(group: str) -> str:
-    return _check_name(names.check_group, group, ConfigurationError)
+    return _check_name(topic_names.check_group, group, ConfigurationError)
 
 
-def _check_name(check: Callable[[str], None], name: str, error: type[ClientError]) -> str:
+def _check_name(check: Callable[[str, type[Exception]], None], name: str, error: type[ClientError]) -> str:
     if not isinstance(name, str):
         raise error(f"the name of a topic or group is a str, not {type(name).__name__}")
-    try:
-        check(name)
-    except Malformed as refusal:
-        raise error(str(refusal)) from None
+    check(name, error)
     return name
 
 

@@ -8,7 +8,7 @@ import attrs
 from qmesh.client.errors import ConfigurationError
 from qmesh.client.rocketmq.encoding import check_topic
 from qmesh.protocols.rocketmq.wire.bodies import Subscription, java_hash, parse_tags, tag_subscription
-from qmesh.protocols.rocketmq.wire.names import RETRY_PREFIX
+from qmesh.topic_names import RETRY_PREFIX
 
 
 @attrs.frozen

@@ -29,9 +29,9 @@ from qmesh.protocols.rocketmq.wire.bodies import MessageQueue, java_hash
 from qmesh.protocols.rocketmq.wire.codes import SysFlag
 from qmesh.protocols.rocketmq.wire.compression import Codec, compress
 from qmesh.protocols.rocketmq.wire.ids import decode_offset_id, new_unique_key
-from qmesh.protocols.rocketmq.wire.names import RETRY_PREFIX, reply_topic
 from qmesh.protocols.rocketmq.wire.properties import UNTIMED, Property
 from qmesh.protocols.rocketmq.wire.records import BODY_BYTES_MAX
+from qmesh.topic_names import RETRY_PREFIX, reply_topic
 
 S = TypeVar("S", bound=Send)
 

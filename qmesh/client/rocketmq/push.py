@@ -20,7 +20,7 @@ from qmesh.client.rocketmq.retries import Redelivery, Reject, Retry, RetryPolicy
 from qmesh.client.rocketmq.workers import AsyncioWorkers, Handler, ReactorWorkers, ThreadWorkers, Workers, is_async
 from qmesh.client.tasks import log
 from qmesh.protocols.rocketmq.wire.codes import RECONSUME_TIMES_MAX
-from qmesh.protocols.rocketmq.wire.names import retry_topic
+from qmesh.topic_names import retry_topic
 
 
 class PushConsumer(Consumer):

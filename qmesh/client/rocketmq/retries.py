@@ -23,9 +23,9 @@ from qmesh.client.tasks import Backoff, ThrottledLogger, log, sleep
 from qmesh.net import EventLoop
 from qmesh.protocols.rocketmq.wire.bodies import MessageQueue
 from qmesh.protocols.rocketmq.wire.codes import DELAY_LEVELS, Request, SysFlag
-from qmesh.protocols.rocketmq.wire.names import retry_topic
 from qmesh.protocols.rocketmq.wire.properties import Property, encode_properties
 from qmesh.protocols.rocketmq.wire.records import BatchEntry
+from qmesh.topic_names import retry_topic
 
 ERROR_LENGTH_MAX = 1000
 

@@ -14,7 +14,7 @@ from qmesh.net import Address, EventLoop
 from qmesh.protocols.rocketmq.wire.bodies import BrokerData, ClusterInfo, MessageQueue, TopicRoute
 from qmesh.protocols.rocketmq.wire.codes import Perm, Request
 from qmesh.protocols.rocketmq.wire.frames import Command
-from qmesh.protocols.rocketmq.wire.names import DEFAULT_TOPIC
+from qmesh.topic_names import DEFAULT_TOPIC
 
 NEW_TOPIC_QUEUES = 4
 """How many queues a broker gives a topic that a send creates."""

@@ -14,8 +14,8 @@ from qmesh.net import Address
 from qmesh.protocols.rocketmq.wire.bodies import MessageQueue
 from qmesh.protocols.rocketmq.wire.codes import Request
 from qmesh.protocols.rocketmq.wire.frames import Command
-from qmesh.protocols.rocketmq.wire.names import DEFAULT_TOPIC
 from qmesh.protocols.rocketmq.wire.records import BatchEntry, encode_batch
+from qmesh.topic_names import DEFAULT_TOPIC
 
 Pick = Callable[[Sequence[MessageQueue]], MessageQueue]
 

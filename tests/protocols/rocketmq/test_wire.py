@@ -4,7 +4,8 @@ import zlib
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from qmesh.protocols.rocketmq.wire import bodies, names
+from qmesh import topic_names
+from qmesh.protocols.rocketmq.wire import bodies
 from qmesh.protocols.rocketmq.wire.compression import Codec, compress, decompress
 from qmesh.protocols.rocketmq.wire.errors import IllegalMessage, Malformed
 from qmesh.protocols.rocketmq.wire.fastjson import DIALECT_BYTES_MAX, decode_body, encode_body
@@ -146,10 +147,10 @@ class MessageTests(TestCase):
         self.assertTrue(compress(bytes(1_000_000), Codec.LZ4)[4] & 0x20)
 
     def test_names(self):
-        names.check_topic(names.retry_topic("g" * 255))
+        topic_names.check_topic(topic_names.retry_topic("g" * 255), Malformed)
         for name in ("", "a b", "a\n", "../x", "t" * 128):
-            self.assertRaises(Malformed, names.check_topic, name)
-        self.assertRaises(Malformed, names.check_group, "g" * 256)
+            self.assertRaises(Malformed, topic_names.check_topic, name, Malformed)
+        self.assertRaises(Malformed, topic_names.check_group, "g" * 256, Malformed)
 
 
 class BodyTests(TestCase):
