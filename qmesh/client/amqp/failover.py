@@ -10,12 +10,13 @@ from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
-from twisted.internet.defer import Deferred, DeferredLock
+from twisted.internet.defer import DeferredLock
 
 from qmesh.client.amqp.broker_connection import NOT_FOUND, RESOURCE_LOCKED, BrokerConnection, ConnectionParameters
 from qmesh.client.amqp.definitions import Binding, Definition, Definitions, Exchange
 from qmesh.client.amqp.negotiation import open_connection
 from qmesh.client.errors import BrokerError, ClientError, ClientStateError, RequestTimeoutError, UnreachableError
+from qmesh.client.poller import Waiters
 from qmesh.client.tasks import Backoff, Tasks, ThrottledLogger, log, sleep
 from qmesh.net import EventLoop
 
@@ -41,7 +42,7 @@ class Failover:
         self._connection: BrokerConnection | None = None
         self._last_error: ClientError = UnreachableError("the first attempt has not finished")
         self._lost_at = -math.inf
-        self._waiters: list[Deferred[None]] = []
+        self._waiters = Waiters(loop)
         self._request_lock = DeferredLock()
         self._is_stopped = False
 
@@ -68,9 +69,8 @@ class Failover:
         while (connection := self.connection) is None:
             if deadline is not None and deadline <= self.loop.clock.seconds():
                 raise self.timeout_error()
-            waiter: Deferred[None] = Deferred()
-            self._waiters.append(waiter)
-            timer = None if deadline is None else self.loop.schedule(deadline - self.loop.clock.seconds(), self._wake)
+            waiter, now = self._waiters.add(), self.loop.clock.seconds()
+            timer = None if deadline is None else self.loop.schedule(deadline - now, self._waiters.remove, waiter)
             try:
                 await waiter
             finally:
@@ -111,11 +111,6 @@ class Failover:
         except Exception:
             log.exception("The listener %r failed", self._listener)
 
-    def _wake(self) -> None:
-        waiters, self._waiters = self._waiters, []
-        for waiter in waiters:
-            waiter.callback(None)
-
     async def _stay_connected(self) -> None:
         backoff = Backoff(longest=PAUSE_SECONDS_MAX)
         while True:
@@ -126,11 +121,8 @@ class Failover:
             else:
                 connected_at = self.loop.clock.seconds()
                 await connection.ended
-                self._connection, self._lost_at, self._last_error = (
-                    None,
-                    self.loop.clock.seconds(),
-                    connection.failure or self._last_error,
-                )
+                self._connection, self._lost_at = None, self.loop.clock.seconds()
+                self._last_error = connection.failure or self._last_error
                 if self._lost_at - connected_at > PAUSE_SECONDS_MAX:
                     backoff.reset()
             self.report(self._last_error)
@@ -150,7 +142,7 @@ class Failover:
                 errors.append(error)
             else:
                 self._connection = connection
-                self.loop.execute(self._wake)
+                self.loop.execute(self._waiters.wake)
                 return connection
         text = "; ".join(map(str, errors))
         refusal = next((error for error in errors if isinstance(error, BrokerError)), None)

@@ -3,14 +3,13 @@
 from collections.abc import Iterator, Mapping
 
 import attrs
-from twisted.internet.defer import Deferred
-from twisted.python.failure import Failure
 
 from qmesh.client.errors import ConfigurationError, NoRouteCause, NoRouteError, UnreachableError
 from qmesh.client.rocketmq.connections import body_of
 from qmesh.client.rocketmq.name_servers import NameServers
 from qmesh.client.rocketmq.url import Cluster
-from qmesh.net import Address, EventLoop
+from qmesh.client.tasks import Tasks
+from qmesh.net import Address, ChannelFuture, EventLoop
 from qmesh.protocols.rocketmq.wire.bodies import BrokerData, ClusterInfo, MessageQueue, TopicRoute
 from qmesh.protocols.rocketmq.wire.codes import Perm, Request
 from qmesh.protocols.rocketmq.wire.frames import Command
@@ -73,7 +72,8 @@ class Routes:
         self._cluster = cluster
         self._name_servers = name_servers
         self._known: dict[str, tuple[float, TopicRoute | None]] = {}
-        self._waiters: dict[str, list[Deferred[TopicRoute | None]]] = {}
+        self._fetching: dict[str, ChannelFuture[TopicRoute | None]] = {}
+        self._tasks = Tasks(loop)
         self.masters: dict[str, Address] = {}
         """The last known address of each broker's master."""
         self.sources: dict[str, Address] = {}
@@ -117,19 +117,10 @@ class Routes:
             asked_at, data = self._known[topic]
             if self._clock.seconds() - asked_at < age_max:
                 return data
-        answered: Deferred[TopicRoute | None] = Deferred()
-        waiters = self._waiters.setdefault(topic, [])
-        waiters.append(answered)
-        if len(waiters) == 1:
-            Deferred.fromCoroutine(self._fetch(topic)).addBoth(self._notify_waiters, topic)
-        return await answered
-
-    def _notify_waiters(self, outcome: TopicRoute | Failure | None, topic: str) -> None:
-        for answered in self._waiters.pop(topic):
-            if isinstance(outcome, Failure):
-                answered.errback(outcome)
-            else:
-                answered.callback(outcome)
+        if (fetched := self._fetching.get(topic)) is None:
+            fetched = self._fetching[topic] = self._tasks.submit(self._fetch(topic))
+            fetched.add_done_callback(lambda _: self._fetching.pop(topic))
+        return await fetched
 
     async def _fetch(self, topic: str) -> TopicRoute | None:
         # Ask for the queues of brokers that are down too, so that order keys stay put. A new topic has none.
