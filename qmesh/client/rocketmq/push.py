@@ -17,7 +17,7 @@ from qmesh.client.rocketmq.encoding import check_group
 from qmesh.client.rocketmq.filters import Filter, subscribe, subscribe_all
 from qmesh.client.rocketmq.message import ReceivedMessage
 from qmesh.client.rocketmq.retries import Redelivery, Reject, Retry, RetryPolicy, describe
-from qmesh.client.rocketmq.workers import AsyncioWorkers, Handler, ReactorWorkers, ThreadWorkers, Workers, is_async
+from qmesh.client.rocketmq.workers import AsyncioWorkers, Handler, Job, ReactorWorkers, ThreadWorkers, Workers, is_async
 from qmesh.client.tasks import log
 from qmesh.protocols.rocketmq.wire.codes import RECONSUME_TIMES_MAX
 from qmesh.topic_names import retry_topic
@@ -85,10 +85,10 @@ class PushConsumer(Consumer):
         stopped_last.callback(self._workers.stop)
 
     def _start_workers(self) -> Workers:
-        job, loop = (self._inbox, self._handler, self._failed, self._concurrency), self._handler_loop
+        job, loop = Job(self._inbox, self._handler, self._failed, self._concurrency), self._handler_loop
         if loop is None:
-            return AsyncioWorkers(*job, self._host_loop) if is_async(self._handler) else ThreadWorkers(*job)
-        return AsyncioWorkers(*job, loop) if isinstance(loop, asyncio.AbstractEventLoop) else ReactorWorkers(*job, loop)
+            return AsyncioWorkers(job, self._host_loop) if is_async(self._handler) else ThreadWorkers(job)
+        return AsyncioWorkers(job, loop) if isinstance(loop, asyncio.AbstractEventLoop) else ReactorWorkers(job, loop)
 
     def _check_may_wait(self) -> None:
         super()._check_may_wait()

@@ -9,7 +9,7 @@ import inspect
 import threading
 import time
 from collections.abc import Awaitable, Callable
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from twisted.internet.defer import Deferred, DeferredList
 from twisted.internet.task import deferLater
@@ -25,6 +25,13 @@ _STOP_SECONDS = 1.0
 _TURN_SECONDS = 0.005
 
 
+class Job(NamedTuple):
+    inbox: Inbox
+    handler: Handler
+    on_failure: OnFailure
+    concurrency: int
+
+
 class Workers(Protocol):
     def stop(self) -> None:
         """Called once the inbox is closed and the grace is over. A thread that is still busy is left behind."""
@@ -37,13 +44,9 @@ def is_async(handler: Handler) -> bool:
 
 
 class ThreadWorkers:
-    def __init__(self, inbox: Inbox, handler: Handler, on_failure: OnFailure, count: int) -> None:
-        self._inbox = inbox
-        self._handler = handler
-        self._on_failure = on_failure
-        self._threads = [
-            threading.Thread(target=self._work, name=f"qmesh-handler-{number}", daemon=True) for number in range(count)
-        ]
+    def __init__(self, job: Job) -> None:
+        names = (f"qmesh-handler-{number}" for number in range(job.concurrency))
+        self._threads = [threading.Thread(target=self._work, args=(job,), name=name, daemon=True) for name in names]
         for thread in self._threads:
             thread.start()
 
@@ -55,27 +58,24 @@ class ThreadWorkers:
     def includes_this_thread(self) -> bool:
         return threading.current_thread() in self._threads
 
-    def _work(self) -> None:
-        inbox = self._inbox
+    def _work(self, job: Job) -> None:
+        inbox, handler, on_failure, _ = job
         while not inbox.is_closed:
             if not (messages := inbox.take()):
                 inbox.arrival().result()
                 continue
             try:
-                if (result := self._handler(messages[0])) is not None and inspect.isawaitable(result):
+                if (result := handler(messages[0])) is not None and inspect.isawaitable(result):
                     raise TypeError("the handler's result was never awaited: make it an async def, or pass loop=")
             except BaseException as error:
-                self._on_failure(messages[0], error)
+                on_failure(messages[0], error)
             else:
                 inbox.finish(messages)
 
 
 class _CoroutineWorkers:
-    def __init__(self, inbox: Inbox, handler: Handler, on_failure: OnFailure, count: int) -> None:
-        self._inbox = inbox
-        self._handler = handler
-        self._on_failure = on_failure
-        self._count = count
+    def __init__(self, job: Job) -> None:
+        self._job = job
         self._thread_id: int | None = None
         self._ended: ChannelFuture[None] = ChannelFuture()
 
@@ -92,23 +92,23 @@ class _CoroutineWorkers:
         raise NotImplementedError
 
     async def _work(self) -> None:
-        self._thread_id, inbox = threading.get_ident(), self._inbox
-        turn_ends = 0.0
+        inbox, handler, on_failure, concurrency = self._job
+        self._thread_id, turn_ends = threading.get_ident(), 0.0
         while not inbox.is_closed:
             if time.monotonic() > turn_ends:  # A handler that never suspends would starve the rest of its loop.
                 await self._yield_to_loop()
-                turn_ends = time.monotonic() + _TURN_SECONDS / self._count
+                turn_ends = time.monotonic() + _TURN_SECONDS / concurrency
             if not (messages := inbox.take()):
                 await self._wait_for(inbox.arrival())
                 continue
             try:
-                if inspect.isawaitable(result := self._handler(messages[0])):
+                if inspect.isawaitable(result := handler(messages[0])):
                     await result
             except BaseException as error:
                 if isinstance(error, GeneratorExit) or self._is_cancelled():
                     inbox.suspend(messages[0])
                     raise
-                self._on_failure(messages[0], error)
+                on_failure(messages[0], error)
             else:
                 inbox.finish(messages)
 
@@ -116,10 +116,8 @@ class _CoroutineWorkers:
 class AsyncioWorkers(_CoroutineWorkers):
     """With no `loop`, they get one of their own, on a thread."""
 
-    def __init__(
-        self, inbox: Inbox, handler: Handler, on_failure: OnFailure, count: int, loop: asyncio.AbstractEventLoop | None
-    ) -> None:
-        super().__init__(inbox, handler, on_failure, count)
+    def __init__(self, job: Job, loop: asyncio.AbstractEventLoop | None) -> None:
+        super().__init__(job)
         self._stopping: ChannelFuture[None] = ChannelFuture()
         self._thread: threading.Thread | None = None
         self._loop = loop
@@ -140,7 +138,7 @@ class AsyncioWorkers(_CoroutineWorkers):
     async def _run(self) -> None:
         try:
             async with asyncio.TaskGroup() as group:
-                tasks = [group.create_task(self._work()) for _ in range(self._count)]
+                tasks = [group.create_task(self._work()) for _ in range(self._job.concurrency)]
                 await self._stopping
                 for task in tasks:
                     task.cancel()
@@ -159,8 +157,8 @@ class AsyncioWorkers(_CoroutineWorkers):
 
 
 class ReactorWorkers(_CoroutineWorkers):
-    def __init__(self, inbox: Inbox, handler: Handler, on_failure: OnFailure, count: int, reactor: Any) -> None:
-        super().__init__(inbox, handler, on_failure, count)
+    def __init__(self, job: Job, reactor: Any) -> None:
+        super().__init__(job)
         self._reactor = reactor
         self._is_stopping = False
         self._running: Deferred[Any] = Deferred()
@@ -173,7 +171,7 @@ class ReactorWorkers(_CoroutineWorkers):
             self._ended.result(_STOP_SECONDS)
 
     def _run(self) -> None:
-        workers = [Deferred.fromCoroutine(self._work()) for _ in range(self._count)]
+        workers = [Deferred.fromCoroutine(self._work()) for _ in range(self._job.concurrency)]
         self._running = DeferredList(workers, consumeErrors=True).addCallback(lambda _: self._ended.set_result(None))
 
     def _wait_for(self, future: ChannelFuture[None]) -> Awaitable[None]:
