@@ -13,8 +13,10 @@ import asyncio
 import atexit
 import contextlib
 import enum
+import functools
 import threading
-from typing import Any, Self
+from collections.abc import Callable
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from twisted.application.service import Service
 from twisted.internet.defer import Deferred
@@ -24,6 +26,10 @@ from qmesh.client.shared_loop import hold_shared_loop
 from qmesh.net import ChannelFuture, EventLoop
 from qmesh.net.fork import abandon_in_child
 from qmesh.net.future import refuse_to_block
+
+C = TypeVar("C", bound="Client")
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 class State(enum.Enum):
@@ -109,6 +115,9 @@ class Client(Service):
         """Acquire what the client needs, and push its cleanup onto `resources`. Both steps may block."""
         raise NotImplementedError
 
+    def _start_if_new(self, wait: bool) -> None:
+        """For a client that starts on first use."""
+
     def _check_may_wait(self) -> None:
         refuse_to_block("shutdown()")
 
@@ -142,3 +151,17 @@ class Client(Service):
     def _shut_down_at_exit(self) -> None:
         self._is_exiting = True
         self.shutdown()
+
+
+def blocking(twin: Callable[Concatenate[C, P], ChannelFuture[T]]) -> Callable[Concatenate[C, P], T]:
+    """Make the blocking version of an `_async` method."""
+    name = twin.__name__.removesuffix("_async")
+
+    @functools.wraps(twin)
+    def wait(self: C, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        refuse_to_block(f"{name}()")
+        self._start_if_new(wait=True)
+        return twin(self, *args, **kwargs).result()
+
+    wait.__name__ = name
+    return wait

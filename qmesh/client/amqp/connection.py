@@ -1,10 +1,9 @@
 """`AmqpConnection`. Its methods validate their arguments on the caller's thread, and do the work on the loop."""
 
 import contextlib
-import functools
 import uuid
 from collections.abc import Awaitable, Callable, Mapping
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, TypeVar
 
 import attrs
 
@@ -19,33 +18,15 @@ from qmesh.client.amqp.session import Session
 from qmesh.client.amqp.url import Target
 from qmesh.client.errors import ClientStateError, ConfigurationError, require_positive
 from qmesh.client.lean_future import LeanFuture
-from qmesh.client.lifecycle import Client, State
+from qmesh.client.lifecycle import Client, State, blocking
 from qmesh.client.tasks import Tasks, sleep
 from qmesh.net import ChannelFuture, hold_vm
-from qmesh.net.future import refuse_to_block
 
-P = ParamSpec("P")
 T = TypeVar("T")
 
 Arguments = Mapping[str, Any] | None
 
 _SHORT_MAX = 65535
-
-
-def _blocking(
-    twin: Callable[Concatenate["AmqpConnection", P], ChannelFuture[T]],
-) -> Callable[Concatenate["AmqpConnection", P], T]:
-    """Make the blocking version of an `_async` method."""
-    name = twin.__name__.removesuffix("_async")
-
-    @functools.wraps(twin)
-    def wait(self: "AmqpConnection", /, *args: P.args, **kwargs: P.kwargs) -> T:
-        refuse_to_block(f"{name}()")
-        self._start_if_new(wait=True)
-        return twin(self, *args, **kwargs).result()
-
-    wait.__name__ = name
-    return wait
 
 
 class AmqpConnection(Client):
@@ -215,18 +196,18 @@ class AmqpConnection(Client):
         self._running()
         return self._publisher.backlog.room()
 
-    declare_exchange = _blocking(declare_exchange_async)
-    declare_queue = _blocking(declare_queue_async)
-    bind = _blocking(bind_async)
-    unbind = _blocking(unbind_async)
-    delete_exchange = _blocking(delete_exchange_async)
-    delete_queue = _blocking(delete_queue_async)
-    purge = _blocking(purge_async)
-    message_count = _blocking(message_count_async)
-    get = _blocking(get_async)
-    consume = _blocking(consume_async)
-    publish = _blocking(publish_async)
-    flush = _blocking(flush_async)
+    declare_exchange = blocking(declare_exchange_async)
+    declare_queue = blocking(declare_queue_async)
+    bind = blocking(bind_async)
+    unbind = blocking(unbind_async)
+    delete_exchange = blocking(delete_exchange_async)
+    delete_queue = blocking(delete_queue_async)
+    purge = blocking(purge_async)
+    message_count = blocking(message_count_async)
+    get = blocking(get_async)
+    consume = blocking(consume_async)
+    publish = blocking(publish_async)
+    flush = blocking(flush_async)
 
     def _open(self, resources: contextlib.ExitStack, wait: bool) -> None:
         if self._parameters.target.vm is not None:

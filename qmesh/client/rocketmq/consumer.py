@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from qmesh.client.errors import ConfigurationError, require_positive
+from qmesh.client.lifecycle import blocking
 from qmesh.client.rocketmq.consumer_config import ConsumerConfig, Position
 from qmesh.client.rocketmq.consumer_member import ConsumerMember
 from qmesh.client.rocketmq.filters import Filter, subscribe_all
@@ -52,15 +53,14 @@ class Consumer(RocketMQClient):
         self._check_running()
         return sorted(self._member.assigned.readers.copy())
 
-    def lag(self) -> int:
+    def lag_async(self) -> ChannelFuture[int]:
         """How many messages the whole group has yet to finish. Those still waiting out a delay are not counted.
 
         With a filter it can count too many, but it is zero only when the group has caught up.
         """
-        return self.lag_async().result()
-
-    def lag_async(self) -> ChannelFuture[int]:
         return self._run(lambda: self._member.lag())
+
+    lag = blocking(lag_async)
 
     def _open(self, resources: contextlib.ExitStack, wait: bool) -> None:
         local = LocalOffsets(self._offsets_file) if self._config.broadcast else None

@@ -14,13 +14,15 @@ from qmesh.client.errors import (
     require_positive,
 )
 from qmesh.client.lean_future import LeanFuture
+from qmesh.client.lifecycle import blocking
 from qmesh.client.rocketmq.connections import read_response
 from qmesh.client.rocketmq.encoding import check_group, check_topic, encode_message, is_delayed
 from qmesh.client.rocketmq.instance import RocketMQClient
 from qmesh.client.rocketmq.message import Message, ReceivedMessage, SendResult, SendStatus
 from qmesh.client.rocketmq.producer_member import ProducerMember
 from qmesh.client.rocketmq.routes import list_queues
-from qmesh.client.rocketmq.sends import BatchSend, Pick, ReplySend, Send
+from qmesh.client.rocketmq.sender import SenderConfig
+from qmesh.client.rocketmq.sends import BatchSend, Pick, ReplySend, Send, as_batch
 from qmesh.client.rocketmq.transactions import Check, Checker, Verdict, end_request, require_verdict
 from qmesh.client.tasks import log
 from qmesh.net import ChannelFuture
@@ -78,8 +80,8 @@ class Producer(RocketMQClient):
         self._timeout = timeout
         self._codec = _CODECS[compression]
         self._compress_from = compress_from
-        self._bounds = pending_max, pending_bytes_max
-        self._order_queues = {topic: list_queues(check_topic(topic), counts) for topic, counts in order_queues.items()}
+        keyed = {topic: list_queues(check_topic(topic), counts) for topic, counts in order_queues.items()}
+        self._config = SenderConfig(self.group, pending_max, pending_bytes_max, keyed)
         self._check_transaction = check_transaction
 
     def send(
@@ -144,26 +146,16 @@ class Producer(RocketMQClient):
         """Completes when the next send would not wait. Await it where the calling thread must never block."""
         return self._running_member().sender.backlog.room()
 
-    def flush(self) -> None:
-        """Wait until every send made so far has succeeded or failed. Each one's future says which."""
-        self.flush_async().result()
-
     def flush_async(self) -> ChannelFuture[None]:
+        """Completes when every send made so far has succeeded or failed. Each one's future says which."""
         return self._run(lambda: self._member.sender.flush())
 
-    def resume_order(self) -> None:
-        """Flush, and let ordered sends go again to the queues that an asynchronous send's failure has stopped."""
-        self.resume_order_async().result()
-
     def resume_order_async(self) -> ChannelFuture[None]:
+        """Flush, and let ordered sends go again to the queues that an asynchronous send's failure has stopped."""
         return self._run(lambda: self._member.sender.resume_order())
 
-    def request(self, message: Message, *, timeout: float | None = None) -> ReceivedMessage:
-        """Send, and return what a consumer passes to `reply`."""
-        refuse_to_block("request()")
-        return self.request_async(message, timeout=timeout).result()
-
     def request_async(self, message: Message, *, timeout: float | None = None) -> ChannelFuture[ReceivedMessage]:
+        """Send, and give what a consumer passes to `reply`."""
         member, correlation_id = self._running_member(), new_unique_key()
         system = {
             Property.CORRELATION_ID: correlation_id,
@@ -174,14 +166,10 @@ class Producer(RocketMQClient):
         send.is_watched = True
         return self._tasks.submit(member.request(send, correlation_id))
 
-    def reply(self, request: ReceivedMessage, body: bytes | str, *, properties: Mapping[str, str] = {}) -> None:
-        """Answer a message that was sent with `request`. Raises `BrokerError` if the requester has gone."""
-        refuse_to_block("reply()")
-        self.reply_async(request, body, properties=properties).result()
-
     def reply_async(
         self, request: ReceivedMessage, body: bytes | str, *, properties: Mapping[str, str] = {}
     ) -> ChannelFuture[None]:
+        """Answer a message that was sent with `request`. Raises `BrokerError` if the requester has gone."""
         asked = request.record.properties
         if not {Property.CLUSTER, Property.CORRELATION_ID, Property.REPLY_TO_CLIENT} <= asked.keys():
             raise InvalidMessageError(f"{request!r} expects no reply: send it with request()")
@@ -220,14 +208,19 @@ class Producer(RocketMQClient):
         await self._tasks.submit(self._end_transaction(half, verdict))
         return half
 
+    flush = blocking(flush_async)
+    resume_order = blocking(resume_order_async)
+    request = blocking(request_async)
+    reply = blocking(reply_async)
+
     def _open(self, resources: contextlib.ExitStack, wait: bool) -> None:
         checker = None
         if self._check_transaction is not None:
             checker = self._checker = Checker(self.group, self._check_transaction, self._host_loop)
             resources.callback(checker.stop, self._timeout)
-        member = self._member = ProducerMember(self.group, checker, *self._bounds, self._order_queues)
+        member = self._member = ProducerMember(self.group, checker, self._config.pending_max)
         self._join(resources, member)
-        self._loop.submit(member.start, self._tasks).result()
+        self._loop.submit(member.start, self._tasks, self._config).result()
         resources.callback(lambda: self._tasks.submit(member.sender.flush()).result())
         resources.callback(member.sender.backlog.close)
 
@@ -264,7 +257,7 @@ class Producer(RocketMQClient):
         entries = [encode_message(message, message_id) for message, message_id in zip(batch, message_ids, strict=True)]
         if len({message.topic for message in batch}) != 1 or not all(map(_fits_a_batch, batch)):
             raise InvalidMessageError("a batch takes one or more messages of one topic, with no delay")
-        send = BatchSend(batch[0].topic, entries, message_ids, self._time_allowed(timeout), LeanFuture())
+        send = BatchSend(batch[0].topic, as_batch(entries), message_ids, self._time_allowed(timeout), LeanFuture())
         if send.size > BODY_BYTES_MAX:
             raise InvalidMessageError(f"the batch has {send.size} bytes, over the limit of {BODY_BYTES_MAX}: split it")
         return self._ordering(send, batch[0], key, None, queue)

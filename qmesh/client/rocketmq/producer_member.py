@@ -1,7 +1,6 @@
 """A producer's membership of its group: the heartbeats that let brokers send it replies and transaction checks."""
 
 import contextlib
-from collections.abc import Mapping
 
 from twisted.internet.defer import Deferred
 from twisted.python.failure import Failure
@@ -10,7 +9,7 @@ from qmesh.client.errors import BacklogFullError, ClientError, RequestTimeoutErr
 from qmesh.client.rocketmq.connections import Connection
 from qmesh.client.rocketmq.instance import HEARTBEAT_SECONDS, Member
 from qmesh.client.rocketmq.message import ReceivedMessage
-from qmesh.client.rocketmq.sender import Sender
+from qmesh.client.rocketmq.sender import Sender, SenderConfig
 from qmesh.client.rocketmq.sends import Send
 from qmesh.client.rocketmq.transactions import Checker
 from qmesh.client.tasks import Backoff, Tasks, Wakeup, attempt_all, sleep
@@ -27,33 +26,22 @@ ROUTE_REFRESH_SECONDS = 30.0
 class ProducerMember(Member):
     sender: Sender
 
-    def __init__(
-        self,
-        group: str,
-        checker: Checker | None,
-        count_max: int,
-        bytes_max: int,
-        order_queues: Mapping[str, tuple[MessageQueue, ...]],
-    ) -> None:
+    def __init__(self, group: str, checker: Checker | None, requests_max: int) -> None:
         super().__init__(ProducerData(group))
         self._checker = checker
-        self._count_max = count_max
-        self._bytes_max = bytes_max
-        self._order_queues = order_queues
+        self._requests_max = requests_max
         self._replies: dict[str, Deferred[ReceivedMessage]] = {}
         self._wakeup: Wakeup | None = None
 
-    def start(self, tasks: Tasks) -> None:
+    def start(self, tasks: Tasks, config: SenderConfig) -> None:
         self._wakeup = wakeup = Wakeup(self.instance.loop)
-        self.sender = Sender(
-            self.instance, tasks, self.group, wakeup.set, self._count_max, self._bytes_max, self._order_queues
-        )
+        self.sender = Sender(self.instance, tasks, config, wakeup.set)
         tasks.spawn(self._send_heartbeats(wakeup))
         tasks.spawn(self._refresh_routes())
 
     async def request(self, send: Send, correlation_id: str) -> ReceivedMessage:
         """Send, and wait for the reply."""
-        if len(self._replies) >= self._count_max:
+        if len(self._replies) >= self._requests_max:
             raise BacklogFullError(f"{len(self._replies)} requests are waiting for replies: wait, or raise pending_max")
         replied = self._replies[correlation_id] = Deferred()
 

@@ -5,6 +5,7 @@ import os
 from collections.abc import AsyncIterator, Iterator, Mapping
 
 from qmesh.client.errors import ConfigurationError, LoginRefusedError, require_positive
+from qmesh.client.lifecycle import blocking
 from qmesh.client.poller import Poller
 from qmesh.client.rocketmq.consumer import PREFETCH, PREFETCH_BYTES, Consumer
 from qmesh.client.rocketmq.consumer_config import ConsumerConfig, Position, check_position
@@ -62,27 +63,24 @@ class PullConsumer(Consumer):
         while messages := await poller.poll_async(None):
             yield messages[0]
 
-    def commit(self) -> None:
-        """Store that everything polled so far is done, in the queues that are still this consumer's."""
-        self.commit_async().result()
-
     def commit_async(self) -> ChannelFuture[None]:
+        """Store that everything polled so far is done, in the queues that are still this consumer's."""
         self._check_running()
         for reader in self._member.assigned.readers.copy().values():
             reader.to_commit = reader.position
         return self._tasks.submit(self._member.assigned.commit())
 
-    def seek(self, place: Position | int, queue: MessageQueue | None = None) -> None:
-        """Go on from a place in one queue of the `assignment`, or in all of them. An offset needs its queue."""
-        self.seek_async(place, queue).result()
-
     def seek_async(self, place: Position | int, queue: MessageQueue | None = None) -> ChannelFuture[None]:
+        """Go on from a place in one queue of the `assignment`, or in all of them. An offset needs its queue."""
         self._check_running()
         if not isinstance(place, int):
             check_position(place)
         elif place < 0 or queue is None:
             raise ConfigurationError("to seek to an offset, give one that is not negative, and its queue")
         return self._tasks.submit(self._member.seek(place, queue))
+
+    commit = blocking(commit_async)
+    seek = blocking(seek_async)
 
     def _poller(self, count: int) -> Poller[list[ReceivedMessage]]:
         require_positive(max_messages=count)

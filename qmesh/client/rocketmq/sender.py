@@ -11,6 +11,7 @@ import functools
 import random
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 from twisted.internet.defer import Deferred
 
@@ -65,25 +66,24 @@ class _Topic:
         self.route_error: ClientError | None = None
 
 
+class SenderConfig(NamedTuple):
+    group: str
+    pending_max: int
+    pending_bytes_max: int
+    order_queues: Mapping[str, tuple[MessageQueue, ...]]
+
+
 class Sender:
     def __init__(
-        self,
-        instance: ClientInstance,
-        tasks: Tasks,
-        group: str,
-        on_route: Callable[[], None],
-        count_max: int,
-        bytes_max: int,
-        order_queues: Mapping[str, tuple[MessageQueue, ...]],
+        self, instance: ClientInstance, tasks: Tasks, config: SenderConfig, on_route: Callable[[], None]
     ) -> None:
-        self.backlog: Backlog[Send] = Backlog(instance.loop, self._accept, count_max, bytes_max)
+        self.backlog: Backlog[Send] = Backlog(instance.loop, self._accept, config.pending_max, config.pending_bytes_max)
         self._instance = instance
         self._loop = instance.loop
         self._now = instance.loop.clock.seconds
         self._tasks = tasks
-        self._group = group
+        self._config = config
         self._on_route = on_route
-        self._order_queues = order_queues
         self._order_guard = OrderGuard()
         self._topics: dict[str, _Topic] = {}
         self._avoided_until: dict[str, float] = {}
@@ -117,7 +117,7 @@ class Sender:
 
     def _topic(self, name: str) -> _Topic:
         if name not in self._topics:
-            self._topics[name] = _Topic(name, self._order_queues.get(name, ()))
+            self._topics[name] = _Topic(name, self._config.order_queues.get(name, ()))
         return self._topics[name]
 
     def _accept(self, sends: list[Send]) -> None:
@@ -199,7 +199,7 @@ class Sender:
             self._submit(connection, send, entry, self._now())
 
     def _submit(self, connection: Connection, send: Send, entry: BatchEntry, now: float) -> None:
-        request = send_request(self._group, send.queue, entry, send.sys_flag, send.code)
+        request = send_request(self._config.group, send.queue, entry, send.sys_flag, send.code)
         if send.is_oneway:
             request.flag = ONEWAY
         connection.submit(request, functools.partial(self._answered, send), send.deadline - now)

@@ -81,29 +81,21 @@ class Send:
 
     def succeed(self, results: list[SendResult]) -> None:
         if self.future is not None:
-            self.future.set_result(results[0])
+            self.future.set_result(self._value_of(results))
 
     def fail(self, error: BaseException) -> None:
         if self.future is not None:
             self.future.set_exception(error)
 
+    def _value_of(self, results: list[SendResult]) -> object:
+        return results[0]
+
 
 class BatchSend(Send):
     code = Request.SEND_BATCH_MESSAGE
 
-    def __init__(
-        self,
-        topic: str,
-        entries: Sequence[BatchEntry],
-        message_ids: Sequence[str],
-        timeout: float,
-        future: LeanFuture[Any] | None,
-    ) -> None:
-        super().__init__(topic, BatchEntry(encode_batch(entries), ""), message_ids, timeout, future)
-
-    def succeed(self, results: list[SendResult]) -> None:
-        if self.future is not None:
-            self.future.set_result(results)
+    def _value_of(self, results: list[SendResult]) -> object:
+        return results
 
 
 class ReplySend(Send):
@@ -114,9 +106,12 @@ class ReplySend(Send):
     def results(self, response: Command) -> list[SendResult]:
         return []
 
-    def succeed(self, results: list[SendResult]) -> None:
-        if self.future is not None:
-            self.future.set_result(None)
+    def _value_of(self, results: list[SendResult]) -> object:
+        return None
+
+
+def as_batch(entries: Sequence[BatchEntry]) -> BatchEntry:
+    return BatchEntry(encode_batch(entries), "")
 
 
 def merge(waiting: deque[Send]) -> Send:
@@ -132,7 +127,7 @@ def merge(waiting: deque[Send]) -> Send:
         merged.code, merged.sys_flag, merged.has_timer = head.code, head.sys_flag, head.has_timer
     else:
         message_ids = [send.message_ids[0] for send in parts]
-        merged = BatchSend(head.topic, [send.entry for send in parts], message_ids, head.timeout, None)
+        merged = BatchSend(head.topic, as_batch([send.entry for send in parts]), message_ids, head.timeout, None)
     merged.parts, merged.queue, merged.deadline = parts, head.queue, head.deadline
     merged.pick, merged.is_ordered = head.pick, head.is_ordered
     return merged
