@@ -220,6 +220,9 @@ class Script:
         work = [each for each in work if not getattr(getattr(each, "method", each), "requeue", False)]
         if self.chance(0.3):
             work = [Settle(m.BasicNack(0, self.chance(0.5), requeue=True), self.random.randrange(100))]
+        may_be_refused = any("x-overflow" in each.arguments for each in self.queues)
+        if may_be_refused and any(isinstance(each, Publish) for each in work):  # RabbitMQ would apply the acks
+            work = [each for each in work if isinstance(each, Publish | m.BasicGet)]
         verdicts = self.random.choices([m.TxCommit(), m.TxRollback()], [2, 1], k=2)
         ending = [m.ChannelClose()] if self.chance(0.6) else []
         return [m.TxSelect(), m.TxRollback(), *work[:3], verdicts[0], *work[3:], verdicts[1], *ending]

@@ -64,9 +64,10 @@ class Publisher:
             for address, _ in orphaned:
                 self._turn_away(address, RejectCode.UNROUTABLE)
             self._store(ready, refused.append)
-            along_with()
+            if not refused:  # or else a worker would lose both a job and its result
+                along_with()
         if refused:
-            raise LimitError(f"the commit went through, except for {len(refused)} messages that a full queue refused")
+            raise LimitError(f"a full queue refused {len(refused)} messages of the commit, so no accept was applied")
 
     def _check(self, transfers: list[Transfer]) -> Iterator[Checked]:
         session, latest = self._session, None

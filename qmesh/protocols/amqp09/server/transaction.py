@@ -38,11 +38,12 @@ class Transaction:
             for route, message in orphaned:
                 channel.publisher.handle_unroutable(route, message)
             _, rejected = channel.publisher.store(messages)
-            for verdict, entries in self._settlements:
-                channel.deliveries.conclude(verdict, entries)
+            if not rejected:  # or else a worker would lose both a job and its result
+                for verdict, entries in self._settlements:
+                    channel.deliveries.conclude(verdict, entries)
+        if rejected:  # closing the channel requeues what the transaction had settled
+            raise precondition_failed("partial tx completion: a full queue refused a message, so no ack was applied")
         self._clear()
-        if rejected:
-            raise precondition_failed("partial tx completion: a full queue refused some of the messages")
         channel.answer(m.TxCommitOk(), once_synced=True)
 
     def roll_back(self) -> None:

@@ -79,6 +79,11 @@ class TransactionTests(ServerTestCase):
         self.restart()
         self.assertEqual((self.depth(), self.depth("out")), (0, 1))
 
+    def test_a_commit_that_a_full_queue_refuses_accepts_nothing(self):
+        self.peer.send(m.QueueDeclare("full", arguments={"x-max-length": 0, "x-overflow": "reject-publish"}))
+        self.assert_failed(self.peer.send(transfer(b"refused", "full"), m.TxCommit()), 506, "no accept was applied")
+        self.assertEqual((self.depth(), self.depth("out")), (1, 1))
+
     def test_after_a_rollback_deliveries_stay_acquired(self):
         self.assertEqual(self.peer.send(m.TxRollback(), m.TxCommit()), [])
         self.assertEqual((self.peer.send(m.MessageRelease(span(0), True)), self.depth("out")), ([b"in"], 0))

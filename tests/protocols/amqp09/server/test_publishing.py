@@ -180,6 +180,13 @@ class TransactionTests(ServerTestCase):
         returned, committed = self.peer.heard()
         self.assertEqual((returned.body, committed, self.depth("out")), (b"lost", m.TxCommitOk(), 3))
 
+    def test_a_commit_that_a_full_queue_refuses_acknowledges_nothing(self):
+        self.peer.declare("full", max_length=0, overflow="reject-publish")
+        self.peer.publish(b"3", key="full")
+        self.peer.send(m.TxCommit())
+        self.assert_closed(self.peer, 406, "partial tx completion")
+        self.assertEqual(self.depths_after_restart(), (1, 2))
+
     def test_a_message_that_a_topic_refuses_stops_the_whole_commit(self):
         def refuse(neutral):
             raise UnconvertibleError("too odd")
