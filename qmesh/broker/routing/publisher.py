@@ -84,6 +84,8 @@ class Publisher:
         self._router = topology.router
         self._batches: dict[Route, list[Message]] = {}
         self._batched_queues: set[IQueue] = set()
+        self.direct_replies: dict[str, Callable[[Message], bool]] = {}
+        """The direct reply-to consumers, by the name that stands for their queue. Each says if it took a reply."""
         self._nested_dispatches = 0
         self._refusals: deque[tuple[IQueue, Message]] = deque()
 
@@ -226,7 +228,11 @@ class Publisher:
                 return Outcome.NO_CONSUMERS
             route = attrs.evolve(route, queues=[each for each in route.queues if not each.deleted], streams=())
         self._traffic.published += 1
-        return self._follow(route, address.routing_key, message, address.mandatory)[0]
+        outcome = self._follow(route, address.routing_key, message, address.mandatory)[0]
+        if outcome is Outcome.UNROUTABLE and not address.exchange:
+            offer = self.direct_replies.get(address.routing_key)
+            return _ROUTED if offer is not None and offer(message) else outcome
+        return outcome
 
     def _enqueue(self, messages: Sequence[Message], queues: Sequence[IQueue], streams: Sequence[Stream]) -> None:
         """Append messages to streams, of which the first belong to the queues."""

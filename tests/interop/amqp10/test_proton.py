@@ -3,6 +3,7 @@
 import os
 import time
 import uuid
+from itertools import islice
 
 import pika
 import proton
@@ -218,3 +219,12 @@ def test_refusals_are_named(qmesh, connection, queue):
             event.connection.close()
 
     assert "transactions" in run(Transacting()).refusal.description
+
+
+def test_a_direct_reply_to_of_0_9_1_can_be_answered(connection, admin):
+    requests = connection.create_receiver("direct")
+    replies = admin.consume("amq.rabbitmq.reply-to", auto_ack=True, inactivity_timeout=0.1)
+    next(replies)  # which starts the consumer
+    admin.basic_publish("", "direct", b"question", pika.BasicProperties(reply_to="amq.rabbitmq.reply-to"))
+    connection.create_sender(requests.receive().reply_to).send(Message(b"answer", inferred=True))
+    assert next(filter(None, (body for _, _, body in islice(replies, 10 * PATIENCE))), None) == b"answer"

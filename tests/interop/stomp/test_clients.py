@@ -4,6 +4,7 @@ import re
 import shutil
 import sys
 import time
+from itertools import islice
 from pathlib import Path
 
 import pika
@@ -151,6 +152,15 @@ def test_replies_through_a_temp_queue(client, amqp):
     assert reply_to == f"/reply-queue/{properties.reply_to}"
     client.send(reply_to, b"STOMP")
     assert client.bodies(1) == [b"STOMP"]
+
+
+def test_an_amqp_clients_direct_reply_to_can_be_answered(client, amqp):
+    client.subscribe("/queue/direct")
+    replies = amqp.consume("amq.rabbitmq.reply-to", auto_ack=True, inactivity_timeout=0.1)
+    next(replies)  # which starts the consumer
+    amqp.basic_publish("", "direct", b"question", pika.BasicProperties(reply_to="amq.rabbitmq.reply-to"))
+    client.send(client.take(1)[0].headers["reply-to"], b"answer")
+    assert next(filter(None, (body for _, _, body in islice(replies, 10 * PATIENCE))), None) == b"answer"
 
 
 PROPERTIES = {

@@ -7,7 +7,6 @@ from qmesh.net import Channel, HandlerContext, HeartbeatHandler
 from qmesh.protocols.amqp.connection import STOPPING, ServerConnection, State
 from qmesh.protocols.amqp.own_messages import OwnMessages
 from qmesh.protocols.amqp09.server.channel import AmqpChannel
-from qmesh.protocols.amqp09.server.direct_replies import Requesters
 from qmesh.protocols.amqp09.server.errors import as_amqp_error
 from qmesh.protocols.amqp09.server.handshake import HEARTBEAT_SECONDS, Handshake
 from qmesh.protocols.amqp09.wire import methods as m
@@ -18,12 +17,9 @@ from qmesh.protocols.amqp09.wire.frames import FRAME_BYTES_MAX, HEARTBEAT_FRAME
 
 
 class Connection(ServerConnection[Command]):
-    def __init__(
-        self, broker: Broker, link: Channel, dialect: Dialect, decoder: Decoder, requesters: Requesters
-    ) -> None:
+    def __init__(self, broker: Broker, link: Channel, dialect: Dialect, decoder: Decoder) -> None:
         super().__init__(broker, link, dialect.name, HEARTBEAT_FRAME)
         self.dialect = dialect
-        self.requesters = requesters
         self.terms = Handshake(dialect, self._sasl)
         self.channels: dict[int, AmqpChannel] = {}
         self.own_messages = OwnMessages()

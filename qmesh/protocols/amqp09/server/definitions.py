@@ -85,10 +85,7 @@ class Definitions:
 
     def declare_queue(self, method: m.QueueDeclare) -> None:
         if method.queue.startswith(DIRECT_REPLY_TO):
-            if (
-                method.queue != DIRECT_REPLY_TO
-                and (self._host, method.queue) not in self._channel.connection.requesters
-            ):
+            if method.queue != DIRECT_REPLY_TO and method.queue not in self._host.direct_replies:
                 raise NotFoundError(f"no queue {method.queue!r}: whoever wanted that reply has gone")
             self._channel.answer(m.QueueDeclareOk(method.queue, 0, 1), method.nowait)
             return

@@ -5,7 +5,8 @@ from __future__ import annotations
 import secrets
 from typing import TYPE_CHECKING
 
-from qmesh.broker import Message, VirtualHost
+from qmesh.broker import Message, UnconvertibleError
+from qmesh.protocols.amqp09.server.codec import FORMAT
 from qmesh.protocols.amqp09.wire.errors import AmqpError
 from qmesh.protocols.amqp09.wire.payloads import DeliveryEncoder
 from qmesh.protocols.amqp09.wire.properties import DIRECT_REPLY_TO
@@ -14,8 +15,6 @@ if TYPE_CHECKING:
     from qmesh.protocols.amqp09.server.channel import AmqpChannel
 
 UNREAD_BYTES_MAX = 16 * 2**20
-
-Requesters = dict[tuple[VirtualHost, str], "Requester"]
 
 
 class Requester:
@@ -26,10 +25,10 @@ class Requester:
         self._encoder = DeliveryEncoder(channel.number, tag, channel.terms.frame_bytes_max)
         self.tag = tag
         self.address = f"{DIRECT_REPLY_TO}.{secrets.token_urlsafe(18)}"
-        channel.connection.requesters[channel.core.host, self.address] = self
+        channel.core.host.direct_replies[self.address] = self.offer
 
     def cancel(self, broker_is_stopping: bool = False) -> None:
-        del self._channel.connection.requesters[self._channel.core.host, self.address]
+        del self._channel.core.host.direct_replies[self.address]
 
     def offer(self, reply: Message) -> bool:
         """False if the reply is dropped, because the requester isn't reading or can't be sent its properties."""
@@ -37,8 +36,9 @@ class Requester:
         if flow.link.buffered_bytes > UNREAD_BYTES_MAX:
             return False
         try:
-            flow.write(self._encoder.encode(deliveries.last_tag + 1, False, reply.payload))
-        except AmqpError:
+            payload = self._channel.broker.codecs.convert(reply, FORMAT).payload
+            flow.write(self._encoder.encode(deliveries.last_tag + 1, False, payload))
+        except (AmqpError, UnconvertibleError):
             return False
         deliveries.last_tag += 1
         flow.flush()

@@ -76,9 +76,7 @@ class Publisher:
         return count, rejected
 
     def handle_unroutable(self, route: Route, message: Message) -> None:
-        address = self._core.host, route.routing_key
-        requester = None if route.exchange else self._channel.connection.requesters.get(address)
-        if not (requester and requester.offer(message)) and route.mandatory:
+        if route.mandatory:
             self._return(route, message, ReplyCode.NO_ROUTE)
 
     def _return(self, route: Route, message: Message, code: ReplyCode) -> None:

@@ -7,7 +7,6 @@ from qmesh.net import ChannelPipeline
 from qmesh.protocols.amqp.negotiation import LOGIN_FRAME_BYTES_MAX, IVersionServer
 from qmesh.protocols.amqp09.handlers import CommandDecoder
 from qmesh.protocols.amqp09.server.connection import Connection
-from qmesh.protocols.amqp09.server.direct_replies import Requesters
 from qmesh.protocols.amqp09.wire.decoder import Limits
 from qmesh.protocols.amqp09.wire.dialects import DIALECT_BY_HEADER
 
@@ -16,10 +15,9 @@ from qmesh.protocols.amqp09.wire.dialects import DIALECT_BY_HEADER
 class AmqpServer:
     def __init__(self, broker: Broker) -> None:
         self._broker = broker
-        self._requesters: Requesters = {}
 
     def install(self, header: bytes, pipeline: ChannelPipeline) -> None:
         dialect = DIALECT_BY_HEADER[header]
         decoding = CommandDecoder(dialect, Limits(LOGIN_FRAME_BYTES_MAX, self._broker.settings.message_bytes_max))
-        connection = Connection(self._broker, pipeline.channel, dialect, decoding.decoder, self._requesters)
+        connection = Connection(self._broker, pipeline.channel, dialect, decoding.decoder)
         pipeline.add_last(decoding).add_last(connection, loop=self._broker.loop)

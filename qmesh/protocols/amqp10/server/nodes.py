@@ -40,7 +40,7 @@ def open_target(core: Session, target: object) -> Node:
         return Node(target.address)
     address = parse_address(target.address)
     core.publishable_exchange(address.exchange)
-    if address.queue_name is None:
+    if address.queue_name is None or address.queue_name in core.host.direct_replies:
         return Node(target.address, address)
     return Node(target.address, address, _queue_at(core, address, target))
 
