@@ -1,1 +1,1 @@
-"""What every version of AMQP shares. Only `connection`, `flow`, `held`, `own_messages` and `sasl` know the core."""
+"""What every version of AMQP shares. Only `connection`, `flow`, `pending`, `own_messages` and `sasl` know the core."""

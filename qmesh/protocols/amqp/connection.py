@@ -1,4 +1,4 @@
-"""How a client's connection begins and ends, which is the same in every version but for the frames that say so."""
+"""The life cycle of a client's connection. It is the same in every AMQP version, and only the frames differ."""
 
 from abc import ABC, abstractmethod
 from collections import deque
@@ -24,7 +24,7 @@ from qmesh.net import (
     ThrottledWarning,
     TimeSlice,
 )
-from qmesh.protocols.amqp.flow import Flow
+from qmesh.protocols.amqp.flow import FlowControl
 from qmesh.protocols.amqp.sasl import Sasl
 
 Command = TypeVar("Command")
@@ -47,7 +47,7 @@ class State(Enum):
     LOGGED_IN = auto()
     OPENING = auto()
     OPEN = auto()
-    LEAVING = auto()
+    CLOSE_PENDING = auto()
     """In 0-9-1: the client has asked to close, and some channel is still working on what it sent before."""
     CLOSING = auto()
     """We have sent a close, and ignore all but the answer."""
@@ -59,7 +59,7 @@ class ServerConnection(DuplexHandler, ABC, Generic[Command]):
 
     sharable = False
 
-    flow: Flow
+    flow: FlowControl
     core: Session
     """The way to the core, once the connection is open. AMQP's own sessions and channels all share it."""
     _user: User
@@ -86,8 +86,8 @@ class ServerConnection(DuplexHandler, ABC, Generic[Command]):
     # What differs between versions
 
     @abstractmethod
-    def _greet(self) -> None:
-        """Answer the protocol header."""
+    def _answer_protocol_header(self) -> None:
+        """Send the version's first frame."""
 
     @abstractmethod
     def _receive(self, commands: Iterable[Command]) -> None: ...
@@ -113,11 +113,11 @@ class ServerConnection(DuplexHandler, ABC, Generic[Command]):
         """The client isn't read because of this shortage, or with None is read again."""
 
     @abstractmethod
-    def _give_back(self, stopping: bool) -> None:
-        """Free all that the client holds. If the broker is `stopping`, that is none of the client's doing."""
+    def _release_channels(self, stopping: bool) -> None:
+        """End all channels or sessions. If the broker is `stopping`, their requeues don't count as deliveries."""
 
     @abstractmethod
-    def _say_stopping(self) -> None: ...
+    def _send_shutdown_close(self) -> None: ...
 
     @abstractmethod
     def _force_close(self, reason: str) -> None: ...
@@ -129,8 +129,8 @@ class ServerConnection(DuplexHandler, ABC, Generic[Command]):
 
     def handler_added(self, ctx: HandlerContext) -> None:
         self._ctx = ctx
-        self.flow = Flow(ctx, self.broker, self._heartbeat_frame)
-        self._greet()
+        self.flow = FlowControl(ctx, self.broker, self._heartbeat_frame)
+        self._answer_protocol_header()
         self.flow.flush()
 
     def channel_read(self, ctx: HandlerContext, commands: list[Command]) -> None:
@@ -150,13 +150,13 @@ class ServerConnection(DuplexHandler, ABC, Generic[Command]):
             self._handle_error(error)
 
     def _handle_error(self, error: Exception) -> None:
-        """For those that aren't a breach of the protocol."""
+        """Handle an error that is not a protocol violation. Each version handles those itself."""
         if isinstance(error, LoginLimitError):
             self._force_close(str(error))
-            self._hang_up()
+            self._close_socket()
         elif isinstance(error, NetError | OSError):
             self.warn("Lost", error)
-            self._hang_up()
+            self._close_socket()
         else:
             _log.failure(
                 "Failed to serve the AMQP client at {peer}", Failure(error), peer=self.flow.link.remote_address
@@ -166,8 +166,8 @@ class ServerConnection(DuplexHandler, ABC, Generic[Command]):
     def close(self, ctx: HandlerContext) -> None:
         if self._state not in (State.CLOSING, State.CLOSED):
             self._release(stopping=True)
-            self._say_stopping()
-        self._hang_up()
+            self._send_shutdown_close()
+        self._close_socket()
 
     def handler_removed(self, ctx: HandlerContext) -> None:
         self._release()
@@ -179,7 +179,7 @@ class ServerConnection(DuplexHandler, ABC, Generic[Command]):
         if self._close_timer is not None:
             self._close_timer.cancel()
 
-    # The steps of its life
+    # Life cycle
 
     def continue_later(self, step: Callable[[], object]) -> None:
         """Call `step` in a later turn of the loop, and before any further command."""
@@ -216,14 +216,14 @@ class ServerConnection(DuplexHandler, ABC, Generic[Command]):
                 return
 
     def catch_up(self) -> None:
-        """The last step of whatever may have sent frames, or let a channel or a session go on."""
+        """Flush the output, and pause or resume reading. Call it after sending frames or resuming a channel."""
         if self._state is State.OPEN:
-            self.flow.review()
+            self.flow.update_reading()
         else:
             self.flow.flush()
 
     def warn(self, what: str, reason: object) -> None:
-        """`what` is fixed text, which goes on with "the AMQP client"."""
+        """Log a throttled warning. `what` is fixed text that precedes "the AMQP client", such as "Lost"."""
         peer, text = self.flow.link.remote_address, str(reason)[:_LOGGED_CHARACTERS_MAX]
         if self._has_opened:
             format = what + " the AMQP client {user!r} at {peer}: {reason!r}"
@@ -236,9 +236,9 @@ class ServerConnection(DuplexHandler, ABC, Generic[Command]):
         self._state = State.VERIFYING
         login = execute(read_credentials).addCallback(self.broker.users.log_in, self.flow.link.remote_address)
         self._login = login
-        login.addBoth(self._conclude_login).addErrback(self._note_failure)
+        login.addBoth(self._finish_login).addErrback(self._note_failure)
 
-    def _conclude_login(self, outcome: User | Failure) -> None:
+    def _finish_login(self, outcome: User | Failure) -> None:
         self._login = None
         if self._state is not State.VERIFYING:  # it ended meanwhile
             return
@@ -256,7 +256,7 @@ class ServerConnection(DuplexHandler, ABC, Generic[Command]):
         assert isinstance(failure.value, Exception)
         self.exception_caught(self._ctx, failure.value)
 
-    def _enter(self, virtual_host: str, client_properties: Mapping[str, Any]) -> None:
+    def _open_virtual_host(self, virtual_host: str, client_properties: Mapping[str, Any]) -> None:
         """Open the connection, or raise `AccessRefusedError` or `NotFoundError`."""
         self.core = Session(self.broker, self._user, virtual_host)
         self._state, self._has_opened = State.OPEN, True
@@ -283,13 +283,13 @@ class ServerConnection(DuplexHandler, ABC, Generic[Command]):
         if can_be_told:
             self._release()
             self._state = State.CLOSING
-            self._close_timer = self._ctx.loop.schedule(CLOSE_SECONDS, self._hang_up)
+            self._close_timer = self._ctx.loop.schedule(CLOSE_SECONDS, self._close_socket)
         else:
-            self._hang_up()
+            self._close_socket()
         return can_be_told
 
-    def _await_hang_up(self) -> None:
-        """Follows our answer to the client's close, which may have overtaken frames that it has yet to write.
+    def _await_socket_close(self) -> None:
+        """Wait for the client to close the socket. Its close frame may have overtaken frames that it is still writing.
 
         Closing the socket now would fail those writes, and the client would never read the answer.
         """
@@ -297,15 +297,15 @@ class ServerConnection(DuplexHandler, ABC, Generic[Command]):
         self._state = State.CLOSED
         self.flow.flush()
         if self._close_timer is None:
-            self._close_timer = self._ctx.loop.schedule(CLOSE_SECONDS, self._hang_up)
+            self._close_timer = self._ctx.loop.schedule(CLOSE_SECONDS, self._close_socket)
 
     def _release(self, stopping: bool = False) -> None:
-        self.flow.read_on()
-        self._give_back(stopping)
+        self.flow.resume_reading()
+        self._release_channels(stopping)
         if self._has_opened:
             self.core.close(stopping)
 
-    def _hang_up(self) -> None:
+    def _close_socket(self) -> None:
         self._release()
         self._state = State.CLOSED
         self.flow.flush()

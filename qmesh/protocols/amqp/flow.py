@@ -16,8 +16,8 @@ STALL_SECONDS = 60
 """How long a client may take none of its output, once that alone keeps us from reading it."""
 
 
-class Flow:
-    """Reading goes on for as long as it safely can, since acks and a close may lie behind what has to wait."""
+class FlowControl:
+    """Keeps reading for as long as that is safe, because acks and a close may follow the commands that wait."""
 
     def __init__(self, ctx: HandlerContext, broker: Broker, heartbeat_frame: bytes) -> None:
         self._ctx = ctx
@@ -62,7 +62,7 @@ class Flow:
             chunks, self._chunks, self._room = self._chunks, [], BATCH_BYTES
             self._ctx.write_and_flush(chunks)
 
-    def review(self) -> None:
+    def update_reading(self) -> None:
         """Flush, and decide whether to read on."""
         self.flush()
         self._held_charge.set(self.held_bytes)
@@ -72,9 +72,9 @@ class Flow:
         if self.is_publishing or self.held_bytes > HELD_BYTES_MAX or self._unread_reply_bytes > UNREAD_REPLY_BYTES_MAX:
             self._stop_reading()
         else:
-            self.read_on()
+            self.resume_reading()
 
-    def read_on(self) -> None:
+    def resume_reading(self) -> None:
         if self._probe is not None:
             self._probe.cancel()
             self._probe = None
@@ -82,10 +82,10 @@ class Flow:
 
     def _stop_reading(self) -> None:
         if self._probe is None:
-            self._probe = self._ctx.loop.schedule_periodic(PROBE_SECONDS, self._check_on_peer)
+            self._probe = self._ctx.loop.schedule_periodic(PROBE_SECONDS, self._probe_peer)
             self.link.auto_read = False
 
-    def _check_on_peer(self) -> None:
+    def _probe_peer(self) -> None:
         """While nothing is read, only a write can show that the peer is gone."""
         link, waits_for_disk = self.link, self.is_publishing or self._alarm.blocked_reason is not None
         if waits_for_disk or link.is_writable or link.now() - link.last_write_at < STALL_SECONDS:
@@ -96,8 +96,8 @@ class Flow:
             link.abort()
 
 
-def send_first_to_back(consumers: dict[Any, Any]) -> None:
-    """Whichever is resumed first may use up a window that they share, so they take turns at that."""
+def rotate_consumers(consumers: dict[Any, Any]) -> None:
+    """Move the first consumer to the back. The first one resumed may use up a shared window, so they take turns."""
     if consumers:
         first = next(iter(consumers))
         consumers[first] = consumers.pop(first)

@@ -1,4 +1,4 @@
-"""What `no-local` needs to know."""
+"""Tracks the messages that a connection has published, so that its `no-local` consumers can skip them."""
 
 from array import array
 from bisect import bisect_right

@@ -7,14 +7,14 @@ from qmesh.net import Channel
 
 
 class Sasl:
-    """What one client may log in by. Make it on the channel's loop, once the client has sent something."""
+    """One client's SASL mechanisms. Make it on the channel's loop, once the client has sent something."""
 
     def __init__(self, channel: Channel) -> None:
         self._certified = certificate_login(channel)
         self.mechanisms = ("PLAIN", "ANONYMOUS") if self._certified is None else ("EXTERNAL", "PLAIN", "ANONYMOUS")
 
     def credentials(self, mechanism: str, response: bytes) -> Credentials:
-        """An identity that the client asks to act as is ignored. No refusal quotes the client, who may have slipped."""
+        """The authorization identity is ignored. No refusal quotes the response, which may hold a password."""
         match mechanism, response.split(b"\0"):
             case "PLAIN", [_, name, password]:
                 return UsernamePassword(name, password)

@@ -7,7 +7,7 @@ _MILLISECONDS_FROM = 10**11  # 1973 in milliseconds, and the year 5138 in second
 
 
 def moment_of(timestamp: int | None) -> datetime | None:
-    """Its size tells the unit."""
+    """The time that a timestamp stands for. Its size tells whether it counts seconds or milliseconds."""
     with suppress(OverflowError, OSError, ValueError):
         if timestamp is not None:
             return datetime.fromtimestamp(timestamp / 1000 if timestamp >= _MILLISECONDS_FROM else timestamp, UTC)

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 
 from qmesh.broker import Amendment, ImpersonationError, Message, UnconvertibleError
 from qmesh.broker.access.rules import Access
-from qmesh.protocols.amqp010.server.payloads import Intake
+from qmesh.protocols.amqp010.server.payloads import MessageValidator
 from qmesh.protocols.amqp010.wire import errors as errors_010
 from qmesh.protocols.amqp010.wire import properties as properties_010
 from qmesh.protocols.amqp09.wire import errors as errors_09
@@ -54,7 +54,7 @@ def sample_amqp09(chance):
 
 
 def from_amqp010(header):
-    convert(Intake("e", Access(GUEST, "/")).admit(header, b"body")[1])
+    convert(MessageValidator("e", Access(GUEST, "/")).validate(header, b"body")[1])
 
 
 def sample_amqp010(chance):

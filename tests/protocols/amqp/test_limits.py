@@ -159,7 +159,7 @@ class Amqp091Tests(LimitCases, TransactionCases, ClientTestCase):
         client.link.write_inbound(client.peer.message(b"", "q", headers=headers) * 2)
         self.assert_refused(client, client.TOO_LARGE, "commit more often")
 
-    def test_a_breach_is_refused_while_its_channel_waits(self):
+    def test_a_violation_is_refused_while_its_channel_waits(self):
         client = self.connect()
         self.syncs.hold()
         client.send(m09.QueueDeclare(0, "new", durable=True), m09.ConnectionSecureOk(bytes(100_000)))

@@ -11,7 +11,7 @@ from qmesh.protocols.amqp.connection import STOPPING, ServerConnection, State
 from qmesh.protocols.amqp.own_messages import OwnMessages
 from qmesh.protocols.amqp.versions import HEADERS
 from qmesh.protocols.amqp010.server.codec import neutral_value
-from qmesh.protocols.amqp010.server.deliveries import Tally
+from qmesh.protocols.amqp010.server.deliveries import ConnectionCounters
 from qmesh.protocols.amqp010.server.session import Session
 from qmesh.protocols.amqp010.wire import methods as m
 from qmesh.protocols.amqp010.wire.decoder import Call, Decoder, Incoming, Limits
@@ -31,7 +31,7 @@ class Connection(ServerConnection[Incoming]):
         self.applies_selectors = False
         """Qpid's JMS client sends its selectors, but applies them itself unless the broker says that it will."""
         self.own_messages = OwnMessages()
-        self.tally = Tally()
+        self.counters = ConnectionCounters()
         self.deleted_queues: WeakSet[IQueue] = WeakSet()
         """Those that this client deleted itself, and so needn't hear about."""
         self._decoder = decoder
@@ -88,7 +88,7 @@ class Connection(ServerConnection[Incoming]):
 
     # Controls
 
-    def _greet(self) -> None:
+    def _answer_protocol_header(self) -> None:
         self.flow.reply(HEADERS["0-10"][0])
         properties = {"product": "qmesh", "version": __version__}
         self.send(0, m.ConnectionStart(properties, [*self._sasl.mechanisms], ["en_US"]))
@@ -109,10 +109,10 @@ class Connection(ServerConnection[Incoming]):
                 else:
                     session.control(control)
             case State.CLOSING, m.ConnectionCloseOk():
-                self._hang_up()
+                self._close_socket()
             case state, m.ConnectionClose() if state is not State.CLOSED:
                 self.send(0, m.ConnectionCloseOk())
-                self._await_hang_up()
+                self._await_socket_close()
             case (State.CLOSING | State.CLOSED, _) | (_, m.ConnectionHeartbeat()):
                 pass
             case State.STARTING, m.ConnectionStartOk() as start_ok:
@@ -147,7 +147,7 @@ class Connection(ServerConnection[Incoming]):
 
     def _open(self, name: str) -> None:
         try:
-            self._enter(self._qpid_host_name(name), self._client_properties)
+            self._open_virtual_host(self._qpid_host_name(name), self._client_properties)
         except AccessRefusedError as error:
             raise ProtocolError(str(error), CloseCode.CONNECTION_FORCED) from None
         except NotFoundError as error:
@@ -185,7 +185,7 @@ class Connection(ServerConnection[Incoming]):
             session.retry()
         self.catch_up()
 
-    def _say_stopping(self) -> None:
+    def _send_shutdown_close(self) -> None:
         self.send(0, m.ConnectionClose(CloseCode.CONNECTION_FORCED, STOPPING))
 
     def _force_close(self, reason: str) -> None:
@@ -194,6 +194,6 @@ class Connection(ServerConnection[Incoming]):
     def _fail_internally(self, text: str) -> None:
         self._force_close(f"internal error: {text}")
 
-    def _give_back(self, stopping: bool) -> None:
+    def _release_channels(self, stopping: bool) -> None:
         while self.sessions:
             self.sessions.popitem()[1].release(stopping)

@@ -33,7 +33,7 @@ _ENDLESS = 2**62
 
 @attrs.define(eq=False)
 class Credit:
-    """In window mode, a transfer gives back what it used when the client completes it."""
+    """A subscription's message and byte credit. In window mode, a completed transfer replenishes it."""
 
     is_window: bool
     messages: int = 0
@@ -43,7 +43,7 @@ class Credit:
     bytes_needed: int = 1
     """The size of the next message, once that has proved too large."""
 
-    def give_back(self, size: int) -> None:
+    def replenish(self, size: int) -> None:
         self.used_messages -= 1
         self.used_bytes -= size
 
@@ -60,7 +60,7 @@ class Consumer(BaseConsumer):
         self._session = session
         self._connection = connection = session.connection
         self._deliveries = session.deliveries
-        self._tally = connection.tally
+        self._counters = connection.counters
         self._flow = session.flow
         command = m.MessageTransfer(method.destination, method.accept_mode, method.acquire_mode)
         self._encoder = TransferEncoder(session.channel, command, limit=connection.frame_bytes_max)
@@ -114,7 +114,7 @@ class Consumer(BaseConsumer):
     # For the core
 
     def can_take(self) -> bool:
-        return self.link.is_writable and self._tally.incomplete < WINDOW_MAX and self._has_credit()
+        return self.link.is_writable and self._counters.incomplete < WINDOW_MAX and self._has_credit()
 
     def deliver(self, delivery: Delivery) -> None:
         message, credit, session = delivery.message, self._credit, self._session
@@ -136,7 +136,7 @@ class Consumer(BaseConsumer):
             credit.used_bytes += size
             if credit.is_window:
                 self._deliveries.incomplete[transfer_id] = self, credit, size
-                self._tally.incomplete += 1
+                self._counters.incomplete += 1
         if self._browses:
             self._deliveries.note_browsed(transfer_id, delivery, self)
         elif self.auto_ack:
@@ -163,11 +163,11 @@ class Consumer(BaseConsumer):
         self._credit.bytes_needed = size
         if not self._is_polling:  # nothing says when that message leaves, and the next may be smaller
             self._is_polling = True
-            self._session.broker.loop.schedule(HEAD_POLL_SECONDS, self._look_again)
+            self._session.broker.loop.schedule(HEAD_POLL_SECONDS, self._recheck)
         if self._browses:
             raise Declined
         delivery.queue.requeue([delivery], counted=False, seen=False)
 
-    def _look_again(self) -> None:
+    def _recheck(self) -> None:
         self._is_polling, self._credit.bytes_needed = False, 1
         self.resume()

@@ -102,7 +102,7 @@ class Definitions:
                 raise ResourceLockedError(f"{queue} is not this session's, so it can't be exclusive")
             self._claimed.add(self._core.claim(queue.name))
 
-    def give_up_claims(self) -> None:
+    def release_claims(self) -> None:
         for queue in list(self._claimed):
             self._core.release_claim(queue)
             if queue.definition.owner is not None:
@@ -150,7 +150,7 @@ class Definitions:
         self._core.bind(method.exchange, _named(method.queue), key, _binding_table(method.arguments))
 
     def unbind(self, method: m.ExchangeUnbind) -> None:
-        """It has no arguments, so it takes every binding with that key."""
+        """exchange.unbind has no arguments, so it removes every binding with that key."""
         self._core.access.check_bind(method.exchange, method.queue)  # also if there is none
         _check_not_default(method.exchange)
         queue, exchange = self._core.queue(_named(method.queue)), self._topology.exchange(method.exchange)
@@ -202,7 +202,7 @@ def _binding_table(arguments: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _shown(table: Mapping[str, Any]) -> dict[str, Any]:
-    """Another protocol may have declared arguments that 0-10 can't carry."""
+    """The arguments to show in a query result. Another protocol may have declared some that 0-10 can't carry."""
     try:
         encode_map(table)
     except ValueError as error:

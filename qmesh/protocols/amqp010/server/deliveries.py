@@ -9,7 +9,7 @@ import attrs
 from msgspec.structs import replace
 
 from qmesh.broker import Delivery, LimitError, NotFoundError, reject, requeue, settle
-from qmesh.protocols.amqp.flow import send_first_to_back
+from qmesh.protocols.amqp.flow import rotate_consumers
 from qmesh.protocols.amqp010.server.consumer import WINDOW_MAX, Consumer, Credit
 from qmesh.protocols.amqp010.wire import methods as m
 from qmesh.protocols.amqp010.wire.errors import ErrorCode, SessionError
@@ -24,19 +24,19 @@ Sent = tuple[Delivery, Consumer]
 
 
 @attrs.define
-class Tally:
-    """What all the sessions of a connection hold, since the limits are the connection's."""
+class ConnectionCounters:
+    """Counts transfers across all the sessions of a connection, because the limits apply to the connection."""
 
     incomplete: int = 0
     browsed: int = 0
 
 
 class Deliveries:
-    """Each table is by rising transfer id. Ids that aren't there are ignored, as a set may span other commands."""
+    """A session's transfers, in order of id. Unknown ids are ignored, since a range may span other commands."""
 
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._tally = session.connection.tally
+        self._counters = session.connection.counters
         self.consumers: dict[str, Consumer] = {}
         self.unaccepted: dict[int, Sent] = {}
         self.incomplete: dict[int, tuple[Consumer, Credit, int]] = {}
@@ -64,19 +64,19 @@ class Deliveries:
         """Let every consumer try again."""
         for consumer in list(self.consumers.values()):
             consumer.resume()
-        send_first_to_back(self.consumers)
+        rotate_consumers(self.consumers)
 
     def end(self, broker_is_stopping: bool) -> None:
         self.settle_accepted()
         self.roll_back()
         for consumer in self.consumers.values():
             consumer.cancel(broker_is_stopping)
-        self._tally.browsed -= len(self._browsed)
+        self._counters.browsed -= len(self._browsed)
         self.consumers.clear()
         self._browsed.clear()
         self._reopen_windows(list(self.incomplete))
         unaccepted, self.unaccepted = self.unaccepted, {}
-        requeue(_concluded(unaccepted), counted=not broker_is_stopping)
+        requeue(_untrack(unaccepted), counted=not broker_is_stopping)
 
     # Windows
 
@@ -86,10 +86,10 @@ class Deliveries:
     def _reopen_windows(self, ids: list[int]) -> None:
         consumers: dict[Consumer, None] = {}
         for consumer, credit, size in map(self.incomplete.pop, ids):
-            credit.give_back(size)
+            credit.replenish(size)
             consumers[consumer] = None
-        was_full = self._tally.incomplete >= WINDOW_MAX
-        self._tally.incomplete -= len(ids)
+        was_full = self._counters.incomplete >= WINDOW_MAX
+        self._counters.incomplete -= len(ids)
         for consumer in consumers:
             consumer.resume()
         if was_full and ids:
@@ -111,14 +111,14 @@ class Deliveries:
             self.commit()
 
     def reject(self, method: m.MessageReject) -> None:
-        reject(_concluded(self._take(method.transfers)))
+        reject(_untrack(self._take(method.transfers)))
 
     def release(self, method: m.MessageRelease) -> None:
-        requeue(_concluded(self._take(method.transfers)), counted=method.set_redelivered, seen=method.set_redelivered)
+        requeue(_untrack(self._take(method.transfers)), counted=method.set_redelivered, seen=method.set_redelivered)
 
     def commit(self) -> None:
         accepted, self._accepted = self._accepted, {}
-        settle(_concluded(accepted))
+        settle(_untrack(accepted))
 
     def roll_back(self) -> None:
         """What was accepted stays acquired, until the client releases it."""
@@ -143,13 +143,13 @@ class Deliveries:
         """Remember enough to acquire it. At the limit, the oldest are forgotten."""
         delivery.message = replace(delivery.message, payload=b"")
         self._browsed[transfer_id] = delivery, consumer
-        self._tally.browsed += 1
-        if self._tally.browsed > BROWSED_MAX:
+        self._counters.browsed += 1
+        if self._counters.browsed > BROWSED_MAX:
             sessions = self._session.connection.sessions.values()
             fullest = max((each.deliveries._browsed for each in sessions if each.is_open), key=len)
             for oldest in list(islice(fullest, len(fullest) // 8 + 1)):
                 del fullest[oldest]
-                self._tally.browsed -= 1
+                self._counters.browsed -= 1
 
     def acquire(self, method: m.MessageAcquire) -> m.Acquired:
         ids = ids_in(method.transfers, self.unaccepted, self._session.next_id)
@@ -172,12 +172,12 @@ class Deliveries:
 
     def _take_browsed(self, ranges: Ranges) -> dict[int, Sent]:
         ids = ids_in(ranges, self._browsed, self._session.next_id)
-        self._tally.browsed -= len(ids)
+        self._counters.browsed -= len(ids)
         return {each: self._browsed.pop(each) for each in ids}
 
 
-def _concluded(sent: dict[int, Sent]) -> list[Delivery]:
-    """The deliveries, which their consumers no longer count as unacknowledged."""
+def _untrack(sent: dict[int, Sent]) -> list[Delivery]:
+    """Take deliveries off their consumers' unacknowledged counts, and return them."""
     for _, consumer in sent.values():
         consumer.unacked_count -= 1
     return [delivery for delivery, _ in sent.values()]

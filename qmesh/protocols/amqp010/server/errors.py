@@ -42,6 +42,6 @@ def check_not_qmf(exchange: str) -> None:
 
 
 def check_choice(name: str, value: int) -> None:
-    """Every mode and unit has two values."""
+    """Refuse a mode or a unit other than 0 and 1, which are all that 0-10 defines."""
     if value > 1:
         raise SessionError(ErrorCode.ILLEGAL_ARGUMENT, f"{name} must be 0 or 1, not {value}")

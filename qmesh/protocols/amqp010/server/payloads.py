@@ -72,7 +72,7 @@ def as_redelivered(payload: bytes) -> bytes:
     return payload[:FLAGS_AT] + (payload[FLAGS_AT] | REDELIVERED).to_bytes() + payload[FLAGS_AT + 1 :]
 
 
-class Intake:
+class MessageValidator:
     """Checks the messages that one user sends to one exchange, and gives each with its routing key."""
 
     def __init__(self, exchange: str, access: Access) -> None:
@@ -81,8 +81,8 @@ class Intake:
         self._access = access
         self._user = access.user.name.encode()
 
-    def admit(self, data: bytes, body: bytes) -> tuple[str, Message]:
-        """Walks an everyday header in place. Any other, and any fault, is left to `_admit_decoded`."""
+    def validate(self, data: bytes, body: bytes) -> tuple[str, Message]:
+        """Checks a common header without decoding it. Any other, and any fault, goes to `_validate_decoded`."""
         try:
             size, code, low, high = _struct_start(data)
             end = size + 4
@@ -99,7 +99,7 @@ class Intake:
         except (IndexError, struct.error):
             is_plain = False
         if not is_plain:
-            return self._admit_decoded(data, body)
+            return self._validate_decoded(data, body)
         growth = len(self._exchange_field) - (key_at - exchange_at)
         start = _payload_start(len(data) + growth, size + growth, code, low, high | _EXCHANGE)
         payload = b"".join((start, data[8:exchange_at], self._exchange_field, data[key_at:], body))
@@ -127,7 +127,7 @@ class Intake:
         check_map(data[at + 4 :])
         return True
 
-    def _admit_decoded(self, data: bytes, body: bytes) -> tuple[str, Message]:
+    def _validate_decoded(self, data: bytes, body: bytes) -> tuple[str, Message]:
         header = decode_header(data)
         check_map(header.message.application_headers or b"")
         user_id = header.message.user_id

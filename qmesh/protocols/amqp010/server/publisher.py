@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from qmesh.broker import BrokerError, LimitError, Message, Outcome, PublishAddress
 from qmesh.protocols.amqp010.server.errors import check_not_qmf
-from qmesh.protocols.amqp010.server.payloads import DISCARD_UNROUTABLE, FLAGS_AT, IMMEDIATE, Intake
+from qmesh.protocols.amqp010.server.payloads import DISCARD_UNROUTABLE, FLAGS_AT, IMMEDIATE, MessageValidator
 from qmesh.protocols.amqp010.wire import methods as m
 from qmesh.protocols.amqp010.wire.decoder import Transfer
 from qmesh.protocols.amqp010.wire.errors import RejectCode
@@ -62,7 +62,7 @@ class Publisher:
         refused: list[Address] = []
         with self.transaction.committing() as (ready, orphaned):
             for address, _ in orphaned:
-                self._turn_away(address, RejectCode.UNROUTABLE)
+                self._reject(address, RejectCode.UNROUTABLE)
             self._store(ready, refused.append)
             if not refused:  # or else a worker would lose both a job and its result
                 along_with()
@@ -75,8 +75,8 @@ class Publisher:
             session.current_id = transfer_id
             if command is not latest:
                 check_not_qmf(command.destination)
-                latest, admit = command, Intake(command.destination, self._core.access).admit
-            key, message = admit(header, body)
+                latest, validate = command, MessageValidator(command.destination, self._core.access).validate
+            key, message = validate(header, body)
             flags = message.payload[FLAGS_AT]
             mandatory, immediate = not flags & DISCARD_UNROUTABLE, bool(flags & IMMEDIATE)
             wants_accept = command.accept_mode == m.ACCEPT_EXPLICIT
@@ -100,14 +100,14 @@ class Publisher:
                 raise outcome
             if outcome is Outcome.REJECTED and not address.wants_accept:
                 queue_is_full(address)
-            self._turn_away(address, _REJECT_CODES[outcome])
+            self._reject(address, _REJECT_CODES[outcome])
 
         self._session.flow.is_publishing = True
         with self._connection.own_messages:
             return self._core.publish_many(self._connection.own_messages.watch(accepting()), not_routed, may_stop)
 
-    def _turn_away(self, address: Address, code: RejectCode) -> None:
-        """Only a publisher that asked to be answered can be told."""
+    def _reject(self, address: Address, code: RejectCode) -> None:
+        """Send message.reject, unless the transfer asked for no accept and so can't be answered."""
         transfer_id = address.transfer_id
         if not address.wants_accept:
             return

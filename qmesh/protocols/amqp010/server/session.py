@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from qmesh.broker import BrokerError
 from qmesh.net import ScheduledTask
-from qmesh.protocols.amqp.held import OBJECT_BYTES, Held
+from qmesh.protocols.amqp.pending import OBJECT_BYTES, PendingCommands
 from qmesh.protocols.amqp010.server.definitions import Definitions
 from qmesh.protocols.amqp010.server.deliveries import Deliveries
 from qmesh.protocols.amqp010.server.errors import code_of, not_implemented
@@ -56,12 +56,12 @@ class Session:
         self._known_below = self._complete_below = self._syncing_below = self._received_below = 0
         self._wants_sync = self._report_is_due = self._has_selected = False
         self._stored: list[int] = []
-        self._held: Held[tuple[int, Incoming]] = Held(self.flow)
+        self._pending: PendingCommands[tuple[int, Incoming]] = PendingCommands(self.flow)
         """Each with its id."""
         self._poll: ScheduledTask | None = None
         self._handlers: dict[type, Callable[[Any], m.Result | None]] = {
             m.ExecutionSync: lambda _: None,
-            m.ExecutionException: self._hear_exception,
+            m.ExecutionException: self._handle_exception,
             m.MessageAccept: deliveries.accept,
             m.MessageReject: deliveries.reject,
             m.MessageRelease: deliveries.release,
@@ -94,8 +94,8 @@ class Session:
             return
         command_id = self._received_below
         self._received_below += len(item.messages) if type(item) is Transfers else 1
-        if (self._held.commands and not self._may_overtake(item)) or not self._try(command_id, item):
-            self._held.add((command_id, item), _size_of(item))
+        if (self._pending.commands and not self._may_overtake(item)) or not self._try(command_id, item):
+            self._pending.add((command_id, item), _size_of(item))
             self._has_selected |= isinstance(item, Call) and isinstance(item.method, m.TxSelect)
 
     def control(self, control: m.Control) -> None:
@@ -120,7 +120,7 @@ class Session:
                 self.fail(not_implemented("the resuming of sessions", "send each command once, and in order"))
 
     def catch_up(self) -> None:
-        """The last step after any commands."""
+        """Settle what was accepted and report progress. Call it after handling commands."""
         if not self.is_open:
             return
         self.deliveries.settle_accepted()
@@ -129,16 +129,16 @@ class Session:
             self.broker.when_synced(partial(self._note_synced, self._done_below, self.publisher.take_stored()))
 
     def retry(self) -> None:
-        """What the first held command waits for may have come."""
-        if self._held.commands:
-            self.connection.continue_later(self._run_held)
+        """Try the waiting commands again."""
+        if self._pending.commands:
+            self.connection.continue_later(self._run_pending)
 
-    def _run_held(self) -> None:
-        held = self._held
-        while held.commands:
-            command, size = held.take()
+    def _run_pending(self) -> None:
+        pending = self._pending
+        while pending.commands:
+            command, size = pending.take()
             if not self._try(*command):
-                held.put_back(command, size)
+                pending.put_back(command, size)
                 break
             if self.connection.is_turn_over():
                 self.retry()
@@ -149,13 +149,13 @@ class Session:
         if not self.is_open:
             return
         self.is_open = False
-        if dropped := sum(len(item.messages) for _, item in self._held.take_all() if isinstance(item, Transfers)):
+        if dropped := sum(len(item.messages) for _, item in self._pending.take_all() if isinstance(item, Transfers)):
             self.connection.warn("Dropped incomplete transfers of", f"{dropped} went with their session")
         if self._poll is not None:
             self._poll.cancel()
         self.publisher.transaction.roll_back()
         self.deliveries.end(stopping)
-        self.definitions.give_up_claims()
+        self.definitions.release_claims()
         self.broker.loop.try_execute(self._break_cycles)
 
     def _break_cycles(self) -> None:
@@ -208,7 +208,7 @@ class Session:
                     return False
                 if (count := self.publisher.publish(item.messages)) < len(item.messages) and self.is_open:
                     rest = Transfers(self.channel, item.messages[count:], item.sync)
-                    self._held.put_back((command_id + count, rest), _size_of(rest))
+                    self._pending.put_back((command_id + count, rest), _size_of(rest))
                     self.retry()
             else:
                 limit = self.broker.settings.message_bytes_max
@@ -231,19 +231,19 @@ class Session:
             return False
         if self._poll is None and self.flow.link.is_writable:
             # Other consumers may get the messages that this one waits for, and nothing tells it so.
-            self._poll = self.broker.loop.schedule(FLUSH_POLL_SECONDS, self._look_again)
+            self._poll = self.broker.loop.schedule(FLUSH_POLL_SECONDS, self._recheck)
         return True
 
-    def _look_again(self) -> None:
+    def _recheck(self) -> None:
         self._poll = None
         self.retry()
         self.connection.catch_up()
 
     def _may_overtake(self, item: Incoming) -> bool:
-        """Settling is how a full disk gets its space back, and a full queue its turn."""
+        """Settlements pass the commands that wait, because they free a full disk or a full queue."""
         return isinstance(item, Call) and isinstance(item.method, _SETTLEMENTS) and not self._has_selected
 
-    def _hear_exception(self, exception: m.ExecutionException) -> None:
+    def _handle_exception(self, exception: m.ExecutionException) -> None:
         raise SessionError(ErrorCode.ILLEGAL_STATE, f"the client reported an error: {exception.description!r}")
 
     def _select(self, _: m.TxSelect) -> None:
@@ -267,7 +267,7 @@ class Session:
 
     @property
     def _done_below(self) -> int:
-        return self._held.commands[0][0] if self._held.commands else self._received_below
+        return self._pending.commands[0][0] if self._pending.commands else self._received_below
 
     @property
     def _is_attached(self) -> bool:

@@ -7,7 +7,7 @@ from enum import Enum, auto
 from typing import TYPE_CHECKING, Any
 
 from qmesh.broker import BrokerError
-from qmesh.protocols.amqp.held import OBJECT_BYTES, Held
+from qmesh.protocols.amqp.pending import OBJECT_BYTES, PendingCommands
 from qmesh.protocols.amqp09.server.definitions import Definitions
 from qmesh.protocols.amqp09.server.deliveries import Deliveries
 from qmesh.protocols.amqp09.server.errors import as_amqp_error, precondition_failed
@@ -37,7 +37,7 @@ class AmqpChannel:
         self.connection = connection
         self.number = number
         self.broker = connection.broker
-        self.terms = connection.terms
+        self.handshake = connection.handshake
         self.core = connection.core
         self.flow = connection.flow
         self.is_open = True
@@ -46,7 +46,7 @@ class AmqpChannel:
         self.deliveries = deliveries = Deliveries(self)
         self.publisher = Publisher(self)
         self._wait: Wait | None = None
-        self._held: Held[Command] = Held(self.flow)
+        self._pending: PendingCommands[Command] = PendingCommands(self.flow)
         self._handlers: dict[type[m.Method], Callable[[Any], None]] = {
             m.ChannelOpen: self._open_again,
             m.ChannelFlow: deliveries.set_flow,
@@ -93,9 +93,9 @@ class AmqpChannel:
             self._hold(command)
 
     def retry(self) -> None:
-        """The disk may have room now, or the client may have read its output."""
+        """Try the waiting commands again: the disk may have room now, or the client may have read its output."""
         if self._wait in (Wait.DISK_SPACE, Wait.READER):
-            self._go_on()
+            self._resume()
 
     # For the parts of the channel
 
@@ -118,7 +118,7 @@ class AmqpChannel:
     def finish(self, last_step: Callable[[], None]) -> None:
         if self.is_open:
             last_step()
-            self._go_on()
+            self._resume()
             self.connection.catch_up()
 
     def fail(self, error: AmqpError | BrokerError, cause: type[m.Method]) -> None:
@@ -127,7 +127,7 @@ class AmqpChannel:
             self.connection.fail(error, cause)
         elif self.is_open:
             self.connection.warn("Closing a channel of", error)
-            closes = list(filter(_is_close, self._held.commands))
+            closes = list(filter(_is_close, self._pending.commands))
             self.release()
             self.send(m.ChannelClose(error.code, error.reply_text, *self.connection.dialect.ids[cause]))
             for command in closes:
@@ -138,7 +138,7 @@ class AmqpChannel:
             return
         self.is_open = False
         self._wait = None
-        if dropped := sum(len(each.messages) for each in self._held.take_all() if isinstance(each, Publishes)):
+        if dropped := sum(len(each.messages) for each in self._pending.take_all() if isinstance(each, Publishes)):
             self.connection.warn("Dropped unconfirmed messages of", f"{dropped} went with their channel")
         if self.transaction is not None:
             self.transaction.abandon()
@@ -160,8 +160,8 @@ class AmqpChannel:
                     return False
                 if (count := self.publisher.publish(command.messages)) < len(command.messages) and self.is_open:
                     rest = Publishes(self.number, command.messages[count:])
-                    self._held.put_back(rest, _size_of(rest))
-                    self._go_on()
+                    self._pending.put_back(rest, _size_of(rest))
+                    self._resume()
             elif isinstance(command, Acks):
                 self.deliveries.acknowledge(command.tags, command.multiple)
             elif isinstance(command, Oversized):
@@ -190,35 +190,35 @@ class AmqpChannel:
         if refusal is None:
             return False
         self._wait = Wait.DISK_SPACE
-        self.connection.tell_blocked(refusal)
+        self.connection.send_blocked(refusal)
         return True
 
     def _may_overtake(self, command: Command) -> bool:
-        """Settling is how a full disk gets its space back, and a close must always finish. A breach needn't wait."""
+        """Acks and a close pass commands that wait for the disk, since acks free it. Violations never wait."""
         if isinstance(command, Call) and type(command.method) not in self._handlers:
             return True
         settles = _method_type(command) in (m.BasicAck, m.BasicNack, m.BasicReject) and self.transaction is None
         return self._wait is Wait.DISK_SPACE and (settles or _is_close(command))
 
     def _hold(self, command: Command) -> None:
-        self._held.add(command, _size_of(command))
+        self._pending.add(command, _size_of(command))
 
-    def _go_on(self) -> None:
-        self._wait = Wait.TURN if self._held.commands else None
+    def _resume(self) -> None:
+        self._wait = Wait.TURN if self._pending.commands else None
         if self._wait is not None:
-            self.connection.continue_later(self._run_held)
+            self.connection.continue_later(self._run_pending)
 
-    def _run_held(self) -> None:
-        held, self._wait = self._held, None
-        while held.commands and self._wait is None:
-            command, size = held.take()
+    def _run_pending(self) -> None:
+        pending, self._wait = self._pending, None
+        while pending.commands and self._wait is None:
+            command, size = pending.take()
             if not self._try(command):
-                behind = held.take_all()
-                held.add(command, size)
+                behind = pending.take_all()
+                pending.add(command, size)
                 for command in behind:  # some may overtake, now that the wait is for something else
                     self.receive(command)
             elif self._wait is None and self.connection.is_turn_over():
-                self._go_on()
+                self._resume()
 
     def _open_again(self, method: m.ChannelOpen) -> None:
         raise AmqpError(ReplyCode.CHANNEL_ERROR, f"channel {self.number} is open already")

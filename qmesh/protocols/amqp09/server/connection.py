@@ -20,7 +20,7 @@ class Connection(ServerConnection[Command]):
     def __init__(self, broker: Broker, link: Channel, dialect: Dialect, decoder: Decoder) -> None:
         super().__init__(broker, link, dialect.name, HEARTBEAT_FRAME)
         self.dialect = dialect
-        self.terms = Handshake(dialect, self._sasl)
+        self.handshake = Handshake(dialect, self._sasl)
         self.channels: dict[int, AmqpChannel] = {}
         self.own_messages = OwnMessages()
         self._decoder = decoder
@@ -59,17 +59,17 @@ class Connection(ServerConnection[Command]):
         self.flow.reply(self.dialect.frame(channel, method))
 
     def catch_up(self) -> None:
-        if self._state is State.LEAVING and (
+        if self._state is State.CLOSE_PENDING and (
             self.broker.alarm.blocked_reason is not None or not any(each.is_waiting for each in self.channels.values())
         ):
             self._release()
             self.send(0, m.ConnectionCloseOk())
-            self._await_hang_up()
+            self._await_socket_close()
         else:
             super().catch_up()
 
-    def tell_blocked(self, reason: str) -> None:
-        understood = self.terms.understands("connection.blocked") and m.ConnectionBlocked in self.dialect.ids
+    def send_blocked(self, reason: str) -> None:
+        understood = self.handshake.understands("connection.blocked") and m.ConnectionBlocked in self.dialect.ids
         if understood and not self._told_blocked:
             self._told_blocked = True
             self.send(0, m.ConnectionBlocked(shortened(reason)))
@@ -77,8 +77,8 @@ class Connection(ServerConnection[Command]):
     def fail(self, error: AmqpError, cause: type[m.Method] | None = None) -> None:
         can_be_told = (
             error.code is not ReplyCode.ACCESS_REFUSED
-            or self.terms.understands("authentication_failure_close")
-            or self.terms.follows_qpid
+            or self.handshake.understands("authentication_failure_close")
+            or self.handshake.follows_qpid
         )
         if not self._begin_closing(error, can_be_told):
             return
@@ -88,22 +88,22 @@ class Connection(ServerConnection[Command]):
 
     # Commands that are for no open channel
 
-    def _greet(self) -> None:
-        self.send(0, self.terms.start())
+    def _answer_protocol_header(self) -> None:
+        self.send(0, self.handshake.start())
 
     def _handle(self, number: int, method: m.Method | None) -> None:
         match self._state, number, method:
             case State.CLOSING, 0, m.ConnectionCloseOk():
-                self._hang_up()
+                self._close_socket()
             case State.CLOSING, 0, m.ConnectionClose():
                 self.send(0, m.ConnectionCloseOk())
-                self._await_hang_up()
-            case State.LEAVING | State.CLOSING | State.CLOSED, _, _:
+                self._await_socket_close()
+            case State.CLOSE_PENDING | State.CLOSING | State.CLOSED, _, _:
                 pass
             case _, 0, m.ConnectionClose():
-                self._state = State.LEAVING
+                self._state = State.CLOSE_PENDING
             case State.STARTING, 0, m.ConnectionStartOk() as start_ok:
-                self._log_in(lambda: self.terms.credentials(start_ok))
+                self._log_in(lambda: self.handshake.credentials(start_ok))
             case State.LOGGED_IN, 0, m.ConnectionTuneOk() as tune_ok:
                 self._tune(tune_ok)
             case State.OPENING, 0, m.ConnectionOpen() as request:
@@ -129,7 +129,7 @@ class Connection(ServerConnection[Command]):
         self.fail(as_amqp_error(error), m.ConnectionStartOk)
 
     def _tune(self, method: m.ConnectionTuneOk) -> None:
-        self.terms.tune(method)
+        self.handshake.tune(method)
         self.channels_max = min(method.channel_max or self.channels_max, self.channels_max)
         self._apply_limits()
         self._state = State.OPENING
@@ -137,12 +137,12 @@ class Connection(ServerConnection[Command]):
             self._ctx.pipeline.add_before(self, HeartbeatHandler(HEARTBEAT_FRAME, method.heartbeat))
 
     def _apply_limits(self) -> None:
-        self._decoder.limits = Limits(self.terms.frame_bytes_max, self.broker.settings.message_bytes_max)
+        self._decoder.limits = Limits(self.handshake.frame_bytes_max, self.broker.settings.message_bytes_max)
 
     def _open(self, method: m.ConnectionOpen) -> None:
-        name = self._qpid_host_name(method.virtual_host) if self.terms.follows_qpid else method.virtual_host
+        name = self._qpid_host_name(method.virtual_host) if self.handshake.follows_qpid else method.virtual_host
         try:
-            self._enter(name, self.terms.client_properties)
+            self._open_virtual_host(name, self.handshake.client_properties)
         except (AccessRefusedError, NotFoundError) as error:
             raise AmqpError(ReplyCode.NOT_ALLOWED, str(error)) from None
         self.send(0, m.ConnectionOpenOk())
@@ -166,7 +166,7 @@ class Connection(ServerConnection[Command]):
             return
         self._waits_for_memory = shortage is not None
         if shortage is not None:
-            self.tell_blocked(shortage)
+            self.send_blocked(shortage)
         self._alarm_changed()
 
     def _alarm_changed(self) -> None:
@@ -180,7 +180,7 @@ class Connection(ServerConnection[Command]):
             channel.retry()
         self.catch_up()
 
-    def _say_stopping(self) -> None:
+    def _send_shutdown_close(self) -> None:
         error = AmqpError(ReplyCode.CONNECTION_FORCED, STOPPING)
         self.send(0, m.ConnectionClose(error.code, error.reply_text))
 
@@ -190,7 +190,7 @@ class Connection(ServerConnection[Command]):
     def _fail_internally(self, text: str) -> None:
         self.fail(AmqpError(ReplyCode.INTERNAL_ERROR, text))
 
-    def _give_back(self, stopping: bool) -> None:
+    def _release_channels(self, stopping: bool) -> None:
         channels, self.channels = self.channels, {}
         for channel in channels.values():
             channel.release(stopping)

@@ -27,12 +27,12 @@ if TYPE_CHECKING:
 Unsettled = tuple[int, Delivery, "Consumer | None"]
 """A delivery tag, what it names, and who got it, unless basic.get did."""
 
-Verdict = Callable[[list[Delivery]], None]
+Settlement = Callable[[list[Delivery]], None]
 """The core's `settle`, `requeue` or `reject`."""
 
 
 def payload_for(delivery: Delivery, codecs: Codecs) -> bytes:
-    """What an AMQP client gets of a delivery. Raises `Declined` if there is none that could take it."""
+    """A delivery as an AMQP 0-9-1 payload. Raises `Declined` if that format can't carry the message."""
     try:
         message = codecs.convert(delivery.message, FORMAT)
         if delivery.redelivered and delivery.queue.counts_deliveries:
@@ -50,8 +50,8 @@ class Consumer(BaseConsumer):
         self._flow = flow = channel.flow
         prefetch = 0 if method.no_ack else deliveries.consumer_prefetch
         super().__init__(flow.link, tag, auto_ack=method.no_ack, prefetch=prefetch, channel_number=channel.number)
-        self._encode = DeliveryEncoder(channel.number, tag, channel.terms.frame_bytes_max).encode
-        self._no_local = method.no_local and channel.terms.follows_qpid
+        self._encode = DeliveryEncoder(channel.number, tag, channel.handshake.frame_bytes_max).encode
+        self._no_local = method.no_local and channel.handshake.follows_qpid
         queue, priority = channel.definitions.queue_name(method.queue), method.arguments.get("x-priority", 0)
         if type(priority) is not int:
             raise precondition_failed(f"invalid arg 'x-priority' for queue {queue!r}: expected a whole number")
@@ -76,7 +76,7 @@ class Consumer(BaseConsumer):
     def deliver(self, delivery: Delivery) -> None:
         message, deliveries = delivery.message, self._deliveries
         if self._no_local and message in self._channel.connection.own_messages:
-            self._pass_over(delivery)
+            self._skip_own_message(delivery)
             return
         tag = deliveries.last_tag + 1
         try:
@@ -113,11 +113,11 @@ class Consumer(BaseConsumer):
 
     def _announce_cancel(self) -> None:
         channel = self._channel
-        if self._deliveries.forget(self) and channel.terms.understands("consumer_cancel_notify"):
+        if self._deliveries.forget(self) and channel.handshake.understands("consumer_cancel_notify"):
             channel.send(m.BasicCancel(self.tag, nowait=True))
             self._flow.flush()
 
-    def _pass_over(self, delivery: Delivery) -> None:
+    def _skip_own_message(self, delivery: Delivery) -> None:
         """A message from this very connection is left for others, or dropped if there can be none."""
         if delivery.queue.definition.owner is None and not self._is_exclusive:
             raise Declined

@@ -31,7 +31,7 @@ class Definitions:
         self._core = channel.core
         self._host = channel.core.host
         self._topology = self._host.topology
-        self._follows_qpid = channel.terms.follows_qpid
+        self._follows_qpid = channel.handshake.follows_qpid
         self._last_queue = ""
 
     def queue_name(self, name: str) -> str:
@@ -63,7 +63,7 @@ class Definitions:
         self._channel.answer(m.ExchangeDeclareOk(), method.nowait, once_synced=method.durable and not method.passive)
 
     def _is_declared_for_qpid(self, method: m.ExchangeDeclare) -> bool:
-        """Qpid compares nothing but the type, and closes the connection where RabbitMQ closes the channel."""
+        """Whether the exchange exists. Qpid compares only its type, and a mismatch closes the connection."""
         if not method.passive:
             self._core.access.check_declare_exchange(method.exchange, method.arguments)
         existing = self._topology.exchanges.get(method.exchange)

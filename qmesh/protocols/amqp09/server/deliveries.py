@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 
 from qmesh.broker import reject, requeue, settle
 from qmesh.broker.session.consumer import UNLIMITED
-from qmesh.protocols.amqp.flow import send_first_to_back
-from qmesh.protocols.amqp09.server.consumer import Consumer, Unsettled, Verdict
+from qmesh.protocols.amqp.flow import rotate_consumers
+from qmesh.protocols.amqp09.server.consumer import Consumer, Settlement, Unsettled
 from qmesh.protocols.amqp09.server.definitions import check_implemented
 from qmesh.protocols.amqp09.server.direct_replies import Requester
 from qmesh.protocols.amqp09.server.errors import precondition_failed
@@ -63,7 +63,7 @@ class Deliveries:
         self._channel.answer(m.BasicCancelOk(method.consumer_tag), method.nowait)
 
     def forget(self, consumer: Consumer | Requester) -> bool:
-        """False if it had gone already."""
+        """Remove a consumer from the channel. Returns False if it had gone already."""
         if self.consumers.get(consumer.tag) is not consumer:
             return False
         del self.consumers[consumer.tag]
@@ -81,12 +81,12 @@ class Deliveries:
         for consumer in list(self.consumers.values()):
             self.forget(consumer)
             consumer.cancel(broker_is_stopping)
-        self.conclude(partial(requeue, counted=not broker_is_stopping), self._take(0, multiple=True))
+        self.apply(partial(requeue, counted=not broker_is_stopping), self._take(0, multiple=True))
 
     # Windows
 
     def set_prefetch(self, method: m.BasicQos) -> None:
-        follows_qpid = self._channel.terms.follows_qpid
+        follows_qpid = self._channel.handshake.follows_qpid
         if method.prefetch_size and not follows_qpid:
             raise AmqpError(ReplyCode.NOT_IMPLEMENTED, "prefetch_size!=0: limit the count instead")
         if method.global_ or follows_qpid:
@@ -94,7 +94,7 @@ class Deliveries:
         else:
             self.consumer_prefetch = method.prefetch_count or UNLIMITED  # for consumers that start later
             self.channel_prefetch = UNLIMITED  # as in RabbitMQ
-            if self._channel.terms.changes_running_prefetch:
+            if self._channel.handshake.changes_running_prefetch:
                 for consumer in self.consumers.values():
                     if isinstance(consumer, Consumer) and not consumer.auto_ack:
                         consumer.prefetch = self.consumer_prefetch
@@ -111,7 +111,7 @@ class Deliveries:
 
     def resume(self) -> None:
         """Let every consumer try again."""
-        send_first_to_back(self.consumers)
+        rotate_consumers(self.consumers)
         for consumer in self.consumers.values():
             if isinstance(consumer, Consumer):
                 consumer.subscription.resume()
@@ -129,17 +129,17 @@ class Deliveries:
         except KeyError as error:
             raise _unknown_tag(error.args[0]) from None
         finally:
-            self._decide(settle, entries)
+            self._apply_or_defer(settle, entries)
 
     def refuse(self, tag: int, multiple: bool, should_requeue: bool) -> None:
-        self._decide(requeue if should_requeue else reject, self._take(tag, multiple))
+        self._apply_or_defer(requeue if should_requeue else reject, self._take(tag, multiple))
 
     def recover(self, method: m.BasicRecover | m.BasicRecoverAsync) -> None:
         self.requeue_all()
         self._channel.answer(m.BasicRecoverOk(), nowait=isinstance(method, m.BasicRecoverAsync))
 
     def requeue_all(self) -> None:
-        self.conclude(requeue, self._take(0, multiple=True))
+        self.apply(requeue, self._take(0, multiple=True))
 
     def restore(self, entries: list[Unsettled]) -> None:
         """Undo the settlements of a transaction."""
@@ -147,8 +147,8 @@ class Deliveries:
             self._settled_below = 0
             self.unsettled = dict(sorted([*self.unsettled.items(), *((entry[0], entry) for entry in entries)]))
 
-    def conclude(self, verdict: Verdict, entries: list[Unsettled]) -> None:
-        """Tell the core, and reopen the windows."""
+    def apply(self, settlement: Settlement, entries: list[Unsettled]) -> None:
+        """Ack, requeue or reject deliveries in the core, and reopen their prefetch windows."""
         if self.channel_prefetch != UNLIMITED or self._prefetch_bytes != UNLIMITED_BYTES:
             self.resume()
         deliveries = []
@@ -162,14 +162,14 @@ class Deliveries:
                 if consumer is not latest:
                     latest = consumer
                     consumer.subscription.resume()
-        verdict(deliveries)
+        settlement(deliveries)
 
-    def _decide(self, verdict: Verdict, entries: list[Unsettled]) -> None:
+    def _apply_or_defer(self, settlement: Settlement, entries: list[Unsettled]) -> None:
         transaction = self._channel.transaction
-        if transaction is None or (self._channel.terms.follows_qpid and verdict is not settle):
-            self.conclude(verdict, entries)
+        if transaction is None or (self._channel.handshake.follows_qpid and settlement is not settle):
+            self.apply(settlement, entries)
         elif entries:
-            transaction.add_settlement(verdict, entries)
+            transaction.add_settlement(settlement, entries)
 
     def _take(self, tag: int, multiple: bool) -> list[Unsettled]:
         if multiple and not tag:

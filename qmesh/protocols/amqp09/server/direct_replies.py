@@ -22,7 +22,7 @@ class Requester:
 
     def __init__(self, channel: AmqpChannel, tag: str) -> None:
         self._channel = channel
-        self._encoder = DeliveryEncoder(channel.number, tag, channel.terms.frame_bytes_max)
+        self._encoder = DeliveryEncoder(channel.number, tag, channel.handshake.frame_bytes_max)
         self.tag = tag
         self.address = f"{DIRECT_REPLY_TO}.{secrets.token_urlsafe(18)}"
         channel.core.host.direct_replies[self.address] = self.offer

@@ -38,7 +38,7 @@ class Get:
     def _send(self, delivery: Delivery, payload: bytes) -> None:
         channel, deliveries = self._channel, self._channel.deliveries
         try:
-            content = content_of(payload, channel.number, channel.terms.frame_bytes_max)
+            content = content_of(payload, channel.number, channel.handshake.frame_bytes_max)
         except AmqpError as error:
             requeue([delivery], counted=False, seen=False)
             channel.fail(error, m.BasicGet)

@@ -1,4 +1,4 @@
-"""The terms of a connection: what the client understands, and the limits that it has agreed to."""
+"""A connection's handshake: the client's capabilities, and the negotiated limits."""
 
 import platform
 from contextlib import suppress

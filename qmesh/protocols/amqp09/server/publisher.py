@@ -10,7 +10,7 @@ from qmesh.broker.queues.arguments import TTL_MS_MAX
 from qmesh.protocols.amqp09.server.codec import FORMAT, routing_keys_in
 from qmesh.protocols.amqp09.server.confirms import Confirms
 from qmesh.protocols.amqp09.server.errors import precondition_failed
-from qmesh.protocols.amqp09.server.notable import expiration_and_user_id, may_need_rewriting
+from qmesh.protocols.amqp09.server.header_scan import expiration_and_user_id, may_need_rewriting
 from qmesh.protocols.amqp09.wire import methods as m
 from qmesh.protocols.amqp09.wire.decoder import Published, Route
 from qmesh.protocols.amqp09.wire.errors import AmqpError, ReplyCode
@@ -42,9 +42,9 @@ class Publisher:
         channel = self._channel
         checked = (
             self._inspect(route, Message(FORMAT, payload, body_size, NO_TTL, priority))
-            if notable or route.immediate
+            if needs_scan or route.immediate
             else (route, Message(FORMAT, payload, body_size, NO_TTL, priority))
-            for route, payload, body_size, (priority, notable) in messages
+            for route, payload, body_size, (priority, needs_scan) in messages
         )
         if channel.transaction is not None:
             channel.transaction.add_messages(checked)
@@ -71,7 +71,7 @@ class Publisher:
         channel.flow.is_publishing = True
         with own_messages:
             count = self._core.publish_many(
-                own_messages.watch(messages) if channel.terms.follows_qpid else messages, not_routed, may_stop
+                own_messages.watch(messages) if channel.handshake.follows_qpid else messages, not_routed, may_stop
             )
         return count, rejected
 
@@ -81,13 +81,13 @@ class Publisher:
 
     def _return(self, route: Route, message: Message, code: ReplyCode) -> None:
         channel = self._channel
-        content = content_of(message.payload, channel.number, channel.terms.frame_bytes_max)
+        content = content_of(message.payload, channel.number, channel.handshake.frame_bytes_max)
         channel.send(m.BasicReturn(code, code.name, route.exchange, route.routing_key))
         channel.flow.reply(content)
 
     def _inspect(self, route: Route, message: Message) -> Checked:
         """Act on the properties that mean something to a broker."""
-        if route.immediate and not self._channel.terms.follows_qpid:
+        if route.immediate and not self._channel.handshake.follows_qpid:
             raise AmqpError(ReplyCode.NOT_IMPLEMENTED, "immediate=true")  # some clients match this very text
         self._core.publishable_exchange(route.exchange)
         header = header_of(message.payload)

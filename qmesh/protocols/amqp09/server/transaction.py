@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from qmesh.protocols.amqp09.server.consumer import Unsettled, Verdict
+from qmesh.protocols.amqp09.server.consumer import Settlement, Unsettled
 from qmesh.protocols.amqp09.server.errors import precondition_failed
 from qmesh.protocols.amqp09.server.publisher import Checked
 from qmesh.protocols.amqp09.wire import methods as m
@@ -18,7 +18,7 @@ class Transaction:
     def __init__(self, channel: AmqpChannel) -> None:
         self._channel = channel
         self._messages = channel.core.transaction()
-        self._settlements: list[tuple[Verdict, list[Unsettled]]] = []
+        self._settlements: list[tuple[Settlement, list[Unsettled]]] = []
 
     @property
     def has_messages(self) -> bool:
@@ -29,8 +29,8 @@ class Transaction:
             route, message = checked
             self._messages.publish(route.exchange, route.routing_key, message, checked)
 
-    def add_settlement(self, verdict: Verdict, entries: list[Unsettled]) -> None:
-        self._settlements.append((verdict, entries))
+    def add_settlement(self, settlement: Settlement, entries: list[Unsettled]) -> None:
+        self._settlements.append((settlement, entries))
 
     def commit(self) -> None:
         channel = self._channel
@@ -39,8 +39,8 @@ class Transaction:
                 channel.publisher.handle_unroutable(route, message)
             _, rejected = channel.publisher.store(messages)
             if not rejected:  # or else a worker would lose both a job and its result
-                for verdict, entries in self._settlements:
-                    channel.deliveries.conclude(verdict, entries)
+                for settlement, entries in self._settlements:
+                    channel.deliveries.apply(settlement, entries)
         if rejected:  # closing the channel requeues what the transaction had settled
             raise precondition_failed("partial tx completion: a full queue refused a message, so no ack was applied")
         self._clear()
@@ -48,7 +48,7 @@ class Transaction:
 
     def roll_back(self) -> None:
         self.abandon()
-        if self._channel.terms.follows_qpid:
+        if self._channel.handshake.follows_qpid:
             self._channel.deliveries.requeue_all()
         self._channel.send(m.TxRollbackOk())
 

@@ -17,7 +17,7 @@ TRANSIENT, PERSISTENT = 1, 2
 DIRECT_REPLY_TO = "amq.rabbitmq.reply-to"
 
 Summary = tuple[int, bool]
-"""A message's priority, and whether it is notable: see `summarize`."""
+"""A message's priority, and whether it needs a scan: see `summarize`."""
 
 _DIRECT_REPLY_TO = DIRECT_REPLY_TO.encode()
 _C = ord("C")  # one byte is much quicker to look for than several
@@ -63,11 +63,11 @@ def decode_header(header: bytes) -> Properties:
 def summarize(header: bytes, flags: int) -> Summary:
     """Check a whole content header without decoding it, and pick out what a broker needs of every message.
 
-    A message is notable if the broker must read more: it has an expiration or a user id, asks for a direct reply,
+    A message needs a scan if the broker must read more: it has an expiration or a user id, asks for a direct reply,
     or may have a CC or BCC header. This runs for each publish, so it is spelled out instead of following the layout.
     """
     at = 14
-    notable = False
+    needs_scan = False
     priority = 0
     try:
         if flags & 0x8000:  # content_type
@@ -79,7 +79,7 @@ def summarize(header: bytes, flags: int) -> Summary:
             at += 4 + size
             if size and at <= len(header):
                 check_table(header, at - size, at)
-                notable = _C in header and (b"\x02CC" in header or b"\x03BCC" in header)
+                needs_scan = _C in header and (b"\x02CC" in header or b"\x03BCC" in header)
         if flags & 0x1000:  # delivery_mode
             at += 1
         if flags & 0x0800:  # priority
@@ -88,10 +88,10 @@ def summarize(header: bytes, flags: int) -> Summary:
         if flags & 0x0400:  # correlation_id
             at += header[at] + 1
         if flags & 0x0200:  # reply_to
-            notable |= header.startswith(_DIRECT_REPLY_TO, at + 1)
+            needs_scan |= header.startswith(_DIRECT_REPLY_TO, at + 1)
             at += header[at] + 1
         if flags & 0x0100:  # expiration
-            notable = True
+            needs_scan = True
             at += header[at] + 1
         if flags & 0x0080:  # message_id
             at += header[at] + 1
@@ -101,7 +101,7 @@ def summarize(header: bytes, flags: int) -> Summary:
             if flags & 0x0020:  # type
                 at += header[at] + 1
             if flags & 0x0010:  # user_id
-                notable = True
+                needs_scan = True
                 at += header[at] + 1
             if flags & 0x0008:  # app_id
                 at += header[at] + 1
@@ -113,4 +113,4 @@ def summarize(header: bytes, flags: int) -> Summary:
         raise malformed("a property runs past the end of its content header") from None
     if at != len(header):
         raise malformed("a content header's size does not match its properties")
-    return priority, notable
+    return priority, needs_scan

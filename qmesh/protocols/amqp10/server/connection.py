@@ -1,6 +1,6 @@
 """The handler that joins one client's frames to the core.
 
-A breach of the protocol closes the connection. A refusal ends only the link or the message that it concerns.
+A protocol violation closes the connection. A refusal ends only the link or the message that it concerns.
 """
 
 from collections.abc import Collection, Iterable
@@ -91,7 +91,7 @@ class Connection(ServerConnection[Command]):
 
     # Frames that are for no session
 
-    def _greet(self) -> None:
+    def _answer_protocol_header(self) -> None:
         if self._uses_sasl:
             self.flow.reply(SASL_HEADER)
             self.send(0, p.SaslMechanisms(self._sasl.mechanisms))
@@ -103,12 +103,12 @@ class Connection(ServerConnection[Command]):
             raise AmqpError(Condition.FRAMING_ERROR, "a protocol header came in the place of a frame")
         self._await_open()
         if header != AMQP_HEADER:
-            self._hang_up()
+            self._close_socket()
 
     def _handle(self, channel: int, performative: Composite | None) -> None:
         match self._state, performative:
             case State.CLOSING, p.Close():
-                self._hang_up()
+                self._close_socket()
             case State.CLOSING | State.CLOSED, _:
                 pass
             case State.STARTING, p.SaslInit("PLAIN", None):
@@ -133,7 +133,7 @@ class Connection(ServerConnection[Command]):
             case State.OPEN, p.Close():
                 self._release()
                 self.send(0, p.Close())
-                self._await_hang_up()
+                self._await_socket_close()
             case _:
                 name = type(performative).__name__ if performative else "a transfer or a disposition"
                 where = "which has a session" if channel in self._sessions else "which has no session"
@@ -157,8 +157,8 @@ class Connection(ServerConnection[Command]):
         self.flow.reply(AMQP_HEADER)
 
     def _open(self, request: p.Open) -> None:
-        handshake.check_terms(request)
-        self._enter(handshake.virtual_host_of(request), handshake.client_properties_of(request))
+        handshake.check_open(request)
+        self._open_virtual_host(handshake.virtual_host_of(request), handshake.client_properties_of(request))
         self.frame_bytes_max = min(request.max_frame_size, FRAME_BYTES_MAX)
         self.send(0, handshake.our_open(self.channels_max))
         self.channels_max = min(request.channel_max, self.channels_max)
@@ -186,7 +186,7 @@ class Connection(ServerConnection[Command]):
             self.send(0, p.Close(as_error(refusal)))
             self.flow.flush()
 
-    def _say_stopping(self) -> None:
+    def _send_shutdown_close(self) -> None:
         if self._state is State.OPEN:
             self.send(0, p.Close(p.Error(Condition.CONNECTION_FORCED, STOPPING)))
 
@@ -196,7 +196,7 @@ class Connection(ServerConnection[Command]):
     def _fail_internally(self, text: str) -> None:
         self._fail(AmqpError(Condition.INTERNAL_ERROR, text))
 
-    def _give_back(self, stopping: bool) -> None:
+    def _release_channels(self, stopping: bool) -> None:
         sessions, self._sessions = self._sessions, {}
         for session in sessions.values():
             session.release(stopping)

@@ -32,7 +32,7 @@ def our_open(channel_max: int) -> Open:
     )
 
 
-def check_terms(request: Open) -> None:
+def check_open(request: Open) -> None:
     if request.max_frame_size < FRAME_BYTES_MIN:
         raise AmqpError(Condition.INVALID_FIELD, f"max-frame-size must be at least {FRAME_BYTES_MIN}")
     if 0 < request.idle_time_out < CLIENT_IDLE_MS_MIN:
@@ -45,6 +45,6 @@ def virtual_host_of(request: Open) -> str:
 
 
 def client_properties_of(request: Open) -> dict[str, str]:
-    """Those that are text, which is all that an operator reads."""
+    """The client's properties that are text, which is all that an operator reads."""
     texts = {str(name): str(value) for name, value in (request.properties or {}).items() if isinstance(value, str)}
     return {"connection_name": request.container_id, **texts}

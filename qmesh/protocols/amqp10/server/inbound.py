@@ -195,7 +195,7 @@ class InboundLink:
         return True
 
     def _refuse(self, delivery_id: int, is_settled: bool, refusal: Refusal) -> None:
-        """A sender who wants no outcome can only be told by a detach."""
+        """Reject a message. A pre-settled one can get no outcome, so its link is detached."""
         ends_link = isinstance(refusal, AmqpError) and refusal.condition in (
             Condition.RESOURCE_DELETED,
             Condition.MESSAGE_SIZE_EXCEEDED,

@@ -72,7 +72,7 @@ def open_source(core: Session, source: object) -> Node:
 
 
 def _queue_at(core: Session, address: Address, terminus: p.Source | p.Target) -> IQueue:
-    """Even one that is another connection's, since that is where replies go."""
+    """The queue at an address, even if it is exclusive to another connection, since replies go to such queues."""
     _check_not_topic(terminus)
     host, name = core.host, address.queue_name or ""
     if name in host.queues:

@@ -19,7 +19,7 @@ from qmesh.net import ScheduledTask
 from qmesh.protocols.amqp.lazy_frames import LAZY_BYTES_MIN
 from qmesh.protocols.amqp10.server.addresses import NAME_BYTES_MAX
 from qmesh.protocols.amqp10.server.nodes import echoed, open_source
-from qmesh.protocols.amqp10.server.outbox import WITHHELD_BYTES_MAX
+from qmesh.protocols.amqp10.server.outgoing_window import WITHHELD_BYTES_MAX
 from qmesh.protocols.amqp10.server.payloads import FORMAT, sections_of, view_of_sections
 from qmesh.protocols.amqp10.server.unsettled import bare
 from qmesh.protocols.amqp10.wire import performatives as p
@@ -43,7 +43,7 @@ class OutboundLink(BaseConsumer):
         name = attach.name[:NAME_BYTES_MAX]  # only to be shown, and it may fill a frame
         is_presettled = attach.snd_settle_mode == p.SETTLED
         super().__init__(connection.flow.link, name, auto_ack=is_presettled, channel_number=session.channel)
-        self._outbox = session.outbox
+        self._outgoing = session.outgoing
         self._unsettled = session.unsettled.by_id
         self.handle = attach.handle
         self._encoder = TransferEncoder(session.channel, self.handle, self.auto_ack, connection.frame_bytes_max)
@@ -103,8 +103,8 @@ class OutboundLink(BaseConsumer):
         if address is not None and address.queue_name is None:
             access.check_bind(address.exchange, self.queue.name)
 
-    def shun(self, deliveries: list[Delivery]) -> None:
-        """Never send these again."""
+    def exclude(self, deliveries: list[Delivery]) -> None:
+        """Never deliver these messages on this link again, as `undeliverable-here` asks."""
         self._shunned.update(delivery.message.position for delivery in deliveries)
         if len(self._shunned) > SHUNNED_MAX:
             reason = f"a link may find {SHUNNED_MAX} messages undeliverable-here: reject them, or attach a new link"
@@ -112,8 +112,8 @@ class OutboundLink(BaseConsumer):
 
     def stop(self, broker_is_stopping: bool = False) -> None:
         self._is_draining = False
-        if self._outbox.withheld_for is self._encoder:
-            self._outbox.drop_withheld()
+        if self._outgoing.withheld_for is self._encoder:
+            self._outgoing.drop_withheld()
         self.cancel(broker_is_stopping)
         self._node.release(self._connection.core)
 
@@ -122,7 +122,7 @@ class OutboundLink(BaseConsumer):
     def can_take(self) -> bool:
         return (
             self._credit > 0
-            and self._outbox.window > 0
+            and self._outgoing.window > 0
             and self.link.is_writable
             and self._connection.withheld_bytes <= WITHHELD_BYTES_MAX
         )
@@ -140,9 +140,9 @@ class OutboundLink(BaseConsumer):
         elif self.auto_ack:
             self.auto_acked.append(delivery)
         else:
-            self._unsettled[self._outbox.next_delivery_id] = (delivery, self)
+            self._unsettled[self._outgoing.next_delivery_id] = (delivery, self)
             self.unacked_count += 1
-        self._outbox.send(self._encoder, sections)  # last, since a failed write may end the session
+        self._outgoing.send(self._encoder, sections)  # last, since a failed write may end the session
 
     def flush(self) -> None:
         self._connection.flow.flush()
@@ -174,7 +174,7 @@ class OutboundLink(BaseConsumer):
     def _drain(self) -> None:
         """Give back the credit that is left once all that is available has been sent."""
         self.queue.dispatch()
-        if not self._is_draining or self._outbox.withheld_for is self._encoder:
+        if not self._is_draining or self._outgoing.withheld_for is self._encoder:
             return
         if self._credit and not self.can_take():
             if self.queue.waiting_count:

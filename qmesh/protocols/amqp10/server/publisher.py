@@ -46,7 +46,7 @@ class Publisher:
         """Raises `AmqpError` or `BrokerError` if it is refused."""
         ttl_ms, priority, body_bytes = NO_TTL, DEFAULT_PRIORITY, 0
         route = self._fixed_route
-        is_notable = False
+        needs_decoding = False
         for kind, start, value_at, content_at, end in find_sections(message):
             if kind >= DATA:
                 if kind != FOOTER:
@@ -60,10 +60,10 @@ class Publisher:
                 is_known = message[start:end] == self._header
                 ttl_ms, priority = self._ttl_and_priority if is_known else self._read_header(message[start:end])
             elif kind == PROPERTIES:
-                is_notable = is_notable or has_user_or_expiry(message, value_at, end)
+                needs_decoding = needs_decoding or has_user_or_expiry(message, value_at, end)
             elif kind == DELIVERY_ANNOTATIONS:
-                is_notable = True
-        if is_notable or route is None:
+                needs_decoding = True
+        if needs_decoding or route is None:
             sections = Sections(message)
             properties = sections.fields(Properties)
             if properties.user_id:

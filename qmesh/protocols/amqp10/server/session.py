@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from qmesh.broker import AccessRefusedError, BrokerError
-from qmesh.protocols.amqp.flow import send_first_to_back
+from qmesh.protocols.amqp.flow import rotate_consumers
 from qmesh.protocols.amqp10.server.errors import Refusal, as_error, no_resuming
 from qmesh.protocols.amqp10.server.inbound import InboundLink
 from qmesh.protocols.amqp10.server.outbound import OutboundLink
-from qmesh.protocols.amqp10.server.outbox import Outbox
+from qmesh.protocols.amqp10.server.outgoing_window import OutgoingWindow
 from qmesh.protocols.amqp10.server.unsettled import Unsettled
 from qmesh.protocols.amqp10.wire import performatives as p
 from qmesh.protocols.amqp10.wire.composites import Composite
@@ -32,7 +32,7 @@ class Session:
     def __init__(self, connection: Connection, channel: int, begin: p.Begin) -> None:
         self.connection = connection
         self.channel = channel
-        self.outbox = Outbox(connection, begin.incoming_window)
+        self.outgoing = OutgoingWindow(connection, begin.incoming_window)
         self.unsettled = Unsettled(self)
         self._links: dict[int, Link | None] = {}
         """None stands for one that we have detached and the client has not."""
@@ -85,7 +85,7 @@ class Session:
             p.Flow(
                 next_incoming_id=self._next_incoming_id & p.SERIAL_MASK,
                 incoming_window=WINDOW,
-                next_outgoing_id=self.outbox.next_frame_id & p.SERIAL_MASK,
+                next_outgoing_id=self.outgoing.next_frame_id & p.SERIAL_MASK,
                 outgoing_window=WINDOW,
                 handle=handle,
                 delivery_count=count and count & p.SERIAL_MASK,
@@ -100,8 +100,8 @@ class Session:
             self.send(p.Detach(link.handle, closed=True, error=as_error(refusal)))
 
     def resume(self) -> None:
-        self.outbox.send_withheld()
-        send_first_to_back(self._links)
+        self.outgoing.send_withheld()
+        rotate_consumers(self._links)
         for link in list(self._links.values()):
             if link is not None:
                 link.resume()
@@ -115,7 +115,7 @@ class Session:
                 self.detach(link, error)
 
     def release(self, broker_is_stopping: bool = False) -> None:
-        self.outbox.close()
+        self.outgoing.close()
         links, self._links = self._links, {}
         self.connection.link_count -= len(links)
         for link in links.values():
@@ -139,8 +139,8 @@ class Session:
         return link
 
     def _take_flow(self, flow: p.Flow) -> None:
-        was_shut = self.outbox.window <= 0
-        self.outbox.set_window(flow.next_incoming_id or 0, flow.incoming_window)
+        was_shut = self.outgoing.window <= 0
+        self.outgoing.set_window(flow.next_incoming_id or 0, flow.incoming_window)
         if was_shut:
             self.resume()
         if flow.handle is None:

@@ -16,7 +16,7 @@ Entry = tuple[Delivery, "OutboundLink"]
 
 
 def bare(outcome: p.Outcome) -> p.Outcome:
-    """Without the error or the annotations, which qmesh doesn't keep."""
+    """An outcome without its error or annotations, which qmesh doesn't keep."""
     if isinstance(outcome, p.Modified):
         return p.Modified(outcome.delivery_failed, outcome.undeliverable_here)
     return type(outcome)()
@@ -47,14 +47,14 @@ class Unsettled:
         if outcome is None and not disposition.settled:
             return
         last = disposition.first if disposition.last is None else disposition.last
-        self._conclude(self._take(disposition.first, last), outcome)
+        self._apply_outcome(self._take(disposition.first, last), outcome)
         if outcome is not None and not disposition.settled:  # the receiver settles second
             self._session.send(p.Disposition(p.SENDER, disposition.first, last, settled=True, state=bare(outcome)))
 
     def abandon(self, link: OutboundLink | None = None, broker_is_stopping: bool = False) -> None:
         """Give up on one link's deliveries, or on all."""
         ids = [each for each, (_, holder) in self.by_id.items() if link in (None, holder)]
-        self._conclude(list(map(self.by_id.pop, ids)), p.Released() if broker_is_stopping else None)
+        self._apply_outcome(list(map(self.by_id.pop, ids)), p.Released() if broker_is_stopping else None)
 
     def _take(self, first: int, last: int) -> list[Entry]:
         """Ids that name nothing are passed over, in a time that doesn't depend on how many those are."""
@@ -65,8 +65,8 @@ class Unsettled:
             ids = [each for each in by_id if (each - first) & p.SERIAL_MASK <= span]
         return [by_id.pop(each) for each in ids if each in by_id]
 
-    def _conclude(self, entries: list[Entry], outcome: p.Outcome | None) -> None:
-        """With no outcome, each link's default applies."""
+    def _apply_outcome(self, entries: list[Entry], outcome: p.Outcome | None) -> None:
+        """Settle deliveries in the core. With no outcome, each link's default applies."""
         by_link: dict[OutboundLink, list[Delivery]] = {}
         for delivery, link in entries:
             by_link.setdefault(link, []).append(delivery)
@@ -81,7 +81,7 @@ class Unsettled:
                     requeue(deliveries, counted=False)
                 case p.Modified(delivery_failed, undeliverable_here, annotations):
                     if undeliverable_here:
-                        link.shun(deliveries)
+                        link.exclude(deliveries)
                     requeue(deliveries, counted=delivery_failed)
                     if annotations:
                         feature = "message-annotations in the modified outcome"

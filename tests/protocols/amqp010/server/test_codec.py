@@ -9,7 +9,7 @@ from qmesh.broker import IAmendingCodec, ImpersonationError, NeutralMessage, Unc
 from qmesh.broker.access import User
 from qmesh.broker.access.rules import Access
 from qmesh.protocols.amqp010.server.codec import Amqp010Codec
-from qmesh.protocols.amqp010.server.payloads import Intake, build_message, split
+from qmesh.protocols.amqp010.server.payloads import MessageValidator, build_message, split
 from qmesh.protocols.amqp010.wire.errors import ProtocolError, SessionError
 from qmesh.protocols.amqp010.wire.properties import DeliveryProperties, Header, decode_header, encode_header
 from qmesh.testing import TestCase
@@ -56,18 +56,18 @@ GUEST.grant((), {}, unrestricted=True)
 
 
 class IntakeTests(TestCase):
-    intake = Intake("there", Access(GUEST, "/"))
+    intake = MessageValidator("there", Access(GUEST, "/"))
 
     def test_only_the_exchange_changes(self):
         for seed in range(500):
             header = samples.header(random.Random(seed))
             header.delivery.ttl = (None, 0, 60_000, 2**63)[seed % 4]
-            admitted = self.intake.admit(encode_header(header), b"body")
+            admitted = self.intake.validate(encode_header(header), b"body")
             header.delivery.exchange = "there"
             self.assertEqual(admitted, (header.delivery.routing_key or "", build_message(header, b"body")), seed)
 
     def test_no_header_at_all(self):
-        key, message = self.intake.admit(b"", b"")
+        key, message = self.intake.validate(b"", b"")
         self.assertEqual((key, decode_header(split(message.payload)[0]).delivery.exchange), ("", "there"))
 
     def test_whatever_is_admitted_decodes(self):
@@ -76,7 +76,7 @@ class IntakeTests(TestCase):
             data = bytearray(encode_header(samples.header(chance)))
             data[chance.randrange(len(data))] = chance.getrandbits(8)
             try:
-                key, message = self.intake.admit(bytes(data), b"body")
+                key, message = self.intake.validate(bytes(data), b"body")
             except (ProtocolError, SessionError, ImpersonationError):
                 continue
             neutral = CODEC.decode(message)

@@ -19,8 +19,8 @@ class PropertiesTests(TestCase):
             properties = samples.properties(Random(seed))
             header = encode_header(properties, 7)
             self.assertEqual(decode_header(header), properties, f"seed {seed}")
-            notable = properties.expiration is not None or properties.user_id is not None
-            self.assertEqual(summary(header), (properties.priority or 0, notable))
+            needs_scan = properties.expiration is not None or properties.user_id is not None
+            self.assertEqual(summary(header), (properties.priority or 0, needs_scan))
 
     def test_agrees_with_pika(self):
         values = {name: name for name in Properties.__struct_fields__}
@@ -28,15 +28,15 @@ class PropertiesTests(TestCase):
         ours = Properties(**values | {"headers": encode_table({"k": "v"})})
         self.assertEqual(encode_header(ours, 0)[12:], b"".join(pika.BasicProperties(**values).encode()))
 
-    def test_extra_routing_keys_and_direct_replies_are_notable(self):
-        for properties, notable in [
+    def test_extra_routing_keys_and_direct_replies_need_a_scan(self):
+        for properties, needs_scan in [
             (Properties(headers=encode_table({"a": 1, "CC": ["k"]})), True),
             (Properties(headers=encode_table({"BCC": []})), True),
             (Properties(headers=encode_table({"CC": "not an array"})), True),
             (Properties(reply_to="amq.rabbitmq.reply-to"), True),
             (Properties(headers=encode_table({"id": "ACCA"}), reply_to="answers"), False),
         ]:
-            self.assertEqual(summary(encode_header(properties, 0))[1], notable, properties)
+            self.assertEqual(summary(encode_header(properties, 0))[1], needs_scan, properties)
 
     def test_whatever_is_summarized_can_be_decoded(self):
         refused = 0

@@ -108,7 +108,7 @@ class ConnectionTests(ServerTestCase):
         self.assert_error(old.heard(), p.Close, "forced", "stopping")
         self.assertEqual(self.depth("auto"), 1)
 
-    def test_breaches_close_the_connection(self):
+    def test_violations_close_the_connection(self):
         for frame, condition in [
             (encode_frame(0, p.Open("again")), "illegal-state"),
             (encode_frame(0, BEGIN), "illegal-state"),

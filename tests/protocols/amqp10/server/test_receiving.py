@@ -4,8 +4,8 @@ from twisted.logger import capturedLogs, formatEvent
 
 from qmesh.broker import BrokerSettings
 from qmesh.net import throttle
-from qmesh.protocols.amqp10.server import outbound, outbox, session
-from qmesh.protocols.amqp10.server.outbox import Outbox
+from qmesh.protocols.amqp10.server import outbound, outgoing_window, session
+from qmesh.protocols.amqp10.server.outgoing_window import OutgoingWindow
 from qmesh.protocols.amqp10.wire import performatives as p
 from qmesh.protocols.amqp10.wire import sections as s
 from qmesh.protocols.amqp10.wire.sections import Header, Sections
@@ -58,7 +58,7 @@ class CreditTests(ServerTestCase):
         self.assertEqual((following.body, flow_state(answer), answer.next_outgoing_id), (b"next", (5, 0, True), 4))
 
     def test_withheld_messages_are_bounded_across_sessions(self):
-        for module in (outbox, outbound):
+        for module in (outgoing_window, outbound):
             self.patch(module, "WITHHELD_BYTES_MAX", 1000)
         self.peer.publish(bytes(1200), bytes(1200))
         peer = self.connect(window=1, max_frame_size=512)
@@ -93,11 +93,11 @@ class OutcomeTests(ServerTestCase):
 
     def test_delivery_ids_and_the_window_wrap_around(self):
         def nearly_wrapped(*arguments):
-            made = Outbox(*arguments)
+            made = OutgoingWindow(*arguments)
             made.next_delivery_id = made.next_frame_id = p.SERIAL_MASK
             return made
 
-        self.patch(session, "Outbox", nearly_wrapped)
+        self.patch(session, "OutgoingWindow", nearly_wrapped)
         peer = self.connect(window=2)
         peer.sender("wrapping")
         peer.publish(b"a", b"b", b"c")

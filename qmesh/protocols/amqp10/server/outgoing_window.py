@@ -16,7 +16,7 @@ WITHHELD_BYTES_MAX = 16 * 2**20
 """No delivery begins on a connection while more than this waits for windows to open."""
 
 
-class Outbox:
+class OutgoingWindow:
     """A delivery may begin while `window` is positive. If that shuts before its last frame, the rest is withheld."""
 
     def __init__(self, connection: Connection, window: int) -> None:

@@ -3,7 +3,7 @@
 from collections import deque
 from typing import Generic, TypeVar
 
-from qmesh.protocols.amqp.flow import Flow
+from qmesh.protocols.amqp.flow import FlowControl
 
 Command = TypeVar("Command")
 
@@ -11,10 +11,10 @@ OBJECT_BYTES = 200
 """What a command, and each message in one, is taken to cost besides its bytes."""
 
 
-class Held(Generic[Command]):
-    """Their size counts against the connection's `Flow`, which stops reading when it is too great."""
+class PendingCommands(Generic[Command]):
+    """A queue of commands. The connection's `FlowControl` counts their size, and stops reading when it is too great."""
 
-    def __init__(self, flow: Flow) -> None:
+    def __init__(self, flow: FlowControl) -> None:
         self._flow = flow
         self.commands: deque[Command] = deque()
         """The next first. Change it only through the methods here."""

@@ -1,4 +1,4 @@
-"""Picks out of a content header that the decoder has checked what the broker acts on, without decoding the rest."""
+"""Reads the few properties that the broker acts on from a checked content header, without decoding the rest."""
 
 import functools
 
