@@ -1,4 +1,4 @@
-"""The core calls back, which is cheapest. These let a coroutine await it instead."""
+"""Lets a coroutine await the core, whose own calls end in callbacks because those cost less."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar

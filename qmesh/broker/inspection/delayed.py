@@ -51,8 +51,8 @@ async def list_delayed(broker: Broker, scope: AccessScope, paging: Paging) -> Pa
     passed = 0
     for batch in batches(timers[:count], itemgetter(2)):
         offsets = [offset for _, offset, _ in batch]
-        parcels = await read_live(broker, broker.timers.stream, offsets)
-        opened = [_opened(broker, parcels.get(each), scope) for each in offsets]
+        envelopes = await read_live(broker, broker.timers.stream, offsets)
+        opened = [_opened(broker, envelopes.get(each), scope) for each in offsets]
         passed += await in_background(broker, describe, opened)
         if not viewer.room:
             break
@@ -60,14 +60,14 @@ async def list_delayed(broker: Broker, scope: AccessScope, paging: Paging) -> Pa
     return page
 
 
-def _opened(broker: Broker, parcel: Message | None, scope: AccessScope) -> tuple[View, Message] | None:
+def _opened(broker: Broker, envelope: Message | None, scope: AccessScope) -> tuple[View, Message] | None:
     """None if it has gone, or is not for this user to see."""
-    if parcel is None:
+    if envelope is None:
         return None
-    destination, message = unwrap(parcel)
+    destination, message = unwrap(envelope)
     place, _ = place_of(destination, scope)
-    facts = {"stored_ms": None, "due_ms": parcel.time_ms, "destination": place}
-    return (facts, message) if is_within_sight(broker, scope, destination, parcel.position) else None
+    facts = {"stored_ms": None, "due_ms": envelope.time_ms, "destination": place}
+    return (facts, message) if is_within_sight(broker, scope, destination, envelope.position) else None
 
 
 async def cancel_delayed(broker: Broker, scope: AccessScope, position: int) -> None:

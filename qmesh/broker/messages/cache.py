@@ -33,7 +33,7 @@ def weight(messages: Iterable[Message]) -> int:
 
 
 class Cache:
-    """Counting bytes in and out would cost on every message, so it weighs its users each time enough has come in.
+    """Counting bytes in and out would cost on every message, so the cache weighs its users from time to time.
 
     Those that have taken nothing in can't have grown, so thousands of idle queues are weighed only a few at a time.
     A third of the budget is shared out for reading ahead. That is shed last, since it would only be read again.

@@ -63,7 +63,7 @@ class _Requeued:
 
 
 class Backlog:
-    """It calls `changed` when its head may have come into memory or left it."""
+    """A backlog knows nothing of its queue. It calls `changed` when its head may have entered or left memory."""
 
     def __init__(
         self,

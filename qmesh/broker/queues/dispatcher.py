@@ -71,9 +71,12 @@ class Dispatcher(Share):
         return self._context.alarm.memory.is_waiting(self.wake)
 
     def exceeds_limit(self, more_count: int = 0, more_bytes: int = 0) -> bool:
-        count_max, bytes_max = self._queue.arguments.max_length, self._queue.arguments.max_length_bytes
-        return (count_max is not None and sum(each.count for each in self._backlogs) + more_count > count_max) or (
-            bytes_max is not None and sum(each.body_bytes for each in self._backlogs) + more_bytes > bytes_max
+        arguments, count, body_bytes = self._queue.arguments, more_count, more_bytes
+        for backlog in self._backlogs:
+            count += backlog.count
+            body_bytes += backlog.body_bytes
+        return (arguments.max_length is not None and count > arguments.max_length) or (
+            arguments.max_length_bytes is not None and body_bytes > arguments.max_length_bytes
         )
 
     def fail_getters(self, error: BrokerError) -> None:

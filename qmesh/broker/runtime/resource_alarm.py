@@ -19,7 +19,7 @@ def memory_budget(limit_bytes: int, loop: EventLoop) -> MemoryBudget:
 
 
 class ResourceAlarm:
-    """It changes only between tasks of the core's loop, never in the middle of a call."""
+    """The alarm changes only between tasks of the core's loop, never in the middle of a call."""
 
     def __init__(self, memory: MemoryBudget, room_bytes: Callable[[], int], small_bytes: int) -> None:
         """`room_bytes` says how much the disk can take. Its reserve covers messages of up to `small_bytes`."""

@@ -32,7 +32,7 @@ _LIST_COUNT = 16_384  # rows per job, so that consumers' reads get their turn
 Timer = tuple[int, int, int]  # due time, offset, bytes: timers fire in this order
 _BEFORE_ALL: Timer = (-(2**63), 0, 0)
 
-Turn = tuple[int, int]
+TimerKey = tuple[int, int]
 """A timer's due time and offset."""
 Destination = Sequence[Any]
 """Where a message goes when it is due, in values that MessagePack can hold."""
@@ -64,10 +64,10 @@ class Timers:
     def add(self, due_ms: int, destination: Destination, message: Message) -> None:
         """Sets the message's position to that of its waiting form."""
         label = msgspec.msgpack.encode(destination)
-        parcel = msgspec.structs.replace(message, payload=len(label).to_bytes(4, "little") + label + message.payload)
-        self._context.store.append([self.stream], parcel, due_ms)
-        message.position = parcel.position
-        self._remember((due_ms, self.stream.next_offset - 1, len(parcel.payload)))
+        envelope = msgspec.structs.replace(message, payload=len(label).to_bytes(4, "little") + label + message.payload)
+        self._context.store.append([self.stream], envelope, due_ms)
+        message.position = envelope.position
+        self._remember((due_ms, self.stream.next_offset - 1, len(envelope.payload)))
         self._wake_at(due_ms)
 
     def cancel(self, offset: int) -> None:
@@ -91,7 +91,7 @@ class Timers:
         return row is not None and position < row.position
 
     def list_from(
-        self, start: Turn, count: int, done: Callable[[list[Timer]], None], failed: Callable[[Exception], None]
+        self, start: TimerKey, count: int, done: Callable[[list[Timer]], None], failed: Callable[[Exception], None]
     ) -> None:
         """Find the next timers in due order. The index is read only for extents that may have one that memory lacks."""
         heap = [timer for timer in self._soonest if timer >= start]
@@ -186,7 +186,7 @@ class Timers:
             return
 
         def loaded(entries: list[Entry]) -> None:
-            parcels = dict(entries)
+            envelopes = dict(entries)
             now_ms = self._context.scheduler.now_ms()
             enqueued_max = self._context.traffic.enqueued + ENQUEUES_PER_TURN
             may_go_on = True  # until the disk has no room for one, or other work is due a turn
@@ -194,8 +194,8 @@ class Timers:
                 if not self.stream.is_live(timer[1]):
                     continue
                 may_go_on &= timer[2] < self._context.store.room_bytes and self._context.traffic.enqueued < enqueued_max
-                if may_go_on and timer[0] <= now_ms and timer[1] in parcels:
-                    self._fire(timer[1], parcels[timer[1]])
+                if may_go_on and timer[0] <= now_ms and timer[1] in envelopes:
+                    self._fire(timer[1], envelopes[timer[1]])
                 else:  # also if the clock stepped back, or the read stopped short of damage
                     self._remember(timer)
             go_on()
@@ -213,21 +213,23 @@ class Timers:
         offsets = sorted({timer[1] for timer in due if self.stream.is_live(timer[1])})
         self._context.store.read(self.stream, offsets, 2**63, loaded, failed)
 
-    def _fire(self, offset: int, parcel: Message) -> None:
+    def _fire(self, offset: int, envelope: Message) -> None:
         with self._context.store.atomic(), _log.failuresHandled("Kept a delayed message until the next start"):
-            self._release(*unwrap(parcel))
-            self._context.store.settle(self.stream, [offset], [(offset, parcel)])
+            self._release(*unwrap(envelope))
+            self._context.store.settle(self.stream, [offset], [(offset, envelope)])
 
     def _report(self, error: Exception, retry: Callable[[], None]) -> None:
         _log.critical("Delayed messages have stopped: {error}", error=error)
         self._context.scheduler.call_later(READ_RETRY_MS, retry)
 
 
-def _soonest(start: Turn, count: int, rows: list[Row]) -> list[Timer]:
+def _soonest(start: TimerKey, count: int, rows: list[Row]) -> list[Timer]:
     timers = ((due_ms, offset, length) for offset, _, _, length, due_ms, _, _ in rows)
     return heapq.nsmallest(count, (timer for timer in timers if timer >= start))
 
 
-def unwrap(parcel: Message) -> tuple[Destination, Message]:
-    end = 4 + int.from_bytes(parcel.payload[:4], "little")
-    return msgspec.msgpack.decode(parcel.payload[4:end]), msgspec.structs.replace(parcel, payload=parcel.payload[end:])
+def unwrap(envelope: Message) -> tuple[Destination, Message]:
+    end = 4 + int.from_bytes(envelope.payload[:4], "little")
+    return msgspec.msgpack.decode(envelope.payload[4:end]), msgspec.structs.replace(
+        envelope, payload=envelope.payload[end:]
+    )
