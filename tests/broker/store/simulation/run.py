@@ -144,7 +144,7 @@ class Simulation:
                 self.restart(f"crashes in {crash}")
             require(not self.complaints, f"the broker logged {self.complaints}")
         self.disk.foreign_bytes = 0
-        self.disk.capacity_bytes *= 2
+        self.disk.capacity_bytes *= 3  # room to move the largest message
         self.settings = attrs.evolve(self.settings, cache_bytes=200_000)
         self.boot(faulty=False)
         self.drain()
@@ -347,7 +347,7 @@ class Simulation:
             clients.wait(1000)
             machine.run_until_idle()
             kept_bytes = sum([len(data) for name, data in self.disk.contents().items() if name.startswith("log/")])
-            if kept_bytes < 2000 + self.settings.segment_bytes * 2:
+            if kept_bytes < 4000 + self.settings.segment_bytes * 2:  # with their checkpoints
                 return
         raise Violation(f"an empty broker keeps {kept_bytes} bytes")
 
