@@ -6,12 +6,11 @@ from functools import partial
 from msgspec.structs import replace
 from zope.interface import implementer
 
-from qmesh.broker.store.appender import OUT_OF_SPACE, DiskFullError
 from qmesh.replication import messages
 from qmesh.replication.cluster_state import Member
 from qmesh.replication.context import NodeContext
 from qmesh.replication.interfaces import IConnector, ILinkHandler
-from qmesh.replication.mirror import BadRequestError
+from qmesh.replication.mirror import BadRequestError, is_out_of_space
 
 
 @implementer(ILinkHandler)
@@ -31,7 +30,7 @@ class Follower:
     ) -> None:
         self.leader = leader
         self.is_open = True
-        self.is_welcomed = self.is_live = False
+        self.is_welcomed = self.is_live = self.has_full_disk = False
         self.lag_bytes = 0
         self.heard = context.now()
         self.promised_until: float | None = None
@@ -70,8 +69,9 @@ class Follower:
                 self.promised_until, self.lag_bytes = now + context.settings.lease_seconds, lag_bytes
                 self._link.send(messages.Pong(sent))
             case messages.StepDown(successor):
-                is_first = successor in (None, context.node)
-                self.promised_until = now if is_first else now + context.settings.lease_seconds / 2
+                if self.promised_until is not None:  # or else the promise that stands was made to another leader
+                    is_first = successor in (None, context.node)
+                    self.promised_until = now if is_first else now + context.settings.lease_seconds / 2
                 self.close()
             case messages.Refusal(reason):
                 self.close(f"the leader, {self.leader.node!r}, has closed the link, since {reason}")
@@ -93,8 +93,9 @@ class Follower:
             self._link.send(messages.Done())
 
     def _failed(self, error: Exception) -> None:
-        if isinstance(error, DiskFullError) or (isinstance(error, OSError) and error.errno in OUT_OF_SPACE):
-            self.close(f"the disk that holds {self._context.mirror.disk.path('log')} is full: free some space")
+        if is_out_of_space(error):
+            self.has_full_disk = True
+            self.close(self._context.mirror.describe_full_disk())
         elif isinstance(error, BadRequestError):
             self.close(str(error))
         else:

@@ -10,8 +10,9 @@ from collections.abc import Callable
 
 from twisted.logger import Logger
 
-from qmesh.broker.store import FailedError
+from qmesh.broker.store import DamageError, FailedError
 from qmesh.broker.store.appender import Append, Roll
+from qmesh.broker.store.records import SYNCED_BYTES
 from qmesh.broker.store.replicas import ReplicatedStore
 from qmesh.replication import messages
 from qmesh.replication.admission import has_what_we_lack, holds_another_store
@@ -67,6 +68,8 @@ class Leader:
         self._rejoin: dict[int, tuple[float, int]] = {}  # for one that was too slow: when, and after how many leases
         self._segment_base = 0
         self._looks_owed = 0
+        self._ends_in_data = False
+        self._adopted = self._started
         self._start_log: Callable[[], None] | None = None
         self._commit: Callable[[], None] | None = None
         self._finish_compaction: Callable[[], None] | None = None
@@ -80,7 +83,7 @@ class Leader:
         self.position = store.synced_position
         self._segment_base = store.segments.all()[-1].base
         self.files = LeaderFiles(self._context, store.segments)
-        for replica in [each for each in self._links if hasattr(each, "hello")]:
+        for replica in [each for each in self._links if each.has_said_hello]:
             self.hello_received(replica)
         self.advance()
 
@@ -91,6 +94,7 @@ class Leader:
         else:
             request = messages.RollStep(step.segment, b"".join(step.checkpoint))
             self._segment_base, self._looks_owed = step.segment.base, 4  # the last index is written a little later
+        self._ends_in_data = end - self.position > SYNCED_BYTES
         self.in_flight, self._sent = (request, end), self._context.now()
         for replica in self.replicas.values():
             if replica.is_live:
@@ -106,6 +110,10 @@ class Leader:
         for replica in list(self.replicas.values()):
             replica.look_again()
         self.advance()
+
+    def damage_found(self, error: DamageError) -> None:
+        if not self.is_closed:
+            self._context.damaged |= self.files.bases_at(error.path)
 
     # The replicas' side
 
@@ -132,6 +140,11 @@ class Leader:
         if not self.is_established:
             return now - self._started > self._settings.lease_seconds
         return now >= self._rejoin.get(replica.hello.folder_id, (now, 0))[0] or self.shortage() is not None
+
+    def copy_failed(self, replica: Replica) -> None:
+        """A member that is in sync can do without the file, as when it still has those that were packed into it."""
+        if not (self.is_closed or replica.has_damage) and replica.hello.folder_id in self.state.in_sync:
+            self._resign(f"it can't read a file that node {replica.hello.node!r} must mirror")
 
     def replica_changed(self, replica: Replica) -> None:
         """It has become live, or its link has closed."""
@@ -185,8 +198,9 @@ class Leader:
             elif looks_again or not replica.is_live:
                 replica.look_again()
         self._update_shortage()
+        self._record_last_commit(now)
         if self._has_hung_disk(now):
-            self._resign(f"its disk has taken over {self._settings.disk_timeout_seconds:g} s for one write")
+            self._resign(f"its disk is full, or has taken over {self._settings.disk_timeout_seconds:g} s for one write")
         elif self.wanted_in_sync() != self.state.in_sync:
             self._context.wake()
 
@@ -225,16 +239,18 @@ class Leader:
 
     def adopt(self, state: State) -> None:
         """etcd has confirmed a new generation. Every member stores its number before the log goes on."""
-        now, old = self._context.now(), self.state.in_sync
+        now, old = self._context.now(), self.state
         dropped = self._required - state.in_sync.keys()
         self.state, self._proposed, self._required = state, set(), self._followers_in(state.in_sync)
-        if old != state.in_sync:
+        if old.in_sync != state.in_sync:
             _log.info("The members in sync are now {nodes}", nodes=", ".join(sorted(state.in_sync.values())))
         for folder_id, replica in list(self.replicas.items()):
             if folder_id in dropped:
                 self._drop(folder_id, replica, now)
             else:
                 replica.store_generation(messages.Generation(state.generation))
+        if self._stored_generation == old.generation:
+            self._adopted = now
         self._context.spawn(self._store_generation(state.generation))
         self._update_shortage()
 
@@ -284,17 +300,27 @@ class Leader:
         return holds_up_log and has_enough and now - since > self._settings.lease_seconds
 
     def _drop(self, folder_id: int, replica: Replica, now: float) -> None:
-        _, leases = self._rejoin.get(folder_id, (now, 1))
+        rejoined, leases = self._rejoin.get(folder_id, (now, 1))
+        if now - rejoined > _BACK_OFF_LEASES_MAX * self._settings.lease_seconds:  # it has long kept up
+            leases = 1
         self._rejoin[folder_id] = (now + leases * self._settings.lease_seconds, min(2 * leases, _BACK_OFF_LEASES_MAX))
         replica.close(messages.Refusal("this node did not keep up, and will catch up outside the in-sync set"))
 
     def _has_hung_disk(self, now: float) -> bool:
         """Only if a follower's disk has done better, since otherwise nothing is gained."""
-        if self.in_flight is None or self._commit is not None:
-            return False
-        end = self.in_flight[1]
-        is_late = now - self._sent > self._settings.disk_timeout_seconds
-        return is_late and any(each.position == end for key, each in self.replicas.items() if key in self._required)
+        followers = [each for key, each in self.replicas.items() if key in self._required]
+        late, generation = now - self._settings.disk_timeout_seconds, self.state.generation
+        if self._stored_generation != generation and self._adopted < late:
+            return any(each.generation == generation for each in followers)
+        if self.in_flight is not None and self._commit is None and self._sent < late:
+            return any(each.position == self.in_flight[1] for each in followers)
+        return False
+
+    def _record_last_commit(self, now: float) -> None:
+        """Only the next batch shows a follower that one was committed, so an idle log gets an empty one."""
+        is_idle = self.in_flight is None and now - self._sent > self._settings.poll_seconds / 2
+        if self._store is not None and self._ends_in_data and is_idle:
+            self._store.request_batch()
 
     def shortage(self) -> str | None:
         copies, copies_min = 1 + len(self.ready().keys() & self.state.in_sync.keys()), self._settings.copies_min
@@ -312,7 +338,7 @@ class Leader:
         if holds_another_store(hello, self.state.set_id, store):
             return "this node's data folder holds another store, which stays as it is: give --data an empty folder"
         if has_what_we_lack(hello, store, self.position) and hello.manifest.committed[0] <= self.epoch:
-            if not self.is_established:
+            if hello.set_id == self.state.set_id and not self.is_established:  # a detached folder has no say
                 self.lacks_data = True
                 self._resign(f"node {hello.node!r} has acknowledged data that it lacks")
             return "it lacks acknowledged data that this node has, which stays as it is: see docs/replication.md"

@@ -28,6 +28,9 @@ class LeaderFiles:
     def bases(self) -> set[int]:
         return {segment.base for segment in self._segments.all()}
 
+    def bases_at(self, path: str) -> set[int]:
+        return {segment.base for segment in self._segments.all() if self._disk.path(segment.name) == path}
+
     def up_to(self, position: int) -> Deferred[list[SegmentFile]]:
         """The files that hold the log up to a position in the segment that is being written."""
         *closed, last = [segment for segment in self._segments.all() if segment.base < position]

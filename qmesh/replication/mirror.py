@@ -6,7 +6,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from qmesh.broker.store import IDisk, StoreError
-from qmesh.broker.store.appender import Append, Appender, Roll
+from qmesh.broker.store.appender import BALLAST_NAME, OUT_OF_SPACE, Append, Appender, DiskFullError, Roll
 from qmesh.broker.store.log_end import read_end, write_end
 from qmesh.broker.store.recovery import truncate_and_sync_tail
 from qmesh.broker.store.segments import Segment, Segments
@@ -19,6 +19,10 @@ from qmesh.replication.settings import ReplicationSettings
 
 class BadRequestError(StoreError):
     """The leader sent records that fail their checksums, or that don't fit where the segment ends."""
+
+
+def is_out_of_space(error: Exception) -> bool:
+    return isinstance(error, DiskFullError) or (isinstance(error, OSError) and error.errno in OUT_OF_SPACE)
 
 
 class Mirror:
@@ -58,13 +62,22 @@ class Mirror:
                 self.renounce()
         return self._manifest
 
+    def describe_full_disk(self) -> str:
+        return f"the disk that holds {self.disk.path('log')} is full: free some space"
+
     def renounce(self) -> None:
         """Take a new identity, which the in-sync set doesn't name, since the folder lacks something."""
         self.save(folder_id=new_id(), is_whole=False)
 
     def save(self, **changes: Any) -> None:
         member = replace(self.member, **changes)
-        write_member_file(self.disk, member)
+        try:
+            write_member_file(self.disk, member)
+        except OSError as error:
+            if not is_out_of_space(error):
+                raise
+            self.disk.delete(BALLAST_NAME)
+            write_member_file(self.disk, member)
         self.member = member
 
     def prepare_to_lead(self, **changes: Any) -> None:

@@ -23,7 +23,7 @@ from qmesh.replication.context import NodeContext, Signal
 from qmesh.replication.follower import Follower
 from qmesh.replication.interfaces import CoordinatorError, IBrokerHost, IConnector, ICoordinator, ILink, ILinkHandler
 from qmesh.replication.leader import Leader
-from qmesh.replication.mirror import Mirror
+from qmesh.replication.mirror import Mirror, is_out_of_space
 from qmesh.replication.scrubber import Scrubber
 from qmesh.replication.settings import CLOCK_MARGIN, ReplicationSettings
 from qmesh.replication.status import ClusterStatus, Role, describe_members
@@ -68,7 +68,7 @@ class Node:
         self._successor: str | None = None
         self._removed: set[str] = set()
         self._problems: dict[str, str] = {}
-        self._is_stopping = self._is_handing_over = self._has_failed = False
+        self._is_stopping = self._is_handing_over = self._has_clients = self._has_failed = False
         self._poll_due, self._term_over = Signal(), Signal()
         self._running: Deferred[None] = succeed(None)
         self._leading: Deferred[None] = succeed(None)
@@ -206,13 +206,19 @@ class Node:
     async def _stand(self, view: ClusterView, deadline: float) -> None:
         manifest = self._manifest
         assert manifest is not None
-        if view.state is None:
-            await self._context.on_disk(self._mirror.save)  # the state is about to name this folder's id
+        try:  # a new state will name the folder's id, and a disk that is full or hangs must not win
+            await self._context.on_disk(self._mirror.save)
+        except OSError as error:
+            if not is_out_of_space(error):
+                raise
+            self._hold_back(self._settings.lease_seconds)
+            return self._report("role", self._mirror.describe_full_disk())
         logged_epoch = max((file.segment.epoch for file in manifest.files), default=0)
         state = election.next_state(view, self.member, self._mirror.member, logged_epoch)
         if await self._write_state(view, state) and not self._is_stopping:
             _log.info("Node {node} is elected for epoch {epoch}", node=self.member.node, epoch=state.epoch)
-            self._manifest, self._is_handing_over, self._successor = None, False, None
+            self._manifest = self._successor = None
+            self._is_handing_over = self._has_clients = False
             self._leader = Leader(self._context, state, self._serve, self._resign)
             self._leader.lease_deadline = deadline
             self._leading = self._context.spawn(self._lead(self._leader))
@@ -283,7 +289,8 @@ class Node:
         self._rest(await self._context.on_disk(take_back))
 
     def _serve(self) -> None:
-        if self.is_serving and not self._is_handing_over:
+        if not (self._has_clients or self._is_handing_over) and self.is_serving:
+            self._has_clients = True
             _log.info("Node {node} leads", node=self.member.node)
             self._report("role", None)
             self._host.serve()
@@ -324,10 +331,12 @@ class Node:
     def _follow(self) -> None:
         """While etcd is down, go back to the leader that it last named."""
         view, manifest = self.view, self._manifest
-        if manifest is None or self._is_stopping or self._has_failed or self._now() < self._follows_from:
+        if manifest is None or self._is_stopping or self._has_failed:
             return
         leader = view.leader or (self._last_leader if "etcd" in self._problems else None)
         if leader is None or leader.folder_id == self.member.folder_id or leader.address == self.member.address:
+            return
+        if leader == self._last_leader and self._now() < self._follows_from:
             return
         self._manifest, self._last_leader = None, leader
         self._follower = Follower(self._context, self._connector, leader, manifest, self._stopped_following)
@@ -338,7 +347,8 @@ class Node:
         if follower.promised_until is not None:
             self._stands_from = follower.promised_until
         if problem is not None:
-            self._follows_from = self._now() + self._settings.poll_seconds
+            wait_seconds = 2 * self._settings.lease_seconds if follower.has_full_disk else self._settings.poll_seconds
+            self._follows_from = self._now() + wait_seconds
             self._report("role", problem)
         self._context.spawn(self._survey())
 
@@ -372,6 +382,7 @@ class Node:
         if leader is not None and now >= leader.deadline:
             self._resign("it has heard neither from etcd nor from all its followers for a whole lease")
         elif leader is not None:
+            self._serve()  # in case the lease was in doubt just when the followers had caught up
             leader.tick()
         elif self._follower is not None:
             self._check_follower(self._follower, now)

@@ -32,9 +32,7 @@ Change = Truncate | Replacement | Extension
 
 def plan_catch_up(leader: Sequence[SegmentFile], follower: Mapping[int, SegmentFile]) -> list[Change]:
     """Two files with one name and salt had one writer, so the shorter is the beginning of the longer."""
-    shared = [file for file in leader if file.segment.base in follower]
-    shared = [file for file in shared if follower[file.segment.base].segment == file.segment]
-    anchor = next((file for file in reversed(shared) if not file.segment.packed), None)
+    shared, anchor = _shared(leader, follower)
     intact = {file.segment for file in shared if _is_intact(follower[file.segment.base], file.size)}
     if anchor is None:
         return [*_replacements(leader, follower, intact)]
@@ -64,9 +62,25 @@ def plan_compaction(leader: Sequence[SegmentFile], follower: Mapping[int, Segmen
     return [*_replacements(closed, theirs, {file.segment for file in theirs.values() if not file.is_damaged})]
 
 
+def cut_short(leader: Sequence[SegmentFile], follower: Mapping[int, SegmentFile]) -> set[int]:
+    """The bases of the leader's files that have lost their ends, which no checksum shows."""
+    shared, anchor = _shared(leader, follower)
+    pairs = [(file, follower[file.segment.base]) for file in shared if file is not anchor]
+    return {ours.segment.base for ours, theirs in pairs if ours.size < theirs.size and not theirs.is_damaged}
+
+
 def bytes_to_copy(changes: Sequence[Change]) -> int:
     copied = sum(file.size for each in changes if isinstance(each, Replacement) for file in each.copy)
     return copied + sum(each.file.size - each.place for each in changes if isinstance(each, Extension))
+
+
+def _shared(
+    leader: Sequence[SegmentFile], follower: Mapping[int, SegmentFile]
+) -> tuple[list[SegmentFile], SegmentFile | None]:
+    """The leader's files that the follower has too, and the anchor: the only one whose copies may differ in size."""
+    shared = [file for file in leader if file.segment.base in follower]
+    shared = [file for file in shared if follower[file.segment.base].segment == file.segment]
+    return shared, next((file for file in reversed(shared) if not file.segment.packed), None)
 
 
 def _is_intact(file: SegmentFile, size: int) -> bool:

@@ -40,6 +40,8 @@ class Source(Protocol):
 
     def advance(self) -> None: ...
 
+    def copy_failed(self, replica: Replica) -> None: ...
+
     def replica_changed(self, replica: Replica) -> None: ...
 
 
@@ -49,6 +51,7 @@ class Replica:
 
     def __init__(self, context: NodeContext, leader: Source, link: ILink) -> None:
         self.is_open = True
+        self.has_said_hello = False
         self.is_waited_for = False
         self.is_live = False
         self.position = 0
@@ -121,8 +124,8 @@ class Replica:
                 self._unanswered.popleft()[1]()
             case messages.Pong(sent):
                 self.pinged = sent
-            case messages.Hello() if not hasattr(self, "hello"):
-                self.hello = message
+            case messages.Hello() if not self.has_said_hello:
+                self.hello, self.has_said_hello = message, True
                 self._leader.hello_received(self)
             case messages.Damaged(base):
                 if base in self._files:
@@ -159,11 +162,13 @@ class Replica:
                 pass
             except (DamageError, OSError) as error:
                 self.close(messages.Refusal(f"it can't read its own copy: {error}"))
+                self._leader.copy_failed(self)
 
     async def _catch_up(self) -> None:
         leader, was_waited_for = self._leader, self.is_waited_for
         position, compactions = leader.position, leader.compactions
         files = await leader.files.up_to(position)
+        self._context.damaged |= plan.cut_short(files, self._files)
         changes = plan.plan_catch_up(files, self._files)
         self.lag_bytes = plan.bytes_to_copy(changes)
         is_near = self.lag_bytes <= _PIECES_WAITED_FOR * self._context.settings.piece_bytes
@@ -208,18 +213,18 @@ class Replica:
                 self._files |= {file.segment.base: SegmentFile(file.segment, file.size) for file in change.copy}
 
     def _is_beyond_mending(self, replacement: plan.Replacement) -> bool:
-        """Whether both copies of a segment are damaged, perhaps in different places, so that each should stay."""
+        """Whether the leader's copy of a segment is damaged too, or shorter, so that the follower's should stay."""
         match replacement:
             case plan.Replacement([file], []) if file.segment.base in self._context.damaged:
                 theirs = self._files.get(file.segment.base)
-                return theirs is not None and theirs.segment == file.segment and theirs.size in (0, file.size)
+                return theirs is not None and theirs.segment == file.segment and not 0 < theirs.size < file.size
         return False
 
     async def _copy(self, file: SegmentFile, place: int, in_place: bool) -> None:
         while place < file.size:
             try:
                 data = await self._leader.files.piece(file, place)
-            except DamageError:
+            except (DamageError, OSError):
                 self._context.damaged.add(file.segment.base)
                 raise
             await self._call(messages.Piece(file.segment, place, data, in_place))

@@ -11,7 +11,7 @@ from qmesh.broker.store.disk import IFile
 from qmesh.broker.store.log_end import write_end
 from qmesh.broker.store.segments import HEADER_BYTES, Segment, Segments, write_draft
 
-_BALLAST = "aside/ballast"
+BALLAST_NAME = "aside/ballast"
 OUT_OF_SPACE = (errno.ENOSPC, errno.EDQUOT)
 _PREALLOCATIONS_PER_SEGMENT = 128
 _WRITES_PER_PREALLOCATION_MIN = 8  # for larger writes the zeros cost more than they save
@@ -88,11 +88,11 @@ class Appender:
         free_bytes = self._disk.space().free_bytes
         if wants_ballast and not self._has_ballast and free_bytes > self._reserve_bytes + 2 * self._ballast_bytes:
             try:
-                self._disk.allocate(_BALLAST, self._ballast_bytes)
+                self._disk.allocate(BALLAST_NAME, self._ballast_bytes)
                 self._has_ballast = True
                 return self._disk.space().free_bytes
             except OSError:
-                self._disk.delete(_BALLAST)
+                self._disk.delete(BALLAST_NAME)
         return free_bytes
 
     def close(self) -> None:
@@ -163,5 +163,5 @@ class Appender:
                     raise
                 if last_try:
                     raise DiskFullError from error
-                self._disk.delete(_BALLAST)
+                self._disk.delete(BALLAST_NAME)
                 self._has_ballast = False

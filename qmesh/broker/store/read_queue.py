@@ -50,6 +50,7 @@ class ReadQueue:
     """The read thread works on one batch at a time. Reads that are asked for meanwhile make up the next batch."""
 
     def __init__(self, reader: Reader, workers: Workers, disk: IDisk) -> None:
+        self.on_damage: Callable[[DamageError], None] = lambda error: None
         self._reader = reader
         self._workers = workers
         self._disk = disk
@@ -103,14 +104,19 @@ class ReadQueue:
     def _answer(self, read: Read, entries: list[Entry] | Exception) -> None:
         """Entries may have been settled meanwhile, and even compacted away. A live one that is missing is damage."""
         if isinstance(entries, Exception):
-            return read.failed(entries)
+            return self._fail(read, entries)
         stream, offsets = read.stream, read.offsets
         if not entries or offsets[len(entries) - 1] != entries[-1][0]:
             found = {offset for offset, _ in entries}
             for offset in offsets[: bisect_left(offsets, entries[-1][0])] if entries else offsets:
                 if offset not in found and (extent := stream.extent_at(offset)) and offset not in extent.settled:
                     path = self._disk.path(Segment(extent.segment).name)
-                    return read.failed(DamageError(path, 0, f"entry {offset} of stream {stream.id} is missing"))
+                    return self._fail(read, DamageError(path, 0, f"entry {offset} of stream {stream.id} is missing"))
         if entries and not stream.is_all_live(entries[0][0], entries[-1][0] + 1):
             entries = [entry for entry in entries if stream.is_live(entry[0])]
         read.done(entries)
+
+    def _fail(self, read: Read, error: Exception) -> None:
+        if isinstance(error, DamageError):
+            self.on_damage(error)
+        read.failed(error)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Protocol, cast
 
 from qmesh.broker.store.appender import Append, Roll
-from qmesh.broker.store.errors import FailedError
+from qmesh.broker.store.errors import DamageError, FailedError
 from qmesh.broker.store.segments import Segments
 from qmesh.broker.store.tables import Table
 
@@ -30,6 +30,8 @@ class ReplicatedStore(Protocol):
 
     def fail(self, error: FailedError) -> None: ...
 
+    def request_batch(self) -> None: ...
+
     def set_shortage(self, reason: str | None) -> None: ...
 
 
@@ -49,3 +51,6 @@ class Replicas(Protocol):
 
     def mirror_compaction(self, done: Callable[[], None]) -> None:
         """Call back once they have the files that compaction made, on which later records may rely."""
+
+    def damage_found(self, error: DamageError) -> None:
+        """A read has failed, and another copy may be sound."""

@@ -92,6 +92,7 @@ class Store:
         self._log = self._housekeeper.log
         self.when_synced = self._log.when_synced
         self.fail = self._log.fail
+        self.request_batch = self._log.request_batch
         self.tick = self._housekeeper.tick
         self.pin = self._housekeeper.pin
         self.unpin = self._housekeeper.unpin
@@ -105,6 +106,7 @@ class Store:
         if self._replicas is None:
             self._log.start()
         else:
+            self._reads.on_damage = self._replicas.damage_found
             self._replicas.start(self, self._log.start)
 
     def _first_segment(self, recovered: Recovered, now_seconds: float) -> Segment:

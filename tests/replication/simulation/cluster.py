@@ -12,6 +12,7 @@ from qmesh.broker import BrokerSettings
 from qmesh.broker.store import DamageError, FailedError
 from qmesh.broker.store.replicas import MEMBER_NAME
 from qmesh.broker.store.segments import segment_names
+from qmesh.replication.manifest import survey
 from qmesh.replication.settings import ReplicationSettings
 from tests.broker.store.simulation.audit import audit, copy_log
 from tests.broker.store.simulation.model import Violation, require
@@ -39,7 +40,7 @@ class Cluster:
         self.has_been_damaged = self.is_preempting = False
         self._trace = trace
         self._audited = {}
-        self.network = Network(self.world, self.trace)
+        self.network = Network(self.world, self.trace, self.counts)
         self.etcd = Etcd(self.world, self.network)
         self.clients = Clients(self)
         self.machines = [Machine(self, name) for name in NAMES]
@@ -102,13 +103,27 @@ class Cluster:
         self.world.running = running
         self.counts["folders read whole"] += 1
 
-    def damage(self, machine, name, place=None):
+    def damage(self, machine, name, place):
         data = bytearray(machine.disk.contents()[name])
-        place = self.world.random.randrange(len(data)) if place is None else place
         self.trace("DAMAGE", machine, name, place)
         data[place] ^= 1
         machine.disk.plant(name, data)
         self.has_been_damaged = True
+
+    def form_a_new_set(self):
+        """What an operator does when etcd has gone back and no leader was there to mend it."""
+        self.counts["sets formed anew by an operator"] += 1
+        for machine in self.machines:
+            machine.kill()
+        whole = [each for each in self.machines if each.member_file.is_whole and each.member_file.set_id]
+        newest = max(whole, key=lambda each: survey(each.disk)[0].committed)
+        newest.disk.delete(MEMBER_NAME)
+        for machine in self.machines:
+            if machine is not newest:
+                machine.lose_disk()
+        self.etcd.restore()
+        newest.start()
+        self.run(1)
 
     def watch_leaders(self):
         """Only nodes with a broker can serve, so there is nothing to check while just one has."""

@@ -3,7 +3,9 @@
 from contextlib import suppress
 
 from qmesh.broker import PreconditionFailedError
-from qmesh.broker.store.segments import segment_names
+from qmesh.broker.store.records import SYNCED_BYTES
+from qmesh.broker.store.segments import read_header, segment_names
+from tests.broker.store.simulation.audit import copy_log
 from tests.broker.store.simulation.model import require
 from tests.replication.simulation.etcd import ETCD
 
@@ -105,19 +107,27 @@ class Faults:
     def isolate(self, machine):
         others = [each.name for each in self._cluster.machines if each is not machine]
         others += [ETCD] * (self._random.random() < 0.7)
-        self._cut([pair for other in others for pair in ((machine.name, other), (other, machine.name))])
+        self._cut([pair for other in others for pair in ((machine.name, other), (other, machine.name))], 1)
 
     def cut_some_routes(self, _):
         """Each direction by itself."""
         names = [ETCD, *(each.name for each in self._cluster.machines)]
         self._cut([(one, other) for one in names for other in names if one != other and self._random.random() < 0.3])
 
+    def strand(self, machine):
+        """It loses etcd, so that a leader has only its followers' promises, and later loses one of them too."""
+        other = self._random.choice([each for each in self._cluster.machines if each is not machine])
+        self._cut([(machine.name, ETCD)], seconds_min=3)
+        self._cluster.run(self._random.choice([1, 2.3]))
+        self._cut([(other.name, machine.name)])
+        self._random.choice([self.reset_links, self.crash, self.pause])(other)
+
     def reset_links(self, machine):
         self._cluster.network.reset(machine.name)
 
-    def _cut(self, cuts):
+    def _cut(self, cuts, seconds_min=0):
         self._cluster.network.cuts.update(cuts)
-        self._for_a_while(lambda: self._cluster.network.heal(cuts))
+        self._for_a_while(lambda: self._cluster.network.heal(cuts), seconds_min)
 
     # etcd
 
@@ -157,15 +167,16 @@ class Faults:
         self._for_a_while(lambda: machine.start())
 
     def damage(self, machine):
-        """A bit flips in a segment that has been closed."""
-        names = segment_names(machine.disk)[:-1]
-        if not (names and self._may_lose_data() and self._cluster.is_healthy()):
+        """A bit flips anywhere but in the last write, where it couldn't be told from a torn one."""
+        if not (self._may_lose_data() and self._cluster.is_healthy()):
             return False
+        names = segment_names(machine.disk)
         name = self._random.choice(names)
-        if not all(name in segment_names(each.disk)[:-1] for each in self._cluster.machines):
-            return False
+        data = machine.disk.contents()[name]
+        salt = read_header(copy_log(machine.disk), name).salt
+        size = data.rfind(salt) - SYNCED_BYTES if name == names[-1] else len(data)
         self._damaged = machine
-        self._cluster.damage(machine, name)
+        self._cluster.damage(machine, name, self._random.randrange(size))
 
     def slow_disk(self, machine):
         if machine.process is None:

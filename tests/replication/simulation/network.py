@@ -12,8 +12,8 @@ _CONNECT, _CLOSE = "connect", "close"
 
 
 class Network:
-    def __init__(self, world, trace):
-        self.world, self.trace = world, trace
+    def __init__(self, world, trace, counts):
+        self.world, self.trace, self.counts = world, trace, counts
         self.listeners = {}
         """By address: a process and its node."""
         self.cuts = set()
@@ -121,4 +121,8 @@ class Link:
         else:
             message = messages.decode(packet)
             self._network.trace("from", self.target, message)
+            if isinstance(message, messages.Install):
+                self._network.counts["packed segments mirrored"] += sum(each.packed for each in message.install)
+            elif isinstance(message, messages.Truncate):
+                self._network.counts["tails cut from followers"] += 1
             self.handler.message_received(message)

@@ -1,14 +1,12 @@
 """One seed: a replica set is used through a burst of faults, and must then heal by itself with nothing lost."""
 
-from qmesh.broker.store.replicas import MEMBER_NAME
-from qmesh.replication.manifest import survey
 from tests.broker.store.simulation.model import Violation, require
 from tests.broker.store.simulation.run import SeedFailed
 from tests.replication.simulation.cluster import Cluster
 from tests.replication.simulation.faults import Faults
 
 FAULT_COUNT = 6
-GAPS_SECONDS = (0, 0.01, 0.1, 0.5, 2.3)
+GAPS_SECONDS = (0, 0.01, 0.1, 0.7, 3)
 CLOCK_RATES = (0.95, 1, 1.05)
 ACTIONS = {"publish": 4, "publish_and_leave": 1, "consume": 3, "send": 3, "delay": 1, "pull": 2, "checkpoint": 1.5}
 FAULTS = {
@@ -20,6 +18,7 @@ FAULTS = {
     "switch_over": 2,
     "isolate": 3,
     "cut_some_routes": 2,
+    "strand": 1,
     "reset_links": 2,
     "stop_etcd": 1.5,
     "upset_transactions": 1.5,
@@ -85,8 +84,10 @@ class Simulation:
         cluster = self.cluster
         if not cluster.run_until(self.acknowledges, 12 if cluster.etcd.has_gone_back else 60, 0.25):
             require(cluster.etcd.has_gone_back, f"the set doesn't heal: {self.problems()}")
-            self.form_a_new_set()
+            cluster.form_a_new_set()
             require(cluster.run_until(self.acknowledges, 60, 0.25), f"the new set doesn't form: {self.problems()}")
+        if cluster.has_been_damaged and cluster.leader:  # the scrubber reads only closed segments
+            cluster.clients.act(cluster.leader, "checkpoint")
         require(cluster.run_until(self.is_settled, 200, 0.25), f"the copies stay different: {self.problems()}")
         cluster.check_folder(self.random.choice(cluster.machines))
 
@@ -104,22 +105,6 @@ class Simulation:
             cluster.clients.act(cluster.leader, "publish")
             cluster.run(0.05)
         return len(cluster.clients.confirmed) > confirmed_count
-
-    def form_a_new_set(self):
-        """What an operator does when etcd has gone back and no leader was there to mend it."""
-        cluster = self.cluster
-        cluster.counts["sets formed anew by an operator"] += 1
-        for machine in cluster.machines:
-            machine.kill()
-        whole = [each for each in cluster.machines if each.member_file.is_whole and each.member_file.set_id]
-        newest = max(whole, key=lambda each: survey(each.disk)[0].committed)
-        newest.disk.delete(MEMBER_NAME)
-        for machine in cluster.machines:
-            if machine is not newest:
-                machine.lose_disk()
-        cluster.etcd.restore()
-        newest.start()
-        cluster.run(1)
 
     def problems(self):
         return {each: each.node and each.node.status().problems for each in self.cluster.machines}
