@@ -182,6 +182,35 @@ class IdleTests(NetTestCase):
         channel.advance(1)
         self.assertEqual(channel.events, [IdleState.READER_IDLE])
 
+    def test_what_arrived_during_a_long_turn_is_read_before_any_time_limit_is_judged(self):
+        skew, far, expired = [0], Probe(), []
+
+        class Limited(net.InboundHandler):
+            def channel_active(self, ctx):
+                self.timeout = net.ReadTimeout(ctx, 3000, expired.append, True)
+                ctx.fire_channel_active()
+
+            def channel_read(self, ctx, message):
+                self.timeout.cancel()
+                ctx.fire_channel_read(message)
+
+        def long_turn():
+            peer.sendall(b"heartbeat")
+            skew[0] += 4000
+            loop.clock.runUntilCurrent()  # the timers come before the next poll
+
+        self.group = self.make_group()
+        loop = self.group.next()
+        real_seconds = loop.clock.seconds
+        self.patch(loop.clock, "seconds", lambda: real_seconds() + skew[0])
+        server = self.listen(pipeline_of(lambda: net.IdleStateHandler(reader_idle=3000), Limited, lambda: far))
+        peer = self.enterContext(socket.create_connection(("127.0.0.1", server.port)))
+        far.channel()
+        loop.submit(long_turn).result(PATIENCE)
+        self.assertEqual(far.message(), b"heartbeat")
+        loop.submit(int).result(PATIENCE)
+        self.assertEqual((far.events.qsize(), expired), (0, []))
+
     def test_a_steady_reader_is_not_idle_and_a_stopped_one_is(self):
         for auto_read in (True, False):
             channel = net.EmbeddedChannel(net.IdleStateHandler(10, 10, 10))
