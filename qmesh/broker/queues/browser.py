@@ -58,6 +58,7 @@ class Browser(Holder):
     def cancel(self, broker_is_stopping: bool = False) -> None:
         if self.active:
             self.active = False
+            self._context.alarm.memory.withdraw(self._retry)
             self._on_cancel()
 
     def note_requeued(self, backlog: Backlog, offset: int) -> None:

@@ -151,6 +151,15 @@ class BrowserCases:
         self.assertLessEqual(self.budget.used_bytes, 4 * MIB)
         self.assert_each_gets_one(browsers)
 
+    def test_a_browser_that_leaves_waits_for_memory_no_longer(self):
+        self.publisher().send(Publish(body=b"x" * MIB))
+        browsers = [self.stalled_consumer(steps=self.kind.consume(**self.browse)) for _ in range(10)]
+        self.assertFalse(self.budget.has_room_for(MIB))
+        for browser in reversed(browsers):
+            browser.link.abort()
+        self.loop.advance(0)
+        self.assertTrue(self.budget.has_room_for(MIB))
+
 
 class Amqp091Tests(BoundedWorkCases, ClientTestCase):
     version, package, answered = "0-9-1", "amqp09", (m09.ConfirmSelect(),)
