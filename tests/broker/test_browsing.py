@@ -2,6 +2,7 @@ import random
 
 from qmesh.broker import BrokerSettings, requeue, settle
 from tests.broker.harness import Consumer, CoreTestCase, numbered
+from tests.support.logs import capture_log
 
 
 class Looker(Consumer):
@@ -55,7 +56,9 @@ class BrowsingTests(CoreTestCase):
         queue = self.declare()
         self.publish(*numbered(1002))
         *_, near, far = self.browse().deliveries
+        log = capture_log(self)
         self.assertEqual([queue.acquire(far), queue.acquire(near)], [False, True])
+        self.assertEqual(sum("raise unsettled_max" in line for line in log), 1)
 
     def test_acquiring_at_random_loses_and_repeats_nothing(self):
         queue = self.declare()

@@ -200,7 +200,17 @@ class Queue:
         if self.deleted or self.has_expired(delivery.message):
             return False
         self.wake()
-        return self._backlog_of[delivery.stream].acquire(delivery, delivery.holder or self._dead_letters.holder)
+        backlog = self._backlog_of[delivery.stream]
+        if backlog.acquire(delivery, delivery.holder or self._dead_letters.holder):
+            return True
+        if delivery.stream.is_live(delivery.offset) and delivery.offset not in backlog.in_flight:
+            self.virtual_host.warn(
+                "A message in {queue} can't be taken out of turn, since too many wait before it: consume those, "
+                "or raise unsettled_max from {limit}",
+                queue=str(self),
+                limit=self._context.settings.unsettled_max,
+            )
+        return False
 
     def has_expired(self, message: Message) -> bool:
         return self.arguments.deadline_ms(message) < self._context.scheduler.now_ms()
