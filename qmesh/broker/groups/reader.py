@@ -41,7 +41,11 @@ class GroupReader:
             return partition.first
         if self.offset > partition.end:
             # A partition that still has its first message may have been made anew, and all of it is unread.
-            return partition.first if partition.is_whole else partition.end
+            if partition.is_whole:
+                return partition.first
+            # The disk may have been rolled back to a snapshot, so the group may lack all that follows its offset.
+            stored = partition.topic.committed(self.group, partition.index)
+            return partition.end if stored is None else max(stored, partition.first)
         return None
 
     def read(

@@ -78,6 +78,17 @@ class BackupTests(RestoreTestCase):
         self.assertEqual(self.follow(self.client.committed()), NEW)
 
 
+class SnapshotTests(RestoreTestCase):
+    def test_a_consumer_that_is_past_the_end_goes_back_to_its_groups_offset(self):
+        """The broker can't tell a snapshot of its disk from a crash, so its offsets don't jump."""
+        self.fill(5)
+        self.client.commit(5)
+        self.broker.topics.get("t").partitions[0].trim(3)
+        self.restart()
+        self.fill(50)
+        self.assertEqual(self.follow(100), NEW)
+
+
 class EmptyRestartTests(RestoreTestCase):
     def setUp(self):
         super().setUp()
