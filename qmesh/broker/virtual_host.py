@@ -78,14 +78,14 @@ class VirtualHost(Publisher):
     def release_delayed(self, message: Message, exchange: str, keys: Sequence[str], mandatory: bool = True) -> None:
         """Route a delayed message that is due.
 
-        It can no longer be returned to its publisher. So it becomes a dead letter if it is refused, or if it is
-        `mandatory` and nothing takes it.
+        It can no longer be returned to its publisher. So a full queue takes it anyway, and it becomes a dead letter if
+        its route raises an error, or if it is `mandatory` and nothing takes it.
         """
         key, message.extra_keys = keys[0], tuple(keys[1:])
         try:
             if self._timers.was_deleted_since(message.position, self.name, exchange):
                 reason = "the exchange was deleted"
-            elif self.forward(exchange, key, message):
+            elif self.forward(exchange, key, message, may_refuse=False):
                 return
             else:
                 reason = "no queue took it"

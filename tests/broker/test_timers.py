@@ -62,6 +62,16 @@ class TimerTests(CoreTestCase):
         self.assertEqual((letter.body, death["reason"], death["exchange"]), (b"wanted", "unroutable", "later"))
         self.assertEqual((self.drain(), self.broker.timers.stream.live_count), ([], 0))
 
+    def test_a_full_queue_takes_a_message_that_was_accepted_earlier(self):
+        for name in ("reject-publish", "reject-publish-dlx"):
+            queue = self.declare(name, max_length=1, overflow=name, dead_letter_exchange="amq.fanout")
+            self.host.topology.bind("later", queue, "", {})
+        self.delay(b"first", 5000)
+        self.delay(b"second", 5000)
+        self.advance(6)
+        for name in ("reject-publish", "reject-publish-dlx"):
+            self.assertEqual(self.drain(name), [b"first", b"second"])
+
     def test_short_delays_keep_their_order_among_far_off_ones(self):
         for number in range(100_000):
             self.broker.timers.add(self.broker.scheduler.now_ms() + 10**9 + number, [], message(b""))

@@ -148,9 +148,13 @@ class Publisher:
         """Raise what `publish` would of the message's route, and store nothing."""
         start = self.publishable_exchange(exchange)
         # Routing is left out where it can't fail, since a matcher that deals in turn would lose a turn.
-        may_fail = any(each.topic or each.unusable_reason for each in self._router.reachable(start))
-        if may_fail and (topics := self._router.route(start, key, message).topics):
-            for topic in topics:
+        is_large, reachable = len(message.payload) > self._context.alarm.unchecked_bytes, self._router.reachable(start)
+        if not any(each.topic or each.unusable_reason or (each.delays and is_large) for each in reachable):
+            return
+        route = self._router.route(start, key, message)
+        self._check_disk_for_copies(route, message)
+        if route.topics:
+            for topic in route.topics:
                 topic.check_writable()
             self._context.codecs.check_for_topics(message)
 
@@ -172,14 +176,19 @@ class Publisher:
             raise AccessRefusedError(f"cannot publish to internal {exchange}")
         return exchange
 
-    def forward(self, exchange: str, key: str, message: Message, avoiding: Container[object] = ()) -> bool:
-        """Publish a message that the broker already holds, except to the queues named. False if it went nowhere."""
+    def forward(
+        self, exchange: str, key: str, message: Message, avoiding: Container[object] = (), may_refuse: bool = True
+    ) -> bool:
+        """Publish a message that the broker already holds, except to the queues named. False if it went nowhere.
+
+        Unless it `may_refuse`, a full queue takes the message anyway.
+        """
         if exchange not in self._topology.exchanges:
             return False
         route = self._router.route(self._topology.exchanges[exchange], key, message)
         if len(queues := [queue for queue in route.queues if queue.name not in avoiding]) < len(route.queues):
             route = Route(queues, route.delays, route.topics)
-        return self._follow(route, key, message)[1]
+        return self._follow(route, key, message, may_refuse=may_refuse)[1]
 
     def forward_to(self, queue: IQueue, message: Message) -> None:
         """Put a message that the broker already holds in one queue, whatever its keys, and even if it is full."""
@@ -197,7 +206,7 @@ class Publisher:
                 self._make_room(route.queues, len(messages), sum([message.body_bytes for message in messages]))
             _check_room(routes, messages)
         for route, key, message in zip(routes, keys, messages, strict=True):
-            self._follow(route, key, message, home=partition)
+            self._follow(route, key, message, home=partition, may_refuse=False)
 
     def flush(self) -> None:
         """Store what a `publish_many` that is under way has gathered."""
@@ -209,8 +218,17 @@ class Publisher:
             self._enqueue(messages, route.queues, route.streams)
 
     def _check_disk(self, message: Message) -> None:
-        batched_bytes = sum([len(each.payload) for batch in self._batches.values() for each in batch])
-        self._context.alarm.check(batched_bytes + len(message.payload))
+        self.flush()  # so that what has been gathered counts
+        self._context.alarm.check(len(message.payload))
+
+    def _check_disk_for_copies(self, route: Route, message: Message) -> None:
+        """A delay writes a message twice, and a full queue that dead-letters what it refuses writes it once more."""
+        count = 2 * len(route.delays)
+        for queue in route.queues:
+            if queue.has_length_limit and queue.arguments.overflow == "reject-publish-dlx":
+                count += queue.refuses(1, message.body_bytes)
+        if count:
+            self._context.alarm.check((count + bool(route.queues or route.topics)) * len(message.payload))
 
     def _start_batch(self, route: Route) -> list[Message]:
         if not self._batched_queues.isdisjoint(route.queues):  # two batches into one queue would lose its order
@@ -222,6 +240,7 @@ class Publisher:
     def _publish_unbatched(self, route: Route, address: Addressed, message: Message) -> Outcome:
         for topic in route.topics:
             topic.check_writable()
+        self._check_disk_for_copies(route, message)
         if address.immediate:
             self.flush()
             if not any(queue.would_deliver_at_once() for queue in route.queues):
@@ -247,7 +266,13 @@ class Publisher:
             queue.enqueue(streams[index], arrival)
 
     def _follow(
-        self, route: Route, key: str, message: Message, mandatory: bool = True, home: TopicPartition | None = None
+        self,
+        route: Route,
+        key: str,
+        message: Message,
+        mandatory: bool = True,
+        home: TopicPartition | None = None,
+        may_refuse: bool = True,
     ) -> tuple[Outcome, bool]:
         """Also returns whether the message was stored anywhere."""
         if self._batches:
@@ -263,7 +288,7 @@ class Publisher:
             self._timers.add(self._context.scheduler.due_after(delay_ms), destination, waiting)
         self._make_room(route.queues, 1, message.body_bytes)
         partitions = [home if home and home.topic is each else each.partition_for(key) for each in route.topics]
-        refusing = {queue: None for queue in route.queues if home is None and queue.refuses(1, message.body_bytes)}
+        refusing = {queue: None for queue in route.queues if may_refuse and queue.refuses(1, message.body_bytes)}
         accepting = [queue for queue in route.queues if queue not in refusing and not queue.deleted]
         if streams := [queue.stream_for(message) for queue in accepting] + [each.stream for each in partitions]:
             self._enqueue([message], accepting, streams)

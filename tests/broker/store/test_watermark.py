@@ -1,4 +1,4 @@
-from qmesh.broker import BlockedError, BrokerSettings, LimitError, TopicSettings
+from qmesh.broker import BlockedError, BrokerSettings, LimitError, PublishAddress, TopicSettings
 from qmesh.broker.store import reader
 from qmesh.broker.store.housekeeping import Housekeeper
 from tests.broker.harness import message, numbered
@@ -94,6 +94,31 @@ class WatermarkTests(StoreTestCase):
         self.cut_power()
         self.start()
         self.assertEqual(self.drain(), [large])
+
+    def test_a_delayed_message_needs_room_for_its_release_too(self):
+        self.exchange("later", "x-delayed-message", table={"x-delayed-type": "fanout"})
+        self.host.topology.bind("later", self.host.queues["q"], "", {})
+        delayed = {"exchange": "later", "headers": {"x-delay": 1000}}
+        self.assertRaises(LimitError, self.publish, bytes(250_000), **delayed)
+        self.assertRaises(LimitError, self.host.check_publish, "later", "", message(bytes(250_000), **delayed))
+        self.publish(fitting := bytes(150_000), **delayed)
+        self.advance(2)
+        self.assertEqual(self.drain(), [fitting])
+
+    def test_a_message_needs_room_for_the_dead_letters_of_the_queues_that_refuse_it(self):
+        full = {"max_length": 0, "overflow": "reject-publish-dlx"}
+        for name in "abcd":
+            queue = self.declare(name, dead_letter_exchange="", dead_letter_routing_key="q", **full)
+            self.host.topology.bind("amq.fanout", queue, "", {})
+        self.assertRaises(LimitError, self.publish, bytes(150_000), exchange="amq.fanout")
+        self.publish(b"small", exchange="amq.fanout")
+        self.assertEqual(self.drain(), [b"small"] * 4)
+
+    def test_messages_of_one_read_need_room_together(self):
+        refused = []
+        publishes = [(PublishAddress("", "q"), message(bytes(100_000))) for _ in range(5)]
+        self.host.publish_many(publishes, lambda index, *_: refused.append(index))
+        self.assertEqual(refused, [4])
 
     def test_a_delayed_message_without_room_to_move_waits_and_says_so(self):
         topic = self.broker.topics.declare("t", TopicSettings(partition_count=1))
