@@ -13,9 +13,11 @@ from qmesh.broker.connections import Connections
 from qmesh.broker.disk_usage import DiskUsage, disk_usage
 from qmesh.broker.errors import LimitError, NotFoundError, PreconditionFailedError
 from qmesh.broker.groups.groups import Groups
+from qmesh.broker.host_settings import HOST_SETTINGS
 from qmesh.broker.messages.cache import Cache
 from qmesh.broker.messages.codecs import Codecs
 from qmesh.broker.messages.message import Message
+from qmesh.broker.policies import POLICIES
 from qmesh.broker.queues.interfaces import IQueue
 from qmesh.broker.queues.queue import recover_delivery_counts
 from qmesh.broker.routing.topology import BINDINGS, EXCHANGES
@@ -134,6 +136,7 @@ class Broker:
             for user in self.users.accounts:
                 self.users.forbid(user, name)
             self.store.delete(VIRTUAL_HOSTS, (name,))
+            self.store.delete(HOST_SETTINGS, (name,))
             self.timers.note_deleted(name)
 
     def is_orphan(self, destination: Destination, position: int) -> bool:
@@ -183,7 +186,7 @@ class Broker:
 
     def _restore_virtual_hosts(self) -> None:
         saved: dict[str, dict[Table[Any, Any], list[tuple[Any, Any]]]] = defaultdict(lambda: defaultdict(list))
-        tables: list[Table[Any, Any]] = [QUEUES, EXCHANGES, BINDINGS]
+        tables: list[Table[Any, Any]] = [HOST_SETTINGS, POLICIES, QUEUES, EXCHANGES, BINDINGS]
         for table in tables:
             for key, value in self.store.table(table).items():
                 saved[key[0]][table].append((key, value))

@@ -1,5 +1,6 @@
 """The clients that have logged in, on any protocol."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -31,6 +32,8 @@ class Connection:
     channel_count: Callable[[], int] = lambda: 0
     channels: Callable[[], Mapping[int, Sequence[BaseConsumer]]] = dict
     """The consumers of each channel or session, by its number."""
+    chose_virtual_host: bool = True
+    """If so, it counts toward that host's `max-connections`. RocketMQ knows no virtual hosts."""
     name: str = attrs.field(default="", init=False)
     connected_ms: int = attrs.field(default=0, init=False)
 
@@ -42,6 +45,8 @@ class Connections:
         self._by_name: dict[str, Connection] = {}
         self._by_user: dict[User, dict[Connection, None]] = {}
         self.opened_count = 0
+        self.count_by_host = Counter[str]()
+        """Of those that chose their virtual host."""
         self.claims: WeakKeyDictionary[IQueue, object] = WeakKeyDictionary()
         """The session that has locked the others out of each queue. See `Session.claim`."""
 
@@ -64,6 +69,7 @@ class Connections:
         connection.name = f"{name} #{self.opened_count}" if name in self._by_name else name
         connection.connected_ms = self._now_ms()
         self._by_name[connection.name] = connection
+        self.count_by_host[connection.virtual_host] += connection.chose_virtual_host
         self._by_user.setdefault(connection.user, {})[connection] = None
         channel.close_future.add_done_callback(lambda _: self._loop.run(self._remove, connection))
 
@@ -79,6 +85,9 @@ class Connections:
 
     def _remove(self, connection: Connection) -> None:
         del self._by_name[connection.name], self._by_user[connection.user][connection]
+        self.count_by_host[connection.virtual_host] -= connection.chose_virtual_host
+        if not self.count_by_host[connection.virtual_host]:
+            del self.count_by_host[connection.virtual_host]
         if not self._by_user[connection.user]:
             del self._by_user[connection.user]
 

@@ -4,8 +4,11 @@ import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from contextlib import suppress
 from typing import Any
+from weakref import WeakKeyDictionary
 
+import attrs
 from msgspec.structs import replace
+from twisted.internet.defer import Deferred
 
 from qmesh.broker.errors import (
     BrokerError,
@@ -15,13 +18,16 @@ from qmesh.broker.errors import (
     ResourceLockedError,
     UnconvertibleError,
 )
+from qmesh.broker.host_settings import HOST_SETTINGS, HostSettings
 from qmesh.broker.messages.codecs import Amendment
 from qmesh.broker.messages.message import NO_TTL, Message
 from qmesh.broker.messages.values import pack_table, unpack_table
-from qmesh.broker.queues.arguments import QueueArguments, QueueDefinition
+from qmesh.broker.policies import EXCHANGE, POLICIES, AppliedPolicies, Policies, Policy, PolicyKind
+from qmesh.broker.queues.arguments import QueueArguments, QueueDefinition, check_implemented
 from qmesh.broker.queues.dead_letters import UNROUTABLE, death_headers
 from qmesh.broker.queues.interfaces import IQueue
 from qmesh.broker.queues.queue import Queue
+from qmesh.broker.routing.exchange import Exchange
 from qmesh.broker.routing.publisher import Publisher
 from qmesh.broker.routing.topology import SavedRows, Topology, check_equivalent, check_not_reserved
 from qmesh.broker.runtime.context import Context
@@ -35,6 +41,7 @@ from qmesh.topic_names import TOPIC_HOST
 UNROUTABLE_QUEUE = "amq.delayed.unroutable"
 """Holds the delayed messages that could not be routed when they were due."""
 DELETIONS_PER_TURN = 128
+_NO_POLICIES = AppliedPolicies()
 
 
 class QueueRow(TableRow):
@@ -54,7 +61,10 @@ class VirtualHost(Publisher):
         self.name = name
         self.warn: Callable[..., None] = ThrottledLogger()
         self.queues: dict[str, IQueue] = {}
-        self.topology = Topology(context, name, self.queues, topics, timers)
+        self.settings = HostSettings()
+        self.policies = Policies(context.store, name)
+        self._applied: WeakKeyDictionary[IQueue | Exchange, AppliedPolicies] = WeakKeyDictionary()
+        self.topology = Topology(context, name, self.queues, topics, timers, self._apply_policies)
         super().__init__(context, timers, self.topology)
         self._store = context.store
         self._owned: dict[int, dict[IQueue, None]] = {}
@@ -62,12 +72,67 @@ class VirtualHost(Publisher):
             topics.attach(self)
 
     def restore(self, saved: SavedRows, delivered_below: Callable[[Stream], int]) -> None:
+        for _, settings in saved[HOST_SETTINGS]:
+            self.settings = settings
+        self.policies.restore(saved[POLICIES])
         for (_, name), row in saved[QUEUES]:
             definition = QueueDefinition(name=name, auto_delete=row.auto_delete, table=unpack_table(row.arguments))
             streams = [self._store.streams[each] for each in row.stream_ids]
-            arguments = self._parse(definition)
-            self.queues[name] = Queue(self._context, self, definition, arguments, streams, delivered_below)
+            self._add_queue(definition, self._parse(definition), streams, delivered_below)
         self.topology.restore(saved)
+        for exchange in self.topology.exchanges.values():
+            self._apply_policies(exchange)
+
+    def configure(self, settings: HostSettings) -> None:
+        settings.check()
+        self._store.put(HOST_SETTINGS, (self.name,), settings)
+        self.settings = settings
+
+    # Policies
+
+    def put_policies(self, policies: Sequence[Policy]) -> Deferred[None]:
+        """Add or replace policies as one change. It fires once they apply to every queue and exchange."""
+        for policy in policies:
+            policy.check()
+        self.policies.put(policies)
+        return self._review_policies(policies)
+
+    def delete_policy(self, kind: PolicyKind, name: str) -> Deferred[None]:
+        self.policies.delete(self.policies.get(kind, name))
+        return self._review_policies([])
+
+    def policies_of(self, place: IQueue | Exchange) -> AppliedPolicies:
+        return self._applied.get(place, _NO_POLICIES)
+
+    def _review_policies(self, new: Sequence[Policy]) -> Deferred[None]:
+        """Only what has lost a policy, or what a new one fits, is matched against them all again."""
+
+        def review(place: IQueue | Exchange) -> None:
+            applied, type = self.policies_of(place), _type_of(place)
+            is_current = self.policies.is_current(applied.policy) and self.policies.is_current(applied.operator_policy)
+            if not is_current or any(each.fits(place.name, type) for each in new):
+                self._apply_policies(place)
+
+        places: list[IQueue | Exchange] = [*self.topology.exchanges.values(), *self.queues.values()]
+        return self._context.scheduler.call_for_each(review, places)
+
+    def _apply_policies(self, place: IQueue | Exchange) -> None:
+        if place.destination_type == "exchange" and (not place.name or place.topic is not None):
+            return  # neither can have an alternate exchange
+        applied = self.policies.match(place.name, _type_of(place))
+        if applied == self.policies_of(place):
+            return
+        self.flush()
+        self._applied[place] = applied
+        if place.destination_type == "exchange":
+            place.alternate = {**applied.definition, **place.definition.table}.get("alternate-exchange")
+        elif not place.deleted:
+            arguments = self._parse(place.definition).under(applied.definition)
+            if arguments != place.arguments:
+                place.configure(arguments)
+        self._router.forget()
+
+    # Topics and delayed messages
 
     def add_topic(self, topic: Topic) -> Sized:
         return self.topology.add_topic(topic).bindings
@@ -111,6 +176,8 @@ class VirtualHost(Publisher):
         queue = self.queues.get(UNROUTABLE_QUEUE) or self._create_queue(QueueDefinition(name=UNROUTABLE_QUEUE))
         self.forward_to(queue, letter)
 
+    # Queues
+
     def queue(self, name: str, owner: object) -> IQueue:
         queue = self.queues.get(name)
         if queue is None:
@@ -137,24 +204,29 @@ class VirtualHost(Publisher):
             owner=owner if exclusive else None,
             table=arguments or {},
         )
-        if name in self.queues:
-            return self._redeclare(self.queue(name, owner), definition)
+        existing = self.queue(name, owner) if name in self.queues else None
+        is_plain = bool(name) and definition.survives_restart and not auto_delete
+        # A queue from before the default changed can still be declared as it was then.
+        default = self.settings.default_queue_type
+        if is_plain and default != "classic" and (existing is None or existing.arguments.queue_type == default):
+            definition = attrs.evolve(definition, table={"x-queue-type": default, **definition.table})
+        if existing is not None:
+            return self._redeclare(existing, definition)
         check_not_reserved("queue", name)
+        check_implemented(definition.table, f"queue {name!r} in vhost {self.name!r}")
         parsed = self._parse(definition)
-        if parsed.queue_type == "quorum" and (auto_delete or not definition.survives_restart or not name):
+        if parsed.queue_type == "quorum" and not is_plain:
             raise PreconditionFailedError(
                 f"invalid property for quorum queue {name!r}: it must be named and durable, "
                 "and neither exclusive nor auto-delete"
             )
         if len(self.queues) >= self._context.settings.queues_max:
             raise LimitError(f"vhost {self.name!r} has its limit of {len(self.queues)} queues: delete some")
+        if (most := self.settings.limits.get("max-queues")) is not None and len(self.queues) >= most >= 0:
+            raise LimitError(
+                f"queue limit in vhost {self.name!r} ({most}) is reached: delete some, or raise max-queues"
+            )
         return self._create_queue(definition, parsed)
-
-    def configure_queue(self, queue: IQueue, defaults: Mapping[str, Any]) -> None:
-        """Put arguments into effect beside the declared ones, which win. They are not stored."""
-        self.flush()
-        queue.configure(QueueArguments.parse({**defaults, **queue.definition.table}, str(queue)))
-        self._router.forget()
 
     def delete_queue(self, name: str, owner: object, if_unused: bool = False, if_empty: bool = False) -> int:
         """Returns how many messages were waiting. A missing queue is no error."""
@@ -190,11 +262,15 @@ class VirtualHost(Publisher):
             queue.destroy()
 
     def clear(self) -> Iterator[None]:
-        """Delete every binding, queue and declared exchange, yielding after each."""
+        """Delete every binding, queue, declared exchange and policy, yielding after each."""
         yield from self.topology.clear()
         for queue in list(self.queues.values()):
             self.remove_queue(queue)
             yield
+        for policies in self.policies.by_kind.values():
+            while policies:
+                self.policies.delete(next(reversed(policies.values())))
+                yield
 
     def _create_queue(self, definition: QueueDefinition, arguments: QueueArguments | None = None) -> IQueue:
         arguments, table = arguments or self._parse(definition), pack_table(definition.table)
@@ -204,11 +280,27 @@ class VirtualHost(Publisher):
             if durable:
                 row = QueueRow(definition.auto_delete, table, [each.id for each in streams])
                 self._store.put(QUEUES, (self.name, definition.name), row)
-        queue = self.queues[definition.name] = Queue(self._context, self, definition, arguments, streams, lambda _: 0)
+        queue = self._add_queue(definition, arguments, streams, lambda _: 0)
         if definition.owner is not None:
             self._owned.setdefault(id(definition.owner), {})[queue] = None
         self._router.forget()
         queue.touch()
+        return queue
+
+    def _add_queue(
+        self,
+        definition: QueueDefinition,
+        declared: QueueArguments,
+        streams: Sequence[Stream],
+        delivered_below: Callable[[Stream], int],
+    ) -> IQueue:
+        applied = self.policies.match(definition.name, declared.queue_type)
+        arguments = declared.under(applied.definition)
+        queue = self.queues[definition.name] = Queue(
+            self._context, self, definition, arguments, streams, delivered_below
+        )
+        if applied != _NO_POLICIES:
+            self._applied[queue] = applied
         return queue
 
     def _parse(self, definition: QueueDefinition) -> QueueArguments:
@@ -226,6 +318,10 @@ class VirtualHost(Publisher):
         check_equivalent(queue, flags + self._parse(new).differences(self._parse(old)))
         queue.touch()
         return queue
+
+
+def _type_of(place: IQueue | Exchange) -> str:
+    return EXCHANGE if place.destination_type == "exchange" else place.arguments.queue_type
 
 
 def _locked(queue: IQueue) -> ResourceLockedError:

@@ -72,6 +72,7 @@ class Consumer:
         self.deliveries = []
         self.bodies = []
         self.was_cancelled = False
+        self.timeout_error = None
         self.subscription = queue.subscribe(self, **options)
 
     def grant(self, credit):
@@ -94,6 +95,10 @@ class Consumer:
 
     def cancelled(self):
         self.was_cancelled = True
+
+    def timed_out(self, error):
+        self.timeout_error = error
+        self.subscription.cancel()
 
 
 class CoreTestCase(TestCase):

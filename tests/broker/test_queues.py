@@ -144,13 +144,6 @@ class DeliveryTests(CoreTestCase):
         verifyObject(ISubscription, consumer.subscription)
         verifyObject(ISubscription, queue.browse(consumer))
 
-    def test_other_arguments_can_be_put_into_effect(self):
-        self.publish(*numbered(5))
-        self.host.configure_queue(self.host.queues["q"], {"x-max-length": 2})
-        self.publish(b"last")
-        self.assertIs(self.declare(), self.host.queues["q"])
-        self.assertEqual(self.drain(), [b"4", b"last"])
-
 
 class ThrottleTests(CoreTestCase):
     settings = BrokerSettings(unsettled_max=8)

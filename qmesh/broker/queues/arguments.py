@@ -1,7 +1,8 @@
 """A queue's definition, and its `x-` arguments with RabbitMQ's names and meanings."""
 
-from collections.abc import Mapping
-from typing import Any
+import re
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import attrs
 
@@ -11,18 +12,77 @@ from qmesh.broker.messages.message import NO_TTL, Message
 TTL_MS_MAX = 315_360_000_000  # ten years, as in RabbitMQ
 _NEVER_MS = 2**63
 
-# These change nothing that a client can see on a single broker whose queues all live on disk.
-_HINTS = {
-    "x-queue-mode": ("default", "lazy"),
-    "x-queue-version": (1, 2),
+DEFAULT_DELIVERY_LIMIT = 20
+"""That of a quorum queue, as in RabbitMQ, but only if the queue has a dead-letter exchange."""
+
+
+class Check(NamedTuple):
+    expected: str
+    passes: Callable[[Any], object]
+
+
+def number(least: int, most: int = 2**63 - 1) -> Check:
+    expected = f"a whole number from {least} " + (f"to {most}" if most < 2**63 - 1 else "up")
+    return Check(expected, lambda value: type(value) is int and least <= value <= most)
+
+
+def choice(*choices: object) -> Check:
+    expected = " or ".join(map(repr, choices))
+    return Check(expected, lambda value: any(value == each and type(value) is type(each) for each in choices))
+
+
+text = Check("a string of at most 255 bytes", lambda value: isinstance(value, str) and len(value.encode()) <= 255)
+
+CHECKS = {
+    "queue-type": choice("classic", "quorum"),
+    "message-ttl": number(0, TTL_MS_MAX),
+    "expires": number(1, TTL_MS_MAX),
+    "max-length": number(0),
+    "max-length-bytes": number(0),
+    "overflow": choice("drop-head", "reject-publish", "reject-publish-dlx"),
+    "dead-letter-exchange": text,
+    "dead-letter-routing-key": text,
+    "dead-letter-strategy": choice("at-most-once", "at-least-once"),
+    "delivery-limit": Check("a whole number, or -1 for no limit", number(-(2**63)).passes),
+    "consumer-timeout": number(0),
+    "max-priority": number(0, 255),
+    "single-active-consumer": choice(True, False),
+    "max-age": Check(
+        "a whole number and one of the units Y, M, D, h, m and s, such as '7D'",
+        lambda value: isinstance(value, str) and re.fullmatch("0{0,9}[1-9][0-9]{0,17}[YMDhms]", value),
+    ),
+    # These change nothing that a client can see on a broker whose queues all live in one log.
+    "queue-mode": choice("default", "lazy"),
+    "queue-version": choice(1, 2),
+    "stream-max-segment-size-bytes": number(0),
+    "stream-filter-size-bytes": number(16, 255),
 }
-_UNBUILT = (
-    "x-consumer-timeout",
-    "x-max-age",
-    "x-message-deduplication",
-    "x-stream-filter-size-bytes",
-    "x-stream-max-segment-size-bytes",
-)
+"""By the name that a policy gives it. An argument has `x-` before that."""
+
+_LIMITS = {"message-ttl", "expires", "max-length", "max-length-bytes", "delivery-limit", "consumer-timeout"}
+_UNBUILT = {
+    "x-max-age": (),
+    "x-stream-filter-size-bytes": (),
+    "x-stream-max-segment-size-bytes": (),
+    "x-message-deduplication": (False, "false"),
+    "x-delayed-retry-type": ("disabled",),
+}
+"""The arguments that it would do harm to ignore, each with the values that ask for nothing."""
+
+
+def resolve(key: str, preferred: Any, other: Any) -> Any:
+    """One value where two are set: of two limits the lower, and otherwise the preferred one."""
+    if preferred is None or other is None:
+        return other if preferred is None else preferred
+    if key in _LIMITS:
+        return max(preferred, other) if min(preferred, other) < 0 else min(preferred, other)  # -1 is no limit
+    return preferred
+
+
+def check_implemented(table: Mapping[str, Any], subject: str) -> None:
+    for name, harmless in _UNBUILT.items():
+        if name in table and table[name] not in harmless:
+            raise PreconditionFailedError(f"invalid arg '{name}' for {subject}: qmesh does not implement it")
 
 
 @attrs.frozen(kw_only=True)
@@ -42,7 +102,7 @@ class QueueDefinition:
 
 @attrs.frozen(kw_only=True)
 class QueueArguments:
-    """Each field is the argument of the same name, with `x-` before it and hyphens in it."""
+    """Each field but the last is the argument of the same name, with `x-` before it and hyphens in it."""
 
     queue_type: str = "classic"
     message_ttl: int | None = None
@@ -54,53 +114,36 @@ class QueueArguments:
     dead_letter_routing_key: str | None = None
     dead_letter_strategy: str | None = None
     delivery_limit: int | None = None
+    consumer_timeout: int | None = None
     max_priority: int | None = None
     single_active_consumer: bool | None = None
     queue_mode: str | None = None
+    has_default_delivery_limit: bool = False
 
     @classmethod
     def parse(cls, table: Mapping[str, Any], subject: str) -> "QueueArguments":
-        def refuse(name: str, expected: str) -> PreconditionFailedError:
-            return PreconditionFailedError(f"invalid arg '{name}' for {subject}: expected {expected}")
-
-        def number(name: str, least: int, most: int = 2**63) -> int | None:
-            value = table.get(name)
-            if name in table and not (type(value) is int and least <= value <= most):
-                raise refuse(name, f"a whole number from {least}" + (f" to {most}" if most < 2**63 else " up"))
-            return value
-
-        def text(name: str) -> str | None:
-            value = table.get(name)
-            if name in table and not (isinstance(value, str) and len(value.encode()) <= 255):
-                raise refuse(name, "a string of at most 255 bytes")
-            return value
-
-        def choice(name: str, *choices: object) -> Any:
-            if name in table and not any(table[name] == each and type(table[name]) is type(each) for each in choices):
-                raise refuse(name, " or ".join(map(repr, choices)))
-            return table.get(name)
-
-        for name in _UNBUILT:
-            if name in table:
-                raise PreconditionFailedError(f"invalid arg '{name}' for {subject}: qmesh does not implement it")
-        hints = {name: choice(name, *choices) for name, choices in _HINTS.items()}
+        for key, check in CHECKS.items():
+            if f"x-{key}" in table and not check.passes(table[f"x-{key}"]):
+                raise PreconditionFailedError(f"invalid arg 'x-{key}' for {subject}: expected {check.expected}")
         if "x-dead-letter-routing-key" in table and "x-dead-letter-exchange" not in table:
-            raise refuse("x-dead-letter-routing-key", "'x-dead-letter-exchange' beside it")
-        return cls(
-            queue_type=choice("x-queue-type", "classic", "quorum") or "classic",
-            message_ttl=number("x-message-ttl", 0, TTL_MS_MAX),
-            expires=number("x-expires", 1, TTL_MS_MAX),
-            max_length=number("x-max-length", 0),
-            max_length_bytes=number("x-max-length-bytes", 0),
-            overflow=choice("x-overflow", "drop-head", "reject-publish", "reject-publish-dlx"),
-            dead_letter_exchange=text("x-dead-letter-exchange"),
-            dead_letter_routing_key=text("x-dead-letter-routing-key"),
-            dead_letter_strategy=choice("x-dead-letter-strategy", "at-most-once", "at-least-once"),
-            delivery_limit=_unlimited_if_negative(number("x-delivery-limit", -1)),
-            max_priority=number("x-max-priority", 0, 255),
-            single_active_consumer=choice("x-single-active-consumer", True, False),
-            queue_mode=hints["x-queue-mode"],
-        )
+            raise PreconditionFailedError(
+                f"invalid arg 'x-dead-letter-routing-key' for {subject}: expected 'x-dead-letter-exchange' beside it"
+            )
+        return cls(**{field: table[f"x-{key}"] for key, field in _FIELDS.items() if f"x-{key}" in table})
+
+    def under(self, policy: Mapping[str, Any]) -> "QueueArguments":
+        """The arguments in effect, given these declared ones and the definition of the queue's policies."""
+        changes = {}
+        for key in policy.keys() & _FIELDS.keys():
+            values = getattr(self, _FIELDS[key]), policy[key]
+            policy_wins = self.queue_type == "quorum" and key == "overflow"
+            changes[_FIELDS[key]] = resolve(key, *(values[::-1] if policy_wins else values))
+        merged = attrs.evolve(self, **changes) if changes else self
+        if merged.delivery_limit is not None:
+            return attrs.evolve(merged, delivery_limit=None) if merged.delivery_limit < 0 else merged
+        if merged.queue_type == "quorum" and merged.dead_letter_exchange is not None:
+            return attrs.evolve(merged, delivery_limit=DEFAULT_DELIVERY_LIMIT, has_default_delivery_limit=True)
+        return merged
 
     @property
     def drops_head(self) -> bool:
@@ -115,13 +158,12 @@ class QueueArguments:
         return _NEVER_MS if ttl_ms is None else message.time_ms + ttl_ms
 
     def differences(self, other: "QueueArguments") -> list[tuple[str, object, object]]:
-        theirs = attrs.asdict(other)
+        """Between two declarations. As in RabbitMQ, the second may give another consumer timeout, to no effect."""
         return [
-            ("x-" + name.replace("_", "-"), value, theirs[name])
-            for name, value in attrs.asdict(self).items()
-            if value != theirs[name]
+            (f"x-{key}", getattr(self, field), getattr(other, field))
+            for key, field in _FIELDS.items()
+            if getattr(self, field) != getattr(other, field) and key != "consumer-timeout"
         ]
 
 
-def _unlimited_if_negative(limit: int | None) -> int | None:
-    return None if limit == -1 else limit
+_FIELDS = {key: field for key in CHECKS if (field := key.replace("-", "_")) in attrs.fields_dict(QueueArguments)}

@@ -213,7 +213,11 @@ class Backlog:
                 requeued.add(offset)
                 if delivery.message.payload:
                     requeued.in_memory[offset] = replace(  # its holder would keep a closed connection in memory
-                        delivery, holder=None, redelivered=False, requeue_count=delivery.requeue_count + counted
+                        delivery,
+                        holder=None,
+                        redelivered=False,
+                        requeue_count=delivery.requeue_count + counted,
+                        taken_ms=None,
                     )
             elif offset < self._next_load:  # a load after a `rewind` has passed over it
                 self._unload()

@@ -127,9 +127,10 @@ class DeadLetters:
         self._read_failed(error, self._go_on)
 
     def _move(self, delivery: Delivery, message: Message, reason: str) -> None:
+        arguments = self._queue.arguments
         with self._context.store.atomic():
             try:
-                done = self.forward(message, reason) or self._queue.arguments.dead_letter_strategy != "at-least-once"
+                is_forwarded = self.forward(message, reason)
             except BrokerError as error:
                 self._queue.warn("Kept a message that {queue} can't dead-letter: {reason!r}", error)
                 self._stranded_count += 1
@@ -138,7 +139,10 @@ class DeadLetters:
                 _log.failure("Kept a message that {queue} failed to dead-letter", queue=self._queue)
                 self._stranded_count += 1
                 return
-            if done:
+            if not is_forwarded and reason == "delivery_limit" and arguments.has_default_delivery_limit:
+                self._queue.requeue([delivery], counted=False)  # nothing is dropped for a limit that nobody set
+                return
+            if is_forwarded or arguments.dead_letter_strategy != "at-least-once":
                 self._queue.settle([delivery])
                 return
         if not self._unwanted:
@@ -153,7 +157,7 @@ class DeadLetters:
 
 
 def death_headers(neutral: NeutralMessage, reason: str, queue: str, exchange: str, now_ms: int) -> dict[str, Any]:
-    """RabbitMQ's `x-death` and `x-first-death-*`. Consumers see them, so they name no BCC key."""
+    """RabbitMQ's `x-death`, `x-first-death-*` and `x-last-death-*`. Consumers see them, so they name no BCC key."""
     death: dict[str, Any] = {
         "count": 1,
         "reason": reason,
@@ -165,8 +169,8 @@ def death_headers(neutral: NeutralMessage, reason: str, queue: str, exchange: st
     if neutral.ttl_ms is not None:
         death["original-expiration"] = str(neutral.ttl_ms)
     headers: dict[str, Any] = {"x-death": _record(death, neutral.headers.get("x-death"))}
-    if "x-death" not in neutral.headers:
-        headers |= {f"x-first-death-{name}": death[name] for name in ("reason", "queue", "exchange")}
+    for which in ("last",) if "x-death" in neutral.headers else ("first", "last"):
+        headers |= {f"x-{which}-death-{name}": death[name] for name in ("reason", "queue", "exchange")}
     return headers
 
 

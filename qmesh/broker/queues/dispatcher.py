@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from qmesh.broker.errors import BrokerError
 from qmesh.broker.messages.message import NO_TTL, Message
 from qmesh.broker.queues.backlog import Backlog
+from qmesh.broker.queues.consumer_timeouts import ConsumerTimeouts
 from qmesh.broker.queues.dead_letters import DeadLetters
 from qmesh.broker.queues.declined import DeclinedMessages, Decliners
 from qmesh.broker.queues.interfaces import Declined, Delivery, Holder, IQueue
@@ -40,6 +41,7 @@ class Dispatcher(Share):
         self.declined = DeclinedMessages(context, queue, backlogs)
         self.requeuing: list[tuple[list[Delivery], Callable[[list[Delivery]], None]]] = []
         """The parts of large requeues, each with the function that does it. Deliveries wait for them, to keep order."""
+        self._timeouts = ConsumerTimeouts(context.scheduler, queue, backlogs, self._own)
         self.delivered = 0
         self._woken_ms: int | None = None
         self._running = False
@@ -86,6 +88,7 @@ class Dispatcher(Share):
     def stop(self) -> None:
         self.declined.clear()
         self.requeuing.clear()
+        self._timeouts.stop()
         self._context.alarm.memory.withdraw(self.wake)
         for call in self._calls.values():
             call.cancel()
@@ -108,6 +111,8 @@ class Dispatcher(Share):
                 self._serve(woken_ms)
             if self._first_backlog() or self.declined.held_count:
                 self._trim(self._context.scheduler.now_ms() + 1)
+            if (timeout_ms := self._queue.arguments.consumer_timeout) is not None:
+                self._timeouts.note_deliveries(timeout_ms)
         finally:
             self._running = False
         if self._queue.browsers:
@@ -122,7 +127,8 @@ class Dispatcher(Share):
 
     def _serve(self, expired_before_ms: int) -> None:
         queue, arguments, subscriptions = self._queue, self._queue.arguments, self._subscriptions
-        has_limits = queue.has_length_limit or arguments.message_ttl is not None
+        may_overflow = queue.has_length_limit and arguments.drops_head and self.exceeds_limit()
+        has_limits = may_overflow or arguments.message_ttl is not None
         if subscriptions.throttled:
             self._unthrottle()
         uncrowded_count = self._context.settings.unsettled_max - self._unsettled_count()
@@ -150,7 +156,7 @@ class Dispatcher(Share):
                 break
             if has_limits or delivery.message.ttl_ms != NO_TTL:
                 # A lone message that fits no limit may still go straight to a waiting consumer.
-                overflowing = arguments.drops_head and queue.waiting_count > 1 and self.exceeds_limit()
+                overflowing = may_overflow and self.exceeds_limit() and queue.waiting_count > 1
                 if overflowing or arguments.deadline_ms(delivery.message) < expired_before_ms:
                     if not (self._dead_letters.can_take or self._has_ready_consumer_besides(())):
                         break

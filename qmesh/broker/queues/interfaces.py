@@ -36,6 +36,8 @@ class Delivery(msgspec.Struct, eq=False):
     """Set when the queue hands it out."""
     declined_by: tuple[object, ...] = ()
     requeue_count: int = 0
+    taken_ms: int | None = None
+    """When it was handed out, by the monotonic clock, if its queue has a consumer timeout."""
 
     @property
     def queue(self) -> IQueue:
@@ -53,6 +55,13 @@ class Arrival(msgspec.Struct, gc=False):
     body_bytes: int
     cache_bytes: int
     queue_count: int
+
+
+class Room(msgspec.Struct, gc=False):
+    """How many more messages, and bytes of their bodies, fit under a length limit."""
+
+    count: int = 2**63
+    body_bytes: int = 2**63
 
 
 class QueueStats(msgspec.Struct, gc=False):
@@ -91,6 +100,9 @@ class IConsumer(Interface):
 
     def cancelled() -> None:
         """The queue was deleted."""
+
+    def timed_out(error: BrokerError) -> None:
+        """It has left a message unsettled for longer than the queue allows, and must end."""
 
 
 class ISubscription(Interface):
@@ -158,6 +170,9 @@ class IQueue(Interface):
 
     def exceeds_limit(more_count: int, more_bytes: int) -> bool:
         """Whether that many more messages and bytes of bodies would take it past its length limit."""
+
+    def room() -> Room:
+        """What it can take in one batch, with the same outcome as if it had dispatched after each message."""
 
     def refuses(count: int, body_bytes: int) -> bool:
         """Whether it is too full for those, and keeps its limit by refusing publishes."""

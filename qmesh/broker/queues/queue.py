@@ -16,7 +16,7 @@ from qmesh.broker.queues.backlog import Backlog
 from qmesh.broker.queues.browser import Browser
 from qmesh.broker.queues.dead_letters import DeadLetters
 from qmesh.broker.queues.dispatcher import BURST_MAX, Dispatcher
-from qmesh.broker.queues.interfaces import Arrival, Delivery, IConsumer, IQueue, QueueHost, QueueStats
+from qmesh.broker.queues.interfaces import Arrival, Delivery, IConsumer, IQueue, QueueHost, QueueStats, Room
 from qmesh.broker.queues.subscriptions import Subscription, Subscriptions
 from qmesh.broker.runtime.context import READ_RETRY_MS, Context
 from qmesh.broker.runtime.scheduler import DelayedCall
@@ -90,7 +90,7 @@ class Queue:
         self.arguments = arguments
         self.has_length_limit = arguments.max_length is not None or arguments.max_length_bytes is not None
         self.counts_deliveries = arguments.delivery_limit is not None or arguments.queue_type == "quorum"
-        self.batch_stream = None if self.has_length_limit or len(self.backlogs) > 1 else self.backlogs[0].stream
+        self.batch_stream = None if len(self.backlogs) > 1 else self.backlogs[0].stream
 
     def stats(self) -> QueueStats:
         if self.deleted:
@@ -129,6 +129,16 @@ class Queue:
 
     def exceeds_limit(self, more_count: int, more_bytes: int) -> bool:
         return self._dispatcher.exceeds_limit(more_count, more_bytes)
+
+    def room(self) -> Room:
+        arguments, room = self.arguments, Room()
+        if arguments.drops_head and not self.subscriptions.has_ready_consumer():
+            return room  # the same messages are dropped, whether that is done once or after each
+        if arguments.max_length is not None:
+            room.count = arguments.max_length - sum([each.count for each in self.backlogs])
+        if arguments.max_length_bytes is not None:
+            room.body_bytes = arguments.max_length_bytes - sum([each.body_bytes for each in self.backlogs])
+        return room
 
     def refuses(self, count: int, body_bytes: int) -> bool:
         return self.has_length_limit and not self.arguments.drops_head and self.exceeds_limit(count, body_bytes)

@@ -3,7 +3,9 @@
 from collections.abc import Iterator
 
 from qmesh.broker.broker import SYSTEM_STREAM_NAMES, SYSTEM_STREAMS, VIRTUAL_HOSTS
+from qmesh.broker.host_settings import HOST_SETTINGS
 from qmesh.broker.messages.values import pack_table
+from qmesh.broker.policies import POLICIES
 from qmesh.broker.routing.topology import BINDINGS, BUILT_IN_EXCHANGES, EXCHANGES
 from qmesh.broker.store import Stream
 from qmesh.broker.store.state import StoreState
@@ -24,7 +26,7 @@ def reconcile(state: StoreState) -> list[str]:
     for stream_id in owners.keys() - state.streams.keys():
         state.streams[stream_id] = Stream(stream_id, durable=True)
         state.next_stream_id = max(state.next_stream_id, stream_id + 1)
-    for host, _ in [*tables[QUEUES], *tables[EXCHANGES]]:
+    for host, *_ in [*tables[QUEUES], *tables[EXCHANGES], *tables[POLICIES], *tables[HOST_SETTINGS]]:
         tables[VIRTUAL_HOSTS][host,] = None
     return [
         *_adopt_streams(state, tables, owners),

@@ -102,7 +102,7 @@ class Exchange:
         self.unusable_reason: str | None = None
         """Set if it was stored with a type that is no longer installed, or that now refuses it."""
         self.alternate = definition.table.get("alternate-exchange")
-        """The alternate exchange in effect."""
+        """The alternate exchange in effect: the declared one, or else its policy's."""
         if "alternate-exchange" in definition.table and not isinstance(self.alternate, str):
             raise PreconditionFailedError(f"invalid arg 'alternate-exchange' for {self}: expected a string")
         self.bindings: dict[Binding, None] = {}

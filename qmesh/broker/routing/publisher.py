@@ -12,7 +12,7 @@ from qmesh.broker.errors import AccessRefusedError, BlockedError, BrokerError, L
 from qmesh.broker.messages.cache import OVERHEAD_BYTES
 from qmesh.broker.messages.codecs import Amendment
 from qmesh.broker.messages.message import Message
-from qmesh.broker.queues.interfaces import Arrival, IQueue
+from qmesh.broker.queues.interfaces import Arrival, IQueue, Room
 from qmesh.broker.routing.exchange import Exchange
 from qmesh.broker.routing.router import Route
 from qmesh.broker.routing.topology import Topology
@@ -86,6 +86,7 @@ class Publisher:
         self._batched_queues: set[IQueue] = set()
         self.direct_replies: dict[str, Callable[[Message], bool]] = {}
         """The direct reply-to consumers, by the name that stands for their queue. Each says if it took a reply."""
+        self._rooms: dict[Route, Room] = {}  # what is left for each batch that has length limits
         self._nested_dispatches = 0
         self._refusals: deque[tuple[IQueue, Message]] = deque()
 
@@ -123,7 +124,11 @@ class Publisher:
                         route = self._router.route(exchange, address.routing_key, message)
                         if may_stop and self._is_slice_over():  # matching may be slow, even where it finds no queue
                             work = work_max
-                    if (streams := route.streams) and not address.immediate:
+                    if (
+                        (streams := route.streams)
+                        and not address.immediate
+                        and (not route.limited or self._take_room(route, message))
+                    ):
                         if (batch := batches.get(route)) is None:
                             batch = self._start_batch(route)
                             work += _WORK_TO_START_A_BATCH * len(streams)
@@ -203,7 +208,7 @@ class Publisher:
         routes = [self._router.route(exchange, key, message) for key, message in zip(keys, messages, strict=True)]
         if may_refuse:
             for route in set(routes):
-                self._make_room(route.queues, len(messages), sum([message.body_bytes for message in messages]))
+                self._make_room(route.limited, len(messages), sum([message.body_bytes for message in messages]))
             _check_room(routes, messages)
         for route, key, message in zip(routes, keys, messages, strict=True):
             self._follow(route, key, message, home=partition, may_refuse=False)
@@ -213,6 +218,7 @@ class Publisher:
         batches = list(self._batches.items())
         self._batches.clear()
         self._batched_queues.clear()
+        self._rooms.clear()
         for route, messages in batches:
             self._traffic.published += len(messages)
             self._enqueue(messages, route.queues, route.streams)
@@ -230,9 +236,26 @@ class Publisher:
         if count:
             self._context.alarm.check((count + bool(route.queues or route.topics)) * len(message.payload))
 
-    def _start_batch(self, route: Route) -> list[Message]:
+    def _take_room(self, route: Route, message: Message) -> bool:
+        """False if the message must go by itself, because one of its queues might refuse it or drop another for it."""
+        if (room := self._rooms.get(route)) is None:
+            self._flush_overlapping(route)
+            rooms = [queue.room() for queue in route.limited]
+            room = Room(min([each.count for each in rooms]), min([each.body_bytes for each in rooms]))
+            self._rooms[route] = room
+        room.count -= 1
+        room.body_bytes -= message.body_bytes
+        if room.count >= 0 and room.body_bytes >= 0:
+            return True
+        del self._rooms[route]
+        return False
+
+    def _flush_overlapping(self, route: Route) -> None:
         if not self._batched_queues.isdisjoint(route.queues):  # two batches into one queue would lose its order
             self.flush()
+
+    def _start_batch(self, route: Route) -> list[Message]:
+        self._flush_overlapping(route)
         self._batched_queues.update(route.queues)
         batch = self._batches[route] = []
         return batch
@@ -277,7 +300,7 @@ class Publisher:
         """Also returns whether the message was stored anywhere."""
         if self._batches:
             self.flush()
-        if route.streams:
+        if route.streams and not route.limited:
             self._enqueue([message], route.queues, route.streams)
             return Outcome.ROUTED, True
         if route.topics and home is None:
@@ -286,7 +309,7 @@ class Publisher:
             destination = ["exchange", exchange.virtual_host_name, exchange.name, [key, *message.extra_keys], mandatory]
             waiting = self._context.codecs.amend(message, Amendment(headers=headers))
             self._timers.add(self._context.scheduler.due_after(delay_ms), destination, waiting)
-        self._make_room(route.queues, 1, message.body_bytes)
+        self._make_room(route.limited, 1, message.body_bytes)
         partitions = [home if home and home.topic is each else each.partition_for(key) for each in route.topics]
         refusing = {queue: None for queue in route.queues if may_refuse and queue.refuses(1, message.body_bytes)}
         accepting = [queue for queue in route.queues if queue not in refusing and not queue.deleted]
@@ -308,7 +331,9 @@ class Publisher:
             self._nested_dispatches += 1
             try:
                 for queue in queues:
-                    if queue.has_length_limit and queue.exceeds_limit(count, body_bytes):
+                    delivered = None  # one dispatch may stop short of what a batch left waiting
+                    while delivered != self._traffic.delivered and queue.exceeds_limit(count, body_bytes):
+                        delivered = self._traffic.delivered
                         queue.dispatch()
             finally:
                 self._nested_dispatches -= 1
@@ -341,7 +366,7 @@ def _check_room(routes: Sequence[Route], messages: Sequence[Message]) -> None:
     for route, message in zip(routes, messages, strict=True):
         for topic in route.topics:
             topic.check_writable()
-        for queue in [queue for queue in route.queues if queue.has_length_limit]:
+        for queue in route.limited:
             counts[queue] += 1
             sizes[queue] += message.body_bytes
             if queue.refuses(counts[queue], sizes[queue]):

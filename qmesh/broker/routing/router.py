@@ -25,6 +25,12 @@ class Route:
     topics: Sequence[Topic] = ()
     streams: Sequence[Stream] = ()
     """The `batch_stream` of each queue, if all have one and the route ends nowhere else."""
+    limited: Sequence[IQueue] = attrs.field(init=False)
+    """Those of its queues that have a length limit."""
+
+    @limited.default
+    def _find_limited(self) -> Sequence[IQueue]:
+        return [queue for queue in self.queues if queue.has_length_limit]
 
 
 class Router:

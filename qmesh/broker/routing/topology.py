@@ -1,7 +1,7 @@
 """One virtual host's exchanges and bindings, kept in memory and in the store."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -69,7 +69,13 @@ def check_not_reserved(kind: str, name: str) -> None:
 
 class Topology:
     def __init__(
-        self, context: Context, virtual_host_name: str, queues: Mapping[str, IQueue], topics: Topics, timers: Timers
+        self,
+        context: Context,
+        virtual_host_name: str,
+        queues: Mapping[str, IQueue],
+        topics: Topics,
+        timers: Timers,
+        declared: Callable[[Exchange], None],
     ) -> None:
         self._context = context
         self._store = context.store
@@ -77,6 +83,7 @@ class Topology:
         self._queues = queues
         self._topics = topics
         self._timers = timers
+        self._declared = declared
         self._find_type = partial(find_exchange_type, context.plugins)
         self.exchanges = {
             name: self._build(ExchangeDefinition(name=name, type=type)) for name, type in BUILT_IN_EXCHANGES.items()
@@ -146,6 +153,7 @@ class Topology:
             )
             self._store.put(EXCHANGES, (self._host, definition.name), saved)
         self.exchanges[definition.name] = exchange
+        self._declared(exchange)
         self.router.forget()
         return exchange
 

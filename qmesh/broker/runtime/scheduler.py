@@ -6,9 +6,11 @@ holds across restarts. Every timeout, lease and periodic job runs on the monoton
 
 import heapq
 import itertools
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
+from twisted.internet.defer import Deferred
 from twisted.logger import Logger
 
 from qmesh.net import EventLoop, ScheduledTask
@@ -16,6 +18,7 @@ from qmesh.net import EventLoop, ScheduledTask
 _log = Logger()
 _SLEEP_MS_MAX = 1000  # so that a step of the wall clock is noticed within a second
 _CALLS_PER_TURN = 256
+_SLICE_SECONDS = 0.005
 
 T = TypeVar("T")
 
@@ -129,6 +132,24 @@ class Scheduler:
             task(items[start : start + size])
             if start + size < len(items):
                 self._loop.execute(self.call_in_slices, task, items, size, start + size)
+
+    def call_for_each(self, task: Callable[[T], object], items: Iterable[T]) -> Deferred[None]:
+        """Like `call_in_slices`, but cut by time, for items of unknown cost. It fires at the end, or at a `stop`."""
+        done: Deferred[None] = Deferred()
+        rest = iter(items)
+
+        def work() -> None:
+            deadline = time.monotonic() + _SLICE_SECONDS
+            for item in () if self._stopped else rest:
+                with _log.failuresHandled("A scheduled task failed"):
+                    task(item)
+                if time.monotonic() >= deadline:
+                    self._loop.execute(work)
+                    return
+            done.callback(None)
+
+        work()
+        return done
 
     def next_deadline_ms(self, limit_ms: int) -> int:
         """When, by the wall clock, the first call that is not a background one is due. At most `limit_ms`."""

@@ -49,7 +49,8 @@ class BaseConsumer(ABC):
     def stopped(self, error: BrokerError) -> None:
         """Tell the client that the broker has cancelled this consumer.
 
-        The error is `NotFoundError` if the queue was deleted, and `AccessRefusedError` if the user lost a right.
+        The error is `NotFoundError` if the queue was deleted, `AccessRefusedError` if the user lost a right, and
+        `PreconditionFailedError` after the queue's consumer timeout.
         """
 
     @property
@@ -101,6 +102,10 @@ class BaseConsumer(ABC):
     def cancelled(self) -> None:
         self.cancel()
         self.stopped(NotFoundError(f"{self.queue} was deleted"))
+
+    def timed_out(self, error: BrokerError) -> None:
+        self.close()
+        self.stopped(error)
 
 
 class Consumer(BaseConsumer):

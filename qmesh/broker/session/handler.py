@@ -118,8 +118,9 @@ class SessionHandler(DuplexHandler, ABC):
         user = await self.broker.users.log_in(credentials, self.ctx.channel.remote_address)
         if self._is_closed:
             raise CancelledError
-        self._session = Session(self.broker, user, virtual_host)
-        self._session.register(self.protocol, self.ctx.channel, self.evict, properties=properties)
+        session = Session(self.broker, user, virtual_host)
+        session.register(self.protocol, self.ctx.channel, self.evict, properties=properties)
+        self._session = session
         self._session.watch_alarm(self._retry)
         LoginLimits.lift(self.ctx.channel)
 

@@ -63,13 +63,22 @@ class Session:
         properties: Mapping[str, Any] | None = None,
         channel_numbers: Callable[[], Collection[int]] = lambda: (0,),
         rights_changed: Callable[[], object] = lambda: None,
+        chose_virtual_host: bool = True,
     ) -> None:
         """List the client among the broker's connections until `channel` closes.
 
         `evict` must end the connection, telling the client the reason. It is called when an operator closes it, and
         when the user, the virtual host or access to it has gone. After any other change to the user's rights, the
         consumers that are no longer allowed are stopped, and then `rights_changed` is called.
+
+        Raises `AccessRefusedError` if the client chose a virtual host that has its `max-connections`.
         """
+        most = self.host.settings.limits.get("max-connections", -1)
+        if chose_virtual_host and self.broker.connections.count_by_host[self.host.name] >= most >= 0:
+            raise AccessRefusedError(
+                f"connection limit in vhost {self.host.name!r} ({most}) is reached: "
+                "close some, or raise max-connections"
+            )
 
         def review() -> None:
             self._review_consumers()
@@ -91,6 +100,7 @@ class Session:
             properties=properties or {},
             channel_count=lambda: len(channel_numbers()),
             channels=consumers_by_channel,
+            chose_virtual_host=chose_virtual_host,
         )
         self.broker.connections.add(connection)
         self._uncommitted.charge = MemoryCharge(channel.memory, MemoryUse.TRANSACTIONS)

@@ -259,9 +259,6 @@ class ServerConnection(DuplexHandler, ABC, Generic[Command]):
     def _open_virtual_host(self, virtual_host: str, client_properties: Mapping[str, Any]) -> None:
         """Open the connection, or raise `AccessRefusedError` or `NotFoundError`."""
         self.core = Session(self.broker, self._user, virtual_host)
-        self._state, self._has_opened = State.OPEN, True
-        LoginLimits.lift(self._ctx.channel)
-        self.core.watch_alarm(self._alarm_changed)
         self.core.register(
             f"AMQP {self._version}",
             self.flow.link,
@@ -270,6 +267,9 @@ class ServerConnection(DuplexHandler, ABC, Generic[Command]):
             channel_numbers=self._channel_numbers,
             rights_changed=self._rights_changed,
         )
+        self._state, self._has_opened = State.OPEN, True
+        LoginLimits.lift(self._ctx.channel)
+        self.core.watch_alarm(self._alarm_changed)
 
     def _qpid_host_name(self, name: str) -> str:
         """Qpid's clients put a slash before the name."""

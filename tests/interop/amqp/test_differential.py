@@ -141,8 +141,6 @@ class Client:
                 pass  # a deliberate difference: qmesh applies it to running consumers
             case m.BasicQos(global_=True) if channel.unsettled or channel.uncommitted:
                 pass  # another: RabbitMQ would count what basic.get took against the window, for ever
-            case m.ExchangeDeclare(type="unheard-of") if any(each.consumer for each in self.channels.values()):
-                pass  # it ends the connection, whose channels RabbitMQ closes while they take each other's requeues
             case _:
                 self.heard[number, "reply"].append(self.request(number, action))
 

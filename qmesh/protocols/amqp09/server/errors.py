@@ -19,7 +19,7 @@ _CODES = {
     PreconditionFailedError: ReplyCode.PRECONDITION_FAILED,
     LimitError: ReplyCode.PRECONDITION_FAILED,
     UnconvertibleError: ReplyCode.PRECONDITION_FAILED,
-    UnknownExchangeTypeError: ReplyCode.COMMAND_INVALID,
+    UnknownExchangeTypeError: ReplyCode.PRECONDITION_FAILED,
 }
 
 
