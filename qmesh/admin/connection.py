@@ -246,7 +246,7 @@ class HttpConnection(InboundHandler):
             return
         reply = await self._server.answer(request)
         if isinstance(reply.body, bytes):
-            _begin(request, reply, reply.body)
+            begin_reply(request, reply, reply.body)
         else:
             async with aclosing(reply.body):
                 await self._stream(request, reply, reply.body)
@@ -263,9 +263,9 @@ class HttpConnection(InboundHandler):
             first = await anext(pieces, b"")
         except Exception as error:
             reply = self._server.reply_to_error(error)
-            _begin(request, reply, reply.body)
+            begin_reply(request, reply, reply.body)
             return
-        _begin(request, reply, first)
+        begin_reply(request, reply, first)
         while request.method != b"HEAD" and await self._has_room() and (piece := await anext(pieces, None)) is not None:
             request.write(piece)
 
@@ -331,7 +331,7 @@ class HttpConnection(InboundHandler):
             self._timer.cancel()
 
 
-def _begin(request: Request, reply: Reply, data: object) -> None:
+def begin_reply(request: http.Request, reply: Reply, data: object) -> None:
     request.setResponseCode(reply.status)
     for name, values in _headers_of(reply).items():
         request.responseHeaders.setRawHeaders(name, values)

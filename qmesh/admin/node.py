@@ -3,13 +3,16 @@
 import time
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sequence
 from itertools import islice
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import attrs
 from twisted.internet.defer import Deferred
 
 from qmesh.broker import BlockedError, Broker
 from qmesh.net import Address
+
+if TYPE_CHECKING:
+    from qmesh.replication import node as replication
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -30,6 +33,8 @@ class Node:
     listeners: Callable[[], Iterable[tuple[str, Address]]] = tuple
     """Every bound address, with its listener's name."""
     started_at: float = attrs.Factory(time.monotonic)
+    replication: "replication.Node | None" = None
+    """The member of a replica set that runs this broker."""
 
     async def yield_to_loop(self) -> None:
         """Let the loop serve its clients. Anything in the broker may have changed afterwards, but it is still open."""

@@ -17,6 +17,7 @@ from qmesh.admin.routing import Route, Router
 from qmesh.broker import AccessRefusedError, BrokerError, StoreError, User
 from qmesh.net import Channel, ChannelFuture
 
+_PROBES = (b"/livez", b"/readyz")  # they reveal nothing, and come under whatever name a load balancer has
 _log = Logger()
 
 
@@ -62,8 +63,9 @@ class AdminServer:
         return error_reply(_refusal_for(error))
 
     async def _dispatch(self, request: Request) -> Reply:
-        guards.check_host(request.requestHeaders, request.host, self._hosts)
         path, _, query = request.uri.partition(b"?")
+        if path not in _PROBES:
+            guards.check_host(request.requestHeaders, request.host, self._hosts)
         method = "GET" if request.method == b"HEAD" else request.method.decode("latin-1")
         route, found = self._router.find(method, path)
         if isinstance(request.login, HttpError) and route.requires is not authorization.public:

@@ -75,6 +75,8 @@ def why_blocked(call: Call) -> str | None:
 def nameless_trouble(broker: Broker) -> str | None:
     if broker.store.failure is not None:
         return "the disk has failed: mend it and restart the broker"
+    if broker.store.shortage is not None:
+        return broker.store.shortage
     if broker.store.low_on_space:
         return "the disk is nearly full, so publishers are stopped: consume messages or free other space"
     return "the broker is stopping" if broker.is_closing else broker.alarm.memory.shortage

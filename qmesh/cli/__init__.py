@@ -17,6 +17,7 @@ _SECTIONS = {
         "backup": ("backup", "Copy a running broker into a new data folder."),
         "verify": ("store", "Check the data folder of a stopped broker."),
         "repair": ("store", "Salvage a damaged data folder."),
+        "cluster": ("cluster", "Show a replica set's members, and hand over the lead."),
     },
     "Look": {
         "status": ("status", "Show what a broker holds, and whether it is well."),

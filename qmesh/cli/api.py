@@ -1,4 +1,5 @@
-"""A client for the broker's HTTP API. It follows no redirect and uses no proxy, so only the broker sees a password.
+"""A client for the broker's HTTP API. It uses no proxy, and follows only a replica's redirect to its leader, so only
+the broker sees a password.
 
 RabbitMQ has the same default port, the same default login and the same routes, and would do as it is told. So a server
 must show that it is qmesh before it gets a password, and again on each connection that carries a change.
@@ -10,10 +11,13 @@ import http.client
 import itertools
 import json
 import ssl
+import time
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 from urllib.parse import quote, urlencode, urlsplit
 
+from qmesh.admin.replication import LEADER_HEADER
 from qmesh.cli.exits import Exit, Failure
 from qmesh.cli.location import Location, unusable
 from qmesh.cli.output import Item
@@ -22,8 +26,11 @@ from qmesh.cli.tls import tls_context
 PAGE_SIZE = 500
 ANSWER_BYTES_MAX = 2**29
 SILENCE_SECONDS_MAX = 120.0
+FAILOVER_SECONDS_MAX = 6.0
 
 _REFUSAL_BYTES_MAX = 2**20
+_RETRY_SECONDS = 0.1
+_MEMBER_CONNECT_SECONDS = 2.0
 
 
 def path(*names: object) -> str:
@@ -42,6 +49,14 @@ class Unauthorized(Failure):
         self.reason = reason
 
 
+class _NotLeader(Failure):
+    """A member of a replica set has named its leader, or said that there is none."""
+
+    def __init__(self, reason: str, leader_url: str) -> None:
+        super().__init__(reason)
+        self.leader_url = leader_url
+
+
 class _Answer(dict[str, Any]):
     """An object from a server that may be RabbitMQ, another version of qmesh, or no broker at all."""
 
@@ -50,13 +65,17 @@ class _Answer(dict[str, Any]):
 
 
 class Api:
-    """Makes a connection for each request, so that none goes stale while a person thinks. Raises `Failure`."""
+    """Makes a connection for each request, so that none goes stale while a person thinks. Raises `Failure`.
+
+    The URL may name several members of a replica set, with commas between them. `location` becomes the leader's.
+    """
 
     def __init__(self, location: Location, timeout: float = SILENCE_SECONDS_MAX) -> None:
-        self.location = location
+        self._members = [replace(location, hosts=each) for each in location.hosts.split(",")]
         self._timeout = timeout
         self._is_recognised = False
-        self.host, self.port = _host_and_port(location)
+        for member in reversed(self._members):
+            self._aim_at(member)
         if location.options.keys() - ({"ca", "cert", "key"} if location.uses_tls else set()):
             raise unusable("its only options are ca, cert and key, for https://")
         self._tls = tls_context(location.options) if location.uses_tls else None
@@ -109,9 +128,8 @@ class Api:
         """A successful response, for `read`."""
         given = urlencode({name: value for name, value in query.items() if value is not None}, errors="surrogateescape")
         content = None if body is None else json.dumps(body).encode()
-        with contextlib.closing(self._connect()) as connection:
-            if method != "GET" or not self._is_recognised:
-                self._recognise(connection)
+        is_known = method == "GET" and self._is_recognised
+        with contextlib.closing(self._connect() if is_known else self._find_leader()) as connection:
             try:
                 # A broker that refuses a long body hangs up on it, and its reason can still be read.
                 with contextlib.suppress(BrokenPipeError, ConnectionResetError):
@@ -130,13 +148,48 @@ class Api:
         except (OSError, http.client.HTTPException) as error:
             raise self._lost(error) from None
 
+    def _aim_at(self, location: Location) -> None:
+        self.location = location
+        self.host, self.port = _host_and_port(location)
+
+    def _find_leader(self) -> http.client.HTTPConnection:
+        """A connection to a broker that serves. If a member says that another should, wait out a failover."""
+        deadline, is_replica_set = time.monotonic() + FAILOVER_SECONDS_MAX, False
+        while True:
+            failures: list[Failure] = []
+            candidates = [self.location, *(each for each in self._members if each != self.location)]
+            for location in candidates:
+                self._aim_at(location)
+                try:
+                    with contextlib.ExitStack() as on_failure:
+                        connection = on_failure.enter_context(contextlib.closing(self._connect()))
+                        self._recognise(connection)
+                        on_failure.pop_all()
+                    return connection
+                except _NotLeader as refusal:
+                    is_replica_set = True
+                    failures.append(refusal)
+                    scheme, _, hosts = refusal.leader_url.partition("://")
+                    if scheme == location.scheme and (leader := replace(location, hosts=hosts)) not in candidates:
+                        candidates.append(leader)
+                except Failure as failure:
+                    failures.append(failure)
+            self._aim_at(candidates[0])
+            if not is_replica_set or time.monotonic() > deadline:
+                raise next((each for each in failures if isinstance(each, _NotLeader)), failures[0])
+            time.sleep(_RETRY_SECONDS)
+
     def _connect(self) -> http.client.HTTPConnection:
+        has_others = self._members != [self.location]
+        timeout = min(self._timeout, _MEMBER_CONNECT_SECONDS) if has_others else self._timeout
         if self._tls is None:
-            connection = http.client.HTTPConnection(self.host, self.port, self._timeout)
+            connection = http.client.HTTPConnection(self.host, self.port, timeout)
         else:
-            connection = http.client.HTTPSConnection(self.host, self.port, timeout=self._timeout, context=self._tls)
+            connection = http.client.HTTPSConnection(self.host, self.port, timeout=timeout, context=self._tls)
         try:
             connection.connect()
+            connection.timeout = self._timeout
+            connection.sock.settimeout(self._timeout)
         except ssl.SSLCertVerificationError as error:
             connection.close()
             raise Failure(
@@ -186,13 +239,16 @@ class Api:
         )
 
     def _refusal(self, response: http.client.HTTPResponse) -> Failure:
-        if response.status < 400:
+        leader_url = response.getheader(LEADER_HEADER)
+        if response.status < 400 and leader_url is None:
             elsewhere = response.getheader("Location", "elsewhere")
             return Failure(f"{self.location} redirects to {elsewhere}, where no password was sent: use that as --url")
         try:
             reason = str(json.loads(self.read(response, _REFUSAL_BYTES_MAX))["reason"])
         except (ValueError, LookupError, TypeError):
             reason = f"{self.location} answered {response.status} {response.reason}: is that a broker's --http port?"
+        if leader_url is not None:
+            return _NotLeader(reason, leader_url)
         if response.status == 401:
             return Unauthorized(reason, self.location)
         return Failure(reason, Exit.DENIED if response.status == 403 else Exit.FAILED)
@@ -207,4 +263,4 @@ def _host_and_port(location: Location) -> tuple[str, int]:
         parts = urlsplit(f"//{location.hosts}")
         if parts.hostname and parts.port != 0 and not set(location.hosts) & set(" ,#"):
             return parts.hostname, parts.port or (443 if location.uses_tls else 80)
-    raise unusable("name one HOST, HOST:PORT or [IPV6]:PORT")
+    raise unusable("name a HOST, HOST:PORT or [IPV6]:PORT")

@@ -9,6 +9,10 @@ from qmesh.net import Address
 _LOOPBACK_FOR_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
+def is_wildcard(address: Address) -> bool:
+    return address.host in _LOOPBACK_FOR_WILDCARD
+
+
 def from_here(bound: Address) -> Address:
     """How a client on this machine reaches a listener."""
     return attrs.evolve(bound, host=_LOOPBACK_FOR_WILDCARD.get(bound.host, bound.host))

@@ -51,6 +51,14 @@ class _LazyServer:
 
         context, options = self._context, self._context.options
         hosts = [*options.http_hosts, *(Address.parse(each).host for each in options.http), options.advertise or ""]
-        node = Node(context.broker, options.name, options.cluster, hosts, context.all_bound, self._started_at)
+        node = Node(
+            context.broker,
+            options.name,
+            options.cluster,
+            hosts,
+            context.all_bound,
+            self._started_at,
+            context.replication,
+        )
         routes = load_routes(context.broker.plugins)
         return AdminServer(node, routes, partial(ChannelFuture.in_thread, _THREAD_NAME)).initialize

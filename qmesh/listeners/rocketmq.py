@@ -52,6 +52,7 @@ class RocketMQService(Service):
                 name=options.name,
                 address=addresses.advertised(context.bound("rocketmq"), options.advertise),
                 source=self.server,
+                epoch=context.broker.store.epoch,
                 key=self._access_key,
                 # The broker shows its own certificate to a name server that asks for one.
                 tls=TlsContext.client(options.tls_ca, options.tls_certificate, options.tls_key) if uses_tls else None,

@@ -42,7 +42,8 @@ class Registrar:
 
     Building one opens nothing, and raises `RegistrationError` for an `address` that clients could not dial. Any thread
     may call `start` and `stop`. `key` is asked on `loop` for each request, so that a new secret counts at once.
-    `tls` is for the name servers written `tls://HOST:PORT`.
+    `tls` is for the name servers written `tls://HOST:PORT`. Of two brokers with one name, that with the higher `epoch`
+    keeps the route, so a deposed leader can't take it back.
     """
 
     def __init__(
@@ -54,6 +55,7 @@ class Registrar:
         name: str,
         address: str,
         source: TopicSource,
+        epoch: int = 0,
         key: Callable[[], AccessKey | None] = lambda: None,
         tls: TlsContext | None = None,
     ) -> None:
@@ -62,6 +64,7 @@ class Registrar:
         self._source = source
         self._identity = {"clusterName": cluster, "brokerName": name, "brokerId": str(MASTER_ID), "brokerAddr": address}
         self._changes = 0
+        self._epoch = epoch
         # Apache takes up changed queue counts only under a version that it has not just seen.
         self._started_at_ms = time.time_ns() // 1_000_000
         self._key = key
@@ -94,7 +97,7 @@ class Registrar:
     def _registration(self) -> Command:
         topics = self._source.topic_configs().topic_config_table
         body = msgspec.json.encode(
-            RegisterBroker(TopicConfigs(topics, DataVersion(self._started_at_ms, self._changes)))
+            RegisterBroker(TopicConfigs(topics, DataVersion(self._started_at_ms, self._changes, self._epoch)))
         )
         about_body = {"bodyCrc32": str(checksum(body)), "compressed": "false", COMPLETE_FIELD: "true"}
         return self._signed(Command(Request.REGISTER_BROKER, self._identity | about_body | {"haServerAddr": ""}, body))

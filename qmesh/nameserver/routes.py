@@ -53,7 +53,8 @@ class Node:
     address: str
     ha_address: str
     version: DataVersion
-    connection: object
+    connections: set[object]
+    """It has several where the members of a replica set relay to their leader's name server."""
     lifetime: float
     heard_at: float
 
@@ -146,6 +147,8 @@ class RouteTable:
         if node.id == MASTER_ID:
             self._set_topics(broker, {**({} if complete else broker.topics), **topics})
         _report_arrival(node, previous)
+        if previous and previous.address == node.address:
+            node.connections |= previous.connections
         # A slave that becomes the master keeps its address.
         broker.nodes = {id: other for id, other in broker.nodes.items() if other.address != node.address}
         broker.nodes[node.id] = node
@@ -185,7 +188,8 @@ class RouteTable:
 
     def remove_connected_by(self, connection: object) -> None:
         for node in self._nodes():
-            if node.connection is connection:
+            node.connections.discard(connection)
+            if not node.connections:
                 self.remove(node, "its connection closed")
 
     def expire(self, now: float) -> None:

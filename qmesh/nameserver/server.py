@@ -125,7 +125,7 @@ class NameServer:
             address=request.text("brokerAddr"),
             ha_address=request.fields.get("haServerAddr", ""),
             version=configs.data_version,
-            connection=peer,
+            connections={peer},
             lifetime=request.integer("heartbeatTimeoutMillis", LIFETIME_SECONDS * 1000) / 1000,
             heard_at=self._loop.clock.seconds(),
         )

@@ -145,6 +145,26 @@ def peers(value: str | Iterable[str] | None) -> tuple[str, ...]:
     return addresses
 
 
+def peer(value: str) -> str:
+    """One address at which others reach this server."""
+    if not isinstance(value, str) or not (match := _HOST.fullmatch(value.strip())) or not match["port"]:
+        raise ValueError(f"{value!r} is not an address: write HOST:PORT, like 10.0.0.1:5679")
+    if not Address.parse(match[0]).port:
+        raise ValueError("port 0 would differ at each start: give another")
+    return match[0]
+
+
+def urls(value: str | Iterable[str] | None) -> tuple[str, ...]:
+    """Those of HTTP servers. The error doesn't quote one, since it may hold a password."""
+    found = tuple(item.removesuffix("/") for item in items(value))
+    for scheme, _, authority in (url.partition("://") for url in found):
+        if scheme not in ("http", "https") or not (match := _HOST.fullmatch(authority)):
+            raise ValueError("write each URL as http://HOST:PORT or https://HOST:PORT, with no login or path")
+        if match["port"]:
+            Address.parse(authority)
+    return found
+
+
 def advertised(value: str | None) -> str:
     """A host, with a port if that differs from the listener's."""
     if not isinstance(value, str) or not (match := _HOST.fullmatch(value.strip())):
@@ -184,10 +204,12 @@ KINDS: dict[Callable[[Any], Any], str] = {
     items: "TEXT",
     listeners: "ADDRESS",
     name: "NAME",
+    peer: "HOST:PORT",
     peers: "HOST:PORT",
     secret: "SECRET",
     size: "SIZE",
     switch: "SWITCH",
     text: "TEXT",
+    urls: "URL",
 }
 """What the help and the manual call each parser's values."""

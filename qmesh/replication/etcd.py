@@ -58,60 +58,27 @@ class EtcdCoordinator:
     """Makes its requests on `thread`, one at a time, and answers on the core's loop."""
 
     def __init__(self, settings: EtcdSettings, workers: Workers, thread: Executor) -> None:
-        self._gateway = _Gateway(settings)
-        self._prefix = settings.prefix
+        self._client = EtcdClient(settings)
         self._workers = workers
         self._thread = thread
 
     def range(self) -> Deferred[dict[str, KeyValue]]:
-        start = self._prefix.encode()
-        request = {"key": _encode(start), "range_end": _encode(start[:-1] + bytes([start[-1] + 1]))}
-
-        def read() -> dict[str, KeyValue]:
-            return {
-                b64decode(each["key"]).decode(errors="replace").removeprefix(self._prefix): KeyValue(
-                    b64decode(each.get("value", "")), int(each["mod_revision"]), int(each.get("lease", 0))
-                )
-                for each in self._gateway.call("kv/range", request).get("kvs", ())
-            }
-
-        return self._run(read)
+        return self._run(self._client.range)
 
     def transact(self, expected: Mapping[str, int], changes: Mapping[str, KeyValue | None]) -> Deferred[bool]:
-        request = {
-            "compare": [
-                {"key": self._key(key), "target": "MOD", "result": "EQUAL", "mod_revision": str(revision)}
-                for key, revision in expected.items()
-            ],
-            "success": [
-                {"request_delete_range": {"key": self._key(key)}}
-                if new is None
-                else {"request_put": {"key": self._key(key), "value": _encode(new.value), "lease": str(new.lease)}}
-                for key, new in changes.items()
-            ],
-        }
-        return self._run(lambda: bool(self._gateway.call("kv/txn", request).get("succeeded")))
+        return self._run(lambda: self._client.transact(expected, changes))
 
     def grant(self, ttl_seconds: int) -> Deferred[int]:
-        return self._run(lambda: int(self._gateway.call("lease/grant", {"TTL": str(ttl_seconds)})["ID"]))
+        return self._run(lambda: self._client.grant(ttl_seconds))
 
     def renew(self, lease: int) -> Deferred[bool]:
-        request = {"ID": str(lease)}
-        return self._run(
-            lambda: int(self._gateway.call("lease/keepalive", request).get("result", {}).get("TTL", 0)) > 0
-        )
+        return self._run(lambda: self._client.renew(lease))
 
     def revoke(self, lease: int) -> Deferred[None]:
-        def revoke() -> None:
-            self._gateway.call("lease/revoke", {"ID": str(lease)})
-
-        return self._run(revoke)
+        return self._run(lambda: self._client.revoke(lease))
 
     def close(self) -> None:
-        self._thread.execute(self._gateway.disconnect)
-
-    def _key(self, key: str) -> str:
-        return _encode((self._prefix + key).encode())
+        self._thread.execute(self._client.disconnect)
 
     def _run(self, job: Callable[[], T]) -> Deferred[T]:
         result: Deferred[T] = Deferred()
@@ -119,8 +86,8 @@ class EtcdCoordinator:
         return result
 
 
-class _Gateway:
-    """Blocking requests to whichever endpoint answers. It stays with one until that fails."""
+class EtcdClient:
+    """The calls of `ICoordinator`, blocking, to whichever endpoint answers. It stays with one until that fails."""
 
     def __init__(self, settings: EtcdSettings) -> None:
         self._settings = settings
@@ -128,7 +95,47 @@ class _Gateway:
         self._connection: http.client.HTTPConnection | None = None
         self._token: str | None = None
 
-    def call(self, method: str, request: Mapping[str, Any]) -> dict[str, Any]:
+    def range(self) -> dict[str, KeyValue]:
+        prefix = self._settings.prefix.encode()
+        request = {"key": _encode(prefix), "range_end": _encode(prefix[:-1] + bytes([prefix[-1] + 1]))}
+        return {
+            b64decode(each["key"]).removeprefix(prefix).decode(errors="replace"): KeyValue(
+                b64decode(each.get("value", "")), int(each["mod_revision"]), int(each.get("lease", 0))
+            )
+            for each in self._call("kv/range", request).get("kvs", ())
+        }
+
+    def transact(self, expected: Mapping[str, int], changes: Mapping[str, KeyValue | None]) -> bool:
+        compare = [
+            {"key": self._key(key), "target": "MOD", "result": "EQUAL", "mod_revision": str(revision)}
+            for key, revision in expected.items()
+        ]
+        success = [
+            {"request_delete_range": {"key": self._key(key)}}
+            if new is None
+            else {"request_put": {"key": self._key(key), "value": _encode(new.value), "lease": str(new.lease)}}
+            for key, new in changes.items()
+        ]
+        return bool(self._call("kv/txn", {"compare": compare, "success": success}).get("succeeded"))
+
+    def grant(self, ttl_seconds: int) -> int:
+        return int(self._call("lease/grant", {"TTL": str(ttl_seconds)})["ID"])
+
+    def renew(self, lease: int) -> bool:
+        return int(self._call("lease/keepalive", {"ID": str(lease)}).get("result", {}).get("TTL", 0)) > 0
+
+    def revoke(self, lease: int) -> None:
+        self._call("lease/revoke", {"ID": str(lease)})
+
+    def disconnect(self) -> None:
+        if self._connection is not None:
+            self._connection.close()
+            self._connection = None
+
+    def _key(self, key: str) -> str:
+        return _encode((self._settings.prefix + key).encode())
+
+    def _call(self, method: str, request: Mapping[str, Any]) -> dict[str, Any]:
         """The answer, which is empty if the request names a lease that has expired."""
         causes = {}
         for _ in range(len(self._urls) + (self._connection is not None)):  # a kept connection may just have gone stale
@@ -140,11 +147,6 @@ class _Gateway:
                 self._urls.rotate(-1)
         tried = "; ".join(f"{url}: {cause}" for url, cause in sorted(causes.items()))
         raise CoordinatorError(f"etcd can't be reached ({tried}): start it, or check --etcd and its TLS settings")
-
-    def disconnect(self) -> None:
-        if self._connection is not None:
-            self._connection.close()
-            self._connection = None
 
     def _call_logged_in(self, method: str, request: Mapping[str, Any]) -> dict[str, Any]:
         user, password = self._settings.user, self._settings.password

@@ -18,6 +18,8 @@ from qmesh.service.ports import Ports
 if TYPE_CHECKING:
     from twisted.internet.protocol import Factory
 
+    from qmesh.replication.node import Node
+
 
 @attrs.define(eq=False, kw_only=True)
 class ListenerContext:
@@ -32,6 +34,8 @@ class ListenerContext:
     users: Users
     services: Mapping[str, Any]
     """The service of each listener that was built before this one, by the listener's name."""
+    replication: Node | None = None
+    """The member of a replica set that leads with this broker."""
     announcement: tuple[str, str] | None = None
     _listener: IListener
     _broker: Broker | None

@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
-from typing import Any
+from contextlib import AbstractContextManager, ExitStack
+from typing import TYPE_CHECKING, Any
 
 import attrs
 from twisted.application.service import IService
@@ -14,7 +14,7 @@ from twisted.internet.defer import maybeDeferred
 from twisted.logger import Logger
 
 from qmesh.broker import Broker, BrokerError, FileDisk, IDisk, MemoryDisk, StoreError, Users
-from qmesh.broker.store import Workers
+from qmesh.broker.store import Replicas, Workers
 from qmesh.discovery import PluginError, load
 from qmesh.listeners import LISTENERS, addresses
 from qmesh.net import Address, ChannelFuture, EventLoopGroup, ThreadEventLoop
@@ -25,6 +25,9 @@ from qmesh.service.context import ListenerContext
 from qmesh.service.lifecycle import BlockingService
 from qmesh.service.options import BrokerOptions, plugins_with
 from qmesh.service.ports import Ports
+
+if TYPE_CHECKING:
+    from qmesh.replication.node import Node
 
 CLOSE_TIMEOUT_SECONDS = 5.0
 
@@ -44,6 +47,9 @@ class BrokerInstance(BlockingService):
 
     core: Broker
     """Once started. Call it only on `core.loop`."""
+    close_timeout_seconds = CLOSE_TIMEOUT_SECONDS
+    _replication: Node | None = None
+    _replicas: Replicas | None = None
 
     def __init__(
         self,
@@ -116,30 +122,44 @@ class BrokerInstance(BlockingService):
 
     def _open(self) -> Callable[[], object]:
         """What starts first stops last, and a start that fails undoes itself in the same order."""
+        if self.options.etcd and self._replicas is None:
+            raise StartupError("etcd: a BrokerInstance is a single broker: use qmesh.service.member.ReplicaSetMember")
         with ExitStack() as self._stack:
-            workers = self._stack.enter_context(EventLoopGroup(self.options.workers, "qmesh"))
-            self._loop = workers.loops[0]
-            self._ports = Ports(self._loop, workers, self.options)
+            loops = self._stack.enter_context(self._event_loops())
+            self._loop = loops.loops[0]
+            self._ports = self._make_ports(loops)
             try:
-                checkers, users = checkers_of(self.options), self._open_users()
+                checkers, self._users = checkers_of(self.options), self._open_users()
                 if checkers:
                     thread = ThreadEventLoop("qmesh-auth", kind="tasks", blocked_warning=None)
                     self._stack.callback(thread.shutdown)
-                    users.use_checkers(checkers, thread)
-                self._open_listeners(users)
+                    self._users.use_checkers(checkers, thread)
+                self._stack.enter_context(self._open_listeners())
             except PluginError as error:
                 raise StartupError(str(error)) from error
             return self._stack.pop_all().close
 
-    def _open_listeners(self, users: Users) -> None:
+    def _event_loops(self) -> AbstractContextManager[EventLoopGroup]:
+        return EventLoopGroup(self.options.workers, "qmesh")
+
+    def _make_ports(self, loops: EventLoopGroup) -> Ports:
+        return Ports(self._loop, loops, self.options)
+
+    def _open_listeners(self) -> ExitStack:
+        """Returns what closes them."""
+        with ExitStack() as stack:
+            self._start_listeners(stack, self._users)
+            return stack.pop_all()
+
+    def _start_listeners(self, stack: ExitStack, users: Users) -> None:
         """At a stop their services end first, then the ports close, and then the connections."""
         for listener, wanted in self._wanted:
             self._ports.check(listener.name, wanted, users.has_administrator)
         if self._has_core and any(listener not in LISTENERS for listener, _ in self._wanted):
             self.core.codecs.check_installed()
-        cleanups = self._stack.enter_context(ExitStack())
-        self._stack.callback(self._ports.close_connections, CLOSE_TIMEOUT_SECONDS)
-        self._stack.callback(self._ports.close)
+        cleanups = stack.enter_context(ExitStack())
+        stack.callback(self._ports.close_connections, self.close_timeout_seconds)
+        stack.callback(self._ports.close)
         services: dict[str, IService] = {}
         self._contexts: dict[str, ListenerContext] = {}
         for listener, wanted in self._wanted:
@@ -149,6 +169,7 @@ class BrokerInstance(BlockingService):
                 loop=self._loop,
                 users=users,
                 services=services,
+                replication=self._replication,
                 listener=listener,
                 broker=self.core if self._has_core else None,
                 ports=self._ports,
@@ -158,7 +179,7 @@ class BrokerInstance(BlockingService):
                 services[listener.name] = service
         for name, service in services.items():
             self._loop.submit(service.startService).result()
-            self._stack.callback(self._stop_service, name, service)
+            stack.callback(self._stop_service, name, service)
 
     def _stop_service(self, name: str, service: IService) -> None:
         """A plugin that fails or hangs here must not keep the broker from its final sync."""
@@ -171,9 +192,11 @@ class BrokerInstance(BlockingService):
 
         self._loop.execute(stop)
         try:
-            stopped.result(CLOSE_TIMEOUT_SECONDS)
+            stopped.result(self.close_timeout_seconds)
         except TimeoutError:
-            _log.warn("The {name} listener took over {seconds} s to stop", name=name, seconds=CLOSE_TIMEOUT_SECONDS)
+            _log.warn(
+                "The {name} listener took over {seconds} s to stop", name=name, seconds=self.close_timeout_seconds
+            )
 
     def _open_users(self) -> Users:
         """They are the core's, if there is one."""
@@ -202,18 +225,22 @@ class BrokerInstance(BlockingService):
                 self._store_workers(),
                 hashing_thread,
                 monotonic_clock=self._clock,  # A test that moves its own clock means timeouts to run out too.
+                replicas=self._replicas,
             )
             self._ports.memory_budget = self.core.alarm.memory
         except (StoreError, BrokerError) as error:
             raise StartupError(str(error)) from error
         except OSError as error:
-            raise StartupError(
-                f"data: cannot use {error.filename or self.data_folder}: {error.strerror}: "
-                "give a folder that this user may write to"
-            ) from error
+            raise unusable_folder(error, self.data_folder) from error
         self.core.on_failure = self._on_failure
         self._stack.callback(self.core.shutdown)
 
     def _store_workers(self) -> Workers | None:
         """Where the store does its work, if not where the core would choose."""
         return None
+
+
+def unusable_folder(error: OSError, folder: str | None) -> StartupError:
+    return StartupError(
+        f"data: cannot use {error.filename or folder}: {error.strerror}: give a folder that this user may write to"
+    )

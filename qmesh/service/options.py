@@ -27,7 +27,9 @@ _RANGES = {
     "segment_bytes": ("64KiB", "1GiB"),
     "workers": ("1", "256"),
     "channels_max": ("1", "65535"),
+    "lease_seconds": ("2", "60"),
 }
+_SECRET_LENGTH_MIN = 16
 
 
 def _setting(default: Any, *details: Any, **more: Any) -> Any:
@@ -72,6 +74,21 @@ class BrokerOptions:
     advertise: str | None = _setting(
         None, values.advertised, "Where clients reach the RocketMQ listener, if not at the address it is bound to."
     )
+    etcd: tuple[str, ...] = _setting((), values.urls, "The URLs of etcd, which make this a member of a replica set.")
+    node: str | None = _setting(None, values.name, "This member's name, unique in its replica set.")
+    replication: str | None = _setting(None, values.peer, "Where this member listens for the others.")
+    replication_secret: str | None = _setting(None, values.secret, "The same on every member: 16 characters or more.")
+    copies_min: int = _setting(2, values.count, "The synced copies, the leader's included, that an answer waits for.")
+    lease_seconds: int = _setting(
+        2, values.count, "How long a member may be silent before the others go on without it."
+    )
+    etcd_user: str | None = _setting(None, values.text, "The user that logs in to etcd.")
+    etcd_password: str | None = _setting(None, values.secret, "Its password.")
+    etcd_ca: str | None = _setting(
+        None, values.file, "The authorities that sign etcd's certificate, if not the system's."
+    )
+    etcd_certificate: str | None = _setting(None, values.file, "The PEM certificate that this member shows to etcd.")
+    etcd_key: str | None = _setting(None, values.file, "Its private key, unless that is in the same file.")
     virtual_hosts: tuple[str, ...] = _setting((), values.items, "AMQP virtual hosts to make, beside '/'.")
     retention: timedelta = _setting(
         timedelta(milliseconds=_CORE.retention_ms),
@@ -154,7 +171,23 @@ class BrokerOptions:
                 raise OptionError(f"{name}: {value} is out of range: give from {least} to {most}")
         if not self.transaction_check_interval:
             raise OptionError("transaction_check_interval: checks cannot follow each other at once: give 1ms or more")
+        self._check_replication()
         self.first_users()
+
+    def _check_replication(self) -> None:
+        if not (self.etcd or self.replication):
+            return
+        needed = ("etcd", "node", "replication", "replication_secret")
+        if missing := [name for name in needed if not getattr(self, name)]:
+            raise OptionError(f"{missing[0]}: a member of a replica set needs all of {', '.join(needed)}: set it")
+        if len(self.replication_secret or "") < _SECRET_LENGTH_MIN:
+            raise OptionError(
+                f"replication_secret: give {_SECRET_LENGTH_MIN} characters or more, as from `openssl rand -hex 16`"
+            )
+        if self.data == values.MEMORY:
+            raise OptionError("data: a member of a replica set keeps its copy on disk: give a folder")
+        if bool(self.etcd_user) != bool(self.etcd_password):
+            raise OptionError("etcd_user: it goes with etcd_password: set both or neither")
 
     def first_users(self) -> tuple[Account, ...]:
         given = {"password": self.admin_password, "secret_key": self.admin_secret_key}

@@ -3,7 +3,7 @@
 import os
 import sys
 from contextlib import nullcontext, suppress
-from typing import Any, TextIO
+from typing import TYPE_CHECKING, Any, TextIO
 
 from twisted.application.service import Service
 from twisted.internet.defer import Deferred
@@ -16,6 +16,9 @@ from qmesh.plugin.errors import StartupError
 from qmesh.service.instance import BrokerInstance
 from qmesh.service.interpreter import tune_the_interpreter
 from qmesh.service.options import BrokerOptions
+
+if TYPE_CHECKING:
+    from qmesh.service.member import ReplicaSetMember
 
 _log = Logger("qmesh")
 
@@ -33,7 +36,13 @@ class Server(Service):
     def __init__(self, options: BrokerOptions, role: Role, terminal: TextIO | None = None) -> None:
         self._role = role
         self._terminal = terminal
-        self._instance = BrokerInstance(options, on_failure=self._stop_process)
+        self._instance: BrokerInstance | ReplicaSetMember
+        if options.etcd:
+            from qmesh.service import member
+
+            self._instance = member.ReplicaSetMember(options, on_failure=self._stop_process)
+        else:
+            self._instance = BrokerInstance(options, on_failure=self._stop_process)
 
     def startService(self) -> None:
         _allow_more_open_files()

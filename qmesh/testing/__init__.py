@@ -9,11 +9,18 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from qmesh.testing.broker import TemporaryBroker
     from qmesh.testing.case import BrokerTestCase, TestCase
+    from qmesh.testing.cluster import TemporaryCluster
     from qmesh.testing.disk import SimulatedDisk
 
-__all__ = ["BrokerTestCase", "SimulatedDisk", "TemporaryBroker", "TestCase"]
+__all__ = ["BrokerTestCase", "SimulatedDisk", "TemporaryBroker", "TemporaryCluster", "TestCase"]
 
-_HOMES = {"BrokerTestCase": "case", "SimulatedDisk": "disk", "TemporaryBroker": "broker", "TestCase": "case"}
+_HOMES = {
+    "BrokerTestCase": "case",
+    "SimulatedDisk": "disk",
+    "TemporaryBroker": "broker",
+    "TemporaryCluster": "cluster",
+    "TestCase": "case",
+}
 
 
 def __getattr__(name: str) -> object:

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import pytest
 
 if TYPE_CHECKING:
     from qmesh.testing.broker import TemporaryBroker
+    from qmesh.testing.cluster import TemporaryCluster
+
+T = TypeVar("T")
 
 
 class _PlainImports:
@@ -27,14 +30,29 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    config.addinivalue_line("markers", "qmesh(**settings): settings for the qmesh_broker fixture, as in retention='1h'")
+    config.addinivalue_line("markers", "qmesh(**settings): settings for qmesh's fixtures, as in retention='1h'")
 
 
 @pytest.fixture
 def qmesh_broker(request: pytest.FixtureRequest) -> Iterator[TemporaryBroker]:
     """A new qmesh broker on free loopback ports. Give it settings with `@pytest.mark.qmesh(retention="1h")`."""
-    from qmesh.service import OptionError
     from qmesh.testing.broker import TemporaryBroker
+
+    with _with_marked_settings(TemporaryBroker, request) as broker:
+        yield broker
+
+
+@pytest.fixture
+def qmesh_cluster(request: pytest.FixtureRequest) -> Iterator[TemporaryCluster]:
+    """A new replica set of three qmesh brokers, with `fail_over()` and `partition()`. It takes the same marker."""
+    from qmesh.testing.cluster import TemporaryCluster
+
+    with _with_marked_settings(TemporaryCluster, request) as cluster:
+        yield cluster
+
+
+def _with_marked_settings(make: Callable[..., T], request: pytest.FixtureRequest) -> T:
+    from qmesh.service import OptionError
 
     settings: dict[str, Any] = {}
     for marker in request.node.iter_markers("qmesh"):  # the nearest comes first
@@ -42,8 +60,6 @@ def qmesh_broker(request: pytest.FixtureRequest) -> Iterator[TemporaryBroker]:
             pytest.fail("@pytest.mark.qmesh takes only keywords, as in qmesh(retention='1h')", pytrace=False)
         settings = {**marker.kwargs, **settings}
     try:
-        broker = TemporaryBroker(**settings)
+        return make(**settings)
     except OptionError as error:
         raise pytest.fail.Exception(str(error), pytrace=False) from None
-    with broker:
-        yield broker

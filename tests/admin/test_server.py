@@ -27,6 +27,9 @@ class GuardTests(HttpTestCase):
             self.assertEqual((self.status(Host=host), self.status("/healthz", Host=host)), (403, 403), host)
         self.assertIn("http_hosts", self.request("GET", "/healthz", headers={"Host": "other.example"}).reason)
 
+    def test_the_probes_take_any_name(self):
+        self.assertEqual([self.status(path, Host="qmesh.default.svc") for path in ("/livez", "/readyz")], [200, 200])
+
     def test_the_address_that_the_client_reached_is_a_name(self):
         channel = self.connect(FAR, Address("tcp", "192.0.2.1", 15672))
         [response] = self.exchange_bytes(channel, request_bytes("GET", "/healthz", headers={"Host": "192.0.2.1:15672"}))

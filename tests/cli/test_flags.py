@@ -70,7 +70,9 @@ class FlagTests(TestCase):
     def test_every_setting_but_the_secret_ones_has_a_flag(self):
         words = CliRunner().invoke(main, ["serve", "--help"]).output.split()
         without = {setting.name for setting in SETTINGS.values() if setting.flag not in words}
-        self.assertEqual(without, {"users", "admin_password", "admin_secret_key"})
+        self.assertEqual(
+            without, {"users", "admin_password", "admin_secret_key", "replication_secret", "etcd_password"}
+        )
 
     def test_a_misspelt_command_and_a_misplaced_option_get_their_cures(self):
         for arguments, cure in [("queues", "Did you mean 'queue'?"), ("--url x status", "`qmesh COMMAND --url`")]:

@@ -17,6 +17,17 @@ def health(call: Call) -> Reply:
     return _verdict(views.nameless_trouble(call.broker))
 
 
+@routes.get("/livez", requires=authorization.public)
+def liveness(call: Call) -> Reply:
+    return _verdict(None)
+
+
+@routes.get("/readyz", requires=authorization.public)
+def readiness(call: Call) -> Reply:
+    """A broker whose publishers are stopped is still ready, since its consumers must reach it."""
+    return _verdict("the broker is stopping" if call.broker.is_closing or call.broker.store.failure else None)
+
+
 @routes.get("/api/health/checks/alarms", requires=authorization.monitoring)
 @routes.get("/api/health/checks/local-alarms", requires=authorization.monitoring)
 def alarms(call: Call) -> Reply:

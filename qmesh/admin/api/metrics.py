@@ -12,6 +12,7 @@ from qmesh.admin import authorization
 from qmesh.admin.api.overview import resident_bytes
 from qmesh.admin.call import Call
 from qmesh.admin.node import CHEAP_SLICE_ITEMS, Node
+from qmesh.admin.replication import METRICS_TYPE, metrics_text
 from qmesh.admin.replies import Reply
 from qmesh.admin.routing import Routes
 from qmesh.broker import Broker, Topic
@@ -76,7 +77,7 @@ _BUILD = [Family("build_info", "Always 1.", lambda _: 1)]
 
 @routes.get("/metrics", requires=authorization.monitoring)
 def metrics(call: Call) -> Reply:
-    return Reply(_scrape(call.node), "text/plain; version=0.0.4; charset=utf-8")
+    return Reply(_scrape(call.node), METRICS_TYPE)
 
 
 async def _scrape(node: Node) -> AsyncGenerator[bytes, None]:
@@ -90,6 +91,8 @@ async def _scrape(node: Node) -> AsyncGenerator[bytes, None]:
         (_TOPIC, ((f'{{topic="{_escaped(topic.name)}"}}', topic) for topic in topics)),
         (_READER, _lags(topics)),
     ]
+    if node.replication is not None:
+        yield metrics_text(node.replication.status())
     for families, labelled in subjects:
         slices = [
             (_lines(label for label, _ in some), [thing for _, thing in some])

@@ -62,7 +62,7 @@ class MemoryDisk:
         return f"memory:{name}"
 
     def names(self, folder: str) -> list[str]:
-        return sorted(name for name in self.files if name.startswith(f"{folder}/"))
+        return sorted(name for name in list(self.files) if name.startswith(f"{folder}/"))
 
     def create(self, name: str) -> IFile:
         self.files[name] = MemoryFile(self._claim)

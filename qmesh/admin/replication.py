@@ -1,0 +1,41 @@
+"""What the leader's HTTP listener and a follower's both say about the replica set."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from qmesh.replication.node import Node
+    from qmesh.replication.status import ClusterStatus
+
+LEADER_HEADER = "Qmesh-Leader"
+"""In each refusal by a member that doesn't lead: the leader's URL, or nothing while there is none."""
+METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+
+def leader_url(node: Node) -> str | None:
+    """Of another member that leads."""
+    leader = node.leader
+    if leader is None or leader.node == node.member.node or "http" not in leader.endpoints:
+        return None
+    scheme, _, authority = leader.endpoints["http"].partition("://")
+    return f"{'https' if scheme == 'tls' else 'http'}://{authority}"
+
+
+def metrics_text(status: ClusterStatus, own_only: bool = False) -> bytes:
+    """Node names need no escapes."""
+    members = {f'{{node="{each.node}"}}': each for each in status.members if each.node == status.node or not own_only}
+    families: list[tuple[str, str, dict[str, int | None]]] = [
+        ("leader", "1 on the node that serves clients.", {"": status.role == "leader"}),
+        ("epoch", "Rises with each election.", {"": status.epoch}),
+        ("copies_min", "The copies that an acknowledgement needs.", {"": status.copies_min}),
+        ("problems", "Those that `qmesh cluster status` lists.", {"": len(status.problems)}),
+        ("in_sync", "1 for a member that has all that is acknowledged.", {k: m.in_sync for k, m in members.items()}),
+        ("lag_bytes", "What a member lacks of the log.", {key: each.lag_bytes for key, each in members.items()}),
+    ]
+    lines = []
+    for suffix, help, samples in families:
+        name = f"qmesh_replication_{suffix}"
+        lines += [f"# HELP {name} {help}", f"# TYPE {name} gauge"]
+        lines += [f"{name}{labels} {value:d}" for labels, value in samples.items() if value is not None]
+    return "".join(f"{line}\n" for line in lines).encode()
