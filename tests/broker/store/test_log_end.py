@@ -168,6 +168,13 @@ class FolderTests(StoreTestCase):
         self.assertEqual(len(failures), 1)
         self.stop()
 
+    def test_so_does_one_that_is_replaced_by_a_copy(self):
+        self.declare()
+        shutil.copytree((self.root / "data").rename(self.root / "before"), self.root / "data")
+        self.advance(1)
+        self.assertIn("was replaced", str(self.assertRaises(BlockedError, self.publish, b"a")))
+        self.stop()
+
 
 class EpochTests(StoreTestCase):
     def test_an_epoch_is_kept_and_never_goes_back(self):
