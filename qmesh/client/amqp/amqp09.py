@@ -33,6 +33,7 @@ class Connection09(BrokerConnection):
         super().__init__(loop, address, version, parameters)
         self.dialect = next(dialect for dialect in DIALECTS if dialect.name == version)
         self.has_confirms = False
+        self.consume_arguments: dict[str, Any] = {}
 
     def decoder(self) -> InboundHandler:
         return CommandDecoder(self.dialect, Limits())
@@ -43,6 +44,9 @@ class Connection09(BrokerConnection):
         sasl_answer = self._sasl_answer(start.mechanisms.decode(errors="replace").split())
         offered = start.server_properties.get("capabilities")
         self.has_confirms = isinstance(offered, dict) and offered.get("publisher_confirms") is True
+        if self.version == "0-8" and "qpid.instance_name" in start.server_properties:
+            # Broker-J needs this table, which 0-8 lacks and we leave out if it is empty. This selects every message.
+            self.consume_arguments = {"x-filter-jms-selector": ""}
         properties = {**CLIENT_PROPERTIES, "capabilities": dict.fromkeys(_CAPABILITIES, True)}
         properties["qpid.close_when_no_route"] = "false"  # Broker-J's default for a transaction, in place of a return.
         start_ok = m.ConnectionStartOk(properties, *sasl_answer)
@@ -130,7 +134,7 @@ class Session09(Session):
 
     async def subscribe(self, queue: str, tag: str, prefetch: int) -> None:
         await self._call(m.BasicQos(prefetch_count=prefetch))
-        await self._call(m.BasicConsume(0, queue, tag))
+        await self._call(m.BasicConsume(0, queue, tag, arguments=self.connection.consume_arguments))
 
     async def unsubscribe(self, tag: str) -> None:
         await self._call(m.BasicCancel(tag))

@@ -53,15 +53,17 @@ class TestRabbitMQ(on("rabbitmq", "0-9-1"), TestCase):
     pass
 
 
-class TestRabbitMQOn08(on("rabbitmq", "0-8", is_pinned=True), TestCase):
-    pass
-
-
 class TestBrokerJ(on("broker_j", "0-10"), TestCase):
     pass
 
 
 class TestBrokerJOn09(on("broker_j", "0-9", is_pinned=True), TestCase):
     """Before 0-10, Broker-J closes the connection over a missing queue, and keeps a rejected message."""
+
+    test_a_refusal_disturbs_nothing_else = test_ack_requeue_and_reject = None
+
+
+class TestBrokerJOn08(on("broker_j", "0-8", is_pinned=True), TestCase):
+    """RabbitMQ 4 no longer speaks 0-8. Broker-J has the same habits there as on 0-9."""
 
     test_a_refusal_disturbs_nothing_else = test_ack_requeue_and_reject = None
