@@ -87,6 +87,7 @@ class Publisher:
         self.direct_replies: dict[str, Callable[[Message], bool]] = {}
         """The direct reply-to consumers, by the name that stands for their queue. Each says if it took a reply."""
         self._rooms: dict[Route, Room] = {}  # what is left for each batch that has length limits
+        self._large_bytes = 0  # of the large messages in the batches
         self._nested_dispatches = 0
         self._refusals: deque[tuple[IQueue, Message]] = deque()
 
@@ -95,7 +96,7 @@ class Publisher:
 
         One that reaches a topic may raise `TopicClosedError`, or `UnconvertibleError` if its readers couldn't have it.
         """
-        self._check_disk(message)
+        self._context.alarm.check(len(message.payload))
         route = self._router.route(self.publishable_exchange(exchange), key, message)
         return self._publish_unbatched(route, PublishAddress(exchange, key), message)
 
@@ -218,14 +219,17 @@ class Publisher:
         batches = list(self._batches.items())
         self._batches.clear()
         self._batched_queues.clear()
+        self._large_bytes = 0
         self._rooms.clear()
         for route, messages in batches:
             self._traffic.published += len(messages)
             self._enqueue(messages, route.queues, route.streams)
 
     def _check_disk(self, message: Message) -> None:
-        self.flush()  # so that what has been gathered counts
-        self._context.alarm.check(len(message.payload))
+        """The large messages that are gathered but not yet stored count too. The reserve covers the small ones."""
+        size = len(message.payload) + (self._large_bytes if self._batches else 0)
+        self._context.alarm.check(size)
+        self._large_bytes = size
 
     def _check_disk_for_copies(self, route: Route, message: Message) -> None:
         """A delay writes a message twice, and a full queue that dead-letters what it refuses writes it once more."""
