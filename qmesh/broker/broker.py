@@ -27,7 +27,7 @@ from qmesh.broker.runtime.scheduler import Scheduler
 from qmesh.broker.runtime.timers import Destination, Timers
 from qmesh.broker.runtime.traffic import Traffic
 from qmesh.broker.settings import MIB, BrokerSettings
-from qmesh.broker.store import IDisk, Replicas, Store, Stream, Table, Workers
+from qmesh.broker.store import FencedError, IDisk, Replicas, Store, Stream, Table, Workers
 from qmesh.broker.topics.half_messages import HalfMessages
 from qmesh.broker.topics.topics import Topics
 from qmesh.broker.virtual_host import QUEUES, VirtualHost
@@ -220,6 +220,8 @@ class Broker:
     def _update_alarm(self) -> None:
         store = self.store
         refusal = None
+        if isinstance(store.failure, FencedError):  # its node has logged why, and is about to close it
+            return self.alarm.update(str(store.failure), store.congested)
         if store.failure is not None:
             refusal = str(store.failure)
         elif store.shortage is not None:

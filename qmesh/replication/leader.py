@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from twisted.logger import Logger
 
-from qmesh.broker.store import DamageError, FailedError
+from qmesh.broker.store import DamageError, FencedError
 from qmesh.broker.store.appender import Append, Roll
 from qmesh.broker.store.records import SYNCED_BYTES
 from qmesh.broker.store.replicas import ReplicatedStore
@@ -26,10 +26,6 @@ from qmesh.replication.settings import CLOCK_MARGIN
 _log = Logger()
 _BACK_OFF_LEASES_MAX = 16
 _NEVER = float("-inf")
-
-
-class FencedError(FailedError):
-    """The store writes nothing more, because its node no longer leads. Nothing is wrong with it."""
 
 
 class Leader:
@@ -62,7 +58,7 @@ class Leader:
         self._started = self._sent = context.now()
         self._links: list[Replica] = []
         self._proposed: set[int] = set()  # named by a change that etcd may or may not have taken
-        self._required = self._followers_in(state.in_sync)
+        self._required = self._followers_in(state.in_sync)  # frozen, since other threads read `promised_until`
         self._stored_generation = state.generation
         self._pinged: dict[int, float] = {}  # of followers whose links have closed
         self._rejoin: dict[int, tuple[float, int]] = {}  # for one that was too slow: when, and after how many leases
@@ -151,7 +147,8 @@ class Leader:
         if not replica.is_open:
             self._links.remove(replica)
             for folder_id in [key for key, each in self.replicas.items() if each is replica]:
-                self._pinged[folder_id] = max(self._pinged.get(folder_id, _NEVER), self.replicas.pop(folder_id).pinged)
+                self._pinged[folder_id] = self._last_pinged(folder_id)
+                del self.replicas[folder_id]
         self._context.workers.core.execute(self.advance)
         self._context.wake()
 
@@ -272,8 +269,8 @@ class Leader:
         if self._store is not None:
             self._store.fail(FencedError(f"node {self._context.node!r} no longer leads: connect to the new leader"))
 
-    def _followers_in(self, in_sync: InSync) -> set[int]:
-        return in_sync.keys() - {self.state.leader_id}
+    def _followers_in(self, in_sync: InSync) -> frozenset[int]:
+        return frozenset(in_sync) - {self.state.leader_id}
 
     def _all_have(self, position: int, compactions: int = -1) -> bool:
         generation, missing = self.state.generation, len(self._required)

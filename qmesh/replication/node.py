@@ -96,7 +96,7 @@ class Node:
 
     @property
     def is_serving(self) -> bool:
-        """Whether clients may be told anything now. Ask each time: the process may have been paused."""
+        """Whether clients may be told anything now. Any thread may ask, and must each time, in case of a pause."""
         leader = self._leader
         if leader is None or not leader.is_established:
             return False
@@ -150,6 +150,12 @@ class Node:
             raise PreconditionFailedError(f"too few copies would be left without {node!r}: start another member first")
         self._removed.add(node)
         self._wake()
+
+    def resign(self, reason: str) -> None:
+        """Stop leading at once, with no handover."""
+        if self._leader is not None:
+            _log.warn("Node {node} stops leading, since {reason}", node=self.member.node, reason=reason)
+            self._end_term(self._leader)
 
     # etcd
 
@@ -219,7 +225,7 @@ class Node:
             _log.info("Node {node} is elected for epoch {epoch}", node=self.member.node, epoch=state.epoch)
             self._manifest = self._successor = None
             self._is_handing_over = self._has_clients = False
-            self._leader = Leader(self._context, state, self._serve, self._resign)
+            self._leader = Leader(self._context, state, self._serve, self.resign)
             self._leader.lease_deadline = deadline
             self._leading = self._context.spawn(self._lead(self._leader))
 
@@ -227,7 +233,7 @@ class Node:
         """Bring etcd's state and the leader's into line, which also mends an etcd that was restored or wiped."""
         theirs, holds_key = view.state, view.lease_of(LEADER_KEY) == self._lease
         if theirs is not None and election.is_superseded(leader.state, theirs):
-            return self._resign("another node has been elected")
+            return self.resign("another node has been elected")
         if theirs is not None and theirs.epoch == leader.epoch and theirs.generation > leader.state.generation:
             leader.adopt(theirs)
         is_current = theirs == leader.state
@@ -238,7 +244,7 @@ class Node:
         if not is_current and self._now() >= leader.promised_until:
             return
         if self._is_cut_off(leader, view):
-            return self._resign("the other members are running, and can't reach it")
+            return self.resign("the other members are running, and can't reach it")
         in_sync = leader.wanted_in_sync()
         nodes = sorted({*leader.state.nodes, *in_sync.values()} - (self._removed - set(in_sync.values())))
         state = replace(leader.state, in_sync=in_sync, nodes=nodes)
@@ -271,7 +277,7 @@ class Node:
             if len(state.in_sync) == 1:
                 raise
             is_damaged = True
-            self._resign(f"{error.path} is damaged at byte {error.place}, and will be copied from the next leader")
+            self.resign(f"{error.path} is damaged at byte {error.place}, and will be copied from the next leader")
         else:
             await self._term_over.wait()
             await self._host.close()
@@ -312,11 +318,6 @@ class Node:
         _log.info("Node {node} hands over to {successor}", node=self.member.node, successor=successor)
         self._loop.schedule(2 * self._settings.lease_seconds, lambda: self._end_term(leader))
         self._loop.execute(self._term_over.set)
-
-    def _resign(self, reason: str) -> None:
-        if self._leader is not None:
-            _log.warn("Node {node} stops leading, since {reason}", node=self.member.node, reason=reason)
-            self._end_term(self._leader)
 
     def _end_term(self, leader: Leader) -> None:
         if self._leader is leader:
@@ -380,7 +381,7 @@ class Node:
         is_settled = self.is_serving or (self._follower is not None and self._follower.is_welcomed)
         self._loop.schedule(poll_seconds / (2 if is_settled else 4), self._tick)
         if leader is not None and now >= leader.deadline:
-            self._resign("it has heard neither from etcd nor from all its followers for a whole lease")
+            self.resign("it has heard neither from etcd nor from all its followers for a whole lease")
         elif leader is not None:
             self._serve()  # in case the lease was in doubt just when the followers had caught up
             leader.tick()
@@ -438,7 +439,7 @@ class Node:
     def _fail(self, error: Exception) -> None:
         if not self._has_failed:
             self._has_failed = True
-            self._resign(f"it has failed: {error}")
+            self.resign(f"it has failed: {error}")
             if self._follower is not None:
                 self._follower.close()
             self._wake()

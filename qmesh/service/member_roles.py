@@ -15,7 +15,6 @@ from qmesh.listeners import HTTP, NAME_SERVER, standby
 from qmesh.net import Channel, ChannelFuture, EventLoop, EventLoopGroup, HandlerContext, OutboundHandler
 from qmesh.plugin import IListener, StartupError
 from qmesh.replication.interfaces import IBrokerHost
-from qmesh.replication.leader import FencedError
 from qmesh.replication.node import Node
 from qmesh.service.instance import BrokerInstance
 from qmesh.service.options import BrokerOptions
@@ -60,7 +59,7 @@ class BrokerHost:
 
     def open(self, replicas: Replicas) -> Deferred[None]:
         def recover() -> None:
-            instance = LeaderInstance(self._options, self._loops, self.node, replicas, self._disk, self._failed)
+            instance = LeaderInstance(self._options, self._loops, self.node, replicas, self._disk, self._on_failure)
             try:
                 self.leading = instance.start()
             except StartupError as error:
@@ -91,10 +90,6 @@ class BrokerHost:
                 instance.stop()
 
         return self._in_thread(close)
-
-    def _failed(self, error: Exception) -> None:
-        if not isinstance(error, FencedError):
-            self._on_failure(error)
 
     def _in_thread(self, task: Callable[[], None]) -> Deferred[None]:
         done: Deferred[None] = Deferred()

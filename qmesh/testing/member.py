@@ -74,7 +74,7 @@ class ControlledMember(ReplicaSetMember):
         """Cut off first, so that it can neither hand over nor give up its lease."""
         if self.running:
             self.isolate()
-            self.loop.submit(self.node._resign, "the test has killed it").result()
+            self.loop.submit(self.node.resign, "the test has killed it").result()
             self.stop()
         self._surroundings.isolated.discard(self.options.replication)
 

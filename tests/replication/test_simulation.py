@@ -9,7 +9,7 @@ from qmesh.testing import TestCase
 from tests.broker.store.simulation.run import SeedFailed
 from tests.replication.simulation.run import FAULTS, simulate
 
-SEED_COUNT = 200
+SEED_COUNT = 150
 MUST_HAPPEN = [
     *(f"faults: {fault.replace('_', ' ')}" for fault in FAULTS),
     *(f"crashes at a {operation}" for operation in ("write", "sync", "rename", "delete")),

@@ -20,7 +20,7 @@ from qmesh.broker.queues.interfaces import Arrival, Delivery, IConsumer, IQueue,
 from qmesh.broker.queues.subscriptions import Subscription, Subscriptions
 from qmesh.broker.runtime.context import READ_RETRY_MS, Context
 from qmesh.broker.runtime.scheduler import DelayedCall
-from qmesh.broker.store import Store, Stream, Table
+from qmesh.broker.store import FencedError, Store, Stream, Table
 
 DELIVERY_COUNTS = Table("returns", tuple[int, int], int)  # stream id, offset -> how often it was requeued
 
@@ -247,7 +247,8 @@ class Queue:
 
         if self.deleted:
             return
-        _log.critical("Deliveries from {queue} have stopped: {error}", queue=self, error=error)
+        if not isinstance(error, FencedError):
+            _log.critical("Deliveries from {queue} have stopped: {error}", queue=self, error=error)
         self._read_error = error
         self._dispatcher.fail_getters(BrokerError(str(error)))
         self._context.scheduler.call_later(READ_RETRY_MS, try_again)

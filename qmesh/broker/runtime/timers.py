@@ -19,7 +19,7 @@ from twisted.logger import Logger
 from qmesh.broker.messages.message import Message
 from qmesh.broker.runtime.context import ENQUEUES_PER_TURN, READ_RETRY_MS, RETRY_MS, Context
 from qmesh.broker.runtime.scheduler import DelayedCall
-from qmesh.broker.store import Entry, Extent, Row, Stream, Table, TableRow
+from qmesh.broker.store import Entry, Extent, FencedError, Row, Stream, Table, TableRow
 
 _log = Logger()
 _IN_MEMORY_MAX = 40_000
@@ -219,7 +219,8 @@ class Timers:
             self._context.store.settle(self.stream, [offset], [(offset, envelope)])
 
     def _report(self, error: Exception, retry: Callable[[], None]) -> None:
-        _log.critical("Delayed messages have stopped: {error}", error=error)
+        if not isinstance(error, FencedError):
+            _log.critical("Delayed messages have stopped: {error}", error=error)
         self._context.scheduler.call_later(READ_RETRY_MS, retry)
 
 

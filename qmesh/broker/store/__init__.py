@@ -1,7 +1,7 @@
 """One append-only log that holds streams of messages and tables of definitions. See docs/storage.md."""
 
 from qmesh.broker.store.disk import IDisk, IFile
-from qmesh.broker.store.errors import DamageError, FailedError, FormatError, LockedError, StoreError
+from qmesh.broker.store.errors import DamageError, FailedError, FencedError, FormatError, LockedError, StoreError
 from qmesh.broker.store.file_disk import FileDisk
 from qmesh.broker.store.index import Row
 from qmesh.broker.store.memory_disk import MemoryDisk
@@ -16,6 +16,7 @@ __all__ = [
     "Entry",
     "Extent",
     "FailedError",
+    "FencedError",
     "FileDisk",
     "FormatError",
     "IDisk",

@@ -11,6 +11,10 @@ class FailedError(StoreError, BlockedError):
     """The store writes nothing more, so what was not yet synced never will be."""
 
 
+class FencedError(FailedError):
+    """The store writes nothing more, because its node no longer leads. Nothing is wrong with it."""
+
+
 class LockedError(StoreError):
     """Another broker has the data folder."""
 

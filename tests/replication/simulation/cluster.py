@@ -9,9 +9,10 @@ from twisted.logger import LogLevel, formatEvent, globalLogPublisher
 from twisted.python.failure import Failure
 
 from qmesh.broker import BrokerSettings
-from qmesh.broker.store import DamageError, FailedError
+from qmesh.broker.store import DamageError, FailedError, FencedError
 from qmesh.broker.store.replicas import MEMBER_NAME
 from qmesh.broker.store.segments import segment_names
+from qmesh.replication.detach import detach
 from qmesh.replication.manifest import survey
 from qmesh.replication.settings import ReplicationSettings
 from tests.broker.store.simulation.audit import audit, copy_log
@@ -117,7 +118,7 @@ class Cluster:
             machine.kill()
         whole = [each for each in self.machines if each.member_file.is_whole and each.member_file.set_id]
         newest = max(whole, key=lambda each: survey(each.disk)[0].committed)
-        newest.disk.delete(MEMBER_NAME)
+        detach(newest.disk)
         for machine in self.machines:
             if machine is not newest:
                 machine.lose_disk()
@@ -144,7 +145,8 @@ class Cluster:
         if event["log_level"] >= LogLevel.error and "refusal" not in event:
             error = event["log_failure"].value if "log_failure" in event else event.get("error")
             is_injected = isinstance(error, FailedError) or getattr(error, "errno", None) in (errno.EIO, errno.ENOSPC)
-            if not (is_injected or (isinstance(error, DamageError) and self.has_been_damaged)):
+            is_injected |= isinstance(error, DamageError) and self.has_been_damaged
+            if not is_injected or isinstance(error, FencedError):  # a change of leader is no cause for alarm
                 self.complaints.append(error or formatEvent(event))
 
 

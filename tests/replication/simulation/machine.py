@@ -8,7 +8,6 @@ from zope.interface import implementer
 from qmesh.broker import Broker
 from qmesh.replication.cluster_state import Member
 from qmesh.replication.interfaces import IBrokerHost
-from qmesh.replication.leader import FencedError
 from qmesh.replication.member_file import read_member_file
 from qmesh.replication.node import Node
 from qmesh.testing import SimulatedDisk
@@ -138,7 +137,6 @@ class Machine:
         process, disk, opened = self.process, self.disk, Deferred()
 
         def recover():
-            # What the broker gives to its loop waits until the node has the broker.
             settings, wall_clock = self.cluster.broker_settings, lambda: START_SECONDS + self.world.now
             return Broker(process, disk, PLUGINS, settings, wall_clock, process.workers, replicas=replicas)
 
@@ -148,7 +146,7 @@ class Machine:
             except Exception as error:
                 return process.execute(opened.errback, error)
             if process.is_alive:
-                broker.on_failure = lambda error: isinstance(error, FencedError) or self._failed(error)
+                broker.on_failure = self._failed
                 self._set_broker(broker)
                 process.execute(opened.callback, None)
 
