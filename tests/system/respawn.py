@@ -6,7 +6,12 @@ import sys
 
 from twisted.scripts import twistd
 
-PRELOADED = ("qmesh.cli.twistd", "qmesh.service.server", "qmesh.service.instance", "qmesh.protocols.amqp09.server")
+PRELOADED = (
+    "qmesh.cli.twistd",
+    "qmesh.service.server",
+    "qmesh.service.instance",
+    "qmesh.protocols.amqp09.server.pipeline",
+)
 
 if __name__ == "__main__":
     for name in PRELOADED:

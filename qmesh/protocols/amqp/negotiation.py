@@ -3,8 +3,6 @@
 from collections.abc import Callable, Collection
 from typing import Any
 
-from zope.interface import Interface
-
 from qmesh.net import ByteToMessageDecoder, Channel, ChannelPipeline, HandlerContext, LoginLimitError, LoginLimits
 from qmesh.protocols.amqp.versions import HEADER_BYTES, VERSION_BY_HEADER, counter_offer
 
@@ -13,21 +11,17 @@ LOGIN_BYTES_MAX = 64 * 1024
 LOGIN_FRAME_BYTES_MAX = 16 * 1024
 """For the decoders of 0-x to start with."""
 
+Install = Callable[[bytes, ChannelPipeline], None]
+"""Adds the handlers for a client that has sent that protocol header. They get the bytes after it.
 
-class IVersionServer(Interface):
-    """Serves one wire format for one broker. Built from that broker, and called, on any loop."""
-
-    def install(header: bytes, pipeline: ChannelPipeline) -> None:
-        """Add the handlers for a client that has sent `header`. They get the bytes after it.
-
-        They must lift the `LoginLimits`. Closing the channel should tell the client that the broker is stopping.
-        """
+They must lift the `LoginLimits`. Closing the channel should tell the client that the broker is stopping.
+"""
 
 
-def negotiate(offered: Collection[str], server_for: Callable[[str], IVersionServer], channel: Channel) -> None:
+def negotiate(offered: Collection[str], install: Install, channel: Channel) -> None:
     """Set up a new channel to serve any of the `offered` versions."""
     channel.pipeline.add_last(LoginLimits(LOGIN_SECONDS, LOGIN_BYTES_MAX))
-    channel.pipeline.add_last(VersionNegotiator(offered, server_for))
+    channel.pipeline.add_last(VersionNegotiator(offered, install))
 
 
 class VersionNegotiator(ByteToMessageDecoder):
@@ -36,21 +30,20 @@ class VersionNegotiator(ByteToMessageDecoder):
     A header that is not on offer is answered with one that is, and the connection closes.
     """
 
-    def __init__(self, offered: Collection[str], server_for: Callable[[str], IVersionServer]) -> None:
+    def __init__(self, offered: Collection[str], install: Install) -> None:
         super().__init__()
         self._offered = offered
-        self._server_for = server_for
+        self._install = install
 
     def decode(self, ctx: HandlerContext, data: bytes, start: int, out: list[Any]) -> int:
         header = data[start : start + HEADER_BYTES]
         if len(header) < HEADER_BYTES:
             return start
-        version = VERSION_BY_HEADER.get(header, "")
-        if version not in self._offered:
+        if VERSION_BY_HEADER.get(header) not in self._offered:
             ctx.write(counter_offer(header, self._offered))
             ctx.close()
             return len(data)
-        self._server_for(version).install(header, ctx.pipeline)
+        self._install(header, ctx.pipeline)
         ctx.pipeline.remove(self)
         return start + HEADER_BYTES
 

@@ -9,15 +9,14 @@ from qmesh.broker import BrokerSettings, NeutralMessage
 from qmesh.broker.access import ADMINISTRATOR, Permission, hash_password
 from qmesh.protocols.amqp.versions import HEADERS
 from qmesh.protocols.amqp010.server.codec import Amqp010Codec
-from qmesh.protocols.amqp010.server.server import Amqp010Server
 from qmesh.protocols.amqp010.wire import methods as m010
 from qmesh.protocols.amqp010.wire.frames import TransferEncoder, frame
 from qmesh.protocols.amqp010.wire.properties import DeliveryProperties, Header, MessageProperties, encode_header
-from qmesh.protocols.amqp09.server import AmqpCodec, AmqpServer
+from qmesh.protocols.amqp09.server.codec import AmqpCodec
 from qmesh.protocols.amqp09.wire import methods as m09
 from qmesh.protocols.amqp09.wire.decoder import Content
 from qmesh.protocols.amqp09.wire.dialects import DIALECT_BY_HEADER
-from qmesh.protocols.amqp10.server import Amqp10Codec, Amqp10Server
+from qmesh.protocols.amqp10.server.codec import Amqp10Codec
 from qmesh.protocols.amqp10.wire import performatives as p
 from qmesh.protocols.amqp10.wire.frames import AMQP_HEADER, encode_frame
 from qmesh.protocols.amqp10.wire.sections import Properties
@@ -90,7 +89,6 @@ class Client:
 
 
 class Client09(Client):
-    server_type = AmqpServer
     NO_LOGIN, WRONG_LOGIN, NO_ENTRY, NO_RIGHT, WRONG_SENDER, FORCED = 503, 403, 530, 403, 406, 320
     TOO_MANY_CHANNELS, TOO_MANY_CONSUMERS, TOO_LARGE, TOO_MUCH_UNFINISHED, BAD_FRAME = 530, 406, 406, 506, 501
 
@@ -131,7 +129,6 @@ class Client09(Client):
 
 
 class Client010(Client):
-    server_type = Amqp010Server
     NO_LOGIN, WRONG_LOGIN, NO_ENTRY, NO_RIGHT, WRONG_SENDER, FORCED = 501, 320, 320, 403, 403, 320
     TOO_MANY_CHANNELS, TOO_MANY_CONSUMERS, TOO_LARGE, TOO_MUCH_UNFINISHED, BAD_FRAME = 501, 506, 506, 501, 501
 
@@ -179,7 +176,6 @@ class Client010(Client):
 class Client10(Client):
     """It sends on the link whose handle is 0."""
 
-    server_type = Amqp10Server
     channel = 0
     NO_LOGIN, WRONG_LOGIN, FORCED = None, "sasl", "forced"
     NO_ENTRY = NO_RIGHT = WRONG_SENDER = "unauthorized-access"
@@ -246,7 +242,6 @@ class ClientTestCase(VersionTestCase):
 
     def setUp(self):
         self.kind = CLIENT_TYPES[self.version]
-        self.server_type = self.kind.server_type
         super().setUp()
         self.users = self.broker.users
         self.users.put("root", password_hash=hash_password(PASSWORD, cost=4), tags=[ADMINISTRATOR])

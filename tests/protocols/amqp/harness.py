@@ -1,9 +1,12 @@
 """A real core on one loop that the test drives, for the harnesses of 0-10 and 1.0."""
 
+from functools import partial
+
 import attrs
 
 from qmesh.broker import Broker, BrokerSettings, MemoryDisk
 from qmesh.broker.store import Workers
+from qmesh.listeners.amqp import install
 from qmesh.net import ChannelOptions, EmbeddedChannel, EmbeddedEventLoop
 from qmesh.protocols.amqp.negotiation import negotiate
 from qmesh.testing import TestCase
@@ -14,7 +17,7 @@ from tests.support.formats import with_codecs
 
 
 class VersionTestCase(TestCase):
-    """A subclass gives its `version`, its `server_type`, and its `codecs` by format."""
+    """A subclass gives its `version` and its `codecs` by format."""
 
     settings = BrokerSettings()
 
@@ -35,7 +38,6 @@ class VersionTestCase(TestCase):
             Workers(self.loop, self.syncs, self.loop, self.loop),
         )
         self.host = self.broker.virtual_host("/")
-        self.server = self.server_type(self.broker)
 
     def restart(self):
         for link in self.links:
@@ -47,7 +49,7 @@ class VersionTestCase(TestCase):
     def new_link(self, **options):
         options.setdefault("options", ChannelOptions(memory_budget=self.broker.alarm.memory))
         link = EmbeddedChannel(loop=self.loop, **options)
-        negotiate([self.version], lambda _: self.server, link)
+        negotiate([self.version], partial(install, self.broker), link)
         self.links.append(link)
         return link
 

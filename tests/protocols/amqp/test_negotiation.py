@@ -6,19 +6,19 @@ from qmesh.testing import TestCase
 
 class NegotiationTests(TestCase):
     def dial(self, offered):
-        self.asked, self.installed = [], []
+        self.installed = []
         link = EmbeddedChannel()
-        negotiate(offered, lambda version: self.asked.append(version) or self, link)
+        negotiate(offered, self.install, link)
         return link
 
     def install(self, header, pipeline):
         self.installed.append(header)
 
-    def test_a_header_picks_its_version_and_no_other_is_loaded(self):
+    def test_a_header_on_offer_is_installed(self):
         for version, headers in HEADERS.items():
             for header in headers:
-                self.dial(VERSIONS).write_inbound(header[:5], header[5:])
-                self.assertEqual((self.asked, self.installed), ([version], [header]))
+                self.dial([version]).write_inbound(header[:5], header[5:])
+                self.assertEqual(self.installed, [header])
 
     def test_a_header_not_on_offer_is_answered_with_one_that_is(self):
         for header, offered, answer in [
@@ -33,4 +33,6 @@ class NegotiationTests(TestCase):
         ]:
             link = self.dial(offered)
             link.write_inbound(header)
-            self.assertEqual((link.read_outbound_bytes(), link.is_active, self.asked), (HEADERS[answer][0], False, []))
+            self.assertEqual(
+                (link.read_outbound_bytes(), link.is_active, self.installed), (HEADERS[answer][0], False, [])
+            )

@@ -3,8 +3,3 @@
 channel's loop:  LoginLimits, VersionNegotiator, then CommandDecoder, HeartbeatHandler
 core's loop:     Connection -> AmqpChannel -> Definitions, Publisher, Deliveries, Transaction
 """
-
-from qmesh.protocols.amqp09.server.codec import AmqpCodec
-from qmesh.protocols.amqp09.server.server import AmqpServer
-
-__all__ = ["AmqpCodec", "AmqpServer"]

@@ -2,7 +2,6 @@
 
 from qmesh.protocols.amqp.versions import HEADERS
 from qmesh.protocols.amqp010.server.codec import Amqp010Codec
-from qmesh.protocols.amqp010.server.server import Amqp010Server
 from qmesh.protocols.amqp010.wire import methods as m
 from qmesh.protocols.amqp010.wire.decoder import Decoder, Limits, Transfers
 from qmesh.protocols.amqp010.wire.frames import TransferEncoder, frame
@@ -76,7 +75,7 @@ class Peer:
 
 
 class ServerTestCase(VersionTestCase):
-    version, server_type, codecs = "0-10", Amqp010Server, {Format.AMQP_0_10: Amqp010Codec()}
+    version, codecs = "0-10", {Format.AMQP_0_10: Amqp010Codec()}
 
     def setUp(self):
         super().setUp()

@@ -1,12 +1,15 @@
 """A real core and real pipelines on one loop that the test drives, with the test as the client."""
 
+from functools import partial
+
 import attrs
 
 from qmesh.broker import Broker, BrokerSettings, MemoryDisk
 from qmesh.broker.store import Workers
+from qmesh.listeners.amqp import install
 from qmesh.net import EmbeddedChannel, EmbeddedEventLoop
 from qmesh.protocols.amqp.negotiation import negotiate
-from qmesh.protocols.amqp09.server import AmqpCodec, AmqpServer
+from qmesh.protocols.amqp09.server.codec import AmqpCodec
 from qmesh.protocols.amqp09.wire import methods as m
 from qmesh.protocols.amqp09.wire.decoder import Acks, Call, Content, Decoder, Limits
 from qmesh.protocols.amqp09.wire.dialects import AMQP_0_9_1
@@ -146,7 +149,6 @@ class ServerTestCase(TestCase):
             Workers(self.loop, self.syncs, self.loop, self.loop),
         )
         self.host = self.broker.virtual_host("/")
-        self.server = AmqpServer(self.broker)
 
     def restart(self):
         for link in self.links:
@@ -158,7 +160,7 @@ class ServerTestCase(TestCase):
 
     def dial(self, dialect=None, **options):
         link = EmbeddedChannel(loop=self.loop, **options)
-        negotiate(["0-9-1", "0-9", "0-8"], lambda _: self.server, link)
+        negotiate(["0-9-1", "0-9", "0-8"], partial(install, self.broker), link)
         self.links.append(link)
         return Peer(link, dialect or self.dialect)
 

@@ -4,7 +4,7 @@ from random import Random
 from zope.interface.verify import verifyObject
 
 from qmesh.broker import Amendment, IAmendingCodec, Message, NeutralMessage, UnconvertibleError
-from qmesh.protocols.amqp09.server import AmqpCodec
+from qmesh.protocols.amqp09.server.codec import AmqpCodec
 from qmesh.protocols.amqp09.wire.payloads import build_payload
 from qmesh.protocols.amqp09.wire.properties import Properties
 from qmesh.testing import TestCase

@@ -2,7 +2,7 @@
 
 import attrs
 
-from qmesh.protocols.amqp10.server import Amqp10Codec, Amqp10Server
+from qmesh.protocols.amqp10.server.codec import Amqp10Codec
 from qmesh.protocols.amqp10.wire import performatives as p
 from qmesh.protocols.amqp10.wire.decoder import Acceptances, Frame, Transfers, decode
 from qmesh.protocols.amqp10.wire.frames import AMQP_HEADER, FRAME_BYTES_MAX, TransferEncoder, encode_frame
@@ -123,7 +123,7 @@ def accepted(first, last=None):
 
 
 class ServerTestCase(VersionTestCase):
-    version, server_type, codecs = "1.0", Amqp10Server, {Format.AMQP_1_0: Amqp10Codec()}
+    version, codecs = "1.0", {Format.AMQP_1_0: Amqp10Codec()}
 
     def start(self):
         super().start()

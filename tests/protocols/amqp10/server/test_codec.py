@@ -6,7 +6,7 @@ import attrs
 from zope.interface.verify import verifyObject
 
 from qmesh.broker import NO_TTL, Amendment, IAmendingCodec, Message, NeutralMessage, UnconvertibleError
-from qmesh.protocols.amqp10.server import Amqp10Codec
+from qmesh.protocols.amqp10.server.codec import Amqp10Codec
 from qmesh.protocols.amqp10.server.payloads import FORMAT, route_prefix, sections_of
 from qmesh.protocols.amqp10.wire import sections as s
 from qmesh.protocols.amqp10.wire.sections import Header, Properties, Sections, encode_section
