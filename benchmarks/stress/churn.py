@@ -70,7 +70,7 @@ class Visitors:
     def visit_rocketmq(self, _):
         """Ask for a route, join a group, send, and leave a long poll behind."""
         topic = group = f"churn-{self._chance.randrange(4)}"
-        client, asker = (RocketMQClient(self._server.port_of[front]) for front in ("rocketmq", "nameserver"))
+        client, asker = (RocketMQClient(self._server.port_of[listener]) for listener in ("rocketmq", "nameserver"))
         offset = int(client.call(rocketmq_send(topic, self._filler)).fields["queueOffset"]) + 1
         asker.call(rocketmq_request(Request.GET_ROUTEINFO_BY_TOPIC, topic=topic))
         client.introduce(ConsumerData(group, subscription_data_set=[Subscription(topic)]))

@@ -14,7 +14,7 @@ from qmesh.listeners import LISTENERS
 from qmesh.replication.status import ClusterStatus, Role
 from qmesh.service import BrokerOptions, OptionError
 from qmesh.service.options import parse_settings
-from qmesh.testing.member import ControlledMember, Surroundings
+from qmesh.testing.member import ClusterEnvironment, ControlledMember
 
 NODES = ("a", "b", "c")
 SETTLE_SECONDS_MAX = 60.0
@@ -36,14 +36,14 @@ class TemporaryCluster:
         chosen: dict[str, Any] = {"disk_reserve_bytes": "4MiB"} | parse_settings(settings, "the test cluster", plugins)
         if fixed := [name for name in _FIXED if name in chosen]:
             raise OptionError(f"{fixed[0]}: the test cluster chooses that itself: leave it out")
-        self._surroundings = Surroundings()
+        self._environment = ClusterEnvironment()
         self._stack = ExitStack()
         chosen |= {"etcd": "http://in-memory", "replication_secret": "the test cluster's own"}
         self._members = {
             node: ControlledMember(
                 BrokerOptions(plugins=plugins, node=node, **chosen | {name: self._reserve_port() for name in _PORTS}),
                 MemoryDisk(),
-                self._surroundings,
+                self._environment,
             )
             for node in NODES
         }
@@ -122,7 +122,7 @@ class TemporaryCluster:
 
     def heal(self) -> None:
         """End every partition."""
-        self._surroundings.isolated.clear()
+        self._environment.isolated.clear()
         self._settle()
 
     def _member(self, node: str) -> ControlledMember:
@@ -153,13 +153,13 @@ class TemporaryCluster:
 
     def _settle(self) -> None:
         """Let time pass until the members that can reach each other have a leader and are in sync, if they can."""
-        surroundings = self._surroundings
+        environment = self._environment
         connected = [each for each in self._members.values() if each.running and not each.is_isolated]
         if len(connected) >= self._members[NODES[0]].options.copies_min:
             self._pass_time_until(lambda: self._is_in_sync(connected))
         else:
-            end = surroundings.now + 4 * self._members[NODES[0]].options.lease_seconds
-            self._pass_time_until(lambda: surroundings.now >= end)
+            end = environment.now + 4 * self._members[NODES[0]].options.lease_seconds
+            self._pass_time_until(lambda: environment.now >= end)
 
     def _is_in_sync(self, connected: list[ControlledMember]) -> bool:
         serving = [each for each in self._members.values() if each.running and each.is_listening]
@@ -172,10 +172,10 @@ class TemporaryCluster:
     def _pass_time_until(self, condition: Callable[[], bool]) -> None:
         deadline = time.monotonic() + SETTLE_SECONDS_MAX
         while not condition():
-            if self._surroundings.failures:
-                raise self._surroundings.failures[0]
+            if self._environment.failures:
+                raise self._environment.failures[0]
             if time.monotonic() > deadline:
                 problems = "; ".join(f"{each.node}: {text}" for each in self._statuses() for text in each.problems)
                 raise TimeoutError(f"the test cluster has not settled in {SETTLE_SECONDS_MAX:g} s: {problems}")
-            self._surroundings.now += _STEP_SECONDS
+            self._environment.now += _STEP_SECONDS
             time.sleep(_PAUSE_SECONDS)

@@ -24,7 +24,7 @@ _PARTITION = "the test has made a partition"
 _POLL_SECONDS = 0.08
 
 
-class Surroundings:
+class ClusterEnvironment:
     """What the members of a test cluster share."""
 
     def __init__(self) -> None:
@@ -38,15 +38,15 @@ class Surroundings:
 
 @implementer(IConnector)
 class ControlledMember(ReplicaSetMember):
-    def __init__(self, options: BrokerOptions, disk: IDisk, surroundings: Surroundings) -> None:
-        super().__init__(options, disk=disk, on_failure=surroundings.failures.append)
-        self._surroundings = surroundings
+    def __init__(self, options: BrokerOptions, disk: IDisk, environment: ClusterEnvironment) -> None:
+        super().__init__(options, disk=disk, on_failure=environment.failures.append)
+        self._environment = environment
         self._following: tuple[str, ILink, ILinkHandler] | None = None
-        surroundings.members.append(self)
+        environment.members.append(self)
 
     @property
     def is_isolated(self) -> bool:
-        return self.options.replication in self._surroundings.isolated
+        return self.options.replication in self._environment.isolated
 
     @property
     def is_listening(self) -> bool:
@@ -65,8 +65,8 @@ class ControlledMember(ReplicaSetMember):
         self._disk = disk
 
     def isolate(self) -> None:
-        self._surroundings.isolated.add(self.options.replication)
-        for member in self._surroundings.members:
+        self._environment.isolated.add(self.options.replication)
+        for member in self._environment.members:
             if member.running:
                 member.loop.submit(member._cut_link).result()
 
@@ -76,7 +76,7 @@ class ControlledMember(ReplicaSetMember):
             self.isolate()
             self.loop.submit(self.node.resign, "the test has killed it").result()
             self.stop()
-        self._surroundings.isolated.discard(self.options.replication)
+        self._environment.isolated.discard(self.options.replication)
 
     def connect(self, address: str, handler: ILinkHandler) -> ILink:
         link = _NoLink() if self._is_cut_off_from(address) else self._links.connect(address, handler)
@@ -91,20 +91,20 @@ class ControlledMember(ReplicaSetMember):
             handler.link_closed(_PARTITION)
 
     def _is_cut_off_from(self, address: str) -> bool:
-        return self.is_isolated or address in self._surroundings.isolated
+        return self.is_isolated or address in self._environment.isolated
 
     def _replication_settings(self) -> ReplicationSettings:
         return attrs.evolve(super()._replication_settings(), poll_seconds=_POLL_SECONDS)
 
     def _clock(self) -> Callable[[], float]:
-        return lambda: self._surroundings.now
+        return lambda: self._environment.now
 
     def _connector(self, links: Links) -> IConnector:
         self._links = links
         return self
 
     def _coordinator(self, workers: Workers) -> ICoordinator:
-        return cast(ICoordinator, _Reachable(self._surroundings.coordinator, lambda: self.is_isolated))
+        return cast(ICoordinator, _Reachable(self._environment.coordinator, lambda: self.is_isolated))
 
 
 @attrs.frozen

@@ -38,8 +38,8 @@ class CliTestCase(TestCase):
             os.environ["QMESH_URL"] = self.broker.http_url
         return self.broker
 
-    def port(self, front):
-        return self.broker.addresses(front)[0].port
+    def port(self, listener):
+        return self.broker.addresses(listener)[0].port
 
     def log_in(self, user, password):
         os.environ["QMESH_URL"] = self.broker.http_url.replace("://", f"://{user}@")

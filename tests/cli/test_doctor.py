@@ -5,7 +5,7 @@ from qmesh.client import Admin
 from tests.cli.harness import CliTestCase
 from tests.support.certificates import Certificates
 
-FRONTS = {"amqp": "amqp", "rocketmq": "nameserver", "http": "http"}
+LISTENERS = {"amqp": "amqp", "rocketmq": "nameserver", "http": "http"}
 TLS = "tls://127.0.0.1:0"
 
 
@@ -22,8 +22,8 @@ class DoctorTestCase(CliTestCase):
         self.assertRegex(f"{failed['server']}: {failed['detail']}: {failed['cure']}", pattern)
         return report["steps"]
 
-    def url(self, scheme, front=None, login=""):
-        return f"{scheme}://{login}127.0.0.1:{self.port(front or FRONTS[scheme.removesuffix('s')])}"
+    def url(self, scheme, listener=None, login=""):
+        return f"{scheme}://{login}127.0.0.1:{self.port(listener or LISTENERS[scheme.removesuffix('s')])}"
 
 
 class DoctorTests(DoctorTestCase):
@@ -48,9 +48,9 @@ class DoctorTests(DoctorTestCase):
 
     def test_each_wrong_protocol_is_named(self):
         self.start()
-        for scheme in FRONTS:
-            for actual in FRONTS.keys() - {scheme}:
-                self.stops_at("protocol", f"(?i)speaks {actual}, not {scheme}", self.url(scheme, FRONTS[actual]))
+        for scheme in LISTENERS:
+            for actual in LISTENERS.keys() - {scheme}:
+                self.stops_at("protocol", f"(?i)speaks {actual}, not {scheme}", self.url(scheme, LISTENERS[actual]))
 
     def test_a_silent_server(self):
         port = self.enterContext(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
@@ -128,7 +128,7 @@ class TlsTests(DoctorTestCase):
 
     def test_the_authority_and_the_scheme(self):
         self.start_with_tls()
-        for scheme in FRONTS:
+        for scheme in LISTENERS:
             self.assertIn("TLS", self.passes(self.url(f"{scheme}s"), "--ca", self.certificates.ca))
             self.stops_at("TLS", "certificate is refused.*--ca", self.url(f"{scheme}s"))
             self.stops_at("protocol", f"speaks TLS: use {scheme}s://", self.url(scheme))

@@ -107,7 +107,7 @@ class TcpTests(NetTestCase):
             self.assertIsNone(net.current_loop())
             if address.host != "broker.test":
                 raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
-            return sockets.known_places(Address("tcp", "localhost", address.port))
+            return sockets.resolve_without_dns(Address("tcp", "localhost", address.port))
 
         self.patch(sockets, "look_up", look_up)
         server = self.listen(Echo(), "broker.test:0")

@@ -50,7 +50,9 @@ class VmTests(TestCase):
         self.assertTrue((self.folder / "qmesh-data" / "vm" / "shop" / "log").is_dir())
         with VmBroker("vm://shop") as shop:
             bound = [
-                address for front in ("amqp", "rocketmq", "nameserver") for address in shop.instance.addresses(front)
+                address
+                for listener in ("amqp", "rocketmq", "nameserver")
+                for address in shop.instance.addresses(listener)
             ]
         self.assertEqual(list(map(str, bound)), ["vm://shop/amqp", "vm://shop/rocketmq", "vm://shop/nameserver"])
 

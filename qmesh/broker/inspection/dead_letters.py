@@ -7,7 +7,7 @@ from qmesh.broker.broker import Broker
 from qmesh.broker.errors import PreconditionFailedError
 from qmesh.broker.inspection.browsing import Source, browse
 from qmesh.broker.inspection.pages import Page, Paging, View
-from qmesh.broker.inspection.views import Decoded, Viewer, plain
+from qmesh.broker.inspection.views import Decoded, Viewer, jsonable
 from qmesh.broker.messages.codecs import NeutralMessage
 from qmesh.broker.messages.message import Message
 from qmesh.broker.queues.interfaces import IQueue
@@ -30,8 +30,8 @@ def describe_death(death: View) -> View:
     kind, name = ("queue", death["queue"]) if death["queue"] else ("exchange", str(death.get("exchange")))
     return {
         "kind": kind,
-        "name": plain(name),
-        "reason": plain(reason) if isinstance(reason, str) else "unknown",
+        "name": jsonable(name),
+        "reason": jsonable(reason) if isinstance(reason, str) else "unknown",
         "count": count if isinstance(count, int) else 1,
         "time_ms": round(time.timestamp() * 1000) if isinstance(time, datetime) else None,
     }

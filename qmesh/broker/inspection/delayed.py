@@ -10,7 +10,7 @@ from qmesh.broker.errors import NotFoundError
 from qmesh.broker.inspection.access_scope import AccessScope, Resource
 from qmesh.broker.inspection.pages import Page, Paging, View, from_cursor, to_cursor
 from qmesh.broker.inspection.reading import batches, read_live
-from qmesh.broker.inspection.views import Viewer, plain
+from qmesh.broker.inspection.views import Viewer, jsonable
 from qmesh.broker.messages.message import Message
 from qmesh.broker.runtime.timers import Destination, Timer, unwrap
 from qmesh.broker.store import Entry
@@ -22,11 +22,11 @@ _LOOKED_AT_MAX = 1000  # for a user who may read few of them
 def place_of(destination: Destination, scope: AccessScope) -> tuple[View, Resource]:
     kind, *fields = destination
     virtual_host, name = (TOPIC_HOST, fields[0]) if kind == "topic" else fields[:2]
-    place = {"kind": kind, "vhost": virtual_host, "name": plain(name)}
+    place = {"kind": kind, "vhost": virtual_host, "name": jsonable(name)}
     return place, scope.topic(name) if kind == "topic" else (virtual_host, name)
 
 
-def is_within_sight(broker: Broker, scope: AccessScope, destination: Destination, position: int) -> bool:
+def can_view(broker: Broker, scope: AccessScope, destination: Destination, position: int) -> bool:
     """Rights in a virtual host don't reach what was sent in an earlier one of that name."""
     is_theirs = scope.user.unrestricted or not broker.is_orphan(destination, position)
     return is_theirs and scope.reads(place_of(destination, scope)[1])
@@ -67,7 +67,7 @@ def _opened(broker: Broker, envelope: Message | None, scope: AccessScope) -> tup
     destination, message = unwrap(envelope)
     place, _ = place_of(destination, scope)
     facts = {"stored_ms": None, "due_ms": envelope.time_ms, "destination": place}
-    return (facts, message) if is_within_sight(broker, scope, destination, envelope.position) else None
+    return (facts, message) if can_view(broker, scope, destination, envelope.position) else None
 
 
 async def cancel_delayed(broker: Broker, scope: AccessScope, position: int) -> None:
@@ -75,7 +75,7 @@ async def cancel_delayed(broker: Broker, scope: AccessScope, position: int) -> N
     await synced(broker)
     found: tuple[Any, Entry] | None = await result_of(broker.store.locate, position, [broker.timers.stream])
     destination = found and unwrap(found[1][1])[0]
-    if not (found and destination and is_within_sight(broker, scope, destination, position)):
+    if not (found and destination and can_view(broker, scope, destination, position)):
         raise NotFoundError(f"no delayed message that you may read waits at {position}: it may have fallen due")
     scope.user.check(Right.WRITE, *place_of(destination, scope)[1])
     broker.timers.cancel(found[1][0])

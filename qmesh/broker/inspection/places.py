@@ -15,9 +15,9 @@ import attrs
 from qmesh.broker.broker import Broker
 from qmesh.broker.inspection.access_scope import AccessScope, Resource
 from qmesh.broker.inspection.browsing import Lane, QueueLane, Source, lanes_of, whereabouts
-from qmesh.broker.inspection.delayed import is_within_sight, place_of
+from qmesh.broker.inspection.delayed import can_view, place_of
 from qmesh.broker.inspection.pages import View
-from qmesh.broker.inspection.views import plain
+from qmesh.broker.inspection.views import jsonable
 from qmesh.broker.runtime.timers import Destination
 from qmesh.broker.store.history import Stored
 from qmesh.broker.topics.topic import Topic, TopicPartition
@@ -62,7 +62,7 @@ class Places:
     def _place(self, copy: Copy, stream_id: int, offset: int) -> View | None:
         broker, scope = self._broker, self._scope
         if copy.destination is not None:
-            if not is_within_sight(broker, scope, copy.destination, copy.stored.message.position):
+            if not can_view(broker, scope, copy.destination, copy.stored.message.position):
                 return None
             place, _ = place_of(copy.destination, scope)
             state = "delayed" if broker.timers.stream.is_live(offset) else "settled"
@@ -85,7 +85,7 @@ class Places:
             return None
         if place["state"] == "settled" and self._use_mark(copy, "dead_lettered", resource):
             place["state"] = "dead_lettered"
-        return {"kind": "queue", "vhost": queue.virtual_host.name, "name": plain(queue.name)} | place
+        return {"kind": "queue", "vhost": queue.virtual_host.name, "name": jsonable(queue.name)} | place
 
     def _in_topic(self, copy: Copy, partition: TopicPartition, offset: int) -> View | None:
         topic, scope, place = partition.topic, self._scope, whereabouts(partition, offset)

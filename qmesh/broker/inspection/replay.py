@@ -17,7 +17,7 @@ from qmesh.broker.inspection.access_scope import AccessScope
 from qmesh.broker.inspection.browsing import Lane, QueueLane, Source, Walk, lanes_of
 from qmesh.broker.inspection.dead_letters import group_that_failed, last_death
 from qmesh.broker.inspection.pages import from_cursor, to_cursor
-from qmesh.broker.inspection.views import plain
+from qmesh.broker.inspection.views import jsonable
 from qmesh.broker.messages.codecs import Amendment
 from qmesh.broker.messages.message import Message
 from qmesh.broker.queues.dead_letters import UNROUTABLE
@@ -142,7 +142,7 @@ def _first_address(death: dict[str, Any], key_now: str) -> Amendment:
 
 def _is_name(text: str) -> bool:
     """A client may have written the history."""
-    return plain(text) == text and len(text.encode()) <= _NAME_BYTES_MAX
+    return jsonable(text) == text and len(text.encode()) <= _NAME_BYTES_MAX
 
 
 def _checked_group(scope: AccessScope, topic: Topic) -> str:

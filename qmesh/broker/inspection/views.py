@@ -50,26 +50,26 @@ class Viewer:
             "position": message.position,
             "stored_ms": message.time_ms,
             "protocol": self._codecs.name_of(message.format),
-            "exchange": plain(neutral.exchange),
-            "routing_key": plain(neutral.routing_key),
-            "properties": {name: plain(value) for name, value in properties.items() if value is not None},
-            "headers": plain(neutral.headers),
+            "exchange": jsonable(neutral.exchange),
+            "routing_key": jsonable(neutral.routing_key),
+            "properties": {name: jsonable(value) for name, value in properties.items() if value is not None},
+            "headers": jsonable(neutral.headers),
             **_body(shown, is_whole=len(shown) == body_bytes),
             "body_bytes": body_bytes,
-            "error": None if neutral is decoded else plain(str(decoded)),
+            "error": None if neutral is decoded else jsonable(str(decoded)),
         }
 
 
-def plain(value: Any) -> Any:
+def jsonable(value: Any) -> Any:
     match value:
         case str():
             return value.encode(errors="backslashreplace").decode()
         case bytes():
             return _body(value, is_whole=True)["body"]
         case Mapping():
-            return {str(plain(key)): plain(each) for key, each in value.items()}
+            return {str(jsonable(key)): jsonable(each) for key, each in value.items()}
         case list() | tuple():
-            return [plain(each) for each in value]
+            return [jsonable(each) for each in value]
         case datetime():
             return value.isoformat()
     is_json = value is None or isinstance(value, int) or (isinstance(value, float) and math.isfinite(value))

@@ -74,7 +74,7 @@ class Cache:
         if self._allowance_bytes < 0 and self._sweep is None:
             self._sweep = self._sweep_steps()
             # Two turns away, so that consumers who are waiting for what has just come get it from memory.
-            self._execute(lambda: self._execute(self._go_on))
+            self._execute(lambda: self._execute(self._continue_sweep))
 
     def forget(self, user: CacheUser) -> None:
         for users in (self.users, self._due, self._weights, self._readers):
@@ -85,12 +85,12 @@ class Cache:
     def _share(self, reader_count: int) -> int:
         return min(self._budget_bytes // (3 * reader_count + 3), _READ_BYTES_MAX) + 1
 
-    def _go_on(self) -> None:
+    def _continue_sweep(self) -> None:
         """One turn of a sweep. It hurries once the next is due, so that it keeps up with what comes in."""
         assert self._sweep is not None
         steps = _STEPS_MAX if self._allowance_bytes < 0 else _STEPS_MIN
         if next(islice(self._sweep, steps, None), False):
-            self._execute(self._go_on)
+            self._execute(self._continue_sweep)
         else:
             self._sweep = None
             self.charge(0)

@@ -13,7 +13,7 @@ from twisted.logger import Logger
 
 from qmesh.broker.store.disk import IDisk
 from qmesh.broker.store.errors import DamageError
-from qmesh.broker.store.reader import Reader, extracts_of
+from qmesh.broker.store.reader import Reader, slices_of
 from qmesh.broker.store.segments import Segment
 from qmesh.broker.store.state import Entry, Stream
 from qmesh.broker.store.workers import Workers
@@ -40,7 +40,7 @@ class Read:
             offsets = offsets[: bytes_max * first.live_count // max(first.live_bytes, 1) + 1]
         self.stream = stream
         self.offsets = offsets
-        self.slices = extracts_of(stream, offsets)
+        self.slices = slices_of(stream, offsets)
         self.bytes_max = bytes_max
         self.done = done
         self.failed = failed

@@ -52,7 +52,7 @@ class ExtentSlice(NamedTuple):
         return bool(self.rows and ROW.unpack_from(self.rows, len(self.rows) - ROW.size)[1] >= position)
 
 
-def extracts_of(stream: Stream, offsets: Sequence[int]) -> list[ExtentSlice]:
+def slices_of(stream: Stream, offsets: Sequence[int]) -> list[ExtentSlice]:
     """Split ascending offsets into one slice for each extent that has some of them."""
     slices, start = [], 0
     while start < len(offsets):

@@ -18,7 +18,7 @@ from qmesh.broker.store.housekeeping import Housekeeper
 from qmesh.broker.store.index import Row
 from qmesh.broker.store.ranges import to_bounds
 from qmesh.broker.store.read_queue import Read, ReadQueue
-from qmesh.broker.store.reader import ExtentSlice, Reader, extracts_of
+from qmesh.broker.store.reader import ExtentSlice, Reader, slices_of
 from qmesh.broker.store.records import Kind, encode_messages
 from qmesh.broker.store.recovery import Recovered, recover
 from qmesh.broker.store.replicas import EPOCHS, EPOCHS_KEPT, MEMBER_NAME, Replicas
@@ -335,7 +335,7 @@ class Store:
     ) -> None:
         """Fetch the live entries in a range whose payload contains some bytes. Keep the range small."""
         live = [offset for offset in stream.live_offsets(offsets.start, len(offsets)) if offset in offsets]
-        slices = extracts_of(stream, live)
+        slices = slices_of(stream, live)
 
         def job() -> list[Entry]:
             return [entry for extent_slice in slices for entry in self._reader.search(extent_slice, needle)]

@@ -59,7 +59,7 @@ class ServerKind(enum.Enum):
         return cls.APACHE_4 if 0 < response.version < _APACHE_5_VERSION else cls.APACHE_5
 
 
-class _Held(NamedTuple):
+class _PendingRequest(NamedTuple):
     request: Command
     callback: ResponseCallback
     deadline: float
@@ -91,7 +91,7 @@ class Connection(Remoting):
         """When each producer's or consumer's heartbeat was last accepted here."""
         self.closed: ChannelFuture[None] = ChannelFuture(loop)
         self._report_close = on_close
-        self._held: deque[_Held] = deque()
+        self._held: deque[_PendingRequest] = deque()
         self._sweeper: ScheduledTask | None = None
         self._is_wanted = True
         connecting = Bootstrap(loop, handler=ChannelInitializer(self.install), options=options).connect(address)
@@ -102,7 +102,7 @@ class Connection(Remoting):
         if self.is_open and not self._held and self.channel.is_writable:
             self._write(request, callback, timeout)
             return
-        self._held.append(_Held(request, callback, self.loop.clock.seconds() + timeout))
+        self._held.append(_PendingRequest(request, callback, self.loop.clock.seconds() + timeout))
         if self._sweeper is None:
             self._sweeper = self.loop.schedule_periodic(_SWEEP_SECONDS, self._expire_held)
 

@@ -27,7 +27,7 @@ LONG_POLL_SECONDS = 15.0
 MARK_SECONDS = 10.0
 
 
-class _Mark(NamedTuple):
+class _OffsetAtTime(NamedTuple):
     time_ms: int = 0
     offset: int = 0
     made_at: float = 0.0
@@ -51,7 +51,7 @@ class QueueReader:
         self.to_commit = offset
         self.saved: int | None = offset
         self.may_be_rewound = False
-        self._mark = _Mark()
+        self._mark = _OffsetAtTime()
         self._loop = instance.loop
         self._brokers = instance.brokers
         self._config = config
@@ -137,7 +137,7 @@ class QueueReader:
         self._inbox.fill(self.buffer, pulled.messages, pulled.next_offset)
         if pulled.messages:
             last = pulled.messages[-1]
-            self._mark = _Mark(last.record.store_time + 1, last.offset + 1, self._loop.clock.seconds())
+            self._mark = _OffsetAtTime(last.record.store_time + 1, last.offset + 1, self._loop.clock.seconds())
             self._on_fill()
 
     async def _renew_mark(self) -> None:
@@ -145,7 +145,7 @@ class QueueReader:
         mark, now = self._mark, self._loop.clock.seconds()
         if self.buffer.next_offset > mark.offset and (not mark.offset or now >= mark.made_at + MARK_SECONDS):
             time_ms = epoch_ms(time.time()) + 1
-            self._mark = _Mark(time_ms, await self._brokers.offset_at(self.queue, time_ms), now)
+            self._mark = _OffsetAtTime(time_ms, await self._brokers.offset_at(self.queue, time_ms), now)
 
     async def _follow_rewind(self) -> None:
         if self.may_be_rewound and self._mark.offset:
@@ -157,5 +157,5 @@ class QueueReader:
 
     def _rewind(self, offset: int) -> None:
         self._inbox.restart(self.buffer, offset)
-        self.to_commit, self._mark = min(self.to_commit, offset), _Mark()
+        self.to_commit, self._mark = min(self.to_commit, offset), _OffsetAtTime()
         self._loop.execute(self._changed.set)

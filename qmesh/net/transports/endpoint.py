@@ -188,7 +188,7 @@ def _factory(
     return factory
 
 
-class _SparingFactory:
+class _DescriptorLimitFactory:
     """Stands between a port and its factory, to have the port hang up rather than take the last descriptors."""
 
     def __init__(self, port: Any) -> None:
@@ -222,7 +222,7 @@ class EndpointListener(BaseTransport):
 
         def opened(port: Any) -> None:
             if isinstance(port, tcp.Port) and os.name == "posix":
-                cast(Any, port).factory = _SparingFactory(port)
+                cast(Any, port).factory = _DescriptorLimitFactory(port)
             listening.set_result(port)
 
         loop.run(listen)

@@ -43,19 +43,22 @@ _BIND_CURES = {
 }
 
 
-class Place(NamedTuple):
+class SocketAddress(NamedTuple):
     family: socket.AddressFamily
     sockaddr: Any
 
 
-def known_places(address: Address) -> list[Place] | None:
+def resolve_without_dns(address: Address) -> list[SocketAddress] | None:
     """Where `address` is, if that takes no name lookup. No host means loopback."""
     if address.scheme == "unix":
         if address.host or not address.path:
             raise AddressError(f"{address} names no socket file: use unix:///ABSOLUTE/PATH")
-        return [Place(socket.AF_UNIX, address.path)]
+        return [SocketAddress(socket.AF_UNIX, address.path)]
     if address.host in ("", "localhost"):
-        return [Place(socket.AF_INET, ("127.0.0.1", address.port)), Place(socket.AF_INET6, ("::1", address.port))]
+        return [
+            SocketAddress(socket.AF_INET, ("127.0.0.1", address.port)),
+            SocketAddress(socket.AF_INET6, ("::1", address.port)),
+        ]
     try:
         ipaddress.ip_address(address.host)
     except ValueError:
@@ -63,9 +66,9 @@ def known_places(address: Address) -> list[Place] | None:
     return look_up(address)
 
 
-def look_up(address: Address) -> list[Place]:
+def look_up(address: Address) -> list[SocketAddress]:
     found = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
-    return list(dict.fromkeys(Place(family, sockaddr) for family, _, _, _, sockaddr in found))
+    return list(dict.fromkeys(SocketAddress(family, sockaddr) for family, _, _, _, sockaddr in found))
 
 
 def address_of(scheme: str, sockaddr: Any) -> Address:
@@ -150,7 +153,7 @@ class SocketListener(BaseTransport):
         self._loop = loop
         self._accepted = accepted
         try:
-            sockets = self._bind_all(known_places(self.address) or look_up(self.address))
+            sockets = self._bind_all(resolve_without_dns(self.address) or look_up(self.address))
         except (OSError, UnicodeError) as error:
             raise bind_error(self.address, error) from error
         self.addresses = [address_of(self.address.scheme, sock.getsockname()) for sock in sockets]
@@ -164,14 +167,14 @@ class SocketListener(BaseTransport):
         while self._watchers:
             self._watchers.pop().sock.close()
 
-    def _bind_all(self, places: list[Place]) -> list[socket.socket]:
+    def _bind_all(self, places: list[SocketAddress]) -> list[socket.socket]:
         for _ in range(FREE_PORT_TRIES if len(places) > 1 and not self.address.port else 0):
             # The port that is free in one family may be taken in the other.
             with contextlib.suppress(OSError):
                 return self._bind_same_port(places)
         return self._bind_same_port(places)
 
-    def _bind_same_port(self, places: list[Place]) -> list[socket.socket]:
+    def _bind_same_port(self, places: list[SocketAddress]) -> list[socket.socket]:
         bound: list[socket.socket] = []
         with contextlib.ExitStack() as undo:
             for place in places:
@@ -251,7 +254,7 @@ class SocketConnector(BaseTransport):
 
     def __init__(self, address: Address, options: ChannelOptions) -> None:
         super().__init__(address, options)
-        self._places = known_places(address)
+        self._places = resolve_without_dns(address)
         self._watcher: Watcher | None = None
         self._first_error: BaseException | None = None
 
@@ -273,7 +276,7 @@ class SocketConnector(BaseTransport):
     def _connection(self, sock: socket.socket) -> INetworkConnection:
         return _connection(sock, self.address.scheme, sock.getpeername(), self.options)
 
-    def _looked_up(self, lookup: ChannelFuture[list[Place]]) -> None:
+    def _looked_up(self, lookup: ChannelFuture[list[SocketAddress]]) -> None:
         if not self._future.done():
             self._first_error = lookup.exception()
             self._places = [] if self._first_error else lookup.result()

@@ -1,4 +1,4 @@
-"""The HTTP side and a RocketMQ front on one core, with small segments so that compaction has work."""
+"""The HTTP side and a RocketMQ listener on one core, with small segments so that compaction has work."""
 
 from urllib.parse import urlencode
 

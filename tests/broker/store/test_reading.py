@@ -15,8 +15,8 @@ class ReadTests(StoreTestCase):
 
     def test_little_more_is_looked_up_than_fits(self):
         self.publish(*(bodies := numbered(100, size=1000)))
-        looked_up, extracts = [], read_queue.extracts_of
-        self.patch(read_queue, "extracts_of", lambda stream, some: looked_up.extend(some) or extracts(stream, some))
+        looked_up, extracts = [], read_queue.slices_of
+        self.patch(read_queue, "slices_of", lambda stream, some: looked_up.extend(some) or extracts(stream, some))
         self.assertEqual(self.read(4500), bodies[:5])
         self.assertLess(len(looked_up), 11)
 

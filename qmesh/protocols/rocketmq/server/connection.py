@@ -26,7 +26,7 @@ _LANGUAGE_LENGTH_MAX: Final = 32
 
 
 @attrs.frozen(kw_only=True)
-class Shared:
+class BrokerContext:
     """What the connections of one broker have in common."""
 
     broker: Broker
@@ -41,7 +41,7 @@ class Shared:
 class Connection(ServerConnection):
     """It is the core's `GroupClient`. Once it has logged in, handlers act through `session` and `topics`."""
 
-    def __init__(self, service: Service, channel: Channel, shared: Shared) -> None:
+    def __init__(self, service: Service, channel: Channel, shared: BrokerContext) -> None:
         self.shared = shared
         self.broker_name = shared.broker_name
         self.store_host = shared.advertised or _host(channel.local_address)

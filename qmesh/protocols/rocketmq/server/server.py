@@ -8,7 +8,7 @@ from typing import Final
 from qmesh.broker import Broker
 from qmesh.net import Address, Channel
 from qmesh.protocols.rocketmq.server import admin, clients, lookups, offsets, replies, reports
-from qmesh.protocols.rocketmq.server.connection import Connection, Shared
+from qmesh.protocols.rocketmq.server.connection import BrokerContext, Connection
 from qmesh.protocols.rocketmq.server.pulling import Pulling
 from qmesh.protocols.rocketmq.server.reports import Rate, broker_status
 from qmesh.protocols.rocketmq.server.requests import adapt
@@ -37,7 +37,7 @@ class RocketMQServer:
         self._pulling = pulling = Pulling(broker)
         batcher = SendBatcher(broker)
         self._rates = Rate(lambda: batcher.message_count), Rate(lambda: pulling.message_count)
-        self._shared = Shared(
+        self._shared = BrokerContext(
             broker=broker,
             broker_name=name,
             advertised=_as_host(advertised),
