@@ -34,7 +34,7 @@ def host_name(authority: str) -> str:
 
 
 def check_host(headers: Headers, reached: Address, hosts: Iterable[str]) -> None:
-    """A page whose own name was made to resolve to this machine still sends that name. Browsers always send one."""
+    """Guard against DNS rebinding: refuse a Host that isn't ours. A request without one is not a browser's."""
     if (authority := header(headers, "Host")) is None:
         return
     name = host_name(authority)
@@ -44,7 +44,7 @@ def check_host(headers: Headers, reached: Address, hosts: Iterable[str]) -> None
 
 
 def check_origin(headers: Headers) -> None:
-    """A browser adds a remembered login to any page's requests, so refuse those that another site caused."""
+    """Guard against CSRF: refuse a request that another site caused, since a browser adds its login to those too."""
     origin, host = header(headers, "Origin"), header(headers, "Host") or ""
     is_foreign = origin is not None and origin.lower() not in (f"http://{host.lower()}", f"https://{host.lower()}")
     if is_foreign or header(headers, "Sec-Fetch-Site") in ("cross-site", "same-site"):

@@ -19,7 +19,7 @@ def size(count: float) -> str:
 
 
 def moment(epoch_ms: float | None) -> str:
-    """In local time."""
+    """A time in ms since the epoch, as local time."""
     if epoch_ms is None:
         return ""
     try:

@@ -47,7 +47,7 @@ def backup(api: Api, folder: Path, as_json: bool) -> None:
 
 
 class _Stream:
-    """A body that fails where it is cut off, which tarfile could take for the archive's end."""
+    """A response body that raises when it is cut off, which tarfile could otherwise take for the archive's end."""
 
     def __init__(self, api: Api, response: HTTPResponse, advance: Callable[[int], None]) -> None:
         self._api, self._response, self._advance = api, response, advance

@@ -19,7 +19,7 @@ class Exit(enum.IntEnum):
 
 
 class Failure(click.ClickException):
-    """One line on stderr. The text may quote a broker or a client."""
+    """Ends a command with one line on stderr. The text is escaped, since it may quote a broker or a client."""
 
     def __init__(self, text: str, status: Exit = Exit.FAILED) -> None:
         super().__init__(text)

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class ServerCommand(click.Command):
-    """Takes one line to refuse a flag, as it does for any other reason not to start."""
+    """A command that starts a server. It reports a bad flag in one line, like any other reason not to start."""
 
     allow_extra_args = True
 

@@ -14,7 +14,7 @@ _STDOUT = (None, "-")
 
 
 class Plugin:
-    """Stands where a `ServiceMaker` expects a module."""
+    """Has the `Options` and `makeService` that a `ServiceMaker` expects of a tap module."""
 
     def __init__(self, role: Role) -> None:
         self.role = role

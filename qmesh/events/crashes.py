@@ -27,7 +27,7 @@ class SuspectRun:
 
 
 class CrashGuard:
-    """One for all of a worker's handlers. While the back end is down, suspects run uncounted."""
+    """Counts the crashes of suspect events for all of a worker's handlers, except while the back end is down."""
 
     def __init__(self, backend: IBackend) -> None:
         self._backend = backend

@@ -1,4 +1,4 @@
-"""How much of a channel's input its handlers get in one turn of a loop.
+"""Adapts how much of a channel's input its handlers get in one turn of a loop.
 
 Bytes are a poor measure of work: the same 256 KiB take two milliseconds as messages and seconds as tiny requests. So
 each read is timed, and the next is sized from that.

@@ -1,1 +1,1 @@
-"""The protocol fronts: each pairs a wire format with the handlers that map it onto the broker core."""
+"""The wire protocols: each pairs a wire format with the handlers that map it onto the broker's core."""

@@ -24,11 +24,11 @@ _log = Logger("qmesh")
 
 
 class CannotServe(SystemExit, Exception):
-    """Python exits with its one line and status 1. Being an `Exception`, it has twistd remove the pid file first."""
+    """Ends the process with one line and status 1. Being an `Exception`, it has twistd remove the pid file first."""
 
 
 class Server(Service):
-    """Says where it serves, and ends the process when it cannot serve.
+    """Runs a broker, logs its addresses, and ends the process when it cannot serve.
 
     `terminal` is for a process whose standard error goes elsewhere. It is told why a start failed, and then closed.
     """

@@ -103,7 +103,7 @@ async def _find(call: Call, key: str) -> Binding:
 
 
 async def _listing(call: Call, bindings: Iterable[Binding | IQueue]) -> Reply:
-    """A queue stands for its binding to the default exchange. `name` filters by destination."""
+    """List bindings, in which a queue stands for its binding to the default exchange. `name` filters destinations."""
 
     def is_visible(each: Binding | IQueue) -> bool:
         if not isinstance(each, Binding):

@@ -64,7 +64,7 @@ async def list_consumers(call: Call, vhost: str | None = None) -> Reply:
 
 
 async def consumer_rows(call: Call, vhost: str | None, queue: IQueue | None = None) -> list[views.Row]:
-    """Those of the connections that the user sees."""
+    """The consumers of the connections that the user sees."""
     return [
         {
             "consumer_tag": each.tag,

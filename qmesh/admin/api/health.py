@@ -36,7 +36,7 @@ def alarms(call: Call) -> Reply:
 
 @routes.get("/api/aliveness-test/{vhost}", requires=authorization.scope_of_vhost)
 async def aliveness_test(call: Call, vhost: str) -> Reply:
-    """Sends a message through a private queue, which is gone afterwards."""
+    """Sends a message through a private queue. It uses no `Session`, since a monitor needs no permissions for it."""
     host, owner = call.broker.virtual_host(vhost), object()
     try:
         queue = host.declare_queue("", owner, exclusive=True)

@@ -119,7 +119,7 @@ def _lags(topics: list[Topic]) -> Iterator[tuple[str, int]]:
 
 
 def _lines(labels: Iterable[str]) -> list[bytes]:
-    """Joined by a family's name, these make a template for its values."""
+    """The pieces that make a `%` template for a family's values, once they are joined by its name."""
     return [b"", *(f"{each.replace('%', '%%')} %d\n".encode() for each in labels)]
 
 

@@ -63,6 +63,6 @@ def _line(label: str, points: Points, span: int, top: float) -> Line:
 
 
 def _round_up(value: float) -> float:
-    """To a number whose half is round too."""
+    """The top of an axis: a round number whose half is round too."""
     unit = 10.0 ** math.floor(math.log10(max(value, 2)))
     return next(step * unit for step in (1, 2, 3, 4, 6, 8, 10) if step * unit >= max(value, 4))

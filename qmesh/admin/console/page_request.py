@@ -163,7 +163,7 @@ class Console:
 
 
 def _check_own_site(call: Call, method: str) -> None:
-    """Guest has no cookie to withhold, so a form counts only if its browser says that it came from here."""
+    """Guard against CSRF by the Origin header, since a SameSite cookie can't protect guest, who has none."""
     guards.check_origin(call.headers)
     if method != "GET" and not call.headers.hasHeader(b"Origin"):
         raise HttpError(403, "the form came with no Origin header: use a current browser, or for a script the API")

@@ -98,7 +98,7 @@ def _number(value: float) -> str:
 
 
 def _short(value: float) -> str:
-    """For an axis."""
+    """A number, shortened to fit a chart's axis."""
     for suffix, unit in (("G", 1e9), ("M", 1e6), ("k", 1e3)):
         if value >= unit:
             return f"{value / unit:g}{suffix}"
@@ -106,7 +106,7 @@ def _short(value: float) -> str:
 
 
 def _duration(milliseconds: float) -> str:
-    """In its two largest units."""
+    """A duration in its two largest units."""
     parts, rest = list[str](), max(int(milliseconds / 1000), 0)
     for unit, seconds in _UNITS_SECONDS.items():
         count, rest = divmod(rest, seconds)

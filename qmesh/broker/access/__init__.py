@@ -1,4 +1,4 @@
-"""Who may come in, and what they may do. See docs/security.md."""
+"""Authentication and authorization: users, their credentials and their permissions. See docs/security.md."""
 
 from twisted.cred.credentials import Anonymous, UsernamePassword
 

@@ -32,7 +32,7 @@ class _Job:
 
 @attrs.frozen
 class _Host:
-    """Lasts while it has jobs."""
+    """One client host's queued password checks. It is forgotten when it has none."""
 
     jobs: dict[Hashable, _Job] = attrs.Factory(dict)
     guessed_at: set[User] = attrs.Factory(set)
@@ -103,14 +103,14 @@ class LoginQueue:
 
 
 class Hasher(LoginQueue):
-    """The queue of the user store's own hashes."""
+    """The `LoginQueue` that hashes and verifies the user store's passwords."""
 
     def hash(self, password: bytes) -> Deferred[str]:
         passwords.check_password(password)
         return self._add(_OWN_WORK, object(), partial(passwords.hash_password, password)).addCallback(str)
 
     def is_guessing(self, peer: Address, user: User) -> bool:
-        """Whether that host waits with a wrong password for the user.
+        """Whether that host has a wrong password for the user waiting in the queue.
 
         Then even the right password must take its turn, or the speed of the answer would judge each guess.
         """
@@ -128,7 +128,7 @@ class Hasher(LoginQueue):
 
 
 def _origin(peer: Address) -> object:
-    """One machine commonly has a whole /64 of IPv6 to choose from."""
+    """The host that a peer counts as. For IPv6 that is its /64, since one machine commonly has all of it."""
     try:
         address = IPv6Address(peer.host)
     except ValueError:

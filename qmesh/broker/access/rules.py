@@ -39,11 +39,11 @@ class Access:
         self._check_declare(name or GENERATED_QUEUE, arguments.get("x-dead-letter-exchange"))
 
     def check_delete(self, name: str) -> None:
-        """Of an exchange or a queue."""
+        """Check the right to delete an exchange or a queue."""
         self._check(Right.CONFIGURE, name)
 
     def check_bind(self, source: str, destination: str) -> None:
-        """Also for unbinding. The destination is a queue or an exchange."""
+        """Check the rights to bind or unbind. The destination is a queue or an exchange."""
         self._check(Right.WRITE, destination)
         self._check(Right.READ, source)
 
@@ -51,7 +51,7 @@ class Access:
         self._check(Right.WRITE, exchange)
 
     def check_consume(self, queue: str) -> None:
-        """Also for getting, browsing and purging."""
+        """Check the right to consume from a queue, or to get, browse or purge its messages."""
         self._check(Right.READ, queue)
 
     def check_user_id(self, user_id: str) -> None:

@@ -21,7 +21,7 @@ _ENTRY_BYTES = 150
 
 
 class TopicSubscription(NamedTuple):
-    """What a member wants of one topic, in its own words."""
+    """A member's filter for one topic, exactly as the client sent it."""
 
     kind: str
     expression: str
@@ -31,7 +31,7 @@ class TopicSubscription(NamedTuple):
 
 @attrs.define
 class Member:
-    """Making one raises `FilterError`."""
+    """One consumer in a group. Making one raises `FilterError` if a subscription can't be used."""
 
     client: GroupClient
     subscriptions: Mapping[str, TopicSubscription]
@@ -61,7 +61,7 @@ class Member:
 
 
 class Warnings:
-    """Throttled, since any heartbeat can give cause for one."""
+    """The warnings about members that disagree. They are throttled, since any heartbeat can cause one."""
 
     def __init__(self, now: Callable[[], float]) -> None:
         self.conflict = ThrottledWarning("{conflict}", now)

@@ -21,7 +21,7 @@ FILTERS_MAX: Final = 8
 
 _Key = tuple[str, str, int]  # Group, topic and stream id, which tells a topic from one made anew.
 HANDOVERS: Final = Table("rocketmq holds", tuple[str, str, int], list[tuple[str, str, int]])
-"""By `_Key`, each filter's kind, expression and offset."""
+"""By `_Key`, each filter's kind, expression and offset. The table keeps its name from store format 1."""
 _log = Logger()
 
 

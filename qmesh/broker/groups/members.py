@@ -67,7 +67,7 @@ class Members:
         self._producer_groups.setdefault(name, {})[client] = self._now()
 
     def check_room(self, name: str, member: Member) -> None:
-        """Call this before `add_consumer`."""
+        """Raise `LimitError` if the client's subscriptions would be too large. Call it before `add_consumer`."""
         joined = self._joined[member.client]
         if joined.size - joined.consumer_groups.get(name, 0) + member.size > SUBSCRIPTION_BYTES_MAX:
             raise LimitError(

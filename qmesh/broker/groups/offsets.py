@@ -13,7 +13,7 @@ _SAVE_WITHIN_MS: Final = 200
 
 
 class Offsets:
-    """A live group learns of a reset at its next pull. Until then its commits are stale, and are ignored."""
+    """All groups' offsets. A live group learns of a reset at its next pull, and until then its commits are ignored."""
 
     def __init__(self, context: Context, members: Members) -> None:
         self._scheduler = context.scheduler
@@ -59,7 +59,7 @@ class Offsets:
                 partition.wake()
 
     def follow_filter(self, group: str, partition: TopicPartition) -> None:
-        """A filter that has stood by and now takes over resets the group to the place that was kept for it."""
+        """If a standby member's filter has taken over, reset the group to the offset that was kept for it."""
         if self.handover.hand_over(group, partition):
             self.resets[group, partition] = self.position(group, partition) or 0
 

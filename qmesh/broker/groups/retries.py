@@ -14,7 +14,7 @@ _FIRST_RETRY_LEVEL: Final = 3
 
 
 class Retries:
-    """A consumer's `retries_max` takes the place of its group's, unless it is None."""
+    """Stores failed messages again. A consumer's `retries_max` overrides its group's, unless it is None."""
 
     def __init__(self, topics: Topics, locks: QueueLocks) -> None:
         self._topics = topics

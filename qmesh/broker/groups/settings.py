@@ -22,3 +22,4 @@ class GroupSettings(msgspec.Struct, rename="camel"):
 
 
 GROUPS = Table("rocketmq groups", tuple[str], GroupSettings)
+"""By the group's name. The table keeps its name from store format 1."""

@@ -1,4 +1,4 @@
-"""The messages that wait for their time."""
+"""Lists and cancels delayed messages."""
 
 from operator import itemgetter
 from typing import Any
@@ -27,13 +27,13 @@ def place_of(destination: Destination, scope: AccessScope) -> tuple[View, Resour
 
 
 def can_view(broker: Broker, scope: AccessScope, destination: Destination, position: int) -> bool:
-    """Rights in a virtual host don't reach what was sent in an earlier one of that name."""
+    """Whether the user may see a delayed message. Rights don't extend to a deleted virtual host of the same name."""
     is_theirs = scope.user.unrestricted or not broker.is_orphan(destination, position)
     return is_theirs and scope.reads(place_of(destination, scope)[1])
 
 
 async def list_delayed(broker: Broker, scope: AccessScope, paging: Paging) -> Page:
-    """Soonest first."""
+    """A page of the delayed messages, soonest first."""
     viewer, page = Viewer(broker.codecs, paging), Page()
     start = tuple(from_cursor(paging.cursor, 2)) if paging.cursor else (0, 0)
     count = paging.limit if scope.user.unrestricted else max(paging.limit, _LOOKED_AT_MAX)
@@ -71,7 +71,7 @@ def _opened(broker: Broker, envelope: Message | None, scope: AccessScope) -> tup
 
 
 async def cancel_delayed(broker: Broker, scope: AccessScope, position: int) -> None:
-    """It is durable with the next sync."""
+    """Cancel the delayed message at a log position. That is durable after the next sync."""
     await synced(broker)
     found: tuple[Any, Entry] | None = await result_of(broker.store.locate, position, [broker.timers.stream])
     destination = found and unwrap(found[1][1])[0]

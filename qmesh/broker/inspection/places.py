@@ -97,7 +97,7 @@ class Places:
         return {"kind": "topic", "name": topic.name, "groups": shown} | place
 
     def _in_group(self, copy: Copy, partition: TopicPartition, offset: int, group: str) -> str | None:
-        """None if it was removed before the group came to it."""
+        """The message's state for one group, or None if it was removed before the group came to it."""
         fates = [fate for fate in _FATES if self._use_mark(copy, fate, self._scope.group(group))]
         if fates:
             return fates[0]
@@ -106,7 +106,7 @@ class Places:
         return "waiting" if partition.stream.is_live(offset) else None
 
     def _leave_marks(self, copy: Copy) -> None:
-        """Only for places that the user may read, since the cursor shows them."""
+        """Note where a dead letter or a retry failed, if the user may read that place, since the cursor shows it."""
         scope, marks = self._scope, list[tuple[str, Resource]]()
         match copy.destination, self._lanes.get(copy.stored.targets[0][0]):
             case None, QueueLane(queue=queue) if copy.died_in is not None and copy.died_in != queue.name:

@@ -33,7 +33,7 @@ _NAME_BYTES_MAX = 255
 
 @attrs.define
 class Replayed:
-    """It is durable with the next sync."""
+    """The outcome of a replay, which is durable after the next sync."""
 
     replayed: int = 0
     skipped: int = 0
@@ -52,7 +52,7 @@ async def replay_one(broker: Broker, scope: AccessScope, source: Source, positio
 
 
 async def replay_all(broker: Broker, scope: AccessScope, source: Source, cursor: str | None) -> Replayed:
-    """Only those that were there at the first call, so that it ends even if they all die again."""
+    """Replay the dead letters that were there at the first call, so that it ends even if they all fail again."""
     if isinstance(source, Topic):
         _checked_group(scope, source)
     ceiling, *start = from_cursor(cursor, 3) if cursor else [broker.store.position]
@@ -133,7 +133,7 @@ def _queue_that_failed(scope: AccessScope, host: VirtualHost, name: str, message
 
 
 def _first_address(death: dict[str, Any], key_now: str) -> Amendment:
-    """Its consumer should see the exchange and key that it saw before."""
+    """The change that gives a dead letter back the exchange and key that its consumer saw before."""
     match death:
         case {"exchange": str(exchange), "routing-keys": [str(key), *_]} if _is_name(exchange) and _is_name(key):
             return Amendment(headers={}, exchange=exchange, routing_key=None if key == key_now else key)
@@ -141,7 +141,7 @@ def _first_address(death: dict[str, Any], key_now: str) -> Amendment:
 
 
 def _is_name(text: str) -> bool:
-    """A client may have written the history."""
+    """Whether text from `x-death`, which a client may have written, is a legal exchange name or key."""
     return jsonable(text) == text and len(text.encode()) <= _NAME_BYTES_MAX
 
 

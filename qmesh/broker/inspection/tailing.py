@@ -81,7 +81,7 @@ class _Search:
         return Tail(self._items(found), self._cursor(end, self._arrived), missed=missed)
 
     async def last(self, count: int) -> Tail:
-        """The log has the settled ones. The index has the live ones, however far back they lie."""
+        """The last arrivals. Settled ones are searched for in the log, and live ones are found by the index."""
         end = position = self._end
         found: dict[_Arrival, View] = {}
 

@@ -81,7 +81,7 @@ class _Search:
         return bool(self.position and self.viewer.room and not is_spent)
 
     def step(self) -> list[Copy]:
-        """Off the loop."""
+        """Search one chunk of the log. Call it off the loop."""
         if self._candidates is None:
             found, self._resume, size = self._history.before(self.position, self._needles)
             self._candidates = iter(found)
@@ -131,7 +131,7 @@ def _keys_of(message: NeutralMessage) -> list[str]:
 
 
 def _whole_since_ms(broker: Broker, end: int, now_ms: int) -> int | None:
-    """Off the loop. The time of a message in the unbroken end of the log: its first, unless many delayed ones are."""
+    """About the time since which compaction has removed nothing, or None if it never has. Call it off the loop."""
     history, timers_id = broker.store.history, broker.timers.stream.id
     if not (position := history.whole_from()):
         return None

@@ -77,7 +77,7 @@ def jsonable(value: Any) -> Any:
 
 
 def _body(data: bytes, is_whole: bool) -> View:
-    """A cut through a character leaves the rest text."""
+    """A body as text, even if it was truncated within a character, or else as base64."""
     try:
         body, encoding = codecs.getincrementaldecoder("utf-8")().decode(data, final=is_whole), "text"
     except UnicodeError:

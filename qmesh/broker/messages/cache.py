@@ -23,7 +23,7 @@ class CacheUser(Protocol):
 
 
 class CacheReader(CacheUser, Protocol):
-    """A user that reads ahead."""
+    """A `CacheUser` that reads messages back from the log ahead of its consumers."""
 
     def shed_all_but_read_ahead(self) -> None: ...
 
@@ -55,7 +55,7 @@ class Cache:
 
     @property
     def read_bytes(self) -> int:
-        """The most to read at once, for one who uses it up soon."""
+        """The most that a reader may fetch at once, if it consumes the messages soon."""
         return self._share(max(len(self._recent_readers), len(self._earlier_readers)))
 
     def read_ahead_bytes(self, user: CacheReader) -> int:
@@ -117,7 +117,7 @@ class Cache:
             yield from takewhile(lambda _: self._excess_bytes > 0, self._shed(busy))
 
     def _shed(self, busy: set[CacheUser]) -> Iterator[bool]:
-        """The idle go first, then what readers hold besides their read-ahead, then the busy, and last the readers."""
+        """Evict in this order: idle users, what readers hold beyond their read-ahead, busy users, and readers."""
         weights, readers = self._weights, self._readers
         heaviest = sorted(weights, key=weights.__getitem__, reverse=True)
         for user in [each for each in heaviest if not (each in readers or each.busy or each in busy)]:

@@ -12,7 +12,7 @@ _CHECK_INTERVAL_MS_MIN = 100
 
 
 class ConsumerTimeouts:
-    """It notes the time of deliveries after each dispatch, so a queue that has no timeout pays nothing."""
+    """Stamps deliveries after each dispatch and not during it, so a queue that has no timeout pays nothing."""
 
     def __init__(self, scheduler: Scheduler, queue: IQueue, backlogs: Sequence[Backlog], own: Holder) -> None:
         self._scheduler = scheduler

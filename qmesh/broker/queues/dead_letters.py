@@ -1,4 +1,4 @@
-"""What becomes of the messages that a queue gives up on."""
+"""Dead-lettering: rejected, expired and overflowing messages go to the queue's dead-letter exchange."""
 
 from collections import deque
 from collections.abc import Mapping, Sequence

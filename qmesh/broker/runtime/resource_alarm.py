@@ -1,4 +1,4 @@
-"""Tells publishers when to stop."""
+"""The disk and memory alarms, which block publishers, and the flow control that slows them to the disk's speed."""
 
 from collections.abc import Callable
 
@@ -19,7 +19,7 @@ def memory_budget(limit_bytes: int, loop: EventLoop) -> MemoryBudget:
 
 
 class ResourceAlarm:
-    """The alarm changes only between tasks of the core's loop, never in the middle of a call."""
+    """Whether publishers must wait. It changes only between tasks of the core's loop, never during a call."""
 
     def __init__(self, memory: MemoryBudget, room_bytes: Callable[[], int], small_bytes: int) -> None:
         """`room_bytes` says how much the disk can take. Its reserve covers messages of up to `small_bytes`."""

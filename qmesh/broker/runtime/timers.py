@@ -1,4 +1,4 @@
-"""Durable delayed delivery.
+"""Delayed and scheduled messages, which are stored until they are due.
 
 A waiting message is an entry in the timers' stream, with its due time as its time and its destination before its
 payload. Releasing it settles that entry and publishes the message in one atomic step, so it happens exactly once.

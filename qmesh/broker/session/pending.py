@@ -11,7 +11,7 @@ OBJECT_BYTES = 400
 
 
 class Classifier(Protocol):
-    """`SessionHandler` describes these."""
+    """The methods by which a `SessionHandler` says what kind of message each one is."""
 
     def stores_messages(self, message: Any) -> bool: ...
 

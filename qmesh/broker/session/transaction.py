@@ -24,7 +24,7 @@ _PARTIAL_COMMIT = (
 
 @attrs.define
 class ByteBudget:
-    """Shared by the transactions of one session."""
+    """The bytes that one session's open transactions hold together."""
 
     used_bytes: int = 0
     charge: MemoryCharge | None = None

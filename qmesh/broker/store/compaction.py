@@ -141,7 +141,7 @@ class Compactor:
         return found
 
     def _groups(self, segments: list[Segment], untouchable: set[Segment]) -> Iterator[list[Segment]]:
-        """Neighbours that may be packed into one file: the mostly dead, and the small, so that files don't pile up."""
+        """Runs of mostly dead or small segments, each of which may be packed into one file."""
         stack: list[tuple[list[Segment], int]] = []
         for segment in segments:
             usage = None if segment in untouchable else self._usages.get(segment)

@@ -100,7 +100,7 @@ class FileDisk:
             raise
 
     def _keep_private(self) -> None:
-        """Also when someone else made the folder, or a copy lost its modes. A folder shared with others stays open."""
+        """Restrict the folders to their owner, whoever made them. A data folder with other files in it is left open."""
         is_ours_alone = set(os.listdir(self.folder)) <= {*FOLDERS, "lock", "pid"}
         for folder in [self.folder / name for name in FOLDERS] + [self.folder] * is_ours_alone:
             with suppress(PermissionError):  # a mounted volume may belong to another user

@@ -1,4 +1,4 @@
-"""Which of a partition's messages some consumer has received. On a low disk, only those are deleted early.
+"""Which of a partition's messages some consumer has received. When the disk is low, only those are deleted early.
 
 A group's offset doesn't tell, since it also passes what the group's filter rejects and what a reset skips. So each
 filter has the ranges of offsets that were read through it, and a message was received if such a filter matches it.

@@ -1,4 +1,4 @@
-"""When a topic's messages go: once they are old and every group has passed them, or at a limit that the user set.
+"""Retention: a topic's messages are deleted once they are old and every group has passed them, or at a set limit.
 
 On a low disk they go at any age, once every group has passed them and somebody has received them.
 """

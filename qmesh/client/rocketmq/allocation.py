@@ -1,4 +1,4 @@
-"""How a group divides a topic's queues. Each member works it out alone, so all must follow the Java client."""
+"""Rebalancing's queue allocation. Each member of a group works it out alone, so all must follow the Java client."""
 
 from collections.abc import Iterable
 

@@ -1,4 +1,4 @@
-"""What becomes of a message whose handler failed. Used on the loop.
+"""Retries and dead letters for the messages whose handler failed. Used on the loop.
 
 A group that shares its queues gives the message back to the broker, which delivers a copy later through the group's
 retry topic, so the queue moves on. An ordered or a broadcast consumer waits and tries again itself. In the end the

@@ -99,7 +99,7 @@ class BatchSend(Send):
 
 
 class ReplySend(Send):
-    """A broker may pass a reply on without storing it."""
+    """The send of a reply. It has no `SendResult`, since a broker may pass a reply on without storing it."""
 
     code = Request.SEND_REPLY_MESSAGE_V2
 

@@ -1,4 +1,4 @@
-"""Between a 0-10 header and the plain properties that both the client's messages and the core's neutral form have."""
+"""Converts a 0-10 header to and from the properties that the client's messages and the core's neutral form share."""
 
 from datetime import datetime
 from typing import Any, Protocol

@@ -12,7 +12,7 @@ KEYS_MAX = 4096
 
 
 class CrashCounts:
-    """A count is forgotten once many others have changed since."""
+    """The latest crash count of each event. One is forgotten once many others have changed since."""
 
     def __init__(self, topic: str, topics: Topics) -> None:
         self._topic = topic

@@ -18,7 +18,7 @@ UNREAD_BYTES_MAX = 16 * 2**20
 
 
 class Requester:
-    """A consumer of the reply pseudo-queue. Only those who get its requests can know its address."""
+    """A consumer of `amq.rabbitmq.reply-to`. Its address is random, so only those who get its requests can reply."""
 
     def __init__(self, channel: AmqpChannel, tag: str) -> None:
         self._channel = channel

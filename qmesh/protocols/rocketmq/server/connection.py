@@ -39,7 +39,7 @@ class BrokerContext:
 
 
 class Connection(ServerConnection):
-    """It is the core's `GroupClient`. Once it has logged in, handlers act through `session` and `topics`."""
+    """The core's `GroupClient` for one client. After the login, handlers act through `session` and `topics`."""
 
     def __init__(self, service: Service, channel: Channel, shared: BrokerContext) -> None:
         self.shared = shared

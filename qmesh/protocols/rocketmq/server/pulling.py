@@ -1,4 +1,4 @@
-"""Pulls, which wait at the end of a queue until a message comes."""
+"""Pull requests and long polling: a pull at the end of a queue waits until a message comes."""
 
 from collections import defaultdict
 from typing import Final

@@ -1,4 +1,4 @@
-"""What each request requires, on the broker and on the name server. A code with no entry here can't be served.
+"""The permission that each request needs, on the broker and on the name server. A code with no entry is not served.
 
 Every request requires a login. A rule raises if its user lacks a right, before the request has changed anything.
 """

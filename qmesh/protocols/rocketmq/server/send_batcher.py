@@ -22,7 +22,7 @@ class SendBatch(NamedTuple):
 
 
 class SendBatcher:
-    """`batches` are stored when a read's requests are through, and before any of them that isn't a plain send."""
+    """Gathers sends in `batches`, and stores them at the end of a read or before any other kind of request."""
 
     def __init__(self, broker: Broker) -> None:
         self._broker = broker

@@ -79,7 +79,7 @@ def _guarded(code: int, handler: RequestHandler, guest: User) -> RequestHandler:
 
 
 class ServerConnection(Remoting):
-    """It belongs to the user of its first accepted request, and each later one must be signed by the same."""
+    """A client's connection. Its first accepted request logs a user in, who must also sign each later one."""
 
     def __init__(self, service: Service, channel: Channel, on_close: Callable[[Any], object]) -> None:
         super().__init__(service.handlers, on_close, server=True)
