@@ -82,6 +82,8 @@ class Simulation:
 
     def check_recovery(self):
         cluster = self.cluster
+        if cluster.etcd.has_gone_back:  # a leader that is about to resign may look healthy for one more lease
+            cluster.run(5)
         if not cluster.run_until(self.acknowledges, 12 if cluster.etcd.has_gone_back else 60, 0.25):
             require(cluster.etcd.has_gone_back, f"the set doesn't heal: {self.problems()}")
             cluster.form_a_new_set()
@@ -100,11 +102,11 @@ class Simulation:
         return self.is_healthy() and self.cluster.copies_are_identical()
 
     def acknowledges(self):
-        cluster, confirmed_count = self.cluster, len(self.cluster.clients.confirmed)
+        cluster, sent_count = self.cluster, self.cluster.clients.sent_count
         if self.is_healthy():
             cluster.clients.act(cluster.leader, "publish")
             cluster.run(0.05)
-        return len(cluster.clients.confirmed) > confirmed_count
+        return any(int(body) > sent_count for body in cluster.clients.confirmed)
 
     def problems(self):
         return {each: each.node and each.node.status().problems for each in self.cluster.machines}
