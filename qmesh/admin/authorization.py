@@ -13,6 +13,7 @@ from qmesh.topic_names import TOPIC_HOST
 Rule = Callable[[Call], None]
 
 MONITORING_TAG = "monitoring"
+POLICYMAKER_TAG = "policymaker"
 
 
 def public(call: Call) -> None:
@@ -37,6 +38,15 @@ def monitoring(call: Call) -> None:
 
 def administrator(call: Call) -> None:
     call.user.check_administrator("this part of the HTTP API")
+
+
+def policymaker(call: Call) -> None:
+    """That tag and access to the path's `vhost`. A policy holds for queues on which its maker has no permission."""
+    if not (call.user.unrestricted or POLICYMAKER_TAG in call.user.tags):
+        raise AccessRefusedError(
+            f"user {call.user.name!r} may not change policies: give it the tag {POLICYMAKER_TAG!r}"
+        )
+    call.user.check_virtual_host(call.path["vhost"])
 
 
 def scope_of_vhost(call: Call) -> None:

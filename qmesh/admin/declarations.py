@@ -2,7 +2,8 @@
 
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct, msgpack
+from msgspec import Meta, Struct, field, msgpack
+from msgspec.structs import replace
 
 from qmesh.admin.node import Node
 from qmesh.broker import (
@@ -14,9 +15,12 @@ from qmesh.broker import (
     PreconditionFailedError,
     Session,
     Users,
+    VirtualHost,
     from_rabbitmq,
 )
 from qmesh.broker.access.users import check_name
+from qmesh.broker.host_settings import HostSettings
+from qmesh.broker.policies import Policy, PolicyKind
 from qmesh.protocols.amqp09.wire.errors import AmqpError
 from qmesh.protocols.amqp09.wire.frames import FRAME_BYTES_MAX
 from qmesh.protocols.amqp09.wire.tables import check_table, encode_table
@@ -55,7 +59,7 @@ class QueueDeclaration(Struct, kw_only=True):
 
     def apply(self, session: Session, name: str) -> None:
         arguments = checked_table(self.arguments)
-        if self.type not in (None, "classic"):
+        if self.type and not self.type == session.host.settings.default_queue_type == "classic":
             arguments.setdefault("x-queue-type", self.type)
         name = checked_name("a queue's name", name)
         session.declare_queue(name, durable=self.durable, auto_delete=self.auto_delete, arguments=arguments)
@@ -89,6 +93,44 @@ class BindingDeclaration(Struct, kw_only=True):
         return session.bind(source, destination, key, checked_table(self.arguments), to_exchange=kind == "exchange")
 
 
+class PolicyDeclaration(Struct, kw_only=True):
+    pattern: str
+    definition: Table
+    priority: int = 0
+    apply_to: str = field(default="all", name="apply-to")
+
+    def as_policy(self, kind: PolicyKind, name: str) -> Policy:
+        """It has yet to be checked."""
+        return Policy(name, self.pattern, dict(self.definition or {}), self.priority, self.apply_to or "all", kind)
+
+
+class VirtualHostDeclaration(Struct, kw_only=True):
+    """What is absent stays as it is."""
+
+    description: str | None = None
+    tags: str | list[str] | None = None
+    default_queue_type: str | None = None
+
+    def apply(self, broker: Broker, name: str) -> VirtualHost:
+        settings = broker.virtual_hosts[name].settings if name in broker.virtual_hosts else HostSettings()
+        if self.description is not None:
+            settings = replace(settings, description=self.description)
+        if self.tags is not None:
+            settings = replace(settings, tags=_tag_list(self.tags))
+        if self.default_queue_type not in (None, "", "undefined"):
+            settings = replace(settings, default_queue_type=self.default_queue_type)
+        settings.check()
+        with broker.atomic():
+            host = broker.add_virtual_host(name)
+            if settings != host.settings:
+                host.configure(settings)
+        return host
+
+
+def _tag_list(tags: str | list[str] | None) -> list[str]:
+    return [tag.strip() for tag in (tags.split(",") if isinstance(tags, str) else tags or []) if tag.strip()]
+
+
 class PermissionDeclaration(Struct, kw_only=True):
     configure: str
     write: str
@@ -118,8 +160,7 @@ class UserDeclaration(Struct, kw_only=True):
 
     @property
     def tag_list(self) -> list[str]:
-        tags = self.tags.split(",") if isinstance(self.tags, str) else self.tags or []
-        return [tag.strip() for tag in tags if tag.strip()]
+        return _tag_list(self.tags)
 
     async def apply(self, node: Node, name: str) -> None:
         check_name(name)

@@ -1,9 +1,8 @@
 """Long lists, with RabbitMQ's `name`, `use_regex`, `sort`, `sort_reverse`, `columns`, `page` and `page_size`."""
 
 import heapq
-import re
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Mapping
-from itertools import islice
+from itertools import compress, islice
 from operator import attrgetter
 from typing import Any, TypeVar
 
@@ -11,6 +10,7 @@ from qmesh.admin.call import Call
 from qmesh.admin.errors import bad_request
 from qmesh.admin.node import CHEAP_SLICE_ITEMS
 from qmesh.admin.replies import Reply, encode
+from qmesh.broker.patterns import compile_pattern
 
 T = TypeVar("T")
 Row = Mapping[str, Any]
@@ -36,7 +36,10 @@ async def listing(
     """
     pick, matches = _picker(call), _matcher(call)
     mine = list(items) if visible is None else await call.node.kept(list(items), visible)
-    chosen = mine if matches is None else await call.node.kept(mine, lambda item: matches(name(item)))
+    chosen = mine
+    if matches is not None:  # in slices that are cut by time, since the client chose the pattern
+        verdicts = [each async for some in call.node.mapped(map(name, mine), matches) for each in some]
+        chosen = list(compress(mine, verdicts))
     column = call.query.get("sort") or "name"
     if key := {"name": name, **(keys or {})}.get(column):
         values = [value async for some in call.node.slices(chosen, CHEAP_SLICE_ITEMS) for value in map(key, some)]
@@ -93,12 +96,7 @@ def _matcher(call: Call) -> Callable[[str], bool] | None:
     if not call.flag("use_regex"):
         lowered = text.lower()
         return lambda name: lowered in name.lower()
-    call.user.check_administrator("use_regex, which can stall the broker,")
-    try:
-        pattern = re.compile(text, re.IGNORECASE)
-    except (re.error, OverflowError, RecursionError) as error:
-        raise bad_request(f"name is not a regular expression ({error}): correct it, or leave out use_regex") from None
-    return lambda name: pattern.search(name) is not None
+    return compile_pattern(text, ignore_case=True)
 
 
 def _picker(call: Call) -> Callable[[Row], Row]:

@@ -2,7 +2,7 @@
 
 import hashlib
 import heapq
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import chain
 from operator import itemgetter
 from typing import Any
@@ -16,6 +16,7 @@ from qmesh.admin.call import Call
 from qmesh.admin.node import CHEAP_SLICE_ITEMS
 from qmesh.admin.replies import plain
 from qmesh.broker import DEFAULT_EXCHANGE, Binding, Broker, Connection, Exchange, IQueue, User, VirtualHost
+from qmesh.broker.policies import Policy, PolicyKind
 from qmesh.broker.queues.interfaces import QueueStats
 from qmesh.broker.runtime.traffic import Traffic
 
@@ -118,6 +119,7 @@ def queue_definition(queue: IQueue) -> Row:
     return {
         "name": queue.name,
         "vhost": queue.virtual_host.name,
+        "type": queue.arguments.queue_type,
         "durable": definition.durable,
         "auto_delete": definition.auto_delete,
         "arguments": plain(definition.table),
@@ -146,6 +148,49 @@ def binding_definition(binding: Binding) -> Row:
         "routing_key": binding.key,
         "arguments": plain(binding.table),
     }
+
+
+def policy_definition(host: VirtualHost, policy: Policy) -> Row:
+    return {"vhost": host.name, "name": policy.name, **_policy_value(policy)}
+
+
+def _policy_value(policy: Policy) -> Row:
+    return {
+        "pattern": policy.pattern,
+        "apply-to": policy.apply_to,
+        "definition": policy.definition,
+        "priority": policy.priority,
+    }
+
+
+def policy_rows(hosts: Iterable[VirtualHost], kind: PolicyKind) -> Iterator[Row]:
+    return (policy_definition(host, each) for host in hosts for each in list(host.policies.by_kind[kind].values()))
+
+
+def parameter_rows(hosts: Iterable[VirtualHost]) -> Iterator[Row]:
+    """RabbitMQ keeps limits and operator policies as runtime parameters."""
+    for host in hosts:
+        if host.settings.limits:
+            yield {"vhost": host.name, "component": "vhost-limits", "name": "limits", "value": host.settings.limits}
+        for each in list(host.policies.by_kind[PolicyKind.OPERATOR].values()):
+            yield {"vhost": host.name, "component": "operator_policy", "name": each.name, "value": _policy_value(each)}
+
+
+def policy_names(host: VirtualHost, place: IQueue | Exchange) -> Row:
+    """As in RabbitMQ, a kind of which none applies is left out."""
+    applied = host.policies_of(place)
+    policies = {"policy": applied.policy, "operator_policy": applied.operator_policy}
+    return {key: policy.name for key, policy in policies.items() if policy is not None}
+
+
+def host_definition(host: VirtualHost) -> Row:
+    settings = host.settings
+    metadata = {
+        "description": settings.description,
+        "tags": settings.tags,
+        "default_queue_type": settings.default_queue_type,
+    }
+    return {"name": host.name, **metadata, "metadata": metadata}
 
 
 def properties_key(binding: Binding) -> str:

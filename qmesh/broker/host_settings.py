@@ -3,7 +3,7 @@
 from msgspec import field
 
 from qmesh.broker.errors import PreconditionFailedError
-from qmesh.broker.queues.arguments import CHECKS
+from qmesh.broker.queues.arguments import CHECKS, number
 from qmesh.broker.store import Table, TableRow
 
 LIMITS = ("max-connections", "max-queues")
@@ -28,8 +28,8 @@ class HostSettings(TableRow):
         for name, value in self.limits.items():
             if name not in LIMITS:
                 raise PreconditionFailedError(f"a vhost has no limit {name!r}: use {' or '.join(LIMITS)}")
-            if not -(2**63) <= value < 2**63:
-                raise PreconditionFailedError(f"{name} takes over 64 bits: use a smaller number, or -1 for no limit")
+            if not number(-(2**63)).passes(value):
+                raise PreconditionFailedError(f"invalid {name}: expected a whole number, or -1 for no limit")
 
 
 HOST_SETTINGS = Table("virtual host settings", tuple[str], HostSettings)

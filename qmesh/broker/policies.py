@@ -56,6 +56,13 @@ _UNFIT_KEYS = {
 }
 """A policy that has any of these keys passes over the queues of that type."""
 
+
+def _is_count_or_nodes(value: object) -> bool:
+    return (
+        len(value) < 100 and all(map(text.passes, value)) if isinstance(value, list) else bool(number(1).passes(value))
+    )
+
+
 _CHECKS: dict[str, Check] = {
     **{
         key: check
@@ -63,7 +70,7 @@ _CHECKS: dict[str, Check] = {
         if key not in ("queue-type", "max-priority", "single-active-consumer")
     },
     **dict.fromkeys(_MIRRORING, text),
-    "ha-params": Check("a number or a list of nodes", lambda value: type(value) in (int, list)),
+    "ha-params": Check("a number or a list of nodes", _is_count_or_nodes),
     "ha-sync-batch-size": number(1),
     "alternate-exchange": text,
     "initial-cluster-size": number(0),
@@ -128,7 +135,8 @@ class Policy:
     @cached_property
     def types(self) -> set[str]:
         """The queue types that it can apply to, and perhaps `EXCHANGE`."""
-        return {each for each in APPLY_TO[self.apply_to] if _UNFIT_KEYS[each].isdisjoint(self.definition)}
+        types = {each for each in APPLY_TO[self.apply_to] if _UNFIT_KEYS[each].isdisjoint(self.definition)}
+        return types - {EXCHANGE} if self.kind is PolicyKind.OPERATOR else types
 
     @property
     def rank(self) -> tuple[int, str]:

@@ -88,12 +88,13 @@ class VirtualHost(Publisher):
         self._store.put(HOST_SETTINGS, (self.name,), settings)
         self.settings = settings
 
+    def set_limits(self, limits: Mapping[str, int]) -> None:
+        self.configure(replace(self.settings, limits=dict(limits)))
+
     # Policies
 
     def put_policies(self, policies: Sequence[Policy]) -> Deferred[None]:
-        """Add or replace policies as one change. It fires once they apply to every queue and exchange."""
-        for policy in policies:
-            policy.check()
+        """Add or replace checked policies as one change. It fires once they apply to every queue and exchange."""
         self.policies.put(policies)
         return self._review_policies(policies)
 
@@ -213,8 +214,7 @@ class VirtualHost(Publisher):
         if existing is not None:
             return self._redeclare(existing, definition)
         check_not_reserved("queue", name)
-        check_implemented(definition.table, f"queue {name!r} in vhost {self.name!r}")
-        parsed = self._parse(definition)
+        parsed = self.check_arguments(name, definition.table)
         if parsed.queue_type == "quorum" and not is_plain:
             raise PreconditionFailedError(
                 f"invalid property for quorum queue {name!r}: it must be named and durable, "
@@ -227,6 +227,11 @@ class VirtualHost(Publisher):
                 f"queue limit in vhost {self.name!r} ({most}) is reached: delete some, or raise max-queues"
             )
         return self._create_queue(definition, parsed)
+
+    def check_arguments(self, name: str, table: Mapping[str, Any]) -> QueueArguments:
+        """Raise what declaring a new queue would for its arguments."""
+        check_implemented(table, f"queue {name!r} in vhost {self.name!r}")
+        return self._parse(QueueDefinition(name=name, table=table))
 
     def delete_queue(self, name: str, owner: object, if_unused: bool = False, if_empty: bool = False) -> int:
         """Returns how many messages were waiting. A missing queue is no error."""

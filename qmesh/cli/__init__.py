@@ -33,6 +33,8 @@ _SECTIONS = {
         "send": ("messages", "Publish a message."),
         "dead": ("dead", "List and replay dead letters."),
         "delayed": ("delayed", "List and cancel delayed messages."),
+        "policy": ("policies", "List, set and delete policies."),
+        "vhost": ("vhosts", "List, set up and delete virtual hosts."),
         "definitions": ("definitions", "Import and export RabbitMQ's definitions files."),
         "user": ("users", "Manage users and their permissions."),
     },

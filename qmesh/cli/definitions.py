@@ -27,16 +27,19 @@ _vhost_option = click.option("--vhost", metavar="NAME", help="Only this virtual 
 
 @click.group()
 def definitions() -> None:
-    """Import and export users, virtual hosts, exchanges, queues and bindings, in RabbitMQ's format."""
+    """Import and export users, virtual hosts, policies, exchanges, queues and bindings, in RabbitMQ's format."""
 
 
 @definitions.command("import")
 @click.argument("file", type=click.File("rb"))
 @_vhost_option
+@click.option(
+    "--partial", is_flag=True, help="Also import what would lack a policy, some of its keys, or dead-lettering."
+)
 @yes_option
 @json_option
 @with_api
-def import_(api: Api, file: BinaryIO, vhost: str | None, yes: bool, as_json: bool) -> None:
+def import_(api: Api, file: BinaryIO, vhost: str | None, partial: bool, yes: bool, as_json: bool) -> None:
     """Add what FILE defines, or stdin for -. It deletes nothing, and replaces users of the same name.
 
     It lists what was not carried over, and then exits with 5.
@@ -53,7 +56,7 @@ def import_(api: Api, file: BinaryIO, vhost: str | None, yes: bool, as_json: boo
     if vhost is None and isinstance(document, dict) and document.get("users"):
         confirm(yes, "set the passwords, tags and permissions of the users in the file")
     with output.progress("Importing", None):
-        result = api.call("POST", _path(vhost), document)
+        result = api.call("POST", _path(vhost), document, partial=json.dumps(partial))
     if as_json:
         output.show_json(result)
     else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
@@ -57,3 +58,10 @@ def pair(text: str) -> tuple[str, str]:
     if not (name and equals):
         raise ValueError(f"{text!r} is not NAME=VALUE")
     return name, value
+
+
+def json_or_text(value: str) -> object:
+    try:
+        return json.loads(value)
+    except ValueError:
+        return value

@@ -10,7 +10,7 @@ from qmesh.cli import output
 from qmesh.cli.api import Api, path
 from qmesh.cli.exits import Failure
 from qmesh.cli.location import with_api
-from qmesh.cli.parameters import match_option, pair, title_of, vhost_option
+from qmesh.cli.parameters import json_or_text, match_option, pair, title_of, vhost_option
 from qmesh.cli.prompts import confirm, json_option, yes_option
 
 _COLUMNS: output.Columns = {
@@ -19,6 +19,7 @@ _COLUMNS: output.Columns = {
     "Waiting": itemgetter("messages_ready"),
     "In flight": itemgetter("messages_unacknowledged"),
     "Consumers": itemgetter("consumers"),
+    "Policy": lambda queue: ", ".join(filter(None, map(queue.get, ("policy", "operator_policy")))),
     "Kind": lambda queue: ", ".join(flag for flag in ("durable", "exclusive", "auto_delete") if queue[flag]),
 }
 
@@ -53,7 +54,7 @@ def create(api: Api, name: str, vhost: str, transient: bool, arguments: list[tup
 
     An argument's value is read as JSON if it can be, and is otherwise text.
     """
-    definition = {"durable": not transient, "arguments": {key: _json_or_text(value) for key, value in arguments}}
+    definition = {"durable": not transient, "arguments": {key: json_or_text(value) for key, value in arguments}}
     api.call("PUT", path("queues", vhost, name), definition)
     output.report(as_json, {"name": name, "vhost": vhost}, f"The {title_of('queue', name, vhost)} is ready.")
 
@@ -89,10 +90,3 @@ def delete(api: Api, name: str, vhost: str, if_empty: bool, if_unused: bool, yes
     conditions = {"if-empty": json.dumps(if_empty), "if-unused": json.dumps(if_unused)}
     api.call("DELETE", path("queues", vhost, name), **conditions)
     output.report(as_json, {"name": name, "vhost": vhost}, f"Deleted the {title}.")
-
-
-def _json_or_text(value: str) -> object:
-    try:
-        return json.loads(value)
-    except ValueError:
-        return value

@@ -24,12 +24,12 @@ FILE = {
         {"name": "ann", "password_hash": HASH, "hashing_algorithm": None, "tags": [], "limits": {"max-channels": 1}},
         {"name": "odd", "password_hash": HASH, "hashing_algorithm": "bcrypt", "tags": []},
     ],
-    "vhosts": [{"name": "shop", "metadata": {"default_queue_type": "quorum"}}],
+    "vhosts": [{"name": "shop", "metadata": {"default_queue_type": "quorum"}, "limits": {"max-queues": 9}}],
     "permissions": [{"user": "ann", "vhost": "shop"} | ALL, {"user": "guest", "vhost": "shop"} | ALL],
     "topic_permissions": [{"user": "ann", "vhost": "shop", "exchange": "x", "write": ".*", "read": ".*"}],
     "parameters": [{"name": "move", "vhost": "shop", "component": "shovel", "value": {}}],
     "global_parameters": [{"name": "cluster_name", "value": "rabbit"}],
-    "policies": [{"name": "ha", "vhost": "shop", "pattern": ".*", "definition": {}}],
+    "policies": [{"name": "ha", "vhost": "shop", "pattern": ".*", "definition": {"ha-mode": "all"}}],
     "queues": [
         {"name": "orders", "vhost": "shop", "durable": True, "arguments": {"x-queue-type": "quorum"}},
         {"name": "log", "vhost": "shop", "durable": True, "arguments": {"x-queue-type": "stream"}},
@@ -53,10 +53,10 @@ class DefinitionsTests(HttpTestCase):
             [f"{each['kind']} {each['name']}" for each in report["not_imported"]],
             [
                 *["user guest", "user odd", "permission guest", "exchange hashed", "queue log", "binding x -> log (k)"],
-                *["policy ha", "parameter move", "global parameter cluster_name", "section novelties"],
+                *["parameter move", "global parameter cluster_name", "section novelties"],
             ],
         )
-        self.assertEqual([each["name"] for each in report["warnings"]], ["shop", "ann"])
+        self.assertEqual([each["name"] for each in report["warnings"]], ["ann"])
         self.assertEqual(self.ask("POST", PATH, FILE), report)
         self.crash()
         message = {"routing_key": "a.b", "payload": ""}
@@ -84,7 +84,7 @@ class DefinitionsTests(HttpTestCase):
     def test_the_log_tells_of_wider_rights_however_much_is_left_out(self):
         root = {"name": "root", "password_hash": HASH, "tags": "administrator"}
         with capturedLogs() as events:
-            self.ask("POST", PATH, {"users": [root], "policies": FILE["policies"] * 60})
+            self.ask("POST", PATH, {"users": [root], "parameters": FILE["parameters"] * 60})
         told = "".join(map(formatEvent, events))
         self.assertIn("every right in every vhost", told)
         self.assertIn("guest no longer", told)

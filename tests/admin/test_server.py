@@ -209,8 +209,13 @@ class PagingTests(HttpTestCase):
             "columns=" + "a," * 65,
         ]:
             self.get(f"/api/queues?{query}", status=400)
+
+    def test_any_user_may_search_by_a_pattern_that_would_stall_another_engine(self):
         self.add_user("ann", read=".*")
-        self.get("/api/queues?name=a&use_regex=true", user="ann", status=401)
+        for name in "a" * 200 + "!", "aaa":
+            self.host.declare_queue(name, None)
+        found = self.get("/api/queues?name=%5E(A%2B)%2B$&use_regex=true&columns=name", user="ann")
+        self.assertEqual(found, [{"name": "aaa"}])
 
     def test_costly_rows_let_the_loop_turn_after_each(self):
         self.declare(5)

@@ -10,7 +10,9 @@ from tests.broker.harness import CoreTestCase, message, numbered
 class PolicyTestCase(CoreTestCase):
     def put(self, name="p", pattern="^q", priority=0, apply_to="all", kind=PolicyKind.POLICY, **keys):
         definition = {key.replace("_", "-"): value for key, value in keys.items()}
-        done = self.host.put_policies([Policy(name, pattern, definition, priority, apply_to, kind)])
+        policy = Policy(name, pattern, definition, priority, apply_to, kind)
+        policy.check()
+        done = self.host.put_policies([policy])
         self.pump()
         self.successResultOf(done)
 

@@ -65,9 +65,9 @@ class QueueTests(CliTestCase):
         self.assertEqual(
             self.qmesh("queue list").stdout.splitlines(),
             [
-                "Queue     Vhost  Waiting  In flight  Consumers  Kind",
-                "jobs      /            0          0          0  durable",
-                "仕事仕事  /            0          0          0  durable",
+                "Queue     Vhost  Waiting  In flight  Consumers  Policy  Kind",
+                "jobs      /            0          0          0          durable",
+                "仕事仕事  /            0          0          0          durable",
             ],
         )
 

@@ -15,6 +15,7 @@ from qmesh.admin.paging import json_array
 from qmesh.admin.replies import Reply, encode
 from qmesh.admin.routing import Routes
 from qmesh.broker import Binding, Exchange, IQueue, VirtualHost
+from qmesh.broker.policies import PolicyKind
 from qmesh.broker.routing.topology import BUILT_IN_EXCHANGES
 from qmesh.broker.virtual_host import UNROUTABLE_QUEUE
 
@@ -39,7 +40,7 @@ async def import_definitions(call: Call, vhost: str | None = None) -> Report:
     if not any(section in known for section in sections):
         raise bad_request("this is no definitions file: send what `rabbitmqadmin export` writes")
     unknown = [name for name, raw in sections.items() if name not in known and _is_filled(raw)]
-    report = await Import(call.node, call.user, vhost).run(call.json(Definitions), unknown)
+    report = await Import(call.node, call.user, vhost, call.flag("partial")).run(call.json(Definitions), unknown)
     # rabbitmqadmin doesn't show the report, and tells its user to look in the log.
     counts = {"imported": sum(report.imported.values()), "left": len(report.not_imported)}
     _log.info("{user!r} imported {imported} definitions, and {left} were left out", user=call.user.name, **counts)
@@ -73,14 +74,17 @@ async def _export(call: Call, hosts: list[VirtualHost], is_whole: bool) -> Async
     if is_whole:
         users = list(call.broker.users.accounts.values())
         sections["users"] = users, lambda user: {"name": user.name, "tags": user.tags}
-        sections["vhosts"] = hosts, lambda host: {"name": host.name}
+        sections["vhosts"] = hosts, views.host_definition
         sections["permissions"] = await views.permissions_of(call, users), dict
+    sections["parameters"] = views.parameter_rows(hosts), placed(dict)
+    sections["policies"] = views.policy_rows(hosts, PolicyKind.POLICY), placed(dict)
     sections["queues"] = await call.node.kept(queues, _is_shared), placed(views.queue_definition)
     sections["exchanges"] = await call.node.kept(exchanges, is_declared), placed(views.exchange_definition)
     sections["bindings"] = bindings, placed(views.binding_definition)
 
-    versions = {"rabbit_version": views.API_VERSION, "product_name": "qmesh", "product_version": __version__}
-    yield encode(versions).removesuffix(b"}")
+    versions: views.Row = {"rabbit_version": views.API_VERSION, "product_name": "qmesh", "product_version": __version__}
+    own = {} if is_whole else {"metadata": views.host_definition(hosts[0])["metadata"]}
+    yield encode(versions | own).removesuffix(b"}")
     for name, (items, describe) in sections.items():
         yield b',"%s":' % name.encode()
         async for piece in json_array(call, items, describe):

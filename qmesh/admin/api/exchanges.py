@@ -6,6 +6,7 @@ from qmesh.admin.declarations import ExchangeDeclaration
 from qmesh.admin.paging import columns_of, listing
 from qmesh.admin.replies import Reply, put_reply
 from qmesh.admin.routing import Routes
+from qmesh.broker import Exchange
 
 routes = Routes()
 
@@ -14,13 +15,13 @@ routes = Routes()
 @routes.get("/api/exchanges/{vhost}", requires=authorization.scope_of_vhost)
 async def list_exchanges(call: Call, vhost: str | None = None) -> Reply:
     exchanges = await views.visible_exchanges(call, views.visible_hosts(call, vhost))
-    return await listing(call, exchanges, views.exchange_definition)
+    return await listing(call, exchanges, lambda exchange: _describe(call, exchange))
 
 
 @routes.get("/api/exchanges/{vhost}/{exchange}", requires=authorization.scope_of("exchange"))
 def show_exchange(call: Call, vhost: str, exchange: str) -> object:
     found = call.broker.virtual_host(vhost).topology.exchange(views.exchange_name(exchange))
-    return columns_of(call, views.exchange_definition(found))
+    return columns_of(call, _describe(call, found))
 
 
 @routes.put("/api/exchanges/{vhost}/{exchange}", requires=authorization.session)
@@ -34,3 +35,8 @@ def declare_exchange(call: Call, vhost: str, exchange: str) -> Reply:
 @routes.delete("/api/exchanges/{vhost}/{exchange}", requires=authorization.session)
 def delete_exchange(call: Call, vhost: str, exchange: str) -> None:
     call.session.delete_exchange(views.exchange_name(exchange), call.flag("if-unused"), must_exist=True)
+
+
+def _describe(call: Call, exchange: Exchange) -> views.Row:
+    host = call.broker.virtual_hosts.get(exchange.virtual_host_name)  # it may have gone during a long list
+    return views.exchange_definition(exchange) | (views.policy_names(host, exchange) if host else {})

@@ -7,6 +7,7 @@ from pathlib import Path
 from qmesh import __version__
 from qmesh.admin import authorization, views
 from qmesh.admin.call import Call
+from qmesh.admin.declarations import VirtualHostDeclaration
 from qmesh.admin.errors import not_found
 from qmesh.admin.paging import columns_of, listing
 from qmesh.admin.replies import Reply, put_reply
@@ -99,7 +100,7 @@ async def show_virtual_host(call: Call, vhost: str) -> object:
 @routes.put("/api/vhosts/{vhost}", requires=authorization.administrator)
 def add_virtual_host(call: Call, vhost: str) -> Reply:
     existed = vhost in call.broker.virtual_hosts
-    call.broker.add_virtual_host(vhost)
+    call.json(VirtualHostDeclaration).apply(call.broker, vhost)
     return put_reply(existed)
 
 
@@ -119,7 +120,7 @@ def _outline(queue: IQueue) -> views.Row:
 async def _describe_host(call: Call, host: VirtualHost) -> views.Row:
     total, _ = await views.survey(call, await views.visible_queues(call, [host]))
     counts = views.message_counts(total) | {"message_stats": views.message_stats(total)}
-    return {"name": host.name, "tracing": False, "cluster_state": {call.node.name: "running"}, **counts}
+    return {**views.host_definition(host), "tracing": False, "cluster_state": {call.node.name: "running"}, **counts}
 
 
 def _describe_node(call: Call) -> views.Row:

@@ -1,23 +1,81 @@
-"""What RabbitMQ has and qmesh doesn't. Tools list these whether or not they use them."""
+"""Policies, operator policies, and the limits of virtual hosts."""
 
-from qmesh.admin import authorization
+from collections.abc import Iterable
+from operator import itemgetter
+
+from msgspec import Struct
+
+from qmesh.admin import authorization, views
 from qmesh.admin.call import Call
-from qmesh.admin.errors import bad_request
-from qmesh.admin.importing import NO_POLICIES
+from qmesh.admin.declarations import PolicyDeclaration
+from qmesh.admin.paging import columns_of, listing
+from qmesh.admin.replies import Reply, put_reply
 from qmesh.admin.routing import Routes
+from qmesh.broker.policies import PolicyKind
 
 routes = Routes()
 
 
-@routes.get("/api/policies", requires=authorization.login)
-@routes.get("/api/policies/{vhost}", requires=authorization.scope_of_vhost)
-@routes.get("/api/operator-policies", requires=authorization.login)
-@routes.get("/api/parameters", requires=authorization.login)
+def _add_routes(path: str, kind: PolicyKind, may_change: authorization.Rule) -> None:
+    @routes.get(path, requires=authorization.login)
+    @routes.get(path + "/{vhost}", requires=authorization.scope_of_vhost)
+    async def list_policies(call: Call, vhost: str | None = None) -> Reply:
+        return await _listing(call, views.policy_rows(views.visible_hosts(call, vhost), kind))
+
+    @routes.get(path + "/{vhost}/{policy}", requires=authorization.scope_of_vhost)
+    def show_policy(call: Call, vhost: str, policy: str) -> object:
+        host = call.broker.virtual_host(vhost)
+        return columns_of(call, views.policy_definition(host, host.policies.get(kind, policy)))
+
+    @routes.put(path + "/{vhost}/{policy}", requires=may_change)
+    async def put_policy(call: Call, vhost: str, policy: str) -> Reply:
+        host = call.broker.virtual_host(vhost)
+        existed, new = policy in host.policies.by_kind[kind], call.json(PolicyDeclaration).as_policy(kind, policy)
+        new.check()
+        await host.put_policies([new])
+        return put_reply(existed)
+
+    @routes.delete(path + "/{vhost}/{policy}", requires=may_change)
+    async def delete_policy(call: Call, vhost: str, policy: str) -> None:
+        await call.broker.virtual_host(vhost).delete_policy(kind, policy)
+
+
+_add_routes("/api/policies", PolicyKind.POLICY, authorization.policymaker)
+_add_routes("/api/operator-policies", PolicyKind.OPERATOR, authorization.administrator)
+
+
+class _Limit(Struct):
+    value: int
+
+
 @routes.get("/api/vhost-limits", requires=authorization.login)
-def list_none(call: Call, **_: str) -> object:
-    return []
+@routes.get("/api/vhost-limits/{vhost}", requires=authorization.scope_of_vhost)
+async def list_limits(call: Call, vhost: str | None = None) -> Reply:
+    limited = [host for host in views.visible_hosts(call, vhost) if host.settings.limits]
+    return await listing(call, limited, lambda host: {"vhost": host.name, "value": host.settings.limits})
 
 
-@routes.put("/api/policies/{vhost}/{policy}", requires=authorization.scope_of_vhost)
-def refuse_policy(call: Call, **_: str) -> None:
-    raise bad_request(NO_POLICIES)
+@routes.put("/api/vhost-limits/{vhost}/{limit}", requires=authorization.administrator)
+def put_limit(call: Call, vhost: str, limit: str) -> None:
+    host = call.broker.virtual_host(vhost)
+    host.set_limits(host.settings.limits | {limit: call.json(_Limit).value})
+
+
+@routes.delete("/api/vhost-limits/{vhost}/{limit}", requires=authorization.administrator)
+def delete_limit(call: Call, vhost: str, limit: str) -> None:
+    host = call.broker.virtual_host(vhost)
+    host.set_limits({name: value for name, value in host.settings.limits.items() if name != limit})
+
+
+@routes.get("/api/parameters", requires=authorization.login)
+@routes.get("/api/parameters/{component}", requires=authorization.login)
+@routes.get("/api/parameters/{component}/{vhost}", requires=authorization.scope_of_vhost)
+async def list_parameters(call: Call, component: str | None = None, vhost: str | None = None) -> Reply:
+    rows = views.parameter_rows(views.visible_hosts(call, vhost))
+    return await _listing(call, (row for row in rows if component in (None, row["component"])))
+
+
+async def _listing(call: Call, rows: Iterable[views.Row]) -> Reply:
+    return await listing(
+        call, [row async for some in call.node.slices(rows) for row in some], dict, name=itemgetter("name")
+    )

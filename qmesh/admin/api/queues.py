@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from operator import attrgetter
-from typing import Any
+from typing import Any, cast
 
 from qmesh.admin import authorization, views
 from qmesh.admin.api.connections import consumer_rows
@@ -13,7 +13,7 @@ from qmesh.admin.paging import columns_of, listing
 from qmesh.admin.replies import Reply, put_reply
 from qmesh.admin.routing import Routes
 from qmesh.admin.wording import counted
-from qmesh.broker import IQueue, Right
+from qmesh.broker import IQueue, Right, VirtualHost
 
 routes = Routes()
 
@@ -71,10 +71,11 @@ def _dropped(count: int) -> Reply:
 
 
 def _describe(call: Call, queue: IQueue) -> views.Row:
-    stats = queue.stats()
+    stats, host = queue.stats(), cast(VirtualHost, queue.virtual_host)
     return {
         **views.queue_definition(queue),
-        "type": queue.arguments.queue_type,
+        **views.policy_names(host, queue),
+        "effective_policy_definition": host.policies_of(queue).definition,
         "exclusive": queue.definition.owner is not None or queue in call.broker.connections.claims,
         "node": call.node.name,
         "state": "running",

@@ -1,4 +1,4 @@
-"""The pages that show counts: the overview, queues, topics, groups, connections and the disk."""
+"""The pages that show counts: the overview, queues, policies, topics, groups, connections and the disk."""
 
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -61,6 +61,14 @@ async def purge(request: PageRequest) -> Reply:
     count = int((await request.run(_PURGE)).headers["X-Message-Count"])
     back = url("/queue", vhost=request.query["vhost"], queue=request.query["queue"])
     return request.show("done.html", title=f"Purged {counted(count, 'message')}", back=back, back_to="the queue")
+
+
+@pages.get("/policies", requires=authorization.login)
+async def policies(request: PageRequest) -> Reply:
+    kinds = {"Policies": "GET /api/policies", "Operator policies": "GET /api/operator-policies"}
+    lists = {heading: await _numbered_page(request, api) for heading, api in kinds.items()}
+    limits = await request.fetch("GET /api/vhost-limits", page_size=ROWS)
+    return request.show("policies.html", lists=lists, limits=limits)
 
 
 @pages.get("/topics", requires=authorization.login)

@@ -119,6 +119,10 @@ class Topology:
         matcher = self._find_type(definition.type).matcher(definition.table, self._find_type)
         return Exchange(self._host, definition, matcher)
 
+    def check_exchange(self, definition: ExchangeDefinition) -> None:
+        """Raise what declaring it would for its type and arguments."""
+        self._build(definition)
+
     def _disable(self, exchange: Exchange, error: Exception) -> None:
         """A missing or broken plugin must not stop the start. The exchange keeps its bindings until that is mended."""
         exchange.unusable_reason = f"{exchange} takes no messages until it is deleted or its plugin works: {error}"

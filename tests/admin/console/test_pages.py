@@ -8,12 +8,24 @@ from qmesh.admin.node import Node
 from qmesh.admin.wording import plain
 from qmesh.broker import TopicSettings
 from qmesh.broker.inspection import replay
+from qmesh.broker.policies import Policy, PolicyKind
 from qmesh.net import Address
 from tests.admin.console.harness import ConsoleTestCase
 from tests.admin.harness import server_for
 from tests.broker.harness import Consumer
 
-LISTS = ["/", "/queues", "/topics", "/groups", "/connections", "/trace", "/delayed", "/dead-letters", "/disk"]
+LISTS = [
+    "/",
+    "/queues",
+    "/policies",
+    "/topics",
+    "/groups",
+    "/connections",
+    "/trace",
+    "/delayed",
+    "/dead-letters",
+    "/disk",
+]
 MARKUP = "\"'><marquee onstart=x>{{7*7}}</title></pre>&lt;"
 ODD_NAMES = [MARKUP, "..", "a/../b", "%2F%", "a&queue=b#c+d", "a\r\nb\x00\x1b", "\u202egpj.exe", "שלום", "w" * 255]
 LETTERS = "/queue/dead-letters?vhost=%2F&queue=dead"
@@ -43,6 +55,20 @@ class ListTests(ConsoleTestCase):
         self.assertEqual(names_in(self.visit(filtered.link("Name"))), names[:109:-1])
         self.assertEqual(self.visit("/queues?name=z").link("Clear the filter"), "/queues")
         self.assertIn("Nothing on this page", self.visit("/queues?page=9").text)
+
+    def test_a_queue_leads_to_its_policies_whose_text_stays_text(self):
+        self.declare()
+        self.host.set_limits({"max-queues": 77})
+        cap = Policy("cap", "", {"max-length": 5}, kind=PolicyKind.OPERATOR)
+        self.host.put_policies([Policy(MARKUP, "q|<b>", {"dead-letter-exchange": MARKUP}), cap])
+        self.pump()
+        queue = self.visit("/queue?vhost=%2F&queue=q")
+        self.assertIn("max-length", queue.text)
+        page = self.visit(queue.link(MARKUP))
+        for shown in "q|<b>", f"dead-letter-exchange={MARKUP}", "max-queues=77":
+            self.assertIn(shown, page.text)
+        self.assertNotIn("max-length", page.text)
+        self.assertIn("max-length=5", self.visit(queue.link("cap")).text)
 
     def test_every_column_of_queues_sorts(self):
         for name in "ab":

@@ -1,11 +1,7 @@
 """RabbitMQ's rabbitmqadmin against qmesh, and qmesh's answers beside a real RabbitMQ's."""
 
-import base64
 import contextlib
-import http.client
 import json
-import subprocess
-import sys
 from urllib.parse import quote, urlsplit
 
 import pika
@@ -15,53 +11,9 @@ from proton.utils import BlockingConnection
 
 from qmesh import BrokerInstance, BrokerOptions, amqp_connect
 from qmesh.cli import main
+from tests.interop.admin.management import Management
 from tests.support.certificates import Certificates
 from tests.support.processes import LOOPBACK, wait_until
-from tests.support.rabbitmq import RABBITMQADMIN, RabbitMQ
-
-
-class Management:
-    """One broker's management API, through rabbitmqadmin or directly."""
-
-    def __init__(self, port, amqp_url, *flags):
-        self.port, self.amqp_url, self.flags = port, amqp_url, flags
-
-    def run(self, *words):
-        command = [sys.executable, RABBITMQADMIN, "--host", LOOPBACK, "--port", self.port, *self.flags, *words]
-        return subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=90)
-
-    def __call__(self, *words):
-        done = self.run(*words)
-        assert done.returncode == 0, done.stderr
-        return done.stdout
-
-    def json(self, *words):
-        return json.loads(self("--format=raw_json", *words))
-
-    def ask(self, method, path, body=None, login="guest:guest"):
-        headers = {"Authorization": "Basic " + base64.b64encode(login.encode()).decode()}
-        with contextlib.closing(http.client.HTTPConnection(LOOPBACK, self.port, timeout=90)) as connection:
-            data = None if body is None else json.dumps(body)
-            connection.request(method, "/api" + path, data, headers | {"Content-Type": "application/json"})
-            response = connection.getresponse()
-            return response.status, json.loads(response.read() or "null")
-
-    def get(self, path):
-        status, answer = self.ask("GET", path)
-        assert status == 200, answer
-        return answer
-
-
-@pytest.fixture(scope="module")
-def rabbit():
-    with RabbitMQ(management=True) as server:
-        yield Management(server.http_port, server.amqp_url)
-
-
-@pytest.fixture
-def ours(tmp_path):
-    with BrokerInstance(BrokerOptions(data=str(tmp_path / "data"), amqp=0, http=f"{LOOPBACK}:0", workers=2)) as broker:
-        yield Management(urlsplit(broker.http_url).port, broker.amqp_url)
 
 
 def test_it_declares_lists_publishes_gets_and_deletes(ours):
@@ -163,8 +115,6 @@ def test_definitions_travel_from_rabbitmq_and_back(ours, rabbit, tmp_path):
         ("permission", "guest"),
         ("permission", "ann"),
         ("topic permission", "ann"),
-        ("policy", "short"),
-        ("parameter", "limits"),
         ("global parameter", "internal_cluster_id"),
     }
     credentials = pika.PlainCredentials("ann", "pässword")
@@ -180,7 +130,7 @@ def test_definitions_travel_from_rabbitmq_and_back(ours, rabbit, tmp_path):
     assert rabbit.ask("DELETE", "/vhosts/shop")[0] == rabbit.ask("DELETE", "/users/ann")[0] == 204
     rabbit("import", ours_path)
     back = rabbit.get("/definitions")
-    for section in "queues", "exchanges", "bindings":
+    for section in "queues", "exchanges", "bindings", "policies", "parameters":
         assert sorted_rows(theirs, section) == sorted_rows(exported, section) == sorted_rows(back, section) != []
 
 

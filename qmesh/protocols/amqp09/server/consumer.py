@@ -106,6 +106,7 @@ class Consumer(BaseConsumer):
     def stopped(self, error: BrokerError) -> None:
         if not isinstance(error, NotFoundError):
             self._channel.fail(error, m.BasicConsume)
+            self._channel.connection.catch_up()
         elif self._channel.is_waiting:  # perhaps to answer the delete, and py-amqp fails if the cancel comes first
             self._channel.broker.when_synced(self._announce_cancel)
         else:
