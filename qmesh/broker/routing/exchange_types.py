@@ -190,6 +190,7 @@ BUILT_IN_TYPES: dict[str, IExchangeType] = {
         ExchangeType("fanout", FanoutMatcher),
         ExchangeType("headers", HeadersMatcher),
         ExchangeType("topic", TopicMatcher),
+        ExchangeType("x-consistent-hash", "qmesh.broker.routing.consistent_hash:ConsistentHashMatcher"),
         ExchangeType("x-delayed-message", DelayedMatcher, ("x-delayed-type",)),
     )
 }
