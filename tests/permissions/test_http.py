@@ -31,6 +31,12 @@ T, G = "/api/topics/{topic}", "/api/groups/{group}"
 
 TABLE = {
     "GET /healthz": ANYONE,
+    "GET /livez": ANYONE,
+    "GET /readyz": ANYONE,
+    "GET /api/cluster": MONITOR,
+    "POST /api/cluster/switchover": ADMINISTRATOR,
+    "POST /api/cluster/switchover/{node}": ADMINISTRATOR,
+    "DELETE /api/cluster/members/{node}": ADMINISTRATOR,
     "GET /metrics": MONITOR,
     "GET /api/health/checks/alarms": MONITOR,
     "GET /api/health/checks/local-alarms": MONITOR,
@@ -180,6 +186,7 @@ REFUSED_TO_ALL = {
     "DELETE /api/vhosts/{vhost}",
     "PUT /api/policies/{vhost}/{policy}",
 }  # `/` stays; there are no policies
+REFUSED_TO_ALL |= {route for route in TABLE if "/api/cluster/" in f"{route}/"}  # this broker is in no replica set
 SAYS_NOT_FOUND = {"DELETE /api/delayed/{position}", "POST /delayed/cancel"}  # to a user who may not read the message
 
 ADMINISTRATORS = [{"tags": ["administrator"]}]

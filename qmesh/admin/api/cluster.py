@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from qmesh.admin import authorization
 from qmesh.admin.call import Call
-from qmesh.admin.errors import not_found
+from qmesh.admin.errors import bad_request
 from qmesh.admin.routing import Route, Routes
 
 if TYPE_CHECKING:
@@ -38,5 +38,5 @@ routes += [
 
 def _member(call: Call) -> Node:
     if call.node.replication is None:
-        raise not_found("this broker is not in a replica set: start it with --etcd, as docs/replication.md shows")
+        raise bad_request("this broker is not in a replica set: start it with --etcd, as docs/replication.md shows")
     return call.node.replication
