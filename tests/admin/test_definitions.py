@@ -36,7 +36,7 @@ FILE = {
     ],
     "exchanges": [
         {"name": "x", "vhost": "shop", "type": "topic", "arguments": []},
-        {"name": "hashed", "vhost": "shop", "type": "x-consistent-hash"},
+        {"name": "hashed", "vhost": "shop", "type": "x-random"},
     ],
     "bindings": [binding("x", "orders", routing_key="#"), binding("x", "log", routing_key="k")],
     "novelties": [{}],
