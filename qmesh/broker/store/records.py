@@ -43,7 +43,7 @@ _HAS_KEYS = 1 << 31
 
 _pack_crc = _CRC.pack
 _pack_target = _TARGET.pack
-_pack_message_head = struct.Struct("<IQBBBqqII").pack  # from the length as far as the targets
+_pack_message_head = struct.Struct("<IQBBBqqIIQQ").pack  # from the length to the end of the first target
 
 Placement = tuple[int, int, int, int]
 """A message's position, the length of its record, the size of its body, and each stream's share of that length."""
@@ -73,7 +73,7 @@ def encode_messages(
     """
     count = len(first_targets)
     head_bytes = _TARGETS_PLACE + _TARGET.size * count
-    stream_id, offset = first_targets[0]
+    (stream_id, offset), *further_targets = first_targets
     chunks: list[bytes] = []
     placements = []
     for step, message in enumerate(messages):
@@ -85,17 +85,19 @@ def encode_messages(
         message.position, message.time_ms = position, time_ms
         message.stored_bytes = share = length // count
         checked = _pack_message_head(
-            length, position, _MESSAGE, message.format, message.priority, time_ms, message.ttl_ms, body_bytes, n
-        )
-        checked += _pack_target(stream_id, offset + step) if count == 1 else _pack_targets(first_targets, step)
+            length, position, _MESSAGE, message.format, message.priority, time_ms, message.ttl_ms, body_bytes, n,
+            stream_id, offset + step,
+        )  # fmt: skip
+        if further_targets:
+            checked += _pack_targets(further_targets, step)
         chunks += (_pack_crc(crc32(payload, crc32(checked))), checked, payload)
         placements.append((position, length, body_bytes, share))
         position += length
     return chunks, placements, position
 
 
-def _pack_targets(first_targets: Sequence[tuple[int, int]], step: int) -> bytes:
-    return b"".join([_pack_target(stream_id, offset + step) for stream_id, offset in first_targets])
+def _pack_targets(targets: Sequence[tuple[int, int]], step: int) -> bytes:
+    return b"".join([_pack_target(stream_id, offset + step) for stream_id, offset in targets])
 
 
 def check(data: memoryview, place: int) -> tuple[int, int, int] | None:

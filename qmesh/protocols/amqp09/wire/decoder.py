@@ -179,19 +179,22 @@ class Decoder:
                         break
                     method_frame = data[at : at + 7 + size]
                     route = self._route(method_frame[7:])
-                    address = route.address
-                header_at = at + len(method_frame) + 8
-                mark, kind, on, size, class_id, _, body_size, flags = _header_frame(data, header_at - 8)
+                    address, address_size, method_size = route.address, len(route.address), 7 + size
+                at_header = at + method_size
+                mark, kind, on, size, class_id, _, body_size, flags = _header_frame(data, at_header)
+                header_at = at_header + 8
                 if mark != FRAME_END or kind != HEADER or on != channel or class_id != BASIC_CLASS:
                     break
-                body_at = header_at + size + 8
+                header_end = header_at + size
+                mark, kind, on, frame_size = _body_frame(data, header_end)
+                body_at = header_end + 8
                 stop = body_at + body_size
-                if _body_frame(data, body_at - 8) != (FRAME_END, BODY, channel, body_size) or data[stop] != FRAME_END:
+                if mark != FRAME_END or kind != BODY or on != channel or data[stop] != FRAME_END:
                     break
-                if not 0 < body_size <= bytes_max or size > bytes_max:
+                if not 0 < frame_size == body_size <= bytes_max or size > bytes_max:
                     break
-                header = data[header_at : body_at - 8]
-                payload = b"".join((_sizes(len(address), size), address, header, view[body_at:stop]))
+                header = data[header_at:header_end]
+                payload = b"".join((_sizes(address_size, size), address, header, view[body_at:stop]))
                 messages.append((route, payload, body_size, summarize(header, flags)))
                 at = stop + 1
         except (IndexError, OverflowError, struct.error, AmqpError):

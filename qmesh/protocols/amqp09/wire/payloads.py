@@ -92,24 +92,30 @@ class DeliveryEncoder:
         start = struct.Struct(f">BHI{len(self._method_and_consumer)}sQ?")  # the method frame, up to the address
         self._pack_start = start.pack
         self._fixed_size = start.size - FRAME_START.size
+        self._prefix = b"\xff" * _ADDRESS_AT  # matches no payload
 
-    def encode(self, delivery_tag: int, redelivered: bool, payload: bytes) -> bytes | LazyFrames:
+    def _note_prefix(self, payload: bytes) -> None:
+        """Neighbouring messages mostly have the same address and size of header, so keep what follows from those."""
         address_size, header_size = _sizes_of(payload)
         header_at = _ADDRESS_AT + address_size
-        body_at = header_at + header_size
+        self._prefix = payload[:header_at]
+        between = payload[_ADDRESS_AT:header_at] + _next_frame(FRAME_END, HEADER, self._channel, header_size)
+        self._layout = self._fixed_size + address_size, between, header_at, header_at + header_size
+
+    def encode(self, delivery_tag: int, redelivered: bool, payload: bytes) -> bytes | LazyFrames:
+        if not payload.startswith(self._prefix):
+            self._note_prefix(payload)
+        method_size, between, header_at, body_at = self._layout
         size = len(payload)
         channel = self._channel
-        start = self._pack_start(
-            METHOD, channel, self._fixed_size + address_size, self._method_and_consumer, delivery_tag, redelivered
-        )
-        address = payload[_ADDRESS_AT:header_at]
+        start = self._pack_start(METHOD, channel, method_size, self._method_and_consumer, delivery_tag, redelivered)
         if not body_at < size <= self._frame_bytes_max:  # the body may need no frame, or several
-            return content_of(payload, channel, self._frame_bytes_max, before=start + address + b"\xce")
+            method = start + payload[_ADDRESS_AT:header_at] + b"\xce"
+            return content_of(payload, channel, self._frame_bytes_max, before=method)
         return b"".join(
             (
                 start,
-                address,
-                _next_frame(FRAME_END, HEADER, channel, header_size),
+                between,
                 payload[header_at:body_at],
                 _next_frame(FRAME_END, BODY, channel, size - body_at),
                 payload[body_at:] if size < _WORTH_A_VIEW else memoryview(payload)[body_at:],
