@@ -79,7 +79,7 @@ class MemoryBudget:
         self._cure = cure
         self._lock = threading.RLock()
         self._accounts: dict[MemoryAccount, None] = {}  # those that hold anything
-        self._shared: Counter[int] = Counter()  # how many channels hold each message, by its id
+        self._shared: dict[int, tuple[bytes, int]] = {}  # messages by id, with how often channels hold each
         self._admitted: dict[MemoryAccount, None] = {}
         self._senders: _Waiters[MemoryAccount] = _Waiters()  # those that wait, with the input they hold
         self._deliveries: _Waiters[Callable[[], object]] = _Waiters()  # those that wait, with their sizes
@@ -106,6 +106,11 @@ class MemoryBudget:
             self._review()
             return False
 
+    def shared_copy(self, payload: bytes) -> bytes:
+        """An equal payload that some channel is sending already, or else this one."""
+        with self._lock:
+            return next((each for each, _ in self._shared.values() if each == payload), payload)
+
     def is_waiting(self, retry: Callable[[], object]) -> bool:
         return retry in self._deliveries
 
@@ -120,6 +125,8 @@ class MemoryBudget:
         """Read no large messages while whatever takes the finished ones, such as a disk, is behind."""
         with self._lock:
             self._is_held_back = is_held_back
+            for account in self._admitted:
+                account.set_paused(is_held_back)
             self._review()
 
     # Counting, with the lock held
@@ -134,7 +141,7 @@ class MemoryBudget:
             self._admitted.pop(account, None)
         if is_small or self._may_read(account):
             self._senders.pop(account, None)
-            account.set_paused(False)
+            account.set_paused(self._is_held_back and not is_small)  # it keeps its turn meanwhile
         else:
             self._admitted.pop(account, None)
             self._senders[account] = account.input_bytes
@@ -289,9 +296,9 @@ class MemoryAccount:
                 return
             if count := self._shared.pop(key, (message, 0))[1] + change:
                 self._shared[key] = message, count
-            before = budget._shared.pop(key, 0)
+            before = budget._shared.pop(key, (message, 0))[1]
             if after := before + change:
-                budget._shared[key] = after
+                budget._shared[key] = message, after
             budget._count(MemoryUse.OUTPUT, len(message) * (bool(after) - bool(before)))
             self._changed(budget)
 

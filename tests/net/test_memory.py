@@ -91,6 +91,15 @@ class InputTests(BudgetTestCase):
         self.loop.advance(3 * (CROWDED_STALL_SECONDS + 1))
         self.assertEqual(len(healthy.inbound), 1)
 
+    def test_senders_whose_turn_it_is_also_wait_for_the_disk(self):
+        sender = self.begin(6 * MIB)
+        self.budget.hold_back(True)
+        sender.write_inbound(READ)
+        self.assertEqual(sender.inbound, [])
+        self.budget.hold_back(False)
+        self.loop.advance(0)
+        self.assertEqual(len(sender.inbound), 1)
+
     def test_nobody_is_closed_while_the_disk_is_behind(self):
         self.budget.hold_back(True)
         sender = self.begin()

@@ -213,6 +213,7 @@ class Dispatcher(Share):
         if delivered_count:
             self.wake()
             return False
+        message.payload = memory.shared_copy(message.payload)  # each queue of a fan-out may have read its own
         return memory.admit_delivery(len(message.payload), self.wake, message.payload)
 
     def _holds_its_share(self, holder: Holder) -> bool:

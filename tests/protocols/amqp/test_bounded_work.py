@@ -112,6 +112,13 @@ class BoundedWorkCases:
         self.assertLess(self.budget.used_bytes, 2.5 * MIB)
         self.assert_each_gets_one(consumers)
 
+    def test_they_share_it_even_if_each_queue_reads_it_from_disk(self):
+        names = self.subscribers(100)[:10]  # So wide a fan-out is left on disk for queues that have no consumer.
+        self.publisher().send(Publish("amq.fanout", "", b"x" * MIB))
+        consumers = list(map(self.stalled_consumer, names))
+        self.assertTrue(all(each.link.buffered_bytes > MIB for each in consumers))
+        self.assert_each_gets_one(consumers)
+
     def test_large_deliveries_wait_for_memory_and_small_ones_pass(self):
         consumers, client = [self.stalled_consumer(name) for name in self.subscribers(10)], self.publisher()
         client.send(*(Publish("", f"q{number}", b"x" * MIB) for number in range(10)))
