@@ -64,6 +64,11 @@ class Request(http.Request):
         self.login: User | HttpError | None = None
         """None while it is being checked."""
 
+    @property
+    def is_abandoned(self) -> bool:
+        """Whether its client has gone."""
+        return not self._connection.is_open
+
     def gotLength(self, length: int | None) -> None:
         self._connection.head_received(self, length or 0)
 
@@ -129,6 +134,10 @@ class HttpConnection(InboundHandler):
         self._declared_bytes = 0
         self._timer: ScheduledTask | ReadTimeout | None = None
         self._drained: Deferred[None] | None = None
+
+    @property
+    def is_open(self) -> bool:
+        return self._channel.is_active
 
     def handler_added(self, ctx: HandlerContext) -> None:
         self._ctx, self._channel = ctx, ctx.channel

@@ -206,10 +206,15 @@ class TransferTests(HttpTestCase):
             channel.write_inbound(request_bytes("POST", Q + "/get", {"ackmode": "ack_requeue_true"}))
             self.pump()
         self.assertLess(sum(channel.buffered_bytes for channel in idlers), 5 << 20)
-        self.ask("POST", Q + "/get", {"ackmode": "ack_requeue_false"}, status=503)
+        impatient = self.connect()
+        get = request_bytes("POST", Q + "/get", {"ackmode": "ack_requeue_false"})
+        self.assertEqual(self.exchange_bytes(impatient, get), [])
+        impatient.finish()
         self.get(Q + "/messages?body_bytes=3000000", status=503)
         self.assertEqual(self.get(Q)["messages_ready"], 1)
-        idlers[0].abort()
+        for channel in idlers:
+            channel.abort()
+        self.pump()
         self.assertEqual(len(self.take()), 1)
 
     def test_expiration_and_bcc_work(self):

@@ -114,6 +114,8 @@ async def get(call: Call, vhost: str, queue: str) -> object:
             rows.append(_describe(payload, request) | {"redelivered": delivery.redelivered})
             rows[-1]["message_count"] = source.waiting_count
         call.node.check_room(held_bytes)
+        if call.request.is_abandoned:  # It may have waited long for memory.
+            raise HttpError(408, "the client left before its messages were ready")
     except BaseException:
         requeue(taken, counted=False, seen=False)
         raise
