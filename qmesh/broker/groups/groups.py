@@ -28,7 +28,7 @@ class Groups:
         self.settings = {each.group_name: each for each in context.store.table(GROUPS).values()}
         """Of every consumer group, by name."""
         self.members = Members(context.loop.clock.seconds)
-        self.locks = QueueLocks(context.loop.clock.seconds)
+        self.locks = QueueLocks(context.store, context.loop.clock.seconds)
         self.offsets = Offsets(context, self.members)
         self.retries = Retries(topics, self.locks)
         self.transactions = Transactions(context, topics, half_messages, self.members)

@@ -263,6 +263,10 @@ class TopicSession:
         self._groups.ensure(group)
         return self._groups.locks.acquire(group, [queue for queue in queues if self.partition(*queue)], client_id)
 
+    def are_locks_synced(self, group: str, queues: Collection[QueueName]) -> bool:
+        """If not, wait for a sync before telling the client that it has them."""
+        return self._groups.locks.are_synced(group, queues)
+
     def unlock(self, group: str, queues: Collection[QueueName], client_id: str) -> None:
         self.check_member(group, {name for name, _ in queues})
         for name, index in queues:

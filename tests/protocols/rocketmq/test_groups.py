@@ -167,6 +167,20 @@ class LockTests(FrontTestCase):
         self.advance(1)
         self.assertEqual(self.lock("b", 0, 2), [2])
 
+    def test_a_lock_outlives_a_crash_and_its_holder_renews_it_at_once(self):
+        self.client.update_topic()
+        self.lock("a", 0, 1, 2)
+        self.lock("a", 2, code=Request.UNLOCK_BATCH_MQ)
+        self.lock("a", 3)
+        self.crash()
+        self.assertEqual((self.lock("b", 0, 1, 2, 3), self.lock("a", 0)), ([2], [0]))
+        self.advance(59)
+        self.assertEqual((self.lock("b", 1), self.lock("a", 0)), ([], [0]))
+        self.advance(11)  # past a sweep
+        self.lock("b", 1)
+        self.crash()
+        self.assertEqual(self.lock("c", 0, 1, 2, 3), [2, 3])
+
     def test_a_step_of_the_wall_clock_moves_no_lease_membership_or_pull(self):
         self.client.update_topic()
         for step in (86_400, -2 * 86_400):

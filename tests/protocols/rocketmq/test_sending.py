@@ -5,6 +5,7 @@ from unittest import mock
 from qmesh.broker import BrokerSettings, MemoryDisk
 from qmesh.broker.store import Workers
 from qmesh.net import EmbeddedEventLoop
+from qmesh.protocols.rocketmq.wire.bodies import MessageQueue, QueueLocks
 from qmesh.protocols.rocketmq.wire.codes import Request
 from qmesh.protocols.rocketmq.wire.frames import ONEWAY, Command, encode_command
 from qmesh.protocols.rocketmq.wire.ids import decode_offset_id
@@ -195,6 +196,17 @@ class SlowDiskTests(FrontTestCase):
             self.assertIsNone(self.client.response(asked))
             self.finish_syncs()
             self.assertEqual(self.client.response(asked).code, 0)
+
+    def test_a_new_lock_is_granted_only_after_its_sync_and_is_then_renewed_without_one(self):
+        self.client.start_send()
+        self.finish_syncs()
+        locks = QueueLocks("g", "a", [MessageQueue("t", "broker-a", 0)])
+        asked = [self.client.start(Request.LOCK_BATCH_MQ, locks) for _ in range(2)]
+        self.assertEqual([self.client.response(each) for each in asked], [None, None])
+        self.finish_syncs()
+        self.assertEqual([self.client.response(each).code for each in asked], [0, 0])
+        self.client.start_send()
+        self.assertEqual(self.client.ask(Request.LOCK_BATCH_MQ, locks).code, 0)
 
     def test_a_sender_that_outruns_the_disk_is_not_read(self):
         sends = [self.client.start_send(bytes(BODY_BYTES_MAX)) for _ in range(6)]

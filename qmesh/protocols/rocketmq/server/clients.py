@@ -80,10 +80,12 @@ def _check_filter(connection: Connection, request: Command) -> Command:
     return request.reply()
 
 
-def _lock(connection: Connection, request: Command) -> Command:
+async def _lock(connection: Connection, request: Command) -> Command:
     wanted = body_of(request, QueueLocks)
     queues = {(each.topic, each.queue_id): each for each in wanted.mq_set}
     granted = connection.topics.lock(wanted.consumer_group, queues, _checked_id(wanted.client_id))
+    if not connection.topics.are_locks_synced(wanted.consumer_group, granted):
+        await connection.session.synced()
     return request.reply(body=encode_body(LockedQueues([queue for key, queue in queues.items() if key in granted])))
 
 
