@@ -52,6 +52,15 @@ def _facts(api: Api, overview: Item, node: Item | None) -> Iterator[tuple[str, s
     yield "Queues", f"{objects['queues']:,}, with {held}"
     yield "Topics", f"{objects['topics']:,}"
     yield "Traffic", f"{traffic['publish']:,} published and {traffic['deliver_get']:,} delivered since the start"
+    if node is not None and "replica_set" in node:
+        yield "Replicas", "; ".join(map(_describe_member, node["replica_set"]["members"]))
     if node is not None:
         yield "Memory", size(node["mem_used"])
         yield "Disk", f"{size(node['disk_free'])} free, and publishers stop at {size(node['disk_free_limit'])}"
+
+
+def _describe_member(member: Item) -> str:
+    if member["role"] != "follower":
+        return f"{member['node']} {'leads' if member['role'] == 'leader' else 'is down'}"
+    lag = "not linked" if member["lag_bytes"] is None else f"{size(member['lag_bytes'])} behind"
+    return f"{member['node']} follows, {'in sync' if member['in_sync'] else 'not in sync'}, {lag}"

@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import re
 
 import pika
 from pika.exceptions import AMQPError
@@ -58,6 +59,13 @@ class ClusterTests(TestCase):
         self.assertEqual((redirect.status, redirect.getheader("Location")), (307, there))
         self.assertIn(b"\nqmesh_replication_leader 0\n", self.get(follower, "/metrics").read())
         self.assertIn(f'_in_sync{{node="{follower}"}} 1\n', self.get(leader, "/metrics").read().decode())
+
+    def test_the_console_shows_each_members_role_and_lag(self):
+        page = self.get(self.cluster.leader, "/").read().decode()
+        card = page[page.index("<h2>Replica set") :].partition("</table>")[0]
+        rows = [re.sub("<.*?>", " ", row).split()[:3] for row in card.split("<tr>")[2:]]
+        self.assertEqual(rows, [[n, "leader" if n == self.cluster.leader else "follower", "yes"] for n in NODES])
+        self.assertIn('"Lag">0 bytes', card)
 
     def test_a_followers_name_server_routes_to_the_leader_across_a_failover(self):
         addresses = dict(zip(NODES, self.cluster.nameserver_address.split(";"), strict=True))

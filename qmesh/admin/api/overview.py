@@ -124,7 +124,7 @@ async def _describe_host(call: Call, host: VirtualHost) -> views.Row:
 
 
 def _describe_node(call: Call) -> views.Row:
-    store = call.broker.store
+    store, member = call.broker.store, call.node.replication
     return {
         "name": call.node.name,
         "type": "disc",
@@ -136,6 +136,7 @@ def _describe_node(call: Call) -> views.Row:
         "disk_free_limit": store.reserve_bytes,
         "disk_free_alarm": store.low_on_space,
         "partitions": [],
+        **({"replica_set": member.status()} if member else {}),
     }
 
 

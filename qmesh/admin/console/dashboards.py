@@ -28,7 +28,9 @@ async def overview(request: PageRequest) -> Reply:
 
     subject, whole = audience(), await request.fetch("GET /api/overview", longest=_LONGEST_ROWS)
     drawn = _charts(request, subject, "GET /api/overview", whole, lambda: audience() == subject)
-    return request.show_live("overview.html", at_first=True, whole=whole, longest=whole["longest_queues"], **drawn)
+    shows_set = request.call.node.replication is not None and request.may("GET /api/cluster")
+    parts = {"longest": whole["longest_queues"], "replica_set": shows_set and await request.fetch("GET /api/cluster")}
+    return request.show_live("overview.html", at_first=True, whole=whole, **parts, **drawn)
 
 
 @pages.get("/queues", requires=authorization.login)
