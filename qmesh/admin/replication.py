@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from qmesh.net import Address
+
 if TYPE_CHECKING:
     from qmesh.replication.node import Node
     from qmesh.replication.status import ClusterStatus
@@ -13,13 +15,19 @@ LEADER_HEADER = "Qmesh-Leader"
 METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 
-def leader_url(node: Node) -> str | None:
-    """Of another member that leads."""
+def leader_endpoint(node: Node, listener: str) -> Address | None:
+    """Where another member that leads has that listener, unless it is on the loopback of another machine."""
     leader = node.leader
-    if leader is None or leader.node == node.member.node or "http" not in leader.endpoints:
+    if leader is None or leader.node == node.member.node or listener not in leader.endpoints:
         return None
-    scheme, _, authority = leader.endpoints["http"].partition("://")
-    return f"{'https' if scheme == 'tls' else 'http'}://{authority}"
+    endpoint, theirs, ours = map(Address.parse, (leader.endpoints[listener], leader.address, node.member.address))
+    return None if endpoint.is_loopback and not theirs.is_loopback and theirs.host != ours.host else endpoint
+
+
+def leader_url(node: Node) -> str | None:
+    if (endpoint := leader_endpoint(node, "http")) is None:
+        return None
+    return f"{'https' if endpoint.scheme == 'tls' else 'http'}://{endpoint.authority}"
 
 
 def metrics_text(status: ClusterStatus, own_only: bool = False) -> bytes:

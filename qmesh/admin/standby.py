@@ -17,7 +17,7 @@ from qmesh.admin.connection import HEAD_BYTES_MAX, HEAD_SECONDS, HEADERS_MAX, be
 from qmesh.admin.errors import HttpError
 from qmesh.admin.replication import LEADER_HEADER, METRICS_TYPE, leader_url, metrics_text
 from qmesh.admin.replies import Reply, error_reply, json_reply
-from qmesh.net import Channel
+from qmesh.net import Address, Channel
 
 if TYPE_CHECKING:
     from qmesh.replication.node import Node
@@ -54,6 +54,10 @@ class StandbyFactory(Factory):
         if url is not None and request.uri.startswith(b"/") and request.uri.isascii():
             headers = {"Location": url + request.uri.decode(), LEADER_HEADER: url}
             return error_reply(HttpError(307, f"this node does not lead: ask {url}", headers=headers))
+        if url is None and (leader := self.node.leader) and leader.node != self.node.member.node:
+            reason = f"node {leader.node!r} leads, and other machines can't reach its HTTP listener"
+            host = Address.parse(leader.address).host if self._is_local(request) else "its machine"
+            return error_reply(HttpError(503, f"{reason}: run this on {host}, or open the listener with --http"))
         problems = self.node.status().problems if self._is_local(request) else []
         reason = "; ".join(problems) or "wait a few seconds, or read the members' logs"
         return error_reply(HttpError(503, f"the replica set has no leader: {reason}", headers={LEADER_HEADER: ""}))

@@ -130,6 +130,9 @@ class Api:
         content = None if body is None else json.dumps(body).encode()
         is_known = method == "GET" and self._is_recognised
         with contextlib.closing(self._connect() if is_known else self._find_leader()) as connection:
+            connection.timeout = self._timeout  # until now it was short, to pass over a member that is paused
+            if connection.sock is not None:
+                connection.sock.settimeout(self._timeout)
             try:
                 # A broker that refuses a long body hangs up on it, and its reason can still be read.
                 with contextlib.suppress(BrokenPipeError, ConnectionResetError):
@@ -188,8 +191,6 @@ class Api:
             connection = http.client.HTTPSConnection(self.host, self.port, timeout=timeout, context=self._tls)
         try:
             connection.connect()
-            connection.timeout = self._timeout
-            connection.sock.settimeout(self._timeout)
         except ssl.SSLCertVerificationError as error:
             connection.close()
             raise Failure(

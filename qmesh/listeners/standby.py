@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
+from qmesh.admin.replication import leader_endpoint
 from qmesh.admin.standby import StandbyFactory
 from qmesh.net import (
     Address,
@@ -46,10 +47,9 @@ def name_server(node: Node, loop: EventLoop, options: BrokerOptions) -> Callable
         loop.execute(connect, client)
 
     def connect(client: Channel) -> None:
-        leader = node.leader
-        endpoint = leader.endpoints.get("nameserver") if leader and leader.node != node.member.node else None
+        leader, endpoint = node.leader, leader_endpoint(node, "nameserver")
         # The leader would take a client that came by way of loopback for a local one.
-        if endpoint is None or (Address.parse(endpoint).is_loopback and not client.remote_address.is_loopback):
+        if endpoint is None or (endpoint.is_loopback and not client.remote_address.is_loopback):
             client.abort()
             return
         bootstrap = Bootstrap(

@@ -146,6 +146,8 @@ def _explain(error: BaseException) -> str:
         return "it has another replication_secret: give every member the same"
     if isinstance(error, msgspec.DecodeError):
         return f"it sent what this release can't read ({error}): upgrade this node"
+    if "no answer in" in str(error):
+        return "it doesn't answer: check that it runs, and that no firewall is in the way"
     return str(error)
 
 

@@ -64,7 +64,7 @@ class Node:
         self._manifest: messages.Manifest | None = None  # only while the folder is at rest, in neither role
         self._last_leader: Member | None = None
         self._lease = 0
-        self._stands_from = self._follows_from = self._polled = 0.0
+        self._stands_from = self._follows_from = self._polled = self._elected = 0.0
         self._successor: str | None = None
         self._removed: set[str] = set()
         self._problems: dict[str, str] = {}
@@ -125,7 +125,7 @@ class Node:
             if each.node == self.member.node and self._follower is not None and self._follower.is_welcomed:
                 each.lag_bytes = self._follower.lag_bytes
         problems = list(self._problems.values())
-        if self._leader is not None and (shortage := self._leader.shortage()):
+        if self._leader is not None and (shortage := self._leader.shortage()) and shortage not in problems:
             problems.append(shortage)
         leader, epoch = self.leader.node if self.leader else None, self._mirror.member.epoch
         return ClusterStatus(self.member.node, role, leader, epoch, self._settings.copies_min, members, problems)
@@ -224,6 +224,7 @@ class Node:
         if await self._write_state(view, state) and not self._is_stopping:
             _log.info("Node {node} is elected for epoch {epoch}", node=self.member.node, epoch=state.epoch)
             self._manifest = self._successor = None
+            self._elected = self._now()
             self._is_handing_over = self._has_clients = False
             self._leader = Leader(self._context, state, self._serve, self.resign)
             self._leader.lease_deadline = deadline
@@ -385,6 +386,8 @@ class Node:
         elif leader is not None:
             self._serve()  # in case the lease was in doubt just when the followers had caught up
             leader.tick()
+            if not leader.is_established and now - self._elected > self._settings.lease_seconds:
+                self._report("role", leader.shortage())
         elif self._follower is not None:
             self._check_follower(self._follower, now)
         if not is_settled or now - self._polled >= poll_seconds * 0.75:
