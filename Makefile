@@ -12,7 +12,7 @@ $(error $(VENV) was made with another Python: delete it, or add VENV=/path/to/an
 endif
 endif
 
-.PHONY: run test trial lint interop fuzz simulate simulate-failover bench rabbitmq
+.PHONY: run test trial lint interop fuzz simulate simulate-failover chaos bench rabbitmq
 
 run: $(VENV)/installed-base
 	$(BIN)/twistd -n --pidfile= qmesh
@@ -40,6 +40,9 @@ simulate: $(VENV)/installed-test
 
 simulate-failover: $(VENV)/installed-test
 	$(BIN)/python -m tests.replication.simulation --seeds 100000
+
+chaos: $(VENV)/installed-test $(VENV)/installed-interop
+	$(BIN)/python -m tests.interop.replication.chaos --faults 200 --logs build/chaos
 
 bench: rabbitmq $(VENV)/installed-test $(VENV)/installed-interop $(VENV)/installed-bench
 	$(BIN)/python -m benchmarks

@@ -36,13 +36,13 @@ def is_listening(port, host=LOOPBACK):
     return True
 
 
-def wait_until(condition, what, timeout=PATIENCE):
+def wait_until(condition, what, timeout=PATIENCE, interval=0.02):
     """Poll `condition` and return its first true result. `what` finishes the sentence "waited for ..."."""
     deadline = time.monotonic() + timeout
     while not (result := condition()):
         if time.monotonic() > deadline:
             raise TimeoutError(f"waited {timeout} s for {what}")
-        time.sleep(0.02)
+        time.sleep(interval)
     return result
 
 

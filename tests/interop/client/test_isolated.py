@@ -6,14 +6,13 @@ from pathlib import Path
 import pytest
 
 from tests.support.apache_rocketmq import VERSION_4, proxy_classpath, server_classpath
-from tests.support.processes import require_tool, run
+from tests.support.machines import in_new_namespace
+from tests.support.processes import run
 
 
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("cases", ["Version4", "Version5"])
 def test_in_a_network_namespace(cases):
     server_classpath(), server_classpath(VERSION_4), proxy_classpath()  # Maven can't be reached from there.
-    namespace = [require_tool("unshare", "util-linux"), "--map-root-user", "--net"]
-    with_loopback = ["sh", "-c", '"$0" link set lo up && exec "$@"', require_tool("ip", "iproute2")]
     tests = [sys.executable, "-m", "pytest", Path(__file__).with_name("isolated.py"), "-k", cases]
-    run(*namespace, *with_loopback, *tests, timeout=600)
+    run(*in_new_namespace(*tests), timeout=600)
