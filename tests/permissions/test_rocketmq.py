@@ -5,6 +5,7 @@ import re
 import attrs
 
 from qmesh.broker import Permission, Right
+from qmesh.broker.groups.settings import GroupSettings
 from qmesh.nameserver import NameServer
 from qmesh.protocols.rocketmq.server.requirements import REQUIREMENTS
 from qmesh.protocols.rocketmq.server.server_connection import Service
@@ -12,7 +13,6 @@ from qmesh.protocols.rocketmq.wire.bodies import (
     CheckClient,
     ConsumerData,
     DataVersion,
-    GroupConfig,
     Heartbeat,
     MessageQueue,
     QueueData,
@@ -140,7 +140,7 @@ BROKER_CASES = [
     Case(R.UPDATE_AND_CREATE_TOPIC, "configure topic.t", topic="t", **TOPIC),
     Case(R.UPDATE_AND_CREATE_TOPIC, "configure group.g", topic="%DLQ%g", **TOPIC),
     Case(R.DELETE_TOPIC_IN_BROKER, "configure topic.t", topic="t"),
-    Case(R.UPDATE_AND_CREATE_SUBSCRIPTIONGROUP, "configure group.g", GroupConfig("g", consume_enable=False)),
+    Case(R.UPDATE_AND_CREATE_SUBSCRIPTIONGROUP, "configure group.g", GroupSettings("g", consume_enable=False)),
     Case(R.DELETE_SUBSCRIPTIONGROUP, "configure group.g", groupName="g", cleanOffset="true"),
     Case(R.INVOKE_BROKER_TO_RESET_OFFSET, MEMBER, topic="t", group="g", timestamp=-1),
     Case(R.GET_BROKER_RUNTIME_INFO, ADMINISTRATOR),

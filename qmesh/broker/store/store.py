@@ -209,10 +209,6 @@ class Store:
         log = self._log
         return not (log.congested or log.stalled or log.failure or self.shortage) and size_bytes < self.room_bytes
 
-    @property
-    def can_copy(self) -> bool:
-        return self.has_room(0)
-
     # Changes
 
     def create_stream(self, durable: bool) -> Stream:

@@ -3,6 +3,7 @@
 from contextlib import suppress
 from functools import partial
 
+from qmesh.broker.groups.settings import GroupSettings
 from qmesh.protocols.rocketmq.wire import bodies as b
 from qmesh.protocols.rocketmq.wire.compression import Codec, compress, decompress
 from qmesh.protocols.rocketmq.wire.errors import Malformed
@@ -37,7 +38,7 @@ BODIES = [
     b.QueueLocks("g", "me", [QUEUE]),
     b.LockedQueues([QUEUE]),
     b.ResetOffsets({QUEUE: 5}),
-    b.GroupConfig("g"),
+    GroupSettings("g"),
     b.DataVersion(),
 ]
 

@@ -4,11 +4,12 @@ import attrs
 
 from qmesh.broker import Partition
 from qmesh.broker.groups import locks, members
+from qmesh.broker.groups.settings import GroupSettings
 from qmesh.broker.topics import filters
 from qmesh.nameserver import NameServer
 from qmesh.nameserver import server as name_server
 from qmesh.protocols.rocketmq.server import json_bodies, pulling, server
-from qmesh.protocols.rocketmq.wire.bodies import GroupConfig, MessageQueue, QueueLocks
+from qmesh.protocols.rocketmq.wire.bodies import MessageQueue, QueueLocks
 from qmesh.protocols.rocketmq.wire.codes import PullFlag, Request
 from qmesh.protocols.rocketmq.wire.frames import FRAME_BYTES_MAX, REQUEST_HEADER_BYTES_MAX
 from qmesh.protocols.rocketmq.wire.records import BODY_BYTES_MAX
@@ -133,7 +134,7 @@ class LimitTests(FrontTestCase):
     def test_consumer_groups_however_they_are_made(self):
         self.restart(groups_max=1)
         self.client.join("only", t="*")
-        made = self.client.ask(Request.UPDATE_AND_CREATE_SUBSCRIPTIONGROUP, GroupConfig("g"))
+        made = self.client.ask(Request.UPDATE_AND_CREATE_SUBSCRIPTIONGROUP, GroupSettings("g"))
         for response in (made, self.client.join(t="*"), self.client.send(topic="%RETRY%g"), self.lock(0)):
             self.assert_refused(response, 26, "limit of 1 consumer groups")
 

@@ -1,8 +1,9 @@
 from unittest import mock
 
 from qmesh.broker import Message
+from qmesh.broker.groups.settings import GroupSettings
 from qmesh.protocols.rocketmq.server import pulling
-from qmesh.protocols.rocketmq.wire.bodies import GroupConfig, MessageQueue, ResetOffsets, by_queue
+from qmesh.protocols.rocketmq.wire.bodies import MessageQueue, ResetOffsets, by_queue
 from qmesh.protocols.rocketmq.wire.codes import PullFlag, Request
 from qmesh.protocols.rocketmq.wire.fastjson import decode_body
 from qmesh.protocols.rocketmq.wire.records import decode_records
@@ -106,7 +107,7 @@ class PullTests(FrontTestCase):
         self.assert_refused(self.client.pull(), 16, "may not be read")
         self.client.update_topic()
         self.assert_refused(self.client.pull(group="a b"), 1, "illegal")
-        self.client.ask(Request.UPDATE_AND_CREATE_SUBSCRIPTIONGROUP, GroupConfig("g", consume_enable=False))
+        self.client.ask(Request.UPDATE_AND_CREATE_SUBSCRIPTIONGROUP, GroupSettings("g", consume_enable=False))
         self.restart(groups_max=1)
         self.assert_refused(self.client.pull(), 16, "may not consume")
         self.assert_refused(self.client.pull(group="another"), 26, "limit")

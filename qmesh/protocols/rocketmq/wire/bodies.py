@@ -5,7 +5,7 @@ from typing import Annotated, TypeVar
 
 import msgspec
 
-from qmesh.protocols.rocketmq.wire.codes import RECONSUME_TIMES_MAX, Perm
+from qmesh.protocols.rocketmq.wire.codes import Perm
 from qmesh.protocols.rocketmq.wire.fastjson import decode_body
 
 T = TypeVar("T")
@@ -149,19 +149,6 @@ class ResetOffsets(Body):
     """As decoded; pass the table to `by_queue`."""
 
     offset_table: dict[str, int] = {}
-
-
-class GroupConfig(Body):
-    group_name: str
-    consume_enable: bool = True
-    consume_from_min_enable: bool = True
-    consume_broadcast_enable: bool = True
-    consume_message_orderly: bool = False
-    retry_queue_nums: int = 1
-    retry_max_times: int = RECONSUME_TIMES_MAX
-    broker_id: int = 0
-    which_broker_when_consume_slowly: int = 1
-    notify_consumer_ids_changed_enable: bool = True
 
 
 def parse_tags(expression: str) -> list[str]:
