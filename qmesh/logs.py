@@ -10,7 +10,7 @@ LINE_LENGTH_MAX = 2000
 
 
 def get_logger(name: str) -> logging.Logger:
-    """Any handler can encode its records, and nothing in them can steer a terminal or pass for another record."""
+    """A logger whose records are escaped, so that users' text can't steer a terminal or forge a log line."""
     logger = logging.getLogger(name)
     logger.addFilter(_make_plain)
     return logger

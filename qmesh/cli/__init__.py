@@ -71,7 +71,7 @@ class _Commands(click.Group):
                 formatter.write_dl([(name.ljust(width), summary) for name, (_, summary) in section.items()])
 
     def invoke(self, ctx: click.Context) -> Any:
-        """Click would end both of these with 1, which says that the broker refused."""
+        """Give Ctrl-C and a closed pipe their own exit statuses, since Click's 1 means that the broker refused."""
         try:
             return super().invoke(ctx)
         except (KeyboardInterrupt, click.Abort):

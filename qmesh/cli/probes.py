@@ -151,7 +151,7 @@ class Probe:
         return bytes(data)
 
     def _identify(self) -> Protocol | None:
-        """Servers of the other two protocols turn RocketMQ's opening down in their own words."""
+        """The protocol of a server that has turned RocketMQ's first request down, judged by its answer."""
         return _protocol_of(self._greeting(Protocol.ROCKETMQ))
 
     def _offers_tls(self) -> bool:

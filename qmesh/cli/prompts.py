@@ -29,7 +29,7 @@ def confirm(yes: bool, action: str) -> None:
 
 
 def known_secret(what: str, variable: str) -> str:
-    """One to log in with. Stdin is left alone, as it may hold the command's input."""
+    """Get a secret to log in with. Stdin is left alone, as it may hold the command's input."""
     if secret := os.environ.get(variable):
         return secret
     if not has_terminal():
@@ -38,7 +38,7 @@ def known_secret(what: str, variable: str) -> str:
 
 
 def new_secret(what: str, variable: str) -> str:
-    """One to set: from the variable, or else typed twice, or else the first line of stdin."""
+    """Get a secret to set: from the variable, or else typed twice, or else the first line of stdin."""
     if not (secret := os.environ.get(variable, "")):
         if has_terminal():
             secret = click.prompt(plain(f"The {what}"), hide_input=True, confirmation_prompt="Again", err=True)

@@ -7,7 +7,7 @@ from qmesh.cli.exits import Exit, Failure
 
 
 def tls_context(options: Mapping[str, str]) -> ssl.SSLContext:
-    """From a URL's options. The server's certificate is always checked."""
+    """A TLS context from a URL's options. The server's certificate is always checked."""
     files = {name: options[name] for name in ("ca", "cert", "key") if name in options}
     try:
         context = ssl.create_default_context(cafile=files.get("ca"))

@@ -25,7 +25,7 @@ class Waiters:
         return future
 
     def wake(self, count: float = math.inf) -> None:
-        """The latest go first, so that a trickle of messages keeps few workers busy."""
+        """Wake waiters, the latest first, so that a trickle of messages keeps few workers busy."""
         for _ in range(int(min(count, len(self._futures)))):
             try:
                 future, _ = self._futures.popitem()

@@ -25,7 +25,7 @@ _random = random.Random()
 
 
 def _new_id() -> str:
-    """Unique, also after a fork. `uuid4` would give up the GIL at each event, which breaks up batches of sends."""
+    """An id that is unique even after a fork. `uuid4` would release the GIL, which breaks up batches of sends."""
     return f"{time.time_ns():016x}{_random.getrandbits(64) ^ os.getpid():016x}"
 
 

@@ -110,7 +110,7 @@ class LocalBroker(Broker):
         return BrokerData(self.cluster, self.name, {MASTER_ID: self._address_for(asker)})
 
     def _find(self, topic: str) -> QueueData | None:
-        """Not through `topics`, which each new topic would have built again."""
+        """Look one topic up. It avoids `topics`, which is rebuilt after each new topic."""
         config = self._source.topic_config(topic)
         return queues_by_topic(self.name, {topic: config})[topic] if config else None
 

@@ -32,12 +32,12 @@ _log = Logger("qmesh.net")
 
 @functools.cache
 def _shared(names: frozenset[str]) -> frozenset[str]:
-    """Few sets of names occur, and a copy for each handler would be a third of what a connection weighs."""
+    """Intern a set of method names. A copy for each handler would be a third of a connection's memory."""
     return names
 
 
 def _methods_of(handler: IHandler) -> tuple[frozenset[str], frozenset[str]]:
-    """Those it has, and those that do more than pass on.
+    """The event methods that a handler has, and those of them that do more than pass the event on.
 
     A handler of one direction may use the other's names, such as `close`, for its own ends.
     """

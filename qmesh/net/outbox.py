@@ -127,7 +127,7 @@ class Outbox(OutboundHandler):
         self.channel.close_connection()
 
     def close_when_sent(self) -> None:
-        """After `shut`."""
+        """Close the connection once all output is sent. Call it after `shut`."""
         if self._queue:
             self._connection.pause_reading()
         else:

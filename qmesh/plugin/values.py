@@ -65,7 +65,7 @@ def text(value: str) -> str:
 
 
 def secret(value: str) -> str:
-    """Keeps its spaces, but not the line break that a file of secrets ends with."""
+    """Parse a secret. It keeps its spaces, but not the line break that a file of secrets ends with."""
     if not isinstance(value, str) or not value.rstrip("\r\n"):
         raise ValueError("a secret is text that isn't empty: write it in quotes")
     return value.rstrip("\r\n")
@@ -91,12 +91,12 @@ def count(value: int | str) -> int:
 
 
 def size(value: int | str) -> int:
-    """Bytes. `MB` is a million; `MiB`, `Mi` and `M` are 2**20."""
+    """Parse a size in bytes. `MB` is a million; `MiB`, `Mi` and `M` are 2**20."""
     return round(_quantity(value, _BYTES_PER_UNIT, "a size: write it like 64MB, 64 MiB or a number of bytes"))
 
 
 def duration(value: str | timedelta) -> timedelta:
-    """A bare number is refused, since brokers disagree on whether it means milliseconds, seconds or hours."""
+    """Parse a duration. A bare number is refused, since brokers disagree on its unit."""
     if isinstance(value, timedelta) and value >= timedelta():
         return value
     seconds = _quantity(value, _SECONDS_PER_UNIT, "a duration: write it with a unit, like 500ms, 30s, 5m, 72h or 7d")
@@ -104,7 +104,7 @@ def duration(value: str | timedelta) -> timedelta:
 
 
 def durations(value: str | Iterable[str | timedelta]) -> tuple[timedelta, ...]:
-    """RocketMQ's own files put spaces between them."""
+    """Parse a list of durations. Spaces may separate them, as in RocketMQ's own files."""
     found: list[str | timedelta] = []
     for part in value if isinstance(value, list | tuple) and value else [value]:
         found += [part] if isinstance(part, timedelta) else re.split(r"(?<=[a-zA-Z])[\s,]+", str(part).strip())
@@ -155,7 +155,7 @@ def peer(value: str) -> str:
 
 
 def urls(value: str | Iterable[str] | None) -> tuple[str, ...]:
-    """Those of HTTP servers. The error doesn't quote one, since it may hold a password."""
+    """Parse the URLs of HTTP servers. The error doesn't quote one, since it may hold a password."""
     found = tuple(item.removesuffix("/") for item in items(value))
     for scheme, _, authority in (url.partition("://") for url in found):
         if scheme not in ("http", "https") or not (match := _HOST.fullmatch(authority)):

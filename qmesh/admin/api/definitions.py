@@ -50,7 +50,7 @@ async def import_definitions(call: Call, vhost: str | None = None) -> Report:
 
 
 def _is_filled(section: msgspec.Raw) -> bool:
-    """Texts, such as versions, only describe the file."""
+    """Whether a section is a list or an object with something in it. Strings, such as versions, don't count."""
     data = bytes(section)
     return data[:1] in (b"[", b"{") and bool(data[1:-1].strip())
 

@@ -110,7 +110,7 @@ class Delivery:
         return self._source.failure is not None
 
     def ack(self) -> bool:
-        """The message is done with."""
+        """Acknowledge the message, so that the broker deletes it."""
         return self._settle(Settlement.ACK)
 
     def requeue(self) -> bool:

@@ -90,7 +90,7 @@ class Session(ReplyWaiter):
         self._stop_waiting(error)
 
     def settle_soon(self, tag: int, settlement: Settlement) -> None:
-        """From any thread."""
+        """Have the loop settle a delivery. Any thread may call this."""
         self.connection.loop.try_execute(self._settle_if_open, tag, settlement)
 
     def refuse_oversized(self, body_bytes: int) -> None:

@@ -50,7 +50,7 @@ class Admin(RocketMQClient):
         return self._about(queue, lambda brokers: brokers.committed_offset(check_group(group), queue))
 
     def commit_offset(self, group: str, queue: MessageQueue, offset: int) -> ChannelFuture[None]:
-        """A running member that holds the queue will overwrite it."""
+        """Store a group's offset. A running member that holds the queue will overwrite it."""
         return self._about(queue, lambda brokers: brokers.commit_offset(check_group(group), queue, offset))
 
     def read(

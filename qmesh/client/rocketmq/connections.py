@@ -207,7 +207,7 @@ class Connections:
         self._is_closed = False
 
     def to(self, address: Address) -> Connection:
-        """Use the result at once: it is replaced when it closes."""
+        """The connection to an address. Use it at once, since it is replaced when it closes."""
         connection = self._by_address.get(address)
         if connection is None:
             if self._is_closed:

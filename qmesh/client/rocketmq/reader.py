@@ -141,7 +141,7 @@ class QueueReader:
             self._on_fill()
 
     async def _renew_mark(self) -> None:
-        """Ask for a mark where no message has given one: at the start, and while the filter passes over them all."""
+        """Learn the offset at the present time, to detect a broker's data loss later, if no message has shown it."""
         mark, now = self._mark, self._loop.clock.seconds()
         if self.buffer.next_offset > mark.offset and (not mark.offset or now >= mark.made_at + MARK_SECONDS):
             time_ms = epoch_ms(time.time()) + 1

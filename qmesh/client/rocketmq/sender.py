@@ -253,7 +253,7 @@ class Sender:
             self._transmit(send, now)
 
     def _send_singly(self, merged: Send) -> None:
-        """A broker that refuses a batch, for its size perhaps, may take its messages."""
+        """Send a refused batch's messages one by one, since the broker may have refused only its size."""
         topic, now = self._topic(merged.topic), self._now()
         for send in merged.parts:
             send.may_merge = False

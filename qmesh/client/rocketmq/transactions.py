@@ -74,7 +74,7 @@ class Checker:
 
     @contextlib.contextmanager
     def running_action(self, message_id: str) -> Iterator[None]:
-        """Meanwhile checks of the message get UNKNOWN. The user's check would find no trace of it, and roll back."""
+        """While the action runs, answer checks with UNKNOWN. The user's check would find nothing, and roll back."""
         self._undecided.add(message_id)
         try:
             yield

@@ -143,7 +143,7 @@ class SocketConnection(BaseConnection):
             self._peer_finished()
 
     def _hang_up(self) -> None:
-        """Closing over unread input resets the connection, which can destroy our last words. Discard it first."""
+        """Discard unread input and close. Closing over it would reset the connection, and could lose our last reply."""
         with contextlib.suppress(OSError):
             if self._socket.recv(SMALL_READ_BYTES):
                 self._socket.shutdown(socket.SHUT_WR)

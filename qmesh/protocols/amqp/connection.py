@@ -272,7 +272,7 @@ class ServerConnection(DuplexHandler, ABC, Generic[Command]):
         self.core.watch_alarm(self._alarm_changed)
 
     def _qpid_host_name(self, name: str) -> str:
-        """Qpid's clients put a slash before the name."""
+        """The virtual host that a client means. Qpid's clients put a slash before the name."""
         return name if name in self.broker.virtual_hosts else name.removeprefix("/") or "/"
 
     def _begin_closing(self, error: Exception, can_be_told: bool = True) -> bool:

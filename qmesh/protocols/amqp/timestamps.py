@@ -15,7 +15,7 @@ def moment_of(timestamp: int | None) -> datetime | None:
 
 
 def timestamp_of(moment: datetime | None) -> int | None:
-    """In milliseconds, unless those would be taken for seconds."""
+    """A time as a timestamp: in milliseconds, unless those would be taken for seconds."""
     if moment is None:
         return None
     milliseconds = round(moment.timestamp() * 1000)

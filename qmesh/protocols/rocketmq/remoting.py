@@ -165,7 +165,7 @@ class Remoting(InboundHandler):
         return self.channel.close_future
 
     def dismiss(self, reason: Refusal) -> None:
-        """Say why, and close."""
+        """Tell the peer the reason, and close the connection."""
         _report_dismissal(peer=self.channel.remote_address, reason=reason)
         self.refuse(Command(0), reason)
         self.hang_up()

@@ -85,7 +85,7 @@ def read_info(server: Any, *sections: str) -> dict[str, Any]:
 
 
 def is_nearly_full(server: Any) -> bool:
-    """Without INFO, only a Redis that is already full can be told."""
+    """Whether Redis is near its memory limit. Without INFO, that shows only once it is full."""
     if memory := read_info(server, "memory"):
         return bool(0 < memory.get("maxmemory", 0) * NEARLY_FULL < memory["used_memory"])
     try:

@@ -24,7 +24,7 @@ def put_id_and_type(
 
 
 def take_id_and_type(headers: dict[str, Any], uuid: UUID | None) -> tuple[str | None, str | None]:
-    """The reverse, which removes them from `headers`."""
+    """The reverse of `put_id_and_type`. It removes them from `headers`."""
 
     def take(name: str) -> str | None:
         return headers.pop(name) if isinstance(headers.get(name), str) else None

@@ -46,7 +46,7 @@ def read_name(data: bytes) -> str:
 
 
 def _text(width: int) -> FieldType:
-    """May hold any bytes, which are written back unchanged."""
+    """A text field, which may hold any bytes. They are written back unchanged."""
     errors = "surrogateescape"
     return FieldType(width, True, lambda data: data.decode(errors=errors), lambda text: text.encode(errors=errors))
 

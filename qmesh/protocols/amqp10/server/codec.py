@@ -168,7 +168,7 @@ def _body_of(sections: Sections) -> tuple[bytes, str | None, str | None]:
 
 
 def _sort_headers(neutral: NeutralMessage) -> tuple[dict[Symbol, Any], dict[str, Any]]:
-    """Into annotations and application properties. The second may hold no list or map."""
+    """Divide headers into annotations and application properties. The latter may hold no list or map."""
     annotations, application_properties, nested = {}, {}, {}
     for name, value in neutral.headers.items():
         if name.startswith("x-") and name.isascii():
@@ -189,7 +189,7 @@ def _sort_headers(neutral: NeutralMessage) -> tuple[dict[Symbol, Any], dict[str,
 
 
 def _plain(value: Any) -> Any:
-    """In the types that a neutral header may hold."""
+    """A value in the types that a neutral header may hold."""
     match value:
         case dict():
             return {_text(key) or "": _plain(each) for key, each in value.items()}

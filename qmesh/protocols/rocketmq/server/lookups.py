@@ -23,7 +23,7 @@ async def _by_id(connection: Connection, request: Command) -> Command:
 
 
 async def _by_key(connection: Connection, request: Command) -> Command:
-    """The newest, if there are more than may be sent."""
+    """Find messages by key. If there are more than may be sent, it gives the newest."""
     broker = connection.session.broker
     topic, key = connection.topics.readable(request.text("topic")), request.text("key")
     times_ms = range(request.integer("beginTimestamp"), request.integer("endTimestamp") + 1)

@@ -86,7 +86,7 @@ def to_message(record: Record, properties_bytes_max: int = PROPERTIES_BYTES_MAX)
 
 
 def to_record(message: Message) -> Record:
-    """All but its queue, offset and store host."""
+    """A stored message as a record, which lacks only its queue, offset and store host."""
     _, flag, sys_flag, born_time, reconsume_times, size, properties_size, born_host = _HEAD.unpack_from(message.payload)
     return Record(
         topic=message.payload[_BODY_START + size + properties_size :].decode(),

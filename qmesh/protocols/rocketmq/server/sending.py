@@ -98,7 +98,7 @@ class Sending:
     def _store_batch(
         self, connection: Connection, request: Command, topic: Topic, queue_id: int, sys_flag: int
     ) -> tuple[int, int, list[Message]]:
-        """All of it, or none."""
+        """Store all of a batch, or none of it."""
         if not 0 < len(request.body) <= BODY_BYTES_MAX:
             raise IllegalMessage(f"a batch must have 1 to {BODY_BYTES_MAX} bytes, and this has {len(request.body)}")
         host, born_time, messages = connection.packed_born_host, _field(request, "g"), []
@@ -164,7 +164,7 @@ class Sending:
         return None
 
     def _stamped(self, properties: str) -> str:
-        """A consumer needs the cluster's name to reply, and an id to tell repeats."""
+        """Add the cluster's name, which a consumer needs to reply, and an id by which to tell repeats."""
         if properties and properties[-1] != "\x02":
             properties += "\x02"
         if "UNIQ_KEY\x01" not in properties:
