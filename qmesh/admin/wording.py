@@ -3,7 +3,7 @@
 from datetime import datetime
 
 
-def plain(text: str) -> str:
+def escaped(text: str) -> str:
     """One line that can't steer a terminal or reorder a page: whatever isn't printable is written as an escape."""
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 

@@ -49,7 +49,7 @@ def doctor(url: str, topic: str | None, timeout: int, ca: str | None, as_json: b
 def _show_last(steps: list[Step]) -> None:
     step = steps[-1]
     if len(steps) == 1 or steps[-2].server != step.server:
-        click.secho(wording.plain(step.server), bold=True)
+        click.secho(wording.escaped(step.server), bold=True)
     click.secho("  ok    " if step.ok else "  FAIL  ", fg="green" if step.ok else "red", nl=False)
     output.say(f"{step.step:<9} {step.detail}")
     if step.cure:

@@ -5,7 +5,7 @@ from typing import IO, Any
 
 import click
 
-from qmesh.admin.wording import plain
+from qmesh.admin.wording import escaped
 
 
 class Exit(enum.IntEnum):
@@ -26,4 +26,4 @@ class Failure(click.ClickException):
         self.status = self.exit_code = status  # type: ignore[misc]
 
     def show(self, file: IO[Any] | None = None) -> None:
-        click.echo(f"qmesh: {plain(self.message)}", file, err=True)
+        click.echo(f"qmesh: {escaped(self.message)}", file, err=True)

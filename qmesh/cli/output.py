@@ -1,6 +1,6 @@
 """What commands print. Results go to stdout, and remarks and progress to stderr.
 
-Names and bodies come from clients, so all text passes through `plain`.
+Names and bodies come from clients, so all text passes through `escaped`.
 A row is always one line. Rich draws only the progress bars: its tables take a millisecond for each row.
 """
 
@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from qmesh.admin.wording import plain
+from qmesh.admin.wording import escaped
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -29,11 +29,11 @@ ROWS_PER_PRINT = 500
 
 
 def say(text: str = "", colour: str | None = None) -> None:
-    click.echo(click.style(plain(text), fg=colour) if colour else plain(text))
+    click.echo(click.style(escaped(text), fg=colour) if colour else escaped(text))
 
 
 def remark(text: str) -> None:
-    click.echo(plain(text), err=True)
+    click.echo(escaped(text), err=True)
 
 
 def show_json(value: object) -> None:
@@ -119,7 +119,7 @@ class _Table:
 
 
 def _text_of(value: object) -> str:
-    return f"{value:,}" if isinstance(value, int) else plain("" if value is None else str(value))
+    return f"{value:,}" if isinstance(value, int) else escaped("" if value is None else str(value))
 
 
 def _width_of(text: str) -> int:

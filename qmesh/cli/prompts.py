@@ -5,7 +5,7 @@ import sys
 
 import click
 
-from qmesh.admin.wording import plain
+from qmesh.admin.wording import escaped
 from qmesh.cli.exits import Exit, Failure
 
 SECRET_LENGTH_MAX = 4096
@@ -24,7 +24,7 @@ def confirm(yes: bool, action: str) -> None:
         return
     if not has_terminal():
         raise Failure(f"this would {action}: add --yes, since there is no terminal to ask on", Exit.MISUSED)
-    if not click.confirm(plain(f"{action[0].upper()}{action[1:]}?"), err=True):
+    if not click.confirm(escaped(f"{action[0].upper()}{action[1:]}?"), err=True):
         raise Failure("nothing was changed")
 
 
@@ -34,14 +34,14 @@ def known_secret(what: str, variable: str) -> str:
         return secret
     if not has_terminal():
         raise Failure(f"the {what} is needed: set {variable}, since there is no terminal to ask on", Exit.MISUSED)
-    return str(click.prompt(plain(f"The {what}"), hide_input=True, err=True))
+    return str(click.prompt(escaped(f"The {what}"), hide_input=True, err=True))
 
 
 def new_secret(what: str, variable: str) -> str:
     """Get a secret to set: from the variable, or else typed twice, or else the first line of stdin."""
     if not (secret := os.environ.get(variable, "")):
         if has_terminal():
-            secret = click.prompt(plain(f"The {what}"), hide_input=True, confirmation_prompt="Again", err=True)
+            secret = click.prompt(escaped(f"The {what}"), hide_input=True, confirmation_prompt="Again", err=True)
         else:
             line = sys.stdin.buffer.readline(SECRET_LENGTH_MAX + 1)
             secret = line.decode("utf-8-sig", "surrogateescape").rstrip("\r\n")

@@ -67,7 +67,7 @@ def _environment() -> jinja2.Environment:
 
     def printable(value: object) -> object:
         """Applied to all that a template writes, so that no control character can hide or reorder text."""
-        return wording.plain(value) if isinstance(value, str) and not isinstance(value, Markup) else value
+        return wording.escaped(value) if isinstance(value, str) and not isinstance(value, Markup) else value
 
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("qmesh.admin.console"),

@@ -5,7 +5,7 @@ from urllib.parse import quote
 from qmesh.admin.console import messages
 from qmesh.admin.console.rendering import url
 from qmesh.admin.node import Node
-from qmesh.admin.wording import plain
+from qmesh.admin.wording import escaped
 from qmesh.broker import TopicSettings
 from qmesh.broker.inspection import replay
 from qmesh.broker.policies import Policy, PolicyKind
@@ -232,10 +232,10 @@ class TextTests(ConsoleTestCase):
         for name in ODD_NAMES:
             queue = self.declare(name)
             self.fill(1, name, message_id=name, headers={name: [name]})
-            page = self.visit(self.visit("/queues").link(plain(name)))
-            self.assertEqual((page.title, page.texts("title")), (plain(name), [f"{plain(name)} · qmesh"]))
+            page = self.visit(self.visit("/queues").link(escaped(name)))
+            self.assertEqual((page.title, page.texts("title")), (escaped(name), [f"{escaped(name)} · qmesh"]))
             traced = self.visit(url("/trace", key=name))
-            self.assertEqual(traced.link(plain(name)), url("/queue", vhost="/", queue=name))
+            self.assertEqual(traced.link(escaped(name)), url("/queue", vhost="/", queue=name))
             self.assertEqual(self.visit(page.link("Browse messages")).texts("pre"), ["0"])
             for path in ["/", "/disk", f"/queues?name={quote(name)}&sort={quote(name)}"]:
                 self.visit(path)
