@@ -31,7 +31,7 @@ def leader_url(node: Node) -> str | None:
 
 
 def metrics_text(status: ClusterStatus, own_only: bool = False) -> bytes:
-    """Node names need no escapes."""
+    """The replica set's metrics, in Prometheus's text format. Node names need no escaping in it."""
     members = {f'{{node="{each.node}"}}': each for each in status.members if each.node == status.node or not own_only}
     families: list[tuple[str, str, dict[str, int | None]]] = [
         ("leader", "1 on the node that serves clients.", {"": status.role == "leader"}),

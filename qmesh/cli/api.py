@@ -208,7 +208,7 @@ class Api:
         return connection
 
     def _recognise(self, connection: http.client.HTTPConnection) -> None:
-        """A server names itself in the realm for which it asks an anonymous client to log in."""
+        """Tell what kind of server this is, by the realm in its answer to an anonymous client."""
         try:
             connection.request("GET", self._prefix + path("whoami"))
             response = connection.getresponse()

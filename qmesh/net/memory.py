@@ -49,7 +49,7 @@ class MemoryShortage(NamedTuple):
 
 
 class _Waiters(OrderedDict[T, int]):
-    """The next to serve is in front, and is by turns the oldest and the newest.
+    """A queue that serves its oldest and its newest waiter by turns.
 
     The first starves nobody, and the second lets a healthy client pass a crowd that has stalled.
     """

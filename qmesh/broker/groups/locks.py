@@ -21,7 +21,7 @@ class _Lease(NamedTuple):
 
 
 class QueueLocks:
-    """A lease outlives its holder's connection and the broker, since the holder may still be working on the queue.
+    """The leases of all groups. One outlives its holder's connection, since the holder may still be at work.
 
     Only a change of holder is stored, so after a restart or a failover each lease counts as just renewed.
     """

@@ -30,7 +30,7 @@ _VERDICTS: Final = {0: None, SysFlag.TRANSACTION_COMMIT: True, SysFlag.TRANSACTI
 
 
 def _heartbeat(connection: Connection, request: Command) -> Command:
-    """One heartbeat speaks for all of a client's groups. A missing right stops it whole, and a limit only one group."""
+    """Register all of a client's groups. A missing right refuses the whole heartbeat, and a limit only one group."""
     heartbeat, topics = body_of(request, Heartbeat), connection.topics
     for consumer in heartbeat.consumer_data_set:
         topics.check_member(consumer.group_name, (each.topic for each in consumer.subscription_data_set))
