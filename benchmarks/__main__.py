@@ -18,7 +18,7 @@ from benchmarks.workloads import WORKLOADS
 
 BENCHMARKS = {
     **{name: [name] for name in ("amqp", "rocketmq", "startup", "pauses", "watched", "workers")},
-    **{name: [name] for name in ("versions", "stomp", "routing", "client", "fixture")},
+    **{name: [name] for name in ("versions", "stomp", "routing", "policies", "client", "fixture")},
     "events": ["events.__main__"],
     "echo": ["echo.__main__"],
     "scaling": ["echo.scaling"],

@@ -115,6 +115,7 @@ def test_definitions_travel_from_rabbitmq_and_back(ours, rabbit, tmp_path):
         ("permission", "guest"),
         ("permission", "ann"),
         ("topic permission", "ann"),
+        ("global parameter", "cluster_tags"),
         ("global parameter", "internal_cluster_id"),
     }
     credentials = pika.PlainCredentials("ann", "pässword")
@@ -181,17 +182,22 @@ STEPS = [
     ("DELETE", "/vhosts/same", None),
 ]
 OUR_OWN = {"uptime", "blocked", "topics", BrokerOptions().name}  # the last is the node's name, as a key
+OUR_OWN_PATHS = ("throttled", "consumer_details/0/messages_unacknowledged", "/consumers/0/messages_unacknowledged")
 
 
 def differences(mine, theirs, same=lambda a, b: a == b, at=""):
     """RabbitMQ says more than qmesh does. What qmesh says must be the same."""
     if isinstance(mine, dict) and isinstance(theirs, dict):
-        pairs = [(key, value, theirs.get(key, KeyError)) for key, value in mine.items() if key not in OUR_OWN]
+        pairs = [(key, value, theirs.get(key, KeyError)) for key, value in mine.items() if not is_our_own(at, key)]
     elif isinstance(mine, list) and isinstance(theirs, list) and (len(mine) == len(theirs) or same is same_type):
         pairs = [(index, *pair) for index, pair in enumerate(zip(mine, theirs, strict=False))]
     else:
         return [] if same(mine, theirs) else [(at, mine, theirs)]
     return [each for key, a, b in pairs for each in differences(a, b, same, f"{at}/{key}")]
+
+
+def is_our_own(at, key):
+    return key in OUR_OWN or f"{at}/{key}".endswith(OUR_OWN_PATHS)
 
 
 def same_type(a, b):
@@ -230,7 +236,7 @@ def test_live_figures_have_rabbitmqs_names_and_types(ours, rabbit):
 def assert_same_shape(mine, rabbit, path):
     assert mine
     with contextlib.suppress(TimeoutError):  # RabbitMQ gathers its figures every 5 s
-        wait_until(lambda: not differences(mine, rabbit.get(path) or None, same_type), "RabbitMQ's figures", timeout=40)
+        wait_until(lambda: not differences(mine, rabbit.get(path) or None, same_type, path), "its figures", timeout=40)
     assert differences(mine, rabbit.get(path) or None, same_type, path) == []
 
 
