@@ -21,12 +21,8 @@ RECOVERY_SECONDS = 30
 
 def results(arguments=None):
     parser = parser_for(__doc__, rounds=3)
-    parser.add_argument("names", nargs="*", metavar="WORKLOAD", help=f"{', '.join(WORKLOADS)}; all by default")
     parser.add_argument("--only", choices=["qmesh", "rabbitmq"], help="leave the other broker out")
-    parser.add_argument("--scale", type=float, default=1, help="multiplies the number of messages")
-    options = parser.parse_args(arguments)
-    if unknown := set(options.names) - set(WORKLOADS):
-        parser.error(f"no workload is called {min(unknown)}: choose from {', '.join(WORKLOADS)}")
+    options = parse_workloads(parser, arguments)
 
     with contextlib.ExitStack() as stack:
         targets = {}
@@ -37,16 +33,30 @@ def results(arguments=None):
             rabbitmq = stack.enter_context(RabbitMQ())
             for kind in ("classic", "quorum"):
                 targets[f"RabbitMQ {kind}"] = Target(rabbitmq, rabbitmq.amqp_port, kind)
-        _warm_up(targets, options.scale)
-        for name in [name for name in WORKLOADS if name in (options.names or WORKLOADS)]:
-            load = WORKLOADS[name].scaled(options.scale)
-            if name == "drain":
-                runs = _backlogs(load, targets, options)
-            else:
-                runs = {label: functools.partial(workloads.measure, load, target) for label, target in targets.items()}
-            table = alternate(runs, options.rounds)
-            bars = [] if options.only else _bars(name, table)
-            yield Result(name, f"{load.about}, {load.count:,} messages", table, bars)
+        for name, about, table in tables(targets, options):
+            yield Result(name, about, table, [] if options.only else _bars(name, table))
+
+
+def parse_workloads(parser, arguments):
+    """Add the options that `tables` needs to a parser, and parse the arguments."""
+    parser.add_argument("names", nargs="*", metavar="WORKLOAD", help=f"{', '.join(WORKLOADS)}; all by default")
+    parser.add_argument("--scale", type=float, default=1, help="multiplies the number of messages")
+    options = parser.parse_args(arguments)
+    if unknown := set(options.names) - set(WORKLOADS):
+        parser.error(f"no workload is called {min(unknown)}: choose from {', '.join(WORKLOADS)}")
+    return options
+
+
+def tables(targets, options):
+    """Run the chosen workloads. Yields the name of each, its description, and the figures of every target."""
+    _warm_up(targets, options.scale)
+    for name in [name for name in WORKLOADS if name in (options.names or WORKLOADS)]:
+        load = WORKLOADS[name].scaled(options.scale)
+        if name == "drain":
+            runs = _backlogs(load, targets, options)
+        else:
+            runs = {label: functools.partial(workloads.measure, load, target) for label, target in targets.items()}
+        yield name, f"{load.about}, {load.count:,} messages", alternate(runs, options.rounds)
 
 
 def _warm_up(targets, scale):
