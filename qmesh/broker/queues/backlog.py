@@ -24,6 +24,8 @@ from qmesh.broker.store.ranges import to_bounds
 _READ_COUNT_MAX = 1024
 _offset = attrgetter("offset")
 
+DeliverMany = Callable[[Iterable[Delivery], int], int]
+"""See `IBatchConsumer.deliver_many`."""
 ReadFailed = Callable[[Exception, Callable[[], None]], None]
 """Called with the error, and a function that tries again."""
 
@@ -147,6 +149,25 @@ class Backlog:
         else:
             self.delivered_below = offset + 1
         return delivery
+
+    def hand_out(self, deliver_many: DeliverMany, holder: Holder, count_max: int) -> int:
+        """Offer the messages in memory, if nobody has had them yet. Those that are taken are put in flight."""
+        ready = self._ready
+        if self._requeued.offsets or not ready or ready[0].offset < self.delivered_below:
+            return 0
+        if count := deliver_many(ready, count_max):
+            in_flight, body_bytes = self.in_flight, 0
+            for _ in range(count):
+                delivery = ready.popleft()
+                delivery.holder = holder
+                in_flight[delivery.offset] = delivery
+                body_bytes += delivery.message.body_bytes
+            holder.unsettled_count += count
+            self.count -= count
+            self.body_bytes -= body_bytes
+            self.busy = self.head_changed = True
+            self.delivered_below = delivery.offset + 1
+        return count
 
     def acquire(self, delivery: Delivery, holder: Holder) -> bool:
         """Put any waiting message in flight. False if it doesn't wait, or too many would have to be passed over."""

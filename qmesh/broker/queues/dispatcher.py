@@ -132,11 +132,14 @@ class Dispatcher(Share):
         if subscriptions.throttled:
             self._unthrottle()
         uncrowded_count = self._context.settings.unsettled_max - self._unsettled_count()
-        served: dict[Subscription, None] = {}
         declined = self.declined
         is_recalling = declined.held_count > 0
-        delivered, top = 0, self._backlogs[0]
-        for step in range(BURST_MAX):
+        batched, top = 0, self._backlogs[0]
+        if not (has_limits or is_recalling or top.stream.has_ttls):
+            batched = self._serve_in_batches(top, min(uncrowded_count, BURST_MAX))
+        delivered = batched
+        served: dict[Subscription, None] = {}
+        for step in range(BURST_MAX - batched):
             if step & 63 == 63 and self._context.loop.fair_queue.is_slice_over():  # conversions are slow
                 self.wake()
                 break
@@ -195,8 +198,23 @@ class Dispatcher(Share):
         self._context.traffic.delivered += delivered
         for subscription in served:
             subscription.consumer.flush()
-        if served and (backlog := self._first_backlog()) is not None:
+        if (served or batched) and (backlog := self._first_backlog()) is not None:
             backlog.read_ahead()
+
+    def _serve_in_batches(self, backlog: Backlog, count_max: int) -> int:
+        """A shortcut while only one consumer is ready. Returns how many it took, and `_serve` sees to the rest."""
+        delivered = 0
+        while delivered < count_max and not self._getters:
+            subscription = self._subscriptions.alone_in_turn()
+            if subscription is None or subscription.deliver_many is None:
+                break
+            if not (count := backlog.hand_out(subscription.deliver_many, subscription, count_max - delivered)):
+                break
+            delivered += count
+            subscription.consumer.flush()
+            if not backlog.count or self._context.loop.fair_queue.is_slice_over():
+                break
+        return delivered
 
     def _unsettled_count(self) -> int:
         count = -self.declined.held_count

@@ -15,6 +15,8 @@ from qmesh.broker.messages.message import Message
 from qmesh.broker.queues.arguments import QueueArguments, QueueDefinition
 from qmesh.broker.store import Stream
 
+_holder = attrgetter("holder")
+
 
 class Holder:
     """Whoever has unsettled deliveries of one queue: a subscription, its gets together, or the queue itself."""
@@ -103,6 +105,17 @@ class IConsumer(Interface):
 
     def timed_out(error: BrokerError) -> None:
         """It has left a message unsettled for longer than the queue allows, and must end."""
+
+
+class IBatchConsumer(IConsumer):
+    """A consumer that can take many messages in one call, which a queue uses while no other consumer is ready."""
+
+    def deliver_many(waiting: Iterable[Delivery], count_max: int) -> int:
+        """Take messages from the front for as long as that is simple, and return how many. `deliver` gets the rest.
+
+        None is a redelivery. It must stop at one over `LARGE_BYTES`, and may neither raise nor call the core, since
+        they count as handed out only once it has returned. `flush` follows, unless it took none.
+        """
 
 
 class ISubscription(Interface):
@@ -253,7 +266,7 @@ class IQueue(Interface):
 
 def _by_queue(deliveries: Iterable[Delivery]) -> Iterable[tuple[IQueue, list[Delivery]]]:
     groups: dict[IQueue, list[Delivery]] = {}
-    for holder, group in groupby(deliveries, attrgetter("holder")):
+    for holder, group in groupby(deliveries, _holder):
         groups.setdefault(holder.queue, []).extend(group)
     return groups.items()
 

@@ -6,10 +6,11 @@ from bisect import insort
 from collections import deque
 from collections.abc import Callable, Iterator
 from operator import attrgetter
+from typing import cast
 
 from zope.interface import implementer
 
-from qmesh.broker.queues.interfaces import Holder, IConsumer, IQueue, ISubscription
+from qmesh.broker.queues.interfaces import Holder, IBatchConsumer, IConsumer, IQueue, ISubscription
 
 
 @implementer(ISubscription)
@@ -20,6 +21,7 @@ class Subscription(Holder):
         super().__init__(siblings.queue)
         self._siblings = siblings
         self.consumer = consumer
+        self.deliver_many = cast(IBatchConsumer, consumer).deliver_many if IBatchConsumer.providedBy(consumer) else None
         self.priority = priority
         self.exclusive = exclusive
         self.in_rotation = False
@@ -124,6 +126,13 @@ class Subscriptions:
                     rotation.rotate(-turn)
                     return subscription
                 rotation.popleft().in_rotation = False
+        return None
+
+    def alone_in_turn(self) -> Subscription | None:
+        """The one who gets every message for as long as it can take them, if there is such a one."""
+        for _, rotation in self._rotations:
+            if rotation:
+                return rotation[0] if len(rotation) == 1 else None
         return None
 
     def next_besides(self, decliners: tuple[object, ...]) -> Subscription | None:

@@ -47,7 +47,7 @@ _ROUTED = Outcome.ROUTED  # looking up an enum's member is slow
 
 
 class Addressed(Protocol):
-    """Whatever has the fields of a `PublishAddress`, such as a protocol's own publish command."""
+    """Whatever has the fields of a `PublishAddress` and never changes them, such as a protocol's publish command."""
 
     @property
     def exchange(self) -> str: ...
@@ -110,8 +110,24 @@ class Publisher:
         """See `Session.publish_many`. `check_exchange` is called once for each run of messages to an exchange."""
         cached, batches, small_bytes = self._router.cached, self._batches, self._context.alarm.unchecked_bytes
         count, work, work_max, permitted = 0, 0, _WORK_MAX if may_stop else 2**62, None
+        # The last message's address, if the next one with that address may simply join the same batch.
+        repeatable: A | None = None
+        batch: list[Message] | None = None
+        width = 0
         try:
             for address, message in publishes:
+                if (
+                    address is repeatable
+                    and batch  # which a flush empties
+                    and work < work_max - width
+                    and len(message.payload) <= small_bytes
+                    and not message.extra_keys
+                ):
+                    batch.append(message)
+                    work += width
+                    count += 1
+                    continue
+                repeatable = address
                 outcome: Outcome | BrokerError = _ROUTED
                 try:
                     if check_exchange is not None and address.exchange != permitted:
@@ -121,6 +137,7 @@ class Publisher:
                         self._check_disk(message)
                     route = cached.get((address.exchange, address.routing_key))
                     if route is None or message.extra_keys:
+                        repeatable = None
                         exchange = self.publishable_exchange(address.exchange)
                         route = self._router.route(exchange, address.routing_key, message)
                         if may_stop and self._is_slice_over():  # matching may be slow, even where it finds no queue
@@ -134,13 +151,16 @@ class Publisher:
                             batch = self._start_batch(route)
                             work += _WORK_TO_START_A_BATCH * len(streams)
                         batch.append(message)
-                        work += len(streams)
+                        work += (width := len(streams))
+                        if route.limited:
+                            repeatable = None
                     else:
+                        repeatable = None
                         enqueued = self._traffic.enqueued
                         outcome = self._publish_unbatched(route, address, message)
                         work += _WORK_UNBATCHED * max(self._traffic.enqueued - enqueued, len(route.queues))
                 except BrokerError as error:
-                    outcome = error
+                    outcome, repeatable = error, None
                 if outcome is not _ROUTED:
                     not_routed(count, address, message, outcome)
                 count += 1
@@ -216,7 +236,12 @@ class Publisher:
 
     def flush(self) -> None:
         """Store what a `publish_many` that is under way has gathered."""
-        batches = list(self._batches.items())
+        if not (self._batches or self._rooms):
+            return
+        batches = []
+        for route, batch in self._batches.items():
+            batches.append((route, batch.copy()))
+            batch.clear()
         self._batches.clear()
         self._batched_queues.clear()
         self._large_bytes = 0

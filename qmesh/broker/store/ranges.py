@@ -44,6 +44,10 @@ class RangeSet(msgspec.Struct, eq=False, gc=False, kw_only=True):
         at = bisect_right(self._blocks, offset, key=_last)
         return at < len(self._blocks) and bisect_right(self._blocks[at], offset) % 2 == 1
 
+    def is_below(self, offset: int) -> bool:
+        """Whether all of its offsets are lower than this one."""
+        return not self._blocks or self._blocks[-1][-1] <= offset
+
     def first_gap(self, start: int) -> int:
         """The lowest offset from `start` on that is not in the set, which has none below `start`."""
         blocks = self._blocks

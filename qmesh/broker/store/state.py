@@ -129,8 +129,11 @@ class Stream:
 
     def mark_settled(self, bounds: Sequence[int]) -> dict[Extent, int]:
         """Mark ranges as settled, and return the count for each sealed extent. `deduct` then updates their totals."""
-        extents = self.extents
+        extents, last = self.extents, self.open_extent
         counts: dict[Extent, int] = {}
+        if len(bounds) == 2 and last is not None and extents and last.first <= bounds[0] < bounds[1] <= last.end:
+            self._settle_open(last, *bounds)  # as nearly always, while consumers keep up
+            return counts
         for start, end in zip(bounds[::2], bounds[1::2], strict=True):
             at = bisect_right(extents, start, key=_end)
             while at < len(extents) and (extent := extents[at]).first < end:
@@ -144,8 +147,9 @@ class Stream:
 
     def _settle_open(self, extent: Extent, start: int, end: int) -> None:
         assert extent.rows is not None
-        for gap in list(extent.settled.gaps(start, end)):
-            if (count := extent.settled.add(gap.start, gap.stop)) == extent.live_count:
+        settled = extent.settled
+        for gap in (range(start, end),) if settled.is_below(start) else list(settled.gaps(start, end)):
+            if (count := settled.add(gap.start, gap.stop)) == extent.live_count:
                 body_bytes, stored_bytes = extent.body_bytes, extent.live_bytes
             else:
                 body_bytes, stored_bytes = sum_sizes(extent.rows, gap.start - extent.first, gap.stop - extent.first)

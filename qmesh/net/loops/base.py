@@ -90,10 +90,14 @@ class EventLoop:
         with self._lock:
             if self._refusal is not None:
                 raise RejectedError(self._refusal)
+            self._tasks.append((task, args))  # first, or the loop could wake to nothing and poll once more
             if self._asleep:
-                self._wake()
+                try:
+                    self._wake()
+                except BaseException:
+                    self._tasks.pop()
+                    raise
                 self._asleep = False
-            self._tasks.append((task, args))
 
     def try_execute(self, task: Callable[..., object], *args: Any) -> bool:
         """`execute`, but return False instead of raising after shutdown."""

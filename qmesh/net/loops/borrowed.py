@@ -29,7 +29,7 @@ class ReactorEventLoop(EventLoop):
             self._reactor.callFromThread(self._turn)
 
     def _turn(self) -> None:
-        with self._lock:  # `execute` wakes the loop first, and holds this until it has added its task.
+        with self._lock:  # `execute` holds this until it has noted that the loop is awake.
             deadline = monotonic() + TASK_SECONDS_MIN
         self._run_tasks(deadline)
         with self._lock:

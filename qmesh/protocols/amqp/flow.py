@@ -30,25 +30,31 @@ class FlowControl:
         self.is_publishing = False
         """Whether the peer has published since the disk last kept up."""
         self._chunks: list[Any] = []
-        self._room = BATCH_BYTES
+        self.room = BATCH_BYTES
+        """How many more bytes the batch takes before it is flushed."""
         self._unread_reply_bytes = 0
         self._probe: ScheduledTask | None = None
 
     def write(self, frames: bytes | LazyFrames) -> None:
         """For deliveries, which stop by themselves when `link` isn't writable."""
         self._chunks.append(frames)
-        self._room -= len(frames)
-        if self._room < 0:
+        self.room -= len(frames)
+        if self.room < 0:
             if isinstance(frames, LazyFrames):
                 self._chunks.pop()
                 self.stream(frames.chunks, frames.payload, len(frames))
             else:
                 self.flush()
 
+    def gather(self, frames: list[bytes], size: int) -> None:
+        """`write` many deliveries, but leave them for the next `flush`. Only the last may go beyond `room`."""
+        self._chunks += frames
+        self.room -= size
+
     def stream(self, chunks: Iterator[bytes], payload: bytes, size: int) -> None:
         """Write frames that are cut from `payload` as the peer takes them."""
         self.flush()
-        self._room = BATCH_BYTES
+        self.room = BATCH_BYTES
         self._ctx.write(ChunkedOutput(self.link, chunks, payload, size))
 
     def reply(self, frames: bytes | LazyFrames) -> None:
@@ -59,8 +65,8 @@ class FlowControl:
 
     def flush(self) -> None:
         if self._chunks:
-            chunks, self._chunks, self._room = self._chunks, [], BATCH_BYTES
-            self._ctx.write_and_flush(chunks)
+            chunks, self._chunks, self.room = self._chunks, [], BATCH_BYTES
+            self._ctx.write_and_flush(b"".join(chunks))
 
     def update_reading(self) -> None:
         """Flush, and decide whether to read on."""

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable
+from itertools import islice
+from typing import TYPE_CHECKING, Any
+
+from zope.interface import implementer
 
 from qmesh.broker import (
     Amendment,
@@ -15,6 +18,8 @@ from qmesh.broker import (
     NotFoundError,
     UnconvertibleError,
 )
+from qmesh.broker.queues.interfaces import IBatchConsumer
+from qmesh.net import LARGE_BYTES
 from qmesh.protocols.amqp09.server.codec import FORMAT, check_fits_a_frame
 from qmesh.protocols.amqp09.server.errors import precondition_failed
 from qmesh.protocols.amqp09.wire import methods as m
@@ -43,6 +48,7 @@ def payload_for(delivery: Delivery, codecs: Codecs) -> bytes:
     return message.payload
 
 
+@implementer(IBatchConsumer)
 class Consumer(BaseConsumer):
     def __init__(self, channel: AmqpChannel, tag: str, method: m.BasicConsume) -> None:
         self._channel = channel
@@ -51,6 +57,7 @@ class Consumer(BaseConsumer):
         prefetch = 0 if method.no_ack else deliveries.consumer_prefetch
         super().__init__(flow.link, tag, auto_ack=method.no_ack, prefetch=prefetch, channel_number=channel.number)
         self._encode = DeliveryEncoder(channel.number, tag, channel.handshake.frame_bytes_max).encode
+        self._batched_bytes_max = min(channel.handshake.frame_bytes_max, LARGE_BYTES)  # encoding those can't fail
         self._no_local = method.no_local and channel.handshake.follows_qpid
         queue, priority = channel.definitions.queue_name(method.queue), method.arguments.get("x-priority", 0)
         if type(priority) is not int:
@@ -97,6 +104,37 @@ class Consumer(BaseConsumer):
             deliveries.byte_credit -= message.body_bytes
             self.unacked_count += 1
         self._flow.write(frames)
+
+    def deliver_many(self, waiting: Iterable[Delivery], count_max: int) -> int:
+        deliveries, flow, auto_ack = self._deliveries, self._flow, self.auto_ack
+        if self._no_local or deliveries.limits_bytes or not self.can_take():
+            return 0
+        if not auto_ack:
+            channel_credit = deliveries.channel_prefetch - deliveries.prefetched
+            count_max = min(count_max, self.prefetch - self.unacked_count, channel_credit)
+        encode, bytes_max, room = self._encode, self._batched_bytes_max, flow.room
+        tag, unsettled = deliveries.last_tag, deliveries.unsettled
+        batch: list[Any] = []
+        size = body_bytes = 0
+        for delivery in islice(waiting, count_max):
+            message = delivery.message
+            if message.format != FORMAT or len(message.payload) > bytes_max or size > room:
+                break
+            tag += 1
+            batch.append(frames := encode(tag, False, message.payload))
+            size += len(frames)
+            if auto_ack:
+                self.auto_acked.append(delivery)
+            else:
+                unsettled[tag] = (tag, delivery, self)
+                body_bytes += message.body_bytes
+        deliveries.last_tag = tag
+        if not auto_ack:
+            deliveries.prefetched += len(batch)
+            deliveries.byte_credit -= body_bytes
+            self.unacked_count += len(batch)
+        flow.gather(batch, size)
+        return len(batch)
 
     def flush(self) -> None:
         self._flow.flush()

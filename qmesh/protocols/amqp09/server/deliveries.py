@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import secrets
 from functools import partial
-from itertools import takewhile
+from itertools import groupby, takewhile
+from operator import itemgetter
 from typing import TYPE_CHECKING
 
-from qmesh.broker import reject, requeue, settle
+from qmesh.broker import Delivery, reject, requeue, settle
 from qmesh.broker.session.consumer import UNLIMITED
 from qmesh.protocols.amqp.flow import rotate_consumers
 from qmesh.protocols.amqp09.server.consumer import Consumer, Settlement, Unsettled
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
 
 UNLIMITED_BYTES = 2**62
 
+_delivery, _consumer = itemgetter(1), itemgetter(2)
+
 
 class Deliveries:
     def __init__(self, channel: AmqpChannel) -> None:
@@ -36,6 +39,7 @@ class Deliveries:
         self.consumer_prefetch = self.channel_prefetch = UNLIMITED
         self.prefetched = 0
         self.byte_credit = self._prefetch_bytes = UNLIMITED_BYTES
+        self.limits_bytes = False
         self._requester: Requester | None = None
 
     # Consumers
@@ -100,7 +104,7 @@ class Deliveries:
                         consumer.prefetch = self.consumer_prefetch
         prefetch_bytes = method.prefetch_size or UNLIMITED_BYTES
         self.byte_credit += prefetch_bytes - self._prefetch_bytes
-        self._prefetch_bytes = prefetch_bytes
+        self._prefetch_bytes, self.limits_bytes = prefetch_bytes, bool(method.prefetch_size)
         self._channel.send(m.BasicQosOk())
         self.resume()
 
@@ -149,19 +153,19 @@ class Deliveries:
 
     def apply(self, settlement: Settlement, entries: list[Unsettled]) -> None:
         """Ack, requeue or reject deliveries in the core, and reopen their prefetch windows."""
-        if self.channel_prefetch != UNLIMITED or self._prefetch_bytes != UNLIMITED_BYTES:
+        if self.channel_prefetch != UNLIMITED or self.limits_bytes:
             self.resume()
-        deliveries = []
-        latest = None
-        for _, delivery, consumer in entries:
-            deliveries.append(delivery)
+        deliveries: list[Delivery] = []
+        for consumer, group in groupby(entries, _consumer):
+            deliveries += (run := list(map(_delivery, group)))
             if consumer is not None:
-                consumer.unacked_count -= 1
-                self.prefetched -= 1
-                self.byte_credit += delivery.message.body_bytes
-                if consumer is not latest:
-                    latest = consumer
-                    consumer.subscription.resume()
+                consumer.unacked_count -= len(run)
+                self.prefetched -= len(run)
+                body_bytes = 0
+                for delivery in run:
+                    body_bytes += delivery.message.body_bytes
+                self.byte_credit += body_bytes
+                consumer.subscription.resume()
         settlement(deliveries)
 
     def _apply_or_defer(self, settlement: Settlement, entries: list[Unsettled]) -> None:
