@@ -6,7 +6,6 @@ from bisect import insort
 from collections import deque
 from collections.abc import Callable, Iterator
 from operator import attrgetter
-from typing import cast
 
 from zope.interface import implementer
 
@@ -21,7 +20,7 @@ class Subscription(Holder):
         super().__init__(siblings.queue)
         self._siblings = siblings
         self.consumer = consumer
-        self.deliver_many = cast(IBatchConsumer, consumer).deliver_many if IBatchConsumer.providedBy(consumer) else None
+        self.deliver_many = consumer.deliver_many if IBatchConsumer.providedBy(consumer) else None
         self.priority = priority
         self.exclusive = exclusive
         self.in_rotation = False

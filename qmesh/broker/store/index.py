@@ -28,6 +28,7 @@ Row = tuple[int, int, int, int, int, int, int]
 BY_POSITION = 0
 """No stream has this id. A packed segment lists every message under it, with the position as its offset."""
 
+_ROW_WORDS = ROW.size // 4
 _PAGE_BYTES = 64 * ROW.size
 _PREFIX = struct.Struct("=I8sII")
 _MAGIC = 0x32584951
@@ -37,10 +38,19 @@ class BadIndexError(Exception):
     """The index file is missing, damaged or another segment's."""
 
 
-def sum_sizes(rows: bytearray, start: int, end: int) -> tuple[int, int]:
-    """The body bytes and stored bytes of some consecutive rows."""
-    words, step = memoryview(rows[start * ROW.size : end * ROW.size]).cast("I"), ROW.size // 4
-    return sum(words[step - 2 :: step]), sum(words[step - 1 :: step])
+def sum_sizes(rows: bytearray, first: int, ranges: Iterable[tuple[int, int]]) -> tuple[int, int]:
+    """The body bytes and stored bytes of some ranges of offsets, in consecutive rows that begin with `first`."""
+    body_bytes = stored_bytes = 0
+    with memoryview(rows).cast("I") as words:
+        for start, end in ranges:
+            at, stop = (start - first + 1) * _ROW_WORDS - 2, (end - first) * _ROW_WORDS
+            if end - start == 1:
+                body_bytes += words[at]
+                stored_bytes += words[at + 1]
+            else:
+                body_bytes += sum(words[at:stop:_ROW_WORDS])
+                stored_bytes += sum(words[at + 1 : stop : _ROW_WORDS])
+    return body_bytes, stored_bytes
 
 
 def positions_in(rows: bytearray) -> memoryview:

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 
-import attrs
+import msgspec
 from twisted.logger import Logger
 
 from qmesh.broker.store import records
@@ -23,8 +23,7 @@ _Waiter = tuple[Callback, Errback | None]
 LINGER_SECONDS = 0.05
 
 
-@attrs.frozen
-class _Step:
+class _Step(msgspec.Struct, frozen=True):
     write: Append | Roll
     end: int
     waiters: list[_Waiter]

@@ -44,10 +44,6 @@ class RangeSet(msgspec.Struct, eq=False, gc=False, kw_only=True):
         at = bisect_right(self._blocks, offset, key=_last)
         return at < len(self._blocks) and bisect_right(self._blocks[at], offset) % 2 == 1
 
-    def is_below(self, offset: int) -> bool:
-        """Whether all of its offsets are lower than this one."""
-        return not self._blocks or self._blocks[-1][-1] <= offset
-
     def first_gap(self, start: int) -> int:
         """The lowest offset from `start` on that is not in the set, which has none below `start`."""
         blocks = self._blocks
@@ -72,6 +68,40 @@ class RangeSet(msgspec.Struct, eq=False, gc=False, kw_only=True):
         if len(block) > 2 * _BLOCK_BOUNDS:
             blocks[at : at + 1] = _split(block)
         return end - start - sum(covered[1::2]) + sum(covered[::2])
+
+    def add_all(self, bounds: Sequence[int]) -> tuple[list[tuple[int, int]], int]:
+        """Add ranges. Returns the start and end of each part that was new, and how many offsets those hold."""
+        added, count = [], 0
+        for at in range(0, len(bounds), 2):
+            start, end = bounds[at], bounds[at + 1]
+            if start < end and self._fill_gap(start, end):
+                added.append((start, end))
+                count += end - start
+            else:
+                for gap in list(self.gaps(start, end)):
+                    added.append((gap.start, gap.stop))
+                    count += self.add(gap.start, gap.stop)
+        return added, count
+
+    def _fill_gap(self, start: int, end: int) -> bool:
+        """A shortcut for a range that lies within one gap of the last block. False if it changed nothing."""
+        if not self._blocks or start < (block := self._blocks[-1])[0] or len(block) >= 2 * _BLOCK_BOUNDS:
+            return False
+        at = bisect_right(block, start)
+        following = block[at] if at < len(block) else end + 1
+        if at % 2 or end > following:
+            return False
+        if block[at - 1] != start:
+            if end == following:
+                block[at] = start
+            else:
+                block.insert(at, end)
+                block.insert(at, start)
+        elif end == following:
+            del block[at - 1 : at + 1]
+        else:
+            block[at - 1] = end
+        return True
 
     def gaps(self, start: int, end: int) -> Iterator[range]:
         """The parts of a range that are not in the set."""

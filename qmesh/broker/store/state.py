@@ -131,28 +131,27 @@ class Stream:
         """Mark ranges as settled, and return the count for each sealed extent. `deduct` then updates their totals."""
         extents, last = self.extents, self.open_extent
         counts: dict[Extent, int] = {}
-        if len(bounds) == 2 and last is not None and extents and last.first <= bounds[0] < bounds[1] <= last.end:
-            self._settle_open(last, *bounds)  # as nearly always, while consumers keep up
+        if last is not None and extents and last.first <= min(bounds) and max(bounds) <= last.end:
+            self._settle_open(last, bounds)  # as nearly always, while consumers keep up
             return counts
         for start, end in zip(bounds[::2], bounds[1::2], strict=True):
             at = bisect_right(extents, start, key=_end)
             while at < len(extents) and (extent := extents[at]).first < end:
                 at += 1
                 low, high = max(start, extent.first), min(end, extent.end)
-                if extent is self.open_extent:
-                    self._settle_open(extent, low, high)
+                if extent is last:
+                    self._settle_open(extent, (low, high))
                 elif count := extent.settled.add(low, high):
                     counts[extent] = counts.get(extent, 0) + count
         return counts
 
-    def _settle_open(self, extent: Extent, start: int, end: int) -> None:
+    def _settle_open(self, extent: Extent, bounds: Sequence[int]) -> None:
         assert extent.rows is not None
-        settled = extent.settled
-        for gap in (range(start, end),) if settled.is_below(start) else list(settled.gaps(start, end)):
-            if (count := settled.add(gap.start, gap.stop)) == extent.live_count:
-                body_bytes, stored_bytes = extent.body_bytes, extent.live_bytes
-            else:
-                body_bytes, stored_bytes = sum_sizes(extent.rows, gap.start - extent.first, gap.stop - extent.first)
+        added, count = extent.settled.add_all(bounds)
+        if count == extent.live_count:
+            self.adjust(extent, -count, -extent.body_bytes, -extent.live_bytes)
+        else:
+            body_bytes, stored_bytes = sum_sizes(extent.rows, extent.first, added)
             self.adjust(extent, -count, -body_bytes, -stored_bytes)
 
     def sizes_of(self, counts: dict[Extent, int], known: Iterable[Entry]) -> list[Sizes]:

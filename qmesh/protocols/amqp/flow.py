@@ -46,10 +46,10 @@ class FlowControl:
             else:
                 self.flush()
 
-    def gather(self, frames: list[bytes], size: int) -> None:
-        """`write` many deliveries, but leave them for the next `flush`. Only the last may go beyond `room`."""
-        self._chunks += frames
-        self.room -= size
+    def gather(self, pieces: list[bytes | memoryview], room: int) -> None:
+        """`write` many deliveries, which leave that much `room`. They wait for a `flush` even if it is below zero."""
+        self._chunks += pieces
+        self.room = room
 
     def stream(self, chunks: Iterator[bytes], payload: bytes, size: int) -> None:
         """Write frames that are cut from `payload` as the peer takes them."""

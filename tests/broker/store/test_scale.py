@@ -210,6 +210,19 @@ class RandomOrderTests(ScaleTestCase):
         for few, many in zip(*map(self.cost_of_each_message, (300, 3000)), strict=True):
             self.assertLess(many, 1.5 * few)
 
+    def test_a_range_set_says_which_offsets_were_new(self):
+        for seed in range(40):
+            self.patch(ranges, "_BLOCK_BOUNDS", 4 << seed % 4)
+            random, found, expected = Random(seed), ranges.RangeSet(), set()
+            for _ in range(60):
+                start = random.randrange(150)
+                offsets = {*random.sample(range(160), 2), *range(start, start + random.randrange(4))}
+                added, count = found.add_all(ranges.to_bounds(offsets))
+                self.assertEqual([each for part in added for each in range(*part)], sorted(offsets - expected))
+                self.assertEqual(count, len(offsets - expected))
+                expected |= offsets
+                self.assertEqual(found.bounds, ranges.to_bounds(expected))
+
     def test_a_range_set_moves_few_bounds_however_many_it_has(self):
         self.patch(ranges, "_BLOCK_BOUNDS", 8)
         random, found, expected = Random(1), ranges.RangeSet(), set()

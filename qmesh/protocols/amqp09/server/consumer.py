@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from zope.interface import implementer
 
@@ -56,7 +56,7 @@ class Consumer(BaseConsumer):
         self._flow = flow = channel.flow
         prefetch = 0 if method.no_ack else deliveries.consumer_prefetch
         super().__init__(flow.link, tag, auto_ack=method.no_ack, prefetch=prefetch, channel_number=channel.number)
-        self._encode = DeliveryEncoder(channel.number, tag, channel.handshake.frame_bytes_max).encode
+        self._encoder = DeliveryEncoder(channel.number, tag, channel.handshake.frame_bytes_max)
         self._batched_bytes_max = min(channel.handshake.frame_bytes_max, LARGE_BYTES)  # encoding those can't fail
         self._no_local = method.no_local and channel.handshake.follows_qpid
         queue, priority = channel.definitions.queue_name(method.queue), method.arguments.get("x-priority", 0)
@@ -89,7 +89,7 @@ class Consumer(BaseConsumer):
         try:
             is_as_stored = message.format == FORMAT and not delivery.redelivered
             payload = message.payload if is_as_stored else payload_for(delivery, self.codecs)
-            frames = self._encode(tag, delivery.redelivered, payload)
+            frames = self._encoder.encode(tag, delivery.redelivered, payload)
         except AmqpError as error:
             payload_for(delivery, self.codecs)  # passes over it if no frame_max would do
             deliveries.is_flowing = False
@@ -112,29 +112,32 @@ class Consumer(BaseConsumer):
         if not auto_ack:
             channel_credit = deliveries.channel_prefetch - deliveries.prefetched
             count_max = min(count_max, self.prefetch - self.unacked_count, channel_credit)
-        encode, bytes_max, room = self._encode, self._batched_bytes_max, flow.room
+        pieces_of, added_bytes = self._encoder.pieces, self._encoder.added_bytes
+        bytes_max, room = self._batched_bytes_max, flow.room
         tag, unsettled = deliveries.last_tag, deliveries.unsettled
-        batch: list[Any] = []
-        size = body_bytes = 0
+        pieces: list[bytes | memoryview] = []
+        body_bytes = 0
         for delivery in islice(waiting, count_max):
             message = delivery.message
-            if message.format != FORMAT or len(message.payload) > bytes_max or size > room:
+            if message.format != FORMAT or (size := len(message.payload)) > bytes_max or room < 0:
+                break
+            if not (frames := pieces_of(tag + 1, False, message.payload)):
                 break
             tag += 1
-            batch.append(frames := encode(tag, False, message.payload))
-            size += len(frames)
+            pieces += frames
+            room -= size + added_bytes
             if auto_ack:
                 self.auto_acked.append(delivery)
             else:
                 unsettled[tag] = (tag, delivery, self)
                 body_bytes += message.body_bytes
-        deliveries.last_tag = tag
+        count, deliveries.last_tag = tag - deliveries.last_tag, tag
         if not auto_ack:
-            deliveries.prefetched += len(batch)
+            deliveries.prefetched += count
             deliveries.byte_credit -= body_bytes
-            self.unacked_count += len(batch)
-        flow.gather(batch, size)
-        return len(batch)
+            self.unacked_count += count
+        flow.gather(pieces, room)
+        return count
 
     def flush(self) -> None:
         self._flow.flush()

@@ -170,9 +170,9 @@ class Decoder:
         messages: list[Published] = []
         commands.append(Publishes(channel, messages))
         bytes_max = min(self.limits.frame_bytes_max - FRAME_OVERHEAD, self.limits.body_bytes_max)
-        method_frame, view = b"", memoryview(data)
+        method_frame, view, end = b"", memoryview(data), len(data)
         try:
-            while True:
+            while at < end:
                 if not (method_frame and data.startswith(method_frame, at)):
                     kind, on, size = _frame_start(data, at)
                     if kind != METHOD or on != channel or not data.startswith(_PUBLISH, at + 7):

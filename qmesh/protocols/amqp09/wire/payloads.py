@@ -92,6 +92,8 @@ class DeliveryEncoder:
         start = struct.Struct(f">BHI{len(self._method_and_consumer)}sQ?")  # the method frame, up to the address
         self._pack_start = start.pack
         self._fixed_size = start.size - FRAME_START.size
+        self.added_bytes = start.size + 2 * FRAME_OVERHEAD + 1 - _ADDRESS_AT
+        """How much larger than its payload the `pieces` of a delivery are."""
         self._prefix = b"\xff" * _ADDRESS_AT  # matches no payload
 
     def _note_prefix(self, payload: bytes) -> None:
@@ -103,22 +105,27 @@ class DeliveryEncoder:
         self._layout = self._fixed_size + address_size, between, header_at, header_at + header_size
 
     def encode(self, delivery_tag: int, redelivered: bool, payload: bytes) -> bytes | LazyFrames:
+        if len(payload) <= self._frame_bytes_max and (pieces := self.pieces(delivery_tag, redelivered, payload)):
+            return b"".join(pieces)
+        address = payload[_ADDRESS_AT : _ADDRESS_AT + _sizes_of(payload)[0]]
+        start = self._pack_start(
+            METHOD, self._channel, self._fixed_size + len(address), self._method_and_consumer, delivery_tag, redelivered
+        )
+        return content_of(payload, self._channel, self._frame_bytes_max, before=start + address + b"\xce")
+
+    def pieces(self, delivery_tag: int, redelivered: bool, payload: bytes) -> tuple[bytes | memoryview, ...]:
+        """The frames of a payload that is no larger than a frame, yet to be joined. Empty if it has no body."""
         if not payload.startswith(self._prefix):
             self._note_prefix(payload)
         method_size, between, header_at, body_at = self._layout
-        size = len(payload)
-        channel = self._channel
-        start = self._pack_start(METHOD, channel, method_size, self._method_and_consumer, delivery_tag, redelivered)
-        if not body_at < size <= self._frame_bytes_max:  # the body may need no frame, or several
-            method = start + payload[_ADDRESS_AT:header_at] + b"\xce"
-            return content_of(payload, channel, self._frame_bytes_max, before=method)
-        return b"".join(
-            (
-                start,
-                between,
-                payload[header_at:body_at],
-                _next_frame(FRAME_END, BODY, channel, size - body_at),
-                payload[body_at:] if size < _WORTH_A_VIEW else memoryview(payload)[body_at:],
-                b"\xce",
-            )
+        size, channel = len(payload), self._channel
+        if size == body_at:
+            return ()
+        return (
+            self._pack_start(METHOD, channel, method_size, self._method_and_consumer, delivery_tag, redelivered),
+            between,
+            payload[header_at:body_at],
+            _next_frame(FRAME_END, BODY, channel, size - body_at),
+            payload[body_at:] if size < _WORTH_A_VIEW else memoryview(payload)[body_at:],
+            b"\xce",
         )

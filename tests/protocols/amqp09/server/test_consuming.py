@@ -10,6 +10,31 @@ from tests.protocols.amqp09.server.harness import ServerTestCase, headers_of
 from tests.support.formats import Format
 
 
+class BatchTests(ServerTestCase):
+    def test_a_lone_consumer_gets_every_size_in_order(self):
+        sizes = [1, 5000, 0, 2, FRAME_BYTES_MAX - 100, FRAME_BYTES_MAX, 3, 300_000, 4]
+        for no_ack in (False, True):
+            for first in range(len(sizes)):
+                bodies = [bytes([size % 251]) * size for size in sizes[first:]]
+                self.peer.publish(*bodies)
+                self.assertEqual(self.peer.consume(no_ack=no_ack) + self.peer.bodies(), bodies)
+                self.peer.send(m.BasicAck(0, multiple=True))
+                self.peer.call(m.BasicCancel("c"))
+                self.assertEqual(self.depth(), 0)
+
+    def test_what_went_out_in_a_batch_comes_back_as_redelivered(self):
+        self.peer.publish(*numbered(5))
+        self.peer.call(m.BasicQos(0, 3))
+        self.assertEqual(self.peer.consume(), numbered(3))
+        self.peer.send(m.BasicAck(2))
+        self.assertEqual(self.peer.bodies(), [b"3"])
+        self.peer.call(m.BasicCancel("c"))
+        self.peer.call(m.BasicRecover(requeue=True))
+        self.peer.send(m.BasicQos(0, 0), m.BasicConsume(queue="q", consumer_tag="d"))
+        heard = [(each.body, each.method.redelivered) for each in self.peer.heard() if hasattr(each, "body")]
+        self.assertEqual(heard, [(b"0", True), (b"2", True), (b"3", True), (b"4", False)])
+
+
 class PrefetchTests(ServerTestCase):
     def setUp(self):
         super().setUp()
