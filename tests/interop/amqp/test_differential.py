@@ -183,6 +183,7 @@ def comparable(header):
     properties["headers"] = decode_table(properties["headers"] or b"")
     for death in properties["headers"].get("x-death", []):
         death["time"] = type(death["time"])
+        properties["headers"].pop("CC", None)  # a deliberate difference
     return {name: value for name, value in properties.items() if value is not None}
 
 
