@@ -36,6 +36,7 @@ _SECTIONS = {
         "policy": ("policies", "List, set and delete policies."),
         "vhost": ("vhosts", "List, set up and delete virtual hosts."),
         "definitions": ("definitions", "Import and export RabbitMQ's definitions files."),
+        "migrate": ("migrate", "Copy RabbitMQ's definitions, and move its messages here."),
         "user": ("users", "Manage users and their permissions."),
     },
 }

@@ -15,7 +15,7 @@ from qmesh.cli.prompts import confirm, json_option, yes_option
 
 FILE_BYTES_MAX = 64 * 2**20
 
-_COLUMNS: output.Columns = {
+REPORT_COLUMNS: output.Columns = {
     "Kind": itemgetter("kind"),
     "Name": itemgetter("name"),
     "Vhost": itemgetter("vhost"),
@@ -65,7 +65,7 @@ def import_(api: Api, file: BinaryIO, vhost: str | None, partial: bool, yes: boo
             if items:
                 output.say()
                 output.say(title, "yellow")
-                output.show_list(False, items, _COLUMNS, "")
+                output.show_list(False, items, REPORT_COLUMNS, "")
     if result["not_imported"]:
         sys.exit(Exit.PARTLY_DONE)
 

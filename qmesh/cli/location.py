@@ -18,6 +18,7 @@ from qmesh.cli.prompts import known_secret
 URL_VARIABLE = "QMESH_URL"
 CA_VARIABLE = "QMESH_CA"
 PASSWORD_VARIABLE = "QMESH_PASSWORD"
+SOURCE_PASSWORD_VARIABLE = "QMESH_SOURCE_PASSWORD"
 KEY_VARIABLE = "QMESH_SIGNING_KEY"
 
 DEFAULT_URL = "http://localhost:15672"
@@ -48,14 +49,21 @@ class Location:
     secret: str = field(repr=False)
 
     @classmethod
-    def given(cls, url: str, ca: str | None, schemes: Collection[str]) -> Self:
-        """Read the current command's `url` parameter, and get the secret of the user that it names."""
+    def given(
+        cls,
+        url: str,
+        ca: str | None,
+        schemes: Collection[str],
+        parameter: str = "url",
+        password_variable: str = PASSWORD_VARIABLE,
+    ) -> Self:
+        """Read a parameter of the current command, and get the secret of the user that it names."""
         location = cls._parse(url, schemes)
         if ca and location.uses_tls:
             location.options.setdefault("ca", ca)
         is_signed = location.scheme in ROCKETMQ
-        what, variable = ("secret key", KEY_VARIABLE) if is_signed else ("password", PASSWORD_VARIABLE)
-        is_argument = click.get_current_context().get_parameter_source("url") is ParameterSource.COMMANDLINE
+        what, variable = ("secret key", KEY_VARIABLE) if is_signed else ("password", password_variable)
+        is_argument = click.get_current_context().get_parameter_source(parameter) is ParameterSource.COMMANDLINE
         if is_argument and location.secret and (location.user, location.secret) != (GUEST, GUEST):
             raise Failure(
                 f"other users of this machine can see arguments: leave the {what} out of the URL, "

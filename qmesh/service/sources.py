@@ -18,7 +18,7 @@ CONFIG_BYTES_MAX = 2**20
 
 # The command's and Kubernetes's own. Looking for them among the installed plugins would slow the start.
 _OTHER_VARIABLE = re.compile(
-    r"QMESH_(CONFIG|URL|(SET_)?PASSWORD|(SET|SIGNING)_KEY|(\w+_)?(SERVICE_(HOST|PORT\w*)|PORT_\d+_\w+)|PORT)"
+    r"QMESH_(CONFIG|URL|(SET_|SOURCE_)?PASSWORD|(SET|SIGNING)_KEY|(\w+_)?(SERVICE_(HOST|PORT\w*)|PORT_\d+_\w+)|PORT)"
 )
 _log = Logger()
 

@@ -18,7 +18,7 @@ from tests.cli.harness import CHALLENGE, HOSTILE, HOSTILE_SHOWN, CliTestCase
 class LocationTests(CliTestCase):
     def test_a_server_ignores_the_variables_of_the_command(self):
         names = [value for module in (location, users) for name, value in vars(module).items() if "VARIABLE" in name]
-        self.assertEqual(len(names), 6)
+        self.assertEqual(len(names), 7)
         with capturedLogs() as logged:
             options = server_options(Role.ALL_IN_ONE, {}, dict.fromkeys(names, "x"), None)
         self.assertEqual((options, logged), (server_options(Role.ALL_IN_ONE, {}, {}, None), []))

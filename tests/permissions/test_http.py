@@ -54,6 +54,7 @@ TABLE = {
     f"DELETE {Q}/contents": rights(read=[QUEUE]),
     f"GET {Q}/bindings": see(QUEUE),
     f"POST {Q}/get": rights(read=[QUEUE]),
+    f"POST {Q}/import": ADMINISTRATOR,
     f"GET {Q}/messages": rights(read=[QUEUE]),
     f"GET {Q}/tail": rights(read=[QUEUE]),
     f"GET {Q}/dead-letters": rights(read=[QUEUE]),
@@ -160,6 +161,7 @@ TABLE |= CONSOLE
 ALL = {"configure": ".*", "write": ".*", "read": ".*"}
 BODIES = {
     f"POST {Q}/get": {"ackmode": "ack_requeue_false"},
+    f"POST {Q}/import": [],
     f"PUT {X}": {"type": "topic"},
     f"POST {X}/publish": {"routing_key": "k", "payload": ""},
     f"POST {TO_Q}": {"routing_key": "new"},

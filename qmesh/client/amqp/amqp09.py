@@ -246,6 +246,7 @@ class Session09(Session):
             exchange=method.exchange,
             routing_key=method.routing_key,
             redelivered=method.redelivered,
+            content_header=content.header,
             source=self,
             tag=method.delivery_tag,
         )

@@ -96,6 +96,8 @@ class Delivery:
     exchange: str
     routing_key: str
     redelivered: bool
+    content_header: bytes = attrs.field(default=b"", repr=False)
+    """Its properties as they were on the wire. Empty in 0-10."""
     _source: Source = attrs.field(repr=False)
     _tag: int = attrs.field(repr=False)
     _is_settled: bool = attrs.field(default=False, init=False, repr=False)
