@@ -67,7 +67,7 @@ class Troubles(OwnTopic, BusCase):
 
     def test_a_consumer_skips_nothing_when_the_broker_restarts_empty(self):
         self.create_topic(queues=1)
-        self.send(numbers(3))
+        self.producer().send_batch(Message(self.topic, text) for text in numbers(3))
         consumer = self.pull(prefetch=1)
         self.assertEqual(bodies(poll(consumer, 3)), numbers(3))
         self.broker.kill()
