@@ -5,7 +5,7 @@ PYTEST_DONT_REWRITE: pytest would warn that it can't, when this package is impor
 
 from importlib import import_module
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _EXPORTS = {
     "qmesh.client": (
