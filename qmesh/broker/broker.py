@@ -229,7 +229,7 @@ class Broker:
         elif store.low_on_space:
             self.topics.enforce_retention()
             largest = max(self.disk_usage(), key=attrgetter("bytes"))
-            advice = f"consume or delete {largest} ({largest.bytes / MIB:.1f} MiB), or " if largest.bytes else ""
+            advice = f"{largest.cure} {largest} ({largest.bytes / MIB:.1f} MiB), or " if largest.bytes else ""
             refusal = f"the broker's disk is nearly full: {advice}free other space"
         if (refusal is None) != (self.alarm.blocked_reason is None):
             _log.warn("Publishers {state}", state=f"are stopped, since {refusal}" if refusal else "may go on")

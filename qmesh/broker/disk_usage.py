@@ -22,6 +22,12 @@ class DiskUsage:
     name: str | None = None
     group: str | None = None
     """A topic's slowest."""
+    queue_type: str | None = None
+
+    @property
+    def cure(self) -> str:
+        """What frees the space, in words that go before its name. Consuming frees nothing of a stream."""
+        return "limit (with a max-age policy) or delete" if self.queue_type == "stream" else "consume or delete"
 
     def __str__(self) -> str:
         if self.kind == "queue":
@@ -36,10 +42,8 @@ def disk_usage(
     queues: Iterable[IQueue], topics: Iterable[Topic], timers: Timers, half_messages: HalfMessages
 ) -> Iterator[DiskUsage]:
     for queue in list(queues):
-        stats = queue.stats()
-        yield DiskUsage(
-            "queue", stats.stored_bytes, stats.waiting + stats.unsettled, queue.virtual_host.name, queue.name
-        )
+        stats, host, type = queue.stats(), queue.virtual_host.name, queue.arguments.queue_type
+        yield DiskUsage("queue", stats.stored_bytes, stats.waiting + stats.unsettled, host, queue.name, queue_type=type)
     for topic in list(topics):
         slowest = max(topic.cursors, key=topic.lag, default=None)
         yield DiskUsage("topic", topic.stored_bytes, topic.message_count, TOPIC_HOST, topic.name, slowest)

@@ -25,6 +25,10 @@ class ImpersonationError(PreconditionFailedError):
     """A message names another user as its sender."""
 
 
+class NotSupportedError(PreconditionFailedError):
+    """A queue of this type can't do that."""
+
+
 class UnknownExchangeTypeError(BrokerError):
     pass
 

@@ -33,6 +33,7 @@ from qmesh.broker.routing.topology import SavedRows, Topology, check_equivalent,
 from qmesh.broker.runtime.context import Context
 from qmesh.broker.runtime.timers import Timers
 from qmesh.broker.store import Stream, Table, TableRow
+from qmesh.broker.stream_queues.queue import StreamQueue
 from qmesh.broker.topics.topic import Topic
 from qmesh.broker.topics.topics import Topics
 from qmesh.net import ThrottledLogger
@@ -215,9 +216,9 @@ class VirtualHost(Publisher):
             return self._redeclare(existing, definition)
         check_not_reserved("queue", name)
         parsed = self.check_arguments(name, definition.table)
-        if parsed.queue_type == "quorum" and not is_plain:
+        if parsed.queue_type != "classic" and not is_plain:
             raise PreconditionFailedError(
-                f"invalid property for quorum queue {name!r}: it must be named and durable, "
+                f"invalid property for {parsed.queue_type} queue {name!r}: it must be named and durable, "
                 "and neither exclusive nor auto-delete"
             )
         if len(self.queues) >= self._context.settings.queues_max:
@@ -301,8 +302,10 @@ class VirtualHost(Publisher):
     ) -> IQueue:
         applied = self.policies.match(definition.name, declared.queue_type)
         arguments = declared.under(applied.definition)
-        queue = self.queues[definition.name] = Queue(
-            self._context, self, definition, arguments, streams, delivered_below
+        queue = self.queues[definition.name] = (
+            StreamQueue(self._context, self, definition, arguments, streams[0])
+            if declared.queue_type == "stream"
+            else Queue(self._context, self, definition, arguments, streams, delivered_below)
         )
         if applied != _NO_POLICIES:
             self._applied[queue] = applied

@@ -32,7 +32,7 @@ FILE = {
     "policies": [{"name": "ha", "vhost": "shop", "pattern": ".*", "definition": {"ha-mode": "all"}}],
     "queues": [
         {"name": "orders", "vhost": "shop", "durable": True, "arguments": {"x-queue-type": "quorum"}},
-        {"name": "log", "vhost": "shop", "durable": True, "arguments": {"x-queue-type": "stream"}},
+        {"name": "log", "vhost": "shop", "durable": True, "arguments": {"x-queue-type": "unheard-of"}},
     ],
     "exchanges": [
         {"name": "x", "vhost": "shop", "type": "topic", "arguments": []},

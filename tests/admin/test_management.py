@@ -46,7 +46,7 @@ class QueueTests(HttpTestCase):
     def test_what_amqp_could_not_declare_is_refused(self):
         deep = b'{"arguments": {"a": ' + b"[" * 500 + b"]" * 500 + b"}}"
         tables = [{"a": 2**70}, {"a" * 256: 1}, {"a": "x" * 200_000}, {"x-message-ttl": "soon"}, [1]]
-        for body in [b"{", b"[]", b"\xff", b"[" * 100_000, deep, {"durable": "maybe"}, {"type": "stream"}]:
+        for body in [b"{", b"[]", b"\xff", b"[" * 100_000, deep, {"durable": "maybe"}, {"type": "odd"}]:
             self.ask("PUT", Q, body, status=400)
         for table in tables:
             self.ask("PUT", Q, {"arguments": table}, status=400)

@@ -263,7 +263,7 @@ class LifeTests(CoreTestCase):
         self.assertIn("'x-max-length' for queue 'q' in vhost '/': received '4' but current is '3'", str(error))
 
     def test_bad_arguments_are_refused_by_name(self):
-        for name, value in [("queue_type", "stream"), ("message_ttl", -1), ("expires", "1"), ("max_age", "1D")]:
+        for name, value in [("queue_type", "odd"), ("message_ttl", -1), ("expires", "1"), ("max_age", "1D")]:
             error = self.assertRaises(PreconditionFailedError, self.declare, **{name: value})
             self.assertIn(name.replace("_", "-"), str(error))
 

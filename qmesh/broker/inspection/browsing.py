@@ -43,6 +43,8 @@ def whereabouts(lane: Lane, offset: int) -> View:
     is_live = lane.stream.is_live(offset)
     if isinstance(lane, TopicPartition):
         return {"partition": lane.index, "offset": offset, "state": "kept" if is_live else "removed"}
+    if lane.queue.arguments.queue_type == "stream":
+        return {"partition": None, "offset": offset, "state": "kept" if is_live else "removed"}
     state = "in_flight" if offset in lane.in_flight else "waiting" if is_live else "settled"
     return {"partition": None, "offset": offset, "state": state}
 

@@ -11,6 +11,7 @@ from qmesh.broker.messages.message import NO_TTL, Message
 
 TTL_MS_MAX = 315_360_000_000  # ten years, as in RabbitMQ
 _NEVER_MS = 2**63
+_UNIT_SECONDS = {"Y": 365 * 86_400, "M": 30 * 86_400, "D": 86_400, "h": 3600, "m": 60, "s": 1}
 
 DEFAULT_DELIVERY_LIMIT = 20
 """That of a quorum queue, as in RabbitMQ, but only if the queue has a dead-letter exchange."""
@@ -34,7 +35,7 @@ def choice(*choices: object) -> Check:
 text = Check("a string of at most 255 bytes", lambda value: isinstance(value, str) and len(value.encode()) <= 255)
 
 CHECKS = {
-    "queue-type": choice("classic", "quorum"),
+    "queue-type": choice("classic", "quorum", "stream"),
     "message-ttl": number(0, TTL_MS_MAX),
     "expires": number(1, TTL_MS_MAX),
     "max-length": number(0),
@@ -61,13 +62,18 @@ CHECKS = {
 
 _LIMITS = {"message-ttl", "expires", "max-length", "max-length-bytes", "delivery-limit", "consumer-timeout"}
 _UNBUILT = {
-    "x-max-age": (),
-    "x-stream-filter-size-bytes": (),
-    "x-stream-max-segment-size-bytes": (),
     "x-message-deduplication": (False, "false"),
     "x-delayed-retry-type": ("disabled",),
 }
 """The arguments that it would do harm to ignore, each with the values that ask for nothing."""
+_ONLY_STREAMS = {"x-max-age", "x-stream-filter-size-bytes", "x-stream-max-segment-size-bytes"}
+_NOT_STREAMS = {f"x-{key}" for key in CHECKS.keys() - {"queue-type", "max-length-bytes", "consumer-timeout"}}
+_NOT_STREAMS -= _ONLY_STREAMS
+
+
+def interval_ms(interval: str) -> int:
+    """The length of an interval that has passed the check for `max-age`."""
+    return int(interval[:-1]) * _UNIT_SECONDS[interval[-1]] * 1000
 
 
 def resolve(key: str, preferred: Any, other: Any) -> Any:
@@ -83,6 +89,10 @@ def check_implemented(table: Mapping[str, Any], subject: str) -> None:
     for name, harmless in _UNBUILT.items():
         if name in table and table[name] not in harmless:
             raise PreconditionFailedError(f"invalid arg '{name}' for {subject}: qmesh does not implement it")
+    is_stream = table.get("x-queue-type") == "stream"
+    if unfit := table.keys() & (_NOT_STREAMS if is_stream else _ONLY_STREAMS):
+        reason = "a stream's limits are x-max-age and x-max-length-bytes" if is_stream else "only a stream takes it"
+        raise PreconditionFailedError(f"invalid arg '{min(unfit)}' for {subject}: {reason}")
 
 
 @attrs.frozen(kw_only=True)
@@ -109,6 +119,7 @@ class QueueArguments:
     expires: int | None = None
     max_length: int | None = None
     max_length_bytes: int | None = None
+    max_age: str | None = None
     overflow: str | None = None
     dead_letter_exchange: str | None = None
     dead_letter_routing_key: str | None = None
@@ -138,6 +149,8 @@ class QueueArguments:
             values = getattr(self, _FIELDS[key]), policy[key]
             policy_wins = self.queue_type == "quorum" and key == "overflow"
             changes[_FIELDS[key]] = resolve(key, *(values[::-1] if policy_wins else values))
+        if self.queue_type == "stream":  # its policy wins even where that keeps more
+            changes |= {_FIELDS[key]: policy[key] for key in policy.keys() & {"max-age", "max-length-bytes"}}
         merged = attrs.evolve(self, **changes) if changes else self
         if merged.delivery_limit is not None:
             return attrs.evolve(merged, delivery_limit=None) if merged.delivery_limit < 0 else merged

@@ -144,7 +144,9 @@ class Consumer(BaseConsumer):
         if not self.auto_ack:  # before the write, which may fail and end the session
             self._unacked[tag] = delivery
             self.unacked_count += 1
-        decode = self.codecs.decode_shared if delivery.message.body_bytes > LARGE_BYTES else self.codecs.decode
+        # A stream's delivery has its offset in a header, so it differs from other copies of the message.
+        is_shared = delivery.message.body_bytes > LARGE_BYTES and delivery.queue.arguments.queue_type != "stream"
+        decode = self.codecs.decode_shared if is_shared else self.codecs.decode
         try:
             self.send(tag, decode(delivery.message), delivery.redelivered)
         except UnconvertibleError as error:

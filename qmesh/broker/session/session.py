@@ -12,7 +12,7 @@ from qmesh.broker.access.rules import Access
 from qmesh.broker.broker import Broker
 from qmesh.broker.connections import Connection
 from qmesh.broker.deferreds import synced
-from qmesh.broker.errors import AccessRefusedError, LimitError, ResourceLockedError
+from qmesh.broker.errors import AccessRefusedError, LimitError, PreconditionFailedError, ResourceLockedError
 from qmesh.broker.messages.codecs import NeutralMessage
 from qmesh.broker.messages.message import Message
 from qmesh.broker.queues.interfaces import IQueue, ISubscription
@@ -22,6 +22,7 @@ from qmesh.broker.routing.publisher import A, NotRouted, Outcome
 from qmesh.broker.session.consumer import BaseConsumer
 from qmesh.broker.session.topics import TopicSession
 from qmesh.broker.session.transaction import ByteBudget, Transaction
+from qmesh.broker.stream_queues.queue import StreamQueue
 from qmesh.net import Channel, MemoryCharge, MemoryUse
 
 
@@ -307,9 +308,26 @@ class Session:
 
     # Consuming
 
-    def consume(self, queue: str, consumer: BaseConsumer, *, priority: int = 0, exclusive: bool = False) -> None:
-        """Start a consumer. Deliveries begin after this call has returned."""
-        self._attach(consumer, self._consumable(queue).subscribe(consumer, priority, exclusive))
+    def consume(
+        self,
+        queue: str,
+        consumer: BaseConsumer,
+        *,
+        priority: int = 0,
+        exclusive: bool = False,
+        stream_offset: object = None,
+    ) -> None:
+        """Start a consumer. Deliveries begin after this call has returned.
+
+        Only a stream takes a `stream_offset`: "first", "last", "next", an offset, a datetime or an interval like "7D".
+        """
+        source = self._consumable(queue)
+        if stream_offset is None:
+            self._attach(consumer, source.subscribe(consumer, priority, exclusive))
+        elif isinstance(source, StreamQueue):
+            self._attach(consumer, source.subscribe_at(consumer, stream_offset))
+        else:
+            raise PreconditionFailedError(f"invalid arg 'x-stream-offset' for {source}: only a stream takes it")
 
     def browse(self, queue: str, consumer: BaseConsumer, *, sees_requeued: bool = False) -> None:
         """Show a consumer the waiting messages without taking them."""

@@ -75,7 +75,10 @@ class Consumer(BaseConsumer):
             if self._browses:
                 session.core.browse(queue.name, self, sees_requeued=not auto_ack)
             else:
-                session.core.consume(queue.name, self, priority=priority, exclusive=method.exclusive)
+                offset = method.arguments.get("x-stream-offset")
+                session.core.consume(
+                    queue.name, self, priority=priority, exclusive=method.exclusive, stream_offset=offset
+                )
         except AccessRefusedError as error:  # the right is checked already, so another consumer is in the way
             raise SessionError(ErrorCode.RESOURCE_LOCKED, str(error)) from None
 

@@ -16,9 +16,11 @@ from qmesh.broker import (
     Declined,
     Delivery,
     NotFoundError,
+    NotSupportedError,
     UnconvertibleError,
 )
 from qmesh.broker.queues.interfaces import IBatchConsumer
+from qmesh.broker.session.consumer import UNLIMITED
 from qmesh.net import LARGE_BYTES
 from qmesh.protocols.amqp09.server.codec import FORMAT, check_fits_a_frame
 from qmesh.protocols.amqp09.server.errors import precondition_failed
@@ -63,7 +65,13 @@ class Consumer(BaseConsumer):
         if type(priority) is not int:
             raise precondition_failed(f"invalid arg 'x-priority' for queue {queue!r}: expected a whole number")
         self._is_exclusive = method.exclusive
-        channel.core.consume(queue, self, priority=priority, exclusive=method.exclusive)
+        if (source := channel.core.readable_queue(queue)).arguments.queue_type == "stream":
+            if deliveries.consumer_prefetch == deliveries.channel_prefetch == UNLIMITED:
+                raise precondition_failed(f"consumer prefetch count is not set for stream {source}: send basic.qos")
+            if method.no_ack:
+                raise NotSupportedError(f"automatic acknowledgement not supported by stream {source}: acknowledge")
+        offset = method.arguments.get("x-stream-offset")
+        channel.core.consume(queue, self, priority=priority, exclusive=method.exclusive, stream_offset=offset)
 
     def can_take(self) -> bool:
         deliveries = self._deliveries

@@ -10,8 +10,10 @@ from qmesh.protocols.amqp10.server.errors import no_transactions, not_implemente
 from qmesh.protocols.amqp10.wire import performatives as p
 from qmesh.protocols.amqp10.wire.composites import compose
 from qmesh.protocols.amqp10.wire.errors import AmqpError, Condition
+from qmesh.protocols.amqp10.wire.values import Described
 
 _TOPIC_CAPABILITIES = {"topic", "temporary-topic"}
+_STREAM_OFFSET = "rabbitmq:stream-offset-spec"
 
 
 @attrs.frozen
@@ -48,8 +50,8 @@ def open_target(core: Session, target: object) -> Node:
 def open_source(core: Session, source: object) -> Node:
     if not isinstance(source, p.Source) or not (source.address or source.dynamic):
         raise AmqpError(Condition.NOT_FOUND, "a receiver needs a source with an address, or a dynamic one")
-    if source.filter:
-        names = ", ".join(repr(str(name)) for name in source.filter)
+    if unbuilt := [name for name, value in (source.filter or {}).items() if not _is_stream_offset(name, value)]:
+        names = ", ".join(repr(str(name)) for name in unbuilt)
         raise not_implemented(f"filters and selectors ({names})", "receive from an exchange by key instead")
     if source.distribution_mode not in (None, "move", "copy"):
         raise not_implemented(f"the distribution-mode {str(source.distribution_mode)!r}", "use move or copy")
@@ -69,6 +71,17 @@ def open_source(core: Session, source: object) -> Node:
         node.release(core)
         raise
     return node
+
+
+def stream_offset_of(source: p.Source) -> object:
+    """Where the filter of a source that `open_source` has accepted says to start, or None."""
+    value = next(iter((source.filter or {}).values()), None)
+    return value.value if isinstance(value, Described) else value
+
+
+def _is_stream_offset(name: object, value: object) -> bool:
+    """A filter's name is the client's choice. Older clients give no descriptor, and put it in the name."""
+    return (value.descriptor if isinstance(value, Described) else name) == _STREAM_OFFSET
 
 
 def _queue_at(core: Session, address: Address, terminus: p.Source | p.Target) -> IQueue:

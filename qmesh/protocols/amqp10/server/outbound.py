@@ -18,7 +18,7 @@ from qmesh.broker.access.rules import Access
 from qmesh.net import ScheduledTask
 from qmesh.protocols.amqp.lazy_frames import LAZY_BYTES_MIN
 from qmesh.protocols.amqp10.server.addresses import NAME_BYTES_MAX
-from qmesh.protocols.amqp10.server.nodes import echoed, open_source
+from qmesh.protocols.amqp10.server.nodes import echoed, open_source, stream_offset_of
 from qmesh.protocols.amqp10.server.outgoing_window import WITHHELD_BYTES_MAX
 from qmesh.protocols.amqp10.server.payloads import FORMAT, sections_of, view_of_sections
 from qmesh.protocols.amqp10.server.unsettled import bare
@@ -59,12 +59,14 @@ class OutboundLink(BaseConsumer):
         self._node = open_source(connection.core, attach.source)
         queue = self._node.queue
         assert queue is not None
-        self._browses = attach.source.distribution_mode == "copy" and not self._node.is_temporary
+        offset, self._is_stream = stream_offset_of(attach.source), queue.arguments.queue_type == "stream"
+        wants_copies = attach.source.distribution_mode == "copy" and offset is None
+        self._browses = wants_copies and not (self._node.is_temporary or self._is_stream)
         try:
             if self._browses:
                 connection.core.browse(queue.name, self)
             else:
-                connection.core.consume(queue.name, self, priority=priority)
+                connection.core.consume(queue.name, self, priority=priority, stream_offset=offset)
         except BrokerError:
             self._node.release(connection.core)
             raise
@@ -72,12 +74,13 @@ class OutboundLink(BaseConsumer):
         self.default_outcome = bare(asked) if isinstance(asked, p.Outcome) else p.Modified(delivery_failed=True)
 
     def describe(self, attach: p.Attach, answer: p.Attach) -> None:
-        is_copy = self._browses or (self._node.is_temporary and not attach.source.dynamic)
+        is_copy = self._browses or self._is_stream or (self._node.is_temporary and not attach.source.dynamic)
         answer.target = echoed(attach.target)
         answer.source = p.Source(
             self._node.name,
             dynamic=attach.source.dynamic,
             distribution_mode="copy" if is_copy else "move",
+            filter=attach.source.filter or None,
             default_outcome=self.default_outcome,
             outcomes=_OUTCOMES,
         )

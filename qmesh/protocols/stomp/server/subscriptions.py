@@ -3,6 +3,7 @@
 import re
 import secrets
 from collections.abc import Callable
+from datetime import UTC, datetime
 from itertools import count
 from weakref import WeakValueDictionary
 
@@ -43,6 +44,8 @@ class Subscriptions:
             raise FrameError(f"the subscription {quoted(subscription_id)} exists already: give each its own id")
         if frame.headers.get("selector"):
             raise FrameError("qmesh has no selectors: filter with the key of a /topic, or with a headers exchange")
+        if "x-stream-filter" in frame.headers:
+            raise FrameError("qmesh does not implement x-stream-filter: filter the messages in the client")
         priority = frame.integer("x-priority", least=-(2**31), most=2**31 - 1) or 0
         prefetch = frame.integer("prefetch-count", most=2**31 - 1) or 0
         consumer = self._new_consumer(subscription_id, frame.headers.get("ack", "auto"), prefetch)
@@ -51,7 +54,7 @@ class Subscriptions:
         else:
             if destination.kind is Kind.QUEUE:
                 self._queues.ensure(destination.key, shared_queue(destination.key, frame))
-            self._session.consume(destination.key, consumer, priority=priority)
+            self._session.consume(destination.key, consumer, priority=priority, stream_offset=_stream_offset(frame))
         self._by_id[subscription_id] = consumer
         return consumer
 
@@ -106,12 +109,22 @@ class Subscriptions:
         declaration.declare(session)
         try:
             session.bind(source.exchange, declaration.name, source.key)
-            session.consume(declaration.name, consumer, priority=priority)
+            session.consume(declaration.name, consumer, priority=priority, stream_offset=_stream_offset(frame))
         except BrokerError:
             if is_new:  # nothing else would ever delete it
                 session.delete_queue(declaration.name)
             raise
         consumer.is_topic_subscription = source.kind is Kind.TOPIC
+
+
+def _stream_offset(frame: Frame) -> object:
+    """RabbitMQ's forms are `first`, `last`, `next`, `offset=N` and `timestamp=SECONDS`."""
+    value = frame.headers.get("x-stream-offset")
+    if match := re.fullmatch("offset=([0-9]{1,19})", value or ""):
+        return int(match[1])
+    if match := re.fullmatch("timestamp=([0-9]{1,11})", value or ""):
+        return datetime.fromtimestamp(int(match[1]), UTC)
+    return value
 
 
 def _subscription_id(frame: Frame) -> str:

@@ -1,0 +1,48 @@
+from qmesh.protocols.amqp09.wire import methods as m
+from tests.broker.harness import numbered
+from tests.protocols.amqp09.server.harness import MIB, ServerTestCase, headers_of
+
+FIRST = {"x-stream-offset": "first"}
+
+
+class StreamTests(ServerTestCase):
+    def setUp(self):
+        super().setUp()
+        self.peer.declare("s", queue_type="stream")
+
+    def test_acknowledgements_are_credit_in_either_scope(self):
+        self.peer.publish(*numbered(5), key="s")
+        for global_ in (False, True):
+            peer = self.connect()
+            peer.call(m.BasicQos(0, 2, global_))
+            self.assertEqual(peer.consume("s", arguments=FIRST), [b"0", b"1"])
+            peer.send(m.BasicAck(2, multiple=True))
+            self.assertEqual([headers_of(each) for each in peer.heard()], [{"x-stream-offset": n} for n in (2, 3)])
+
+    def test_a_message_is_delivered_only_once_it_is_synced(self):
+        self.peer.call(m.BasicQos(0, 9))
+        self.peer.consume("s")
+        self.syncs.hold()
+        self.peer.publish(b"a", key="s")
+        late = self.connect()
+        late.call(m.BasicQos(0, 9))
+        self.assertEqual((self.peer.bodies(), late.consume("s", arguments=FIRST)), ([], []))
+        self.syncs.release()
+        self.assertEqual((self.peer.bodies(), late.bodies()), ([b"a"], [b"a"]))
+
+    def test_large_messages_arrive_whole(self):
+        self.peer.publish(*(bodies := numbered(3, size=2 * MIB)), key="s")
+        self.peer.call(m.BasicQos(0, 9))
+        got = self.peer.consume("s", arguments=FIRST)
+        for _ in range(30):
+            got += self.peer.bodies()
+        self.assertTrue(got == bodies)
+
+    def test_refusals(self):
+        self.assert_refused(m.BasicConsume(0, "s"), 406, "prefetch count is not set")
+        self.assert_refused(m.BasicConsume(0, "q", arguments=FIRST), 406, "only a stream")
+        self.assert_refused(m.BasicGet(0, "s"), 540, "basic.get not supported")
+        self.assert_refused(m.QueuePurge(0, "s"), 540, "queue.purge not supported")
+        self.peer.call(m.BasicQos(0, 1))
+        self.peer.send(m.BasicConsume(0, "s", no_ack=True))
+        self.assert_closed(self.peer, 540, "automatic acknowledgement")
