@@ -21,7 +21,8 @@ class GroupReader:
     def __init__(
         self, topics: Topics, offsets: Offsets, group: str, partition: TopicPartition, wanted: Filter, offset: int
     ) -> None:
-        compile_filter(wanted)
+        if wanted is not EVERYTHING:
+            compile_filter(wanted)
         self._topics = topics
         self._offsets = offsets
         self.group = group
@@ -86,8 +87,10 @@ class GroupReader:
 
     def _wanted(self, entries: list[Entry]) -> list[Entry]:
         topics, name, format = self._topics, self.partition.topic.name, self._topics.format
-        if [message for _, message in entries if message.format != format]:
-            entries = [(offset, topics.convert(message)) for offset, message in entries]
+        for _, each in entries:
+            if each.format != format:
+                entries = [(offset, topics.convert(message)) for offset, message in entries]
+                break
         if name.startswith(topic_names.RETRY_PREFIX):
             entries = [entry for entry in entries if not topics.is_orphan_retry(name, entry[1])]
         for earlier, end in self._offsets.handover.earlier_filters(self.group, self.partition):

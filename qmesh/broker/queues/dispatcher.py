@@ -137,6 +137,9 @@ class Dispatcher(Share):
         batched, top = 0, self._backlogs[0]
         if not (has_limits or is_recalling or top.stream.has_ttls):
             batched = self._serve_in_batches(top, min(uncrowded_count, BURST_MAX))
+            self._count_deliveries(batched)
+            if not (top.count or self._getters or len(self._backlogs) > 1):
+                return
         delivered = batched
         served: dict[Subscription, None] = {}
         for step in range(BURST_MAX - batched):
@@ -194,8 +197,7 @@ class Dispatcher(Share):
                     self._note_declined(delivery)
         else:
             self.wake()
-        self.delivered += delivered
-        self._context.traffic.delivered += delivered
+        self._count_deliveries(delivered - batched)
         for subscription in served:
             subscription.consumer.flush()
         if (served or batched) and (backlog := self._first_backlog()) is not None:
@@ -215,6 +217,10 @@ class Dispatcher(Share):
             if not backlog.count or self._context.loop.fair_queue.is_slice_over():
                 break
         return delivered
+
+    def _count_deliveries(self, count: int) -> None:
+        self.delivered += count
+        self._context.traffic.delivered += count
 
     def _unsettled_count(self) -> int:
         count = -self.declined.held_count

@@ -58,6 +58,8 @@ class RangeSet(msgspec.Struct, eq=False, gc=False, kw_only=True):
         if blocks[-1][-1] == start:
             blocks[-1][-1] = end
             return end - start
+        if blocks[-1][-2] <= start and end <= blocks[-1][-1]:  # as when a second group reads what the first has
+            return 0
         at = bisect_left(blocks, start, hi=len(blocks) - 1, key=_last)
         block = blocks[at]
         while at + 1 < len(blocks) and blocks[at + 1][0] <= end:

@@ -92,8 +92,13 @@ class Partition:
             done([])
         elif start >= 0:
             messages = self._recent[start : start + count]
-            totals = list(accumulate([len(message.payload) for message in messages]))
-            done(list(enumerate(messages[: bisect_left(totals, bytes_max) + 1], offset)))
+            size = 0
+            for message in messages:
+                size += len(message.payload)
+            if size > bytes_max:
+                totals = list(accumulate([len(message.payload) for message in messages]))
+                del messages[bisect_left(totals, bytes_max) + 1 :]
+            done(list(enumerate(messages, offset)))
         else:
             offsets = [each for each in self.stream.live_offsets(offset, count) if each < self.end]
             self._store.read(self.stream, offsets, bytes_max, done, failed)

@@ -11,7 +11,6 @@ import selectors
 import socket
 import threading
 from collections.abc import Callable
-from contextlib import suppress
 from queue import Empty, SimpleQueue
 from selectors import EVENT_READ, EVENT_WRITE
 from time import monotonic, time
@@ -155,8 +154,10 @@ class TaskReactor(SelectorReactor):
         self._wake_ups.put(None)
 
     def poll(self, timeout: float | None) -> Ready:
-        with suppress(Empty):
+        try:  # noqa: SIM105  # `suppress` is three more calls for each sync
             self._wake_ups.get(timeout=timeout)
+        except Empty:
+            pass
         return []
 
     def _add(self, selectable: Any, these: dict[Any, int], others: dict[Any, int], event: int) -> None:

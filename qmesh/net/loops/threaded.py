@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import selectors
 import threading
 from time import monotonic
@@ -26,6 +27,7 @@ _SELECTORS: dict[str, type[selectors.BaseSelector]] = {
 }
 LOOP_KINDS = (*_SELECTORS, "tasks")
 """The kinds that this platform has, best first."""
+_UPKEEP_SECONDS = 0.01  # Even with no timer due, a busy reactor must get to drop the cancelled ones.
 
 _log = Logger("qmesh.net")
 
@@ -52,6 +54,7 @@ class ThreadEventLoop(EventLoop):
         self._reactor: SelectorReactor | None = None
         self._thread: threading.Thread | None = None
         self._running = True
+        self._upkeep_due = 0.0
 
     @property
     def reactor(self) -> Any:
@@ -126,6 +129,7 @@ class ThreadEventLoop(EventLoop):
 
     def _turn(self, reactor: SelectorReactor) -> None:
         timeout = reactor.timeout()
+        timers_due = math.inf if timeout is None else monotonic() + timeout
         with self._lock:
             if self._tasks:
                 timeout = 0
@@ -134,8 +138,11 @@ class ThreadEventLoop(EventLoop):
         ready = reactor.poll(timeout)
         self._asleep = False
         self.busy_since = started = monotonic()
-        reactor.dispatch(ready)
-        reactor.runUntilCurrent()
+        if ready:
+            reactor.dispatch(ready)
+        if started >= timers_due or started >= self._upkeep_due:
+            self._upkeep_due = started + _UPKEEP_SECONDS
+            reactor.runUntilCurrent()
         if self._tasks:
             now = monotonic()
             io_seconds = min(now - started, ROUND_SECONDS)  # or a long read would keep other sockets waiting twice

@@ -70,14 +70,16 @@ class FlowControl:
 
     def update_reading(self) -> None:
         """Flush, and decide whether to read on."""
-        self.flush()
-        self._held_charge.set(self.held_bytes)
+        if self._chunks:
+            self.flush()
+        if self.held_bytes != self._held_charge.counted_bytes:
+            self._held_charge.set(self.held_bytes)
         self.is_publishing &= self._alarm.congested
         if self.link.is_writable:
             self._unread_reply_bytes = 0
         if self.is_publishing or self.held_bytes > HELD_BYTES_MAX or self._unread_reply_bytes > UNREAD_REPLY_BYTES_MAX:
             self._stop_reading()
-        else:
+        elif self._probe is not None:
             self.resume_reading()
 
     def resume_reading(self) -> None:

@@ -69,11 +69,10 @@ class Publisher:
                 self.handle_unroutable(route, message)
 
         channel.flow.is_publishing = True
+        if not channel.handshake.follows_qpid:
+            return self._core.publish_many(messages, not_routed, may_stop), rejected
         with own_messages:
-            count = self._core.publish_many(
-                own_messages.watch(messages) if channel.handshake.follows_qpid else messages, not_routed, may_stop
-            )
-        return count, rejected
+            return self._core.publish_many(own_messages.watch(messages), not_routed, may_stop), rejected
 
     def handle_unroutable(self, route: Route, message: Message) -> None:
         if route.mandatory:

@@ -112,17 +112,22 @@ def join_records(entries: Iterable[Entry], topic: str, queue_id: int, store_host
     store_bit = SysFlag.STORE_HOST_V6 if len(store_host) > 8 else 0
     is_long, name = len(topic) > TOPIC_LENGTH_MAX, _sized_topic(topic)
     parts: list[bytes] = []
+    unpack_head, last_flag = _HEAD.unpack_from, None
     for offset, message in entries:
         payload = message.payload
-        crc, flag, sys_flag, born_time, reconsume_times, size, properties_size, born_host = _HEAD.unpack_from(payload)
+        crc, flag, sys_flag, born_time, reconsume_times, size, properties_size, born_host = unpack_head(payload)
         if is_long:
             # Only 5.x Java clients read a longer name. Every client shows a retry under its first topic anyway.
             name = _sized_topic(find_property(properties_of(message), Property.RETRY_TOPIC) or topic)
-        sys_flag |= store_bit
-        layout, body_end = RECORD_HEADS[sys_flag & HOST_BITS], _BODY_START + size
-        head = layout.pack(
-            layout.size + size + len(name) + 2 + properties_size, MAGIC, crc, queue_id, flag, offset, message.position,
-            sys_flag, born_time or message.time_ms, born_host, message.time_ms, store_host, reconsume_times, 0, size,
+        if sys_flag != last_flag or is_long:
+            last_flag, record_flag = sys_flag, sys_flag | store_bit
+            layout = RECORD_HEADS[record_flag & HOST_BITS]
+            pack_head, fixed_size = layout.pack, layout.size + len(name) + 2
+        body_end = _BODY_START + size
+        head = pack_head(
+            fixed_size + size + properties_size, MAGIC, crc, queue_id, flag, offset, message.position,
+            record_flag, born_time or message.time_ms, born_host, message.time_ms, store_host, reconsume_times, 0,
+            size,
         )  # fmt: skip
         properties = payload[body_end : body_end + properties_size]
         parts += head, payload[_BODY_START:body_end], name, properties_size.to_bytes(2), properties

@@ -104,8 +104,8 @@ class Pull:
         self._commits = bool(header.sys_flag & PullFlag.COMMIT_OFFSET)
         self.weight = 1 + len(reader.filter.expression) // 1024
         self._wait_ms = min(header.suspend_timeout_millis, WAIT_MS_MAX) if header.sys_flag & PullFlag.SUSPEND else 0
-        self._count_max = min(max(header.max_msg_nums, 1), COUNT_MAX)
-        self._bytes_max = min(max(header.max_msg_bytes, 1), BYTES_MAX)
+        self._count_max = COUNT_MAX if header.max_msg_nums > COUNT_MAX else max(header.max_msg_nums, 1)
+        self._bytes_max = BYTES_MAX if header.max_msg_bytes >= BYTES_MAX else max(header.max_msg_bytes, 1)
         self._call: DelayedCall | None = None
         self._is_reading = self._has_ended = False
 
@@ -143,7 +143,8 @@ class Pull:
         self._pulling.pulls[self._connection].remove(self)
         self._pulling.pull_weight -= self.weight
         self._connection.pull_weight -= self.weight
-        self._connection.waiters.pop(self.advance, None)
+        if self._connection.waiters:
+            self._connection.waiters.pop(self.advance, None)
         self._memory.withdraw(self.advance)
         if self._call:
             self._call.cancel()
@@ -163,7 +164,9 @@ class Pull:
         if not channel.is_writable and channel.memory.is_short:
             self.advance()
             return False
-        size = sum([len(message.payload) for _, message in entries])
+        size = 0
+        for _, message in entries:
+            size += len(message.payload)
         return size <= LARGE_BYTES or self._memory.admit_delivery(size, self.advance)
 
     def _loaded(self, entries: list[Entry]) -> None:
