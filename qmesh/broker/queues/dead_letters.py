@@ -56,7 +56,7 @@ class DeadLetters:
                 self._waiting.append((backlog.reissue(delivery, self.holder), reason))
         self._work()
 
-    def forward(self, message: Message, reason: str) -> bool:
+    def forward(self, message: Message, reason: str, annotations: Mapping[str, Any] | None = None) -> bool:
         """Publish a message to the dead-letter exchange. False if no queue took it."""
         queue, codecs = self._queue, self._context.codecs
         exchange, new_key = queue.arguments.dead_letter_exchange, queue.arguments.dead_letter_routing_key
@@ -64,6 +64,7 @@ class DeadLetters:
             return False
         neutral = codecs.salvage(message)
         headers = death_headers(neutral, reason, queue.name, neutral.exchange, self._context.scheduler.now_ms())
+        headers = {**(annotations or {}), **headers}
         dead = codecs.amend(
             message, Amendment(headers=headers, exchange=exchange, routing_key=new_key, clears_ttl=True)
         )
@@ -130,7 +131,7 @@ class DeadLetters:
         arguments = self._queue.arguments
         with self._context.store.atomic():
             try:
-                is_forwarded = self.forward(message, reason)
+                is_forwarded = self.forward(message, reason, self._queue.annotations(delivery))
             except BrokerError as error:
                 self._queue.warn("Kept a message that {queue} can't dead-letter: {reason!r}", error)
                 self._stranded_count += 1

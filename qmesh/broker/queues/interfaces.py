@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
 from itertools import groupby
 from operator import attrgetter
-from typing import Literal, Protocol, cast
+from typing import Any, Literal, Protocol, cast
 
 import msgspec
 from zope.interface import Attribute, Interface
 
 from qmesh.broker.errors import BrokerError
+from qmesh.broker.messages.codecs import Amendment, Codecs
 from qmesh.broker.messages.message import Message
 from qmesh.broker.queues.arguments import QueueArguments, QueueDefinition
 from qmesh.broker.store import Stream
@@ -48,6 +49,11 @@ class Delivery(msgspec.Struct, eq=False):
     @property
     def delivery_count(self) -> int:
         return self.queue.delivery_count(self)
+
+    def annotated(self, codecs: Codecs) -> Message:
+        """The message with the headers that earlier consumers have added."""
+        annotations = self.redelivered and self.queue.annotations(self)
+        return codecs.amend(self.message, Amendment(headers=annotations)) if annotations else self.message
 
 
 class Arrival(msgspec.Struct, gc=False):
@@ -239,6 +245,12 @@ class IQueue(Interface):
 
     def delivery_count(delivery: Delivery) -> int:
         """How often a message was requeued."""
+
+    def annotate(deliveries: Iterable[Delivery], annotations: Mapping[str, Any]) -> None:
+        """Store headers for unsettled messages, to be shown when they are next delivered or dead-lettered."""
+
+    def annotations(delivery: Delivery) -> Mapping[str, Any]:
+        """All that `annotate` has stored for a message."""
 
     def has_expired(message: Message) -> bool:
         """Whether a message of this queue is past its TTL."""

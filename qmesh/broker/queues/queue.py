@@ -4,13 +4,14 @@ from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from functools import partial
 from itertools import groupby
 from operator import attrgetter
-from typing import Literal
+from typing import Any, Literal
 
 from twisted.logger import Logger
 from zope.interface import implementer
 
 from qmesh.broker.errors import AccessRefusedError, BrokerError, NotFoundError
 from qmesh.broker.messages.message import Message
+from qmesh.broker.queues.annotations import ANNOTATIONS, Annotations
 from qmesh.broker.queues.arguments import QueueArguments, QueueDefinition
 from qmesh.broker.queues.backlog import Backlog
 from qmesh.broker.queues.browser import Browser
@@ -61,6 +62,7 @@ class Queue:
         self.browsers: dict[Browser, None] = {}
         self._dead_letters = DeadLetters(context, self, self._backlog_of, self._read_failed)
         self._dispatcher = Dispatcher(context, self, self.backlogs, self.subscriptions, self._dead_letters)
+        self._annotations = Annotations(self._store)
         self._settled = 0
         self._published_before = sum(stream.next_offset for stream in streams)
         self._expiry: DelayedCall | None = None
@@ -76,6 +78,7 @@ class Queue:
     def start(self, counted: Mapping[Stream, set[int]]) -> None:
         for backlog in self.backlogs:
             backlog.counted.update(counted.get(backlog.stream, ()))
+            self._annotations.recover([(backlog.stream.id, offset) for offset in backlog.counted])
         self.touch()
         self.wake()
 
@@ -317,14 +320,26 @@ class Queue:
             return delivery.requeue_count
         return self._store.table(DELIVERY_COUNTS).get((delivery.stream.id, delivery.offset), 0)
 
+    def annotate(self, deliveries: Iterable[Delivery], annotations: Mapping[str, Any]) -> None:
+        if self.deleted:
+            return
+        held = [each for each in deliveries if self._backlog_of[each.stream].is_in_flight(each)]
+        self._annotations.add([(each.stream.id, each.offset) for each in held], annotations)
+        for each in held:
+            self._backlog_of[each.stream].counted.add(each.offset)
+
+    def annotations(self, delivery: Delivery) -> Mapping[str, Any]:
+        return self._annotations.get((delivery.stream.id, delivery.offset))
+
     def _forget_counts(self, backlog: Backlog, offsets: list[int]) -> None:
-        """Delete the delivery counts of those messages that are settled. A start deletes any that a stop left."""
+        """Delete the delivery counts and annotations of settled messages. A start deletes any that a stop left."""
 
         def forget(part: Sequence[int]) -> None:
             for offset in backlog.counted.intersection(part):
                 if not backlog.stream.is_live(offset):
                     backlog.counted.remove(offset)
                     self._store.delete(DELIVERY_COUNTS, (backlog.stream.id, offset))
+                    self._annotations.forget((backlog.stream.id, offset))
 
         self._context.scheduler.call_in_slices(forget, offsets, BURST_MAX)
 
@@ -386,11 +401,13 @@ class Queue:
 
 
 def recover_delivery_counts(store: Store) -> dict[Stream, set[int]]:
-    """The offsets that have a stored delivery count. It deletes the counts that a crash left behind a settlement."""
+    """The offsets with a stored delivery count or annotations. It deletes those that a crash left of settled ones."""
     counted: dict[Stream, set[int]] = {}
-    for stream_id, offset in list(store.table(DELIVERY_COUNTS)):
-        if (stream := store.streams.get(stream_id)) is not None and stream.is_live(offset):
-            counted.setdefault(stream, set()).add(offset)
-        else:
-            store.delete(DELIVERY_COUNTS, (stream_id, offset))
+    tables: list[Table[tuple[int, int], Any]] = [DELIVERY_COUNTS, ANNOTATIONS]
+    for table in tables:
+        for stream_id, offset in list(store.table(table)):
+            if (stream := store.streams.get(stream_id)) is not None and stream.is_live(offset):
+                counted.setdefault(stream, set()).add(offset)
+            else:
+                store.delete(table, (stream_id, offset))
     return counted

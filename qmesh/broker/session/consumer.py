@@ -72,7 +72,7 @@ class BaseConsumer(ABC):
     def convert(self, delivery: Delivery, format: int) -> Message:
         """The message in that format. Raises `Declined` if the format can't carry it."""
         try:
-            return self.codecs.convert(delivery.message, format)
+            return self.codecs.convert(delivery.annotated(self.codecs), format)
         except UnconvertibleError as error:
             raise Declined.as_unfit(delivery, error) from None
 
@@ -148,7 +148,9 @@ class Consumer(BaseConsumer):
         is_shared = delivery.message.body_bytes > LARGE_BYTES and delivery.queue.arguments.queue_type != "stream"
         decode = self.codecs.decode_shared if is_shared else self.codecs.decode
         try:
-            self.send(tag, decode(delivery.message), delivery.redelivered)
+            message = delivery.annotated(self.codecs)
+            neutral = decode(message) if message is delivery.message else self.codecs.decode(message)
+            self.send(tag, neutral, delivery.redelivered)
         except UnconvertibleError as error:
             self._unacked.pop(tag, None)
             self.unacked_count = len(self._unacked)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Container, Iterable, Mapping
 from functools import partial
-from typing import Literal, cast
+from typing import Any, Literal, cast
 
 from zope.interface import implementer
 
@@ -152,6 +152,12 @@ class StreamQueue:
 
     def delivery_count(self, delivery: Delivery) -> int:
         return 0
+
+    def annotate(self, deliveries: Iterable[Delivery], annotations: Mapping[str, Any]) -> None:
+        """Nothing is kept, since a stream neither redelivers nor dead-letters."""
+
+    def annotations(self, delivery: Delivery) -> Mapping[str, Any]:
+        return {}
 
     def has_expired(self, message: Message) -> bool:
         return False

@@ -70,7 +70,7 @@ def run(handler):
 def test_logins(connect):
     plain = {"allowed_mechs": "PLAIN", "allow_insecure_mechs": True, "user": "guest"}
     for options in ({"allowed_mechs": "ANONYMOUS"}, {"sasl_enabled": False}, plain | {"password": "guest"}):
-        assert connect(**options).conn.remote_properties["product"] == "qmesh"
+        assert connect(**options).conn.remote_properties["product_name"] == "qmesh"
     with pytest.raises(proton.ConnectionException, match="unauthorized-access"):
         connect(**plain, password="wrong")
 

@@ -19,6 +19,7 @@ from qmesh.protocols.amqp10.wire.decoder import ProtocolHeader
 from qmesh.protocols.amqp10.wire.frames import SASL_HEADER
 from tests.protocols.amqp.clients import EVERYTHING, PASSWORD, ClientTestCase, Publish, plain
 from tests.protocols.amqp09.server.harness import SlowSyncs
+from tests.protocols.amqp10.server import test_management as management
 
 AUTHORITY = trustme.CA()
 EXTERNAL = "EXTERNAL", b""
@@ -241,6 +242,23 @@ class Amqp10Tests(AccessCases, ClientTestCase):
         client = self.dial()
         client.link.write_inbound(client.opening("/"))
         self.assertEqual((client.heard, client.link.is_active), ([ProtocolHeader(SASL_HEADER)], False))
+
+    def test_management_requests_need_the_same_rights(self):
+        self.host.topology.declare_exchange(ExchangeDefinition(name="x"))
+        self.take_away(configure="", write="", read="")
+        management.attach_pair(peer := self.connect().peer)
+        for parts in [
+            ("PUT", "/queues/n", {}),
+            ("DELETE", "/queues/q"),
+            ("DELETE", "/queues/q/messages"),
+            ("PUT", "/exchanges/n", {}),
+            ("DELETE", "/exchanges/x"),
+            ("POST", "/bindings", {"source": "x", "destination_queue": "q"}),
+            ("GET", "/bindings?src=x&dstq=q&key="),
+            ("DELETE", "/bindings/src=x;dstq=q;key=;args="),
+        ]:
+            [(status, _)] = management.responses(management.send(peer, management.request(*parts)))
+            self.assertEqual(status, 403, parts)
 
     def test_links_with_an_address_are_detached_when_their_right_goes(self):
         self.host.topology.declare_exchange(ExchangeDefinition(name="x"))

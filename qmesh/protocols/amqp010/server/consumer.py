@@ -126,7 +126,8 @@ class Consumer(BaseConsumer):
                 raise Declined
             self.auto_acked.append(delivery)
             return
-        payload = message.payload if message.format == FORMAT else self.convert(delivery, FORMAT).payload
+        is_as_stored = message.format == FORMAT and not delivery.redelivered
+        payload = message.payload if is_as_stored else self.convert(delivery, FORMAT).payload
         size = len(payload) - 4
         if credit.used_bytes + size > credit.bytes:
             self._wait_for_bytes(delivery, size)

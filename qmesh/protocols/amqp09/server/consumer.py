@@ -41,7 +41,7 @@ Settlement = Callable[[list[Delivery]], None]
 def payload_for(delivery: Delivery, codecs: Codecs) -> bytes:
     """A delivery as an AMQP 0-9-1 payload. Raises `Declined` if that format can't carry the message."""
     try:
-        message = codecs.convert(delivery.message, FORMAT)
+        message = codecs.convert(delivery.annotated(codecs), FORMAT)
         if delivery.redelivered and delivery.queue.counts_deliveries:
             message = codecs.amend(message, Amendment(headers={"x-delivery-count": delivery.delivery_count}))
         check_fits_a_frame(message.payload)

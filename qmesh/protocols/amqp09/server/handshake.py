@@ -1,11 +1,10 @@
 """A connection's handshake: the client's capabilities, and the negotiated limits."""
 
-import platform
 from contextlib import suppress
 
-from qmesh import __version__
 from qmesh.broker import AccessRefusedError
 from qmesh.broker.access import Credentials, UsernamePassword
+from qmesh.protocols.amqp.identity import OWN_PROPERTIES, RABBITMQ_VERSION
 from qmesh.protocols.amqp.sasl import Sasl
 from qmesh.protocols.amqp09.wire import methods as m
 from qmesh.protocols.amqp09.wire.dialects import AMQP_0_9_1, Dialect
@@ -54,8 +53,7 @@ class Handshake:
         return self.client_properties.get("product") == "py-amqp"
 
     def start(self) -> m.ConnectionStart:
-        properties: Table = {"product": PRODUCT, "version": __version__}
-        properties["platform"] = f"Python {platform.python_version()}"
+        properties: Table = {"product": PRODUCT, "version": RABBITMQ_VERSION, **OWN_PROPERTIES}
         if self._dialect is AMQP_0_9_1:  # Qpid's older clients can't read a nested table
             properties["capabilities"] = dict.fromkeys(_CAPABILITIES, True)
         mechanisms = " ".join(self._sasl.mechanisms).replace("PLAIN", "PLAIN AMQPLAIN")

@@ -47,8 +47,8 @@ class Amqp10Codec:
         with _converting("this AMQP 1.0 message is malformed"):
             sections = Sections(sections_of(message.payload))
             header, properties = sections.fields(Header), sections.fields(Properties)
-            annotations = _plain(sections.map(s.ANNOTATIONS))
-            headers = _plain(sections.map(s.APPLICATION_PROPERTIES))
+            annotations = plain(sections.map(s.ANNOTATIONS))
+            headers = plain(sections.map(s.APPLICATION_PROPERTIES))
         body, content_type, type_name = _body_of(sections)
         for name, header_name in _HEADER_BY_PROPERTY.items():
             if (value := getattr(properties, name)) is not None:
@@ -137,6 +137,12 @@ class Amqp10Codec:
         return Message(FORMAT, prefix + amended, message.body_bytes, ttl_ms, message.priority)
 
 
+def with_route(message: Message) -> Message:
+    """The message with its exchange and routing key among its annotations, as RabbitMQ delivers it."""
+    exchange, routing_key = route_of(message.payload)
+    return Amqp10Codec().amend(message, Amendment(headers={_EXCHANGE: exchange, _ROUTING_KEY: routing_key}))
+
+
 @contextmanager
 def _converting(problem: str) -> Iterator[None]:
     try:
@@ -150,7 +156,7 @@ def _is_readable(sections: Sections, kind: int) -> bool:
         if kind == s.PROPERTIES:
             sections.fields(Properties)
         else:
-            _plain(sections.map(kind))
+            plain(sections.map(kind))
     except (AmqpError, ValueError):
         return False
     return True
@@ -188,15 +194,15 @@ def _sort_headers(neutral: NeutralMessage) -> tuple[dict[Symbol, Any], dict[str,
     return {Symbol(name): value for name, value in annotations.items()}, application_properties
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     """A value in the types that a neutral header may hold."""
     match value:
         case dict():
-            return {_text(key) or "": _plain(each) for key, each in value.items()}
+            return {_text(key) or "": plain(each) for key, each in value.items()}
         case list():
-            return [_plain(each) for each in value]
+            return [plain(each) for each in value]
         case Described():
-            return _plain(value.value)
+            return plain(value.value)
         case Symbol() | UUID():
             return str(value)
     return value

@@ -32,9 +32,10 @@ class Connection(ServerConnection[Command]):
         super().__init__(broker, link, "1.0", HEARTBEAT_FRAME)
         self.frame_bytes_max = FRAME_BYTES_MIN
         """For the frames that we send."""
+        self.is_rabbitmq_client = False
         self.link_count = 0
         self.assembling_bytes = 0
-        """The size of the messages that have partly arrived."""
+        """The size of the messages that have partly arrived, and of the management responses that wait."""
         self.withheld_bytes = 0
         """The size of the messages that are partly sent, and wait for a session's window."""
         self._assembling_charge = MemoryCharge(link.memory, MemoryUse.UNFINISHED)
@@ -158,7 +159,9 @@ class Connection(ServerConnection[Command]):
 
     def _open(self, request: p.Open) -> None:
         handshake.check_open(request)
-        self._open_virtual_host(handshake.virtual_host_of(request), handshake.client_properties_of(request))
+        properties = handshake.client_properties_of(request)
+        self._open_virtual_host(handshake.virtual_host_of(request), properties)
+        self.is_rabbitmq_client = "rabbitmq" in properties.get("product", "").lower()
         self.frame_bytes_max = min(request.max_frame_size, FRAME_BYTES_MAX)
         self.send(0, handshake.our_open(self.channels_max))
         self.channels_max = min(request.channel_max, self.channels_max)

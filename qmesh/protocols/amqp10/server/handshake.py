@@ -1,8 +1,6 @@
 """The open frames of both ends: the virtual host, and the limits."""
 
-import platform
-
-from qmesh import __version__
+from qmesh.protocols.amqp.identity import OWN_PROPERTIES, RABBITMQ_VERSION
 from qmesh.protocols.amqp10.wire.errors import AmqpError, Condition
 from qmesh.protocols.amqp10.wire.frames import FRAME_BYTES_MAX, FRAME_BYTES_MIN
 from qmesh.protocols.amqp10.wire.performatives import Open
@@ -13,11 +11,8 @@ IDLE_SECONDS = 60
 CLIENT_IDLE_MS_MIN = 100
 CONTAINER_ID = "qmesh"
 
-_PROPERTIES = {
-    Symbol("product"): "qmesh",
-    Symbol("version"): __version__,
-    Symbol("platform"): f"Python {platform.python_version()}",
-}
+# RabbitMQ's own clients refuse any other product, and compare `node` with a queue's leader.
+_PROPERTIES = {"product": "RabbitMQ", "version": RABBITMQ_VERSION, "node": CONTAINER_ID, **OWN_PROPERTIES}
 _HOST_PREFIX = "vhost:"
 
 
@@ -27,8 +22,8 @@ def our_open(channel_max: int) -> Open:
         max_frame_size=FRAME_BYTES_MAX,
         channel_max=channel_max,
         idle_time_out=IDLE_SECONDS * 1000,
-        offered_capabilities=("ANONYMOUS-RELAY",),
-        properties=_PROPERTIES,
+        offered_capabilities=("ANONYMOUS-RELAY", "LINK_PAIR_V1_0"),
+        properties={Symbol(name): value for name, value in _PROPERTIES.items()},
     )
 
 

@@ -10,7 +10,7 @@ import attrs
 
 from qmesh.broker import BrokerError, Message, Outcome, PublishAddress
 from qmesh.protocols.amqp10.server.errors import Refusal, as_error, no_resuming, no_transactions, not_implemented
-from qmesh.protocols.amqp10.server.nodes import echoed, open_target
+from qmesh.protocols.amqp10.server.nodes import Node, echoed
 from qmesh.protocols.amqp10.server.publisher import Publisher
 from qmesh.protocols.amqp10.wire import performatives as p
 from qmesh.protocols.amqp10.wire.decoder import Transferred
@@ -33,12 +33,12 @@ class _Assembly:
 
 
 class InboundLink:
-    def __init__(self, session: Session, attach: p.Attach) -> None:
+    def __init__(self, session: Session, attach: p.Attach, node: Node) -> None:
         self._session = session
         self._connection = connection = session.connection
         self._broker = connection.broker
         self.handle = attach.handle
-        self._node = open_target(connection.core, attach.target)
+        self._node = node
         self._check = Publisher(connection.core, self._node).check
         self._message_bytes_max = self._broker.settings.message_bytes_max
         self._delivery_count = attach.initial_delivery_count or 0

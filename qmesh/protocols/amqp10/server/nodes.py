@@ -12,6 +12,7 @@ from qmesh.protocols.amqp10.wire.composites import compose
 from qmesh.protocols.amqp10.wire.errors import AmqpError, Condition
 from qmesh.protocols.amqp10.wire.values import Described
 
+_RABBITMQ_CAPABILITIES = {"rabbitmq:volatile-queue", "rabbitmq:temporary-queue"}
 _TOPIC_CAPABILITIES = {"topic", "temporary-topic"}
 _STREAM_OFFSET = "rabbitmq:stream-offset-spec"
 
@@ -100,7 +101,10 @@ def _dynamic_node(core: Session, terminus: p.Source | p.Target) -> Node:
     for name, value in (terminus.dynamic_node_properties or {}).items():
         if (name, compose(value)) not in (("lifetime-policy", p.DeleteOnClose()), ("supported-dist-modes", "move")):
             raise not_implemented(f"this {str(name)!r} for a dynamic node", "it is a queue that ends with its link")
-    return _temporary_node(core)
+    node = _temporary_node(core)
+    if _RABBITMQ_CAPABILITIES.intersection(terminus.capabilities):  # its clients send only to this form of address
+        return attrs.evolve(node, name=f"/queues/{node.name}")
+    return node
 
 
 def _temporary_node(core: Session) -> Node:

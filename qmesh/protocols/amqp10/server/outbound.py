@@ -18,6 +18,7 @@ from qmesh.broker.access.rules import Access
 from qmesh.net import ScheduledTask
 from qmesh.protocols.amqp.lazy_frames import LAZY_BYTES_MIN
 from qmesh.protocols.amqp10.server.addresses import NAME_BYTES_MAX
+from qmesh.protocols.amqp10.server.codec import with_route
 from qmesh.protocols.amqp10.server.nodes import echoed, open_source, stream_offset_of
 from qmesh.protocols.amqp10.server.outgoing_window import WITHHELD_BYTES_MAX
 from qmesh.protocols.amqp10.server.payloads import FORMAT, sections_of, view_of_sections
@@ -49,6 +50,10 @@ class OutboundLink(BaseConsumer):
         self._encoder = TransferEncoder(session.channel, self.handle, self.auto_ack, connection.frame_bytes_max)
         self._message_bytes_max = attach.max_message_size or 2**64
         self._copied_bytes_max = min(self._message_bytes_max, LAZY_BYTES_MIN - 1)
+        # RabbitMQ's clients expect a message's route among its annotations. Python's is known only by `paired`.
+        self._tells_route = connection.is_rabbitmq_client or "paired" in (attach.properties or {})
+        if self._tells_route:
+            self._copied_bytes_max = 0
         self._delivery_count = self._credit = 0
         self._is_draining = False
         self._drain_timer: ScheduledTask | None = None
@@ -161,7 +166,8 @@ class OutboundLink(BaseConsumer):
         if delivery.message.position in self._shunned:
             raise Declined
         try:
-            message = view_of_sections(self.convert(delivery, FORMAT).payload)
+            converted = self.convert(delivery, FORMAT)
+            message = view_of_sections((with_route(converted) if self._tells_route else converted).payload)
             if delivery.redelivered:
                 sections = Sections(bytes(message))
                 header = sections.fields(Header)

@@ -8,6 +8,8 @@ from qmesh.broker import AccessRefusedError, BrokerError
 from qmesh.protocols.amqp.flow import rotate_consumers
 from qmesh.protocols.amqp10.server.errors import Refusal, as_error, no_resuming
 from qmesh.protocols.amqp10.server.inbound import InboundLink
+from qmesh.protocols.amqp10.server.link_pair import RequestLink, ResponseLink, is_for_management
+from qmesh.protocols.amqp10.server.nodes import open_target
 from qmesh.protocols.amqp10.server.outbound import OutboundLink
 from qmesh.protocols.amqp10.server.outgoing_window import OutgoingWindow
 from qmesh.protocols.amqp10.server.unsettled import Unsettled
@@ -23,7 +25,7 @@ HANDLE_MAX = 65_535
 WINDOW = 2**30
 """In frames. Link credit and the connection's `Flow` are what hold a sender back."""
 
-Link = InboundLink | OutboundLink
+Link = InboundLink | OutboundLink | ResponseLink
 
 
 class Session:
@@ -36,6 +38,8 @@ class Session:
         self.unsettled = Unsettled(self)
         self._links: dict[int, Link | None] = {}
         """None stands for one that we have detached and the client has not."""
+        self.response_links: dict[str, ResponseLink] = {}
+        """The links from the management node, by name."""
         self._handle_max = min(begin.handle_max, HANDLE_MAX)
         self._next_incoming_id = self._window_start = begin.next_outgoing_id
         self.send(
@@ -134,7 +138,7 @@ class Session:
         if self._next_incoming_id - self._window_start > WINDOW // 2:
             self.send_flow()
         link = self._link(handle)
-        if isinstance(link, OutboundLink):
+        if link is not None and not isinstance(link, InboundLink):
             raise AmqpError(Condition.ILLEGAL_STATE, f"link {handle} is for receiving: attach a sender")
         return link
 
@@ -166,7 +170,7 @@ class Session:
         try:
             if attach.unsettled:
                 raise no_resuming()
-            link = (OutboundLink if answer.role is p.SENDER else InboundLink)(self, attach)
+            link = self._open_link(attach)
         except (AmqpError, BrokerError) as refusal:
             self.send(answer)  # with no terminus, which says that a detach follows (2.6.3)
             self.send(p.Detach(handle, closed=True, error=as_error(refusal)))
@@ -175,6 +179,13 @@ class Session:
         link.describe(attach, answer)
         self.send(answer)
         link.resume()
+
+    def _open_link(self, attach: p.Attach) -> Link:
+        if is_for_management(attach):
+            return RequestLink(self, attach) if attach.role is p.SENDER else ResponseLink(self, attach)
+        if attach.role is p.SENDER:
+            return InboundLink(self, attach, open_target(self.connection.core, attach.target))
+        return OutboundLink(self, attach)
 
     def _stop(self, link: Link) -> None:
         self._links[link.handle] = None

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from qmesh.broker import Delivery, reject, requeue, settle
-from qmesh.protocols.amqp10.server.errors import no_transactions, not_implemented
+from qmesh.broker import BrokerError, Delivery, reject, requeue, settle
+from qmesh.protocols.amqp10.server.addresses import NAME_BYTES_MAX
+from qmesh.protocols.amqp10.server.codec import plain
+from qmesh.protocols.amqp10.server.errors import no_transactions
 from qmesh.protocols.amqp10.wire import performatives as p
+from qmesh.protocols.amqp10.wire.errors import AmqpError, Condition
 
 if TYPE_CHECKING:
     from qmesh.protocols.amqp10.server.outbound import OutboundLink
@@ -16,7 +19,7 @@ Entry = tuple[Delivery, "OutboundLink"]
 
 
 def bare(outcome: p.Outcome) -> p.Outcome:
-    """An outcome without its error or annotations, which qmesh doesn't keep."""
+    """An outcome without its error or annotations, which may be large."""
     if isinstance(outcome, p.Modified):
         return p.Modified(outcome.delivery_failed, outcome.undeliverable_here)
     return type(outcome)()
@@ -79,10 +82,31 @@ class Unsettled:
                     reject(deliveries)
                 case p.Released():
                     requeue(deliveries, counted=False)
-                case p.Modified(delivery_failed, undeliverable_here, annotations):
+                case p.Modified() as modified if modified.message_annotations:
+                    self._annotate(link, deliveries, modified)
+                case p.Modified(delivery_failed, undeliverable_here):
                     if undeliverable_here:
                         link.exclude(deliveries)
                     requeue(deliveries, counted=delivery_failed)
-                    if annotations:
-                        feature = "message-annotations in the modified outcome"
-                        self._session.detach(link, not_implemented(feature, "the message was requeued without them"))
+
+    def _annotate(self, link: OutboundLink, deliveries: list[Delivery], outcome: p.Modified) -> None:
+        """RabbitMQ's clients discard a message with a reason by sending annotations with `undeliverable-here`."""
+        try:
+            deliveries[0].queue.annotate(deliveries, _as_headers(outcome.message_annotations))
+        except (AmqpError, BrokerError) as refusal:
+            requeue(deliveries, counted=outcome.delivery_failed)
+            self._session.detach(link, refusal)
+            return
+        if outcome.undeliverable_here:
+            reject(deliveries)
+        else:
+            requeue(deliveries, counted=outcome.delivery_failed)
+
+
+def _as_headers(annotations: object) -> dict[str, Any]:
+    headers: dict[str, Any] = plain(annotations)
+    for name in headers:
+        if not (name.startswith("x-") and name.isascii() and len(name) <= NAME_BYTES_MAX):  # others are reserved
+            reason = f"{name[:40]!r} can't name an annotation: use x- and ASCII, up to {NAME_BYTES_MAX} bytes in all"
+            raise AmqpError(Condition.INVALID_FIELD, reason)
+    return headers

@@ -210,7 +210,16 @@ def encode_symbol(text: str) -> bytes:
 
 
 def encode_symbols(texts: Collection[str]) -> bytes:
-    return _counted(0xE0, len(texts), b"\xb3" + b"".join(len(each).to_bytes(4) + each.encode() for each in texts))
+    return _text_array(b"\xb3", texts)
+
+
+def encode_strings(texts: Collection[str]) -> bytes:
+    """As an array, where `encode` would write a list."""
+    return _text_array(b"\xb1", texts)
+
+
+def _text_array(code: bytes, texts: Collection[str]) -> bytes:
+    return _counted(0xE0, len(texts), code + b"".join(len(each).to_bytes(4) + each for each in map(str.encode, texts)))
 
 
 def join_list(items: Collection[bytes]) -> bytes:

@@ -1,5 +1,6 @@
 from random import Random
 
+from qmesh import __version__
 from qmesh.broker import BrokerSettings
 from qmesh.net import Address
 from qmesh.protocols.amqp.connection import CLOSE_SECONDS
@@ -43,6 +44,8 @@ class HandshakeTests(ServerTestCase):
             (start,) = peer.heard()
             self.assertEqual((start.version_major, start.version_minor), version)
             self.assertEqual("capabilities" in start.server_properties, dialect is AMQP_0_9_1)
+            told = [start.server_properties[name] for name in ("version", "product_name", "product_version")]
+            self.assertEqual(told, ["4.2.0", "qmesh", __version__])
 
     def test_amqplain(self):
         peer = self.start_ok("AMQPLAIN", encode_table({"LOGIN": "guest", "PASSWORD": "guest"}))

@@ -178,14 +178,9 @@ class OutcomeTests(ServerTestCase):
 
     def test_what_is_not_built_is_refused_and_loses_nothing(self):
         self.peer.publish(b"a")
-        for state, kind, text in [
-            (Described(0x34, [b"txn"]), p.Close, "transactions"),
-            (p.Modified(message_annotations={"x-opt-why": 1}), p.Detach, "message-annotations"),
-        ]:
-            peer = self.connect()
-            peer.consume()
-            self.assert_error(peer.settle(0, state), kind, "not-implemented", text)
-            self.assertEqual(self.depth(), 1)
+        self.peer.consume()
+        self.assert_error(self.peer.settle(0, Described(0x34, [b"txn"])), p.Close, "not-implemented", "transactions")
+        self.assertEqual(self.depth(), 1)
 
     def test_a_deleted_queue_ends_the_link(self):
         self.peer.consume()
