@@ -119,7 +119,6 @@ def queue_definition(queue: IQueue) -> Row:
     return {
         "name": queue.name,
         "vhost": queue.virtual_host.name,
-        "type": queue.arguments.queue_type,
         "durable": definition.durable,
         "auto_delete": definition.auto_delete,
         "arguments": plain(definition.table),

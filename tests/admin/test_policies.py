@@ -141,10 +141,11 @@ class ImportTests(HttpTestCase):
         self.assertEqual(list(self.host.queues), ["safe", "good"])
 
     def test_an_export_of_either_kind_brings_everything_back(self):
+        self.ask("PUT", "/api/vhosts/v")
+        self.ask("PUT", "/api/queues/v/q1")
         self.ask("PUT", "/api/vhosts/v", {"description": "Shop", "default_queue_type": "quorum"})
         self.ask("PUT", "/api/policies/v/p", policy("p", "^q", DEAD_LETTERS, priority=3))
         self.ask("PUT", "/api/operator-policies/v/p", policy("p", "^q", {"max-length": 1}))
-        self.ask("PUT", "/api/queues/v/q1", {"type": "classic"})
         self.ask("PUT", "/api/queues/v/q2")
         self.ask("PUT", "/api/vhost-limits/v/max-queues", {"value": 1})
         whole = self.get(DEFINITIONS)
@@ -155,3 +156,4 @@ class ImportTests(HttpTestCase):
             self.ask("PUT", "/api/vhosts/v")
             self.assertEqual(self.left_out(file, path), [])
             self.assertEqual(self.get(DEFINITIONS), whole)
+            self.assertEqual([each["type"] for each in self.get("/api/queues/v")], ["classic", "quorum"])

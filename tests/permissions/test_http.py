@@ -4,11 +4,13 @@ import re
 from urllib.parse import quote, urlencode
 
 from qmesh.broker import Connection, MemoryDisk, Permission, TopicSettings
+from qmesh.broker.policies import Policy, PolicyKind
 from qmesh.net import EmbeddedChannel
 from tests.admin.harness import HERE, NEARBY, PASSWORD, ROUTES
 from tests.admin.inspection.harness import InspectionTestCase
 
 ANYONE, LOGIN, VHOST, MONITOR, ADMINISTRATOR = "anyone", "login", "vhost", "monitor", "administrator"
+POLICYMAKER = "policymaker"
 QUEUE, SOURCE, TARGET = "hidden-queue", "hidden-source", "hidden-target"
 TOPIC, GROUP = "qmesh.topic.hidden-topic", "qmesh.group.hidden-group"
 DEAD_TOPIC = "%DLQ%hidden-group"
@@ -105,10 +107,21 @@ TABLE = {
     "POST /api/definitions/{vhost}": ADMINISTRATOR,
     "GET /api/policies": LOGIN,
     "GET /api/policies/{vhost}": VHOST,
-    "PUT /api/policies/{vhost}/{policy}": VHOST,
+    "GET /api/policies/{vhost}/{policy}": VHOST,
+    "PUT /api/policies/{vhost}/{policy}": POLICYMAKER,
+    "DELETE /api/policies/{vhost}/{policy}": POLICYMAKER,
     "GET /api/operator-policies": LOGIN,
+    "GET /api/operator-policies/{vhost}": VHOST,
+    "GET /api/operator-policies/{vhost}/{policy}": VHOST,
+    "PUT /api/operator-policies/{vhost}/{policy}": ADMINISTRATOR,
+    "DELETE /api/operator-policies/{vhost}/{policy}": ADMINISTRATOR,
     "GET /api/parameters": LOGIN,
+    "GET /api/parameters/{component}": LOGIN,
+    "GET /api/parameters/{component}/{vhost}": VHOST,
     "GET /api/vhost-limits": LOGIN,
+    "GET /api/vhost-limits/{vhost}": VHOST,
+    "PUT /api/vhost-limits/{vhost}/{limit}": ADMINISTRATOR,
+    "DELETE /api/vhost-limits/{vhost}/{limit}": ADMINISTRATOR,
     "GET /api/topics": LOGIN,
     f"GET {T}": see(TOPIC),
     f"PUT {T}": rights(configure=[TOPIC]),
@@ -142,6 +155,7 @@ CONSOLE = {
     "GET /queue/messages": rights(read=[QUEUE]),
     "GET /queue/dead-letters": rights(read=[QUEUE]),
     "POST /queue/dead-letters/replay": rights(read=[QUEUE]),
+    "GET /policies": LOGIN,
     "GET /topics": LOGIN,
     "GET /topic": see(TOPIC),
     "GET /topic/messages": rights(read=[TOPIC]),
@@ -171,6 +185,9 @@ BODIES = {
     f"POST {T}/send": {"body": "x"},
     f"POST {G}/reset": {"topic": "hidden-topic", "to": "latest"},
     "PUT /api/permissions/{vhost}/{user}": ALL,
+    "PUT /api/policies/{vhost}/{policy}": {"pattern": "", "definition": {"max-length": 9}},
+    "PUT /api/operator-policies/{vhost}/{policy}": {"pattern": "", "definition": {"max-length": 9}},
+    "PUT /api/vhost-limits/{vhost}/{limit}": {"value": 9},
     "POST /login": urlencode({"user": "root", "password": PASSWORD}).encode(),
     "POST /api/definitions": {"queues": [{"name": "new"}]},
     "POST /api/definitions/{vhost}": {"queues": [{"name": "new"}]},
@@ -184,10 +201,7 @@ QUERIES = {
     **{route: "?topic={topic}&all=true" for route in CONSOLE if re.search(r" /topic\b", route)},
 }
 SUCCESS = {"POST /login": 303, "POST /logout": 303}
-REFUSED_TO_ALL = {
-    "DELETE /api/vhosts/{vhost}",
-    "PUT /api/policies/{vhost}/{policy}",
-}  # `/` stays; there are no policies
+REFUSED_TO_ALL = {"DELETE /api/vhosts/{vhost}"}  # `/` stays
 REFUSED_TO_ALL |= {route for route in TABLE if "/api/cluster/" in f"{route}/"}  # this broker is in no replica set
 SAYS_NOT_FOUND = {"DELETE /api/delayed/{position}", "POST /delayed/cancel"}  # to a user who may not read the message
 
@@ -212,6 +226,9 @@ def users_for(rule):
         return [{"read": ""}, *MONITORS], OUTSIDERS
     if rule == MONITOR:
         return MONITORS, [ALL]
+    if rule == POLICYMAKER:
+        tagged = {"tags": [POLICYMAKER]}
+        return [tagged | {"read": ""}], [ALL | MONITORS[0], *(tagged | each for each in OUTSIDERS)]
     if rule == ADMINISTRATOR:
         return [], [ALL | {"tags": ["monitoring", "management", "policymaker"]}]
     if "see" in rule:
@@ -227,7 +244,9 @@ class HttpPermissionTests(InspectionTestCase):
         self.kill()
         self.disk = MemoryDisk()
         self.start()
-        self.broker.add_virtual_host("elsewhere")
+        elsewhere = self.broker.add_virtual_host("elsewhere")
+        for host, name in (self.host, "p"), (elsewhere, "hidden-policy"):
+            host.put_policies([Policy(name, "^none", {"max-length": 9}, kind=kind) for kind in PolicyKind])
         source = self.exchange(SOURCE, "topic")
         for destination in self.declare(QUEUE), self.exchange(TARGET, "topic"):
             self.host.topology.bind(source.name, destination, "k", {})
@@ -255,6 +274,8 @@ class HttpPermissionTests(InspectionTestCase):
         self.values |= {
             "connection": connection.name,
             "node": "qmesh",
+            "component": "operator_policy",
+            "limit": "max-queues",
             "position": str(position),
             "file": "console.css",
         }

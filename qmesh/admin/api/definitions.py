@@ -1,7 +1,7 @@
 """Definitions files, in RabbitMQ's format."""
 
 from collections.abc import AsyncGenerator, Callable, Iterable
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 from twisted.logger import Logger
@@ -78,7 +78,7 @@ async def _export(call: Call, hosts: list[VirtualHost], is_whole: bool) -> Async
         sections["permissions"] = await views.permissions_of(call, users), dict
     sections["parameters"] = views.parameter_rows(hosts), placed(dict)
     sections["policies"] = views.policy_rows(hosts, PolicyKind.POLICY), placed(dict)
-    sections["queues"] = await call.node.kept(queues, _is_shared), placed(views.queue_definition)
+    sections["queues"] = await call.node.kept(queues, _is_shared), placed(_queue_definition)
     sections["exchanges"] = await call.node.kept(exchanges, is_declared), placed(views.exchange_definition)
     sections["bindings"] = bindings, placed(views.binding_definition)
 
@@ -90,6 +90,14 @@ async def _export(call: Call, hosts: list[VirtualHost], is_whole: bool) -> Async
         async for piece in json_array(call, items, describe):
             yield piece
     yield b"}"
+
+
+def _queue_definition(queue: IQueue) -> views.Row:
+    """It names the type wherever an import would else give the queue its virtual host's default."""
+    row = views.queue_definition(queue)
+    if cast(VirtualHost, queue.virtual_host).settings.default_queue_type != "classic":
+        row["arguments"] = {**row["arguments"], "x-queue-type": queue.arguments.queue_type}
+    return row
 
 
 def _leads_to_a_topic(binding: Binding) -> bool:

@@ -74,6 +74,7 @@ def _describe(call: Call, queue: IQueue) -> views.Row:
     stats, host = queue.stats(), cast(VirtualHost, queue.virtual_host)
     return {
         **views.queue_definition(queue),
+        "type": queue.arguments.queue_type,
         **views.policy_names(host, queue),
         "effective_policy_definition": host.policies_of(queue).definition,
         "exclusive": queue.definition.owner is not None or queue in call.broker.connections.claims,
