@@ -147,5 +147,7 @@ def tail(
 def _line(entry: Item) -> str:
     in_queue = entry["partition"] is None
     place = f"{entry['state'].replace('_', ' '):<9}" if in_queue else f"{entry['partition']}:{entry['offset']}"
+    if in_queue and entry["state"] in ("kept", "removed"):  # a stream, whose consumers start from offsets
+        place = str(entry["offset"])
     key = f"[{entry['routing_key']}] " if entry.get("routing_key") else ""
     return f"{wording.moment(entry['stored_ms'])}  {place}  {key}{body_of(entry)}"

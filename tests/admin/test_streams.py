@@ -17,6 +17,7 @@ class StreamTests(HttpTestCase):
         for ending in ("/messages", "/tail"):
             items = self.get(STREAM + ending)["items"]
             self.assertEqual([(each["offset"], each["state"]) for each in items], [(0, "kept"), (1, "kept")])
+        self.assertEqual([each["offset"] for each in self.get(STREAM + "/messages?offset=1")["items"]], [1])
         (usage,) = self.get("/api/disk")["items"]
         self.assertEqual((usage["name"], usage["queue_type"], usage["messages"]), ("s", "stream", 2))
 

@@ -62,6 +62,12 @@ class SendAndTailTests(MessageTestCase):
         method, _, body = self.amqp.basic_get("jobs")
         self.assertEqual((body, method.redelivered, method.message_count), (b"one", False, 2))
 
+    def test_tail_shows_the_offsets_of_a_stream(self):
+        self.amqp.queue_declare("events", durable=True, arguments={"x-queue-type": "stream"})
+        for body in (b"one", b"two"):
+            self.qmesh("send queue events", input=body)
+        self.assertRegex(self.qmesh("tail queue events -n 1").stdout, r"\A.*  1  \[events\] two\n\Z")
+
     def test_follow_shows_each_new_message_once(self):
         arrivals = ["c", "b"]
 

@@ -36,6 +36,8 @@ async def browse(call: Call, **_: str) -> object:
     if isinstance(source, Topic) and not paging.cursor:
         partition = source.partition(call.number("partition", 0))
         paging = attrs.evolve(paging, cursor=to_cursor(partition.index, call.number("offset", 0)))
+    elif not (isinstance(source, Topic) or paging.cursor) and source.arguments.queue_type == "stream":
+        paging = attrs.evolve(paging, cursor=to_cursor(0, call.number("offset", 0)))
     return await inspection.browse(call.broker, source, paging)
 
 

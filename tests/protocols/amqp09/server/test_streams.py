@@ -1,3 +1,4 @@
+from qmesh.net import ChannelOptions
 from qmesh.protocols.amqp09.wire import methods as m
 from tests.broker.harness import numbered
 from tests.protocols.amqp09.server.harness import MIB, ServerTestCase, headers_of
@@ -37,6 +38,24 @@ class StreamTests(ServerTestCase):
         for _ in range(30):
             got += self.peer.bodies()
         self.assertTrue(got == bodies)
+
+    def test_large_messages_wait_for_room_in_memory(self):
+        self.peer.publish(b"x" * (2 * MIB), key="s")
+        memory = self.broker.alarm.memory
+        memory.limit_bytes = 5 * MIB
+        peers = [self.dial(options=ChannelOptions(memory_budget=memory)) for _ in range(6)]
+        for peer in peers:
+            peer.log_in()
+            peer.call(m.ChannelOpen())
+            peer.call(m.BasicQos(0, 1))
+            peer.link.stall()
+            peer.send(m.BasicConsume(0, "s", nowait=True, arguments=FIRST))
+        self.loop.advance(0)
+        self.assertIn(self.host.queues["s"].stats().delivered, (1, 2))
+        for peer in peers[:-1]:
+            peer.link.finish()
+        self.loop.advance(0)
+        self.assertGreater(peers[-1].link.buffered_bytes, 0)
 
     def test_refusals(self):
         self.assert_refused(m.BasicConsume(0, "s"), 406, "prefetch count is not set")
