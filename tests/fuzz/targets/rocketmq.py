@@ -95,7 +95,11 @@ TARGET = Target(
     Parser(read_body, Malformed, sample_bodies),
     Parser(read_properties, Malformed, lambda _: [encode_properties(PROPERTIES).encode()]),
     Parser(decode_records, Malformed, sample_records),
-    Parser(decode_batch, Malformed, lambda _: [encode_batch([BatchEntry(b"body", encode_properties(PROPERTIES))] * 2)]),
+    Parser(
+        lambda data: list(decode_batch(data)),
+        Malformed,
+        lambda _: [encode_batch([BatchEntry(b"body", encode_properties(PROPERTIES))] * 2)],
+    ),
     Parser(
         lambda data: decode_offset_id(data.decode(errors="replace")),
         Malformed,

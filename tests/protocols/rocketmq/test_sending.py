@@ -5,6 +5,7 @@ from unittest import mock
 from qmesh.broker import BrokerSettings, MemoryDisk
 from qmesh.broker.store import Workers
 from qmesh.net import EmbeddedEventLoop
+from qmesh.protocols.rocketmq.server import sending
 from qmesh.protocols.rocketmq.wire.bodies import MessageQueue, QueueLocks
 from qmesh.protocols.rocketmq.wire.codes import Request
 from qmesh.protocols.rocketmq.wire.frames import ONEWAY, Command, encode_command
@@ -86,6 +87,26 @@ class SendTests(FrontTestCase):
         self.assertEqual([(each.body, each.flag) for each in records], [(b"one", 1), (b"two", 2)])
         positions = [decode_offset_id(each)[1] for each in sent.fields["msgId"].split(",")]
         self.assertEqual(positions, [each.position for each in records])
+
+    def test_a_large_batch_takes_many_turns_and_later_sends_wait_for_it(self):
+        def slow(*arguments):
+            self.loop.clock.rightNow += 0.004
+            turns.add(self.loop.fair_queue.deadline)
+            return pack_message(*arguments)
+
+        turns, pack_message, bodies = set(), sending.pack_message, [b"%d" % number for number in range(20)]
+        self.patch(sending, "_STEP_COUNT", 1)
+        self.patch(sending, "pack_message", slow)
+        fields = {"b": "t", "e": "0", "f": "0", "g": "0", "h": "0"}
+        batch = encode_batch([BatchEntry(body, "") for body in bodies])
+        self.client.write(
+            Command(Request.SEND_BATCH_MESSAGE, fields, batch + b"damage", opaque=101),
+            Command(Request.SEND_BATCH_MESSAGE, fields, batch, opaque=102),
+            Command(Request.SEND_MESSAGE_V2, fields, b"next", opaque=103),
+        )
+        self.assertEqual([self.client.response(opaque).code for opaque in (101, 102, 103)], [13, 0, 0])
+        self.assertEqual(bodies_of(self.client.records()), [*bodies, b"next"])
+        self.assertGreaterEqual(len(turns), 15)
 
     def test_one_bad_entry_refuses_the_whole_batch_and_the_topic_stays_readable(self):
         def overlong(size):  # As Java writes it, with the length cut to 16 bits.

@@ -118,9 +118,9 @@ class MessageTests(TestCase):
     def test_batches_round_trip_and_damage_is_refused(self):
         entries = [BatchEntry(b"one", "a\x01b\x02", 3), BatchEntry(b"two", "")]
         data = encode_batch(entries)
-        self.assertEqual(decode_batch(data), entries)
-        self.assertRaises(IllegalMessage, decode_batch, data[:-1])
-        self.assertRaises(IllegalMessage, decode_batch, bytes(22))
+        self.assertEqual(list(decode_batch(data)), entries)
+        self.assertRaises(IllegalMessage, list, decode_batch(data[:-1]))
+        self.assertRaises(IllegalMessage, list, decode_batch(bytes(22)))
 
     def test_properties(self):
         self.assertEqual(decode_properties("a\x01b\x02empty\x01\x02junk\x02c\x01d"), {"a": "b", "c": "d"})

@@ -1,17 +1,17 @@
 """A client's connection, as the broker sees it."""
 
 import ipaddress
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Final
 
 import attrs
 
 from qmesh import topic_names
-from qmesh.broker import Broker, HalfMessage, Message
+from qmesh.broker import Broker, BrokerError, HalfMessage, Message
 from qmesh.broker.session.session import Session
 from qmesh.net import Address, Channel, HandlerContext
 from qmesh.protocols.rocketmq.server.payload import to_record
-from qmesh.protocols.rocketmq.server.server_connection import ServerConnection, Service
+from qmesh.protocols.rocketmq.server.server_connection import ServerConnection, Service, as_refusal
 from qmesh.protocols.rocketmq.wire.codes import Request
 from qmesh.protocols.rocketmq.wire.errors import Refusal
 from qmesh.protocols.rocketmq.wire.frames import Command
@@ -56,6 +56,7 @@ class Connection(ServerConnection):
         """Called once, when it may have room again."""
         self._after_read = shared.after_read
         self._unanswered_bytes = 0
+        self._unfinished: tuple[Command, Iterator[None]] | None = None
         super().__init__(service, channel, shared.on_close)
         self._time_slice.when_rested = shared.broker.when_others_are_synced
 
@@ -139,13 +140,27 @@ class Connection(ServerConnection):
             if self.waiters:
                 self.loop.execute(self._wake_waiters)
 
+    def carry_out(self, request: Command, steps: Iterator[None]) -> bool:
+        """Take a request's steps, in as many turns as they need. Later requests wait. True if it has ended."""
+        self._unfinished = None
+        try:
+            for _ in steps:
+                if self._time_slice.is_over():  # which also ends the loop over this read's requests
+                    self._unfinished = request, steps
+                    self._time_slice.defer(self._dispatch)
+                    return False
+        except (BrokerError, Refusal) as error:
+            self.refuse(request, as_refusal(error))
+        return True
+
     def channel_writability_changed(self, ctx: HandlerContext) -> None:
         self._wake_waiters()
         super().channel_writability_changed(ctx)
 
     def _dispatch(self) -> None:
         try:
-            super()._dispatch()
+            if self._unfinished is None or self.carry_out(*self._unfinished):
+                super()._dispatch()
         finally:
             self._after_read()
 

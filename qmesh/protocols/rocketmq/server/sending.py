@@ -1,6 +1,6 @@
 """Sends: plain, in batches, delayed, transactional, and to a group's own topics."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Final
 
 from qmesh.broker import Broker, Message, Right, Topic
@@ -24,6 +24,7 @@ from qmesh.topic_names import GROUP_TOPIC_PREFIXES
 
 _PRODUCER_BITS: Final = SysFlag.COMPRESSED | SysFlag.MULTI_TAGS | SysFlag.CODEC_MASK
 _BATCH: Final = int(Request.SEND_BATCH_MESSAGE)
+_STEP_COUNT: Final = 256
 _SHORT_NAMES: Final = {name: letter for letter, name in SEND_FIELDS.items()}
 
 
@@ -83,11 +84,16 @@ class Sending:
     ) -> None:
         self._batcher.store()
         topic, queue_id = self._destination(connection, request, queue_id)
-        store = self._store_batch if is_batch else self._store_special
-        queue_id, offset, messages = store(connection, request, topic, queue_id, sys_flag)
-        message_id = ",".join([encode_offset_id(connection.store_host, each.position) for each in messages])
-        frame = b"" if request.is_oneway else encode_send_response(request, message_id, queue_id, offset)
-        self._batcher.confirm(connection, frame, len(messages), len(request.body))
+        if is_batch:
+            connection.carry_out(request, self._send_batch(connection, request, topic, queue_id, sys_flag))
+        else:
+            queue_id, offset, message = self._store_special(connection, request, topic, queue_id, sys_flag)
+            message_id = encode_offset_id(connection.store_host, message.position)
+            self._confirm(connection, request, queue_id, offset, [message_id])
+
+    def _confirm(self, connection: Connection, request: Command, queue_id: int, offset: int, ids: list[str]) -> None:
+        frame = b"" if request.is_oneway else encode_send_response(request, ",".join(ids), queue_id, offset)
+        self._batcher.confirm(connection, frame, len(ids), len(request.body))
 
     def _destination(self, connection: Connection, request: Command, queue_id: int) -> tuple[Topic, int]:
         """A negative queue id leaves the choice to the broker."""
@@ -95,14 +101,16 @@ class Sending:
         topic = connection.topics.writable(name, 1 if self._topics.get(name) else _field(request, "d", 4))
         return topic, topic.partition_for().index if queue_id < 0 else queue_id
 
-    def _store_batch(
+    def _send_batch(
         self, connection: Connection, request: Command, topic: Topic, queue_id: int, sys_flag: int
-    ) -> tuple[int, int, list[Message]]:
-        """Store all of a batch, or none of it."""
+    ) -> Iterator[None]:
+        """Store all of a batch in one step, or none of it. It yields between the steps before and after that."""
         if not 0 < len(request.body) <= BODY_BYTES_MAX:
             raise IllegalMessage(f"a batch must have 1 to {BODY_BYTES_MAX} bytes, and this has {len(request.body)}")
         host, born_time, messages = connection.packed_born_host, _field(request, "g"), []
-        for body, properties, flag in decode_batch(request.body):
+        for number, (body, properties, flag) in enumerate(decode_batch(request.body), 1):
+            if number % _STEP_COUNT == 0:
+                yield
             if _may_be_held_back(properties):
                 decoded = decode_properties(properties)
                 if _is_transactional(decoded) or self._due_ms(decoded) is not None:
@@ -111,12 +119,19 @@ class Sending:
             messages.append(
                 pack_message(topic.name, body, stamped, flag, sys_flag, born_time, host, 0, NEW_PROPERTIES_BYTES_MAX)
             )
+        connection.topics.rights.check_topic(Right.WRITE, topic.name)  # It may have gone since the first step.
         with self._broker.atomic():
-            return queue_id, topic.publish_all(queue_id, messages), messages
+            offset = topic.publish_all(queue_id, messages)
+        ids: list[str] = []
+        for number, message in enumerate(messages, 1):
+            if number % _STEP_COUNT == 0:
+                yield
+            ids.append(encode_offset_id(connection.store_host, message.position))
+        self._confirm(connection, request, queue_id, offset, ids)
 
     def _store_special(
         self, connection: Connection, request: Command, topic: Topic, queue_id: int, sys_flag: int
-    ) -> tuple[int, int, list[Message]]:
+    ) -> tuple[int, int, Message]:
         """A delayed or transactional message, or one that a consumer sends to its own retry or dead-letter topic."""
         properties = decode_properties(request.fields.get("i", ""))
         due_ms, is_half = self._due_ms(properties), _is_transactional(properties)
@@ -134,7 +149,7 @@ class Sending:
         )  # fmt: skip
         if is_retry:
             retries_max = _field(request, "l") if "l" in request.fields else None
-            return *connection.topics.resend(topic.name, queue_id, message, due_ms, retries_max), [message]
+            return *connection.topics.resend(topic.name, queue_id, message, due_ms, retries_max), message
         offset = topic.partition(queue_id).stream.next_offset
         if is_half:
             if due_ms is not None:
@@ -147,7 +162,7 @@ class Sending:
             topic.publish_at(due_ms, queue_id, message)
         else:
             topic.publish(queue_id, message)
-        return queue_id, offset, [message]
+        return queue_id, offset, message
 
     def _due_ms(self, properties: Mapping[str, str]) -> int | None:
         """When a message is to be delivered, or None for now."""

@@ -15,7 +15,7 @@ import functools
 import ipaddress
 import struct
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Final, NamedTuple
 
 import msgspec
@@ -172,10 +172,9 @@ def encode_batch(entries: Iterable[BatchEntry]) -> bytes:
     return b"".join(parts)
 
 
-def decode_batch(data: bytes) -> list[BatchEntry]:
-    """The entries of a batch, or `IllegalMessage` if any is damaged."""
-    entries: list[BatchEntry] = []
-    start = 0
+def decode_batch(data: bytes) -> Iterator[BatchEntry]:
+    """The entries of a batch, one by one. A damaged one raises `IllegalMessage`."""
+    start, number = 0, 1
     while start < len(data):
         try:
             size, flag, body_size = _ENTRY_HEAD.unpack_from(data, start)
@@ -185,11 +184,10 @@ def decode_batch(data: bytes) -> list[BatchEntry]:
             # Java cuts an over-long length to 16 bits, so the two sizes disagree.
             if end != start + size or end > len(data) or properties_size > PROPERTIES_BYTES_MAX:
                 raise ValueError
-            entries.append(BatchEntry(data[body_end - body_size : body_end], data[body_end + 2 : end].decode(), flag))
+            yield BatchEntry(data[body_end - body_size : body_end], data[body_end + 2 : end].decode(), flag)
         except (struct.error, ValueError):
             raise IllegalMessage(
-                f"message {len(entries) + 1} of the batch is damaged, or its properties are over the limit of "
+                f"message {number} of the batch is damaged, or its properties are over the limit of "
                 f"{PROPERTIES_BYTES_MAX} bytes: none of the batch was stored"
             ) from None
-        start = end
-    return entries
+        start, number = end, number + 1
