@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from qmesh.protocols.amqp09.server.channel import AmqpChannel
 
 UNREAD_BYTES_MAX = 16 * 2**20
+SHORT_UNREAD_BYTES_MAX = 256 * 2**10
+"""The limit while over half of the memory budget is in use."""
 
 
 class Requester:
@@ -31,9 +33,12 @@ class Requester:
         del self._channel.core.host.direct_replies[self.address]
 
     def offer(self, reply: Message) -> bool:
-        """False if the reply is dropped, because the requester isn't reading or can't be sent its properties."""
+        """False if the reply is dropped, because the requester isn't reading, memory is short or it can't be sent."""
         flow, deliveries = self._channel.flow, self._channel.deliveries
-        if flow.link.buffered_bytes > UNREAD_BYTES_MAX:
+        link, size = flow.link, len(reply.payload)
+        # A reply can't wait for memory. So when that is short, it goes only to a requester that keeps up.
+        is_behind = link.buffered_bytes > (SHORT_UNREAD_BYTES_MAX if link.memory.is_short else UNREAD_BYTES_MAX)
+        if is_behind or not link.memory.has_room_for(size):
             return False
         try:
             payload = self._channel.broker.codecs.convert(reply, FORMAT).payload
