@@ -9,6 +9,7 @@ from typing import Any
 from twisted.logger import Logger
 
 from qmesh.broker.access import Users
+from qmesh.broker.commits import LargeCommits
 from qmesh.broker.connections import Connections
 from qmesh.broker.disk_usage import DiskUsage, disk_usage
 from qmesh.broker.errors import LimitError, NotFoundError, PreconditionFailedError
@@ -90,6 +91,7 @@ class Broker:
             self.half_messages = HalfMessages(self._context, half_messages)
             self.topics = Topics(self._context, self.timers, half_messages)
             self.groups = Groups(self._context, self.topics, self.half_messages)
+            self.large_commits = LargeCommits(self._context)
             self.virtual_hosts: dict[str, VirtualHost] = {}
             self._restore_virtual_hosts()
             self.users = Users(loop, hashing_thread or loop, settings.users, settings.allow_anonymous, self.store)
@@ -132,7 +134,7 @@ class Broker:
         with self.store.atomic():
             for _ in self.empty_virtual_host(name):
                 pass
-            del self.virtual_hosts[name]
+            self.large_commits.drop_all(self.virtual_hosts.pop(name))
             for user in self.users.accounts:
                 self.users.forbid(user, name)
             self.store.delete(VIRTUAL_HOSTS, (name,))
@@ -205,6 +207,7 @@ class Broker:
         for queue in self.queues():
             queue.start(counted)
         self.timers.work()
+        self.large_commits.start(self.add_virtual_host)  # a repair may have lost the virtual host
         self.groups.start()
         self.scheduler.call_every(1000, self.store.tick)
         self.scheduler.call_every(_RETENTION_INTERVAL_MS, self.topics.enforce_retention)
@@ -245,6 +248,7 @@ class Broker:
         self.is_closing = True
         self.alarm.update("the broker is stopping", self.alarm.congested)
         self.scheduler.stop()
+        self.large_commits.stop()
         marks = {stream_id: offset for queue in self.queues() for stream_id, offset in queue.stop().items()}
         self.store.close(marks, self._stop_threads)
 

@@ -9,7 +9,6 @@ from unittest.mock import Mock
 from qmesh.broker import (
     BrokerSettings,
     Declined,
-    LimitError,
     Outcome,
     PreconditionFailedError,
     PublishAddress,
@@ -20,7 +19,6 @@ from qmesh.broker import (
     settle,
 )
 from qmesh.broker.queues.queue import DELIVERY_COUNTS
-from qmesh.broker.routing import publisher
 from qmesh.broker.session.transaction import ByteBudget, Transaction
 from tests.broker.harness import CODEC, CoreTestCase, body_of, message, numbered
 
@@ -182,18 +180,16 @@ class FanOutTests(StrainTestCase):
             most_bytes = max(most_bytes, sum(len(extent.rows or b"") for extent in extents))
         self.assertLess(most_bytes, 1.2 * 2**20)
 
-    def test_a_commit_that_would_fan_out_too_far_is_refused_whole(self):
-        self.patch(publisher, "BATCH_COPIES_MAX", 2000)
-        self.host.topology.bind("amq.direct", self.host.topology.exchange("amq.fanout"), "all", {})
-        self.host.topology.bind("amq.direct", self.queues[0], "one", {})
+    def test_a_commit_that_fans_out_widely_is_stored_in_slices(self):
         transaction = Transaction(self.broker, self.host, Mock(), ByteBudget())
-        for key in ["one"] * 10 + ["all"] * 2:
-            transaction.publish("amq.direct", key, message(b"x"))
-        transaction.commit()
-        for _ in range(3):
-            transaction.publish("amq.direct", "all", message(b"x"))
-        self.assertRaises(LimitError, transaction.commit)
-        self.assertEqual([queue.waiting_count for queue in self.queues[:2]], [12, 2])
+        for body in numbered(30):
+            transaction.publish("amq.fanout", "", message(body))
+        committed, counts, publish_many = transaction.commit(), [], self.host.publish_many
+        self.patch(self.host, "publish_many", lambda *args, **options: counts.append(publish_many(*args, **options)))
+        self.pump()
+        self.successResultOf(committed)
+        self.assertLess(max(counts), 30)
+        self.assertEqual(self.drain("q999"), numbered(30))
 
     def most_enqueued_by_one_task(self):
         """Run the loop's tasks until it is idle."""

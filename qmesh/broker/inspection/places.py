@@ -13,6 +13,7 @@ from zlib import crc32
 import attrs
 
 from qmesh.broker.broker import Broker
+from qmesh.broker.commits import is_envelope
 from qmesh.broker.inspection.access_scope import AccessScope, Resource
 from qmesh.broker.inspection.browsing import Lane, QueueLane, Source, lanes_of, whereabouts
 from qmesh.broker.inspection.delayed import can_view, place_of
@@ -76,6 +77,8 @@ class Places:
                 return self._in_queue(copy, lane, offset)
             case TopicPartition() as partition:
                 return self._in_topic(copy, partition, offset)
+        if is_envelope(copy.stored.message):
+            return None
         return {"kind": "deleted", "name": "", "state": "settled"} if scope.user.unrestricted else None
 
     def _in_queue(self, copy: Copy, lane: QueueLane, offset: int) -> View | None:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from qmesh.broker.broker import SYSTEM_STREAM_NAMES, SYSTEM_STREAMS, VIRTUAL_HOSTS
+from qmesh.broker.commits import COMMITS
 from qmesh.broker.host_settings import HOST_SETTINGS
 from qmesh.broker.messages.values import pack_table
 from qmesh.broker.policies import POLICIES
@@ -43,6 +44,7 @@ def stream_owners(tables: Tables) -> dict[int, str]:
         owners |= dict.fromkeys(queue.stream_ids, f"queue {name!r} in vhost {host!r}")
     for (name,), topic in tables[TOPICS].items():
         owners |= {stream_id: f"queue {index} of topic {name!r}" for index, stream_id in enumerate(topic.stream_ids)}
+    owners |= {stream_id: f"a commit in vhost {row.virtual_host!r}" for (stream_id,), row in tables[COMMITS].items()}
     return owners
 
 

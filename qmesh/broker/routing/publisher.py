@@ -1,14 +1,14 @@
 """The way a published message takes through a virtual host: it is routed, stored once, and given to its queues."""
 
 from collections import Counter, deque
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Sequence
 from enum import Enum, auto
 from typing import Protocol, TypeVar
 
 import attrs
 import msgspec
 
-from qmesh.broker.errors import AccessRefusedError, BlockedError, BrokerError, LimitError
+from qmesh.broker.errors import AccessRefusedError, BlockedError, BrokerError
 from qmesh.broker.messages.cache import OVERHEAD_BYTES
 from qmesh.broker.messages.codecs import Amendment
 from qmesh.broker.messages.message import Message
@@ -31,7 +31,7 @@ _WORK_TO_START_A_BATCH = 3
 _WORK_UNBATCHED = 8
 
 BATCH_COPIES_MAX = 250_000
-"""Messages times queues in a commit or a batch for a topic, which are stored in one step and so can't be sliced."""
+"""Messages times queues in a batch for a topic, which is stored in one step and so can't be sliced."""
 
 
 class Outcome(Enum):
@@ -106,6 +106,7 @@ class Publisher:
         not_routed: NotRouted[A],
         may_stop: bool = False,
         check_exchange: Callable[[str], None] | None = None,
+        may_refuse: bool = True,
     ) -> int:
         """See `Session.publish_many`. `check_exchange` is called once for each run of messages to an exchange."""
         cached, batches, small_bytes = self._router.cached, self._batches, self._context.alarm.unchecked_bytes
@@ -157,7 +158,7 @@ class Publisher:
                     else:
                         repeatable = None
                         enqueued = self._traffic.enqueued
-                        outcome = self._publish_unbatched(route, address, message)
+                        outcome = self._publish_unbatched(route, address, message, may_refuse)
                         work += _WORK_UNBATCHED * max(self._traffic.enqueued - enqueued, len(route.queues))
                 except BrokerError as error:
                     outcome, repeatable = error, None
@@ -184,17 +185,23 @@ class Publisher:
                 topic.check_writable()
             self._context.codecs.check_for_topics(message)
 
-    def check_fan_out(self, publishes: Sequence[tuple[str, str, Message]]) -> None:
-        """Raise `LimitError` if storing these exchanges, keys and messages in one step would hold everyone up."""
-        starts = {name: self.publishable_exchange(name) for name in {each[0] for each in publishes}}
-        widths = {name: sum([len(each.bindings) for each in self._router.reachable(starts[name])]) for name in starts}
-        if sum([widths[name] + len(message.extra_keys) for name, _, message in publishes]) <= BATCH_COPIES_MAX:
-            return
-        copy_count = 0
-        for name, key, message in publishes:
-            copy_count += max(len(self._router.route(starts[name], key, message).queues) - 1, 0)
-            if copy_count > BATCH_COPIES_MAX:
-                raise LimitError(f"a commit may fan out to {BATCH_COPIES_MAX} further copies: commit more often")
+    def fans_out_beyond(self, publishes: Collection[tuple[Addressed, Message]], copies_max: int) -> bool:
+        """Whether messages times queues exceed a number. They are routed only if their bindings allow for that."""
+        starts = self._topology.exchanges
+        names = {address.exchange for address, _ in publishes if address.exchange in starts}
+        widths = {name: sum([len(each.bindings) for each in self._router.reachable(starts[name])]) for name in names}
+        if sum([widths.get(each.exchange, 0) + len(message.extra_keys) for each, message in publishes]) <= copies_max:
+            return False
+        for address, message in publishes:
+            if address.exchange in names:
+                copies_max -= len(self._router.route(starts[address.exchange], address.routing_key, message).queues)
+                if copies_max < 0 or self._is_slice_over():  # matching may be slow, even where it finds no queue
+                    return True
+        return False
+
+    def limited_queues(self, address: Addressed, message: Message) -> Sequence[IQueue]:
+        """The queues with a length limit that a message would go to."""
+        return self._router.route(self.publishable_exchange(address.exchange), address.routing_key, message).limited
 
     def publishable_exchange(self, name: str) -> Exchange:
         exchange = self._topology.exchange(name)
@@ -289,7 +296,9 @@ class Publisher:
         batch = self._batches[route] = []
         return batch
 
-    def _publish_unbatched(self, route: Route, address: Addressed, message: Message) -> Outcome:
+    def _publish_unbatched(
+        self, route: Route, address: Addressed, message: Message, may_refuse: bool = True
+    ) -> Outcome:
         for topic in route.topics:
             topic.check_writable()
         self._check_disk_for_copies(route, message)
@@ -299,7 +308,7 @@ class Publisher:
                 return Outcome.NO_CONSUMERS
             route = attrs.evolve(route, queues=[each for each in route.queues if not each.deleted], streams=())
         self._traffic.published += 1
-        outcome = self._follow(route, address.routing_key, message, address.mandatory)[0]
+        outcome = self._follow(route, address.routing_key, message, address.mandatory, may_refuse=may_refuse)[0]
         if outcome is Outcome.UNROUTABLE and not address.exchange:
             offer = self.direct_replies.get(address.routing_key)
             return _ROUTED if offer is not None and offer(message) else outcome

@@ -44,6 +44,7 @@ class Session:
         self.when_synced = broker.when_synced
         self._consumers: dict[BaseConsumer, None] = {}
         self._uncommitted = ByteBudget()
+        self._transactions: WeakSet[Transaction] = WeakSet()
         self._alarm_watchers: set[Callable[[], object]] = set()
         self._claims = broker.connections.claims
         self._claimed: WeakSet[IQueue] = WeakSet()
@@ -104,10 +105,13 @@ class Session:
             chose_virtual_host=chose_virtual_host,
         )
         self.broker.connections.add(connection)
-        self._uncommitted.charge = MemoryCharge(channel.memory, MemoryUse.TRANSACTIONS)
+        memory = channel.memory
+        self._uncommitted.charges = MemoryCharge(memory, MemoryUse.TRANSACTIONS), MemoryCharge(memory, MemoryUse.HELD)
 
     def close(self, broker_is_stopping: bool = False) -> None:
         """End the consumers, and delete the exclusive queues. A stopping broker keeps its auto-delete queues."""
+        for transaction in list(self._transactions):
+            transaction.roll_back()
         while self._alarm_watchers:
             self.broker.alarm.unwatch(self._alarm_watchers.pop())
         for consumer in list(self._consumers):
@@ -304,7 +308,9 @@ class Session:
         return self.host.publishable_exchange(name)
 
     def transaction(self) -> Transaction:
-        return Transaction(self.broker, self.host, self.access, self._uncommitted)
+        transaction = Transaction(self.broker, self.host, self.access, self._uncommitted)
+        self._transactions.add(transaction)
+        return transaction
 
     # Consuming
 

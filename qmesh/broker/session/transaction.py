@@ -1,18 +1,27 @@
-"""A session's transactions. Nothing reaches the store before the commit, which is one atomic step on disk."""
+"""A session's transactions. Nothing reaches the store before the commit, which a crash keeps whole or not at all."""
 
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from functools import partial
 
 import attrs
+from twisted.internet.defer import Deferred, succeed
 
 from qmesh.broker.access.rules import Access
 from qmesh.broker.broker import Broker
+from qmesh.broker.commits import LargeCommit, Publish, Release, release_quietly, take_slice
 from qmesh.broker.errors import AccessRefusedError, BrokerError, LimitError, NotFoundError
 from qmesh.broker.messages.message import Message
-from qmesh.broker.routing.publisher import Outcome, PublishAddress
+from qmesh.broker.queues.interfaces import IQueue
+from qmesh.broker.routing.publisher import Addressed, Outcome, PublishAddress
 from qmesh.broker.virtual_host import VirtualHost
 from qmesh.net import MemoryCharge
+
+# A commit within these three is done in one turn of the loop.
+SMALL_COUNT_MAX = 2000
+SMALL_BYTES_MAX = 32 * 2**20
+SMALL_COPIES_MAX = 25_000
 
 UNCOMMITTED_BYTES_MAX = 256 * 2**20
 _ENTRY_OVERHEAD_BYTES = 512
@@ -27,88 +36,166 @@ class ByteBudget:
     """The bytes that one session's open transactions hold together."""
 
     used_bytes: int = 0
-    charge: MemoryCharge | None = None
-    """Counts them in the broker's memory budget too, once the session has a connection."""
+    committing_bytes: int = 0
+    charges: tuple[MemoryCharge, MemoryCharge] | None = None
+    """Count both in the broker's memory budget, once the session has a connection. They are apart because a client
+    that waits for its commit must not be taken for a stalled sender."""
 
-    def add(self, size: int) -> None:
+    def add(self, size: int, committing_size: int = 0) -> None:
         self.used_bytes += size
-        if self.charge is not None:
-            self.charge.set(self.used_bytes)
-
-
-class _Publish(NamedTuple):
-    exchange: str
-    key: str
-    message: Message
-    context: Any
+        self.committing_bytes += committing_size
+        if self.charges is not None:
+            self.charges[0].set(self.used_bytes - self.committing_bytes)
+            self.charges[1].set(self.committing_bytes)
 
 
 class Transaction:
-    """Made by `Session.transaction`. It can be used again after a commit or a rollback."""
+    """Made by `Session.transaction`. It can be used again once a commit has ended, or after a rollback."""
 
     def __init__(self, broker: Broker, host: VirtualHost, access: Access, budget: ByteBudget) -> None:
         self._broker = broker
         self._host = host
         self._access = access
         self._budget = budget
-        self._publishes: list[_Publish] = []
+        self._publishes: deque[Publish] = deque()
         self._settlements: list[Callable[[], object]] = []
-        self._bytes = 0
+        self._bytes = self._payload_bytes = 0
+        self._commit: LargeCommit | None = None
 
     @property
     def has_messages(self) -> bool:
         return bool(self._publishes)
 
-    def publish(self, exchange: str, key: str, message: Message, context: Any = None) -> None:
-        """Keep a message for the commit. `context` is what `committing` gives back for it."""
-        self._access.check_publish(exchange)
-        self._host.publishable_exchange(exchange)
+    def publish(self, exchange: str, key: str, message: Message) -> None:
+        """Keep a message for the commit."""
+        self.add(PublishAddress(exchange, key), message)
+
+    def add(self, address: Addressed, message: Message) -> None:
+        """`publish`, for a protocol that wants its own kind of address back at the commit."""
+        self._access.check_publish(address.exchange)
+        self._host.publishable_exchange(address.exchange)
         size = len(message.payload)
         if message.extra_keys:  # those of a BCC header are no longer in the payload
             size += sum(_KEY_OVERHEAD_BYTES + len(key) for key in message.extra_keys)
         self._charge(size)
-        self._publishes.append(_Publish(exchange, key, message, context))
+        self._payload_bytes += len(message.payload)
+        self._publishes.append((address, message))
 
     def on_commit(self, settle: Callable[[], object]) -> None:
         """Keep an ack or a nack for the commit. `settle` must not raise, since half a commit can't be undone."""
         self._charge(0)
         self._settlements.append(settle)
 
-    def commit(self) -> None:
-        """Answer the client once the session has synced. Nothing is done if a message's exchange has gone.
+    def commit(self) -> Deferred[None]:
+        """Await it, and answer the client once the session has synced. Nothing is done if an exchange has gone.
 
-        If a full queue refuses a message, the others are stored and `LimitError` is raised. The acks and nacks are
-        then dropped, so that the client doesn't lose both a job and its result.
+        If a full queue refuses a message, `LimitError` is raised. A small commit stores its other messages even so. The
+        acks and nacks are dropped, so that the client doesn't lose both a job and its result.
         """
+        if self.is_large():
+            return self.commit_in_slices()
         ready, orphaned = self._prepare()
-        for each in orphaned:
-            self._host.publishable_exchange(each.exchange)
+        for address, _ in orphaned:
+            self._host.publishable_exchange(address.exchange)
         refusals = []
 
-        def not_routed(index: int, address: PublishAddress, message: Message, outcome: Outcome | BrokerError) -> None:
+        def not_routed(index: int, address: Addressed, message: Message, outcome: Outcome | BrokerError) -> None:
             if outcome is not Outcome.UNROUTABLE:
                 refusals.append(outcome if isinstance(outcome, BrokerError) else LimitError(_PARTIAL_COMMIT))
 
         with self._atomic() as settlements:
-            self._host.publish_many(((PublishAddress(*each[:2]), each.message) for each in ready), not_routed)
+            self._host.publish_many(ready, not_routed)
             if refusals:
                 settlements.clear()
         if refusals:
             raise refusals[0]
-
-    @contextmanager
-    def committing(self) -> Iterator[tuple[list[Any], list[Any]]]:
-        """A commit for a protocol that publishes the messages itself, inside the block.
-
-        It gives the contexts of the messages to publish, and of those whose exchange has gone.
-        """
-        ready, orphaned = self._prepare()
-        with self._atomic():
-            yield [each.context for each in ready], [each.context for each in orphaned]
+        return succeed(None)
 
     def roll_back(self) -> None:
-        self._budget.add(-self._bytes)
-        self._publishes, self._settlements, self._bytes = [], [], 0
+        """A commit that is under way is dropped, unless it is decided already. Its `Deferred` never fires."""
+        commit, self._commit = self._commit, None
+        self._budget.add(-self._bytes, 0 if commit is None else -self._bytes)
+        self._publishes, self._settlements, self._bytes, self._payload_bytes = deque(), [], 0, 0
+        if commit is not None:
+            commit.abandon()
+
+    # For a protocol that publishes the messages itself, so as to return those that are unroutable
+
+    def is_large(self) -> bool:
+        """Whether it needs `commit_in_slices`, rather than `committing`."""
+        return len(self._publishes) > 1 and (
+            len(self._publishes) > SMALL_COUNT_MAX
+            or self._payload_bytes > SMALL_BYTES_MAX
+            or self._host.fans_out_beyond(self._publishes, SMALL_COPIES_MAX)
+        )
+
+    @contextmanager
+    def committing(self) -> Iterator[tuple[list[Publish], list[Publish]]]:
+        """Gives the messages to publish inside the block, and those whose exchange has gone."""
+        ready, orphaned = self._prepare()
+        with self._atomic():
+            yield ready, orphaned
+
+    def commit_in_slices(self, release: Release | None = None, *settle: Callable[[], object]) -> Deferred[None]:
+        """It fires in a later turn, once every message is in its queues. If it fails, nothing was done.
+
+        `settle` is called in the step that decides the commit. With `release`, a message whose exchange has gone counts
+        as unroutable.
+        """
+        self._broker.alarm.check(2 * self._payload_bytes)  # each message is written twice
+        commit = self._commit = self._broker.large_commits.begin(self._host)
+        self._budget.add(0, self._bytes)
+        self._settlements += settle
+        steps, done = self._write(commit, allows_orphans=release is not None), Deferred[None]()
+
+        def step() -> None:
+            try:
+                is_written = not next(steps, False)
+            except Exception as error:
+                self.roll_back()
+                return done.errback(error)
+            if is_written:
+                commit.decide(partial(_call_all, self._settlements), release or release_quietly, finish)
+            else:
+                commit.next_turn(step)
+
+        def finish() -> None:
+            self.roll_back()
+            done.callback(None)
+
+        commit.next_turn(step)
+        return done
+
+    def _write(self, commit: LargeCommit, allows_orphans: bool) -> Iterator[bool]:
+        """Check and write the messages, yielding after each slice. The checks of the whole come last."""
+        host, is_slice_over = self._host, self._broker.loop.fair_queue.is_slice_over
+        counts, sizes, exchanges = Counter[IQueue](), Counter[IQueue](), set()
+        unwritten_bytes = self._payload_bytes
+        while self._publishes:
+            self._broker.alarm.check(unwritten_bytes + self._payload_bytes)
+            checked = []
+            for address, message in take_slice(self._publishes):
+                checked.append((address, message))
+                exchanges.add(address.exchange)
+                unwritten_bytes -= len(message.payload)
+                if self._is_routable(address, message):
+                    for queue in host.limited_queues(address, message):
+                        counts[queue] += 1
+                        sizes[queue] += message.body_bytes
+                if is_slice_over():
+                    break
+            commit.write(checked)
+            yield True
+        for name in exchanges:
+            self._access.check_publish(name)
+            if not allows_orphans:
+                host.publishable_exchange(name)
+        for queue, count in counts.items():
+            if not queue.deleted and queue.refuses(count, sizes[queue]):
+                raise LimitError(
+                    f"{queue} has no room for {count} messages of this transaction, so nothing was sent or "
+                    "acknowledged: commit more often, or raise its limit"
+                )
 
     def _charge(self, size: int) -> None:
         size, used = size + _ENTRY_OVERHEAD_BYTES, self._budget.used_bytes
@@ -119,21 +206,24 @@ class Transaction:
         self._bytes += size
         self._budget.add(size)
 
-    def _prepare(self) -> tuple[list[_Publish], list[_Publish]]:
+    def _prepare(self) -> tuple[list[Publish], list[Publish]]:
         """Half a commit can't be undone, so this raises beforehand whatever publishing would."""
         if self._publishes:
-            self._broker.alarm.check(sum(len(each.message.payload) for each in self._publishes))
-        ready, orphaned = [], []
+            self._broker.alarm.check(self._payload_bytes)
+        ready: list[Publish] = []
+        orphaned: list[Publish] = []
         for each in self._publishes:
-            self._access.check_publish(each.exchange)  # the right may have gone since
-            try:
-                self._host.check_publish(each.exchange, each.key, each.message)
-            except (AccessRefusedError, NotFoundError):
-                orphaned.append(each)
-            else:
-                ready.append(each)
-        self._host.check_fan_out([each[:3] for each in ready])
+            self._access.check_publish(each[0].exchange)  # the right may have gone since
+            (ready if self._is_routable(*each) else orphaned).append(each)
         return ready, orphaned
+
+    def _is_routable(self, address: Addressed, message: Message) -> bool:
+        """False if its exchange has gone. Raises whatever else publishing it would."""
+        try:
+            self._host.check_publish(address.exchange, address.routing_key, message)
+        except (AccessRefusedError, NotFoundError):
+            return False
+        return True
 
     @contextmanager
     def _atomic(self) -> Iterator[list[Callable[[], object]]]:
@@ -141,5 +231,9 @@ class Transaction:
         self.roll_back()
         with self._broker.atomic():
             yield settlements
-            for settle in settlements:
-                settle()
+            _call_all(settlements)
+
+
+def _call_all(settlements: list[Callable[[], object]]) -> None:
+    for settle in settlements:
+        settle()

@@ -2,6 +2,8 @@ import uuid
 
 from qmesh.broker import NeutralMessage
 from qmesh.broker.inspection import tracing
+from qmesh.broker.session import transaction
+from qmesh.broker.session.session import Session
 from qmesh.broker.store import history
 from tests.admin.inspection.harness import InspectionTestCase, bodies, texts
 from tests.support.formats import Format
@@ -34,6 +36,17 @@ class TraceTests(InspectionTestCase):
         states = {"q": "dead_lettered", "slow": "waiting", "busy": "in_flight", "done": "settled", "": "settled"}
         for key in "m1", "sport":
             self.assertEqual(self.story(key), [states, {"dead": "waiting"}])
+
+    def test_a_large_commit_shows_no_copy_of_its_own(self):
+        self.patch(transaction, "SMALL_COUNT_MAX", 1)
+        self.declare()
+        session = Session(self.broker, self.broker.users.guest)
+        work = session.transaction()
+        for name in "m1", "m2":
+            work.publish("", "q", session.encode(NeutralMessage(body=b"", message_id=name)))
+        work.commit()
+        self.loop.advance(0)
+        self.assertEqual(self.story("m1"), [{"q": "waiting"}])
 
     def test_only_the_copy_that_died_counts_as_dead(self):
         self.declare_with_dead_letters()

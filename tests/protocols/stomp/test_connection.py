@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 from decimal import Decimal
 
 from qmesh.broker import ExchangeDefinition, NeutralMessage, Permission
+from qmesh.broker.session import transaction
 from qmesh.broker.session.handler import LOGIN_BYTES_MAX, LOGIN_SECONDS
 from qmesh.net import Address
 from qmesh.protocols.stomp.server.publisher import TRANSACTIONS_MAX
@@ -251,6 +252,15 @@ class TransactionTests(StompTestCase):
         self.assertEqual([each.command for each in client.send("COMMIT", transaction="t", receipt=1)], ["RECEIPT"])
         self.crash()
         self.assertEqual((self.bodies_in("in"), self.bodies_in("out")), ([], [b"result"]))
+
+    def test_a_large_commit_ends_before_its_receipt_and_the_next_frame(self):
+        self.patch(transaction, "SMALL_COUNT_MAX", 1)
+        client = self.start_work("out")
+        client.send("SEND", b"more", destination="out", transaction="t")
+        replies = client.write(frame("COMMIT", transaction="t", receipt=1) + frame("SEND", b"next", destination="out"))
+        self.assertEqual([each.command for each in replies], ["RECEIPT"])
+        self.crash()
+        self.assertEqual((self.bodies_in("in"), self.bodies_in("out")), ([], [b"result", b"more", b"next"]))
 
     def test_a_commit_whose_exchange_has_gone_acknowledges_nothing(self):
         self.exchange("x")

@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import TYPE_CHECKING
 
+from twisted.python.failure import Failure
+
 from qmesh.broker import BrokerError, LimitError, Message, Outcome, PublishAddress
+from qmesh.broker.commits import PublishMany
 from qmesh.protocols.amqp010.server.errors import check_not_qmf
 from qmesh.protocols.amqp010.server.payloads import DISCARD_UNROUTABLE, FLAGS_AT, IMMEDIATE, MessageValidator
 from qmesh.protocols.amqp010.wire import methods as m
@@ -42,15 +46,16 @@ class Publisher:
         self._connection = session.connection
         self._core = session.core
         self._stored: list[int] = []
+        self._publish_slice = partial(session.core.publish_many, may_stop=True)
+        self._large_commit: list[Failure | None] | None = None  # it gets the result
         self.transaction = session.core.transaction()
 
     def publish(self, transfers: list[Transfer]) -> int:
         """Returns how many it took. The rest are too much work for this turn of the loop."""
         if not self._session.is_transactional:
-            return self._store(self._check(transfers), _fail_on_full_queue, may_stop=True)
-        for checked in self._check(transfers):
-            address, message = checked
-            self.transaction.publish(address.exchange, address.routing_key, message, context=checked)
+            return self._store(self._check(transfers), _fail_on_full_queue, self._publish_slice)
+        for address, message in self._check(transfers):
+            self.transaction.add(address, message)
         return len(transfers)
 
     def take_stored(self) -> list[int]:
@@ -58,16 +63,37 @@ class Publisher:
         stored, self._stored = self._stored, []
         return stored
 
+    def commit_must_wait(self, along_with: Callable[[], None]) -> bool:
+        """A commit waits while the disk is full. A large one is started here, and waits until it has ended."""
+        if self._large_commit is None:
+            if self.transaction.has_messages and self._core.broker.alarm.blocked_reason is not None:
+                return True
+            if not self.transaction.is_large():
+                return False
+            committed = self.transaction.commit_in_slices(self._release, along_with)
+            self._large_commit = []
+            committed.addBoth(self._large_commit.append).addCallback(lambda _: self._session.retry())
+        return not self._large_commit
+
     def commit(self, along_with: Callable[[], None]) -> None:
+        if self._large_commit:
+            [failure], self._large_commit = self._large_commit, None
+            if failure is not None:
+                failure.raiseException()
+            return
         refused: list[Address] = []
         with self.transaction.committing() as (ready, orphaned):
             for address, _ in orphaned:
                 self._reject(address, RejectCode.UNROUTABLE)
-            self._store(ready, refused.append)
+            self._store(ready, refused.append, self._core.publish_many)
             if not refused:  # or else a worker would lose both a job and its result
                 along_with()
         if refused:
             raise LimitError(f"a full queue refused {len(refused)} messages of the commit, so no accept was applied")
+
+    def _release(self, messages: Iterable[Checked], publish_many: PublishMany) -> None:
+        self._store(messages, _fail_on_full_queue, publish_many)
+        self._connection.catch_up()
 
     def _check(self, transfers: list[Transfer]) -> Iterator[Checked]:
         session, latest = self._session, None
@@ -83,7 +109,7 @@ class Publisher:
             yield Address(command.destination, key, mandatory, immediate, transfer_id, wants_accept), message
 
     def _store(
-        self, messages: Iterable[Checked], queue_is_full: Callable[[Address], None], may_stop: bool = False
+        self, messages: Iterable[Checked], queue_is_full: Callable[[Address], None], publish_many: PublishMany
     ) -> int:
         """`queue_is_full` is called for a refused message whose publisher asked for no answer."""
 
@@ -104,7 +130,7 @@ class Publisher:
 
         self._session.flow.is_publishing = True
         with self._connection.own_messages:
-            return self._core.publish_many(self._connection.own_messages.watch(accepting()), not_routed, may_stop)
+            return publish_many(self._connection.own_messages.watch(accepting()), not_routed)
 
     def _reject(self, address: Address, code: RejectCode) -> None:
         """Send message.reject, unless the transfer asked for no accept and so can't be answered."""

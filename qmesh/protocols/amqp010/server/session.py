@@ -224,7 +224,7 @@ class Session:
 
     def _must_wait(self, method: object) -> bool:
         if isinstance(method, m.TxCommit):
-            return self.publisher.transaction.has_messages and self.broker.alarm.blocked_reason is not None
+            return self.publisher.commit_must_wait(along_with=self.deliveries.commit)
         if isinstance(method, m.QueueQuery | m.ExchangeQuery):  # the answer may be far larger than the question
             return not self.flow.link.is_writable
         if not isinstance(method, m.MessageFlush) or self.deliveries.consumer(method.destination).use_up_credit():

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import partial
 from typing import TYPE_CHECKING
 
 from qmesh.broker import NO_TTL, BrokerError, Message, Outcome
+from qmesh.broker.commits import PublishMany
 from qmesh.broker.queues.arguments import TTL_MS_MAX
 from qmesh.protocols.amqp09.server.codec import FORMAT, routing_keys_in
 from qmesh.protocols.amqp09.server.confirms import Confirms
@@ -29,6 +31,7 @@ class Publisher:
     def __init__(self, channel: AmqpChannel) -> None:
         self._channel = channel
         self._core = channel.core
+        self._publish_slice = partial(channel.core.publish_many, may_stop=True)
         self.confirms: Confirms | None = None
 
     def select_confirms(self, method: m.ConfirmSelect) -> None:
@@ -49,12 +52,12 @@ class Publisher:
         if channel.transaction is not None:
             channel.transaction.add_messages(checked)
             return len(messages)
-        count, rejected = self.store(checked, may_stop=True)
+        count, rejected = self.store(checked, self._publish_slice)
         if self.confirms is not None:
             self.confirms.add(count, rejected)
         return count
 
-    def store(self, messages: Iterable[Checked], may_stop: bool = False) -> tuple[int, list[int]]:
+    def store(self, messages: Iterable[Checked], publish_many: PublishMany) -> tuple[int, list[int]]:
         """Route messages. Returns how many, and the indexes of those that a full queue refused."""
         channel, own_messages, rejected = self._channel, self._channel.connection.own_messages, []
 
@@ -70,9 +73,9 @@ class Publisher:
 
         channel.flow.is_publishing = True
         if not channel.handshake.follows_qpid:
-            return self._core.publish_many(messages, not_routed, may_stop), rejected
+            return publish_many(messages, not_routed), rejected
         with own_messages:
-            return self._core.publish_many(own_messages.watch(messages), not_routed, may_stop), rejected
+            return publish_many(own_messages.watch(messages), not_routed), rejected
 
     def handle_unroutable(self, route: Route, message: Message) -> None:
         if route.mandatory:

@@ -1,10 +1,14 @@
-"""A channel's open transaction. Nothing reaches the core before the commit, which is one atomic step on disk."""
+"""A channel's open transaction. Nothing reaches the core before the commit, which is atomic on disk."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
+from twisted.python.failure import Failure
+
+from qmesh.broker import BrokerError
+from qmesh.broker.commits import PublishMany
 from qmesh.protocols.amqp09.server.consumer import Settlement, Unsettled
 from qmesh.protocols.amqp09.server.errors import precondition_failed
 from qmesh.protocols.amqp09.server.publisher import Checked
@@ -25,25 +29,27 @@ class Transaction:
         return self._messages.has_messages
 
     def add_messages(self, messages: Iterable[Checked]) -> None:
-        for checked in messages:
-            route, message = checked
-            self._messages.publish(route.exchange, route.routing_key, message, checked)
+        for route, message in messages:
+            self._messages.add(route, message)
 
     def add_settlement(self, settlement: Settlement, entries: list[Unsettled]) -> None:
         self._settlements.append((settlement, entries))
 
     def commit(self) -> None:
         channel = self._channel
+        if self._messages.is_large():
+            committed = self._messages.commit_in_slices(self._release, self._settle)
+            channel.pause()
+            committed.addCallbacks(lambda _: channel.answer(m.TxCommitOk(), once_synced=True), self._fail)
+            return
         with self._messages.committing() as (messages, orphaned):
             for route, message in orphaned:
                 channel.publisher.handle_unroutable(route, message)
-            _, rejected = channel.publisher.store(messages)
+            _, rejected = channel.publisher.store(messages, channel.core.publish_many)
             if not rejected:  # or else a worker would lose both a job and its result
-                for settlement, entries in self._settlements:
-                    channel.deliveries.apply(settlement, entries)
+                self._settle()
         if rejected:  # closing the channel requeues what the transaction had settled
             raise precondition_failed("partial tx completion: a full queue refused a message, so no ack was applied")
-        self._clear()
         channel.answer(m.TxCommitOk(), once_synced=True)
 
     def roll_back(self) -> None:
@@ -54,8 +60,21 @@ class Transaction:
 
     def abandon(self) -> None:
         self._channel.deliveries.restore([entry for _, entries in self._settlements for entry in entries])
-        self._clear()
-
-    def _clear(self) -> None:
         self._messages.roll_back()
         self._settlements = []
+
+    def _settle(self) -> None:
+        settlements, self._settlements = self._settlements, []
+        for settlement, entries in settlements:
+            self._channel.deliveries.apply(settlement, entries)
+
+    def _release(self, messages: Iterable[Checked], publish_many: PublishMany) -> None:
+        self._channel.publisher.store(messages, publish_many)
+        self._channel.connection.catch_up()
+
+    def _fail(self, failure: Failure) -> None:
+        if isinstance(error := failure.value, BrokerError):
+            self._channel.fail(error, m.TxCommit)
+            self._channel.connection.catch_up()
+        elif isinstance(error, Exception):
+            self._channel.flow.link.exception(error)

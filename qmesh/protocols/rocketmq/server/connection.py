@@ -145,7 +145,8 @@ class Connection(ServerConnection):
         self._unfinished = None
         try:
             for _ in steps:
-                if self._time_slice.is_over():  # which also ends the loop over this read's requests
+                # The loop over the requests stops for the same reason. A closed connection has no later turn.
+                if self._time_slice.is_over() and not self.is_closed:
                     self._unfinished = request, steps
                     self._time_slice.defer(self._dispatch)
                     return False

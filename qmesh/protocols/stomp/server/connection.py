@@ -39,6 +39,8 @@ class StompConnection(SessionHandler):
             if frame.command in CONNECT_COMMANDS:
                 await self._connect(frame)
             elif self.is_logged_in:
+                if frame.command == "COMMIT":
+                    await self._publisher.commit(frame)
                 self._carry_out(frame)
             elif frame.command == "DISCONNECT":
                 self.hang_up()
@@ -106,8 +108,6 @@ class StompConnection(SessionHandler):
                 self._subscriptions.unsubscribe(frame)
             case "BEGIN":
                 self._publisher.begin(frame)
-            case "COMMIT":
-                self._publisher.commit(frame)
             case "ABORT":
                 self._publisher.abort(frame)
         if (receipt := frame.headers.get("receipt")) is not None:

@@ -58,11 +58,11 @@ class Publisher:
             raise LimitError(f"a connection may have {TRANSACTIONS_MAX} open transactions: commit or abort some")
         self._transactions[name] = OpenTransaction(self._session.transaction(), {})
 
-    def commit(self, frame: Frame) -> None:
+    async def commit(self, frame: Frame) -> None:
         transaction = self._end(frame)
         for name, declaration in transaction.queues.items():
             self._queues.ensure(name, declaration)
-        transaction.work.commit()
+        await transaction.work.commit()
 
     def abort(self, frame: Frame) -> None:
         self._end(frame).work.roll_back()

@@ -84,6 +84,23 @@ class TransactionTests(ServerTestCase):
         self.assert_failed(self.peer.send(transfer(b"refused", "full"), m.TxCommit()), 506, "no accept was applied")
         self.assertEqual((self.depth(), self.depth("out")), (1, 1))
 
+    def test_a_large_commit_completes_once_synced_and_before_what_follows(self):
+        self.patch(transaction, "SMALL_COUNT_MAX", 1)
+        self.peer.send(transfer(b"more", "out"))
+        self.syncs.hold()
+        self.peer.send(m.TxCommit(), transfer(b"uncommitted", "out"))
+        self.assertEqual(self.peer.incomplete, 2)
+        self.syncs.release()
+        self.assertEqual((self.peer.heard(), self.peer.incomplete), ([], 0))
+        self.restart()
+        self.assertEqual((self.depth(), self.depth("out")), (0, 2))
+
+    def test_a_large_commit_that_a_full_queue_refuses_does_nothing(self):
+        self.patch(transaction, "SMALL_COUNT_MAX", 1)
+        self.peer.send(m.QueueDeclare("full", arguments={"x-max-length": 0, "x-overflow": "reject-publish"}))
+        self.assert_failed(self.peer.send(transfer(b"refused", "full"), m.TxCommit()), 506, "nothing was sent")
+        self.assertEqual((self.depth(), self.depth("out")), (1, 0))
+
     def test_after_a_rollback_deliveries_stay_acquired(self):
         self.assertEqual(self.peer.send(m.TxRollback(), m.TxCommit()), [])
         self.assertEqual((self.peer.send(m.MessageRelease(span(0), True)), self.depth("out")), ([b"in"], 0))

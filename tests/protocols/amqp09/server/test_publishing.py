@@ -1,5 +1,6 @@
 from qmesh.broker import BrokerSettings, UnconvertibleError
 from qmesh.broker.session import transaction
+from qmesh.net import ChannelOptions
 from qmesh.protocols.amqp09.wire import methods as m
 from qmesh.protocols.amqp09.wire.properties import DIRECT_REPLY_TO, decode_header
 from tests.broker.harness import CODEC as FOREIGN_CODEC
@@ -135,6 +136,21 @@ class DirectReplyTests(ServerTestCase):
         worker.publish(b"late", key=address, mandatory=True)
         self.assertEqual([each.method.reply_code for each in worker.heard()], [312])
 
+    def test_unread_replies_stop_early_while_memory_is_short(self):
+        worker, budget = self.peer, self.broker.alarm.memory
+        asker = self.dial(options=ChannelOptions(memory_budget=budget))
+        asker.log_in()
+        asker.call(m.ChannelOpen())
+        asker.consume(DIRECT_REPLY_TO, no_ack=True)
+        asker.publish(b"question", reply_to=DIRECT_REPLY_TO)
+        address = decode_header(worker.get().header).reply_to
+        asker.link.stall()
+        budget.limit_bytes = 2**21
+        for _ in range(40):
+            worker.publish(bytes(100_000), key=address, mandatory=True)
+        self.assertEqual({each.method.reply_code for each in worker.heard()}, {312})
+        self.assertTrue(2**20 < budget.used_bytes < 2**21, budget.used_bytes)
+
     def test_the_reply_consumer_cannot_acknowledge(self):
         self.assert_refused(m.BasicConsume(0, DIRECT_REPLY_TO), 406)
 
@@ -196,6 +212,24 @@ class TransactionTests(ServerTestCase):
         self.peer.publish(b"odd", exchange="qmesh.topic.T")
         self.peer.send(m.TxCommit())
         self.assert_closed(self.peer, 406, "too odd")
+        self.assertEqual((self.depth(), self.depth("out")), (1, 0))
+
+    def test_a_large_commit_returns_messages_and_is_answered_once_synced(self):
+        self.patch(transaction, "SMALL_COUNT_MAX", 1)
+        self.peer.publish(b"lost", key="nowhere", mandatory=True)
+        self.syncs.hold()
+        self.peer.send(m.TxCommit(), m.TxRollback())
+        self.assertEqual([each.body for each in self.peer.heard()], [b"lost"])
+        self.syncs.release()
+        self.assertEqual(self.peer.heard(), [m.TxCommitOk(), m.TxRollbackOk()])
+        self.assertEqual(self.depths_after_restart(), (0, 2))
+
+    def test_a_large_commit_that_a_full_queue_refuses_does_nothing(self):
+        self.patch(transaction, "SMALL_COUNT_MAX", 1)
+        self.peer.declare("full", max_length=0, overflow="reject-publish")
+        self.peer.publish(b"3", key="full")
+        self.peer.send(m.TxCommit())
+        self.assert_closed(self.peer, 406, "nothing was sent")
         self.assertEqual((self.depth(), self.depth("out")), (1, 0))
 
     def test_size_is_bounded(self):
