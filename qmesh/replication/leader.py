@@ -78,7 +78,7 @@ class Leader:
             return self._fence()
         self.position = store.synced_position
         self._segment_base = store.segments.all()[-1].base
-        self.files = LeaderFiles(self._context, store.segments)
+        self.files = LeaderFiles(self._context, store.segments, store.epochs.values())
         for replica in [each for each in self._links if each.has_said_hello]:
             self.hello_received(replica)
         self.advance()

@@ -1,6 +1,6 @@
 """Reads the leader's files for its followers, while compaction goes on beside it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import closing
 from typing import TypeVar
 
@@ -19,7 +19,8 @@ class CompactedError(Exception):
 
 
 class LeaderFiles:
-    def __init__(self, context: NodeContext, segments: Segments) -> None:
+    def __init__(self, context: NodeContext, segments: Segments, epoch_starts: Collection[int]) -> None:
+        self.epoch_starts = epoch_starts
         self._context = context
         self._segments = segments
         self._disk = segments.disk

@@ -189,6 +189,8 @@ class Node:
             return self._wake()
         elif view.leader is None and self._may_stand(view):
             await self._stand(view, deadline)
+        if self._mirror.member.set_id and not self.member.has_data:  # or an empty node might found another set
+            self.member = replace(self.member, has_data=True)
         if view.members.get(self.member.node) != self.member or view.lease_of(key) != self._lease:
             await self._coordinator.transact({}, {key: to_put(self.member, self._lease)})
 

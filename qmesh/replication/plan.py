@@ -5,7 +5,7 @@ files change, on which newer records may rely, and only then does the log grow. 
 a packed segment and those that it replaces, change together.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import attrs
 
@@ -62,11 +62,21 @@ def plan_compaction(leader: Sequence[SegmentFile], follower: Mapping[int, Segmen
     return [*_replacements(closed, theirs, {file.segment for file in theirs.values() if not file.is_damaged})]
 
 
-def cut_short(leader: Sequence[SegmentFile], follower: Mapping[int, SegmentFile]) -> set[int]:
-    """The bases of the leader's files that have lost their ends, which no checksum shows."""
-    shared, anchor = _shared(leader, follower)
-    pairs = [(file, follower[file.segment.base]) for file in shared if file is not anchor]
-    return {ours.segment.base for ours, theirs in pairs if ours.size < theirs.size and not theirs.is_damaged}
+def cut_short(
+    leader: Sequence[SegmentFile], follower: Mapping[int, SegmentFile], epoch_starts: Collection[int]
+) -> dict[int, int]:
+    """The leader's closed files that have lost their ends, which no checksum shows: their true sizes, by base.
+
+    A follower's copy may rightly be longer only past the position at which a later epoch began.
+    """
+    sizes = {}
+    for ours in _shared(leader[:-1], follower)[0]:
+        base, theirs = ours.segment.base, follower[ours.segment.base]
+        if ours.size < theirs.size and not theirs.is_damaged:
+            ends = [] if ours.segment.packed else [start - base for start in epoch_starts if start > base]
+            if ours.size < (size := min([theirs.size, *ends])):
+                sizes[base] = size
+    return sizes
 
 
 def bytes_to_copy(changes: Sequence[Change]) -> int:

@@ -168,7 +168,10 @@ class Replica:
         leader, was_waited_for = self._leader, self.is_waited_for
         position, compactions = leader.position, leader.compactions
         files = await leader.files.up_to(position)
-        self._context.damaged |= plan.cut_short(files, self._files)
+        true_sizes = plan.cut_short(files, self._files, leader.files.epoch_starts)
+        self._context.damaged |= true_sizes.keys()
+        for file in files:  # so that the follower's whole copy stays
+            file.size = true_sizes.get(file.segment.base, file.size)
         changes = plan.plan_catch_up(files, self._files)
         self.lag_bytes = plan.bytes_to_copy(changes)
         is_near = self.lag_bytes <= _PIECES_WAITED_FOR * self._context.settings.piece_bytes

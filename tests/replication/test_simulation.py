@@ -56,3 +56,9 @@ class SimulationTests(TestCase):
         self.patch(election, "why_not_stand", lambda *_: None)
         self.patch(Leader, "_refusal", lambda *_: None)
         self.assert_some_seed_reports("has lost the acknowledged messages|has changed its message")
+
+    def test_an_empty_node_founds_no_second_set_when_etcd_is_wiped_under_a_running_one(self):
+        simulate(10526)
+
+    def test_a_leader_whose_segment_has_lost_its_end_cuts_no_followers_copy(self):
+        simulate(11496)
