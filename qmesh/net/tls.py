@@ -19,7 +19,8 @@ if TYPE_CHECKING:
 File = str | os.PathLike[str]
 
 HANDSHAKE_SECONDS = 10.0
-_READ_BYTES = 64 * 1024
+_READ_BYTES = 16 * 1024  # the most that a record holds
+_OUTPUT_BYTES = 64 * 1024
 _CERTIFICATE_CURE = "give a file in ASCII in which each -----BEGIN CERTIFICATE----- starts a line"
 _KEY_CURE = "give the key of the chain's first certificate, as a file in ASCII with a line that has PRIVATE KEY"
 
@@ -167,10 +168,10 @@ class TlsSession:
                 self._ssl.shutdown()
 
     def take_output(self) -> bytes:
-        output = []
+        output: list[bytes] = []
         with contextlib.suppress(self._want_read):
-            while True:
-                output.append(self._ssl.bio_read(_READ_BYTES))
+            while not output or len(output[-1]) == _OUTPUT_BYTES:  # a short read has emptied the buffer
+                output.append(self._ssl.bio_read(_OUTPUT_BYTES))
         return b"".join(output)
 
     def _shake_hands(self) -> None:

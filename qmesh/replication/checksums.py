@@ -1,6 +1,7 @@
 """Reads and checks the pieces in which segments are copied and scrubbed, so that damage never spreads."""
 
 from contextlib import closing
+from zlib import crc32
 
 from qmesh.broker.store import DamageError, IDisk, records
 from qmesh.broker.store.segments import HEADER_BYTES, Segment
@@ -18,14 +19,19 @@ def check_records(segment: Segment, place: int, data: bytes) -> tuple[int, int]:
         if not data.startswith(segment.header()):
             return 0, 0
         end = HEADER_BYTES
-    first_position, view, check = segment.base + place, memoryview(data), records.check
-    while (found := check(view, end)) is not None:
-        length, position, kind = found
+    # This is `records.check` in line, since it is the largest part of a follower's work.
+    first_position, size, unpack = segment.base + place, len(data), records.HEADER.unpack_from
+    header_bytes, view = records.HEADER.size, memoryview(data)
+    while end + header_bytes <= size:
+        crc, length, position, kind = unpack(data, end)
+        following = end + length
+        if length <= header_bytes or following > size or crc32(view[end + 4 : following]) != crc:
+            break
         if position != first_position + end and not segment.packed:
             break
         if kind == _SYNCED:
             committed = position
-        end += length
+        end = following
     return end, committed
 
 
