@@ -54,28 +54,29 @@ class Run:
         return {client: History(self.text(client), readers) for client, readers in READERS.items()}
 
     def wait_for_confirms(self, clients):
+        def has_more(client):
+            return self.text(client).count("confirmed") > before[client]
+
         before = {client: self.text(client).count("confirmed") for client in clients}
-        for client, count in before.items():
-            wait_until(lambda: self.text(client).count("confirmed") > count, f"a confirm for {client}", interval=0.2)  # noqa: B023
+        wait_until(lambda: all(map(has_more, clients)), f"confirms for {', '.join(clients)}", interval=0.2)
 
     def inject(self, count, chance):
-        """The main faults come first, to the leader. Of the others, a third strike before the set has recovered."""
+        """The main faults come first, and each deposes the leader. Of the rest, a third strike before recovery."""
         faults, began = collections.Counter(), time.monotonic()
-        for number in range(count):
-            is_opening = number < len(MAIN_FAULTS)
-            fault = MAIN_FAULTS[number] if is_opening else chance.choice(MAIN_FAULTS * 3 + OTHER_FAULTS)
-            anyone, seconds = (
-                chance.choice(list(HOSTS)),
-                FAULT_SECONDS[1] if is_opening else chance.uniform(*FAULT_SECONDS),
-            )
-            leading = leader()
-            victim = ((is_opening or chance.random() < 0.6) and leading) or anyone
-            print(
-                f"{time.strftime('%T')} {number + 1}: {fault.__name__} {victim} for {seconds:.1f} s, leader {leading}",
-                flush=True,
-            )
+        for number in range(1, count + 1):
+            if is_opening := number <= len(MAIN_FAULTS):
+                fault, seconds = MAIN_FAULTS[number - 1], 0
+                wait_for_sync()
+            else:
+                fault, seconds = chance.choice(MAIN_FAULTS * 3 + OTHER_FAULTS), chance.uniform(*FAULT_SECONDS)
+            victim = chance.choice(list(HOSTS))
+            if is_opening or chance.random() < 0.6:
+                victim = leader() or victim
+            print(f"{time.strftime('%T')} {number}: {fault.__name__} {victim}", flush=True)
             with fault(self.site, victim):
                 time.sleep(seconds)
+                if is_opening:
+                    wait_until(lambda old=victim: leader() not in (None, old), "another leader", interval=0.2)
             faults[fault.__name__] += 1
             if is_opening or chance.random() > 1 / 3:
                 self.wait_for_confirms(["pika"])
@@ -84,21 +85,22 @@ class Run:
         print(f"{count} faults in {time.monotonic() - began:.0f} s: {dict(faults.most_common())}")
 
     def violations(self):
-        wait_for_sync()
-        self.wait_for_confirms(READERS)
+        """The histories are checked even if the set doesn't recover."""
+        found = []
+        try:
+            wait_for_sync()
+            self.wait_for_confirms(READERS)
+        except TimeoutError as error:
+            found.append(str(error))
         for client in self.clients.values():
             (client.folder / "stop").touch()
-
-        def find():
-            return [
-                f"{client}: {each}" for client, history in self.histories().items() for each in history.violations()
-            ]
-
         with contextlib.suppress(TimeoutError):
-            wait_until(lambda: not find(), "the readers to finish", interval=1)
-        return find() + [
-            f"{name} logged a traceback" for name, log in self.logs().items() if name in HOSTS and "Traceback" in log
-        ]
+            wait_until(lambda: not self._in_histories(), "the readers to finish", interval=1)
+        found += [f"node {name} logged a traceback" for name in HOSTS if "Traceback" in self.logs()[name]]
+        return found + self._in_histories()
+
+    def _in_histories(self):
+        return [f"{client}: {each}" for client, history in self.histories().items() for each in history.violations()]
 
     def logs(self):
         nodes = {name: self.site.logs[name] + node.log for name, node in self.site.nodes.items()}
@@ -132,7 +134,8 @@ def main():
                     (arguments.logs / f"{name}.log").write_text(log)
         for client, history in run.histories().items():
             print(f"{client}: {history}")
-    sys.exit("\n".join(violations) or None)
+    print(*violations or ["No violation."], sep="\n")
+    sys.exit(bool(violations))
 
 
 if __name__ == "__main__":
