@@ -13,7 +13,6 @@ RABBITMQADMIN = PREFIX / f"lib/rabbitmq/plugins/rabbitmq_management-{VERSION}/pr
 # Erlang listens on every interface and leaves an epmd daemon behind, unless told otherwise. These reach every
 # runtime that RabbitMQ starts.
 ERLANG_FLAGS = "-start_epmd false -kernel inet_dist_use_interface {127,0,0,1}"
-NODE = "rabbit@localhost"
 
 
 class RabbitMQ(ServerProcess):
@@ -21,13 +20,21 @@ class RabbitMQ(ServerProcess):
 
     Its only plugins are those asked for: the `management` API on `http_port`, `stomp` on `stomp_port` with its
     WebSocket variant on `web_stomp_port`, and any `plugins` that open no port. `settings` are lines of rabbitmq.conf.
+    A node that joins `first` shares that one's epmd and cookie.
     """
 
-    def __init__(self, management=False, stomp=False, plugins=(), settings=""):
+    def __init__(self, management=False, stomp=False, plugins=(), settings="", name="rabbit", first=None):
         super().__init__([require_tool(SERVER, "RabbitMQ with `make rabbitmq`")])
-        self.amqp_port, self.http_port, epmd_port = free_port(), free_port(), free_port()
+        self.node = f"{name}@localhost"
+        self.amqp_port, self.http_port = free_port(), free_port()
+        epmd_port = first.env["ERL_EPMD_PORT"] if first else free_port()
         self.amqp_url = f"amqp://guest:guest@{LOOPBACK}:{self.amqp_port}/%2F"
-        self._epmd = ServerProcess([PREFIX / "bin/epmd", "-address", LOOPBACK, "-port", epmd_port], ports=[epmd_port])
+        epmd = [PREFIX / "bin/epmd", "-address", LOOPBACK, "-port", epmd_port]
+        self._epmd = first._epmd if first else ServerProcess(epmd, ports=[epmd_port])
+        if first:
+            settings += "\ncluster_formation.peer_discovery_backend = classic_config\n"
+            settings += f"cluster_formation.classic_config.nodes.1 = {first.node}\n"
+            settings += f"cluster_formation.classic_config.nodes.2 = {self.node}\n"
         settings += f"\nlisteners.tcp.1 = {LOOPBACK}:{self.amqp_port}\n"
         plugins = list(plugins)
         if stomp:
@@ -41,14 +48,14 @@ class RabbitMQ(ServerProcess):
         (self.folder / "rabbitmq.conf").write_text(settings)
         (self.folder / "enabled_plugins").write_text(f"[{', '.join(plugins)}].\n")
         self.env = {
-            "HOME": self.folder,
+            "HOME": (first or self).folder,
             "PATH": f"{PREFIX / 'bin'}{os.pathsep}{os.environ['PATH']}",
             "ERL_AFLAGS": ERLANG_FLAGS,
             "ERL_EPMD_ADDRESS": LOOPBACK,
             "ERL_EPMD_PORT": epmd_port,
-            "RABBITMQ_NODENAME": NODE,
+            "RABBITMQ_NODENAME": self.node,
             # Named from the start, the node takes any free port, and does not try one out on every interface first.
-            "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": f"-sname {NODE}",
+            "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": f"-sname {self.node}",
             "RABBITMQ_CONF_ENV_FILE": self.folder / "rabbitmq-env.conf",
             "RABBITMQ_CONFIG_FILE": self.folder / "rabbitmq.conf",
             "RABBITMQ_ADVANCED_CONFIG_FILE": self.folder / "advanced.config",
