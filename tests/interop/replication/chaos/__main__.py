@@ -84,10 +84,11 @@ class Run:
             assert not ended, f"{ended} ended unasked"
         print(f"{count} faults in {time.monotonic() - began:.0f} s: {dict(faults.most_common())}")
 
-    def violations(self):
-        """The histories are checked even if the set doesn't recover."""
+    def violations(self, count, chance):
+        """Inject the faults. The histories are checked even if the set doesn't recover from one."""
         found = []
         try:
+            self.inject(count, chance)
             wait_for_sync()
             self.wait_for_confirms(READERS)
         except TimeoutError as error:
@@ -125,8 +126,7 @@ def main():
         run = Run(site)
         try:
             run.start_clients()
-            run.inject(arguments.faults, random.Random(arguments.seed))
-            violations = run.violations()
+            violations = run.violations(arguments.faults, random.Random(arguments.seed))
         finally:
             if arguments.logs:
                 arguments.logs.mkdir(parents=True, exist_ok=True)
