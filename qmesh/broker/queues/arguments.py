@@ -1,4 +1,4 @@
-"""A queue's definition, and its `x-` arguments with RabbitMQ's names and meanings."""
+"""A queue's definition, and its arguments, such as `x-max-priority` and `x-message-ttl`, with RabbitMQ's meanings."""
 
 import re
 from collections.abc import Callable, Mapping

@@ -31,7 +31,7 @@ ReadFailed = Callable[[Exception, Callable[[], None]], None]
 
 
 class _Requeued:
-    """The messages before the front that wait again. They come in any order, and leave lowest offset first."""
+    """Requeued messages, which lie before the first undelivered one. They leave lowest offset first."""
 
     __slots__ = ("_heap", "in_memory", "offsets")
 
@@ -65,7 +65,7 @@ class _Requeued:
 
 
 class Backlog:
-    """A backlog knows nothing of its queue. It calls `changed` when its head may have entered or left memory."""
+    """One priority level of a queue. It calls `changed` when its head may have entered or left memory."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""A queue's consumers, and whose turn it is."""
+"""A queue's consumers: round robin, consumer priorities, and the exclusive or single active consumer."""
 
 from __future__ import annotations
 

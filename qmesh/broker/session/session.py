@@ -1,4 +1,4 @@
-"""A user in a virtual host. Every protocol and the HTTP API change the core through one of these."""
+"""A user in a virtual host. All protocols and the HTTP API reach queues, exchanges and topics through one of these."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import cached_property, partial

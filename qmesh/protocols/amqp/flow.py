@@ -36,7 +36,7 @@ class FlowControl:
         self._probe: ScheduledTask | None = None
 
     def write(self, frames: bytes | LazyFrames) -> None:
-        """For deliveries, which stop by themselves when `link` isn't writable."""
+        """Write deliveries. They need no bound here, since consumers stop when `link` isn't writable."""
         self._chunks.append(frames)
         self.room -= len(frames)
         if self.room < 0:
@@ -58,7 +58,7 @@ class FlowControl:
         self._ctx.write(ChunkedOutput(self.link, chunks, payload, size))
 
     def reply(self, frames: bytes | LazyFrames) -> None:
-        """For what the peer's own commands cause."""
+        """Write the answer to one of the peer's commands, and count it if the peer isn't reading."""
         if not self.link.is_writable:
             self._unread_reply_bytes += len(frames)
         self.write(frames)

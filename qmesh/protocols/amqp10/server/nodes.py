@@ -1,4 +1,4 @@
-"""From the source or target that a client asks for to a queue or an exchange (3.5)."""
+"""Resolves the source or target that a client attaches to (3.5) into a queue or an exchange."""
 
 from __future__ import annotations
 
