@@ -4,7 +4,6 @@ from collections import Counter
 
 from qmesh.replication import election
 from qmesh.replication.leader import Leader
-from qmesh.replication.node import Node
 from qmesh.testing import TestCase
 from tests.broker.store.simulation.run import SeedFailed
 from tests.replication.simulation.run import FAULTS, simulate
@@ -41,11 +40,6 @@ class SimulationTests(TestCase):
     def test_it_reports_two_leaders_without_fencing(self):
         self.patch(Leader, "promised_until", math.inf)
         self.assert_some_seed_reports(r"seed \d+: .*two nodes serve at once.*--replay")
-
-    def test_it_reports_two_leaders_if_followers_break_their_promises(self):
-        may_stand = Node._may_stand
-        self.patch(Node, "_may_stand", lambda node, view: setattr(node, "_stands_from", 0) or may_stand(node, view))
-        self.assert_some_seed_reports("two nodes serve at once")
 
     def test_it_reports_loss_without_the_wait_for_followers(self):
         all_have = Leader._all_have

@@ -1,4 +1,6 @@
 from qmesh.replication.cluster_state import STATE_KEY
+from qmesh.replication.node import Node
+from tests.broker.store.simulation.model import Violation
 from tests.replication.scenarios.case import LEASE_SECONDS, ReplicaSetTestCase
 from tests.replication.simulation.etcd import ETCD
 
@@ -77,6 +79,24 @@ class EtcdFaultTests(ReplicaSetTestCase):
         self.c.process.resume()
         self.etcd.start()
         self.assert_heals()
+
+    def strand_the_leader(self):
+        """It has only its followers' promises, and then loses its links to them."""
+        self.cut(self.a, ETCD)
+        self.wait(2 * LEASE_SECONDS)
+        self.assertIs(self.cluster.leader, self.a)
+        self.network.reset(self.a.name)
+        self.cut(self.a, self.b, self.c)
+        self.next_leader(self.a)
+
+    def test_followers_keep_their_promises_to_a_leader_that_has_lost_etcd(self):
+        self.strand_the_leader()
+        self.assert_heals()
+
+    def test_two_nodes_would_serve_if_they_broke_them(self):
+        may_stand = Node._may_stand
+        self.patch(Node, "_may_stand", lambda node, view: setattr(node, "_stands_from", 0) or may_stand(node, view))
+        self.assertIn("two nodes serve at once", str(self.assertRaises(Violation, self.strand_the_leader)))
 
     def test_etcd_restored(self):
         snapshot = self.etcd.snapshot()
