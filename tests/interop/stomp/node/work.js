@@ -32,7 +32,7 @@ function take(client, destination, count, headers = {}) {
 }
 
 async function main() {
-  const client = await connect({ heartbeatIncoming: 1000, heartbeatOutgoing: 1000 });
+  const client = await connect();
   console.log("connected:", client.connectedVersion, client.webSocket.protocol);
 
   for (let n = 0; n < 1000; n++) client.publish({ destination: "/queue/js.many", body: `${n}` });
@@ -69,8 +69,11 @@ async function main() {
   client.publish({ destination: "/queue/js.rpc", headers: { "reply-to": "/temp-queue/answers" } });
   console.log("reply:", (await reply).body, (await reply).headers.subscription);
 
+  // On a connection of its own, since a busy broker may miss so short a heartbeat.
+  const silent = await connect({ heartbeatIncoming: 1000, heartbeatOutgoing: 1000 });
   await new Promise((resolve) => setTimeout(resolve, 3500));
-  console.log("alive after silence:", client.connected);
+  console.log("alive after silence:", silent.connected);
+  await silent.deactivate({ force: true });
 
   const error = new Promise((resolve) => (client.onStompError = resolve));
   client.publish({ destination: "/js.missing/key" });
