@@ -15,7 +15,7 @@ import attrs
 from qmesh.broker.broker import Broker
 from qmesh.broker.commits import is_envelope
 from qmesh.broker.inspection.access_scope import AccessScope, Resource
-from qmesh.broker.inspection.browsing import Lane, QueueLane, Source, lanes_of, whereabouts
+from qmesh.broker.inspection.browsing import Part, PriorityLevel, Source, offset_and_state, parts_of
 from qmesh.broker.inspection.delayed import can_view, place_of
 from qmesh.broker.inspection.pages import View
 from qmesh.broker.inspection.views import jsonable
@@ -49,9 +49,9 @@ class Places:
         self.marks = marks
 
     @cached_property
-    def _lanes(self) -> dict[int, Lane]:
+    def _parts(self) -> dict[int, Part]:
         sources: list[Source] = [*self._broker.queues(), *self._broker.topics]
-        return {lane.stream.id: lane for source in sources for lane in lanes_of(source)}
+        return {part.stream.id: part for source in sources for part in parts_of(source)}
 
     def of(self, copy: Copy) -> list[View]:
         places = (self._place(copy, stream_id, offset) for stream_id, offset in copy.stored.targets)
@@ -72,17 +72,17 @@ class Places:
             name = copy.exchange.removeprefix(TOPIC_PREFIX)
             state = "uncommitted" if broker.half_messages.stream.is_live(offset) else "settled"
             return {"kind": "transaction", "name": name, "state": state} if scope.reads(scope.topic(name)) else None
-        match self._lanes.get(stream_id):
-            case QueueLane() as lane:
-                return self._in_queue(copy, lane, offset)
+        match self._parts.get(stream_id):
+            case PriorityLevel() as part:
+                return self._in_queue(copy, part, offset)
             case TopicPartition() as partition:
                 return self._in_topic(copy, partition, offset)
         if is_envelope(copy.stored.message):
             return None
         return {"kind": "deleted", "name": "", "state": "settled"} if scope.user.unrestricted else None
 
-    def _in_queue(self, copy: Copy, lane: QueueLane, offset: int) -> View | None:
-        queue, place = lane.queue, whereabouts(lane, offset)
+    def _in_queue(self, copy: Copy, part: PriorityLevel, offset: int) -> View | None:
+        queue, place = part.queue, offset_and_state(part, offset)
         resource = queue.virtual_host.name, queue.name
         if not self._scope.reads(resource):
             return None
@@ -91,7 +91,7 @@ class Places:
         return {"kind": "queue", "vhost": queue.virtual_host.name, "name": jsonable(queue.name)} | place
 
     def _in_topic(self, copy: Copy, partition: TopicPartition, offset: int) -> View | None:
-        topic, scope, place = partition.topic, self._scope, whereabouts(partition, offset)
+        topic, scope, place = partition.topic, self._scope, offset_and_state(partition, offset)
         if not scope.reads(scope.topic(topic.name)):
             return None
         groups = (group for group in self._broker.groups.of_topic(topic) if scope.reads(scope.group(group)))
@@ -111,8 +111,8 @@ class Places:
     def _leave_marks(self, copy: Copy) -> None:
         """Note where a dead letter or a retry failed, if the user may read that place, since the cursor shows it."""
         scope, marks = self._scope, list[tuple[str, Resource]]()
-        match copy.destination, self._lanes.get(copy.stored.targets[0][0]):
-            case None, QueueLane(queue=queue) if copy.died_in is not None and copy.died_in != queue.name:
+        match copy.destination, self._parts.get(copy.stored.targets[0][0]):
+            case None, PriorityLevel(queue=queue) if copy.died_in is not None and copy.died_in != queue.name:
                 marks = [("dead_lettered", (queue.virtual_host.name, copy.died_in))]
             case (["topic", topic, _], _) | (None, TopicPartition(topic=Topic(name=topic))):
                 groups = zip(_FATES, (owner_of(topic, DEAD_LETTER_PREFIX), owner_of(topic, RETRY_PREFIX)), strict=True)

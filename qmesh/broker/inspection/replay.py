@@ -14,7 +14,7 @@ from qmesh.broker.broker import Broker
 from qmesh.broker.deferreds import result_of, synced
 from qmesh.broker.errors import BlockedError, BrokerError, NotFoundError, PreconditionFailedError
 from qmesh.broker.inspection.access_scope import AccessScope
-from qmesh.broker.inspection.browsing import Lane, QueueLane, Source, Walk, lanes_of
+from qmesh.broker.inspection.browsing import Part, PriorityLevel, Scanner, Source, parts_of
 from qmesh.broker.inspection.dead_letters import group_that_failed, last_death
 from qmesh.broker.inspection.pages import from_cursor, to_cursor
 from qmesh.broker.inspection.views import jsonable
@@ -42,12 +42,12 @@ class Replayed:
 
 
 async def replay_one(broker: Broker, scope: AccessScope, source: Source, position: int) -> Replayed:
-    lanes = {lane.stream: lane for lane in lanes_of(source)}
+    parts = {part.stream: part for part in parts_of(source)}
     await synced(broker)
-    found: tuple[Any, Entry] | None = await result_of(broker.store.locate, position, lanes)
+    found: tuple[Any, Entry] | None = await result_of(broker.store.locate, position, parts)
     if found is None:
         raise NotFoundError(f"{source} has no message at {position}: it may have been replayed or consumed")
-    _replay(broker, scope, lanes[found[0]], found[1])
+    _replay(broker, scope, parts[found[0]], found[1])
     return Replayed(1)
 
 
@@ -56,23 +56,23 @@ async def replay_all(broker: Broker, scope: AccessScope, source: Source, cursor:
     if isinstance(source, Topic):
         _checked_group(scope, source)
     ceiling, *start = from_cursor(cursor, 3) if cursor else [broker.store.position]
-    walk, result = Walk(broker, source, *start), Replayed()
-    while lane := walk.next_lane():
+    scanner, result = Scanner(broker, source, *start), Replayed()
+    while part := scanner.next_part():
         room = REPLAY_COUNT_MAX - result.replayed - result.skipped
-        if walk.is_spent or not room:
-            result.cursor = to_cursor(ceiling, walk.lane_index, walk.offset)
+        if scanner.has_read_enough or not room:
+            result.cursor = to_cursor(ceiling, scanner.part_index, scanner.offset)
             break
-        for entry in (await walk.read(lane))[:room]:
+        for entry in (await scanner.read(part))[:room]:
             if entry[1].position >= ceiling:
-                walk.leave_lane()
+                scanner.leave_part()
                 break
-            walk.offset = entry[0] + 1
+            scanner.offset = entry[0] + 1
             try:
-                _replay(broker, scope, lane, entry)
+                _replay(broker, scope, part, entry)
             except BlockedError:
                 if not result.replayed:
                     raise
-                return attrs.evolve(result, cursor=to_cursor(ceiling, walk.lane_index, entry[0]))
+                return attrs.evolve(result, cursor=to_cursor(ceiling, scanner.part_index, entry[0]))
             except BrokerError as error:
                 result.skipped += 1
                 result.reasons = list(dict.fromkeys([*result.reasons, str(error)]))[:_REASONS_MAX]
@@ -82,12 +82,12 @@ async def replay_all(broker: Broker, scope: AccessScope, source: Source, cursor:
     return result
 
 
-def _replay(broker: Broker, scope: AccessScope, lane: Lane, entry: Entry) -> None:
+def _replay(broker: Broker, scope: AccessScope, part: Part, entry: Entry) -> None:
     broker.alarm.check(len(entry[1].payload))
-    if isinstance(lane, QueueLane):
-        _replay_to_queue(broker, scope, lane.queue, Delivery(lane.stream, *entry))
+    if isinstance(part, PriorityLevel):
+        _replay_to_queue(broker, scope, part.queue, Delivery(part.stream, *entry))
     else:
-        _replay_to_group(broker, scope, lane, entry)
+        _replay_to_group(broker, scope, part, entry)
 
 
 def _replay_to_queue(broker: Broker, scope: AccessScope, source: IQueue, letter: Delivery) -> None:

@@ -14,7 +14,7 @@ import attrs
 from qmesh.broker.broker import Broker
 from qmesh.broker.deferreds import in_background, result_of, synced
 from qmesh.broker.errors import PreconditionFailedError
-from qmesh.broker.inspection.browsing import Source, lanes_of, whereabouts
+from qmesh.broker.inspection.browsing import Source, offset_and_state, parts_of
 from qmesh.broker.inspection.pages import SEARCH_BYTES_MAX, Paging, View, bad_cursor, from_cursor, to_cursor
 from qmesh.broker.inspection.reading import batches, read_live
 from qmesh.broker.inspection.views import Viewer
@@ -46,12 +46,12 @@ class _Search:
         self._history = broker.store.history
         self._source = source
         self._viewer = Viewer(broker.codecs, paging)
-        self._lanes = {lane.stream.id: lane for lane in lanes_of(source)}
-        self._ends = {stream_id: lane.stream.next_offset for stream_id, lane in self._lanes.items()}
+        self._parts = {part.stream.id: part for part in parts_of(source)}
+        self._ends = {stream_id: part.stream.next_offset for stream_id, part in self._parts.items()}
         self._arrived = sum(self._ends.values())
         self._position = broker.store.position
-        few = len(self._lanes) <= _NEEDLES_MAX
-        self._needles = [stream_id.to_bytes(8, "little") for stream_id in self._lanes] if few else [b""]
+        few = len(self._parts) <= _NEEDLES_MAX
+        self._needles = [stream_id.to_bytes(8, "little") for stream_id in self._parts] if few else [b""]
 
     @property
     def _end(self) -> int:
@@ -59,7 +59,7 @@ class _Search:
 
     async def follow(self, cursor: str) -> Tail:
         first_stream_id, position, seen = from_cursor(cursor, 3)
-        if first_stream_id != min(self._lanes) or seen > self._arrived:
+        if first_stream_id != min(self._parts) or seen > self._arrived:
             raise PreconditionFailedError(f"the cursor is not of {self._source} as it is now: start again without it")
         end, budget_bytes = self._end, SEARCH_BYTES_MAX
         found: dict[_Arrival, View] = {}
@@ -90,8 +90,8 @@ class _Search:
             self._take(stretch.found, found)
             return stretch.resume, stretch.size
 
-        recent = {each: range(max(self._ends[each] - count, 0), self._ends[each]) for each in self._lanes}
-        if any(each and not self._lanes[key].stream.is_all_live(each.start, each.stop) for key, each in recent.items()):
+        recent = {each: range(max(self._ends[each] - count, 0), self._ends[each]) for each in self._parts}
+        if any(each and not self._parts[key].stream.is_all_live(each.start, each.stop) for key, each in recent.items()):
             budget_bytes = SEARCH_BYTES_MAX
             while position and budget_bytes > 0 and self._viewer.room and len(found) < self._arrived:
                 position, size = await in_background(self._broker, step)
@@ -103,7 +103,7 @@ class _Search:
     async def _add_live(self, recent: dict[int, range], below: int, found: dict[_Arrival, View]) -> None:
         broker, sized = self._broker, list[tuple[_Arrival, int]]()
         for stream_id, offsets in recent.items():
-            stream = self._lanes[stream_id].stream
+            stream = self._parts[stream_id].stream
             for run in [run for run in stream.extents if run.first < offsets.stop and offsets.start < run.end]:
                 part = range(max(run.first, offsets.start), min(run.end, offsets.stop))
                 rows = await result_of(partial(broker.store.scan, part=part), stream, run, list)
@@ -113,7 +113,7 @@ class _Search:
             stored = []
             for stream_id in {stream_id for (_, stream_id, _), _ in batch}:
                 wanted = [offset for (_, each, offset), _ in batch if each == stream_id]
-                messages = await read_live(broker, self._lanes[stream_id].stream, wanted)
+                messages = await read_live(broker, self._parts[stream_id].stream, wanted)
                 stored += [Stored(each, [(stream_id, offset)]) for offset, each in messages.items()]
             stored.sort(key=attrgetter("message.position"), reverse=True)
             if await in_background(broker, self._take, stored, found):
@@ -123,14 +123,14 @@ class _Search:
         """Off the loop. Returns the message that filled the page, if one did."""
         for stored in candidates:
             for stream_id, offset in stored.targets:
-                if stream_id in self._lanes:
+                if stream_id in self._parts:
                     found[stored.message.position, stream_id, offset] = self._viewer.view(stored.message)
                     if not self._viewer.room:
                         return stored
         return None
 
     def _items(self, found: dict[_Arrival, View]) -> list[View]:
-        return [found[arrival] | whereabouts(self._lanes[arrival[1]], arrival[2]) for arrival in sorted(found)]
+        return [found[arrival] | offset_and_state(self._parts[arrival[1]], arrival[2]) for arrival in sorted(found)]
 
     def _cursor(self, position: int, seen: int) -> str:
-        return to_cursor(min(self._lanes), position, seen)
+        return to_cursor(min(self._parts), position, seen)

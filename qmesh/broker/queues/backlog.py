@@ -16,7 +16,7 @@ from operator import attrgetter
 from msgspec.structs import replace
 
 from qmesh.broker.messages.cache import OVERHEAD_BYTES, weight
-from qmesh.broker.queues.interfaces import Arrival, Delivery, Holder
+from qmesh.broker.queues.interfaces import Arrival, Delivery, DeliveryHolder
 from qmesh.broker.runtime.context import Context
 from qmesh.broker.store import Entry, Stream
 from qmesh.broker.store.ranges import to_bounds
@@ -130,7 +130,7 @@ class Backlog:
             return self._requeued.in_memory.get(self._requeued.first())
         return self._ready[0] if self._ready else None
 
-    def take(self, delivery: Delivery, holder: Holder) -> Delivery:
+    def take(self, delivery: Delivery, holder: DeliveryHolder) -> Delivery:
         """Put the head, or any requeued message, in flight."""
         offset = delivery.offset
         if self._requeued.offsets:
@@ -150,7 +150,7 @@ class Backlog:
             self.delivered_below = offset + 1
         return delivery
 
-    def hand_out(self, deliver_many: DeliverMany, holder: Holder, count_max: int) -> int:
+    def hand_out(self, deliver_many: DeliverMany, holder: DeliveryHolder, count_max: int) -> int:
         """Offer the messages in memory, if nobody has had them yet. Those that are taken are put in flight."""
         ready = self._ready
         if self._requeued.offsets or not ready or ready[0].offset < self.delivered_below:
@@ -169,7 +169,7 @@ class Backlog:
             self.delivered_below = delivery.offset + 1
         return count
 
-    def acquire(self, delivery: Delivery, holder: Holder) -> bool:
+    def acquire(self, delivery: Delivery, holder: DeliveryHolder) -> bool:
         """Put any waiting message in flight. False if it doesn't wait, or too many would have to be passed over."""
         offset = delivery.offset
         if offset >= self._front and offset not in self.in_flight and self.stream.is_live(offset):
@@ -214,7 +214,7 @@ class Backlog:
                 removed.append(delivery)
         return removed
 
-    def reissue(self, delivery: Delivery, holder: Holder) -> Delivery:
+    def reissue(self, delivery: Delivery, holder: DeliveryHolder) -> Delivery:
         """Keep a message in flight under a new delivery, so that the old one can no longer settle or requeue it."""
         delivery.holder.unsettled_count -= 1
         holder.unsettled_count += 1

@@ -6,7 +6,7 @@ from functools import partial
 from zope.interface import implementer
 
 from qmesh.broker.queues.backlog import Backlog, ReadFailed
-from qmesh.broker.queues.interfaces import Declined, Delivery, Holder, IConsumer, IQueue, ISubscription
+from qmesh.broker.queues.interfaces import Declined, Delivery, DeliveryHolder, IConsumer, IQueue, ISubscription
 from qmesh.broker.runtime.context import Context
 from qmesh.broker.store import Entry
 from qmesh.net import LARGE_BYTES
@@ -15,7 +15,7 @@ _READ_COUNT_MAX = 256
 
 
 @implementer(ISubscription)
-class Browser(Holder):
+class Browser(DeliveryHolder):
     """A subscription whose deliveries are not in flight, unless `IQueue.acquire` makes them so.
 
     It reads from the store, and keeps nothing but its place.

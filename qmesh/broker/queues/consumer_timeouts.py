@@ -5,7 +5,7 @@ from typing import cast
 
 from qmesh.broker.errors import PreconditionFailedError
 from qmesh.broker.queues.backlog import Backlog
-from qmesh.broker.queues.interfaces import Delivery, Holder, IQueue, ISubscription
+from qmesh.broker.queues.interfaces import Delivery, DeliveryHolder, IQueue, ISubscription
 from qmesh.broker.runtime.scheduler import DelayedCall, Scheduler
 
 _CHECK_INTERVAL_MS_MIN = 100
@@ -14,7 +14,7 @@ _CHECK_INTERVAL_MS_MIN = 100
 class ConsumerTimeouts:
     """Stamps deliveries after each dispatch and not during it, so a queue that has no timeout pays nothing."""
 
-    def __init__(self, scheduler: Scheduler, queue: IQueue, backlogs: Sequence[Backlog], own: Holder) -> None:
+    def __init__(self, scheduler: Scheduler, queue: IQueue, backlogs: Sequence[Backlog], own: DeliveryHolder) -> None:
         self._scheduler = scheduler
         self._queue = queue
         self._backlogs = backlogs
@@ -45,7 +45,7 @@ class ConsumerTimeouts:
         if (timeout_ms := self._queue.arguments.consumer_timeout) is None:
             return
         now_ms, waits_ms = self._scheduler.monotonic_ms(), []
-        overdue: dict[Holder, list[Delivery]] = {}
+        overdue: dict[DeliveryHolder, list[Delivery]] = {}
         for backlog in self._backlogs:
             for delivery in backlog.in_flight.values():  # oldest first
                 if delivery.holder is self._own:
@@ -61,7 +61,7 @@ class ConsumerTimeouts:
         for holder, deliveries in overdue.items():
             self._time_out(holder, deliveries, timeout_ms)
 
-    def _time_out(self, holder: Holder, deliveries: list[Delivery], timeout_ms: int) -> None:
+    def _time_out(self, holder: DeliveryHolder, deliveries: list[Delivery], timeout_ms: int) -> None:
         error = PreconditionFailedError(
             f"delivery acknowledgement from {self._queue} timed out after {timeout_ms} ms: "
             "acknowledge sooner, or raise the queue's consumer timeout"

@@ -12,7 +12,7 @@ from qmesh.broker.errors import BrokerError
 from qmesh.broker.messages.codecs import Amendment, NeutralMessage
 from qmesh.broker.messages.message import Message
 from qmesh.broker.queues.backlog import Backlog, ReadFailed
-from qmesh.broker.queues.interfaces import Delivery, Holder, IQueue
+from qmesh.broker.queues.interfaces import Delivery, DeliveryHolder, IQueue
 from qmesh.broker.runtime.context import ENQUEUES_PER_TURN, READ_RETRY_MS, RETRY_MS, Context
 from qmesh.broker.store import Entry, Stream
 
@@ -33,7 +33,7 @@ class DeadLetters:
         self._queue = queue
         self._backlog_of = backlog_of
         self._read_failed = read_failed
-        self.holder = Holder(queue)
+        self.holder = DeliveryHolder(queue)
         """Has the messages that are in flight with no consumer."""
         self._waiting: deque[tuple[Delivery, str]] = deque()
         self._read: dict[Delivery, Message] = {}  # the first of those, read back from disk

@@ -9,7 +9,7 @@ from qmesh.broker.queues.backlog import Backlog
 from qmesh.broker.queues.consumer_timeouts import ConsumerTimeouts
 from qmesh.broker.queues.dead_letters import DeadLetters
 from qmesh.broker.queues.declined import DeclinedMessages, Decliners
-from qmesh.broker.queues.interfaces import Declined, Delivery, Holder, IQueue
+from qmesh.broker.queues.interfaces import Declined, Delivery, DeliveryHolder, IQueue
 from qmesh.broker.queues.subscriptions import Subscription, Subscriptions
 from qmesh.broker.runtime.context import Context
 from qmesh.broker.runtime.scheduler import DelayedCall
@@ -36,7 +36,7 @@ class Dispatcher(Share):
         self._subscriptions = subscriptions
         self._dead_letters = dead_letters
         self._own = dead_letters.holder
-        self._gets = Holder(queue)  # all gets count as one consumer: what one declines, the next would too
+        self._gets = DeliveryHolder(queue)  # all gets count as one consumer: what one declines, the next would too
         self._getters: deque[Getter] = deque()
         self.declined = DeclinedMessages(context, queue, backlogs)
         self.requeuing: list[tuple[list[Delivery], Callable[[list[Delivery]], None]]] = []
@@ -240,7 +240,7 @@ class Dispatcher(Share):
         message.payload = memory.shared_copy(message.payload)  # each queue of a fan-out may have read its own
         return memory.admit_delivery(len(message.payload), self.wake, message.payload)
 
-    def _holds_its_share(self, holder: Holder) -> bool:
+    def _holds_its_share(self, holder: DeliveryHolder) -> bool:
         """A consumer may hold as many messages as are still free under twice `unsettled_max`, and always one.
 
         So one alone stops at `unsettled_max`, the next at half of that, and there is room left for a newcomer.
@@ -252,7 +252,7 @@ class Dispatcher(Share):
             if not self._holds_its_share(subscription):
                 self._subscriptions.unthrottle(subscription)
 
-    def _must_wait(self, holder: Holder) -> bool:
+    def _must_wait(self, holder: DeliveryHolder) -> bool:
         """`_holds_its_share`, which is also logged."""
         if not self._holds_its_share(holder):
             return False

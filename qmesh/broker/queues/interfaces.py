@@ -19,8 +19,8 @@ from qmesh.broker.store import Stream
 _holder = attrgetter("holder")
 
 
-class Holder:
-    """Whoever has unsettled deliveries of one queue: a subscription, its gets together, or the queue itself."""
+class DeliveryHolder:
+    """Counts unacknowledged deliveries of one queue: those of a consumer, of all `basic.get` calls, or dead letters."""
 
     def __init__(self, queue: IQueue) -> None:
         self.queue = queue
@@ -35,7 +35,7 @@ class Delivery(msgspec.Struct, eq=False):
     message: Message
     """Use the payload at once: it is emptied if memory runs short while the delivery is unsettled."""
     redelivered: bool = False
-    holder: Holder = cast(Holder, None)
+    holder: DeliveryHolder = cast(DeliveryHolder, None)
     """Set when the queue hands it out."""
     declined_by: tuple[object, ...] = ()
     requeue_count: int = 0

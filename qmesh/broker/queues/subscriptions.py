@@ -9,11 +9,11 @@ from operator import attrgetter
 
 from zope.interface import implementer
 
-from qmesh.broker.queues.interfaces import Holder, IBatchConsumer, IConsumer, IQueue, ISubscription
+from qmesh.broker.queues.interfaces import DeliveryHolder, IBatchConsumer, IConsumer, IQueue, ISubscription
 
 
 @implementer(ISubscription)
-class Subscription(Holder):
+class Subscription(DeliveryHolder):
     is_browser = False
 
     def __init__(self, siblings: Subscriptions, consumer: IConsumer, priority: int, exclusive: bool) -> None:
@@ -47,7 +47,7 @@ class Subscription(Holder):
 
 
 @implementer(ISubscription)
-class EndedSubscription(Holder):
+class EndedSubscription(DeliveryHolder):
     """What a cancelled consumer keeps. It doesn't refer back to the consumer, which reference counting can so free."""
 
     consumer: IConsumer

@@ -134,7 +134,7 @@ class _Replay:
             group_is_broken |= in_group and place != end
             end = place + length
             if kind == Kind.MESSAGE:
-                for stream_id, offset in records.decode_facts(data, place)[3]:
+                for stream_id, offset in records.decode_metadata(data, place)[3]:
                     self._extend(stream_id, offset + 1)
             elif kind in (Kind.BEGIN, Kind.END, Kind.SYNCED):
                 in_group, group_is_broken = kind == Kind.BEGIN, False
@@ -223,7 +223,7 @@ def _collect_entries(found: SalvagedSegment, state: StoreState, settled: dict[in
     for place, length, _, kind in found.records:
         if kind != Kind.MESSAGE:
             continue
-        time_ms, ttl_ms, body_bytes, targets = records.decode_facts(data, place)
+        time_ms, ttl_ms, body_bytes, targets = records.decode_metadata(data, place)
         for stream_id, offset in targets:
             stream = state.streams.get(stream_id)
             if stream is None or offset >= stream.next_offset or offset in settled[stream_id]:

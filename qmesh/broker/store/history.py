@@ -114,7 +114,7 @@ class History:
             if records.check(view, place) is None:
                 raise self._damage(segment, start + place)
             message = records.decode_message(view, place, length, position)
-            yield Stored(message, records.decode_facts(view, place)[3], position + length)
+            yield Stored(message, records.decode_metadata(view, place)[3], position + length)
 
     def _damage(self, segment: Segment, place: int) -> DamageError:
         return DamageError(self._disk.path(segment.name), place, "a record fails its checksum")

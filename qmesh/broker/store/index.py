@@ -83,7 +83,7 @@ def collect_rows(segment: IndexedSegment, data: memoryview, start: int) -> tuple
     for place, length, position, kind in records.walk(data, start):
         end = place + length
         if kind == records.Kind.MESSAGE:
-            time_ms, _, body_bytes, targets = records.decode_facts(data, place)
+            time_ms, _, body_bytes, targets = records.decode_metadata(data, place)
             for stream_id, offset in [*targets, (BY_POSITION, position)] if segment.packed else targets:
                 rows[stream_id] += ROW.pack(
                     offset, position, place, length, time_ms, body_bytes, length // len(targets)

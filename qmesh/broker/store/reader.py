@@ -200,7 +200,7 @@ class Reader:
                     return []
                 data = memoryview(file.read(place, min(length, file.size())))
             try:
-                return records.decode_facts(data, 0)[3] if records.check(data, 0) else []
+                return records.decode_metadata(data, 0)[3] if records.check(data, 0) else []
             except struct.error:  # a look-alike inside another message
                 return []
 

@@ -35,9 +35,9 @@ class Kind(IntEnum):
 HEADER = struct.Struct("<IIQB")
 _CRC = struct.Struct("<I")
 _CHECKED_HEADER = struct.Struct("<IQB")
-_FACTS = struct.Struct("<BBqqII")
+_METADATA = struct.Struct("<BBqqII")
 _TARGET = struct.Struct("<QQ")
-_TARGETS_PLACE = HEADER.size + _FACTS.size
+_TARGETS_PLACE = HEADER.size + _METADATA.size
 _MESSAGE = int(Kind.MESSAGE)
 _HAS_KEYS = 1 << 31
 
@@ -122,7 +122,7 @@ def decode(data: memoryview, place: int, length: int) -> Any:
 
 
 def decode_message(data: memoryview, place: int, length: int, position: int) -> Message:
-    format, priority, time_ms, ttl_ms, body_bytes, count = _FACTS.unpack_from(data, place + HEADER.size)
+    format, priority, time_ms, ttl_ms, body_bytes, count = _METADATA.unpack_from(data, place + HEADER.size)
     start = place + _TARGETS_PLACE + _TARGET.size * (count % _HAS_KEYS)
     keys_end = start if count < _HAS_KEYS else start + 4 + int.from_bytes(data[start : start + 4], "little")
     payload, share = bytes(data[keys_end : place + length]), length // (count % _HAS_KEYS)
@@ -132,9 +132,9 @@ def decode_message(data: memoryview, place: int, length: int, position: int) -> 
     return message
 
 
-def decode_facts(data: memoryview, place: int) -> tuple[int, int, int, Sequence[tuple[int, int]]]:
+def decode_metadata(data: memoryview, place: int) -> tuple[int, int, int, Sequence[tuple[int, int]]]:
     """A message's time, TTL, body size and (stream id, offset) pairs, without copying its payload."""
-    _, _, time_ms, ttl_ms, body_bytes, count = _FACTS.unpack_from(data, place + HEADER.size)
+    _, _, time_ms, ttl_ms, body_bytes, count = _METADATA.unpack_from(data, place + HEADER.size)
     start = place + _TARGETS_PLACE
     return (
         time_ms,

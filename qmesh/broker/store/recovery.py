@@ -124,7 +124,7 @@ def _replay(state: StoreState, segment: Segment, data: memoryview) -> tuple[int,
 
 def _apply(state: StoreState, data: memoryview, place: int, length: int, position: int, kind: int) -> None:
     if kind == Kind.MESSAGE:
-        time_ms, ttl_ms, body_bytes, targets = records.decode_facts(data, place)
+        time_ms, ttl_ms, body_bytes, targets = records.decode_metadata(data, place)
         for stream_id, _ in targets:
             stream = state.streams[stream_id]
             stream.has_ttls |= ttl_ms != NO_TTL

@@ -12,7 +12,7 @@ from zope.interface import implementer
 from qmesh.broker.errors import PreconditionFailedError, UnconvertibleError
 from qmesh.broker.messages.codecs import Amendment
 from qmesh.broker.messages.message import Message
-from qmesh.broker.queues.interfaces import Declined, Delivery, Holder, IConsumer, IQueue, ISubscription
+from qmesh.broker.queues.interfaces import Declined, Delivery, DeliveryHolder, IConsumer, IQueue, ISubscription
 from qmesh.broker.runtime.context import READ_RETRY_MS, Context
 from qmesh.broker.store import Entry
 from qmesh.broker.stream_queues.offsets import STREAM_OFFSET, Seek
@@ -34,7 +34,7 @@ class Readers:
 
 
 @implementer(ISubscription)
-class StreamReader(Holder, Share):
+class StreamReader(DeliveryHolder, Share):
     """Gives a consumer each synced message once, in order. It keeps offsets, and no message."""
 
     is_browser = exclusive = False
