@@ -18,6 +18,7 @@ from typing import Annotated, Any, Literal
 import attrs
 import msgspec
 from msgspec import Meta, Struct
+from twisted.logger import Logger
 
 from qmesh.admin.declarations import (
     BindingDeclaration,
@@ -41,6 +42,8 @@ _BUILT_IN_GUEST = "guest is built in, with every right until an administrator ex
 _NO_KEY_LIMITS = "qmesh doesn't limit routing keys: give this user permissions that are safe with any key"
 _POSIX_CLASS = re.compile(r"\[:\^?[a-z]+:\]")
 _SLICE_ROWS = 50
+_LOGGED_REMARKS_MAX = 50
+_log = Logger("qmesh")
 
 _Nothing = Annotated[list[Any], Meta(max_length=0)] | None
 
@@ -131,6 +134,12 @@ class Report(Struct):
     not_imported: list[Remark] = []
     warnings: list[Remark] = []
     """About what was imported, but not quite as it was."""
+
+    def log(self, source: str) -> None:
+        counts = {"imported": sum(self.imported.values()), "left": len(self.not_imported)}
+        _log.info("{source!r} imported {imported} definitions, and {left} were left out", source=source, **counts)
+        for remark in [*self.not_imported[:_LOGGED_REMARKS_MAX], *self.warnings[-_LOGGED_REMARKS_MAX:]]:
+            _log.warn("Import of {each.kind} {each.name!r}: {each.reason!r}", each=remark)
 
 
 class Import:

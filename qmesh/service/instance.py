@@ -27,7 +27,9 @@ from qmesh.service.options import BrokerOptions, plugins_with
 from qmesh.service.ports import Ports
 
 if TYPE_CHECKING:
+    from qmesh.admin.importing import Report
     from qmesh.replication.node import Node
+    from qmesh.service.definitions import DefinitionsFile
 
 CLOSE_TIMEOUT_SECONDS = 5.0
 
@@ -47,6 +49,8 @@ class BrokerInstance(BlockingService):
 
     core: Broker
     """Once started. Call it only on `core.loop`."""
+    definitions_report: Report | None = None
+    """What the last import of `options.definitions` took in, and what it left out."""
     close_timeout_seconds = CLOSE_TIMEOUT_SECONDS
     _replication: Node | None = None
     _replicas: Replicas | None = None
@@ -124,6 +128,7 @@ class BrokerInstance(BlockingService):
         """What starts first stops last, and a start that fails undoes itself in the same order."""
         if self.options.etcd and self._replicas is None:
             raise StartupError("etcd: a BrokerInstance is a single broker: use qmesh.service.member.ReplicaSetMember")
+        self._definitions = self._read_definitions()
         with ExitStack() as self._stack:
             loops = self._stack.enter_context(self._event_loops())
             self._loop = loops.loops[0]
@@ -139,6 +144,13 @@ class BrokerInstance(BlockingService):
                 raise StartupError(str(error)) from error
             return self._stack.pop_all().close
 
+    def _read_definitions(self) -> DefinitionsFile | None:
+        return read_definitions(self.options)
+
+    def _import_definitions(self) -> None:
+        if self._definitions is not None and self._has_core:
+            self.definitions_report = self._definitions.import_into(self.core)
+
     def _event_loops(self) -> AbstractContextManager[EventLoopGroup]:
         return EventLoopGroup(self.options.workers, "qmesh")
 
@@ -147,6 +159,7 @@ class BrokerInstance(BlockingService):
 
     def _open_listeners(self) -> ExitStack:
         """Returns what closes them."""
+        self._import_definitions()  # first, since they may have the administrator that a public listener needs
         with ExitStack() as stack:
             self._start_listeners(stack, self._users)
             return stack.pop_all()
@@ -238,6 +251,14 @@ class BrokerInstance(BlockingService):
     def _store_workers(self) -> Workers | None:
         """Where the store does its work, if not where the core would choose."""
         return None
+
+
+def read_definitions(options: BrokerOptions) -> DefinitionsFile | None:
+    if options.definitions is None:
+        return None
+    from qmesh.service.definitions import DefinitionsFile
+
+    return DefinitionsFile.read(options.definitions)
 
 
 def unusable_folder(error: OSError, folder: str | None) -> StartupError:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from typing import TYPE_CHECKING
 
 from twisted.internet.defer import Deferred
 from zope.interface import implementer
@@ -16,9 +17,12 @@ from qmesh.net import Channel, ChannelFuture, EventLoop, EventLoopGroup, Handler
 from qmesh.plugin import IListener, StartupError
 from qmesh.replication.interfaces import IBrokerHost
 from qmesh.replication.node import Node
-from qmesh.service.instance import BrokerInstance
+from qmesh.service.instance import BrokerInstance, read_definitions
 from qmesh.service.options import BrokerOptions
 from qmesh.service.ports import Ports
+
+if TYPE_CHECKING:
+    from qmesh.service.definitions import DefinitionsFile
 
 _CLOSE_TIMEOUT_SECONDS = 0.25  # clients are about to find another node, which waits for this one
 
@@ -51,6 +55,7 @@ class BrokerHost:
         ports = Ports(self._loops.loops[0], self._loops, self._options)
         for listener in self._options.listeners():
             ports.check(listener.name, getattr(self._options, listener.name), has_administrator=True)
+        self._definitions = read_definitions(self._options)
         self._open_standby()
 
     def stop(self) -> None:
@@ -59,7 +64,9 @@ class BrokerHost:
 
     def open(self, replicas: Replicas) -> Deferred[None]:
         def recover() -> None:
-            instance = LeaderInstance(self._options, self._loops, self.node, replicas, self._disk, self._on_failure)
+            instance = LeaderInstance(
+                self._options, self._definitions, self._loops, self.node, replicas, self._disk, self._on_failure
+            )
             try:
                 self.leading = instance.start()
             except StartupError as error:
@@ -134,6 +141,7 @@ class LeaderInstance(BrokerInstance):
     def __init__(
         self,
         options: BrokerOptions,
+        definitions: DefinitionsFile | None,
         loops: EventLoopGroup,
         node: Node,
         replicas: Replicas,
@@ -142,6 +150,7 @@ class LeaderInstance(BrokerInstance):
     ) -> None:
         super().__init__(options, disk=disk, on_failure=on_failure)
         self._loops = loops
+        self._definitions = definitions
         self._replication = node
         self._replicas = replicas
         self._listening = ExitStack()
@@ -151,6 +160,10 @@ class LeaderInstance(BrokerInstance):
 
     def stop_listening(self) -> None:
         self._listening.close()
+
+    def _read_definitions(self) -> DefinitionsFile | None:
+        """The member has read them already, so that a file which has been damaged since can't stop a failover."""
+        return self._definitions
 
     def _open_listeners(self) -> ExitStack:
         return ExitStack()

@@ -89,6 +89,9 @@ class BrokerOptions:
     )
     etcd_certificate: str | None = _setting(None, values.file, "The PEM certificate that this member shows to etcd.")
     etcd_key: str | None = _setting(None, values.file, "Its private key, unless that is in the same file.")
+    definitions: str | None = _setting(
+        None, values.file, "A definitions file in RabbitMQ's format, to import before the listeners open."
+    )
     virtual_hosts: tuple[str, ...] = _setting((), values.items, "AMQP virtual hosts to make, beside '/'.")
     retention: timedelta = _setting(
         timedelta(milliseconds=_CORE.retention_ms),

@@ -4,7 +4,6 @@ from collections.abc import AsyncGenerator, Callable, Iterable
 from typing import Any, cast
 
 import msgspec
-from twisted.logger import Logger
 
 from qmesh import __version__
 from qmesh.admin import authorization, views
@@ -20,9 +19,6 @@ from qmesh.broker.routing.topology import BUILT_IN_EXCHANGES
 from qmesh.broker.virtual_host import UNROUTABLE_QUEUE
 
 routes = Routes()
-
-_LOGGED_REMARKS_MAX = 50
-_log = Logger("qmesh")
 
 
 @routes.get("/api/definitions", requires=authorization.administrator)
@@ -41,11 +37,7 @@ async def import_definitions(call: Call, vhost: str | None = None) -> Report:
         raise bad_request("this is no definitions file: send what `rabbitmqadmin export` writes")
     unknown = [name for name, raw in sections.items() if name not in known and _is_filled(raw)]
     report = await Import(call.node, call.user, vhost, call.flag("partial")).run(call.json(Definitions), unknown)
-    # rabbitmqadmin doesn't show the report, and tells its user to look in the log.
-    counts = {"imported": sum(report.imported.values()), "left": len(report.not_imported)}
-    _log.info("{user!r} imported {imported} definitions, and {left} were left out", user=call.user.name, **counts)
-    for remark in [*report.not_imported[:_LOGGED_REMARKS_MAX], *report.warnings[-_LOGGED_REMARKS_MAX:]]:
-        _log.warn("Import of {each.kind} {each.name!r}: {each.reason!r}", each=remark)
+    report.log(call.user.name)  # rabbitmqadmin doesn't show the report, and tells its user to look in the log
     return report
 
 

@@ -1,0 +1,78 @@
+"""The definitions file that a broker imports before its listeners open."""
+
+import json
+from pathlib import Path
+
+import attrs
+import msgspec
+from twisted.internet.defer import Deferred
+from twisted.logger import Logger
+
+from qmesh.admin.importing import Definitions, Import, Report
+from qmesh.admin.node import Node
+from qmesh.broker import ADMINISTRATOR, BlockedError, Broker, User
+from qmesh.net import ChannelFuture
+from qmesh.plugin import StartupError
+
+FILE_BYTES_MAX = 64 * 2**20
+
+_log = Logger("qmesh")
+
+
+@attrs.frozen
+class DefinitionsFile:
+    """A file whose shape has been checked. Two are equal if they define the same."""
+
+    name: str = attrs.field(eq=False)
+    definitions: Definitions = attrs.field(repr=False)
+    unknown_sections: list[str]
+
+    @classmethod
+    def read(cls, path: str) -> "DefinitionsFile":
+        try:
+            with Path(path).open("rb") as file:
+                content = file.read(FILE_BYTES_MAX + 1)
+        except OSError as error:
+            raise StartupError(f"definitions: cannot read {path}: {error.strerror}: check its path") from None
+        if len(content) > FILE_BYTES_MAX:
+            raise StartupError(f"definitions: {path} is over {FILE_BYTES_MAX >> 20} MiB: import one vhost at a time")
+        try:
+            document = json.loads(content)
+        except UnicodeDecodeError:
+            raise StartupError(f"definitions: {path} is not UTF-8: save it in that encoding") from None
+        except (ValueError, RecursionError) as error:
+            raise StartupError(f"definitions: {path} is not JSON ({error}): correct it") from None
+        return cls.of(document, path)
+
+    @classmethod
+    def of(cls, document: object, name: str) -> "DefinitionsFile":
+        """`document` is the file's JSON, decoded."""
+        known = Definitions.__struct_fields__
+        if not isinstance(document, dict) or document.keys().isdisjoint(known):
+            raise StartupError(f"definitions: {name} defines nothing: give what `qmesh definitions export` writes")
+        try:
+            definitions = msgspec.convert(document, Definitions, strict=False)
+        except (msgspec.ValidationError, UnicodeError) as error:
+            raise StartupError(f"definitions: {name} has a wrong or missing field ({error}): correct it") from None
+        filled = [key for key, value in document.items() if value and isinstance(value, list | dict)]
+        return cls(name, definitions, [key for key in filled if key not in known])
+
+    def import_into(self, broker: Broker) -> Report:
+        """Blocks, so call it off the broker's loop. What is left out is logged, and stops nothing."""
+        operator, done = User("the definitions file"), ChannelFuture[None]()
+        operator.grant((ADMINISTRATOR,), {})
+        work = Import(Node(broker), operator, vhost=None)
+
+        async def run() -> None:
+            try:
+                await work.run(self.definitions, self.unknown_sections)
+            except BlockedError as error:  # the disk has failed, or another node leads, and that has its own cure
+                _log.warn("The import of {file} was cut short, since {reason}", file=self.name, reason=str(error))
+            except Exception as error:
+                return done.set_exception(error)
+            done.set_result(None)
+
+        broker.loop.execute(lambda: Deferred.fromCoroutine(run()))
+        done.result()
+        work.report.log(self.name)
+        return work.report

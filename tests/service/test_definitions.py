@@ -1,0 +1,45 @@
+"""The `definitions` setting."""
+
+import json
+from pathlib import Path
+
+from qmesh import BrokerInstance, amqp_connect
+from qmesh.service import StartupError
+from qmesh.testing import TestCase
+from tests.support.logs import capture_log
+
+SHOP = {
+    "vhosts": [{"name": "shop"}],
+    "users": [{"name": "ann", "password": "pässword", "tags": ["administrator"]}],
+    "queues": [{"name": "orders", "vhost": "shop"}],
+    "exchanges": [{"name": "sales", "vhost": "shop", "type": "fanout"}],
+    "bindings": [{"source": "sales", "destination": "orders", "destination_type": "queue", "vhost": "shop"}],
+}
+
+
+class DefinitionsTests(TestCase):
+    def write(self, text, encoding="utf-8"):
+        path = Path(self.make_folder()) / "definitions.json"
+        path.write_text(text, encoding)
+        return path
+
+    def test_the_first_client_finds_them_however_the_file_was_saved(self):
+        for encoding in ["utf-8", "utf-8-sig", "utf-16"]:
+            path = self.write(json.dumps(SHOP, ensure_ascii=False), encoding)
+            with BrokerInstance(data="memory", amqp=0, definitions=path) as broker:
+                self.assertEqual(broker.definitions_report.imported["bindings"], 1)
+                with amqp_connect(f"amqp://ann:p%C3%A4ssword@{broker.addresses('amqp')[0].authority}/shop"):
+                    self.assertEqual(list(broker.core.virtual_host("shop").queues), ["orders"])
+
+    def test_what_is_left_out_is_logged_and_stops_nothing(self):
+        lines, path = capture_log(self), self.write('{"queues": [{"name": "a", "vhost": "none"}, {"name": "b"}]}')
+        with BrokerInstance(data="memory", definitions=path) as broker:
+            self.assertEqual([queue.name for queue in broker.core.queues()], ["b"])
+        self.assertIn("Import of queue 'a': \"vhost 'none' not found", "\n".join(lines))
+
+    def test_a_bad_file_stops_the_start_before_the_data_folder_is_made(self):
+        for text, cause in [("{", "is not JSON"), ("[]", "defines nothing"), ('{"queues": [{}]}', r"queues\[0\]")]:
+            path = self.write(text)
+            with self.assertRaisesRegex(StartupError, f"definitions.json .*{cause}"):
+                BrokerInstance(data=path.parent / "data", definitions=path).start()
+            self.assertFalse((path.parent / "data").exists())
