@@ -14,7 +14,7 @@ from qmesh.client.rocketmq.consumer_config import ConsumerConfig, Position
 from qmesh.client.rocketmq.inbox import Inbox
 from qmesh.client.rocketmq.instance import ClientInstance
 from qmesh.client.rocketmq.message import epoch_ms
-from qmesh.client.rocketmq.offsets import OffsetStore
+from qmesh.client.rocketmq.offsets import OffsetAtTime, OffsetStore
 from qmesh.client.rocketmq.reader import QueueReader
 from qmesh.client.tasks import Tasks, ThrottledLogger, Wakeup, attempt_all, gather, log
 from qmesh.net import Address
@@ -109,7 +109,7 @@ class AssignedQueues:
         offset = await self._offset_of(queue, place) if stored is None else stored
         if stored is None:
             # Saved at once, so that a restart doesn't skip again, and so that the broker keeps the group's messages.
-            await self._store.save(queue, offset)
+            await self._store.save(queue, offset, OffsetAtTime())
         if not self._may_read(queue):
             return
         reader = self.readers[queue] = QueueReader(

@@ -7,7 +7,6 @@ time. If the answer is lower, the new messages begin there.
 
 import time
 from collections.abc import Callable
-from typing import NamedTuple
 
 from twisted.internet.defer import DeferredLock
 
@@ -17,7 +16,7 @@ from qmesh.client.rocketmq.consumer_config import ConsumerConfig
 from qmesh.client.rocketmq.inbox import Inbox, QueueBuffer
 from qmesh.client.rocketmq.instance import ClientInstance
 from qmesh.client.rocketmq.message import epoch_ms
-from qmesh.client.rocketmq.offsets import OffsetStore
+from qmesh.client.rocketmq.offsets import OffsetAtTime, OffsetStore
 from qmesh.client.tasks import Backoff, Tasks, ThrottledLogger, Wakeup, log, sleep
 from qmesh.protocols.rocketmq.wire.bodies import MessageQueue
 from qmesh.protocols.rocketmq.wire.codes import Response
@@ -25,12 +24,6 @@ from qmesh.protocols.rocketmq.wire.codes import Response
 PULL_COUNT_MAX = 256
 LONG_POLL_SECONDS = 15.0
 MARK_SECONDS = 10.0
-
-
-class _OffsetAtTime(NamedTuple):
-    time_ms: int = 0
-    offset: int = 0
-    made_at: float = 0.0
 
 
 class QueueReader:
@@ -50,8 +43,9 @@ class QueueReader:
         self.queue = queue
         self.to_commit = offset
         self.saved: int | None = offset
-        self.may_be_rewound = False
-        self._mark = _OffsetAtTime()
+        self._mark = store.mark_of(queue) or OffsetAtTime()
+        self._marked_at = 0.0
+        self.may_be_rewound = bool(self._mark.offset)
         self._loop = instance.loop
         self._brokers = instance.brokers
         self._config = config
@@ -96,7 +90,7 @@ class QueueReader:
         async with self._saving:
             await self._follow_rewind()
             if (offset := self.to_commit) != self.saved:
-                await self._store.save(self.queue, offset)
+                await self._store.save(self.queue, offset, self._mark)
                 self.saved = offset
 
     async def _keep_pulling(self) -> None:
@@ -137,15 +131,17 @@ class QueueReader:
         self._inbox.fill(self.buffer, pulled.messages, pulled.next_offset)
         if pulled.messages:
             last = pulled.messages[-1]
-            self._mark = _OffsetAtTime(last.record.store_time + 1, last.offset + 1, self._loop.clock.seconds())
+            self._mark = OffsetAtTime(last.record.store_time + 1, last.offset + 1)
+            self._marked_at = self._loop.clock.seconds()
             self._on_fill()
 
     async def _renew_mark(self) -> None:
         """Learn the offset at the present time, to detect a broker's data loss later, if no message has shown it."""
         mark, now = self._mark, self._loop.clock.seconds()
-        if self.buffer.next_offset > mark.offset and (not mark.offset or now >= mark.made_at + MARK_SECONDS):
+        if self.buffer.next_offset > mark.offset and (not mark.offset or now >= self._marked_at + MARK_SECONDS):
             time_ms = epoch_ms(time.time()) + 1
-            self._mark = _OffsetAtTime(time_ms, await self._brokers.offset_at(self.queue, time_ms), now)
+            self._mark = OffsetAtTime(time_ms, await self._brokers.offset_at(self.queue, time_ms))
+            self._marked_at = now
 
     async def _follow_rewind(self) -> None:
         if self.may_be_rewound and self._mark.offset:
@@ -157,5 +153,5 @@ class QueueReader:
 
     def _rewind(self, offset: int) -> None:
         self._inbox.restart(self.buffer, offset)
-        self.to_commit, self._mark = min(self.to_commit, offset), _OffsetAtTime()
+        self.to_commit, self._mark = min(self.to_commit, offset), OffsetAtTime()
         self._loop.execute(self._changed.set)

@@ -3,6 +3,8 @@
 import contextlib
 import shutil
 
+import msgspec
+
 from qmesh.client import Admin, Message, Producer, PullConsumer
 from qmesh.events import Event, EventBus
 from tests.cli.harness import CliTestCase
@@ -77,6 +79,24 @@ class ConsumerTests(RestoreCase):
         with self.replacement() as url:
             self.send(numbers(6), url, tag="new")
         self.assertEqual(bodies(poll(consumer, 6)), numbers(6))
+
+    def test_nor_for_a_broadcast_consumer_that_was_stopped_meanwhile(self):
+        settings = {"broadcast": True, "offsets_file": self.make_folder() / "offsets.json"}
+        self.send(["old"] * 2)
+        consumer = self.pull(**settings)
+        poll(consumer, 2)
+        consumer.commit()
+        consumer.shutdown()
+        with self.replacement() as url:
+            self.send(numbers(5), url)
+        self.assertEqual(bodies(poll(self.pull(**settings), 5)), numbers(5))
+
+    def test_an_offsets_file_of_release_0_1_is_followed(self):
+        self.send(numbers(5))
+        queue = poll(self.pull(), 5)[0].queue
+        path = self.make_folder() / "offsets.json"
+        path.write_bytes(msgspec.json.encode([(queue, 3)]))
+        self.assertEqual(bodies(poll(self.pull(broadcast=True, offsets_file=path), 2)), numbers(2, 3))
 
     def test_an_ordinary_restart_repeats_nothing(self):
         self.send(numbers(3))
