@@ -10,6 +10,7 @@ from qmesh.broker.topics.topic import TopicPartition
 
 KNOWN_READERS_MAX: Final = 4096
 _SAVE_WITHIN_MS: Final = 200
+_RECONNECT_WITHIN_MS: Final = 300_000
 
 
 class Offsets:
@@ -22,6 +23,12 @@ class Offsets:
         self.resets: dict[tuple[str, TopicPartition], int] = {}
         """Those that the group's members have not been told of yet."""
         self._unsaved: dict[tuple[str, TopicPartition], int] = {}
+        self._started_ms = self._scheduler.monotonic_ms()
+
+    @property
+    def has_just_started(self) -> bool:
+        """Whether consumers that ran before the broker started may still be reconnecting."""
+        return self._scheduler.monotonic_ms() < self._started_ms + _RECONNECT_WITHIN_MS
 
     def position(self, group: str, partition: TopicPartition) -> int | None:
         """Where a member that is given the partition goes on, if the group has an offset there."""
@@ -79,14 +86,21 @@ def note_reader(partition: TopicPartition, reader: object) -> None:
     """Record that a group, or a broadcast member, has learnt an offset from this partition."""
     if partition.known_readers is not None:
         partition.known_readers.add(reader)
-        if not partition.is_whole or len(partition.known_readers) > KNOWN_READERS_MAX:
+        if partition.first > partition.end_at_start or len(partition.known_readers) > KNOWN_READERS_MAX:
             partition.known_readers = None
 
 
 def is_foreign(partition: TopicPartition, reader: object, offset: int) -> bool:
     """Whether a running consumer has its offset from an earlier topic of that name, or from a broker's lost data.
 
-    A consumer asks for its offset when it is given a partition. One that comes to a new partition with an offset that
-    it never asked for would skip the messages below it.
+    An offset past `end_at_start` can only have come from this run of the broker. A consumer that brings one without
+    having asked or read here would skip the messages below it, as after the disk was rolled back to a snapshot.
     """
-    return offset > partition.first and partition.known_readers is not None and reader not in partition.known_readers
+    known = partition.known_readers
+    return offset > partition.end_at_start and known is not None and reader not in known
+
+
+def first_unread(partition: TopicPartition, group: str) -> int:
+    """Where a consumer with a foreign offset goes on, so that it skips nothing."""
+    stored = partition.topic.committed(group, partition.index)
+    return max(partition.first, partition.end_at_start if stored is None else min(stored, partition.end_at_start))

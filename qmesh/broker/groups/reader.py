@@ -5,7 +5,7 @@ from typing import Final
 
 from qmesh import topic_names
 from qmesh.broker.errors import UnconvertibleError
-from qmesh.broker.groups.offsets import Offsets
+from qmesh.broker.groups.offsets import Offsets, first_unread
 from qmesh.broker.store import Entry
 from qmesh.broker.topics.filters import EVERYTHING, Filter, compile_filter
 from qmesh.broker.topics.partition import Failed
@@ -38,7 +38,9 @@ class GroupReader:
             return offset
         if self.offset < partition.first and partition.is_whole:  # It has only a restore's gap to cross.
             self.offset = partition.first
-        if self.offset < partition.first or self.has_foreign_offset:
+        if self.has_foreign_offset:
+            return first_unread(partition, self.group)
+        if self.offset < partition.first:
             return partition.first
         if self.offset > partition.end:
             # A partition that still has its first message may have been made anew, and all of it is unread.

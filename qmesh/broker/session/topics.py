@@ -9,7 +9,7 @@ from qmesh.broker.deferreds import result_of
 from qmesh.broker.errors import AccessRefusedError, PreconditionFailedError
 from qmesh.broker.groups.client import GroupClient
 from qmesh.broker.groups.consumer_group import ConsumerGroup, Member
-from qmesh.broker.groups.offsets import is_foreign, note_reader
+from qmesh.broker.groups.offsets import first_unread, is_foreign, note_reader
 from qmesh.broker.groups.reader import GroupReader
 from qmesh.broker.groups.rights import TopicRights
 from qmesh.broker.groups.settings import GroupSettings
@@ -299,7 +299,7 @@ class TopicSession:
         self.check_member(group, (name,))
         partition = self._topics.find(name).partition(index)
         self._groups.ensure(group)
-        if offset <= partition.first:
+        if offset <= partition.end_at_start:
             note_reader(partition, group)
         if not (is_routine and self._is_foreign(partition, group, offset)):
             self._offsets.commit(group, partition, offset)
@@ -368,11 +368,15 @@ class TopicSession:
         reader = GroupReader(self._topics, self._offsets, group, partition, wanted, offset)
         who = (group, client.client_id) if is_broadcast else group
         if partition.known_readers is not None and who not in partition.known_readers:
-            reader.has_foreign_offset = (waits or commit is not None) and self._is_foreign(partition, who, offset)
+            # A broadcast member may come back under a new name at any time, with an offset that it had from here.
+            is_from_earlier_run = partition.end_at_start > partition.first
+            may_be_renamed = is_broadcast and is_from_earlier_run and not self._offsets.has_just_started
+            is_running = (waits or commit is not None) and not may_be_renamed
+            reader.has_foreign_offset = is_running and self._is_foreign(partition, who, offset)
             note_reader(partition, who)
             note_reader(partition, group)
         if reader.has_foreign_offset and (commit is not None or topic.committed(group, index) is not None):
-            commit = partition.first
+            commit = first_unread(partition, group)
         if commit is None:
             self._offsets.follow_filter(group, partition)
         else:

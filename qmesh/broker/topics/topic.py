@@ -46,20 +46,22 @@ class TopicPartition(Partition):
         """Some reader has had everything below this. Retention goes by it while no group has an offset."""
         self.delivered = DeliveredRanges(context.store, stream.id)
         self.is_being_pruned = False
-        self.known_readers: set[object] | None = None
-        """For a partition made since the broker started, the groups that have learnt an offset from it."""
+        self.end_at_start = self.end
+        """Where it ended when the broker started, or when it was made."""
+        self.known_readers: set[object] | None = set()
+        """The groups that have learnt an offset from it since then, for as long as that is worth knowing."""
 
     def mark_read(self, below: int) -> None:
         """Say that a reader who stores no offset, such as a broadcast consumer, has had messages."""
         self.read_below = max(self.read_below, min(below, self.end))
 
-    def mark_shared(self) -> None:
-        """Say that a bound queue has also got the message that was just pushed, which counts as reading it."""
+    def mark_shared(self, count: int = 1) -> None:
+        """Say that a bound queue has also got the messages that were just pushed, which counts as reading them."""
         end = self.stream.next_offset
-        if self.read_below == end - 1 or self.stream.live_offsets(self.read_below, 1) == [end - 1]:
+        if self.read_below == end - count or self.stream.live_offsets(self.read_below, 1) == [end - count]:
             self.read_below = end
         if self.delivered.by_filter:
-            self.delivered.add(EVERYTHING, end - 1, end)
+            self.delivered.add(EVERYTHING, end - count, end)
 
     @property
     def passed_below(self) -> int:

@@ -128,7 +128,7 @@ class Topics:
         topic.settings = settings
         with self._store.atomic():
             while len(topic.partitions) < settings.partition_count:
-                self._add_partition(topic, self._store.create_stream(durable=True)).known_readers = set()
+                self._add_partition(topic, self._store.create_stream(durable=True))
             self._store.put(TOPICS, (name,), TopicRow(settings, [each.stream.id for each in topic.partitions]))
         self._announce()
         return topic

@@ -79,14 +79,35 @@ class BackupTests(RestoreTestCase):
 
 
 class SnapshotTests(RestoreTestCase):
-    def test_a_consumer_that_is_past_the_end_goes_back_to_its_groups_offset(self):
-        """The broker can't tell a snapshot of its disk from a crash, so its offsets don't jump."""
+    """The broker can't tell a snapshot of its disk from a crash, so its offsets don't jump."""
+
+    def setUp(self):
+        super().setUp()
         self.fill(5)
         self.client.commit(5)
         self.broker.topics.get("t").partitions[0].trim(3)
         self.restart()
         self.fill(50)
+
+    def test_a_consumer_that_is_past_the_end_goes_back_to_its_groups_offset(self):
         self.assertEqual(self.follow(100), NEW)
+
+    def test_so_does_one_that_new_messages_have_overtaken(self):
+        self.client.commit(25)
+        self.assertEqual(self.follow(25), NEW)
+
+    def test_a_broadcast_consumer_goes_back_to_the_first_new_message(self):
+        self.client.join(model="BROADCASTING", t="*")
+        self.assertEqual(self.follow(25, commits=False), NEW)
+
+    def test_a_broadcast_consumer_that_comes_much_later_keeps_its_offset(self):
+        self.advance(301)
+        self.client = self.connect()
+        self.client.join(model="BROADCASTING", t="*")
+        self.assertEqual(self.follow(25, commits=False), NEW[20:])
+
+    def test_a_consumer_that_was_not_ahead_goes_on_where_it_was(self):
+        self.assertEqual(self.follow(4), [b"4", *NEW])
 
 
 class EmptyRestartTests(RestoreTestCase):
