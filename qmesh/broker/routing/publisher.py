@@ -3,6 +3,7 @@
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Container, Iterable, Sequence
 from enum import Enum, auto
+from itertools import groupby
 from typing import Protocol, TypeVar
 
 import attrs
@@ -30,8 +31,9 @@ _WORK_MAX = 25_000
 _WORK_TO_START_A_BATCH = 3
 _WORK_UNBATCHED = 8
 
-BATCH_COPIES_MAX = 250_000
-"""Messages times queues in a batch for a topic, which is stored in one step and so can't be sliced."""
+# A batch for a topic is stored in one step. It can't be sliced, so its size must be bounded.
+BATCH_COUNT_MAX = 5_000
+BATCH_COPIES_MAX = 100_000
 
 
 class Outcome(Enum):
@@ -230,6 +232,11 @@ class Publisher:
 
     def share(self, partition: TopicPartition, messages: Sequence[Message], may_refuse: bool) -> None:
         """See `TopicHost.share`."""
+        if len(messages) > BATCH_COUNT_MAX:
+            raise IllegalMessageError(
+                f"a batch for a topic with bound queues may have {BATCH_COUNT_MAX} messages, "
+                f"and this has {len(messages)}: split it"
+            )
         self.flush()
         exchange = self._topology.exchanges[TOPIC_PREFIX + partition.topic.name]
         keys = [self._context.codecs.routing_key(message) for message in messages]
@@ -238,8 +245,19 @@ class Publisher:
             for route in set(routes):
                 self._make_room(route.limited, len(messages), sum([message.body_bytes for message in messages]))
             _check_room(routes, messages)
-        for route, key, message in zip(routes, keys, messages, strict=True):
-            self._follow(route, key, message, home=partition, may_refuse=False)
+        for queues, neighbours in groupby(
+            zip(routes, keys, messages, strict=True), lambda each: _plain_queues(each[0])
+        ):
+            streams = [stream for queue in queues or () if (stream := queue.batch_stream) and not queue.deleted]
+            if queues is None or len(streams) < len(queues):
+                for route, key, message in neighbours:
+                    self._follow(route, key, message, home=partition, may_refuse=False)
+            else:
+                batch = [message for _, _, message in neighbours]
+                self._enqueue(batch, queues, [*streams, partition.stream])
+                partition.push(batch)
+                if streams:
+                    partition.mark_shared(len(batch))
 
     def flush(self) -> None:
         """Store what a `publish_many` that is under way has gathered."""
@@ -392,6 +410,11 @@ class Publisher:
                 refusals.popleft()
         finally:
             refusals.clear()
+
+
+def _plain_queues(route: Route) -> Sequence[IQueue] | None:
+    """The queues on a route from a topic, or None if each message needs more than to be appended to them."""
+    return None if route.limited or route.delays or len(route.topics) > 1 else route.queues
 
 
 def _check_room(routes: Sequence[Route], messages: Sequence[Message]) -> None:

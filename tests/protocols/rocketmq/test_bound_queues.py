@@ -68,6 +68,9 @@ class FullQueueTests(BoundQueueTestCase):
         self.bind("roomy")
         self.assert_refused(self.send_batch(b"a", b"b"), 13, "split it")
 
+    def test_nor_have_too_many_messages(self):
+        self.assert_refused(self.send_batch(*[b"a"] * 5001), 13, "may have 5000 messages")
+
     def test_what_was_accepted_earlier_joins_the_full_queue(self):
         self.send(b"delayed", TIMER_DELAY_SEC="1")
         half = self.send(b"half", TRAN_MSG="true").fields

@@ -108,6 +108,14 @@ class SendTests(FrontTestCase):
         self.assertEqual(bodies_of(self.client.records()), [*bodies, b"next"])
         self.assertGreaterEqual(len(turns), 15)
 
+    def test_a_batch_of_too_many_messages_is_refused_whole(self):
+        self.patch(sending, "BATCH_COUNT_MAX", 2)
+        answers = [
+            self.client.send(encode_batch([BatchEntry(b"x", "")] * count), code=Request.SEND_BATCH_MESSAGE)
+            for count in (3, 2)
+        ]
+        self.assertEqual(([each.code for each in answers], len(self.client.records())), ([13, 0], 2))
+
     def test_one_bad_entry_refuses_the_whole_batch_and_the_topic_stays_readable(self):
         def overlong(size):  # As Java writes it, with the length cut to 16 bits.
             return struct.pack(">I12xI1sH", 23 + size, 1, b"x", size & 0xFFFF) + b"a\1".ljust(size, b"x")

@@ -25,6 +25,8 @@ from qmesh.topic_names import GROUP_TOPIC_PREFIXES
 _PRODUCER_BITS: Final = SysFlag.COMPRESSED | SysFlag.MULTI_TAGS | SysFlag.CODEC_MASK
 _BATCH: Final = int(Request.SEND_BATCH_MESSAGE)
 _STEP_COUNT: Final = 256
+BATCH_COUNT_MAX: Final = 50_000
+"""A batch is stored in one turn of the loop. Only bodies of a few bytes fit this many into one request."""
 _SHORT_NAMES: Final = {name: letter for letter, name in SEND_FIELDS.items()}
 
 
@@ -111,6 +113,8 @@ class Sending:
         for number, (body, properties, flag) in enumerate(decode_batch(request.body), 1):
             if number % _STEP_COUNT == 0:
                 yield
+            if number > BATCH_COUNT_MAX:
+                raise IllegalMessage(f"a batch may have {BATCH_COUNT_MAX} messages: split it")
             if _may_be_held_back(properties):
                 decoded = decode_properties(properties)
                 if _is_transactional(decoded) or self._due_ms(decoded) is not None:
