@@ -147,6 +147,7 @@ CONSOLE = {
     "GET /login": ANYONE,
     "POST /login": ANYONE,
     "POST /logout": ANYONE,
+    "GET /done": LOGIN,
     "GET /": LOGIN,
     "GET /queues": LOGIN,
     "GET /queue": see(QUEUE),
@@ -200,7 +201,7 @@ QUERIES = {
     **{route: "?vhost={vhost}&queue={queue}&all=true" for route in CONSOLE if re.search(r" /queue\b", route)},
     **{route: "?topic={topic}&all=true" for route in CONSOLE if re.search(r" /topic\b", route)},
 }
-SUCCESS = {"POST /login": 303, "POST /logout": 303}
+SUCCESS = {route: 303 for route in CONSOLE if route.startswith("POST")} | {"GET /done": 404}
 REFUSED_TO_ALL = {"DELETE /api/vhosts/{vhost}"}  # `/` stays
 REFUSED_TO_ALL |= {route for route in TABLE if "/api/cluster/" in f"{route}/"}  # this broker is in no replica set
 SAYS_NOT_FOUND = {"DELETE /api/delayed/{position}", "POST /delayed/cancel"}  # to a user who may not read the message
@@ -285,7 +286,13 @@ class HttpPermissionTests(InspectionTestCase):
         values = self.values | ({"topic": DEAD_TOPIC} if "dead-letters" in path else {})
         path = re.sub(r"{(.*?)}", lambda match: quote(values[match[1]], safe=""), path + QUERIES.get(route, ""))
         headers = {"Origin": "http://localhost:15672"} if route in CONSOLE else {}
+        if route in CONSOLE and method == "POST":
+            path += ("&" if "?" in path else "?") + self.form_token()
         return self.request(method, path, BODIES.get(route), user=user, headers=headers, **options)
+
+    def form_token(self):
+        page = self.request("GET", f"/queue/purge?vhost=%2F&queue={QUEUE}", user="root")
+        return re.search(r"once=[\w-]+", page.body.decode())[0]
 
     def call_as(self, route, rights):
         if "ann" in self.broker.users.accounts:

@@ -5,6 +5,7 @@ from typing import Any
 
 from qmesh.admin import authorization
 from qmesh.admin.console import charts
+from qmesh.admin.console.actions import Report
 from qmesh.admin.console.history import Counts
 from qmesh.admin.console.page_request import PageRequest
 from qmesh.admin.console.rendering import url
@@ -59,10 +60,10 @@ async def confirm_purge(request: PageRequest) -> Reply:
 
 
 @pages.post("/queue/purge", requires=authorization.login)
-async def purge(request: PageRequest) -> Reply:
+async def purge(request: PageRequest) -> Report:
     count = int((await request.run(_PURGE)).headers["X-Message-Count"])
     back = url("/queue", vhost=request.query["vhost"], queue=request.query["queue"])
-    return request.show("done.html", title=f"Purged {counted(count, 'message')}", back=back, back_to="the queue")
+    return Report(f"Purged {counted(count, 'message')}", back, "the queue")
 
 
 @pages.get("/policies", requires=authorization.login)
@@ -128,7 +129,7 @@ def _charts(
             raise not_found("the user no longer sees these stats")
         return _stats(await request.fetch(api))
 
-    samples = request.console.histories.record(request.call.broker, subject, _stats(answer), read)
+    samples = request.histories.record(request.call.broker, subject, _stats(answer), read)
     return {"rates": charts.rates(samples), "backlog": charts.backlog(samples)}
 
 

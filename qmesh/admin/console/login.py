@@ -1,7 +1,6 @@
 """Logging in to the console, and out."""
 
 import re
-from urllib.parse import parse_qsl
 
 from qmesh.admin import authorization, guards
 from qmesh.admin.console.page_request import PageRequest
@@ -13,7 +12,6 @@ from qmesh.broker import AccessRefusedError, UsernamePassword
 pages = Routes()
 
 _OWN_PAGE = re.compile(r"(/[a-z-]+)+(\?[\w%=&.~-]*)?", re.ASCII)
-_FORM_BYTES_MAX = 8192
 
 
 @pages.get("/login", requires=authorization.public)
@@ -25,21 +23,21 @@ def login_form(request: PageRequest) -> Reply:
 async def log_in(request: PageRequest) -> Reply:
     call, wanted = request.call, request.query.get("to", "")
     destination = wanted if _OWN_PAGE.fullmatch(wanted) else "/"
-    form = dict(parse_qsl(call.body[:_FORM_BYTES_MAX].decode(errors="replace")))
+    form = request.form
     credentials = UsernamePassword(form.get("user", "").encode(), form.get("password", "").encode())
     try:
         user = await call.broker.users.log_in(credentials, request.peer)
     except AccessRefusedError as refusal:
         return request.show("login.html", 401, destination=destination, refusal=str(refusal), name=form.get("user", ""))
-    request.console.sessions.end(request.token)
+    request.sessions.end(request.token)
     if user is call.broker.users.guest:  # who is let in by address, at each request
         return _redirect(request, destination, "")
-    return _redirect(request, destination, request.console.sessions.begin(user, request.now))
+    return _redirect(request, destination, request.sessions.begin(user, request.now))
 
 
 @pages.post("/logout", requires=authorization.public)
 def log_out(request: PageRequest) -> Reply:
-    request.console.sessions.end(request.token)
+    request.sessions.end(request.token)
     return _redirect(request, "/login", "")
 
 

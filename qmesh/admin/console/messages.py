@@ -3,6 +3,7 @@
 from typing import Any
 
 from qmesh.admin import authorization
+from qmesh.admin.console.actions import Report
 from qmesh.admin.console.dashboards import cursor_page
 from qmesh.admin.console.page_request import PageRequest
 from qmesh.admin.console.rendering import url
@@ -39,10 +40,9 @@ async def delayed(request: PageRequest) -> Reply:
 
 
 @pages.post("/delayed/cancel", requires=authorization.login)
-async def cancel(request: PageRequest) -> Reply:
+async def cancel(request: PageRequest) -> Report:
     await request.run("DELETE /api/delayed/{position}")
-    title = f"Cancelled message #{request.query['position']}"
-    return request.show("done.html", title=title, back="/delayed", back_to="delayed messages")
+    return Report(f"Cancelled message #{request.query['position']}", "/delayed", "delayed messages")
 
 
 @pages.get("/dead-letters", requires=authorization.login)
@@ -59,7 +59,7 @@ async def dead_letters(request: PageRequest) -> Reply:
 
 @pages.post("/queue/dead-letters/replay", requires=authorization.login)
 @pages.post("/topic/dead-letters/replay", requires=authorization.login)
-async def replay(request: PageRequest) -> Reply:
+async def replay(request: PageRequest) -> Report:
     api, rounds = f"POST {_SOURCES[_kind(request)]}/dead-letters/replay", []
     if request.query.get("position"):
         rounds.append(await request.fetch(api, {"position": request.call.number("position", 0)}))
@@ -72,14 +72,16 @@ async def replay(request: PageRequest) -> Reply:
                 break
     else:
         raise bad_request("the form doesn't say what to replay: use a button on the page of dead letters")
-    return request.show(
-        "replayed.html",
-        title=f"Replayed {counted(sum(each['replayed'] for each in rounds), 'dead letter')}",
-        skipped=sum(each["skipped"] for each in rounds),
-        reasons=list(dict.fromkeys(reason for each in rounds for reason in each["reasons"])),
-        cursor=rounds[-1]["cursor"],
-        back=url(f"/{_kind(request)}/dead-letters", **_source(request)["query"]),
-        back_to="the dead letters",
+    text = "A replayed letter goes back to the queue or group where it died."
+    if skipped := sum(each["skipped"] for each in rounds):
+        text = f"{counted(skipped, 'message')} could not be replayed, and stayed:"
+    return Report(
+        f"Replayed {counted(sum(each['replayed'] for each in rounds), 'dead letter')}",
+        url(f"/{_kind(request)}/dead-letters", **_source(request)["query"]),
+        "the dead letters",
+        text,
+        problems=list(dict.fromkeys(reason for each in rounds for reason in each["reasons"])),
+        continue_at=rounds[-1]["cursor"] and request.here(cursor=rounds[-1]["cursor"]),
     )
 
 

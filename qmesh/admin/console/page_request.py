@@ -1,28 +1,30 @@
 """A request for a console page: its user, its calls to the API, and its reply."""
 
-from __future__ import annotations
-
-from collections.abc import Iterable, Mapping
-from functools import partial
+from collections.abc import Mapping
+from functools import cached_property
 from typing import Any, cast
-from urllib.parse import quote
+from urllib.parse import parse_qsl, quote
 
 import attrs
 import msgspec
 
-from qmesh.admin import authorization, guards, views
+from qmesh.admin import guards, views
 from qmesh.admin.call import Call
 from qmesh.admin.console import rendering
+from qmesh.admin.console.actions import Actions
 from qmesh.admin.console.history import Histories
 from qmesh.admin.console.sessions import Sessions
-from qmesh.admin.errors import HttpError, bad_request
+from qmesh.admin.errors import bad_request
 from qmesh.admin.replies import Reply, encode
 from qmesh.admin.routing import Route
-from qmesh.broker import AccessRefusedError, Anonymous, BrokerError, User
+from qmesh.broker import AccessRefusedError
 from qmesh.net import Address
 
 REFRESH_SECONDS = 3
+TOKEN = "once"
+"""The parameter in a form's address that makes it act once."""
 
+_FORM_BYTES_MAX = 64 << 10
 _SCHEMES = {"amqp": "amqp", "nameserver": "rocketmq", "http": "http"}
 
 
@@ -30,9 +32,14 @@ _SCHEMES = {"amqp": "amqp", "nameserver": "rocketmq", "http": "http"}
 class PageRequest:
     """An `api` argument names a route, as in `GET /api/topics/{topic}`. The page's query fills in its path."""
 
-    console: Console
+    api: Mapping[str, Route]
+    sessions: Sessions
+    actions: Actions
+    histories: Histories
     call: Call
     path: str
+    refusal: str | None = None
+    """Why the form that this page shows again was refused."""
 
     @property
     def peer(self) -> Address:
@@ -45,6 +52,11 @@ class PageRequest:
     @property
     def query(self) -> Mapping[str, str]:
         return self.call.query
+
+    @cached_property
+    def form(self) -> Mapping[str, str]:
+        """The fields that the browser sent. There are none in a GET."""
+        return dict(parse_qsl(self.call.body[:_FORM_BYTES_MAX].decode(errors="replace"), keep_blank_values=True))
 
     @property
     def now(self) -> float:
@@ -59,6 +71,10 @@ class PageRequest:
     def token(self) -> str:
         return self.call.request.received_cookies.get(self.cookie_name.encode(), b"").decode("latin-1")
 
+    def naming(self, **names: str) -> "PageRequest":
+        """This request, with further names for the paths of routes."""
+        return attrs.evolve(self, call=attrs.evolve(self.call, query={**self.query, **names}))
+
     async def fetch(self, api: str, body: object = None, **query: object) -> Any:
         """The route's JSON. A list must be asked for by the page."""
         result = await self.run(api, body, **query)
@@ -68,10 +84,10 @@ class PageRequest:
     async def run(self, api: str, body: object = None, **query: object) -> Any:
         texts = {name: str(value) for name, value in query.items()}
         call = attrs.evolve(self._call_to(api), query=texts, body=encode(body))
-        return await self.console.api[api].run(call)
+        return await self.api[api].run(call)
 
     def check(self, api: str) -> None:
-        self.console.api[api].requires(self._call_to(api))
+        self.api[api].requires(self._call_to(api))
 
     def may(self, api: str) -> bool:
         try:
@@ -81,7 +97,7 @@ class PageRequest:
         return True
 
     def _call_to(self, api: str) -> Call:
-        names = [part[1:-1] for part in self.console.api[api].pattern if part.startswith("{")]
+        names = [part[1:-1] for part in self.api[api].pattern if part.startswith("{")]
         if missing := [name for name in names if name not in self.query]:
             raise bad_request(f"the address names no {missing[0]}: choose one from its list")
         return attrs.evolve(self.call, path={name: self.query[name] for name in names})
@@ -102,7 +118,12 @@ class PageRequest:
         return views.why_blocked(self.call)
 
     def here(self, **changes: object) -> str:
-        return rendering.url(self.path, **{**self.query, **changes})
+        return rendering.url(self.path, **{**self.query, TOKEN: None, **changes})
+
+    def action_url(self, address: str | None = None) -> str:
+        """Where a form posts to: the action at an address, by default this page's own, with a token."""
+        address = address or self.here()
+        return f"{address}{'&' if '?' in address else '?'}{TOKEN}={self.actions.new_token()}"
 
     def client_urls(self) -> dict[str, str]:
         """By scheme: where this user's clients would connect."""
@@ -121,49 +142,3 @@ class PageRequest:
         if is_guest and scheme == "amqp":
             login = "guest:guest@"
         return f"{scheme}{'s' * (bound.scheme == 'tls')}://{login}{bound.authority}{'/%2F' * (scheme == 'amqp')}"
-
-
-class Console:
-    """What one broker's console remembers between requests."""
-
-    def __init__(self, api: Iterable[Route]) -> None:
-        self.api = {f"{route.method} {route.path}": route for route in api}
-        self.sessions = Sessions()
-        self.histories = Histories()
-
-    def route_for(self, page: Route) -> Route:
-        """Serve a page, which is a route whose handler takes a `PageRequest`.
-
-        The result needs no Basic login, since the console has its own, and the API routes that a page runs do the sync.
-        """
-        return Route(page.method, page.path, authorization.public, partial(self._answer, page), waits_for_sync=False)
-
-    async def _answer(self, page: Route, call: Call) -> Reply:
-        _check_own_site(call, page.method)
-        request = PageRequest(self, call, page.path)
-        request = attrs.evolve(request, call=attrs.evolve(call, login=call.login or await self._user_of(request)))
-        if request.call.login is None and page.requires is not authorization.public:
-            return request.show("login.html", 401, destination=request.here() if page.method == "GET" else "/")
-        try:
-            page.requires(request.call)
-            reply: Any = page.handler(request)
-            return reply if isinstance(reply, Reply) else await reply
-        except BrokerError as refusal:
-            return rendering.error_page(HttpError.of(refusal), request=request)
-        except HttpError as error:
-            return rendering.error_page(error, request=request)
-
-    async def _user_of(self, request: PageRequest) -> User | None:
-        if user := self.sessions.user_of(request.token, request.now):
-            return user
-        try:
-            return await request.call.broker.users.log_in(Anonymous(), request.peer)
-        except AccessRefusedError:
-            return None
-
-
-def _check_own_site(call: Call, method: str) -> None:
-    """Guard against CSRF by the Origin header, since a SameSite cookie can't protect guest, who has none."""
-    guards.check_origin(call.headers)
-    if method != "GET" and not call.headers.hasHeader(b"Origin"):
-        raise HttpError(403, "the form came with no Origin header: use a current browser, or for a script the API")

@@ -2,19 +2,20 @@
 
 from qmesh.admin import api, authorization
 from qmesh.admin.call import Call
-from qmesh.admin.console import dashboards, login, messages
-from qmesh.admin.console.page_request import Console
+from qmesh.admin.console import console, dashboards, login, messages
 from qmesh.admin.console.rendering import static_file
 from qmesh.admin.errors import not_found
 from qmesh.admin.replies import Reply
 from qmesh.admin.routing import Route
 
+_PAGE_MODULES = [console, dashboards, login, messages]
 _STATIC_TYPES = {"console.css": "text/css; charset=utf-8", "icon.svg": "image/svg+xml"}
 
 
 def make_routes() -> list[Route]:
-    console, pages = Console(api.make_routes()), [*dashboards.pages, *login.pages, *messages.pages]
-    return [*map(console.route_for, pages), Route("GET", "/static/{file}", authorization.public, _static)]
+    pages = [page for module in _PAGE_MODULES for page in module.pages]
+    routes = console.Console(api.make_routes(), pages).routes()
+    return [*routes, Route("GET", "/static/{file}", authorization.public, _static)]
 
 
 def _static(call: Call, file: str) -> Reply:

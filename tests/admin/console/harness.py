@@ -73,6 +73,10 @@ class ConsoleTestCase(InspectionTestCase):
     def post(self, path, **options):
         return self.visit(path, "POST", **options)
 
+    def act(self, path, **form):
+        """Send a form, and follow the redirect to its report."""
+        return self.visit(self.post(path, form=form, status=303).headers["Location"])
+
     def log_in(self, name, path="/login", **options):
         reply = self.post(path, form={"user": name, "password": PASSWORD}, status=303, **options)
         self.cookie = reply.headers["Set-Cookie"].partition(";")[0]

@@ -140,5 +140,5 @@ class SessionTests(ConsoleTestCase):
         self.advance(1)
         self.log_in("root")
         self.assertIn("Publishers are blocked", self.visit("/").text)
-        self.assertIn("disk failed", self.post(PURGE, status=503).text)
+        self.assertIn("disk failed", self.post(self.visit(PURGE).form("Purge"), status=503).text)
         self.flushLoggedErrors()

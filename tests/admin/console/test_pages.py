@@ -161,7 +161,7 @@ class ActionTests(ConsoleTestCase):
         self.fill(3)
         question = self.visit(self.visit("/queue?vhost=%2F&queue=q").link("Purge…"))
         self.assertIn("3 messages", question.text)
-        self.assertEqual(self.post(question.form("Purge the queue")).title, "Purged 3 messages")
+        self.assertEqual(self.act(question.form("Purge the queue")).title, "Purged 3 messages")
         self.assertEqual(queue.waiting_count, 0)
 
     def test_a_monitor_is_offered_nothing_that_it_may_not_do(self):
@@ -176,9 +176,9 @@ class ActionTests(ConsoleTestCase):
             self.ask("POST", "/api/topics/t/send", {"body": body, "delay_ms": delay_ms})
         page = self.visit("/delayed")
         self.assertEqual(page.texts("b"), ["1 min 30 s", "2 h"])
-        self.assertIn("Cancelled message", self.post(page.form("Cancel this")).title)
+        self.assertIn("Cancelled message", self.act(page.form("Cancel this")).title)
         self.assertEqual(self.visit("/delayed").texts("pre"), ["later"])
-        self.assertIn("may have fallen due", self.post(page.form("Cancel this"), status=404).text)
+        self.assertIn("Cancelled message", self.act(page.form("Cancel this")).title)
 
     def kill_letters(self, count):
         queue = self.declare_with_dead_letters()
@@ -191,10 +191,10 @@ class ActionTests(ConsoleTestCase):
         self.patch(messages, "REPLAY_ROUNDS_MAX", 2)
         queue = self.kill_letters(7)
         page = self.visit(self.visit("/dead-letters").link("dead"))
-        self.assertEqual(self.post(page.form("Replay this")).title, "Replayed 1 dead letter")
-        report = self.post(page.form("Replay them all"))
+        self.assertEqual(self.act(page.form("Replay this")).title, "Replayed 1 dead letter")
+        report = self.act(page.form("Replay them all"))
         self.assertEqual((report.title, queue.waiting_count), ("Replayed 4 dead letters", 5))
-        report = self.post(report.form("Go on"))
+        report = self.act(report.form("Go on"))
         self.assertEqual((report.title, report.texts("form"), queue.waiting_count), ("Replayed 2 dead letters", [], 7))
 
     def test_a_groups_letters_are_replayed_from_its_page(self):
@@ -203,20 +203,20 @@ class ActionTests(ConsoleTestCase):
         self.fail_in_group(self.client.records()[0])
         letters = self.visit(self.visit("/group?group=g").link("See its dead letters"))
         self.assertIn("Died in group g", letters.text)
-        self.assertEqual(self.post(letters.form("Replay this")).title, "Replayed 1 dead letter")
+        self.assertEqual(self.act(letters.form("Replay this")).title, "Replayed 1 dead letter")
         self.assertEqual([each.body for each in self.client.records(topic="%RETRY%g")], [b"failing"])
 
     def test_a_replay_says_why_letters_stayed(self):
         self.kill_letters(2)
         self.ask("DELETE", "/api/queues/%2F/q")
-        report = self.post(self.visit(LETTERS).form("Replay them all"))
-        self.assertIn("2 dead letters could not be replayed", report.text)
+        report = self.act(self.visit(LETTERS).form("Replay them all"))
+        self.assertIn("2 messages could not be replayed", report.text)
         self.assertIn("no longer exists", report.text)
 
     def test_a_replay_of_nothing_in_particular_is_refused(self):
         queue = self.kill_letters(1)
-        for choice in ["", "&position=", "&all=false"]:
-            self.post("/queue/dead-letters/replay?vhost=%2F&queue=dead" + choice, status=400)
+        for choice in ["", "position=", "all=false"]:
+            self.post(self.visit(LETTERS).form("Replay them all").replace("all=true", choice), status=400)
         self.assertEqual(queue.waiting_count, 0)
 
 
@@ -239,7 +239,7 @@ class TextTests(ConsoleTestCase):
             self.assertEqual(self.visit(page.link("Browse messages")).texts("pre"), ["0"])
             for path in ["/", "/disk", f"/queues?name={quote(name)}&sort={quote(name)}"]:
                 self.visit(path)
-            self.post(self.visit(page.link("Purge…")).form("Purge"))
+            self.act(self.visit(page.link("Purge…")).form("Purge"))
             self.assertEqual(queue.waiting_count, 0)
 
     def test_markup_stays_text_in_deaths_members_errors_and_logins(self):
