@@ -9,6 +9,7 @@ import attrs
 from twisted.internet.defer import Deferred
 from twisted.python.failure import Failure
 
+from qmesh.broker.deferreds import result_of
 from qmesh.broker.store.workers import Executor, Workers
 from qmesh.replication.mirror import Mirror
 from qmesh.replication.settings import ReplicationSettings
@@ -33,9 +34,7 @@ class NodeContext:
     """The bases of this node's segments that fail their checksums."""
 
     def run(self, worker: Executor, job: Callable[[], T]) -> Deferred[T]:
-        result: Deferred[T] = Deferred()
-        self.workers.run(worker, job, result.callback, result.errback)
-        return result
+        return result_of(self.workers.run, worker, job)
 
     def on_disk(self, job: Callable[[], T]) -> Deferred[T]:
         return self.run(self.workers.sync, job)

@@ -16,6 +16,7 @@ import attrs
 from twisted.internet.defer import Deferred
 from zope.interface import implementer
 
+from qmesh.broker.deferreds import result_of
 from qmesh.broker.store.workers import Executor, Workers
 from qmesh.replication.interfaces import CoordinatorError, ICoordinator, KeyValue
 
@@ -81,9 +82,7 @@ class EtcdCoordinator:
         self._thread.execute(self._client.disconnect)
 
     def _run(self, job: Callable[[], T]) -> Deferred[T]:
-        result: Deferred[T] = Deferred()
-        self._workers.run(self._thread, job, result.callback, result.errback)
-        return result
+        return result_of(self._workers.run, self._thread, job)
 
 
 class EtcdClient:

@@ -6,7 +6,15 @@ from typing import Any
 from msgspec.structs import replace
 
 from qmesh.broker.store import IDisk, StoreError
-from qmesh.broker.store.appender import BALLAST_NAME, OUT_OF_SPACE, Append, Appender, DiskFullError, Roll
+from qmesh.broker.store.appender import (
+    BALLAST_NAME,
+    OUT_OF_SPACE,
+    Append,
+    Appender,
+    DiskFullError,
+    Roll,
+    segment_bytes_on,
+)
 from qmesh.broker.store.log_end import read_end, write_end
 from qmesh.broker.store.recovery import truncate_and_sync_tail
 from qmesh.broker.store.segments import Segment, Segments
@@ -174,7 +182,7 @@ class Mirror:
     def _resume(self, last: Segment) -> None:
         self._delete_index(last)
         self._segments = Segments(self.disk)
-        segment_bytes = min(self._settings.segment_bytes, max(self.disk.space().total_bytes // 32, 4096))
+        segment_bytes = segment_bytes_on(self.disk.space().total_bytes, self._settings.segment_bytes)
         self._appender = Appender(self._segments, segment_bytes, self._settings.reserve_bytes)
         self._appender.resume(last)
         self._last, self._last_bytes = last, self._segments.size(last)

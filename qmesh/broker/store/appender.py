@@ -17,6 +17,11 @@ _PREALLOCATIONS_PER_SEGMENT = 128
 _WRITES_PER_PREALLOCATION_MIN = 8  # for larger writes the zeros cost more than they save
 
 
+def segment_bytes_on(disk_bytes: int, segment_bytes: int) -> int:
+    """A small disk gets small segments, so that deleting one always frees a useful part of it."""
+    return min(segment_bytes, max(disk_bytes // 32, 4096))
+
+
 class DiskFullError(Exception):
     """The disk had no room for a write. None of it was kept, so it is safe to try again."""
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 from twisted.logger import Logger
 
-from qmesh.broker.store.appender import Appender
+from qmesh.broker.store.appender import Appender, segment_bytes_on
 from qmesh.broker.store.backup import Pin
 from qmesh.broker.store.checkpoint import Checkpointer
 from qmesh.broker.store.compaction import Compacted, Compactor
@@ -42,7 +42,7 @@ class Housekeeper:
         self.full_position = position + space.free_bytes
         """The position at which the log would fill the disk, if nothing else took or gave back space."""
         self.reserve_bytes = min(reserve_bytes, space.total_bytes // 4)
-        self._segment_bytes = min(segment_bytes, max(space.total_bytes // 32, 4096))
+        self._segment_bytes = segment_bytes_on(space.total_bytes, segment_bytes)
         self.low = self.free_bytes < self.reserve_bytes
         self._segments = segments
         self._reader = reader

@@ -92,8 +92,7 @@ class OutboundLink(BaseConsumer):
 
     def take_flow(self, flow: p.Flow) -> None:
         if flow.link_credit is not None:
-            on_their_way = max(p.serial_distance(flow.delivery_count or 0, self._delivery_count), 0)
-            self._credit = max(flow.link_credit - on_their_way, 0)
+            self._credit = p.credit_left(flow.link_credit, flow.delivery_count, self._delivery_count)
         self._is_draining = flow.drain
         if flow.echo and not flow.drain:
             self._session.send_flow(self.handle, self._delivery_count, self._credit)

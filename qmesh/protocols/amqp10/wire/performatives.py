@@ -34,6 +34,11 @@ def serial_distance(start: int, end: int) -> int:
     return ((end - start + 2**31) & SERIAL_MASK) - 2**31
 
 
+def credit_left(link_credit: int, receiver_count: int | None, sender_count: int) -> int:
+    """What a sender may use of a flow's credit, since deliveries on their way to the receiver count against it."""
+    return max(link_credit - max(serial_distance(receiver_count or 0, sender_count), 0), 0)
+
+
 @described_as("open", 0x10)
 class Open(Composite):
     container_id: Text
