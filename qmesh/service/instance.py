@@ -70,6 +70,7 @@ class BrokerInstance(BlockingService):
         self.data_folder: str | None = None
         """The absolute path, once started with one."""
         self._clock = clock
+        self._monotonic_clock = clock  # A test that moves its own clock means timeouts to run out too.
         self._disk = disk
         self._on_failure = on_failure
         self._wanted: list[tuple[IListener, list[str]]] = []
@@ -237,7 +238,7 @@ class BrokerInstance(BlockingService):
                 self._clock or time.time,
                 self._store_workers(),
                 hashing_thread,
-                monotonic_clock=self._clock,  # A test that moves its own clock means timeouts to run out too.
+                monotonic_clock=self._monotonic_clock,
                 replicas=self._replicas,
             )
             self._ports.memory_budget = self.core.alarm.memory

@@ -11,8 +11,9 @@ if TYPE_CHECKING:
     from qmesh.testing.case import BrokerTestCase, TestCase
     from qmesh.testing.cluster import TemporaryCluster
     from qmesh.testing.disk import SimulatedDisk
+    from qmesh.testing.shared import shared_broker
 
-__all__ = ["BrokerTestCase", "SimulatedDisk", "TemporaryBroker", "TemporaryCluster", "TestCase"]
+__all__ = ["BrokerTestCase", "SimulatedDisk", "TemporaryBroker", "TemporaryCluster", "TestCase", "shared_broker"]
 
 _HOMES = {
     "BrokerTestCase": "case",
@@ -20,6 +21,7 @@ _HOMES = {
     "TemporaryBroker": "broker",
     "TemporaryCluster": "cluster",
     "TestCase": "case",
+    "shared_broker": "shared",
 }
 
 

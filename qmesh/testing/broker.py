@@ -158,6 +158,27 @@ class TemporaryBroker:
 
         return self._look(contents.of_timers)
 
+    # Starting afresh
+
+    def reset(self) -> None:
+        """End every fault, drop all messages and timers, and put the clock back. Connections and definitions stay."""
+        from qmesh.testing.reset import drop_messages
+
+        if self._instance is None:
+            self.start()
+        instance = self._running()
+        if instance.writer.is_stalled:
+            self.resume_disk()
+        if self._disk.foreign_bytes:
+            self.free_disk()
+
+        def empty() -> None:
+            drop_messages(instance.core)
+            self._clock.rewind()
+
+        instance.at_rest(empty)
+        instance.sync()  # or else a power cut would bring the messages back
+
     # Outages
 
     def start(self) -> Self:

@@ -49,6 +49,7 @@ class ControlledInstance(BrokerInstance):
     def __init__(self, options: BrokerOptions, clock: MovableClock, disk: SimulatedDisk, vm: str) -> None:
         super().__init__(options, clock=clock.seconds, disk=disk, vm=vm)
         self._movable_clock = clock
+        self._monotonic_clock = clock.monotonic_seconds
         self._simulated_disk = disk
 
     def at_rest(self, task: Callable[[], T]) -> T:

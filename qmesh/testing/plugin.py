@@ -1,4 +1,4 @@
-"""The pytest plugin. Every run of pytest loads it, so it imports the broker only for a test that asks for one."""
+"""The pytest plugin. Every run of pytest loads it, so it imports the broker only for a project that asks for one."""
 
 from __future__ import annotations
 
@@ -9,11 +9,15 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import pytest
 
+from qmesh.testing import shared
+
 if TYPE_CHECKING:
     from qmesh.testing.broker import TemporaryBroker
     from qmesh.testing.cluster import TemporaryCluster
 
 T = TypeVar("T")
+
+_URL_NAMES = ("amqp_url", "rocketmq_url", "nameserver_address", "http_url", "vm_url")
 
 
 class _PlainImports:
@@ -23,14 +27,30 @@ class _PlainImports:
         return PathFinder.find_spec(name, path) if name.startswith("qmesh.") else None
 
 
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addini("qmesh_env", "variables that name qmesh's shared broker, as in BROKER_URL={amqp_url}", "linelist")
+    parser.addini("qmesh_settings", "settings for all of qmesh's fixtures, as in retention=1h", "linelist")
+
+
+@pytest.hookimpl(tryfirst=True)  # pytest-django imports the project's settings in this hook.
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     finder = _PlainImports()
     sys.meta_path.insert(0, finder)
     early_config.add_cleanup(lambda: sys.meta_path.remove(finder))
+    shared.project_settings = _assignments(early_config, "qmesh_settings")
+    if variables := _assignments(early_config, "qmesh_env"):
+        _export(early_config, variables)
 
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "qmesh(**settings): settings for qmesh's fixtures, as in retention='1h'")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup() -> None:
+    """Any test can reach the shared broker through its application, and what its fixtures publish must stay."""
+    if shared.started is not None:
+        shared.started.reset()
 
 
 @pytest.fixture
@@ -43,12 +63,57 @@ def qmesh_broker(request: pytest.FixtureRequest) -> Iterator[TemporaryBroker]:
 
 
 @pytest.fixture
+def qmesh_shared_broker(request: pytest.FixtureRequest) -> Iterator[TemporaryBroker]:
+    """One qmesh broker for the whole run, which is emptied between tests and keeps its URLs and connections."""
+    if request.node.get_closest_marker("qmesh") and not {"qmesh_broker", "qmesh_cluster"} & {*request.fixturenames}:
+        cure = "put the settings under qmesh_settings in pytest's configuration, or use qmesh_broker"
+        pytest.fail(f"@pytest.mark.qmesh can't change the shared broker: {cure}", pytrace=False)
+    broker = shared.shared_broker()
+    yield broker
+    broker.reset()  # so that no fault of this test is in the way when wider fixtures end
+
+
+@pytest.fixture
 def qmesh_cluster(request: pytest.FixtureRequest) -> Iterator[TemporaryCluster]:
     """A new replica set of three qmesh brokers, with `fail_over()` and `partition()`. It takes the same marker."""
     from qmesh.testing.cluster import TemporaryCluster
 
     with _with_marked_settings(TemporaryCluster, request) as cluster:
         yield cluster
+
+
+def _assignments(config: pytest.Config, option: str) -> dict[str, str]:
+    found = {}
+    for line in config.getini(option):
+        name, equals, value = line.partition("=")
+        if not (name.strip() and equals):
+            raise pytest.UsageError(f"{option}: write NAME=VALUE, not {line!r}")
+        found[name.strip()] = value.strip()
+    return found
+
+
+def _export(config: pytest.Config, variables: dict[str, str]) -> None:
+    """Each xdist worker does this for itself, and so replaces the values that it inherits."""
+    from qmesh.service import OptionError, StartupError
+
+    environment = pytest.MonkeyPatch()
+    config.add_cleanup(environment.undo)
+    try:
+        broker = shared.shared_broker()
+        for name, template in variables.items():
+            environment.setenv(name, _fill_in(template, broker))
+    except (OptionError, StartupError) as error:
+        raise pytest.UsageError(f"qmesh_settings: {error}") from None
+
+
+def _fill_in(template: str, broker: TemporaryBroker) -> str:
+    used = [name for name in _URL_NAMES if f"{{{name}}}" in template]
+    if not used:
+        choices = ", ".join(f"{{{name}}}" for name in _URL_NAMES)
+        raise pytest.UsageError(f"qmesh_env: {template!r} names no address of the broker: use one of {choices}")
+    for name in used:
+        template = template.replace(f"{{{name}}}", getattr(broker, name))
+    return template
 
 
 def _with_marked_settings(make: Callable[..., T], request: pytest.FixtureRequest) -> T:
@@ -60,6 +125,6 @@ def _with_marked_settings(make: Callable[..., T], request: pytest.FixtureRequest
             pytest.fail("@pytest.mark.qmesh takes only keywords, as in qmesh(retention='1h')", pytrace=False)
         settings = {**marker.kwargs, **settings}
     try:
-        return make(**settings)
+        return make(**shared.project_settings | settings)
     except OptionError as error:
         raise pytest.fail.Exception(str(error), pytrace=False) from None

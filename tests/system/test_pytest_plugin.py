@@ -49,10 +49,43 @@ import sys
 
 def test_nothing_is_loaded():
     loaded = {name for name in sys.modules if name.partition(".")[0] in ("qmesh", "twisted")}
-    assert loaded == {"qmesh", "qmesh.testing", "qmesh.testing.plugin"}
+    assert loaded == {"qmesh", "qmesh.testing", "qmesh.testing.plugin", "qmesh.testing.shared"}
 
 def test_the_broker_loads_from_its_own_bytecode(qmesh_broker):
     assert type(sys.modules["qmesh.broker"].__loader__).__name__ == "SourceFileLoader"
+"""
+
+SHARED = """
+import os
+import pytest
+from qmesh import amqp_connect
+from qmesh.testing import shared_broker
+
+connection = amqp_connect(os.environ["BROKER_URL"])
+connection.declare_queue("jobs")
+connection.publish("", "jobs", b"at import")
+
+@pytest.fixture(autouse=True)
+def job():
+    connection.publish("", "jobs", b"from a fixture")
+
+def check(broker):
+    assert os.environ["BROKER_URL"] == broker.amqp_url
+    assert [each.body for each in broker.queue_messages("jobs")] == [b"from a fixture"]
+    with pytest.raises(Exception, match="limit"):
+        connection.declare_queue("second")
+
+def test_first(qmesh_shared_broker):
+    check(qmesh_shared_broker)
+    qmesh_shared_broker.stall_disk()
+
+def test_without_the_fixture():
+    check(shared_broker(queues_max="1"))
+
+def test_settings_come_too_late(qmesh_shared_broker):
+    check(qmesh_shared_broker)
+    with pytest.raises(Exception, match="retention: the shared broker has already started"):
+        shared_broker(retention="1h")
 """
 
 
@@ -78,3 +111,17 @@ class PytestPluginTests(TestCase):
         self.assertIn("there is no setting 'retension': did you mean retention?", output)
         self.assertIn("takes only keywords", output)
         self.assertNotIn("testing/plugin.py", output)
+
+    def test_a_module_level_client_lives_through_the_run_with_a_broker_for_each_worker(self):
+        folder = self.make_folder()
+        (folder / "pytest.ini").write_text("[pytest]\nqmesh_env = BROKER_URL={amqp_url}\nqmesh_settings = queues_max=1")
+        assert_pass_under_pytest([SHARED], folder, "-n", "2")
+
+    def test_a_wrong_configuration_is_explained(self):
+        for line, cause in {
+            "qmesh_env = URL={amqp}": "names no address of the broker: use one of {amqp_url}",
+            "qmesh_settings = strict": "qmesh_settings: write NAME=VALUE, not 'strict'",
+        }.items():
+            folder = self.make_folder()
+            (folder / "pytest.ini").write_text(f"[pytest]\n{line}")
+            self.assertIn(cause, str(self.assertRaises(AssertionError, assert_pass_under_pytest, [], folder)))

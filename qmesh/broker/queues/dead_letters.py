@@ -56,6 +56,13 @@ class DeadLetters:
                 self._waiting.append((backlog.reissue(delivery, self.holder), reason))
         self._work()
 
+    def clear(self) -> None:
+        """Give up those that wait to be moved. The caller settles them."""
+        self._waiting.clear()
+        self._unwanted.clear()
+        self._read.clear()
+        self._stranded_count = 0
+
     def forward(self, message: Message, reason: str, annotations: Mapping[str, Any] | None = None) -> bool:
         """Publish a message to the dead-letter exchange. False if no queue took it."""
         queue, codecs = self._queue, self._context.codecs

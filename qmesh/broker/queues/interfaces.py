@@ -258,6 +258,9 @@ class IQueue(Interface):
     def purge() -> int:
         """Drop the waiting messages, and return how many there were."""
 
+    def clear() -> None:
+        """Drop every message, also the unacknowledged. A consumer may still settle those, which does nothing."""
+
     # For its virtual host
 
     def start(counted: Mapping[Stream, set[int]]) -> None:

@@ -374,6 +374,12 @@ class Queue:
         self.wake()
         return purged
 
+    def clear(self) -> None:
+        self.purge()
+        self._dead_letters.clear()
+        self.settle([delivery for backlog in self.backlogs for delivery in backlog.in_flight.values()])
+        self.touch()
+
     def destroy(self) -> None:
         self.stop()
         for backlog in self.backlogs:

@@ -207,6 +207,9 @@ class StreamQueue:
             for reader in list(self.subscriptions):
                 reader.check_timeout(timeout_ms)
 
+    def clear(self) -> None:
+        self._partition.clear()
+
     def destroy(self) -> None:
         self.stop()
         self._partition.destroy()

@@ -28,6 +28,7 @@ class Partition:
         self._store.skip_to_floor(stream)
         self.first = stream.first_offset
         self.end = stream.next_offset
+        self._cleared_below = 0
         self.deleted = False
         self.busy = False
         self._recent: list[Message] = []  # the last of the stream's messages
@@ -38,8 +39,8 @@ class Partition:
 
     @property
     def is_whole(self) -> bool:
-        """Whether it still has every message that it has had since it was made, or was restored empty."""
-        return self.first in (0, self._store.offset_floor)
+        """Whether it still has every message that it has had since it was made, cleared or restored empty."""
+        return self.first in (self._cleared_below, self._store.offset_floor)
 
     def append_all(self, messages: Sequence[Message]) -> int:
         """Store messages, and return the first one's offset."""
@@ -131,7 +132,7 @@ class Partition:
         )
 
         def find(rows: list[Row]) -> int:
-            return next((row[0] for row in rows if row[4] >= time_ms), extent_end)
+            return next((row[0] for row in rows if row[4] >= time_ms and row[0] >= first), extent_end)
 
         def found(offset: int) -> None:
             done(min(max(offset, self.first), self.end))
@@ -141,7 +142,7 @@ class Partition:
         elif extent.oldest_ms >= time_ms:
             found(extent.first)
         else:
-            extent_end = extent.end
+            first, extent_end = self.first, extent.end
             self._store.scan(self.stream, extent, find, found, failed)
 
     def search(
@@ -183,6 +184,11 @@ class Partition:
         if below > self.first and not self.deleted:
             self._store.settle_bounds(self.stream, [self.first, below])
             self.first = below
+
+    def clear(self) -> None:
+        """Drop the visible messages, so that readers find it as good as new. Its offsets go on from where they were."""
+        self.trim(self.end)
+        self._cleared_below = self.first
 
     def remove(self, *offsets: int) -> None:
         """Take visible messages out, which leaves gaps unless they are the first."""
