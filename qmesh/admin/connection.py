@@ -40,6 +40,7 @@ KIB, MIB = 1 << 10, 1 << 20
 HEAD_BYTES_MAX = 16 * KIB
 HEADERS_MAX = 100
 ANONYMOUS_BODY_BYTES_MAX = 4 * KIB
+FORM_BYTES_MAX = 64 * KIB  # the console checks its own login only once the body is in
 USER_BODY_BYTES_MAX = 4 * MIB
 ADMINISTRATOR_BODY_BYTES_MAX = 32 * MIB
 HEAD_SECONDS = 10.0
@@ -234,7 +235,10 @@ class HttpConnection(InboundHandler):
         if size <= ANONYMOUS_BODY_BYTES_MAX or login is None or self._transport.disconnecting:
             return
         if isinstance(login, HttpError):
-            self.refuse(login)
+            if not _is_browsers_form(request):
+                self.refuse(login)
+            elif size > FORM_BYTES_MAX:
+                self.refuse(HttpError(413, f"the form is over {FORM_BYTES_MAX // KIB} KiB: use the qmesh command"))
         elif size > (most := ADMINISTRATOR_BODY_BYTES_MAX if login.is_administrator else USER_BODY_BYTES_MAX):
             self.refuse(HttpError(413, f"the body is over this user's limit of {most // MIB} MiB: send less at a time"))
         else:
@@ -361,3 +365,8 @@ def _malformed() -> HttpError:
         f"the request is malformed, or has over {HEADERS_MAX} headers or {HEAD_BYTES_MAX // KIB} KiB of them: "
         "send plain HTTP/1.1"
     )
+
+
+def _is_browsers_form(request: Request) -> bool:
+    is_form = request.getHeader(b"Content-Type") == b"application/x-www-form-urlencoded"
+    return is_form and request.requestHeaders.hasHeader(b"Origin")

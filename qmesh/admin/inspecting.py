@@ -1,6 +1,6 @@
 """What the routes that look inside the broker share."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 
 from qmesh.admin.call import Call
 from qmesh.admin.errors import not_found
@@ -24,6 +24,12 @@ def scope_of(call: Call) -> AccessScope:
     return AccessScope(call.user)
 
 
+def position_in(text: str) -> int:
+    if not (text.isascii() and text.isdigit()):
+        raise not_found("a message goes by its position, a number: take it from a list")
+    return int(text)
+
+
 def topic_named(call: Call, name: str) -> Topic:
     if (topic := call.broker.topics.get(name)) is None:
         raise not_found(f"no topic {name!r}: check the name, or make it with `qmesh topic create`")
@@ -37,13 +43,16 @@ def source_of(call: Call) -> Source:
     return any_queue(call, call.path["vhost"], call.path["queue"])
 
 
-async def page_by_key(call: Call, keys: Iterable[str], describe: Callable[[str], View | None]) -> Page:
+async def page_by_key(
+    call: Call, keys: Iterable[str], describe: Callable[[str], View | Awaitable[View | None] | None]
+) -> Page:
     """In the order of the keys, of those that contain the call's `name`. `describe` may pass one over."""
-    paging, part, page = paging_of(call), call.query.get("name", "").lower(), Page()
+    paging, part, page = paging_of(call), call.query.get("name", "").strip().lower(), Page()
     start = paging.cursor or ""
     async for some in call.node.slices(sorted(key for key in keys if key >= start and part in key.lower())):
         for key in some:
-            if (view := describe(key)) is not None:
+            view = describe(key)
+            if (view := await view if isinstance(view, Awaitable) else view) is not None:
                 if len(page.items) == paging.limit:
                     return Page(page.items, key)
                 page.items.append(view)

@@ -29,10 +29,12 @@ async def listing(
     name: Callable[[T], str] = attrgetter("name"),
     visible: Callable[[T], bool] | None = None,
     keys: Mapping[str, Callable[[T], Any]] | None = None,
+    labels: Callable[[T], Iterable[str]] = lambda item: (),
 ) -> Reply:
     """A page if the call asks for one, and otherwise an array. Both are written in slices. By name, unless sorted.
 
     Only the items that are sent are described, unless the sort is by a column that has no short cut in `keys`.
+    `search` is qmesh's own filter: a part of the name, or of one of the `labels` that people see beside it.
     """
     pick, matches = _picker(call), _matcher(call)
     mine = list(items) if visible is None else await call.node.kept(list(items), visible)
@@ -40,6 +42,8 @@ async def listing(
     if matches is not None:  # in slices that are cut by time, since the client chose the pattern
         verdicts = [each async for some in call.node.mapped(map(name, mine), matches) for each in some]
         chosen = list(compress(mine, verdicts))
+    if part := call.query.get("search", "").strip().lower():
+        chosen = await call.node.kept(chosen, lambda item: part in "\0".join([name(item), *labels(item)]).lower())
     column = call.query.get("sort") or "name"
     if key := {"name": name, **(keys or {})}.get(column):
         values = [value async for some in call.node.slices(chosen, CHEAP_SLICE_ITEMS) for value in map(key, some)]

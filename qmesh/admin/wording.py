@@ -1,11 +1,24 @@
 """Names and figures as people read them, in the console and in the terminal."""
 
+import re
 from datetime import datetime
+
+_NOT_PLAIN_ASCII = re.compile(
+    r"[\xa0\u2000-\u200a\u202f\u205f\u3000]"  # spaces that have a width
+    r"|(?<=[^\x00-\x7f])[\u200c\u200d]"  # joiners, as in emoji and Persian, but not hidden in ASCII
+    r"|\U0001f3f4[\U000e0030-\U000e007a]{3,7}\U000e007f"  # the flag of a region
+    r"|[\U0001f300-\U0001faff]"  # emoji, also those that are newer than this Python
+    r"|([^ -~])"  # anything else, which is kept only if it is printable
+)
 
 
 def escaped(text: str) -> str:
-    """One line that can't steer a terminal or reorder a page: whatever isn't printable is written as an escape."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    """One line that can't steer a terminal or reorder a page: control and invisible characters become escapes."""
+    return text if text.isprintable() else _NOT_PLAIN_ASCII.sub(_escape, text)
+
+
+def _escape(match: re.Match[str]) -> str:
+    return match[0] if match[1] is None or match[1].isprintable() else ascii(match[1])[1:-1]
 
 
 def counted(count: int, noun: str) -> str:

@@ -24,7 +24,7 @@ _PLACE_COLUMNS: output.Columns = {
     "Kind": itemgetter("kind"),
     "Name": itemgetter("name"),
     "Vhost": itemgetter("vhost"),
-    "Messages": itemgetter("messages"),
+    "Messages": lambda place: f"about {place['messages']:,}" if place.get("estimated") else place["messages"],
 }
 _LETTER_COLUMNS: output.Columns = {
     "Position": lambda letter: str(letter["position"]),

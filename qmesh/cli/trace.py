@@ -83,7 +83,7 @@ def _describe(place: Item) -> str:
     kind = "a transaction for topic" if place["kind"] == "transaction" else place["kind"]
     where = title_of(kind, place["name"], place["vhost"])
     if place["due_ms"] is not None:
-        state = "delayed until" if place["state"] == "delayed" else "released or cancelled, after a delay until"
+        state = {"delayed": "delayed until", "cancelled": "cancelled, and was due"}.get(place["state"], "released at")
         return f"{state} {wording.moment(place['due_ms'])}, for {where}"
     if place["partition"] is not None and place["offset"] is not None:
         where += f", partition {place['partition']}, offset {place['offset']}"

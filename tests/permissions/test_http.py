@@ -139,6 +139,8 @@ TABLE = {
     "GET /api/delayed": LOGIN,
     "DELETE /api/delayed/{position}": rights(read=[TOPIC], write=[TOPIC]),
     "GET /api/trace": LOGIN,
+    "GET /api/messages/{position}": rights(read=[TOPIC]),
+    "GET /api/messages/{position}/body": rights(read=[TOPIC]),
     "GET /api/disk": MONITOR,
     "GET /api/backup": ADMINISTRATOR,
 }
@@ -204,7 +206,7 @@ QUERIES = {
 SUCCESS = {route: 303 for route in CONSOLE if route.startswith("POST")} | {"GET /done": 404}
 REFUSED_TO_ALL = {"DELETE /api/vhosts/{vhost}"}  # `/` stays
 REFUSED_TO_ALL |= {route for route in TABLE if "/api/cluster/" in f"{route}/"}  # this broker is in no replica set
-SAYS_NOT_FOUND = {"DELETE /api/delayed/{position}", "POST /delayed/cancel"}  # to a user who may not read the message
+SAYS_NOT_FOUND = {route for route in TABLE if "{position}" in route + QUERIES.get(route, "")}  # if it may not be read
 
 ADMINISTRATORS = [{"tags": ["administrator"]}]
 MONITORS = [{"tags": ["monitoring"]}]

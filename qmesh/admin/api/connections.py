@@ -21,7 +21,15 @@ _REASON_CHARACTERS_MAX = 150
 @routes.get("/api/connections", requires=authorization.login)
 @routes.get("/api/vhosts/{vhost}/connections", requires=authorization.scope_of_vhost)
 async def list_connections(call: Call, vhost: str | None = None) -> Reply:
-    return await listing(call, views.visible_connections(call, vhost), lambda each: _describe(call, each))
+    return await listing(
+        call, views.visible_connections(call, vhost), lambda each: _describe(call, each), labels=_labels
+    )
+
+
+def _labels(connection: Connection) -> list[str]:
+    given = [connection.properties.get(name) for name in ("connection_name", "product")]
+    names = [plain(each)[:1000] for each in given if isinstance(each, str | bytes)]
+    return [*names, connection.protocol, connection.user.name, connection.virtual_host]
 
 
 def _own_or(rule: authorization.Rule) -> authorization.Rule:

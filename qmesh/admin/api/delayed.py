@@ -2,8 +2,7 @@
 
 from qmesh.admin import authorization
 from qmesh.admin.call import Call
-from qmesh.admin.errors import not_found
-from qmesh.admin.inspecting import paging_of, scope_of
+from qmesh.admin.inspecting import paging_of, position_in, scope_of
 from qmesh.admin.routing import Routes
 from qmesh.broker import inspection
 
@@ -19,6 +18,4 @@ async def list_delayed(call: Call) -> object:
 
 @routes.delete("/api/delayed/{position}", requires=authorization.login)
 async def cancel(call: Call, position: str) -> None:
-    if not (position.isascii() and position.isdigit()):
-        raise not_found("a delayed message goes by its position, a number: take it from the list")
-    await inspection.cancel_delayed(call.broker, scope_of(call), int(position))
+    await inspection.cancel_delayed(call.broker, scope_of(call), position_in(position))

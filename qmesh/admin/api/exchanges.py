@@ -6,7 +6,7 @@ from qmesh.admin.declarations import ExchangeDeclaration
 from qmesh.admin.paging import columns_of, listing
 from qmesh.admin.replies import Reply, put_reply
 from qmesh.admin.routing import Routes
-from qmesh.broker import Exchange
+from qmesh.broker import DEFAULT_EXCHANGE, Exchange
 
 routes = Routes()
 
@@ -15,7 +15,7 @@ routes = Routes()
 @routes.get("/api/exchanges/{vhost}", requires=authorization.scope_of_vhost)
 async def list_exchanges(call: Call, vhost: str | None = None) -> Reply:
     exchanges = await views.visible_exchanges(call, views.visible_hosts(call, vhost))
-    return await listing(call, exchanges, lambda exchange: _describe(call, exchange))
+    return await listing(call, exchanges, lambda exchange: _describe(call, exchange), labels=_labels)
 
 
 @routes.get("/api/exchanges/{vhost}/{exchange}", requires=authorization.scope_of("exchange"))
@@ -40,3 +40,7 @@ def delete_exchange(call: Call, vhost: str, exchange: str) -> None:
 def _describe(call: Call, exchange: Exchange) -> views.Row:
     host = call.broker.virtual_hosts.get(exchange.virtual_host_name)  # it may have gone during a long list
     return views.exchange_definition(exchange) | (views.policy_names(host, exchange) if host else {})
+
+
+def _labels(exchange: Exchange) -> list[str]:
+    return [exchange.name or DEFAULT_EXCHANGE, exchange.virtual_host_name, exchange.definition.type]

@@ -33,11 +33,10 @@ def _of_queue_and_topic(method: str, ending: str) -> Callable[[Handler], Handler
 @_of_queue_and_topic("GET", "messages")
 async def browse(call: Call, **_: str) -> object:
     source, paging = source_of(call), paging_of(call)
-    if isinstance(source, Topic) and not paging.cursor:
-        partition = source.partition(call.number("partition", 0))
-        paging = attrs.evolve(paging, cursor=to_cursor(partition.index, call.number("offset", 0)))
-    elif not (isinstance(source, Topic) or paging.cursor) and source.arguments.queue_type == "stream":
-        paging = attrs.evolve(paging, cursor=to_cursor(0, call.number("offset", 0)))
+    if isinstance(source, Topic) and call.query.get("partition"):
+        paging = attrs.evolve(paging, partition=call.number("partition", 0))
+    if not paging.cursor and (isinstance(source, Topic) or source.arguments.queue_type == "stream"):
+        paging = attrs.evolve(paging, cursor=to_cursor(paging.partition or 0, call.number("offset", 0)))
     return await inspection.browse(call.broker, source, paging)
 
 
@@ -66,16 +65,16 @@ async def replay(call: Call, **_: str) -> object:
 
 @routes.get("/api/dead-letters", requires=authorization.login)
 async def dead_letter_places(call: Call) -> object:
-    scope = scope_of(call)
+    scope, candidates = scope_of(call), inspection.DeadLetterPlaces(call.broker)
 
-    def describe(place: inspection.Source) -> inspection.View | None:
-        if not isinstance(place, Topic):
-            kind, count = "queue", place.waiting_count + place.unsettled_count
-            resource = place.virtual_host.name, place.name
+    async def describe(key: str) -> inspection.View | None:
+        if isinstance(place := places[key], Topic):
+            kind, resource = "topic", scope.topic(place.name)
         else:
-            kind, count, resource = "topic", place.message_count, scope.topic(place.name)
-        is_shown = count and authorization.sees(call.user, *resource)
-        return {"kind": kind, "vhost": resource[0], "name": place.name, "messages": count} if is_shown else None
+            kind, resource = "queue", (place.virtual_host.name, place.name)
+        count, is_exact = await candidates.count(place) if authorization.sees(call.user, *resource) else (0, True)
+        view = {"kind": kind, "vhost": resource[0], "name": place.name, "messages": count, "estimated": not is_exact}
+        return view if count else None
 
-    places = {str(place): place for place in inspection.dead_letter_places(call.broker)}
-    return await page_by_key(call, places, lambda key: describe(places[key]))
+    places = {str(place): place for place in candidates}
+    return await page_by_key(call, places, describe)

@@ -34,7 +34,13 @@ _SORT_KEYS: dict[str, Callable[[IQueue], Any]] = {
 @routes.get("/api/queues/{vhost}", requires=authorization.scope_of_vhost)
 async def list_queues(call: Call, vhost: str | None = None) -> Reply:
     queues = await views.visible_queues(call, views.visible_hosts(call, vhost))
-    return await listing(call, queues, lambda queue: _describe(call, queue), keys=_SORT_KEYS)
+    return await listing(
+        call,
+        queues,
+        lambda queue: _describe(call, queue),
+        keys=_SORT_KEYS,
+        labels=lambda each: [each.virtual_host.name],
+    )
 
 
 @routes.get("/api/queues/{vhost}/{queue}", requires=authorization.scope_of("queue"))

@@ -57,6 +57,7 @@ class Groups:
         if with_offsets:
             self.offsets.save()
             self.offsets.handover.release_group(name)
+            self.offsets.filters.forget_group(name)
             for topic in self._topics:
                 topic.forget_group(name)
 

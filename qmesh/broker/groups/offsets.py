@@ -4,8 +4,10 @@ from collections.abc import Mapping
 from typing import Final
 
 from qmesh.broker.groups.filter_handover import FilterHandover
+from qmesh.broker.groups.filter_history import SKIPPED, FilterHistory
 from qmesh.broker.groups.members import Members
 from qmesh.broker.runtime.context import Context
+from qmesh.broker.topics.filters import EVERYTHING
 from qmesh.broker.topics.topic import TopicPartition
 
 KNOWN_READERS_MAX: Final = 4096
@@ -20,6 +22,7 @@ class Offsets:
         self._scheduler = context.scheduler
         self._members = members
         self.handover = FilterHandover(context, members)
+        self.filters = FilterHistory(context.store)
         self.resets: dict[tuple[str, TopicPartition], int] = {}
         """Those that the group's members have not been told of yet."""
         self._unsaved: dict[tuple[str, TopicPartition], int] = {}
@@ -46,6 +49,7 @@ class Offsets:
         if is_current and not self.handover.intercept_commit(group, partition, offset):
             if not self._unsaved:
                 self._scheduler.call_later(_SAVE_WITHIN_MS, self.save)
+            self._note_filter(group, partition, offset)
             self._unsaved[group, partition] = offset
 
     def save(self) -> None:
@@ -58,6 +62,8 @@ class Offsets:
         self.save()
         for partition, offset in offsets.items():
             partition.track_deliveries()
+            if offset > (before := partition.topic.committed(group, partition.index) or 0):
+                self.filters.note(group, partition, before, SKIPPED)
             partition.topic.commit(group, partition.index, offset)
             self.handover.release(group, partition)
             note_reader(partition, group)
@@ -72,11 +78,18 @@ class Offsets:
 
     def sweep(self) -> None:
         self.handover.sweep()
+        self.filters.sweep()
         self.resets = {
             (group, partition): offset
             for (group, partition), offset in self.resets.items()
             if self._awaits_reset(group, partition) and not partition.deleted
         }
+
+    def _note_filter(self, group: str, partition: TopicPartition, offset: int) -> None:
+        before = self._unsaved.get((group, partition)) or partition.topic.committed(group, partition.index) or 0
+        if offset > before:
+            wanted = self._members.filter_of(group, partition.topic.name)
+            self.filters.note(group, partition, before, wanted or EVERYTHING)
 
     def _awaits_reset(self, group: str, partition: TopicPartition) -> bool:
         return (group, partition) in self.resets and group in self._members.consumer_groups

@@ -1,6 +1,6 @@
 """Reading what a queue or a topic holds, straight from the store, so that its consumers notice nothing."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Mapping
 from operator import attrgetter
 
 import attrs
@@ -8,7 +8,7 @@ from twisted.internet.defer import Deferred
 
 from qmesh.broker.broker import Broker
 from qmesh.broker.deferreds import in_background, result_of
-from qmesh.broker.inspection.pages import READ_BYTES, READ_BYTES_MAX, Page, Paging, View, from_cursor, to_cursor
+from qmesh.broker.inspection.pages import READ_BYTES, READ_BYTES_MAX, MessagePage, Paging, View, from_cursor, to_cursor
 from qmesh.broker.inspection.views import Viewer
 from qmesh.broker.messages.codecs import NeutralMessage
 from qmesh.broker.messages.message import Message
@@ -52,17 +52,19 @@ def offset_and_state(part: Part, offset: int) -> View:
 class Scanner:
     """Goes through a source's live entries, part by part."""
 
-    def __init__(self, broker: Broker, source: Source, part_index: int = 0, offset: int = 0) -> None:
+    def __init__(
+        self, broker: Broker, source: Source, part_index: int = 0, offset: int = 0, *, end_part: int | None = None
+    ) -> None:
         self._store = broker.store
-        self._parts = parts_of(source)
-        self._read_bytes = self._read_count = 0
+        self._parts = parts_of(source)[:end_part]
+        self.read_bytes = self._read_count = 0
         self.part_index = part_index
         self.offset = offset
 
     @property
     def has_read_enough(self) -> bool:
         """Whether it has read as much as one page may."""
-        return self._read_bytes >= READ_BYTES_MAX or self._read_count >= _READS_MAX
+        return self.read_bytes >= READ_BYTES_MAX or self._read_count >= _READS_MAX
 
     def next_part(self) -> Part | None:
         """The part that has the next live entry, if there is any."""
@@ -75,12 +77,12 @@ class Scanner:
     def leave_part(self) -> None:
         self.part_index, self.offset = self.part_index + 1, 0
 
-    async def read(self, part: Part) -> list[Entry]:
+    async def read(self, part: Part, count: int = _READ_COUNT) -> list[Entry]:
         """Read the next entries of `part`. The list is empty if they were settled meanwhile."""
-        offsets = part.stream.live_offsets(self.offset, _READ_COUNT)
+        offsets = part.stream.live_offsets(self.offset, count)
         entries: list[Entry] = await result_of(self._store.read, part.stream, offsets, READ_BYTES)
         self._read_count += 1
-        self._read_bytes += sum(len(message.payload) for _, message in entries)
+        self.read_bytes += sum(len(message.payload) for _, message in entries)
         if entries:
             self.offset = entries[-1][0] + 1
         return entries
@@ -88,10 +90,14 @@ class Scanner:
 
 async def browse(
     broker: Broker, source: Source, paging: Paging, show: Callable[[Viewer, Message], View | None] = Viewer.view
-) -> Page:
+) -> MessagePage:
     """`show` runs off the loop, and may pass a message over."""
-    scanner = Scanner(broker, source, *(from_cursor(paging.cursor, 2) if paging.cursor else ()))
-    viewer, page = Viewer(broker.codecs, paging), Page()
+    parts = dict(enumerate(parts_of(source)))
+    if isinstance(source, Topic) and paging.partition is not None:
+        parts = {paging.partition: source.partition(paging.partition)}
+    start = max(tuple(from_cursor(paging.cursor, 2)) if paging.cursor else (0, 0), (min(parts), 0))
+    scanner = Scanner(broker, source, *start, end_part=max(parts) + 1)
+    viewer, page = Viewer(broker.codecs, paging), MessagePage(previous=_step_back(parts, start, paging.limit))
 
     def describe(entries: list[Entry]) -> list[tuple[int, View]]:
         return [(offset, view) for offset, message in entries if viewer.room and (view := show(viewer, message))]
@@ -99,6 +105,7 @@ async def browse(
     while part := scanner.next_part():
         if scanner.has_read_enough or not viewer.room:
             page.cursor = to_cursor(scanner.part_index, scanner.offset)
+            page.last = _step_back(parts, (max(parts) + 1, 0), paging.limit)
             break
         entries = [entry for entry in await scanner.read(part) if not _has_expired(part, entry)]
         views = await in_background(broker, describe, entries)
@@ -106,6 +113,22 @@ async def browse(
         if not viewer.room:
             scanner.offset = views[-1][0] + 1
     return page
+
+
+def _step_back(parts: Mapping[int, Part], place: tuple[int, ...], count: int) -> str | None:
+    """The cursor of the entry that lies `count` live ones before a place, or of the first. None if none is before."""
+    cursor = None
+    for index in reversed([index for index in parts if index <= place[0]]):
+        stream = parts[index].stream
+        end = place[1] if index == place[0] else stream.next_offset
+        for extent in reversed(stream.extents):
+            for live in reversed(
+                [*extent.settled.gaps(extent.first, min(end, extent.end))] if extent.first < end else []
+            ):
+                cursor, count = to_cursor(index, live[-count:][0]), count - len(live)
+                if count <= 0:
+                    return cursor
+    return cursor
 
 
 def messages_in(broker: Broker, source: Source, count_max: int = 10_000) -> Deferred[list[NeutralMessage]]:

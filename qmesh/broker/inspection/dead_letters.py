@@ -1,20 +1,30 @@
-"""Dead letters: the messages of a queue that carry `x-death`, and those of a group's dead-letter topic."""
+"""Dead letters: the messages that are parked in a queue after dying in another, and a group's dead-letter topic.
 
-from collections.abc import Iterator
+A message also carries `x-death` while it goes round between a work queue and its retry queue. That one is not parked.
+"""
+
+from collections.abc import Iterable, Iterator
 from datetime import datetime
+from functools import partial
+from typing import Any, cast
 
 from qmesh.broker.broker import Broker
+from qmesh.broker.deferreds import in_background
 from qmesh.broker.errors import PreconditionFailedError
-from qmesh.broker.inspection.browsing import Source, browse
-from qmesh.broker.inspection.pages import Page, Paging, View
+from qmesh.broker.inspection.browsing import Scanner, Source, browse
+from qmesh.broker.inspection.pages import READ_BYTES, Page, Paging, View
 from qmesh.broker.inspection.views import Decoded, Viewer, jsonable
 from qmesh.broker.messages.codecs import NeutralMessage
 from qmesh.broker.messages.message import Message
 from qmesh.broker.queues.interfaces import IQueue
 from qmesh.broker.routing.exchange import Exchange
+from qmesh.broker.store import Entry
+from qmesh.broker.topics.codec import ERROR
 from qmesh.broker.topics.topic import Topic
-from qmesh.broker.virtual_host import UNROUTABLE_QUEUE, VirtualHost
+from qmesh.broker.virtual_host import VirtualHost
 from qmesh.topic_names import DEAD_LETTER_PREFIX, owner_of
+
+_SAMPLE_COUNT = 256
 
 
 def last_death(decoded: Decoded) -> View | None:
@@ -43,39 +53,93 @@ def group_that_failed(topic: Topic) -> str:
     return group
 
 
-async def list_dead_letters(broker: Broker, source: Source, paging: Paging) -> Page:
-    def of_queue(viewer: Viewer, message: Message) -> View | None:
-        death = last_death(decoded := viewer.decode(message))
-        if death is None or death["queue"] == source.name:  # it is back where it died
+def describe_failure(broker: Broker, group: str, letter: Message, view: View) -> View:
+    """The death of a letter in a group's dead-letter topic."""
+    count = broker.topics.codec.retry_count(letter) if letter.format == broker.topics.format else 1
+    reason = view["headers"].get(ERROR) or "failed"
+    return {"kind": "group", "name": group, "reason": reason, "count": max(count, 1), "time_ms": letter.time_ms}
+
+
+class Parking:
+    """Says which messages of one queue are parked there. Make it on the loop, and then use it on any thread."""
+
+    def __init__(self, broker: Broker, queue: IQueue) -> None:
+        self._name = queue.name
+        self._has_ttl = queue.arguments.message_ttl is not None
+        host = broker.virtual_host(queue.virtual_host.name)
+        self._leads_to = {each.name for each in _dead_letter_queues(host, [queue])}
+
+    def death_of(self, decoded: Decoded) -> View | None:
+        """The last death of a parked message, and None for any other."""
+        if (death := last_death(decoded)) is None or not isinstance(decoded, NeutralMessage):
             return None
-        return viewer.view(message, decoded) | {"death": describe_death(death)}
-
-    def of_topic(viewer: Viewer, message: Message) -> View:
-        count = broker.topics.codec.retry_count(message) if message.format == broker.topics.format else 1
-        death = {"kind": "group", "name": group, "reason": "failed", "count": max(count, 1)}
-        return viewer.view(message) | {"death": death | {"time_ms": message.time_ms}}
-
-    if not isinstance(source, Topic):
-        return await browse(broker, source, paging, of_queue)
-    group = group_that_failed(source)
-    return await browse(broker, source, paging, of_topic)
+        history = [each.get("queue") for each in cast(list[Any], decoded.headers["x-death"]) if isinstance(each, dict)]
+        is_back = self._name in (death["queue"], decoded.headers.get("x-first-death-queue")) or (
+            death.get("reason") == "expired" and self._name in history
+        )
+        will_go_back = (self._has_ttl or decoded.ttl_ms is not None) and any(
+            isinstance(name, str) and name in self._leads_to for name in history
+        )
+        return None if is_back or will_go_back else death
 
 
-def dead_letter_places(broker: Broker) -> Iterator[Source]:
-    """Where dead letters may lie, going by the definitions. No message is read."""
-    for host in broker.virtual_hosts.values():
-        yield from _dead_letter_queues(host)
-    yield from (topic for topic in broker.topics if topic.name.startswith(DEAD_LETTER_PREFIX))
+async def list_dead_letters(broker: Broker, source: Source, paging: Paging) -> Page:
+    def of_queue(parking: Parking, viewer: Viewer, message: Message) -> View | None:
+        death = parking.death_of(decoded := viewer.decode(message))
+        return death and viewer.view(message, decoded) | {"death": describe_death(death)}
+
+    def of_topic(group: str, viewer: Viewer, message: Message) -> View:
+        view = viewer.view(message)
+        return view | {"death": describe_failure(broker, group, message, view)}
+
+    if isinstance(source, Topic):
+        return await browse(broker, source, paging, partial(of_topic, group_that_failed(source)))
+    return await browse(broker, source, paging, partial(of_queue, Parking(broker, source)))
 
 
-def _dead_letter_queues(host: VirtualHost) -> set[IQueue]:
+class DeadLetterPlaces:
+    """The queues and topics that may hold dead letters, for one answer."""
+
+    def __init__(self, broker: Broker) -> None:
+        self._broker = broker
+        self._expected: set[IQueue] = set()
+        for host in broker.virtual_hosts.values():
+            self._expected |= _dead_letter_queues(host, host.queues.values())
+
+    def __iter__(self) -> Iterator[Source]:
+        """Letters outlast the definitions that sent them, so every queue that nobody consumes is a candidate too."""
+        for queue in self._broker.queues():
+            if (queue.waiting_count or queue.unsettled_count) and (queue in self._expected or not queue.subscriptions):
+                yield queue
+        yield from (topic for topic in self._broker.topics if topic.name.startswith(DEAD_LETTER_PREFIX))
+
+    async def count(self, place: Source) -> tuple[int, bool]:
+        """How many letters it holds, and whether that is exact. A long queue is judged by its first messages."""
+        if isinstance(place, Topic):
+            return place.message_count, True
+        if place not in self._expected and not any(await self._are_parked(place, 1)):
+            return 0, False
+        verdicts = await self._are_parked(place, _SAMPLE_COUNT)
+        total = sum(stream.live_count for stream in place.streams)
+        if len(verdicts) >= total or not any(verdicts):
+            return sum(verdicts), len(verdicts) >= total
+        return total * sum(verdicts) // len(verdicts), False
+
+    async def _are_parked(self, queue: IQueue, count: int) -> list[bool]:
+        broker, scanner, entries = self._broker, Scanner(self._broker, queue), list[Entry]()
+        while len(entries) < count and scanner.read_bytes < READ_BYTES and (part := scanner.next_part()):
+            entries += await scanner.read(part, count - len(entries))
+        if queue.deleted:
+            return []
+        parking, viewer = Parking(broker, queue), Viewer(broker.codecs, Paging())
+        return await in_background(broker, lambda: [bool(parking.death_of(viewer.decode(each))) for _, each in entries])
+
+
+def _dead_letter_queues(host: VirtualHost, sources: Iterable[IQueue]) -> set[IQueue]:
+    """The queues that the dead-letter exchanges of some queues lead to, whatever the keys of their bindings."""
     exchanges = host.topology.exchanges
-    ways = {
-        (each.arguments.dead_letter_exchange, each.arguments.dead_letter_routing_key) for each in host.queues.values()
-    }
+    ways = {(each.arguments.dead_letter_exchange, each.arguments.dead_letter_routing_key) for each in sources}
     found = {host.queues[key] for name, key in ways if name == "" and key is not None and key in host.queues}
-    if UNROUTABLE_QUEUE in host.queues:
-        found.add(host.queues[UNROUTABLE_QUEUE])
     unvisited = [exchanges[name] for name, _ in ways if name and name in exchanges]
     visited: set[Exchange] = set()
     while unvisited:

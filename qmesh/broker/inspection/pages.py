@@ -24,6 +24,8 @@ class Paging:
     limit: int = 100
     body_bytes: int = 4096
     """Where bodies are cut."""
+    partition: int | None = None
+    """The only one of a topic's partitions to show."""
 
 
 @attrs.define
@@ -31,6 +33,13 @@ class Page:
     items: list[View] = attrs.Factory(list)
     cursor: str | None = None
     """Where the next page starts, or None after the last."""
+
+
+@attrs.define
+class MessagePage(Page):
+    previous: str | None = None
+    last: str | None = None
+    """Where the page before starts, and the last page. Each is None if there is nothing that way."""
 
 
 def to_cursor(*numbers: int) -> str:

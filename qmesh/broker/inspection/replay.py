@@ -3,6 +3,7 @@
 Each leaves its place and enters the next in one atomic step, so a crash neither loses nor doubles it.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, Final
 
@@ -14,8 +15,8 @@ from qmesh.broker.broker import Broker
 from qmesh.broker.deferreds import result_of, synced
 from qmesh.broker.errors import BlockedError, BrokerError, NotFoundError, PreconditionFailedError
 from qmesh.broker.inspection.access_scope import AccessScope
-from qmesh.broker.inspection.browsing import Part, PriorityLevel, Scanner, Source, parts_of
-from qmesh.broker.inspection.dead_letters import group_that_failed, last_death
+from qmesh.broker.inspection.browsing import PriorityLevel, Scanner, Source, parts_of
+from qmesh.broker.inspection.dead_letters import Parking, group_that_failed
 from qmesh.broker.inspection.pages import from_cursor, to_cursor
 from qmesh.broker.inspection.views import jsonable
 from qmesh.broker.messages.codecs import Amendment
@@ -47,14 +48,13 @@ async def replay_one(broker: Broker, scope: AccessScope, source: Source, positio
     found: tuple[Any, Entry] | None = await result_of(broker.store.locate, position, parts)
     if found is None:
         raise NotFoundError(f"{source} has no message at {position}: it may have been replayed or consumed")
-    _replay(broker, scope, parts[found[0]], found[1])
+    _replayer(broker, scope, source)(parts[found[0]], found[1])
     return Replayed(1)
 
 
 async def replay_all(broker: Broker, scope: AccessScope, source: Source, cursor: str | None) -> Replayed:
     """Replay the dead letters that were there at the first call, so that it ends even if they all fail again."""
-    if isinstance(source, Topic):
-        _checked_group(scope, source)
+    replay = _replayer(broker, scope, source)
     ceiling, *start = from_cursor(cursor, 3) if cursor else [broker.store.position]
     scanner, result = Scanner(broker, source, *start), Replayed()
     while part := scanner.next_part():
@@ -68,7 +68,7 @@ async def replay_all(broker: Broker, scope: AccessScope, source: Source, cursor:
                 break
             scanner.offset = entry[0] + 1
             try:
-                _replay(broker, scope, part, entry)
+                replay(part, entry)
             except BlockedError:
                 if not result.replayed:
                     raise
@@ -82,20 +82,22 @@ async def replay_all(broker: Broker, scope: AccessScope, source: Source, cursor:
     return result
 
 
-def _replay(broker: Broker, scope: AccessScope, part: Part, entry: Entry) -> None:
+def _replayer(broker: Broker, scope: AccessScope, source: Source) -> Callable[[Any, Entry], None]:
+    """A function that replays one entry of one of the source's parts."""
+    if isinstance(source, Topic):
+        group = group_that_failed(source)
+        scope.user.check(Right.WRITE, *scope.group(group))
+        return partial(_replay_to_group, broker, group)
+    return partial(_replay_to_queue, broker, scope, Parking(broker, source))
+
+
+def _replay_to_queue(broker: Broker, scope: AccessScope, parking: Parking, level: PriorityLevel, entry: Entry) -> None:
     broker.alarm.check(len(entry[1].payload))
-    if isinstance(part, PriorityLevel):
-        _replay_to_queue(broker, scope, part.queue, Delivery(part.stream, *entry))
-    else:
-        _replay_to_group(broker, scope, part, entry)
-
-
-def _replay_to_queue(broker: Broker, scope: AccessScope, source: IQueue, letter: Delivery) -> None:
+    source, letter = level.queue, Delivery(level.stream, *entry)
     host = broker.virtual_host(source.virtual_host.name)
     neutral = broker.codecs.salvage(letter.message)
-    death = last_death(neutral)
-    if death is None or death["queue"] == source.name:
-        raise PreconditionFailedError(f"a message in {source} has not died in another queue, so it stays")
+    if (death := parking.death_of(neutral)) is None:
+        raise PreconditionFailedError(f"a message in {source} has not died elsewhere, or is being retried, so it stays")
     message = broker.codecs.amend(letter.message, _first_address(death, neutral.routing_key))
     message.extra_keys = letter.message.extra_keys
     if (death["queue"], death.get("reason")) == ("", UNROUTABLE):
@@ -145,14 +147,8 @@ def _is_name(text: str) -> bool:
     return jsonable(text) == text and len(text.encode()) <= _NAME_BYTES_MAX
 
 
-def _checked_group(scope: AccessScope, topic: Topic) -> str:
-    group = group_that_failed(topic)
-    scope.user.check(Right.WRITE, *scope.group(group))
-    return group
-
-
-def _replay_to_group(broker: Broker, scope: AccessScope, partition: TopicPartition, entry: Entry) -> None:
-    group = _checked_group(scope, partition.topic)
+def _replay_to_group(broker: Broker, group: str, partition: TopicPartition, entry: Entry) -> None:
+    broker.alarm.check(len(entry[1].payload))
     with broker.atomic():
         broker.groups.retries.replay(group, entry[1])
         partition.remove(entry[0])

@@ -1,26 +1,26 @@
 """Where did my message go? Publishing keeps no index of keys, so this searches the log, newest first."""
 
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Final
-from zlib import crc32
 
 import attrs
 
 from qmesh.broker.broker import Broker
 from qmesh.broker.deferreds import in_background, synced
-from qmesh.broker.errors import PreconditionFailedError
+from qmesh.broker.errors import NotFoundError, PreconditionFailedError
 from qmesh.broker.inspection.access_scope import AccessScope
-from qmesh.broker.inspection.dead_letters import describe_death, last_death
+from qmesh.broker.inspection.dead_letters import describe_death, describe_failure, last_death
 from qmesh.broker.inspection.pages import SEARCH_BYTES_MAX, Paging, View, from_cursor, to_cursor
 from qmesh.broker.inspection.places import MARKS_MAX, Copy, Places
-from qmesh.broker.inspection.views import Viewer
+from qmesh.broker.inspection.views import Decoded, Viewer
 from qmesh.broker.messages.codecs import NeutralMessage
 from qmesh.broker.messages.message import Message
-from qmesh.broker.runtime.timers import unwrap
-from qmesh.broker.store.history import Stored
+from qmesh.broker.runtime.timers import Destination, unwrap
+from qmesh.broker.store.history import NoRecordError, Stored
 from qmesh.broker.topics.codec import KEYS, ORIGIN_MESSAGE_ID
+from qmesh.topic_names import DEAD_LETTER_PREFIX, owner_of
 
 KEY_BYTES_MAX: Final = 1024
 _DECODED_MAX = 20_000  # for one page, since a short key is in many bodies
@@ -48,7 +48,7 @@ async def trace(broker: Broker, scope: AccessScope, key: str, paging: Paging) ->
     while search.goes_on:
         for copy in await in_background(broker, search.step):
             if found := places.of(copy):
-                items.append(copy.view | {"places": found})
+                items.append(_with_places(broker, copy, found))
             else:
                 search.viewer.room += 1
     cursor = to_cursor(search.position, *places.marks) if search.position else None
@@ -57,13 +57,40 @@ async def trace(broker: Broker, scope: AccessScope, key: str, paging: Paging) ->
     return Trace(items, cursor, search.searched_bytes, remaining_bytes, whole_since_ms)
 
 
+async def find_message(broker: Broker, scope: AccessScope, position: int, paging: Paging) -> tuple[View, bytes]:
+    """The copy at a position, as a trace shows it, and its whole body. The user must read one of its places."""
+    await synced(broker)
+    end, viewer = broker.store.synced_position, Viewer(broker.codecs, paging)
+
+    def read() -> tuple[Copy, bytes] | None:
+        with suppress(NoRecordError):  # as when the position lies within a record
+            stored = next(iter(broker.store.history.after(position, end, [b""]).found), None)
+            if stored and stored.message.position == position:
+                opened = _Opened.of(broker, viewer, stored)
+                return opened.as_copy(broker, viewer, "position"), opened.neutral.body
+        return None
+
+    found = await in_background(broker, read) if position < end else None
+    if not (found and (places := Places(broker, scope, []).of(found[0]))):
+        raise NotFoundError(f"no message that you may read is at {position}: it may have left the log")
+    return _with_places(broker, found[0], places), found[1]
+
+
+def _with_places(broker: Broker, copy: Copy, places: list[View]) -> View:
+    """A group's dead letter gets its `death` here, since only its topic says that it is one."""
+    group = owner_of(places[0]["name"], DEAD_LETTER_PREFIX) if places[0]["kind"] == "topic" else None
+    if group is None or copy.destination is not None:
+        return copy.view | {"places": places}
+    return copy.view | {"places": places, "death": describe_failure(broker, group, copy.stored.message, copy.view)}
+
+
 class _Search:
     """Finds the copies that have the key."""
 
     def __init__(self, broker: Broker, key: str, paging: Paging, position: int) -> None:
+        self._broker = broker
         self._history = broker.store.history
-        self._timers_id = broker.timers.stream.id
-        self._key = key
+        self._keys = [key, key := key.strip() or key]  # a pasted id may have spaces around it
         self._named_position = broker.topics.codec.position_of(key)
         self._needles = [key.encode()]
         if self._named_position is not None:
@@ -98,30 +125,54 @@ class _Search:
         return copies
 
     def _examine(self, stored: Stored) -> Copy | None:
-        is_delayed = stored.targets[0][0] == self._timers_id
-        destination, message = unwrap(stored.message) if is_delayed else (None, stored.message)
-        decoded = self.viewer.decode(message)
-        neutral = decoded if isinstance(decoded, NeutralMessage) else NeutralMessage(body=b"")
-        death = last_death(neutral)
-        if (matched := self._match(message, neutral, death)) is None:
+        opened = _Opened.of(self._broker, self.viewer, stored)
+        if (matched := self._match(opened)) is None:
             return None
-        view = self.viewer.view(message, decoded) | {"matched": matched, "death": death and describe_death(death)}
-        if is_delayed:
-            view["stored_ms"] = None
-        fingerprint = crc32(neutral.body, crc32(repr((neutral.message_id, neutral.correlation_id)).encode()))
-        return Copy(stored, destination, view, neutral.exchange, death["queue"] if death else None, fingerprint)
+        return opened.as_copy(self._broker, self.viewer, matched)
 
-    def _match(self, message: Message, neutral: NeutralMessage, death: View | None) -> str | None:
-        key, earlier_keys = self._key, death and death.get("routing-keys")
-        matches = {
-            "offset_id": message.position == self._named_position,
-            "message_id": key == neutral.message_id,
-            "correlation_id": key == neutral.correlation_id,
-            "key": key in _keys_of(neutral),
-            "routing_key": key in (neutral.routing_key, *neutral.extra_keys)
-            or (isinstance(earlier_keys, list) and key in earlier_keys),
+    def _match(self, opened: "_Opened") -> str | None:
+        neutral, death = opened.neutral, last_death(opened.neutral)
+        earlier_keys = earlier if death and isinstance(earlier := death.get("routing-keys"), list) else []
+        candidates: dict[str, Sequence[object]] = {
+            "message_id": [neutral.message_id],
+            "correlation_id": [neutral.correlation_id],
+            "key": _keys_of(neutral),
+            "routing_key": [neutral.routing_key, *neutral.extra_keys, *earlier_keys],
         }
-        return next((name for name, is_match in matches.items() if is_match), None)
+        if opened.message.position == self._named_position:
+            return "offset_id"
+        return next((name for name, values in candidates.items() if any(key in values for key in self._keys)), None)
+
+
+@attrs.frozen
+class _Opened:
+    """A stored copy, taken out of its envelope if it is delayed, and decoded. Use it off the loop."""
+
+    stored: Stored
+    destination: Destination | None
+    message: Message
+    decoded: Decoded
+
+    @classmethod
+    def of(cls, broker: Broker, viewer: Viewer, stored: Stored) -> "_Opened":
+        is_delayed = stored.targets[0][0] == broker.timers.stream.id
+        destination, message = unwrap(stored.message) if is_delayed else (None, stored.message)
+        return cls(stored, destination, message, viewer.decode(message))
+
+    @property
+    def neutral(self) -> NeutralMessage:
+        return self.decoded if isinstance(self.decoded, NeutralMessage) else NeutralMessage(body=b"")
+
+    def as_copy(self, broker: Broker, viewer: Viewer, matched: str) -> Copy:
+        neutral, death = self.neutral, last_death(self.neutral)
+        view = viewer.view(self.message, self.decoded) | {"matched": matched, "death": death and describe_death(death)}
+        if self.destination is not None:
+            view["stored_ms"] = None
+        origin: int | str | None = self.message.origin or None
+        if origin is None and isinstance(first := neutral.headers.get(ORIGIN_MESSAGE_ID), str):
+            origin = first if first == neutral.message_id else broker.topics.codec.position_of(first)
+        died_in = death["queue"] if death else None
+        return Copy(self.stored, self.destination, view, neutral.exchange, died_in, neutral.message_id, origin)
 
 
 def _keys_of(message: NeutralMessage) -> list[str]:

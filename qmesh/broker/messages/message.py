@@ -23,3 +23,5 @@ class Message(msgspec.Struct, gc=False):
     """Its record's length, divided by the number of streams that share the record."""
     extra_keys: tuple[str, ...] = ()
     """Routing keys beside its own, from AMQP's CC and BCC. Stored outside the payload, so BCC stays hidden."""
+    origin: int = 0
+    """For a queue's dead letter, the position of the message that died."""

@@ -75,6 +75,7 @@ class DeadLetters:
         dead = codecs.amend(
             message, Amendment(headers=headers, exchange=exchange, routing_key=new_key, clears_ttl=True)
         )
+        dead.origin = message.position
         if new_key is None:  # a message from store format 1 has its CC keys in the payload only
             dead.extra_keys = message.extra_keys or neutral.extra_keys
         # A cycle that no consumer takes part in would never end.

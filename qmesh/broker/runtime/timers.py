@@ -27,6 +27,7 @@ _LOAD_COUNT = 2048
 _LOAD_AHEAD_MS = 1000
 _RELEASE_COUNT_MAX = 512
 _RELEASE_BYTES_MAX = 1 << 20
+_CANCELLED_MAX = 1000
 _LIST_COUNT = 16_384  # rows per job, so that consumers' reads get their turn
 
 Timer = tuple[int, int, int]  # due time, offset, bytes: timers fire in this order
@@ -47,6 +48,8 @@ class DeletionRow(TableRow):
 
 DELETIONS = Table("deleted virtual hosts", tuple[str, ...], DeletionRow)
 """Keyed by a virtual host, or by a virtual host and an exchange."""
+CANCELLED = Table("cancelled timers", tuple[int], type(None))
+"""The offsets of the latest that were cancelled, so that a trace can tell them from those that were released."""
 
 
 class Timers:
@@ -71,7 +74,15 @@ class Timers:
         self._wake_at(due_ms)
 
     def cancel(self, offset: int) -> None:
-        self._context.store.settle(self.stream, [offset])
+        store = self._context.store
+        with store.atomic():
+            store.settle(self.stream, [offset])
+            store.put(CANCELLED, (offset,), None)
+            if len(rows := store.table(CANCELLED)) > _CANCELLED_MAX:
+                store.delete(CANCELLED, next(iter(rows)))
+
+    def was_cancelled(self, offset: int) -> bool:
+        return (offset,) in self._context.store.table(CANCELLED)
 
     def note_deleted(self, *place: str) -> None:
         """Remember that the messages which now wait for a virtual host or exchange are not for a later namesake.

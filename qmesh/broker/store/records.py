@@ -2,7 +2,8 @@
 
 every record   u32 CRC-32 of the rest | u32 length of the whole | u64 position | u8 kind | body
 MESSAGE body   u8 format | u8 priority | i64 time | i64 TTL | u32 body size | u32 n
-               | n times (u64 stream id, u64 offset) | if the top bit of n is set: u32 length, extra keys | payload
+               | n times (u64 stream id, u64 offset) | if the top bit of n is set: u32 length, extras | payload
+extras         the MessagePack array [extra keys, origin]
 other bodies   one MessagePack value
 """
 
@@ -39,8 +40,9 @@ _METADATA = struct.Struct("<BBqqII")
 _TARGET = struct.Struct("<QQ")
 _TARGETS_PLACE = HEADER.size + _METADATA.size
 _MESSAGE = int(Kind.MESSAGE)
-_HAS_KEYS = 1 << 31
+_HAS_EXTRAS = 1 << 31
 
+_decode_extras = msgpack.Decoder(tuple[tuple[str, ...], int]).decode
 _pack_crc = _CRC.pack
 _pack_target = _TARGET.pack
 _pack_message_head = struct.Struct("<IQBBBqqIIQQ").pack  # from the length to the end of the first target
@@ -78,9 +80,9 @@ def encode_messages(
     placements = []
     for step, message in enumerate(messages):
         payload, body_bytes, n = message.payload, message.body_bytes, count
-        if message.extra_keys:
-            keys = msgpack.encode(message.extra_keys)
-            payload, n = b"".join([len(keys).to_bytes(4, "little"), keys, payload]), count | _HAS_KEYS
+        if message.extra_keys or message.origin:
+            extras = msgpack.encode((message.extra_keys, message.origin))
+            payload, n = b"".join([len(extras).to_bytes(4, "little"), extras, payload]), count | _HAS_EXTRAS
         length = head_bytes + len(payload)
         message.position, message.time_ms = position, time_ms
         message.stored_bytes = share = length // count
@@ -123,12 +125,12 @@ def decode(data: memoryview, place: int, length: int) -> Any:
 
 def decode_message(data: memoryview, place: int, length: int, position: int) -> Message:
     format, priority, time_ms, ttl_ms, body_bytes, count = _METADATA.unpack_from(data, place + HEADER.size)
-    start = place + _TARGETS_PLACE + _TARGET.size * (count % _HAS_KEYS)
-    keys_end = start if count < _HAS_KEYS else start + 4 + int.from_bytes(data[start : start + 4], "little")
-    payload, share = bytes(data[keys_end : place + length]), length // (count % _HAS_KEYS)
+    start = place + _TARGETS_PLACE + _TARGET.size * (count % _HAS_EXTRAS)
+    extras_end = start if count < _HAS_EXTRAS else start + 4 + int.from_bytes(data[start : start + 4], "little")
+    payload, share = bytes(data[extras_end : place + length]), length // (count % _HAS_EXTRAS)
     message = Message(format, payload, body_bytes, ttl_ms, priority, time_ms, position, share)
-    if keys_end != start:
-        message.extra_keys = tuple(msgpack.decode(data[start + 4 : keys_end]))
+    if extras_end != start:
+        message.extra_keys, message.origin = _decode_extras(data[start + 4 : extras_end])
     return message
 
 
@@ -140,5 +142,5 @@ def decode_metadata(data: memoryview, place: int) -> tuple[int, int, int, Sequen
         time_ms,
         ttl_ms,
         body_bytes,
-        list(_TARGET.iter_unpack(data[start : start + _TARGET.size * (count % _HAS_KEYS)])),
+        list(_TARGET.iter_unpack(data[start : start + _TARGET.size * (count % _HAS_EXTRAS)])),
     )

@@ -12,6 +12,7 @@ UNIQUE_KEY: Final = "UNIQ_KEY"
 RETRY_TOPIC: Final = "RETRY_TOPIC"
 ORIGIN_MESSAGE_ID: Final = "ORIGIN_MESSAGE_ID"
 RECONSUME_TIME: Final = "RECONSUME_TIME"
+ERROR: Final = "QMESH_ERROR"  # why a handler of qmesh's own client failed the message
 REAL_TOPIC: Final = "REAL_TOPIC"
 REAL_QUEUE_ID: Final = "REAL_QID"
 

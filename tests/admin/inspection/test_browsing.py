@@ -97,7 +97,7 @@ class BrowseTests(InspectionTestCase):
         self.declare()
         for query in "cursor=x", "cursor=1", "cursor=-1.0", "cursor=1.2.3", "limit=0", "limit=1001", "body_bytes=-1":
             self.get(f"{MESSAGES}?{query}", status=400)
-        self.assertEqual(self.look(MESSAGES, cursor=f"{10**18}.{10**18}"), {"items": [], "cursor": None})
+        self.assertEqual(self.look(MESSAGES, cursor=f"{10**18}.{10**18}")["items"], [])
         for path in "/api/queues/%2F/none/messages", "/api/queues/none/q/tail", "/api/topics/none/messages":
             self.get(path, status=404)
 
@@ -191,3 +191,26 @@ class TailTests(InspectionTestCase):
             self.client.send(b"new", e=2)
             [item] = self.look("/api/topics/t/tail", cursor=page["cursor"])["items"]
             self.assertEqual((item["body"], item["partition"]), ("new", 2))
+
+
+class PagingTests(InspectionTestCase):
+    def test_pages_lead_back_and_to_the_end_across_gaps(self):
+        queue = self.declare()
+        self.fill(20)
+        queue.settle(self.take_all()[1::2])
+        pages = [self.look("/api/queues/%2F/q/messages", limit=3)]
+        for way in "last", "previous", "previous", "previous":
+            pages.append(self.look("/api/queues/%2F/q/messages", limit=3, cursor=pages[-1][way]))
+        self.assertEqual(
+            [" ".join(bodies(page["items"])) for page in pages], ["0 2 4", "14 16 18", "8 10 12", "2 4 6", "0 2 4"]
+        )
+        self.assertEqual((pages[0]["previous"], pages[1]["cursor"], pages[1]["last"]), (None, None, None))
+
+    def test_a_partition_shows_only_its_own(self):
+        self.ask("PUT", "/api/topics/t", {"partitions": 3})
+        for number in range(6):
+            self.ask("POST", "/api/topics/t/send", {"body": str(number), "partition": number % 3})
+        self.assertEqual(bodies(self.all_of("/api/topics/t/messages", partition=1, limit=1)), ["1", "4"])
+        self.assertIsNone(self.look("/api/topics/t/messages", partition=1)["previous"])
+        last = self.look("/api/topics/t/messages", limit=3)["last"]
+        self.assertEqual(bodies(self.look("/api/topics/t/messages", cursor=last)["items"]), ["4", "2", "5"])

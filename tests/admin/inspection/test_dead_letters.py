@@ -1,7 +1,7 @@
 from unittest import mock
 
 from qmesh.broker import BlockedError, NeutralMessage
-from qmesh.broker.inspection import replay
+from qmesh.broker.inspection import dead_letters, replay
 from qmesh.protocols.rocketmq.server.payload import to_message
 from qmesh.protocols.rocketmq.wire.codes import SysFlag
 from qmesh.protocols.rocketmq.wire.records import Record
@@ -115,10 +115,45 @@ class QueueTests(DeadLetterTestCase):
         self.reject_all("other")
         self.fill(1, "other")
         self.assertEqual(
-            self.all_of("/api/dead-letters"), [{"kind": "queue", "vhost": "/", "name": "grave", "messages": 2}]
+            self.all_of("/api/dead-letters"),
+            [{"kind": "queue", "vhost": "/", "name": "grave", "messages": 2, "estimated": False}],
         )
         self.add_user("ann", read="^other$")
         self.assertEqual(self.all_of("/api/dead-letters", user="ann"), [])
+
+    def places(self):
+        return {each["name"]: (each["messages"], each["estimated"]) for each in self.all_of("/api/dead-letters")}
+
+    def test_messages_that_go_round_a_retry_queue_are_no_dead_letters(self):
+        self.declare(dead_letter_exchange="", dead_letter_routing_key="retry")
+        self.declare("retry", dead_letter_exchange="", dead_letter_routing_key="q", message_ttl=1000)
+        self.fill(2)
+        for step, holder in [(self.reject_all, "retry"), (lambda: self.advance(2), "q")] * 2:
+            step()
+            place = f"/api/queues/%2F/{holder}"
+            self.assertEqual((self.places(), self.all_of(f"{place}/dead-letters")), ({}, []))
+            self.assertEqual((self.replay(place)["replayed"], self.held(place)), (0, texts(2)))
+
+    def test_letters_that_expire_into_an_archive_are_parked_meanwhile(self):
+        self.declare("archive")
+        self.declare("dead", dead_letter_exchange="", dead_letter_routing_key="archive", message_ttl=1000)
+        self.declare(dead_letter_exchange="", dead_letter_routing_key="dead")
+        self.fill(1)
+        self.reject_all()
+        self.assertEqual(self.places(), {"dead": (1, False)})
+        self.advance(2)
+        self.assertEqual(self.places(), {"archive": (1, False)})
+
+    def test_a_place_counts_only_letters_and_outlasts_their_queue(self):
+        self.declare_with_dead_letters()
+        self.fill(2)
+        self.reject_all()
+        self.fill(1, "dead")
+        self.host.delete_queue("q", self)
+        self.restart()
+        self.assertEqual(self.places(), {"dead": (2, False)})
+        self.patch(dead_letters, "_SAMPLE_COUNT", 2)
+        self.assertEqual(self.places(), {"dead": (3, True)})
 
     def test_all_ends_though_each_dies_again(self):
         self.patch(replay, "REPLAY_COUNT_MAX", 4)
@@ -209,6 +244,12 @@ class GroupTests(DeadLetterTestCase):
         self.assertEqual((self.get("/api/groups/g")["dead_letters"], self.held("/api/topics/t")), (2, texts(3)))
         self.assertEqual(self.replay(GROUP_DEAD)["replayed"], 2)
         self.assertEqual(self.all_of("/api/dead-letters"), [])
+
+    def test_a_readers_lag_counts_messages_and_not_the_gaps(self):
+        self.broker.topics.get("%DLQ%g").commit("reader", 0, 0)
+        self.replay(GROUP_DEAD, position=self.all_of(f"{GROUP_DEAD}/dead-letters")[1]["position"])
+        reader = self.get("/api/groups/reader")
+        self.assertEqual((reader["lag"], reader["offsets"][0]["lag"], self.get(GROUP_DEAD)["lag"]), (2, 2, 2))
 
     def test_it_goes_by_the_groups_permissions(self):
         self.add_user("reader", read=r"^qmesh\.group\.g$")

@@ -57,6 +57,69 @@ class TraceTests(InspectionTestCase):
             self.story("c1"), [{"q": "settled"}, {"q": "dead_lettered"}, {"dead": "waiting"}, {"q": "settled"}]
         )
 
+    def test_twins_with_no_id_each_have_their_own_fate_even_after_compaction(self):
+        self.fan_out(self.declare_with_dead_letters(), self.declare("audit"))
+        for _ in range(2):
+            self.put_message("news", "twin")
+        self.fill(200, "dead", size=1000)
+        self.work_off("dead")
+        first, second = self.take_all()
+        self.host.queues["q"].reject([first])
+        self.host.queues["q"].settle([second])
+        self.declare("other")
+        self.fill(200, "other", size=1000)
+        self.work_off("other")
+        for change in self.pump, self.compact, self.restart:
+            change()
+            self.assertEqual([each.get("q") for each in self.story("twin")], ["dead_lettered", "settled", None])
+
+    def test_twins_in_a_topic_each_have_their_own_fate(self):
+        for _ in range(2):
+            self.client.send(b"x", {"KEYS": "twin", "UNIQ_KEY": "U1"})
+        self.fail_in_group(self.client.records()[0])
+        self.client.commit(2)
+        self.assertEqual(
+            [each.get("t") for each in self.story("twin")], [{"g": "dead_lettered"}, {"g": "settled"}, None]
+        )
+
+    def test_a_cancelled_message_is_told_from_a_released_one(self):
+        self.ask("PUT", "/api/topics/t", {})
+        for _ in range(2):
+            sent = self.ask("POST", "/api/topics/t/send", {"body": "x", "tag": "k1", "delay_ms": 2000})
+        self.ask("DELETE", f"/api/delayed/{sent['position']}")
+        self.advance(3)
+        self.restart()
+        self.assertEqual(self.story("k1"), [{"t": "settled"}, {"t": "cancelled"}, {"t": "kept"}])
+
+    def test_a_group_says_how_it_passed_a_message_even_after_it_has_left(self):
+        for _ in range(3):
+            self.client.send(b"x", {"TAGS": "red"})
+        for offset, tags in (1, "blue"), (2, "red || blue"):
+            self.client.join(t=tags)
+            self.client.commit(offset)
+        self.ask("POST", "/api/groups/g/reset", {"topic": "t", "to": "latest"})
+        self.restart()
+        self.assertEqual([each["t"]["g"] for each in self.story("red")], ["filtered_out", "settled", "skipped"])
+        self.ask("POST", "/api/groups/g/reset", {"topic": "t", "to": "earliest"})
+        self.client.commit(3)
+        self.advance(1)
+        self.assertEqual([each["t"]["g"] for each in self.story("red")], ["settled"] * 3)
+
+    def test_spaces_around_a_key_are_ignored_unless_it_has_them(self):
+        self.declare()
+        for key in "m1", " m1 ":
+            self.fill(1, message_id=key)
+        self.assertEqual([len(self.story(key)) for key in ("m1", " m1\n", " m1 ")], [1, 1, 2])
+
+    def test_one_copy_is_given_whole(self):
+        self.declare()
+        self.put_message("", "q", b"\xff" * 7000)
+        [position] = [each["position"] for each in self.all_of("/api/queues/%2F/q/messages")]
+        self.assertEqual(self.get(f"/api/messages/{position}")["places"][0]["state"], "waiting")
+        self.assertEqual(self.request("GET", f"/api/messages/{position}/body").body, b"\xff" * 7000)
+        for other in 0, position - 1, position + 1, 10**30, "x":
+            self.get(f"/api/messages/{other}", status=404)
+
     def test_a_key_must_match_whole_and_not_in_the_body(self):
         self.declare()
         self.put_message("", "q", b"order-1", message_id="order-12", headers={"note": "order-1"})
