@@ -14,7 +14,9 @@ from qmesh.broker.groups.reader import GroupReader
 from qmesh.broker.groups.rights import TopicRights
 from qmesh.broker.groups.settings import GroupSettings
 from qmesh.broker.messages.message import Message
+from qmesh.broker.runtime.timers import unwrap
 from qmesh.broker.store import Entry
+from qmesh.broker.topics.codec import UNIQUE_KEY
 from qmesh.broker.topics.errors import (
     GroupNotFoundError,
     MessageNotFoundError,
@@ -183,6 +185,21 @@ class TopicSession:
                 f"the transaction at {position} is not of the group {quoted(group)}, or has another queue offset"
             )
         self._groups.transactions.end(half, commit, done, failed)
+
+    async def recall(self, name: str, position: int, unique_key: str) -> None:
+        """Cancel the delayed message at a log position. Knowing its key shows that the user was its sender."""
+        self.rights.check_topic(WRITE, name)
+        timers, topics = self._broker.timers, self._topics
+        found: tuple[object, Entry] | None = await result_of(self._broker.store.locate, position, [timers.stream])
+        if found and timers.stream.is_live(found[1][0]):
+            (kind, place, *_), message = unwrap(found[1][1])
+            is_of_topic = (kind, place) == ("topic", name)
+            if is_of_topic and topics.codec.properties(topics.convert(message)).get(UNIQUE_KEY) == unique_key:
+                timers.cancel(found[1][0])
+                return
+        raise MessageNotFoundError(
+            f"no delayed message {quoted(unique_key)} waits for the topic {quoted(name)}: it may have fallen due"
+        )
 
     # Consumer groups
 
