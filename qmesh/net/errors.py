@@ -24,6 +24,9 @@ class ClosedChannelError(NetError, ConnectionError):
 class TlsError(NetError):
     """A TLS handshake or record failed."""
 
+    opening = b""
+    """If the handshake failed, the first bytes from the peer, which may show that it speaks something else."""
+
 
 class RejectedError(NetError, RuntimeError):
     """A loop that has shut down was given work."""

@@ -20,6 +20,7 @@ File = str | os.PathLike[str]
 
 HANDSHAKE_SECONDS = 10.0
 _READ_BYTES = 16 * 1024  # the most that a record holds
+_OPENING_BYTES = 16
 _OUTPUT_BYTES = 64 * 1024
 _CERTIFICATE_CURE = "give a file in ASCII in which each -----BEGIN CERTIFICATE----- starts a line"
 _KEY_CURE = "give the key of the chain's first certificate, as a file in ASCII with a line that has PRIVATE KEY"
@@ -42,16 +43,27 @@ class TlsContext:
 
     @classmethod
     def server(
-        cls, certificate: File, key: File | None = None, client_ca: File | None = None, *, client_required: bool = True
+        cls,
+        certificate: File,
+        key: File | None = None,
+        client_ca: File | None = None,
+        *,
+        client_required: bool = True,
+        alpn: bytes | None = None,
     ) -> TlsContext:
         """`key` defaults to the certificate's file.
 
         With `client_ca`, a client's certificate must come from it. Unless `client_required`, a client may show none.
+        `alpn` is a protocol to agree on with clients that offer it, such as `b"h2"`.
         """
         from OpenSSL import SSL
 
         context = _openssl_context(certificate, key, client_ca)
         context.set_session_id(b"qmesh")
+        if alpn is not None:
+            context.set_alpn_select_callback(
+                lambda _, offered: alpn if alpn in offered else SSL.NO_OVERLAPPING_PROTOCOLS
+            )
         if client_ca is not None:
             context.load_client_ca(os.fsencode(client_ca))  # So that a client with several shows the right one.
             context.set_verify(SSL.VERIFY_PEER | (SSL.VERIFY_FAIL_IF_NO_PEER_CERT if client_required else 0))
@@ -121,6 +133,7 @@ class TlsSession:
         self._want_read, self._zero_return = SSL.WantReadError, SSL.ZeroReturnError
         self._ssl = SSL.Connection(context.openssl)
         self._name_to_check = server_name if context.check_hostname and not context.is_server else None
+        self._opening = b""
         self._held: list[bytes] = []
         self.held_bytes = 0
         self.is_established = False
@@ -143,7 +156,12 @@ class TlsSession:
         """Take bytes from the peer, and return the plain text that they complete. Raises `TlsError`."""
         self._ssl.bio_write(data)
         if not self.is_established:
-            self._shake_hands()
+            self._opening = (self._opening + data)[:_OPENING_BYTES]
+            try:
+                self._shake_hands()
+            except TlsError as error:
+                error.opening = self._opening
+                raise
         plain = []
         with _explained("a TLS record was refused"), contextlib.suppress(self._want_read):
             try:

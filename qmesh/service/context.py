@@ -10,7 +10,7 @@ import attrs
 from twisted.internet.interfaces import IProtocolFactory
 
 from qmesh.broker import Broker, Users
-from qmesh.net import Address, Channel, EventLoop
+from qmesh.net import Address, Channel, EventLoop, TlsContext
 from qmesh.plugin.listener import IListener
 from qmesh.service.options import BrokerOptions
 from qmesh.service.ports import Ports
@@ -49,18 +49,27 @@ class ListenerContext:
         return self._broker
 
     def listen(
-        self, serve: Callable[[Channel], object] | Factory, addresses: Iterable[str] | None = None
+        self,
+        serve: Callable[[Channel], object] | Factory,
+        addresses: Iterable[str] | None = None,
+        *,
+        alpn: bytes | None = None,
     ) -> list[Address]:
         """Bind `addresses`, by default all the listener's, with its TLS and connection limit. Returns those bound.
 
         `serve` is a function that fills each new channel's pipeline, on that channel's loop. It may also be a stock
         Twisted `Factory`, whose protocols then run on `loop`. The broker closes the ports and their connections.
+        `alpn` is a protocol that TLS agrees on with the clients that offer it.
         """
         if IProtocolFactory.providedBy(serve):
             serve = self._serve_factory(serve)
         assert callable(serve)
-        self._ports.bind(self._listener, self.addresses if addresses is None else addresses, serve)
+        self._ports.bind(self._listener, self.addresses if addresses is None else addresses, serve, alpn)
         return self.bound(self._listener.name)
+
+    def tls_context(self, alpn: bytes | None = None) -> TlsContext | None:
+        """What a bare tls:// address would use, for a protocol that starts TLS by itself. None with no certificate."""
+        return self._ports.tls_for(self._listener.name, Address("tls"), alpn) if self.options.tls_certificate else None
 
     def bound(self, listener: str) -> list[Address]:
         """Where the listener of that name is bound so far."""

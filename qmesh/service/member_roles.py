@@ -181,12 +181,18 @@ class _FencedPorts(Ports):
         super().__init__(boss, workers, options)
         self._fence = fence
 
-    def bind(self, listener: IListener, addresses: Iterable[str], initialize: Callable[[Channel], object]) -> None:
+    def bind(
+        self,
+        listener: IListener,
+        addresses: Iterable[str],
+        initialize: Callable[[Channel], object],
+        alpn: bytes | None = None,
+    ) -> None:
         def fence_in(channel: Channel) -> None:
             channel.pipeline.add_first(self._fence)
             initialize(channel)
 
-        super().bind(listener, addresses, fence_in)
+        super().bind(listener, addresses, fence_in, alpn)
 
 
 class _Fence(OutboundHandler):

@@ -4,6 +4,7 @@ import os
 import re
 import socket
 from collections.abc import Callable, Iterable
+from functools import partial
 
 import attrs
 
@@ -20,11 +21,13 @@ from qmesh.net import (
     NetError,
     ServerBootstrap,
     ServerChannel,
+    ThrottledLogger,
     TlsContext,
 )
 from qmesh.net.address import ENDPOINT
 from qmesh.plugin import IListener, StartupError
 from qmesh.service.options import BrokerOptions
+from qmesh.service.wrong_protocol import KNOWN_LISTENERS, WrongProtocolDetector
 
 KEPT_DESCRIPTORS = 256
 """Of the limit on open files, but at most a quarter of it: for HTTP and for the broker's own files."""
@@ -46,6 +49,7 @@ class Ports:
         self._may_be_public = options.allow_anonymous
         self._shared_limit = _shared_limit(options.connections_max)
         self._own_limits: dict[str, ConnectionLimit] = {}
+        self._warn = ThrottledLogger()
         self._servers: list[tuple[str, ServerChannel]] = []
 
     def check(self, name: str, addresses: Iterable[str], has_administrator: bool) -> None:
@@ -55,21 +59,27 @@ class Ports:
             address = Address.parse(text)
             if not self._may_be_public and _looks_public(address):
                 raise _public_refusal(name, text)
-            self._tls_for(name, address)
+            self.tls_for(name, address)
 
-    def bind(self, listener: IListener, addresses: Iterable[str], initialize: Callable[[Channel], object]) -> None:
+    def bind(
+        self,
+        listener: IListener,
+        addresses: Iterable[str],
+        initialize: Callable[[Channel], object],
+        alpn: bytes | None = None,
+    ) -> None:
         name, limit = listener.name, self._shared_limit
         if listener.connections_max is not None:
             cure = f"close some {name} clients, or have them share connections"
             limit = self._own_limits.setdefault(name, ConnectionLimit(listener.connections_max, cure))
         for text in addresses:
             address = Address.parse(text)
-            tls = self._tls_for(name, address)
+            tls = self.tls_for(name, address, alpn)
             bootstrap = ServerBootstrap(
                 self._boss,
                 self._workers,
                 handler=limit,
-                child_handler=ChannelInitializer(initialize),
+                child_handler=ChannelInitializer(partial(self._initialize, name, initialize)),
                 child_options=ChannelOptions(tls=tls, memory_budget=self.memory_budget),
             )
             try:
@@ -104,16 +114,21 @@ class Ports:
         except TimeoutError:
             ChannelFuture.all_done([child.abort() for child in children]).result()
 
-    def _tls_for(self, name: str, address: Address) -> TlsContext | None:
+    def _initialize(self, name: str, initialize: Callable[[Channel], object], channel: Channel) -> None:
+        initialize(channel)
+        if name in KNOWN_LISTENERS:
+            channel.pipeline.add_first(WrongProtocolDetector(name, self._warn))
+
+    def tls_for(self, name: str, address: Address, alpn: bytes | None = None) -> TlsContext | None:
         if address.scheme != "tls":
             return None
         try:
-            return _tls_context(address, self._options)
+            return _tls_context(address, self._options, alpn)
         except (NetError, ValueError) as error:
             raise StartupError(f"{name}: {address}: {error}") from error
 
 
-def _tls_context(address: Address, options: BrokerOptions) -> TlsContext:
+def _tls_context(address: Address, options: BrokerOptions, alpn: bytes | None) -> TlsContext:
     """The files are those of the settings, unless the address names its own."""
     own = address.options
     if unknown := set(own) - set(_TLS_OPTIONS):
@@ -128,7 +143,7 @@ def _tls_context(address: Address, options: BrokerOptions) -> TlsContext:
         raise ValueError(f"client_certificate is {demand!r}: write optional or required")
     if demand == "required" and client_ca is None:
         raise ValueError("clients' certificates cannot be checked: set tls_client_ca to their authority's PEM file")
-    return TlsContext.server(certificate, key, client_ca, client_required=demand == "required")
+    return TlsContext.server(certificate, key, client_ca, client_required=demand == "required", alpn=alpn)
 
 
 def _shared_limit(connections_max: int) -> ConnectionLimit:
