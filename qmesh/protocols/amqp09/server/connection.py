@@ -108,6 +108,8 @@ class Connection(ServerConnection[Command]):
                 self._tune(tune_ok)
             case State.OPENING, 0, m.ConnectionOpen() as request:
                 self._open(request)
+            case State.OPEN, 0, m.ConnectionUpdateSecret():
+                self.send(0, m.ConnectionUpdateSecretOk())  # no login expires, so as in RabbitMQ the secret is unused
             case State.OPEN, _, m.ChannelOpen() if number:
                 self._open_channel(number)
             case State.OPEN, _, m.ChannelCloseOk() if number:

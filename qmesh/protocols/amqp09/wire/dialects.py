@@ -99,6 +99,7 @@ _IDS_0_9_1 = (
         40: m.ConnectionOpen, 41: m.ConnectionOpenOk,
         50: m.ConnectionClose, 51: m.ConnectionCloseOk,
         60: m.ConnectionBlocked, 61: m.ConnectionUnblocked,
+        70: m.ConnectionUpdateSecret, 71: m.ConnectionUpdateSecretOk,
     })
     | _numbered(20, {
         10: m.ChannelOpen, 11: m.ChannelOpenOk,

@@ -77,6 +77,15 @@ class ConnectionUnblocked(Method):
     pass
 
 
+class ConnectionUpdateSecret(Confidential, Method):
+    new_secret: Blob = b""
+    reason: Text = ""
+
+
+class ConnectionUpdateSecretOk(Method):
+    pass
+
+
 class ChannelOpen(Method):
     out_of_band: Text = ""
 
