@@ -22,6 +22,7 @@ from qmesh.broker.routing.publisher import A, NotRouted, Outcome
 from qmesh.broker.session.consumer import BaseConsumer
 from qmesh.broker.session.topics import TopicSession
 from qmesh.broker.session.transaction import ByteBudget, Transaction
+from qmesh.broker.stream_queues.filters import parse_filter
 from qmesh.broker.stream_queues.queue import StreamQueue
 from qmesh.net import Channel, MemoryCharge, MemoryUse
 
@@ -322,18 +323,25 @@ class Session:
         priority: int = 0,
         exclusive: bool = False,
         stream_offset: object = None,
+        stream_filter: object = None,
+        match_unfiltered: object = None,
     ) -> None:
         """Start a consumer. Deliveries begin after this call has returned.
 
         Only a stream takes a `stream_offset`: "first", "last", "next", an offset, a datetime or an interval like "7D".
+        With a `stream_filter`, which is a string or a list of them, it gives only the messages whose header
+        `x-stream-filter-value` is one of those, and with `match_unfiltered` also the messages that have none.
         """
         source = self._consumable(queue)
-        if stream_offset is None:
-            self._attach(consumer, source.subscribe(consumer, priority, exclusive))
-        elif isinstance(source, StreamQueue):
-            self._attach(consumer, source.subscribe_at(consumer, stream_offset))
-        else:
-            raise PreconditionFailedError(f"invalid arg 'x-stream-offset' for {source}: only a stream takes it")
+        if isinstance(source, StreamQueue):
+            offset = "next" if stream_offset is None else stream_offset
+            wanted = parse_filter(stream_filter, match_unfiltered, source)
+            self._attach(consumer, source.subscribe_at(consumer, offset, wanted))
+            return
+        for name, value in ("offset", stream_offset), ("filter", stream_filter), ("match-unfiltered", match_unfiltered):
+            if value is not None:
+                raise PreconditionFailedError(f"invalid arg 'x-stream-{name}' for {source}: only a stream takes it")
+        self._attach(consumer, source.subscribe(consumer, priority, exclusive))
 
     def browse(self, queue: str, consumer: BaseConsumer, *, sees_requeued: bool = False) -> None:
         """Show a consumer the waiting messages without taking them."""

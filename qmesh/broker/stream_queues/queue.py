@@ -22,6 +22,7 @@ from qmesh.broker.queues.interfaces import (
 from qmesh.broker.runtime.context import Context
 from qmesh.broker.runtime.scheduler import DelayedCall
 from qmesh.broker.store import Stream
+from qmesh.broker.stream_queues.filters import StreamFilter
 from qmesh.broker.stream_queues.offsets import parse_offset
 from qmesh.broker.stream_queues.reader import Readers, StreamReader
 from qmesh.broker.stream_queues.retention import enforce_retention
@@ -123,10 +124,10 @@ class StreamQueue:
         """Consumers don't compete for messages here, so as in RabbitMQ neither option means anything."""
         return self.subscribe_at(consumer, "next")
 
-    def subscribe_at(self, consumer: IConsumer, offset: object) -> StreamReader:
+    def subscribe_at(self, consumer: IConsumer, offset: object, filter: StreamFilter | None = None) -> StreamReader:
         """`offset` is a value of `x-stream-offset`, as the client gave it."""
         seek = parse_offset(offset, self._partition, self._context.scheduler, self)
-        return StreamReader(self._context, self, self._partition, self._readers, consumer, seek)
+        return StreamReader(self._context, self, self._partition, self._readers, consumer, seek, filter)
 
     def wake(self) -> None:
         self._partition.wake()

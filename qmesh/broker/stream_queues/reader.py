@@ -15,6 +15,7 @@ from qmesh.broker.messages.message import Message
 from qmesh.broker.queues.interfaces import Declined, Delivery, DeliveryHolder, IConsumer, IQueue, ISubscription
 from qmesh.broker.runtime.context import READ_RETRY_MS, Context
 from qmesh.broker.store import Entry
+from qmesh.broker.stream_queues.filters import StreamFilter
 from qmesh.broker.stream_queues.offsets import STREAM_OFFSET, Seek
 from qmesh.broker.topics.partition import Partition
 from qmesh.net import LARGE_BYTES, Share
@@ -40,12 +41,20 @@ class StreamReader(DeliveryHolder, Share):
     is_browser = exclusive = False
 
     def __init__(
-        self, context: Context, queue: IQueue, partition: Partition, siblings: Readers, consumer: IConsumer, seek: Seek
+        self,
+        context: Context,
+        queue: IQueue,
+        partition: Partition,
+        siblings: Readers,
+        consumer: IConsumer,
+        seek: Seek,
+        filter: StreamFilter | None,
     ) -> None:
         super().__init__(queue)
         self._context = context
         self._partition = partition
         self._siblings = siblings
+        self._filter = filter
         self.consumer = consumer
         self.active = self.is_owed_more = True
         self._offset = 0
@@ -148,7 +157,7 @@ class StreamReader(DeliveryHolder, Share):
             if message.body_bytes > LARGE_BYTES and not memory.admit_delivery(len(message.payload), self._go_on):
                 self.consumer.flush()
                 return
-            # One that this consumer can't be given is passed over. If it has only stopped, it may want that one later.
+            # One that is filtered out or unfit is passed over. A consumer that has only stopped may want it later.
             if not (self._deliver(offset, message, now_ms) or self._can_deliver()):
                 break
             self._offset = offset + 1
@@ -160,6 +169,8 @@ class StreamReader(DeliveryHolder, Share):
 
     def _deliver(self, offset: int, stored: Message, now_ms: int) -> bool:
         try:
+            if self._filter is not None and not self._filter.matches(self._context.codecs.salvage(stored).headers):
+                return False
             message = self._context.codecs.amend(stored, Amendment(headers={STREAM_OFFSET: offset}))
         except UnconvertibleError as error:
             self.queue.warn("A consumer of {queue} has passed over a message: {reason!r}", error)

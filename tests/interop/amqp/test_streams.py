@@ -49,11 +49,11 @@ def publish(channel, stream, numbers, **properties):
 
 
 class Reader:
-    def __init__(self, channel, stream, offset=None, prefetch=100):
+    def __init__(self, channel, stream, offset=None, prefetch=100, **arguments):
         self.channel = channel.connection.channel()
         self.deliveries = []
         self.channel.basic_qos(prefetch_count=prefetch)
-        arguments = {} if offset is None else {"x-stream-offset": offset}
+        arguments |= {} if offset is None else {"x-stream-offset": offset}
         self.channel.basic_consume(stream, lambda _, *delivery: self.deliveries.append(delivery), arguments=arguments)
 
     def offsets(self, count):
@@ -122,6 +122,17 @@ class TestPika:
         ((method, properties, _),) = reader.deliveries
         assert (method.exchange, method.routing_key) == ("amq.topic", f"{stream}.key")
         assert (properties.headers["a"], properties.message_id) == (1, "m")
+
+    def test_a_filter_chooses_by_the_publishers_value(self, channel, stream):
+        for number, value in enumerate(["red", "blue", "green", "red"], 5):
+            publish(channel, stream, [number], headers={"x-stream-filter-value": value})
+        for arguments, expected in [
+            ({"x-stream-filter": "red"}, [5, 8]),
+            ({"x-stream-filter": ["blue", "green"], "x-stream-match-unfiltered": False}, [6, 7]),
+            ({"x-stream-filter": "blue", "x-stream-match-unfiltered": True}, [3, 4, 6]),
+            ({"x-stream-match-unfiltered": True}, [3, 4, 5, 6, 7, 8]),
+        ]:
+            assert Reader(channel, stream, 3, **arguments).offsets(len(expected)) == expected
 
     def test_deleting_it_cancels_its_consumers(self, channel, stream):
         reader, cancels = Reader(channel, stream), []
@@ -202,6 +213,16 @@ class TestProton:
                 receiver.accept()
                 annotation = message.annotations["x-stream-offset"]
                 assert (type(annotation), annotation, bytes(message.body)) == (int, offset, b"%d" % offset)
+
+    def test_a_filter_chooses_by_the_senders_annotation(self, connection, stream):
+        sender = connection.create_sender(f"/queues/{stream}")
+        for number, value in enumerate(["red", "blue", "green"], 5):
+            annotations = {symbol("x-stream-filter-value"): value}
+            sender.send(Message(b"%d" % number, inferred=True, durable=True, annotations=annotations))
+        filters = {"offset-spec": 4, "filter": ["red", "green"], "match-unfiltered": True}
+        described = {symbol(name): Described(symbol(f"rabbitmq:stream-{name}"), each) for name, each in filters.items()}
+        receiver = connection.create_receiver(f"/queues/{stream}", credit=9, options=Filter(described))
+        assert [bytes(receiver.receive().body) for _ in range(3)] == [b"4", b"5", b"7"]
 
     def test_the_filter_is_confirmed(self, connection, stream):
         confirmed = self.receiver(connection, stream, "first").link.remote_source.filter

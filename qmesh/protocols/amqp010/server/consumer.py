@@ -16,6 +16,7 @@ from qmesh.broker import (
     PreconditionFailedError,
 )
 from qmesh.protocols.amqp.lazy_frames import LAZY_BYTES_MIN
+from qmesh.protocols.amqp.streams import stream_options
 from qmesh.protocols.amqp010.server.errors import check_choice
 from qmesh.protocols.amqp010.server.payloads import FORMAT, as_redelivered, split, split_large
 from qmesh.protocols.amqp010.wire import methods as m
@@ -75,10 +76,8 @@ class Consumer(BaseConsumer):
             if self._browses:
                 session.core.browse(queue.name, self, sees_requeued=not auto_ack)
             else:
-                offset = method.arguments.get("x-stream-offset")
-                session.core.consume(
-                    queue.name, self, priority=priority, exclusive=method.exclusive, stream_offset=offset
-                )
+                options = stream_options(method.arguments)
+                session.core.consume(queue.name, self, priority=priority, exclusive=method.exclusive, **options)
         except AccessRefusedError as error:  # the right is checked already, so another consumer is in the way
             raise SessionError(ErrorCode.RESOURCE_LOCKED, str(error)) from None
 

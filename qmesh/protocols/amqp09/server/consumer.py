@@ -22,6 +22,7 @@ from qmesh.broker import (
 from qmesh.broker.queues.interfaces import IBatchConsumer
 from qmesh.broker.session.consumer import UNLIMITED
 from qmesh.net import LARGE_BYTES
+from qmesh.protocols.amqp.streams import stream_options
 from qmesh.protocols.amqp09.server.codec import FORMAT, check_fits_a_frame
 from qmesh.protocols.amqp09.server.errors import precondition_failed
 from qmesh.protocols.amqp09.wire import methods as m
@@ -70,8 +71,8 @@ class Consumer(BaseConsumer):
                 raise precondition_failed(f"consumer prefetch count is not set for stream {source}: send basic.qos")
             if method.no_ack:
                 raise NotSupportedError(f"automatic acknowledgement not supported by stream {source}: acknowledge")
-        offset = method.arguments.get("x-stream-offset")
-        channel.core.consume(queue, self, priority=priority, exclusive=method.exclusive, stream_offset=offset)
+        options = stream_options(method.arguments)
+        channel.core.consume(queue, self, priority=priority, exclusive=method.exclusive, **options)
 
     def can_take(self) -> bool:
         deliveries = self._deliveries

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from qmesh.protocols.amqp09.server.channel import AmqpChannel
 
 # Ignoring one of these would give a consumer messages that it didn't ask for, or take those it only meant to look at.
-_UNBUILT_ARGUMENTS = ("x-filter-jms-selector", "x-filter-no-consume", "x-stream-filter")
+_UNBUILT_ARGUMENTS = ("x-filter-jms-selector", "x-filter-no-consume")
 
 
 def check_implemented(arguments: Table) -> None:

@@ -14,7 +14,12 @@ from qmesh.protocols.amqp10.wire.values import Described
 
 _RABBITMQ_CAPABILITIES = {"rabbitmq:volatile-queue", "rabbitmq:temporary-queue"}
 _TOPIC_CAPABILITIES = {"topic", "temporary-topic"}
-_STREAM_OFFSET = "rabbitmq:stream-offset-spec"
+_STREAM_ARGUMENTS = {
+    "rabbitmq:stream-offset-spec": "x-stream-offset",
+    "rabbitmq:stream-filter": "x-stream-filter",
+    "rabbitmq:stream-match-unfiltered": "x-stream-match-unfiltered",
+}
+"""The filters that a stream takes, each with the consumer argument that it stands for."""
 
 
 @attrs.frozen
@@ -51,7 +56,7 @@ def open_target(core: Session, target: object) -> Node:
 def open_source(core: Session, source: object) -> Node:
     if not isinstance(source, p.Source) or not (source.address or source.dynamic):
         raise AmqpError(Condition.NOT_FOUND, "a receiver needs a source with an address, or a dynamic one")
-    if unbuilt := [name for name, value in (source.filter or {}).items() if not _is_stream_offset(name, value)]:
+    if unbuilt := [name for name, value in (source.filter or {}).items() if not _argument_for(name, value)]:
         names = ", ".join(repr(str(name)) for name in unbuilt)
         raise not_implemented(f"filters and selectors ({names})", "receive from an exchange by key instead")
     if source.distribution_mode not in (None, "move", "copy"):
@@ -74,15 +79,17 @@ def open_source(core: Session, source: object) -> Node:
     return node
 
 
-def stream_offset_of(source: p.Source) -> object:
-    """Where the filter of a source that `open_source` has accepted says to start, or None."""
-    value = next(iter((source.filter or {}).values()), None)
-    return value.value if isinstance(value, Described) else value
+def stream_arguments_of(source: p.Source) -> dict[str, object]:
+    """The filters of a source that `open_source` has accepted, as consumer arguments."""
+    return {
+        _argument_for(name, value): value.value if isinstance(value, Described) else value
+        for name, value in (source.filter or {}).items()
+    }
 
 
-def _is_stream_offset(name: object, value: object) -> bool:
+def _argument_for(name: object, value: object) -> str:
     """A filter's name is the client's choice. Older clients give no descriptor, and put it in the name."""
-    return (value.descriptor if isinstance(value, Described) else name) == _STREAM_OFFSET
+    return _STREAM_ARGUMENTS.get(str(value.descriptor if isinstance(value, Described) else name), "")
 
 
 def _queue_at(core: Session, address: Address, terminus: p.Source | p.Target) -> IQueue:

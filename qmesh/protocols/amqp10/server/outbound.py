@@ -17,9 +17,10 @@ from qmesh.broker import (
 from qmesh.broker.access.rules import Access
 from qmesh.net import ScheduledTask
 from qmesh.protocols.amqp.lazy_frames import LAZY_BYTES_MIN
+from qmesh.protocols.amqp.streams import stream_options
 from qmesh.protocols.amqp10.server.addresses import NAME_BYTES_MAX
 from qmesh.protocols.amqp10.server.codec import with_route
-from qmesh.protocols.amqp10.server.nodes import echoed, open_source, stream_offset_of
+from qmesh.protocols.amqp10.server.nodes import echoed, open_source, stream_arguments_of
 from qmesh.protocols.amqp10.server.outgoing_window import WITHHELD_BYTES_MAX
 from qmesh.protocols.amqp10.server.payloads import FORMAT, sections_of, view_of_sections
 from qmesh.protocols.amqp10.server.unsettled import bare
@@ -64,14 +65,14 @@ class OutboundLink(BaseConsumer):
         self._node = open_source(connection.core, attach.source)
         queue = self._node.queue
         assert queue is not None
-        offset, self._is_stream = stream_offset_of(attach.source), queue.arguments.queue_type == "stream"
-        wants_copies = attach.source.distribution_mode == "copy" and offset is None
+        arguments, self._is_stream = stream_arguments_of(attach.source), queue.arguments.queue_type == "stream"
+        wants_copies = attach.source.distribution_mode == "copy" and not arguments
         self._browses = wants_copies and not (self._node.is_temporary or self._is_stream)
         try:
             if self._browses:
                 connection.core.browse(queue.name, self)
             else:
-                connection.core.consume(queue.name, self, priority=priority, stream_offset=offset)
+                connection.core.consume(queue.name, self, priority=priority, **stream_options(arguments))
         except BrokerError:
             self._node.release(connection.core)
             raise

@@ -5,6 +5,7 @@ import secrets
 from collections.abc import Callable
 from datetime import UTC, datetime
 from itertools import count
+from typing import Any
 from weakref import WeakValueDictionary
 
 from qmesh.net import Channel
@@ -44,8 +45,6 @@ class Subscriptions:
             raise FrameError(f"the subscription {quoted(subscription_id)} exists already: give each its own id")
         if frame.headers.get("selector"):
             raise FrameError("qmesh has no selectors: filter with the key of a /topic, or with a headers exchange")
-        if "x-stream-filter" in frame.headers:
-            raise FrameError("qmesh does not implement x-stream-filter: filter the messages in the client")
         priority = frame.integer("x-priority", least=-(2**31), most=2**31 - 1) or 0
         prefetch = frame.integer("prefetch-count", most=2**31 - 1) or 0
         consumer = self._new_consumer(subscription_id, frame.headers.get("ack", "auto"), prefetch)
@@ -54,7 +53,7 @@ class Subscriptions:
         else:
             if destination.kind is Kind.QUEUE:
                 self._queues.ensure(destination.key, shared_queue(destination.key, frame))
-            self._session.consume(destination.key, consumer, priority=priority, stream_offset=_stream_offset(frame))
+            self._session.consume(destination.key, consumer, priority=priority, **_stream_options(frame))
         self._by_id[subscription_id] = consumer
         return consumer
 
@@ -109,12 +108,20 @@ class Subscriptions:
         declaration.declare(session)
         try:
             session.bind(source.exchange, declaration.name, source.key)
-            session.consume(declaration.name, consumer, priority=priority, stream_offset=_stream_offset(frame))
+            session.consume(declaration.name, consumer, priority=priority, **_stream_options(frame))
         except BrokerError:
             if is_new:  # nothing else would ever delete it
                 session.delete_queue(declaration.name)
             raise
         consumer.is_topic_subscription = source.kind is Kind.TOPIC
+
+
+def _stream_options(frame: Frame) -> dict[str, Any]:
+    options = {"stream_offset": _stream_offset(frame)}
+    if (values := frame.headers.get("x-stream-filter")) is not None:
+        options["stream_filter"] = values.split(",")
+        options["match_unfiltered"] = frame.boolean("x-stream-match-unfiltered", False)
+    return options
 
 
 def _stream_offset(frame: Frame) -> object:

@@ -65,3 +65,35 @@ class StreamTests(ServerTestCase):
         self.peer.call(m.BasicQos(0, 1))
         self.peer.send(m.BasicConsume(0, "s", no_ack=True))
         self.assert_closed(self.peer, 540, "automatic acknowledgement")
+
+    def test_a_filter_passes_only_the_messages_with_its_values(self):
+        for body, value in [(b"a", "red"), (b"b", "blue"), (b"c", None), (b"d", "green"), (b"e", 7), (b"f", "red")]:
+            self.peer.publish(body, key="s", headers={} if value is None else {"x-stream-filter-value": value})
+        for arguments, expected in [
+            ({"x-stream-filter": "red"}, b"af"),
+            ({"x-stream-filter": ["blue", "green"], "x-stream-match-unfiltered": False}, b"bd"),
+            ({"x-stream-filter": "green", "x-stream-match-unfiltered": True}, b"cde"),
+            ({"x-stream-filter": []}, b""),
+            ({"x-stream-match-unfiltered": True}, b"abcdef"),
+        ]:
+            peer = self.connect()
+            peer.call(m.BasicQos(0, 9))
+            self.assertEqual(b"".join(peer.consume("s", arguments=FIRST | arguments)), expected)
+
+    def test_what_a_filter_passes_over_takes_no_credit(self):
+        self.peer.publish(*numbered(2000), key="s")
+        self.peer.publish(b"wanted", key="s", headers={"x-stream-filter-value": "red"})
+        self.peer.call(m.BasicQos(0, 1))
+        self.assertEqual(self.peer.consume("s", arguments=FIRST | {"x-stream-filter": "red"}), [b"wanted"])
+
+    def test_a_filter_that_would_be_ignored_is_refused(self):
+        for queue, name, value in [
+            ("q", "x-stream-filter", "red"),
+            ("q", "x-stream-match-unfiltered", True),
+            ("s", "x-stream-filter", ["red", 1]),
+            ("s", "x-stream-match-unfiltered", "true"),
+        ]:
+            peer = self.connect()
+            peer.call(m.BasicQos(0, 1))
+            peer.send(m.BasicConsume(0, queue, arguments={name: value}))
+            self.assert_closed(peer, 406, name)
