@@ -247,6 +247,7 @@ class Broker:
             return
         self.is_closing = True
         self.alarm.update("the broker is stopping", self.alarm.congested)
+        self.groups.pops.stop()
         self.scheduler.stop()
         self.large_commits.stop()
         marks = {stream_id: offset for queue in self.queues() for stream_id, offset in queue.stop().items()}

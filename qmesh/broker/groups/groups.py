@@ -9,6 +9,8 @@ from qmesh.broker.errors import PreconditionFailedError
 from qmesh.broker.groups.locks import QueueLocks
 from qmesh.broker.groups.members import Members
 from qmesh.broker.groups.offsets import Offsets
+from qmesh.broker.groups.pop_queue import PopQueues
+from qmesh.broker.groups.pops import Pops
 from qmesh.broker.groups.retries import Retries
 from qmesh.broker.groups.settings import GROUPS, GroupSettings
 from qmesh.broker.groups.transactions import Transactions
@@ -31,6 +33,7 @@ class Groups:
         self.locks = QueueLocks(context.store, context.loop.clock.seconds)
         self.offsets = Offsets(context, self.members)
         self.retries = Retries(topics, self.locks)
+        self.pops = Pops(PopQueues(context, topics, self.offsets, self.retries))
         self.transactions = Transactions(context, topics, half_messages, self.members)
 
     def start(self) -> None:
@@ -74,3 +77,4 @@ class Groups:
         self.members.expire()
         self.locks.expire()
         self.offsets.sweep()
+        self.pops.queues.sweep()

@@ -19,6 +19,7 @@ class Offsets:
     """All groups' offsets. A live group learns of a reset at its next pull, and until then its commits are ignored."""
 
     def __init__(self, context: Context, members: Members) -> None:
+        self._store = context.store
         self._scheduler = context.scheduler
         self._members = members
         self.handover = FilterHandover(context, members)
@@ -55,8 +56,25 @@ class Offsets:
     def save(self) -> None:
         unsaved, self._unsaved = self._unsaved, {}
         for (group, partition), offset in unsaved.items():
-            if not partition.deleted:
+            if partition.deleted:
+                continue
+            if (popped := partition.popped.get(group)) is None:
                 partition.topic.commit(group, partition.index, offset)
+            elif offset > (stored := partition.topic.committed(group, partition.index) or 0):
+                popped.pass_below(offset)
+            elif offset < stored and not popped.unacknowledged_count:  # or else it is from a member that lags behind
+                popped.restart(offset)
+
+    def store_popped(self, group: str, partition: TopicPartition, offset: int) -> None:
+        """Store at once the oldest offset that a popping group needs."""
+        if not self.follow_filter(group, partition) and not self.handover.intercept_commit(group, partition, offset):
+            partition.topic.commit(group, partition.index, offset)
+
+    def follow_popped(self, group: str, partition: TopicPartition) -> None:
+        """`follow_filter` for a member that pops, which needs no word of a reset."""
+        self.follow_filter(group, partition)
+        if self.resets:
+            self.resets.pop((group, partition), None)
 
     def reset(self, group: str, offsets: Mapping[TopicPartition, int]) -> None:
         self.save()
@@ -64,17 +82,24 @@ class Offsets:
             partition.track_deliveries()
             if offset > (before := partition.topic.committed(group, partition.index) or 0):
                 self.filters.note(group, partition, before, SKIPPED)
-            partition.topic.commit(group, partition.index, offset)
-            self.handover.release(group, partition)
+            with self._store.atomic():
+                partition.topic.commit(group, partition.index, offset)
+                self.handover.release(group, partition)
+                if popped := partition.popped.get(group):
+                    popped.restart(offset)
             note_reader(partition, group)
             if group in self._members.consumer_groups:
                 self.resets[group, partition] = offset
                 partition.wake()
 
-    def follow_filter(self, group: str, partition: TopicPartition) -> None:
+    def follow_filter(self, group: str, partition: TopicPartition) -> bool:
         """If a standby member's filter has taken over, reset the group to the offset that was kept for it."""
-        if self.handover.hand_over(group, partition):
-            self.resets[group, partition] = self.position(group, partition) or 0
+        if not self.handover.hand_over(group, partition):
+            return False
+        offset = self.resets[group, partition] = self.position(group, partition) or 0
+        if popped := partition.popped.get(group):
+            popped.restart(offset)
+        return True
 
     def sweep(self) -> None:
         self.handover.sweep()

@@ -33,9 +33,21 @@ class Retries:
             name, due_ms = topic_names.dead_letter_topic(group.group_name), None
         else:
             name = topic_names.retry_topic(group.group_name)
-            due_ms = topics.due_after(topics.level_delay_ms(level or _FIRST_RETRY_LEVEL + count))
+            due_ms = topics.due_after(topics.level_delay_ms(level) if level else self.delay_ms(group, count))
         properties = {RETRY_TOPIC: topic.name, ORIGIN_MESSAGE_ID: offset_id} | codec.properties(message)
         self._writable(name).republish(0, codec.readdress(message, name, properties, count + 1), due_ms)
+
+    def delay_ms(self, group: GroupSettings, retry_count: int) -> int:
+        """The wait before a message's next retry: by the group's policy, or else by the broker's delay levels."""
+        if policy := group.group_retry_policy.chosen:
+            return policy.delay_ms(max(retry_count, 0))
+        return self._topics.level_delay_ms(_FIRST_RETRY_LEVEL + retry_count)
+
+    def give_up(self, group: str, topic: Topic, message: Message, attempts: int) -> None:
+        """Store a popped message, which is in the topics' format, as a dead letter."""
+        codec, name = self._topics.codec, topic_names.dead_letter_topic(group)
+        properties = {RETRY_TOPIC: topic.name} | codec.properties(message)
+        self._writable(name).republish(0, codec.readdress(message, name, properties, attempts))
 
     def resend(
         self,

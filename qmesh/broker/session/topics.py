@@ -15,6 +15,7 @@ from qmesh.broker.groups.rights import TopicRights
 from qmesh.broker.groups.settings import GroupSettings
 from qmesh.broker.messages.message import Message
 from qmesh.broker.runtime.timers import unwrap
+from qmesh.broker.session.pops import PopSession
 from qmesh.broker.store import Entry
 from qmesh.broker.topics.codec import UNIQUE_KEY
 from qmesh.broker.topics.errors import (
@@ -49,6 +50,7 @@ class TopicSession:
         self._groups = broker.groups
         self._members = broker.groups.members
         self._offsets = broker.groups.offsets
+        self.pops = PopSession(broker, self.rights)
         self._looked_up: set[int] = set()  # the streams of new partitions in which this client has looked up an offset
 
     # Topics
@@ -269,8 +271,10 @@ class TopicSession:
         for group, member in self._members.memberships(client).items():
             if not (self.rights.may_join(group) and all(map(self.rights.may_read, member.subscriptions))):
                 self._members.remove_consumer(client, group)
+        self.pops.review(client)
 
     def disconnect(self, client: GroupClient) -> None:
+        self.pops.cancel_all(client)
         self._offsets.save()
         self._members.disconnect(client)
 

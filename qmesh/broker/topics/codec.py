@@ -9,6 +9,7 @@ from qmesh.broker.messages.message import Message
 # The properties that the core reads or sets. Consumers see them under these names.
 KEYS: Final = "KEYS"
 UNIQUE_KEY: Final = "UNIQ_KEY"
+MESSAGE_GROUP: Final = "__SHARDINGKEY"
 RETRY_TOPIC: Final = "RETRY_TOPIC"
 ORIGIN_MESSAGE_ID: Final = "ORIGIN_MESSAGE_ID"
 RECONSUME_TIME: Final = "RECONSUME_TIME"

@@ -31,6 +31,14 @@ class StaleSubscriptionError(BrokerError):
     """The member's filter is not the one in force for its group."""
 
 
+class InvalidHandleError(PreconditionFailedError):
+    def __init__(self) -> None:
+        super().__init__(
+            "the receipt handle is not valid: its message has been acknowledged, has a newer handle, or is visible "
+            "again because its time ran out"
+        )
+
+
 class TransactionNotOpenError(BrokerError):
     pass
 

@@ -104,6 +104,18 @@ class Partition:
             offsets = [each for each in self.stream.live_offsets(offset, count) if each < self.end]
             self._store.read(self.stream, offsets, bytes_max, done, failed)
 
+    def read_at(
+        self, offsets: Sequence[int], bytes_max: int, done: Callable[[list[Entry]], None], failed: Failed
+    ) -> None:
+        """`read`, for some ascending offsets of live messages."""
+        base = self.stream.next_offset - len(self._recent)
+        self.busy = True
+        if offsets and offsets[0] < base:
+            return self._store.read(self.stream, offsets, bytes_max, done, failed)
+        entries = [(offset, self._recent[offset - base]) for offset in offsets]
+        totals = list(accumulate([len(message.payload) for _, message in entries]))
+        done(entries[: bisect_left(totals, bytes_max) + 1])
+
     def next_live(self, offset: int) -> int:
         """The first offset from this one on that has a visible message, or `end`."""
         return min([*self.stream.live_offsets(offset, 1), self.end])

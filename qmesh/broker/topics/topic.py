@@ -35,6 +35,24 @@ class TopicHost(Protocol):
         """
 
 
+class PopProgress(Protocol):
+    """How far a group has come in a partition that it pops. Its stored offset tells only the oldest that it needs."""
+
+    @property
+    def lag(self) -> int: ...
+
+    @property
+    def unacknowledged_count(self) -> int: ...
+
+    def has_passed(self, offset: int) -> bool: ...
+
+    def pass_below(self, offset: int) -> None: ...
+
+    def restart(self, offset: int) -> None: ...
+
+    def close(self) -> None: ...
+
+
 class TopicPartition(Partition):
     """One of a topic's partitions. RocketMQ calls it a message queue."""
 
@@ -50,6 +68,14 @@ class TopicPartition(Partition):
         """Where it ended when the broker started, or when it was made."""
         self.known_readers: set[object] | None = set()
         """The groups that have learnt an offset from it since then, for as long as that is worth knowing."""
+        self.popped: dict[str, PopProgress] = {}
+        """By group."""
+
+    def lag_of(self, group: str) -> int:
+        """How many kept messages a group has still to pass, or to acknowledge."""
+        if group in self.popped:
+            return self.popped[group].lag
+        return self.lag(self.topic.committed(group, self.index) or 0)
 
     def mark_read(self, below: int) -> None:
         """Say that a reader who stores no offset, such as a broadcast consumer, has had messages."""
@@ -212,10 +238,11 @@ class Topic:
 
     def forget_group(self, group: str) -> None:
         for index, offset in self.cursors.pop(group, {}).items():
+            if popped := self.partitions[index].popped.get(group):
+                popped.close()
             self.partitions[index].mark_read(offset)
             self._store.delete(CURSORS, (self.name, group, index))
 
     def lag(self, group: str) -> int:
         """How many kept messages a group has still to pass."""
-        offsets = self.cursors.get(group, {})
-        return sum(each.lag(offsets.get(each.index, 0)) for each in self.partitions)
+        return sum(each.lag_of(group) for each in self.partitions)
