@@ -20,7 +20,7 @@ from twisted.python.failure import Failure
 from twisted.web import http
 
 from qmesh.admin.errors import HttpError, bad_request
-from qmesh.admin.guards import SECURITY_HEADERS
+from qmesh.admin.guards import SECURITY_HEADERS, client_of
 from qmesh.admin.replies import Reply, error_reply
 from qmesh.broker import BrokerError, StoreError, User
 from qmesh.net import (
@@ -57,6 +57,8 @@ _log = Logger()
 
 class Request(http.Request):
     channel: _Parser
+    client: Any
+    host: Any
 
     def __init__(self, channel: _Parser, queued: bool = False) -> None:
         super().__init__(channel, parsePOSTFormSubmission=False)
@@ -179,7 +181,8 @@ class HttpConnection(InboundHandler):
             return
         self._request, self._declared_bytes, self._is_idle = request, declared_bytes, False
         self._expect("body", BODY_SECONDS)
-        checking = Deferred.fromCoroutine(self._server.identify(request.requestHeaders, self._channel))
+        request.client = client_of(request.requestHeaders, self._parser._version, self._channel.remote_address)
+        checking = Deferred.fromCoroutine(self._server.identify(request))
         checking.addCallbacks(self._identified, self._failed, (request,))
 
     def body_received(self) -> None:

@@ -2,13 +2,13 @@
 
 import base64
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from twisted.web.http_headers import Headers
 
 from qmesh.admin.errors import HttpError
 from qmesh.broker import UsernamePassword
-from qmesh.net import Address
+from qmesh.net import Address, client_address
 
 SECURITY_HEADERS = {
     "Content-Security-Policy": "default-src 'none'; style-src 'self'; img-src 'self'; "
@@ -27,19 +27,24 @@ def header(headers: Headers, name: str) -> str | None:
     return None if values is None else b", ".join(values).decode("latin-1")
 
 
+def client_of(headers: Headers, version: bytes, peer: Address) -> Address:
+    """Who sent a request. One that a proxy has forwarded never counts as loopback."""
+    return client_address(peer, ((name, b", ".join(values)) for name, values in headers.getAllRawHeaders()), version)
+
+
 def host_name(authority: str) -> str:
     """`HOST[:PORT]` without its port or brackets, in lower case. Empty if it is malformed."""
     match = _AUTHORITY.fullmatch(authority.lower())
     return (match["v6"] or match["name"]).removesuffix(".") if match else ""
 
 
-def check_host(headers: Headers, reached: Address, hosts: Iterable[str]) -> None:
+def check_host(headers: Headers, reached: Address, hosts: Callable[[], Iterable[str]]) -> None:
     """Guard against DNS rebinding: refuse a Host that isn't ours. A request without one is not a browser's."""
     if (authority := header(headers, "Host")) is None:
         return
     name = host_name(authority)
     is_own = name == reached.host.removeprefix("::ffff:") or Address("tcp", name).is_loopback
-    if not (name and (is_own or name in hosts)):
+    if not (name and (is_own or any(name == (host_name(each) or each.lower()) for each in hosts()))):
         raise HttpError(403, f"this broker doesn't answer to {authority[:100]!r}: add that name to http_hosts")
 
 

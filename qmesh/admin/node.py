@@ -1,14 +1,15 @@
 """The running broker, as the routes see it."""
 
 import time
-from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
 from itertools import islice
 from typing import TYPE_CHECKING, TypeVar
 
 import attrs
-from twisted.internet.defer import Deferred
+from twisted.internet.defer import Deferred, succeed
 
 from qmesh.broker import BlockedError, Broker
+from qmesh.broker.settings import ReloadReport
 from qmesh.net import Address
 
 if TYPE_CHECKING:
@@ -28,13 +29,15 @@ class Node:
     broker: Broker
     name: str = "qmesh"
     cluster: str = "DefaultCluster"
-    hosts: Sequence[str] = ()
+    hosts: Callable[[], Iterable[str]] = tuple
     """Names that the `Host` header may give, beside loopback and the address that the client reached."""
     listeners: Callable[[], Iterable[tuple[str, Address]]] = tuple
     """Every bound address, with its listener's name."""
     started_at: float = attrs.Factory(time.monotonic)
     replication: "replication.Node | None" = None
     """The member of a replica set that runs this broker."""
+    reload: Callable[[], Deferred[ReloadReport]] = lambda: succeed(ReloadReport("", error="no server runs this broker"))
+    """Has the server read its settings again."""
 
     async def yield_to_loop(self) -> None:
         """Let the loop serve its clients. Anything in the broker may have changed afterwards, but it is still open."""

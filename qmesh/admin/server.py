@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable
 from urllib.parse import parse_qsl
 
 from twisted.logger import Logger
-from twisted.web.http_headers import Headers
 
 from qmesh.admin import authorization, guards
 from qmesh.admin.call import Call
@@ -28,20 +27,20 @@ class AdminServer:
         self.node = node
         self._in_thread = in_thread
         self._templates: ChannelFuture[None] | None = None
-        self._hosts = {guards.host_name(host) or host.lower() for host in node.hosts}
         self._router = Router(routes)
 
     def initialize(self, channel: Channel) -> None:
         channel.pipeline.add_last(HttpConnection(self), loop=self.node.broker.loop)
 
-    async def identify(self, headers: Headers, channel: Channel) -> User | HttpError:
+    async def identify(self, request: Request) -> User | HttpError:
         """The user, or the answer to give if the route needs one."""
+        headers = request.requestHeaders
         try:
-            guards.check_host(headers, channel.local_address, self._hosts)
+            guards.check_host(headers, request.host, self.node.hosts)
             guards.check_origin(headers)
             if (credentials := guards.credentials_in(headers)) is None:
                 return guards.login_refusal(headers, "this needs a login: give a user and password by HTTP Basic")
-            return await self.node.broker.users.log_in(credentials, channel.remote_address)
+            return await self.node.broker.users.log_in(credentials, request.client)
         except AccessRefusedError as error:
             return guards.login_refusal(headers, str(error))
         except HttpError as error:
@@ -65,7 +64,7 @@ class AdminServer:
     async def _dispatch(self, request: Request) -> Reply:
         path, _, query = request.uri.partition(b"?")
         if path not in _PROBES:
-            guards.check_host(request.requestHeaders, request.host, self._hosts)
+            guards.check_host(request.requestHeaders, request.host, self.node.hosts)
         method = "GET" if request.method == b"HEAD" else request.method.decode("latin-1")
         route, found = self._router.find(method, path)
         if isinstance(request.login, HttpError) and route.requires is not authorization.public:

@@ -64,10 +64,10 @@ class StandbyFactory(Factory):
 
     def _is_local(self, request: http.Request) -> bool:
         try:
-            guards.check_host(request.requestHeaders, self.channel.local_address, set())
+            guards.check_host(request.requestHeaders, self.channel.local_address, tuple)
         except HttpError:
             return False
-        return self.channel.remote_address.is_loopback
+        return guards.client_of(request.requestHeaders, request.clientproto, self.channel.remote_address).is_loopback
 
 
 class _Request(http.Request):

@@ -103,6 +103,10 @@ class Broker:
         self._update_alarm()
         loop.execute(self._start)
 
+    def reconfigure(self, settings: BrokerSettings) -> None:
+        """Only the settings that are read at each use may differ. What is over a lowered limit stays."""
+        self.settings = self._context.settings = settings
+
     def virtual_host(self, name: str) -> VirtualHost:
         if name not in self.virtual_hosts:
             raise NotFoundError(f"vhost {name!r} not found: use '/', or have an administrator add that one")

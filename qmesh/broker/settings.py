@@ -1,6 +1,7 @@
 """The core's limits and defaults."""
 
 import attrs
+import msgspec
 
 from qmesh.broker.access import Account
 from qmesh.topic_names import DEFAULT_CLUSTER
@@ -57,3 +58,14 @@ class BrokerSettings:
     """Channels or sessions of one AMQP connection."""
     consumers_max: int = 20_000
     """Consumers or links of one AMQP connection."""
+
+
+class ReloadReport(msgspec.Struct):
+    """What one server made of its new settings."""
+
+    node: str
+    changed: list[str] = []
+    needs_restart: list[str] = []
+    """The settings that differ from those in effect, and that a reload can't change."""
+    error: str | None = None
+    """Why nothing was changed."""

@@ -14,6 +14,7 @@ from qmesh.cli.exits import Exit
 _SECTIONS = {
     "Run a broker": {
         "serve": ("serve", "Run a broker, a name server and the console."),
+        "reload": ("reload", "Take up changed settings without a restart."),
         "backup": ("backup", "Copy a running broker into a new data folder."),
         "verify": ("store", "Check the data folder of a stopped broker."),
         "repair": ("store", "Salvage a damaged data folder."),

@@ -5,6 +5,8 @@ The broker is imported only once flags are parsed, which is when a process is kn
 
 import gc
 import os
+from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -52,13 +54,18 @@ def _flags_for(role: Role, args: list[str]) -> list[click.Parameter]:
     return [config, *(_flag(each) for each in settings if role in each.roles and not each.is_secret)]
 
 
-def options_from(role: Role, config: str | None, **flags: Any) -> "BrokerOptions":
-    """The options that a `ServerCommand`'s parsed flags lead to."""
+def options_reader(role: Role, config: str | None, **flags: Any) -> Callable[[], "BrokerOptions"]:
+    """What reads the options that a `ServerCommand`'s parsed flags lead to, with the files as they are by then."""
     from qmesh.service.sources import server_options
 
     given = {name: value for name, value in flags.items() if value not in (None, ())}
+    return partial(server_options, role, given, os.environ, config and os.path.abspath(config))  # twistd may chdir
+
+
+def options_from(role: Role, **flags: Any) -> "BrokerOptions":
+    """The options to start with. A mistake in them ends the process."""
     try:
-        return server_options(role, given, os.environ, config)
+        return options_reader(role, **flags)()
     except OptionError as error:
         raise SystemExit(f"qmesh: {error}") from None
 

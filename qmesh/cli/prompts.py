@@ -7,6 +7,7 @@ import click
 
 from qmesh.admin.wording import escaped
 from qmesh.cli.exits import Exit, Failure
+from qmesh.secret_files import secret_in
 
 SECRET_LENGTH_MAX = 4096
 
@@ -30,7 +31,7 @@ def confirm(yes: bool, action: str) -> None:
 
 def known_secret(what: str, variable: str) -> str:
     """Get a secret to log in with. Stdin is left alone, as it may hold the command's input."""
-    if secret := os.environ.get(variable):
+    if secret := _from_environment(variable):
         return secret
     if not has_terminal():
         raise Failure(f"the {what} is needed: set {variable}, since there is no terminal to ask on", Exit.MISUSED)
@@ -39,7 +40,7 @@ def known_secret(what: str, variable: str) -> str:
 
 def new_secret(what: str, variable: str) -> str:
     """Get a secret to set: from the variable, or else typed twice, or else the first line of stdin."""
-    if not (secret := os.environ.get(variable, "")):
+    if not (secret := _from_environment(variable)):
         if has_terminal():
             secret = click.prompt(escaped(f"The {what}"), hide_input=True, confirmation_prompt="Again", err=True)
         else:
@@ -50,3 +51,10 @@ def new_secret(what: str, variable: str) -> str:
     if len(secret) > SECRET_LENGTH_MAX or not secret.isprintable():
         raise Failure(f"the {what} must be UTF-8 text of at most {SECRET_LENGTH_MAX} characters", Exit.MISUSED)
     return secret
+
+
+def _from_environment(variable: str) -> str:
+    try:
+        return secret_in(os.environ, variable) or ""
+    except ValueError as error:
+        raise Failure(str(error), Exit.MISUSED) from None

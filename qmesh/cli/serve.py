@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from qmesh.cli.flags import ServerCommand, options_from
+from qmesh.cli.flags import ServerCommand, options_from, options_reader
 from qmesh.plugin import Role
 
 
@@ -16,7 +16,9 @@ def serve(**flags: Any) -> None:
 
     from twisted.logger import globalLogBeginner, textFileLogObserver
 
+    from qmesh.json_log import json_observer
     from qmesh.service.server import Server
 
-    globalLogBeginner.beginLoggingTo([textFileLogObserver(sys.stdout)], redirectStandardIO=False)
-    Server(options, Role.ALL_IN_ONE).run()
+    observer = json_observer if options.log_format == "json" else textFileLogObserver
+    globalLogBeginner.beginLoggingTo([observer(sys.stdout)], redirectStandardIO=False)
+    Server(options, options_reader(Role.ALL_IN_ONE, **flags), Role.ALL_IN_ONE).run()

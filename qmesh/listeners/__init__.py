@@ -87,7 +87,15 @@ HTTP = Listener(
     "http",
     "qmesh.listeners.http:make_service",
     "Where the console, the management API and the metrics are.",
-    [Setting("http_hosts", (), values.items, "Host names by which browsers and tools reach the HTTP listener.")],
+    [
+        Setting(
+            "http_hosts",
+            (),
+            values.items,
+            "Host names by which browsers and tools reach the HTTP listener.",
+            is_reloadable=True,
+        )
+    ],
     default_port="15672",
     connections_max=128,  # Counted apart, so that an operator can still get in when the other listeners are full.
 )

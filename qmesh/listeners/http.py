@@ -50,15 +50,16 @@ class _LazyServer:
         from qmesh.admin.server import AdminServer
 
         context, options = self._context, self._context.options
-        hosts = [*options.http_hosts, *(Address.parse(each).host for each in options.http), options.advertise or ""]
+        own_hosts = [*(Address.parse(each).host for each in options.http), options.advertise or ""]
         node = Node(
             context.broker,
             options.name,
             options.cluster,
-            hosts,
+            lambda: [*context.options.http_hosts, *own_hosts],
             context.all_bound,
             self._started_at,
             context.replication,
+            context.reload,
         )
         routes = load_routes(context.broker.plugins)
         return AdminServer(node, routes, partial(ChannelFuture.in_thread, _THREAD_NAME)).initialize

@@ -8,7 +8,7 @@ from twisted.application.service import Service
 from twisted.internet.defer import Deferred
 
 from qmesh.listeners import addresses
-from qmesh.net import Address, NetError, TlsContext
+from qmesh.net import Address, NetError
 from qmesh.plugin import ListenerContext, StartupError
 from qmesh.protocols.rocketmq.server.server import RocketMQServer
 from qmesh.protocols.rocketmq.wire.signing import AccessKey
@@ -54,8 +54,7 @@ class RocketMQService(Service):
                 source=self.server,
                 epoch=context.broker.store.epoch,
                 key=self._access_key,
-                # The broker shows its own certificate to a name server that asks for one.
-                tls=TlsContext.client(options.tls_ca, options.tls_certificate, options.tls_key) if uses_tls else None,
+                tls=context.tls_client("register") if uses_tls else None,
             )
         except (RegistrationError, NetError) as error:
             raise StartupError(f"register: {error}") from error

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 from qmesh.admin.replication import leader_endpoint
 from qmesh.admin.standby import StandbyFactory
 from qmesh.net import (
-    Address,
     Bootstrap,
     Channel,
     ChannelInitializer,
@@ -17,11 +16,9 @@ from qmesh.net import (
     EventLoop,
     HandlerContext,
     InboundHandler,
-    NetError,
     TlsContext,
 )
 from qmesh.net.handlers.twisted_protocol import TwistedProtocolHandler
-from qmesh.plugin import BrokerOptions, StartupError
 
 if TYPE_CHECKING:
     from qmesh.replication.node import Node
@@ -34,13 +31,8 @@ def http(node: Node, loop: EventLoop) -> Callable[[Channel], object]:
     return lambda channel: channel.pipeline.add_last(TwistedProtocolHandler(StandbyFactory(node, channel)), loop=loop)
 
 
-def name_server(node: Node, loop: EventLoop, options: BrokerOptions) -> Callable[[Channel], object]:
+def name_server(node: Node, loop: EventLoop, tls: TlsContext | None) -> Callable[[Channel], object]:
     """Relays each connection to the leader's name server, which has the routes and can check the signatures."""
-    uses_tls = any(Address.parse(each).scheme == "tls" for each in options.nameserver)
-    try:
-        tls = TlsContext.client(options.tls_ca, options.tls_certificate, options.tls_key) if uses_tls else None
-    except NetError as error:
-        raise StartupError(f"nameserver: {error}") from error
 
     def relay(client: Channel) -> None:
         client.auto_read = False

@@ -20,6 +20,7 @@ from qmesh.net.errors import (
     TooLongFrameError,
 )
 from qmesh.net.fairness import Share, TimeSlice
+from qmesh.net.forwarding import client_address
 from qmesh.net.future import ChannelFuture, current_loop
 from qmesh.net.handler import ChannelInitializer, DuplexHandler, Handler, InboundHandler, OutboundHandler, TypedHandler
 from qmesh.net.handlers.decoder import ByteToMessageDecoder
@@ -148,6 +149,7 @@ __all__ = [
     "TransportPlugin",
     "TypedHandler",
     "VmLease",
+    "client_address",
     "current_loop",
     "hold_vm",
     "incoming_transport",

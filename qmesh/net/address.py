@@ -85,6 +85,17 @@ class Address:
             return False
         return (getattr(ip, "ipv4_mapped", None) or ip).is_loopback
 
+    @property
+    def origin(self) -> object:
+        """The host that a peer counts as in limits. For IPv6 that is its /64, since one machine often has all of it."""
+        if ":" not in self.host:
+            return self.host
+        try:
+            address = ipaddress.IPv6Address(self.host)
+        except ValueError:
+            return self.host
+        return str(address.ipv4_mapped) if address.ipv4_mapped else int(address) >> 64
+
     def __str__(self) -> str:
         if self.scheme == ENDPOINT:
             return self.path

@@ -33,11 +33,12 @@ class TlsEstablished:
     peer_certificate: Certificate | None
 
 
-@attrs.frozen
+@attrs.define(eq=False)
 class TlsContext:
     """Certificates and whom to trust, read from PEM files. Make one with `server` or `client`."""
 
     openssl: SSL.Context
+    """Put another here to renew the certificate. Sessions that have begun keep the old one."""
     is_server: bool
     check_hostname: bool = True
 

@@ -38,6 +38,8 @@ class Setting:
     """Replaces `default` in a server process, which opens the built-in listeners without being asked."""
     kind: str = attrs.Factory(lambda self: values.KINDS.get(self.convert, "VALUE"), takes_self=True)
     """What the help calls its value."""
+    is_reloadable: bool = attrs.field(default=False, kw_only=True)
+    """Whether a reload may change it, in which case its listener reads it from `context.options` at each use."""
 
     @property
     def flag(self) -> str:

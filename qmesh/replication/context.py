@@ -10,6 +10,7 @@ from twisted.internet.defer import Deferred
 from twisted.python.failure import Failure
 
 from qmesh.broker.deferreds import result_of
+from qmesh.broker.settings import ReloadReport
 from qmesh.broker.store.workers import Executor, Workers
 from qmesh.replication.mirror import Mirror
 from qmesh.replication.settings import ReplicationSettings
@@ -30,6 +31,8 @@ class NodeContext:
     """Has the node read etcd and act at once."""
     fail: Callable[[Exception], None]
     """Stops the node for good."""
+    reload: Callable[[], Deferred[ReloadReport]] = Deferred
+    """Has the member read its settings again."""
     damaged: set[int] = attrs.Factory(set)
     """The bases of this node's segments that fail their checksums."""
 

@@ -73,6 +73,8 @@ class Follower:
                     is_first = successor in (None, context.node)
                     self.promised_until = now if is_first else now + context.settings.lease_seconds / 2
                 self.close()
+            case messages.Reload():
+                context.reload().addCallback(lambda report: self._link.send(messages.Reloaded(report)))
             case messages.Refusal(reason):
                 self.close(f"the leader, {self.leader.node!r}, has closed the link, since {reason}")
 

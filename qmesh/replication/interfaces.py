@@ -12,6 +12,7 @@ from twisted.internet.defer import Deferred
 from zope.interface import Interface
 
 if TYPE_CHECKING:
+    from qmesh.broker.settings import ReloadReport
     from qmesh.broker.store import Replicas
     from qmesh.replication.messages import Message
 
@@ -86,6 +87,9 @@ class IBrokerHost(Interface):
 
     def serve() -> None:
         """Accept clients. Send them nothing while `Node.is_serving` is false."""
+
+    def reload() -> Deferred[ReloadReport]:
+        """Have this member read its settings again, in either role."""
 
     def close() -> Deferred[None]:
         """Drop the clients and close the broker. Fires once the folder is unlocked. The store may have been failed."""

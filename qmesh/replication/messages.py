@@ -6,6 +6,7 @@ The follower opens with `Hello`. It carries out the leader's requests one at a t
 
 import msgspec
 
+from qmesh.broker.settings import ReloadReport
 from qmesh.broker.store.segments import Segment
 
 
@@ -62,6 +63,10 @@ class Damaged(Message):
     base: int
 
 
+class Reloaded(Message):
+    report: ReloadReport
+
+
 # From the leader
 
 
@@ -70,6 +75,10 @@ class Ping(Message):
     """By the leader's clock."""
     lag_bytes: int
     """How much the follower still lacks."""
+
+
+class Reload(Message):
+    """Read your own settings again, and answer with `Reloaded`."""
 
 
 class Refusal(Message):
@@ -151,7 +160,9 @@ _AnyMessage = (
     | Done
     | Pong
     | Damaged
+    | Reloaded
     | Ping
+    | Reload
     | Refusal
     | StepDown
     | Welcome

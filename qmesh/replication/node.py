@@ -15,6 +15,7 @@ from twisted.internet.defer import Deferred, succeed
 from twisted.logger import Logger
 
 from qmesh.broker import NotFoundError, PreconditionFailedError
+from qmesh.broker.settings import ReloadReport
 from qmesh.broker.store import DamageError, IDisk, Workers
 from qmesh.broker.store.segments import Segment
 from qmesh.replication import election, messages
@@ -58,7 +59,9 @@ class Node:
         self._now = clock
         self._loop = workers.core
         self._mirror = Mirror(disk, settings)
-        self._context = NodeContext(member.node, settings, workers, clock, self._mirror, self._wake, self._fail)
+        self._context = NodeContext(
+            member.node, settings, workers, clock, self._mirror, self._wake, self._fail, lambda: host.reload()
+        )
         self._leader: Leader | None = None
         self._follower: Follower | None = None
         self._manifest: messages.Manifest | None = None  # only while the folder is at rest, in neither role
@@ -150,6 +153,16 @@ class Node:
             raise PreconditionFailedError(f"too few copies would be left without {node!r}: start another member first")
         self._removed.add(node)
         self._wake()
+
+    async def reload_followers(self) -> list[ReloadReport]:
+        leader, reports = self._serving_leader(), []
+        for node in sorted(set(leader.state.nodes) - {self.member.node}):
+            replica = next(
+                (each for each in leader.replicas.values() if each.is_open and each.hello.node == node), None
+            )
+            absent = ReloadReport(node, error="it has no link to the leader: start it, or send it SIGHUP")
+            reports.append(absent if replica is None else await replica.reload())
+        return reports
 
     def resign(self, reason: str) -> None:
         """Stop leading at once, with no handover."""

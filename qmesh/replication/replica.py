@@ -13,6 +13,7 @@ from typing import Protocol
 from twisted.internet.defer import Deferred
 from zope.interface import implementer
 
+from qmesh.broker.settings import ReloadReport
 from qmesh.broker.store import DamageError
 from qmesh.broker.store.segments import Segment
 from qmesh.replication import messages, plan
@@ -70,6 +71,7 @@ class Replica:
         self._link = link
         self._files: dict[int, SegmentFile] = {}
         self._unanswered: deque[tuple[float, Callable[[], object]]] = deque()
+        self._reloads: deque[Deferred[ReloadReport]] = deque()
         self._has_work = Signal()
 
     @property
@@ -113,6 +115,11 @@ class Replica:
             self._files[step.segment.base] = SegmentFile(step.segment, 0)
         self._request(step, synced)
 
+    def reload(self) -> Deferred[ReloadReport]:
+        self._reloads.append(answer := Deferred[ReloadReport]())
+        self._link.send(messages.Reload())
+        return answer
+
     def look_again(self) -> None:
         """Compare the files once more."""
         self._has_work.set()
@@ -127,6 +134,8 @@ class Replica:
             case messages.Hello() if not self.has_said_hello:
                 self.hello, self.has_said_hello = message, True
                 self._leader.hello_received(self)
+            case messages.Reloaded(report) if self._reloads:
+                self._reloads.popleft().callback(report)
             case messages.Damaged(base):
                 if base in self._files:
                     self._files[base].is_damaged = True
@@ -138,6 +147,8 @@ class Replica:
         self.is_open = self.is_live = self.is_waited_for = False
         self._unanswered.clear()
         self._leader.replica_changed(self)
+        while self._reloads:
+            self._reloads.popleft().callback(ReloadReport(self.hello.node, error="its link closed: see its log"))
 
     def _request(self, request: messages.Request, done: Callable[[], object]) -> None:
         if self.is_open:

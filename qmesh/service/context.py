@@ -7,9 +7,11 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 import attrs
+from twisted.internet.defer import Deferred
 from twisted.internet.interfaces import IProtocolFactory
 
 from qmesh.broker import Broker, Users
+from qmesh.broker.settings import ReloadReport
 from qmesh.net import Address, Channel, EventLoop, TlsContext
 from qmesh.plugin.listener import IListener
 from qmesh.service.options import BrokerOptions
@@ -26,7 +28,7 @@ class ListenerContext:
     """One listener's view of the server, from one start to the next stop."""
 
     options: BrokerOptions
-    """Every setting as an attribute, the listener's own included."""
+    """Every setting as an attribute, the listener's own included. A reload replaces it."""
     addresses: Sequence[str]
     """Where the listener was asked to listen, as that was written."""
     loop: EventLoop
@@ -34,6 +36,8 @@ class ListenerContext:
     users: Users
     services: Mapping[str, Any]
     """The service of each listener that was built before this one, by the listener's name."""
+    reload: Callable[[], Deferred[ReloadReport]]
+    """Has the server read its settings again. Call it on `loop`."""
     replication: Node | None = None
     """The member of a replica set that leads with this broker."""
     announcement: tuple[str, str] | None = None
@@ -78,6 +82,10 @@ class ListenerContext:
     def all_bound(self) -> list[tuple[str, Address]]:
         """Every address that is bound, with its listener's name."""
         return self._ports.all_addresses()
+
+    def tls_client(self, label: str) -> TlsContext:
+        """For dialling servers that `tls_ca` vouches for. It is renewed as the listeners' are."""
+        return self._ports.certificates.client(label)
 
     def announce(self, label: str, text: str) -> None:
         """Have a server log this, such as a URL, beside the listener's addresses when it starts."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, closing
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -20,11 +20,12 @@ from qmesh.listeners import LISTENERS, addresses
 from qmesh.net import Address, ChannelFuture, EventLoopGroup, ThreadEventLoop
 from qmesh.plugin import IListener, Role, StartupError
 from qmesh.plugin.values import MEMORY
+from qmesh.service.certificates import Certificates
 from qmesh.service.checkers import checkers_of
 from qmesh.service.context import ListenerContext
-from qmesh.service.lifecycle import BlockingService
 from qmesh.service.options import BrokerOptions, plugins_with
 from qmesh.service.ports import Ports
+from qmesh.service.reloading import ReloadableService
 
 if TYPE_CHECKING:
     from qmesh.admin.importing import Report
@@ -36,7 +37,7 @@ CLOSE_TIMEOUT_SECONDS = 5.0
 _log = Logger("qmesh")
 
 
-class BrokerInstance(BlockingService):
+class BrokerInstance(ReloadableService):
     """A broker on threads of its own, with the listeners that its options name. An `IService` and a context manager.
 
     With `nameserver` as its only listener it is just a name server, and has no data. It never touches Twisted's global
@@ -65,14 +66,14 @@ class BrokerInstance(BlockingService):
         on_failure: Callable[[Exception], None] = lambda error: None,
         **settings: Any,
     ) -> None:
-        super().__init__()
-        self.options = attrs.evolve(options, **settings) if options else BrokerOptions(**settings)
+        super().__init__(attrs.evolve(options, **settings) if options else BrokerOptions(**settings))
         self.data_folder: str | None = None
         """The absolute path, once started with one."""
         self._clock = clock
         self._monotonic_clock = clock  # A test that moves its own clock means timeouts to run out too.
         self._disk = disk
         self._on_failure = on_failure
+        self._contexts: dict[str, ListenerContext] = {}
         self._wanted: list[tuple[IListener, list[str]]] = []
         for listener in self.options.listeners():
             is_in_process = vm and listener.in_process and listener in LISTENERS
@@ -145,6 +146,24 @@ class BrokerInstance(BlockingService):
                 raise StartupError(str(error)) from error
             return self._stack.pop_all().close
 
+    def _take_up(self, options: BrokerOptions) -> bool:
+        definitions = read_definitions(options)
+        self._ports.certificates.reload(options)
+        return self.reconfigure(options, definitions)
+
+    def reconfigure(self, options: BrokerOptions, definitions: DefinitionsFile | None) -> bool:
+        """The part of a reload that follows the checks. Returns whether the definitions have changed."""
+        self.options = options
+        self._ports.reconfigure(options)
+        for context in self._contexts.values():
+            context.options = options
+        if self._has_core:
+            self._loop.submit(self.core.reconfigure, options.core_settings()).result()
+        if has_changed := definitions != self._definitions:
+            self._definitions = definitions
+            self._import_definitions()
+        return has_changed
+
     def _read_definitions(self) -> DefinitionsFile | None:
         return read_definitions(self.options)
 
@@ -156,7 +175,7 @@ class BrokerInstance(BlockingService):
         return EventLoopGroup(self.options.workers, "qmesh")
 
     def _make_ports(self, loops: EventLoopGroup) -> Ports:
-        return Ports(self._loop, loops, self.options)
+        return Ports(self._loop, loops, self.options, self._stack.enter_context(closing(Certificates(self.options))))
 
     def _open_listeners(self) -> ExitStack:
         """Returns what closes them."""
@@ -175,7 +194,7 @@ class BrokerInstance(BlockingService):
         stack.callback(self._ports.close_connections, self.close_timeout_seconds)
         stack.callback(self._ports.close)
         services: dict[str, IService] = {}
-        self._contexts: dict[str, ListenerContext] = {}
+        self._contexts = {}
         for listener, wanted in self._wanted:
             context = self._contexts[listener.name] = ListenerContext(
                 options=self.options,
@@ -183,6 +202,7 @@ class BrokerInstance(BlockingService):
                 loop=self._loop,
                 users=users,
                 services=services,
+                reload=self.reload_in_thread,
                 replication=self._replication,
                 listener=listener,
                 broker=self.core if self._has_core else None,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import ssl
 from collections.abc import Callable, Coroutine
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -25,16 +25,17 @@ from qmesh.replication.interfaces import IConnector, ICoordinator
 from qmesh.replication.link import Links
 from qmesh.replication.node import Node
 from qmesh.replication.settings import ReplicationSettings
+from qmesh.service.certificates import Certificates, TlsFiles
 from qmesh.service.instance import unusable_folder
-from qmesh.service.lifecycle import BlockingService
 from qmesh.service.member_roles import BrokerHost
 from qmesh.service.options import BrokerOptions
+from qmesh.service.reloading import ReloadableService
 
 _DISK_JOBS = ("mirror", "ship", "scrub")
 _log = Logger("qmesh")
 
 
-class ReplicaSetMember(BlockingService):
+class ReplicaSetMember(ReloadableService):
     """A node that runs the broker while it leads, and mirrors the leader otherwise.
 
     It is an `IService` and a context manager, and takes the options of a `BrokerInstance` with `etcd` among them.
@@ -54,8 +55,7 @@ class ReplicaSetMember(BlockingService):
         on_failure: Callable[[Exception], None] = lambda error: None,
         **settings: Any,
     ) -> None:
-        super().__init__()
-        self.options = attrs.evolve(options, **settings) if options else BrokerOptions(**settings)
+        super().__init__(attrs.evolve(options, **settings) if options else BrokerOptions(**settings))
         if not self.options.etcd:
             raise StartupError("etcd: a member of a replica set needs it: give its URLs, or use a BrokerInstance")
         self._disk = disk
@@ -79,7 +79,8 @@ class ReplicaSetMember(BlockingService):
             self.loop = loops.loops[0]
             workers = Workers(self.loop, *(self._thread(job) if disk.blocks else self.loop for job in _DISK_JOBS))
             links = Links(self.loop, options.replication_secret, f"{options.cluster}/{options.name}")
-            self.host = BrokerHost(options, loops, disk, self._fail)
+            certificates = self._stack.enter_context(closing(Certificates(options)))
+            self.host = BrokerHost(options, loops, disk, certificates, self.reload_in_thread, self._fail)
             self.host.node = self.node = Node(
                 _describe_member(options),
                 self._replication_settings(),
@@ -107,6 +108,9 @@ class ReplicaSetMember(BlockingService):
             self._stack.callback(lambda: self._run(self.node.stop()))
             return self._stack.pop_all().close
 
+    def _take_up(self, options: BrokerOptions) -> bool:
+        return self.host.reconfigure(options)
+
     def _fail(self, error: Exception) -> None:
         _log.critical("Node {node} can't go on: {error}", node=self.options.node, error=error)
         self._on_failure(error)
@@ -121,7 +125,11 @@ class ReplicaSetMember(BlockingService):
         return links
 
     def _coordinator(self, workers: Workers) -> ICoordinator:
-        coordinator = EtcdCoordinator(etcd_settings(self.options), workers, self._thread("etcd"))
+        options, settings = self.options, etcd_settings(self.options)
+        if (tls := settings.tls) is not None:
+            files = TlsFiles(options.etcd_certificate, options.etcd_key, options.etcd_ca)
+            self.host.certificates.context("etcd", lambda _: files, renewed=lambda: _load_etcd_files(tls, options))
+        coordinator = EtcdCoordinator(settings, workers, self._thread("etcd"))
         self._stack.callback(coordinator.close)
         return coordinator
 
@@ -152,14 +160,20 @@ def _etcd_tls(options: BrokerOptions) -> ssl.SSLContext | None:
         return None
     try:
         context = ssl.create_default_context(cafile=options.etcd_ca)
-        if options.etcd_certificate:
-            context.load_cert_chain(options.etcd_certificate, options.etcd_key, password="")
+        _load_etcd_files(context, options)
     except OSError as error:
         raise StartupError(
             f"etcd: cannot use its TLS files ({error.strerror or error}): "
             "set etcd_ca, etcd_certificate and etcd_key to PEM files with no passphrase"
         ) from error
     return context
+
+
+def _load_etcd_files(context: ssl.SSLContext, options: BrokerOptions) -> None:
+    if options.etcd_ca:
+        context.load_verify_locations(options.etcd_ca)
+    if options.etcd_certificate:
+        context.load_cert_chain(options.etcd_certificate, options.etcd_key, password="")
 
 
 def _describe_member(options: BrokerOptions) -> Member:

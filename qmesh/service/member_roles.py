@@ -11,12 +11,14 @@ from twisted.internet.defer import Deferred
 from zope.interface import implementer
 
 from qmesh.broker import IDisk, StoreError
+from qmesh.broker.settings import ReloadReport
 from qmesh.broker.store import Replicas
 from qmesh.listeners import HTTP, NAME_SERVER, standby
-from qmesh.net import Channel, ChannelFuture, EventLoop, EventLoopGroup, HandlerContext, OutboundHandler
+from qmesh.net import Address, Channel, ChannelFuture, EventLoopGroup, HandlerContext, OutboundHandler
 from qmesh.plugin import IListener, StartupError
 from qmesh.replication.interfaces import IBrokerHost
 from qmesh.replication.node import Node
+from qmesh.service.certificates import Certificates
 from qmesh.service.instance import BrokerInstance, read_definitions
 from qmesh.service.options import BrokerOptions
 from qmesh.service.ports import Ports
@@ -38,35 +40,52 @@ class BrokerHost:
         options: BrokerOptions,
         loops: EventLoopGroup,
         disk: IDisk,
+        certificates: Certificates,
+        reload: Callable[[], Deferred[ReloadReport]],
         on_failure: Callable[[Exception], None],
     ) -> None:
         self.leading: LeaderInstance | None = None
         self.is_listening = False
         """Whether the leader's ports are open."""
-        self._options = options
-        self._loops = loops
-        self._disk = disk
+        self.options = options
+        self.loops = loops
+        self.disk = disk
+        self.certificates = certificates
+        self.reload = reload
         self._thread = ThreadPoolExecutor(1, "qmesh-roles")  # not an event loop, since it waits for those
-        self._on_failure = on_failure
+        self.on_failure = on_failure
         self._standby: Ports | None = None
 
     def start(self) -> None:
         """Check what the leader's listeners will need, so that a mistake shows now and not at a failover."""
-        ports = Ports(self._loops.loops[0], self._loops, self._options)
-        for listener in self._options.listeners():
-            ports.check(listener.name, getattr(self._options, listener.name), has_administrator=True)
-        self._definitions = read_definitions(self._options)
+        ports = Ports(self.loops.loops[0], self.loops, self.options, self.certificates)
+        for listener in self.options.listeners():
+            ports.check(listener.name, getattr(self.options, listener.name), has_administrator=True)
+        self.definitions = read_definitions(self.options)
         self._open_standby()
 
     def stop(self) -> None:
         with self._thread:
             self._thread.submit(self._close_standby).result()
 
+    def reconfigure(self, options: BrokerOptions) -> bool:
+        """Reload in either role, and keep the result for the next. Returns whether the definitions have changed."""
+
+        def take_up() -> bool:
+            definitions = read_definitions(options)
+            self.certificates.reload(options)
+            has_changed, self.options, self.definitions = definitions != self.definitions, options, definitions
+            if self._standby is not None:
+                self._standby.reconfigure(options)
+            if self.leading is not None:
+                self.leading.reconfigure(options, definitions)
+            return has_changed
+
+        return self._thread.submit(take_up).result()
+
     def open(self, replicas: Replicas) -> Deferred[None]:
         def recover() -> None:
-            instance = LeaderInstance(
-                self._options, self._definitions, self._loops, self.node, replicas, self._disk, self._on_failure
-            )
+            instance = LeaderInstance(self, replicas)
             try:
                 self.leading = instance.start()
             except StartupError as error:
@@ -82,7 +101,7 @@ class BrokerHost:
                 self.leading.listen()
                 self.is_listening = True
             except Exception as error:
-                self._on_failure(error)
+                self.on_failure(error)
 
         self._thread.submit(listen)
 
@@ -100,7 +119,7 @@ class BrokerHost:
 
     def _in_thread(self, task: Callable[[], None]) -> Deferred[None]:
         done: Deferred[None] = Deferred()
-        loop = self._loops.loops[0]
+        loop = self.loops.loops[0]
 
         def run() -> None:
             try:
@@ -116,12 +135,14 @@ class BrokerHost:
     def _open_standby(self) -> None:
         if self._standby is not None:
             return
-        options, loop = self._options, self._loops.loops[0]
-        ports = self._standby = Ports(loop, self._loops, options)
+        options, loop = self.options, self.loops.loops[0]
+        ports = self._standby = Ports(loop, self.loops, options, self.certificates)
         try:
             ports.check(HTTP.name, options.http, has_administrator=True)  # they give nothing of the store's away
             ports.bind(HTTP, options.http, standby.http(self.node, loop))
-            ports.bind(NAME_SERVER, options.nameserver, standby.name_server(self.node, loop, options))
+            uses_tls = any(Address.parse(each).scheme == "tls" for each in options.nameserver)
+            tls = self.certificates.client(NAME_SERVER.name) if uses_tls else None
+            ports.bind(NAME_SERVER, options.nameserver, standby.name_server(self.node, loop, tls))
         except BaseException:
             self._close_standby()
             raise
@@ -138,48 +159,46 @@ class LeaderInstance(BrokerInstance):
 
     close_timeout_seconds = _CLOSE_TIMEOUT_SECONDS
 
-    def __init__(
-        self,
-        options: BrokerOptions,
-        definitions: DefinitionsFile | None,
-        loops: EventLoopGroup,
-        node: Node,
-        replicas: Replicas,
-        disk: IDisk,
-        on_failure: Callable[[Exception], None],
-    ) -> None:
-        super().__init__(options, disk=disk, on_failure=on_failure)
-        self._loops = loops
-        self._definitions = definitions
-        self._replication = node
+    def __init__(self, host: BrokerHost, replicas: Replicas) -> None:
+        super().__init__(host.options, disk=host.disk, on_failure=host.on_failure)
+        self._host = host
+        self._replication = host.node
         self._replicas = replicas
         self._listening = ExitStack()
+        self._may_write = False
 
     def listen(self) -> None:
+        self._may_write = True
         self._listening = super()._open_listeners()
 
     def stop_listening(self) -> None:
         self._listening.close()
 
+    def reload_in_thread(self) -> Deferred[ReloadReport]:
+        return self._host.reload()
+
+    def _import_definitions(self) -> None:
+        if self._may_write:
+            super()._import_definitions()
+
     def _read_definitions(self) -> DefinitionsFile | None:
         """The member has read them already, so that a file which has been damaged since can't stop a failover."""
-        return self._definitions
+        return self._host.definitions
 
     def _open_listeners(self) -> ExitStack:
         return ExitStack()
 
     def _event_loops(self) -> AbstractContextManager[EventLoopGroup]:
-        return nullcontext(self._loops)
+        return nullcontext(self._host.loops)
 
     def _make_ports(self, loops: EventLoopGroup) -> Ports:
-        assert self._replication is not None
-        return _FencedPorts(self._loop, loops, self.options, _Fence(self._replication))
+        return _FencedPorts(self._host)
 
 
 class _FencedPorts(Ports):
-    def __init__(self, boss: EventLoop, workers: EventLoopGroup, options: BrokerOptions, fence: _Fence) -> None:
-        super().__init__(boss, workers, options)
-        self._fence = fence
+    def __init__(self, host: BrokerHost) -> None:
+        super().__init__(host.loops.loops[0], host.loops, host.options, host.certificates)
+        self._fence = _Fence(host.node)
 
     def bind(
         self,

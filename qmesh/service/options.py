@@ -1,10 +1,11 @@
 """A broker's settings: the core's, which are declared here, and those that listener plugins add."""
 
-# ruff: noqa: RUF009 (`_setting` makes an attrs field)
+# ruff: noqa: RUF009 (`_setting` and `_reloadable` make attrs fields)
 
 import difflib
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import timedelta
+from functools import partial
 from typing import Any, TypeVar, cast
 
 import attrs
@@ -38,6 +39,15 @@ def _setting(default: Any, *details: Any, **more: Any) -> Any:
     return attrs.field(default=default, repr=not setting.is_secret, metadata={Setting: setting})
 
 
+_reloadable = partial(_setting, is_reloadable=True)
+
+
+def _log_format(value: str) -> str:
+    if (chosen := values.text(value).lower()) not in ("text", "json"):
+        raise ValueError(f"{value!r} is not a log format: write text or json")
+    return chosen
+
+
 @attrs.frozen(kw_only=True, init=False)
 class BrokerOptions:
     """A broker's settings, each in any form that a flag or the configuration file takes. See docs/configuration.md.
@@ -62,13 +72,14 @@ class BrokerOptions:
         None, values.text, "A twisted.cred checker that also checks passwords, such as file:PATH.", _ALL, kind="CHECKER"
     )
     allow_anonymous: bool = _setting(False, values.switch, "Let anyone who can reach a listener in as guest.", _ALL)
-    tls_certificate: str | None = _setting(None, values.file, "The PEM certificate chain of tls:// listeners.", _ALL)
-    tls_key: str | None = _setting(None, values.file, "Its private key, unless that is in the same file.", _ALL)
-    tls_client_ca: str | None = _setting(None, values.file, "The authorities that sign client certificates.", _ALL)
-    tls_ca: str | None = _setting(
+    tls_certificate: str | None = _reloadable(None, values.file, "The PEM certificate chain of tls:// listeners.", _ALL)
+    tls_key: str | None = _reloadable(None, values.file, "Its private key, unless that is in the same file.", _ALL)
+    tls_client_ca: str | None = _reloadable(None, values.file, "The authorities that sign client certificates.", _ALL)
+    tls_ca: str | None = _reloadable(
         None, values.file, "The authorities that sign name servers' certificates, if not the system's."
     )
     workers: int = _setting(1, values.count, "Event loops that serve connections.", _ALL)
+    log_format: str = _setting("text", _log_format, "A server's log as text, or as json.", _ALL, kind="FORMAT")
     name: str = _setting(DEFAULT_BROKER, values.name, "This broker's name, unique in its cluster.")
     cluster: str = _setting(_CORE.cluster, values.name, "The name of this broker's cluster.")
     advertise: str | None = _setting(
@@ -89,11 +100,11 @@ class BrokerOptions:
     )
     etcd_certificate: str | None = _setting(None, values.file, "The PEM certificate that this member shows to etcd.")
     etcd_key: str | None = _setting(None, values.file, "Its private key, unless that is in the same file.")
-    definitions: str | None = _setting(
+    definitions: str | None = _reloadable(
         None, values.file, "A definitions file in RabbitMQ's format, to import before the listeners open."
     )
     virtual_hosts: tuple[str, ...] = _setting((), values.items, "AMQP virtual hosts to make, beside '/'.")
-    retention: timedelta = _setting(
+    retention: timedelta = _reloadable(
         timedelta(milliseconds=_CORE.retention_ms),
         values.duration,
         "How long a topic keeps messages that everyone has read.",
@@ -101,12 +112,12 @@ class BrokerOptions:
     auto_create_topics: bool = _setting(
         _CORE.auto_create_topics, values.switch, "Make a topic when a RocketMQ client first sends to it."
     )
-    delay_levels: tuple[timedelta, ...] = _setting(
+    delay_levels: tuple[timedelta, ...] = _reloadable(
         tuple(timedelta(seconds=level) for level in _CORE.delay_levels),
         values.durations,
         "RocketMQ's delay levels, which also space out retries.",
     )
-    transaction_check_after: timedelta = _setting(
+    transaction_check_after: timedelta = _reloadable(
         timedelta(seconds=_CORE.transaction_check_after),
         values.duration,
         "When a producer is first asked about an open transaction.",
@@ -114,7 +125,7 @@ class BrokerOptions:
     transaction_check_interval: timedelta = _setting(
         timedelta(seconds=_CORE.transaction_check_interval), values.duration, "How often it is asked again."
     )
-    transaction_checks_max: int = _setting(
+    transaction_checks_max: int = _reloadable(
         _CORE.transaction_checks_max, values.count, "How many times it is asked before the message is set aside."
     )
     message_bytes_max: int = _setting(_CORE.message_bytes_max, values.size, "The largest message body, up to 1GiB.")
@@ -130,22 +141,25 @@ class BrokerOptions:
     disk_reserve_bytes: int = _setting(
         _CORE.disk_reserve_bytes, values.size, "Publishers stop when less is free. At most a quarter of the disk."
     )
-    connections_max: int = _setting(50_000, values.count, "Client connections, logged in or not.", _ALL)
-    channels_max: int = _setting(_CORE.channels_max, values.count, "Channels or sessions of an AMQP connection.")
-    consumers_max: int = _setting(_CORE.consumers_max, values.count, "Consumers or links of an AMQP connection.")
+    connections_max: int = _reloadable(50_000, values.count, "Client connections, logged in or not.", _ALL)
+    pending_logins_max: int = _reloadable(
+        1000, values.count, "Connections of one address that haven't logged in.", _ALL
+    )
+    channels_max: int = _reloadable(_CORE.channels_max, values.count, "Channels or sessions of an AMQP connection.")
+    consumers_max: int = _reloadable(_CORE.consumers_max, values.count, "Consumers or links of an AMQP connection.")
     unsettled_max: int = _setting(
         _CORE.unsettled_max, values.count, "Unacknowledged deliveries that one consumer of a queue may hold."
     )
-    queues_max: int = _setting(_CORE.queues_max, values.count, "Queues in a virtual host.")
-    exchanges_max: int = _setting(_CORE.exchanges_max, values.count, "Exchanges in a virtual host.")
-    bindings_max: int = _setting(_CORE.bindings_max, values.count, "Bindings in a virtual host.")
-    topics_max: int = _setting(_CORE.topics_max, values.count, "Topics.")
-    auto_created_topics_max: int = _setting(
+    queues_max: int = _reloadable(_CORE.queues_max, values.count, "Queues in a virtual host.")
+    exchanges_max: int = _reloadable(_CORE.exchanges_max, values.count, "Exchanges in a virtual host.")
+    bindings_max: int = _reloadable(_CORE.bindings_max, values.count, "Bindings in a virtual host.")
+    topics_max: int = _reloadable(_CORE.topics_max, values.count, "Topics.")
+    auto_created_topics_max: int = _reloadable(
         _CORE.auto_created_topics_max, values.count, "Topics beyond which a send makes no new one."
     )
-    groups_max: int = _setting(_CORE.groups_max, values.count, "RocketMQ consumer groups.")
-    partitions_max: int = _setting(_CORE.partitions_max, values.count, "Queues in a topic.")
-    half_messages_max: int = _setting(_CORE.half_messages_max, values.count, "Open RocketMQ transactions.")
+    groups_max: int = _reloadable(_CORE.groups_max, values.count, "RocketMQ consumer groups.")
+    partitions_max: int = _reloadable(_CORE.partitions_max, values.count, "Queues in a topic.")
+    half_messages_max: int = _reloadable(_CORE.half_messages_max, values.count, "Open RocketMQ transactions.")
     plugins: tuple[object, ...] = ()
     """Plugins to use beside the built-in and the installed ones."""
     listener_settings: Mapping[str, Any] = attrs.field(factory=dict, hash=False, repr=lambda given: str(list(given)))

@@ -26,6 +26,7 @@ from qmesh.net import (
 )
 from qmesh.net.address import ENDPOINT
 from qmesh.plugin import IListener, StartupError
+from qmesh.service.certificates import Certificates, TlsFiles
 from qmesh.service.options import BrokerOptions
 from qmesh.service.wrong_protocol import KNOWN_LISTENERS, WrongProtocolDetector
 
@@ -40,14 +41,17 @@ _TLS_OPTIONS = ("cert", "key", "ca", "client_certificate")
 class Ports:
     """The bound addresses of all listeners. `name` arguments are a listener's name, such as `amqp`."""
 
-    def __init__(self, boss: EventLoop, workers: IEventLoopGroup, options: BrokerOptions) -> None:
+    def __init__(
+        self, boss: EventLoop, workers: IEventLoopGroup, options: BrokerOptions, certificates: Certificates
+    ) -> None:
+        self.certificates = certificates
         self._boss = boss
         self._workers = workers
         self._options = options
         self.memory_budget = memory_budget(options.memory_budget_bytes, boss)
         """Shared by all connections. A broker puts its own here before anything is bound."""
         self._may_be_public = options.allow_anonymous
-        self._shared_limit = _shared_limit(options.connections_max)
+        self._shared_limit = ConnectionLimit(*_shared_limit(options.connections_max), options.pending_logins_max)
         self._own_limits: dict[str, ConnectionLimit] = {}
         self._warn = ThrottledLogger()
         self._servers: list[tuple[str, ServerChannel]] = []
@@ -71,7 +75,9 @@ class Ports:
         name, limit = listener.name, self._shared_limit
         if listener.connections_max is not None:
             cure = f"close some {name} clients, or have them share connections"
-            limit = self._own_limits.setdefault(name, ConnectionLimit(listener.connections_max, cure))
+            limit = self._own_limits.setdefault(
+                name, ConnectionLimit(listener.connections_max, cure, limit.idle_per_host_max)
+            )
         for text in addresses:
             address = Address.parse(text)
             tls = self.tls_for(name, address, alpn)
@@ -90,6 +96,12 @@ class Ports:
             # Only now is it known where an inherited socket or another package's transport listens.
             if not (self._may_be_public or server.is_loopback):
                 raise _public_refusal(name, text)
+
+    def reconfigure(self, options: BrokerOptions) -> None:
+        """Connections that are over a lowered limit stay open."""
+        self._shared_limit.most, self._shared_limit.cure = _shared_limit(options.connections_max)
+        for limit in (self._shared_limit, *self._own_limits.values()):
+            limit.idle_per_host_max = options.pending_logins_max
 
     def addresses(self, name: str) -> list[Address]:
         """Where a listener is really bound, in the order given."""
@@ -122,13 +134,11 @@ class Ports:
     def tls_for(self, name: str, address: Address, alpn: bytes | None = None) -> TlsContext | None:
         if address.scheme != "tls":
             return None
-        try:
-            return _tls_context(address, self._options, alpn)
-        except (NetError, ValueError) as error:
-            raise StartupError(f"{name}: {address}: {error}") from error
+        variant = alpn, *address.options.items()
+        return self.certificates.context(f"{name}: {address}", partial(_tls_files, address, alpn), variant)
 
 
-def _tls_context(address: Address, options: BrokerOptions, alpn: bytes | None) -> TlsContext:
+def _tls_files(address: Address, alpn: bytes | None, options: BrokerOptions) -> TlsFiles:
     """The files are those of the settings, unless the address names its own."""
     own = address.options
     if unknown := set(own) - set(_TLS_OPTIONS):
@@ -143,14 +153,15 @@ def _tls_context(address: Address, options: BrokerOptions, alpn: bytes | None) -
         raise ValueError(f"client_certificate is {demand!r}: write optional or required")
     if demand == "required" and client_ca is None:
         raise ValueError("clients' certificates cannot be checked: set tls_client_ca to their authority's PEM file")
-    return TlsContext.server(certificate, key, client_ca, client_required=demand == "required", alpn=alpn)
+    return TlsFiles(certificate, key, client_ca, is_server=True, client_required=demand == "required", alpn=alpn)
 
 
-def _shared_limit(connections_max: int) -> ConnectionLimit:
+def _shared_limit(connections_max: int) -> tuple[int, str]:
+    """The limit, and how to raise it."""
     descriptors = os.sysconf("SC_OPEN_MAX") if os.name == "posix" else 0
     if 0 < (room := descriptors - min(KEPT_DESCRIPTORS, descriptors // 4)) < connections_max:
-        return ConnectionLimit(room, "raise the limit on open files (ulimit -n)")
-    return ConnectionLimit(connections_max, "raise connections_max, or find the client that leaks them")
+        return room, "raise the limit on open files (ulimit -n)"
+    return connections_max, "raise connections_max, or find the client that leaks them"
 
 
 def _looks_public(address: Address) -> bool:

@@ -1,7 +1,9 @@
 """A broker that has a process to itself."""
 
 import os
+import signal
 import sys
+from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from typing import TYPE_CHECKING, Any, TextIO
 
@@ -13,6 +15,7 @@ from twisted.logger import Logger
 from qmesh import __version__
 from qmesh.plugin import Role
 from qmesh.plugin.errors import StartupError
+from qmesh.service import systemd
 from qmesh.service.instance import BrokerInstance
 from qmesh.service.interpreter import tune_the_interpreter
 from qmesh.service.options import BrokerOptions
@@ -30,10 +33,17 @@ class CannotServe(SystemExit, Exception):
 class Server(Service):
     """Runs a broker, logs its addresses, and ends the process when it cannot serve.
 
+    `read_options` gives the settings for a reload.
     `terminal` is for a process whose standard error goes elsewhere. It is told why a start failed, and then closed.
     """
 
-    def __init__(self, options: BrokerOptions, role: Role, terminal: TextIO | None = None) -> None:
+    def __init__(
+        self,
+        options: BrokerOptions,
+        read_options: Callable[[], BrokerOptions],
+        role: Role,
+        terminal: TextIO | None = None,
+    ) -> None:
         self._role = role
         self._terminal = terminal
         self._instance: BrokerInstance | ReplicaSetMember
@@ -43,8 +53,11 @@ class Server(Service):
             self._instance = member.ReplicaSetMember(options, on_failure=self._stop_process)
         else:
             self._instance = BrokerInstance(options, on_failure=self._stop_process)
+        self._instance.read_options = read_options
 
     def startService(self) -> None:
+        if sys.platform != "win32":  # first, since by default it ends the process
+            signal.signal(signal.SIGHUP, lambda *_: _reactor().callFromThread(self._instance.reload_in_thread))
         _allow_more_open_files()
         tune_the_interpreter()
         terminal, self._terminal = self._terminal, None
@@ -60,6 +73,7 @@ class Server(Service):
 
     def stopService(self) -> Deferred[None]:
         self.running = False
+        systemd.notify("STOPPING=1")
         _log.info("Stopping")
         return self._instance.stopService().addCallback(lambda _: _log.info("Stopped"))
 
@@ -73,6 +87,7 @@ class Server(Service):
         for label, place in self._instance.describe():
             _log.info("{label:<12} {place}", label=label, place=place)
         _log.info("{role} {version} is ready", role=self._role.value, version=__version__)
+        systemd.notify("READY=1")
 
     def _stop_process(self, failure: Exception) -> None:
         """After a failed write only recovery knows what is on disk, so leave it to the supervisor to start us again."""

@@ -9,7 +9,8 @@ from typing import Any
 
 from twisted.logger import Logger
 
-from qmesh.plugin import OptionError, Role
+from qmesh.plugin import OptionError, Role, Setting
+from qmesh.secret_files import FILE_SUFFIX, secret_in
 from qmesh.service.options import SETTINGS, BrokerOptions, parse_settings, settings_for
 
 VARIABLE_PREFIX = "QMESH_"
@@ -18,7 +19,8 @@ CONFIG_BYTES_MAX = 2**20
 
 # The command's and Kubernetes's own. Looking for them among the installed plugins would slow the start.
 _OTHER_VARIABLE = re.compile(
-    r"QMESH_(CONFIG|URL|(SET_|SOURCE_)?PASSWORD|(SET|SIGNING)_KEY|(\w+_)?(SERVICE_(HOST|PORT\w*)|PORT_\d+_\w+)|PORT)"
+    r"QMESH_(CONFIG|URL|((SET_|SOURCE_)?PASSWORD|(SET|SIGNING)_KEY)(_FILE)?"
+    r"|(\w+_)?(SERVICE_(HOST|PORT\w*)|PORT_\d+_\w+)|PORT)"
 )
 _log = Logger()
 
@@ -64,12 +66,24 @@ def _from_environment(environment: Mapping[str, str]) -> dict[str, Any]:
         for variable, value in environment.items()
         if variable.startswith(VARIABLE_PREFIX) and value and not _OTHER_VARIABLE.fullmatch(variable)
     }
-    parsed, declared = {}, settings_for(variables)
+    # A built-in secret's file is known without a search for plugins.
+    parsed, declared = {}, settings_for([name for name in variables if not _secret_of_file(name, SETTINGS)])
     for name, variable in variables.items():
-        if name in declared:
+        if name not in declared and (secret := _secret_of_file(name, declared)):
+            try:
+                parsed[secret.name] = secret.parse(secret_in(environment, variable[: -len(FILE_SUFFIX)]), variable)
+            except ValueError as error:
+                raise OptionError(str(error)) from None
+        elif name in declared:
             parsed[name] = declared[name].parse(environment[variable], variable)
         elif nearest := difflib.get_close_matches(name, declared, 1, cutoff=0.75):
             # Not an error: Kubernetes makes up variables for any service whose name begins with qmesh.
             meant = VARIABLE_PREFIX + nearest[0].upper()
             _log.warn("{variable} is not a setting: did you mean {meant}?", variable=variable, meant=meant)
     return parsed
+
+
+def _secret_of_file(name: str, declared: Mapping[str, Setting]) -> Setting | None:
+    """For `admin_password_file`, the setting `admin_password`."""
+    setting = declared.get(name.removesuffix(FILE_SUFFIX.lower()))
+    return setting if setting and setting.is_secret and setting.name != name else None

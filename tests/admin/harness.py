@@ -90,7 +90,7 @@ class HttpTestCase(CoreTestCase):
         self.settings = attrs.evolve(self.settings, **settings)
         self.broker = Broker(self.loop, self.disk, plugins_with(self.plugins), self.settings, self.now)
         self.host = self.broker.virtual_host("/")
-        self.node = Node(self.broker, hosts=self.hosts, listeners=lambda: [("http", HERE)])
+        self.node = Node(self.broker, hosts=lambda: self.hosts, listeners=lambda: [("http", HERE)])
         self.server = server_for(self.node, self.routes)
         self.pump()
 

@@ -19,6 +19,7 @@ class GuardTests(HttpTestCase):
         return self.request(method, path, headers={k.replace("_", "-"): v for k, v in headers.items()}).status
 
     def test_own_names_are_answered(self):
+        self.user = self.add_user("ann").name  # guest is not let in under other names than loopback's
         for host in ["localhost", "127.0.0.1:1", "[::1]:15672", "mq.example.org.:80", "advertised.example.org", None]:
             self.assertEqual(self.status(Host=host), 200, host)
 

@@ -35,6 +35,7 @@ TABLE = {
     "GET /healthz": ANYONE,
     "GET /livez": ANYONE,
     "GET /readyz": ANYONE,
+    "POST /api/reload": ADMINISTRATOR,
     "GET /api/cluster": MONITOR,
     "POST /api/cluster/switchover": ADMINISTRATOR,
     "POST /api/cluster/switchover/{node}": ADMINISTRATOR,

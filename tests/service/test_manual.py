@@ -18,7 +18,8 @@ def settings_table():
     rows = ["| Setting | Value | Default | Meaning |", "|---|---|---|---|"]
     for name, setting in SETTINGS.items():
         default = f"`{setting.shown_default}`" if setting.shown_default else ""
-        rows.append(f"| `{name}` | `{setting.kind}{'…' if setting.is_list else ''}` | {default} | {setting.help} |")
+        mark, kind = " ↻" * setting.is_reloadable, setting.kind + "…" * setting.is_list
+        rows.append(f"| `{name}`{mark} | `{kind}` | {default} | {setting.help} |")
     return "\n".join(rows)
 
 

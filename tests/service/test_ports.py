@@ -10,6 +10,7 @@ from qmesh.listeners import LISTENERS
 from qmesh.net import Address, EmbeddedEventLoop, ServerChannel
 from qmesh.plugin.values import MEMORY
 from qmesh.service import BrokerInstance, BrokerOptions, StartupError
+from qmesh.service.certificates import Certificates
 from qmesh.service.ports import Ports
 from tests.net.support import PATIENCE, Echo, NetTestCase, certificates, eventually
 from tests.support.logs import capture_log
@@ -22,9 +23,12 @@ class PortsTestCase(NetTestCase):
     def setUp(self):
         self.declared = {each.name: each for each in LISTENERS}
 
+    def make_ports(self, boss, workers, options):
+        return Ports(boss, workers, options, self.enterContext(closing(Certificates(options))))
+
     def serve(self, listeners, guarded=False, **settings):
         """Echo on each listener's address."""
-        self.ports = Ports(self.group.next(), self.group, BrokerOptions(**settings))
+        self.ports = self.make_ports(self.group.next(), self.group, BrokerOptions(**settings))
         for listener, address in listeners.items():
             self.ports.check(listener, [address], guarded)
             self.ports.bind(self.declared[listener], [address], lambda channel: channel.pipeline.add_last(Echo()))
@@ -45,7 +49,7 @@ class PortsTestCase(NetTestCase):
 class WidthTests(PortsTestCase):
     def test_a_wide_address_needs_an_administrator_or_allow_anonymous(self):
         def check(guarded, **settings):
-            Ports(EmbeddedEventLoop(), None, BrokerOptions(**settings)).check("http", ["0.0.0.0:0"], guarded)
+            self.make_ports(EmbeddedEventLoop(), None, BrokerOptions(**settings)).check("http", ["0.0.0.0:0"], guarded)
 
         self.assert_refused(StartupError, "define an administrator", check, False)
         check(True)
@@ -152,6 +156,6 @@ class TlsTests(PortsTestCase):
             ("?client_certificate=yes", good, "write optional or required"),
             ("?verify=1", good, "'verify' is unknown"),
         ]:
-            check = Ports(EmbeddedEventLoop(), None, BrokerOptions(**settings)).check
+            check = self.make_ports(EmbeddedEventLoop(), None, BrokerOptions(**settings)).check
             error = self.assertRaises(StartupError, check, "http", [TLS + query], False)
             self.assertRegex(str(error), f"^http: tls://.*{expected}")

@@ -15,9 +15,11 @@ from zope.interface import implementer
 from qmesh.broker.access import passwords
 from qmesh.broker.access.credentials import Certified, Credentials, ICertified, ISigned, Signed
 from qmesh.broker.access.hasher import Hasher, LoginQueue
+from qmesh.broker.access.throttle import GuessThrottle
 from qmesh.broker.access.user import User
 from qmesh.broker.errors import AccessRefusedError
 from qmesh.net import Address, EventLoop, ThrottledWarning
+from qmesh.net.address import PROXIED
 
 GUEST = "guest"
 _UNKNOWN_PEER = Address("tcp", "unknown")
@@ -67,12 +69,14 @@ class UserStoreChecker:
         accounts: Mapping[str, User],
         guest: User,
         hasher: Hasher,
+        throttle: GuessThrottle,
         allow_anonymous: bool,
         save: Callable[[User], None],
     ) -> None:
         self._accounts = accounts
         self._guest = guest
         self._hasher = hasher
+        self._throttle = throttle
         self._allow_anonymous = allow_anonymous
         self._save = save
 
@@ -88,7 +92,7 @@ class UserStoreChecker:
             case Certified(name):
                 raise AccessRefusedError(f"login was refused: the certificate is for {name!r}, who is not a user")
             case Signed(name, content, signature):
-                return self._check_signature(name, content, signature)
+                return self._check_signature(name, content, signature, peer)
             case _ if IAnonymous.providedBy(credentials):
                 return self._check_guest(peer)
         raise TypeError(f"qmesh can't check credentials of type {type(credentials).__name__}: use UsernamePassword")
@@ -100,7 +104,8 @@ class UserStoreChecker:
                 "log in as a user"
             )
         if not (peer.is_loopback or self._allow_anonymous):
-            raise AccessRefusedError("login was refused: guest may connect only from loopback: log in as a user")
+            way = ", and not through a proxy" if peer.scheme == PROXIED else ""
+            raise AccessRefusedError(f"login was refused: guest may connect only from loopback{way}: log in as a user")
         return GUEST.encode()
 
     def _check_password(self, name: str, password: bytes, peer: Address) -> bytes | Deferred[bytes]:
@@ -126,9 +131,11 @@ class UserStoreChecker:
             return name.encode()
         return self._hasher.verify(user, password, peer).addCallback(judge)
 
-    def _check_signature(self, name: str, content: bytes, signature: bytes) -> bytes:
+    def _check_signature(self, name: str, content: bytes, signature: bytes, peer: Address) -> bytes:
+        self._throttle.check(peer, name)
         if name in self._accounts and self._accounts[name].has_signed(content, signature):
             return name.encode()
         if not self._accounts:
             raise AccessRefusedError("login was refused: there are no users yet: send no access key, or add that user")
+        self._throttle.note_wrong(peer, name)
         raise AccessRefusedError("login was refused: wrong access key or secret key")

@@ -4,7 +4,6 @@ import hmac
 import secrets
 from collections.abc import Callable, Hashable
 from functools import partial
-from ipaddress import IPv6Address
 from typing import Any
 
 import attrs
@@ -54,7 +53,7 @@ class LoginQueue:
 
     def submit(self, peer: Address, key: Hashable, work: _Work) -> Deferred[str | None]:
         """Logins with the same `key` share one run of `work`. Cancelling a login doesn't stop that run."""
-        origin = _origin(peer)
+        origin = peer.origin
         if (host := self._waiting.get(origin)) is None:
             has_room = len(self._waiting) < WAITING_HOSTS_MAX
         else:
@@ -114,7 +113,7 @@ class Hasher(LoginQueue):
 
         Then even the right password must take its turn, or the speed of the answer would judge each guess.
         """
-        host = self._waiting.get(_origin(peer)) if self._waiting else None
+        host = self._waiting.get(peer.origin) if self._waiting else None
         return host is not None and user in host.guessed_at
 
     def verify(self, user: User, password: bytes, peer: Address) -> Deferred[str | None]:
@@ -122,15 +121,6 @@ class Hasher(LoginQueue):
         hashed = user.password_hash or passwords.DECOY
         key = user.name, hashed, self.fingerprint(password)
         result = self.submit(peer, key, partial(passwords.verify, password, hashed))
-        if user.known_password is not None and (host := self._waiting.get(_origin(peer))) is not None:
+        if user.known_password is not None and (host := self._waiting.get(peer.origin)) is not None:
             host.guessed_at.add(user)
         return result
-
-
-def _origin(peer: Address) -> object:
-    """The host that a peer counts as. For IPv6 that is its /64, since one machine commonly has all of it."""
-    try:
-        address = IPv6Address(peer.host)
-    except ValueError:
-        return peer.host
-    return address.ipv4_mapped or int(address) >> 64

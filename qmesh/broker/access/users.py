@@ -16,6 +16,7 @@ from qmesh.broker.access.checkers import GUEST, ExternalCheckers, UserStoreCheck
 from qmesh.broker.access.credentials import Credentials
 from qmesh.broker.access.hasher import Hasher
 from qmesh.broker.access.permissions import Permission
+from qmesh.broker.access.throttle import GuessThrottle
 from qmesh.broker.access.user import ADMINISTRATOR, User
 from qmesh.broker.errors import AccessRefusedError, LimitError, NotFoundError, PreconditionFailedError
 from qmesh.broker.store import Store, Table, TableRow
@@ -81,7 +82,8 @@ class Users:
         self._store = store
         self._administrators: set[User] = set()
         self._hasher = Hasher(loop, hashing_thread)
-        self._checker = UserStoreChecker(self.accounts, self.guest, self._hasher, allow_anonymous, self._save)
+        throttle = GuessThrottle(loop.clock.seconds)
+        self._checker = UserStoreChecker(self.accounts, self.guest, self._hasher, throttle, allow_anonymous, self._save)
         self._loop = loop
         self._external: ExternalCheckers | None = None
         self._unlisted: WeakValueDictionary[str, User] = WeakValueDictionary()

@@ -20,10 +20,11 @@ ENQUEUES_PER_TURN = 4096
 """After how many `Traffic.enqueued` the moving of dead letters or delayed messages gives other work a turn."""
 
 
-@attrs.frozen
+@attrs.define(eq=False)
 class Context:
     loop: EventLoop
     settings: BrokerSettings
+    """A reload replaces them."""
     store: Store
     scheduler: Scheduler
     cache: Cache

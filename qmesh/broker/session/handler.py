@@ -13,6 +13,7 @@ from qmesh.broker.errors import AccessRefusedError, BrokerError
 from qmesh.broker.session.pending import OBJECT_BYTES, PendingMessages
 from qmesh.broker.session.session import Session
 from qmesh.net import (
+    Address,
     DecoderError,
     DuplexHandler,
     HandlerContext,
@@ -110,12 +111,18 @@ class SessionHandler(DuplexHandler, ABC):
         return self._session
 
     async def log_in(
-        self, credentials: Credentials, virtual_host: str = "/", properties: Mapping[str, Any] | None = None
+        self,
+        credentials: Credentials,
+        virtual_host: str = "/",
+        properties: Mapping[str, Any] | None = None,
+        *,
+        peer: Address | None = None,
     ) -> None:
-        """Open `session`. `properties` are what the client says of itself."""
+        """Open `session`. `properties` are what the client says of itself. Over HTTP, `client_address` gives `peer`."""
         if self._session is not None:
             raise AccessRefusedError("this connection has logged in already: open another")
-        user = await self.broker.users.log_in(credentials, self.ctx.channel.remote_address)
+        peer = peer or self.ctx.channel.remote_address
+        user = await self.broker.users.log_in(credentials, peer)
         if self._is_closed:
             raise CancelledError
         session = Session(self.broker, user, virtual_host)

@@ -29,6 +29,7 @@ STOMP = Listener(
             _parse_origins,
             "Web pages whose STOMP clients may log in as guest or with the browser's certificate.",
             kind="ORIGIN",
+            is_reloadable=True,
         )
     ],
 )

@@ -79,7 +79,8 @@ class StompConnection(SessionHandler):
         self._version = negotiate_version(frame.headers)
         self.protocol = f"{'Web STOMP' if self._peer.uses_websocket else 'STOMP'} {self._version}"
         broker_ms, client_ms = heartbeats_of(frame)
-        await self.log_in(credentials_of(frame, self._peer), virtual_host_of(frame, self.broker.virtual_hosts))
+        virtual_host = virtual_host_of(frame, self.broker.virtual_hosts)
+        await self.log_in(credentials_of(frame, self._peer), virtual_host, peer=self._peer.address)
         queues = SharedQueues(self.session)
         self._subscriptions = Subscriptions(self.session, self.ctx.channel, self._version, queues, self._cancelled)
         self._publisher = Publisher(self.session, queues, self._subscriptions)

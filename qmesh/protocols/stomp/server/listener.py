@@ -11,11 +11,11 @@ from qmesh.protocols.stomp.wire.parser import FrameParser
 
 
 def make_service(context: ListenerContext) -> None:
-    broker, origins, body_bytes_max = context.broker, context.options.stomp_origins, context.options.message_bytes_max
+    broker, body_bytes_max = context.broker, context.options.message_bytes_max
 
     def initialize(channel: Channel) -> None:
         peer = Peer()
-        channel.pipeline.add_last(WebSocketDetector(peer, origins))
+        channel.pipeline.add_last(WebSocketDetector(peer, context.options.stomp_origins))
         channel.pipeline.add_last(FrameDecoder(peer, body_bytes_max))
         channel.pipeline.add_last(StompConnection(broker, peer), loop=broker.loop)
 

@@ -7,6 +7,7 @@ from collections.abc import Container
 import attrs
 from twisted.cred.credentials import Anonymous, UsernamePassword
 
+from qmesh.net import Address
 from qmesh.plugin import AccessRefusedError, Certified
 from qmesh.protocols.stomp.wire.frames import Frame, FrameError, quoted
 
@@ -21,6 +22,8 @@ class Peer:
 
     certified: Certified | None = None
     uses_websocket: bool = False
+    address: Address | None = None
+    """That of a WebSocket's client, which is not loopback if a proxy has forwarded it."""
     untrusted_origin: str | None = None
     """The web page that opened the WebSocket, unless `stomp_origins` lists it."""
 

@@ -9,7 +9,7 @@ from wsproto.connection import Connection, ConnectionState, ConnectionType
 from wsproto.frame_protocol import CloseReason
 from wsproto.utilities import RemoteProtocolError
 
-from qmesh.net import Address, ByteToMessageDecoder, ChunkedOutput, DuplexHandler, HandlerContext
+from qmesh.net import Address, ByteToMessageDecoder, ChunkedOutput, DuplexHandler, HandlerContext, client_address
 from qmesh.protocols.stomp.server.login import Peer
 from qmesh.protocols.stomp.wire.frames import Frame
 
@@ -93,6 +93,8 @@ class WebSocketHandler(DuplexHandler):
 
     def _accept(self, ctx: HandlerContext, request: events.Request) -> None:
         self._peer.uses_websocket = True
+        headers = [*request.extra_headers, (b"host", request.host.encode())]
+        self._peer.address = client_address(ctx.channel.remote_address, headers)
         for name, value in request.extra_headers:
             if name == b"origin" and not self._is_trusted(origin := value.decode("latin-1").lower(), request, ctx):
                 self._peer.untrusted_origin = origin
