@@ -5,9 +5,10 @@ its `vhost`. Rules run before anything is looked up, so a refusal doesn't tell w
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 
 from qmesh.admin.call import Call
-from qmesh.broker import AccessRefusedError, Right, User, group_resource, topic_resource
+from qmesh.broker import AccessRefusedError, NotFoundError, Right, User, group_resource, topic_resource
 from qmesh.topic_names import TOPIC_HOST
 
 Rule = Callable[[Call], None]
@@ -68,6 +69,24 @@ def scope_of(parameter: str) -> Rule:
             call.user.check(Right.READ, *resource)
 
     return check
+
+
+def own_or(rule: Rule) -> Rule:
+    """The path's `connection` or `channel` is the user's own, or else that rule holds."""
+
+    def check(call: Call) -> None:
+        name = call.path.get("connection") or call.path["channel"].rpartition(" (")[0]
+        with suppress(NotFoundError):  # The refusal is the same whether or not it exists.
+            if call.broker.connections.get(name).user is call.user:
+                return
+        rule(call)
+
+    return check
+
+
+def self_or(rule: Rule) -> Rule:
+    """The path's `user` is the one who asks, or else that rule holds."""
+    return lambda call: None if call.path["user"] == call.user.name else rule(call)
 
 
 def every(*rules: Rule) -> Rule:

@@ -18,10 +18,11 @@ from qmesh.admin.replies import plain
 from qmesh.broker import DEFAULT_EXCHANGE, Binding, Broker, Connection, Exchange, IQueue, User, VirtualHost
 from qmesh.broker.policies import Policy, PolicyKind
 from qmesh.broker.queues.interfaces import QueueStats
-from qmesh.broker.runtime.traffic import Traffic
 
-API_VERSION = "3.10.0"
+API_VERSION = "4.2.0"
 """The RabbitMQ whose API this follows, for tools that choose their requests by version."""
+
+_NAME_CHARACTERS_MAX = 255  # a client's name for itself is repeated for each of its channels and consumers
 
 Row = dict[str, Any]
 
@@ -67,6 +68,12 @@ def visible_connections(call: Call, vhost: str | None = None) -> list[Connection
     return [each for each in mine if vhost in (None, each.virtual_host)]
 
 
+def connection_details(connection: Connection) -> Row:
+    peer, name = connection.channel.remote_address, connection.properties.get("connection_name")
+    row = {"name": connection.name, "peer_host": peer.host, "peer_port": peer.port}
+    return row | ({"user_provided_name": plain(name[:_NAME_CHARACTERS_MAX])} if isinstance(name, str | bytes) else {})
+
+
 def why_blocked(call: Call) -> str | None:
     """The alarm's own words name a queue or a path, which is only for those who see everything."""
     refusal = call.broker.alarm.blocked_reason
@@ -108,10 +115,6 @@ async def survey(call: Call, queues: Iterable[IQueue], longest_count: int = 0) -
 def message_counts(stats: QueueStats) -> Row:
     ready, unsettled = stats.waiting, stats.unsettled
     return {"messages": ready + unsettled, "messages_ready": ready, "messages_unacknowledged": unsettled}
-
-
-def message_stats(counters: QueueStats | Traffic) -> Row:
-    return {"publish": counters.published, "deliver_get": counters.delivered, "ack": counters.settled}
 
 
 def queue_definition(queue: IQueue) -> Row:

@@ -27,6 +27,7 @@ from qmesh.broker.runtime.resource_alarm import ResourceAlarm, memory_budget
 from qmesh.broker.runtime.scheduler import Scheduler
 from qmesh.broker.runtime.timers import Destination, Timers
 from qmesh.broker.runtime.traffic import Traffic
+from qmesh.broker.sampler import Sampler
 from qmesh.broker.settings import MIB, BrokerSettings
 from qmesh.broker.store import FencedError, IDisk, Replicas, Store, Stream, Table, Workers
 from qmesh.broker.topics.half_messages import HalfMessages
@@ -85,6 +86,8 @@ class Broker:
         self._context = Context(
             loop, settings, self.store, self.scheduler, cache, self.codecs, self.alarm, self.traffic, plugins
         )
+        self.message_stats = self._context.message_stats
+        self.sampler = Sampler(self._context)
         try:
             timers, half_messages = map(self._system_stream, SYSTEM_STREAM_NAMES)
             self.timers = Timers(self._context, timers, self._release)
@@ -213,6 +216,7 @@ class Broker:
         self.timers.work()
         self.large_commits.start(self.add_virtual_host)  # a repair may have lost the virtual host
         self.groups.start()
+        self.sampler.start()
         self.scheduler.call_every(1000, self.store.tick)
         self.scheduler.call_every(_RETENTION_INTERVAL_MS, self.topics.enforce_retention)
 

@@ -1,7 +1,7 @@
 """The clients that have logged in, on any protocol."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -9,9 +9,24 @@ import attrs
 
 from qmesh.broker.access import User
 from qmesh.broker.errors import NotFoundError
-from qmesh.broker.queues.interfaces import IQueue
+from qmesh.broker.queues.interfaces import Delivery, IQueue
+from qmesh.broker.runtime.message_stats import MessageStats
 from qmesh.broker.session.consumer import BaseConsumer
 from qmesh.net import Address, Channel, EventLoop
+
+
+@attrs.frozen(kw_only=True)
+class ChannelStatus:
+    """What a protocol tells monitors of one channel or session."""
+
+    unacked_count: int = 0
+    unacked: Iterable[Delivery] = ()
+    """Those deliveries, if some may be with no consumer: they came by a get, or their consumer was cancelled."""
+    prefetch_count: int = 0
+    global_prefetch_count: int = 0
+    confirms: bool = False
+    unconfirmed_count: int = 0
+    is_transactional: bool = False
 
 
 @attrs.define(eq=False, kw_only=True)
@@ -32,6 +47,8 @@ class Connection:
     channel_count: Callable[[], int] = lambda: 0
     channels: Callable[[], Mapping[int, Sequence[BaseConsumer]]] = dict
     """The consumers of each channel or session, by its number."""
+    channel_status: Callable[[int], ChannelStatus] = lambda number: ChannelStatus()
+    channel_stats: Callable[[int], MessageStats] = lambda number: MessageStats()
     chose_virtual_host: bool = True
     """If so, it counts toward that host's `max-connections`. RocketMQ knows no virtual hosts."""
     name: str = attrs.field(default="", init=False)
@@ -44,7 +61,7 @@ class Connections:
         self._now_ms = now_ms
         self._by_name: dict[str, Connection] = {}
         self._by_user: dict[User, dict[Connection, None]] = {}
-        self.opened_count = 0
+        self.opened_count = self.opened_channel_count = 0
         self.count_by_host = Counter[str]()
         """Of those that chose their virtual host."""
         self.claims: WeakKeyDictionary[IQueue, object] = WeakKeyDictionary()

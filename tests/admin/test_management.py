@@ -5,7 +5,7 @@ import json
 from urllib.parse import quote
 
 from qmesh.admin.node import Node
-from qmesh.broker import Connection, NeutralMessage
+from qmesh.broker import Connection, NeutralMessage, settle
 from qmesh.net import EmbeddedChannel
 from tests.admin.harness import HERE, NEARBY, HttpTestCase, request_bytes
 from tests.broker import harness
@@ -71,12 +71,14 @@ class QueueTests(HttpTestCase):
         consumer = harness.Consumer(queue, credit=3)
         self.patch(harness, "body_of", lambda message: b"")
         self.pump()
-        queue.settle(consumer.deliveries[:1])
+        settle(consumer.deliveries[:1])
         counts = {"messages": 8, "messages_ready": 6, "messages_unacknowledged": 2}
         stats = {"message_stats": {"publish": 9, "deliver_get": 3, "ack": 1}}
-        shown = self.get(Q)
-        self.assertEqual(shown, shown | counts | stats | {"consumers": 1, "message_bytes": queue.stats().stored_bytes})
-        self.assertEqual(self.get("/api/overview?columns=queue_totals,message_stats"), {"queue_totals": counts} | stats)
+        columns = "columns=message_stats.publish,message_stats.deliver_get,message_stats.ack,"
+        shown = self.get(f"{Q}?{columns}consumers,message_bytes,{','.join(counts)}")
+        self.assertEqual(shown, counts | stats | {"consumers": 1, "message_bytes": queue.stats().stored_bytes})
+        totals = ",".join(f"queue_totals.{name}" for name in counts)
+        self.assertEqual(self.get(f"/api/overview?{columns}{totals}"), {"queue_totals": counts} | stats)
 
     def test_the_overview_finds_the_longest_queues_among_many(self):
         for number in range(1500):

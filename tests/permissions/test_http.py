@@ -84,7 +84,11 @@ TABLE = {
     "GET /api/connections/{connection}": MONITOR,  # another user's, as are the next two
     "GET /api/connections/{connection}/channels": MONITOR,
     "DELETE /api/connections/{connection}": ADMINISTRATOR,
+    "GET /api/connections/username/{user}": MONITOR,
+    "DELETE /api/connections/username/{user}": ADMINISTRATOR,
     "GET /api/channels": LOGIN,
+    "GET /api/channels/{channel}": MONITOR,
+    "GET /api/vhosts/{vhost}/channels": VHOST,
     "GET /api/consumers": LOGIN,
     "GET /api/consumers/{vhost}": VHOST,
     "GET /api/vhosts": LOGIN,
@@ -277,6 +281,7 @@ class HttpPermissionTests(InspectionTestCase):
         self.values |= {"topic": "hidden-topic", "group": "hidden-group", "user": "hidden-user", "policy": "p"}
         self.values |= {
             "connection": connection.name,
+            "channel": f"{connection.name} (1)",
             "node": "qmesh",
             "component": "operator_policy",
             "limit": "max-queues",

@@ -6,6 +6,7 @@ from qmesh.admin.declarations import ExchangeDeclaration
 from qmesh.admin.paging import columns_of, listing
 from qmesh.admin.replies import Reply, put_reply
 from qmesh.admin.routing import Routes
+from qmesh.admin.statistics import EXCHANGE_COUNTERS, Statistics
 from qmesh.broker import DEFAULT_EXCHANGE, Exchange
 
 routes = Routes()
@@ -39,7 +40,11 @@ def delete_exchange(call: Call, vhost: str, exchange: str) -> None:
 
 def _describe(call: Call, exchange: Exchange) -> views.Row:
     host = call.broker.virtual_hosts.get(exchange.virtual_host_name)  # it may have gone during a long list
-    return views.exchange_definition(exchange) | (views.policy_names(host, exchange) if host else {})
+    row = views.exchange_definition(exchange) | (views.policy_names(host, exchange) if host else {})
+    if exchange.message_stats is not None:
+        statistics = Statistics(call)
+        row["message_stats"] = statistics.counters(statistics.read(exchange.message_stats), EXCHANGE_COUNTERS)
+    return row
 
 
 def _labels(exchange: Exchange) -> list[str]:

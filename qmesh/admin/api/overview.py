@@ -12,8 +12,10 @@ from qmesh.admin.errors import not_found
 from qmesh.admin.paging import columns_of, listing
 from qmesh.admin.replies import Reply, put_reply
 from qmesh.admin.routing import Routes
+from qmesh.admin.statistics import CLIENT_COUNTERS, Statistics, lengths_of
 from qmesh.broker import IQueue, VirtualHost
 from qmesh.broker.routing.exchange_types import exchange_type_names
+from qmesh.broker.runtime.history import DAY_MS, HOUR_MS
 
 routes = Routes()
 
@@ -39,20 +41,26 @@ async def overview(call: Call) -> object:
         for listener, at in node.listeners()
         if at.port
     ]
+    statistics, traffic = Statistics(call, DAY_MS if sees_all else HOUR_MS), call.broker.traffic
+    if sees_all:
+        newer = {"publish": traffic.published, "deliver_get": traffic.delivered, **lengths_of(total)}
+        figures = statistics.read(call.broker.message_stats, **newer)
+    else:
+        figures = await statistics.sum_queues(queues)
     whole = {
         "product_name": "qmesh",
         "product_version": __version__,
         "rabbitmq_version": views.API_VERSION,
         "management_version": views.API_VERSION,
-        "rates_mode": "none",
+        "rates_mode": "basic",
         "cluster_name": node.cluster,
         "node": node.name,
         "uptime": _uptime_ms(call),
         "blocked": views.why_blocked(call),
         "exchange_types": [{"name": name, "enabled": True} for name in exchange_type_names(call.broker.plugins)],
         "listeners": listeners,
-        "message_stats": views.message_stats(call.broker.traffic if sees_all else total),
-        "queue_totals": views.message_counts(total),
+        "message_stats": statistics.counters(figures, CLIENT_COUNTERS),
+        "queue_totals": statistics.lengths(figures),
         "object_totals": {
             "connections": len(connections),
             "channels": sum(connection.channel_count() for connection in connections),
@@ -118,8 +126,13 @@ def _outline(queue: IQueue) -> views.Row:
 
 
 async def _describe_host(call: Call, host: VirtualHost) -> views.Row:
-    total, _ = await views.survey(call, await views.visible_queues(call, [host]))
-    counts = views.message_counts(total) | {"message_stats": views.message_stats(total)}
+    statistics, queues = Statistics(call), await views.visible_queues(call, [host])
+    if authorization.sees_all(call.user):
+        total, _ = await views.survey(call, queues)
+        figures = statistics.read(host.message_stats, **lengths_of(total))
+    else:
+        figures = await statistics.sum_queues(queues)
+    counts = statistics.lengths(figures) | {"message_stats": statistics.counters(figures, CLIENT_COUNTERS)}
     return {**views.host_definition(host), "tracing": False, "cluster_state": {call.node.name: "running"}, **counts}
 
 

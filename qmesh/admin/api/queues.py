@@ -5,13 +5,14 @@ from operator import attrgetter
 from typing import Any, cast
 
 from qmesh.admin import authorization, views
-from qmesh.admin.api.connections import consumer_rows
+from qmesh.admin.api.channels import consumer_rows, unacknowledged_without_consumer
 from qmesh.admin.call import Call
 from qmesh.admin.declarations import QueueDeclaration
 from qmesh.admin.errors import bad_request
 from qmesh.admin.paging import columns_of, listing
 from qmesh.admin.replies import Reply, put_reply
 from qmesh.admin.routing import Routes
+from qmesh.admin.statistics import QUEUE_COUNTERS, Statistics
 from qmesh.admin.wording import counted
 from qmesh.broker import IQueue, Right, VirtualHost
 
@@ -25,8 +26,13 @@ _SORT_KEYS: dict[str, Callable[[IQueue], Any]] = {
     "message_bytes": lambda queue: queue.stats().stored_bytes,
     "consumers": lambda queue: len(queue.subscriptions),
     "message_stats.publish": lambda queue: queue.stats().published,
-    "message_stats.deliver_get": lambda queue: queue.stats().delivered,
-    "message_stats.ack": lambda queue: queue.stats().settled,
+    "message_stats.deliver_get": lambda queue: queue.message_stats.totals()["deliver_get"],
+    "message_stats.ack": lambda queue: queue.message_stats.counts.get("ack", 0),
+    "message_stats.publish_details.rate": lambda queue: queue.message_stats.rates.get("publish", 0),
+    "message_stats.deliver_get_details.rate": lambda queue: queue.message_stats.rates.get("deliver_get", 0),
+    "message_stats.ack_details.rate": lambda queue: queue.message_stats.rates.get("ack", 0),
+    "oldest_ready_age": lambda queue: queue.ages().waiting or 0,
+    "oldest_unacknowledged_age": lambda queue: queue.ages().unsettled or 0,
 }
 
 
@@ -34,10 +40,11 @@ _SORT_KEYS: dict[str, Callable[[IQueue], Any]] = {
 @routes.get("/api/queues/{vhost}", requires=authorization.scope_of_vhost)
 async def list_queues(call: Call, vhost: str | None = None) -> Reply:
     queues = await views.visible_queues(call, views.visible_hosts(call, vhost))
+    statistics = Statistics(call)
     return await listing(
         call,
         queues,
-        lambda queue: _describe(call, queue),
+        lambda queue: _describe(call, statistics, queue),
         keys=_SORT_KEYS,
         labels=lambda each: [each.virtual_host.name],
     )
@@ -48,7 +55,9 @@ async def show_queue(call: Call, vhost: str, queue: str) -> object:
     found = views.any_queue(call, vhost, queue)
     found.dispatch()
     consumers = await consumer_rows(call, vhost, found) if found.subscriptions else []
-    return columns_of(call, _describe(call, found) | {"consumer_details": consumers})
+    others = await unacknowledged_without_consumer(call, found)
+    details = {"consumer_details": consumers, "unacknowledged_without_consumer": others}
+    return columns_of(call, _describe(call, Statistics(call), found) | details)
 
 
 @routes.put("/api/queues/{vhost}/{queue}", requires=authorization.session)
@@ -76,8 +85,9 @@ def _dropped(count: int) -> Reply:
     return Reply(status=204, headers={"X-Message-Count": str(count)})
 
 
-def _describe(call: Call, queue: IQueue) -> views.Row:
+def _describe(call: Call, statistics: Statistics, queue: IQueue) -> views.Row:
     stats, host = queue.stats(), cast(VirtualHost, queue.virtual_host)
+    figures, ages = statistics.read_queue(queue, stats), queue.ages()
     return {
         **views.queue_definition(queue),
         "type": queue.arguments.queue_type,
@@ -88,7 +98,9 @@ def _describe(call: Call, queue: IQueue) -> views.Row:
         "state": "running",
         "consumers": stats.consumers,
         "consumers_throttled": stats.throttled_consumers,
-        **views.message_counts(stats),
+        **statistics.lengths(figures),
+        "oldest_ready_age": None if ages.waiting is None else ages.waiting / 1000,
+        "oldest_unacknowledged_age": None if ages.unsettled is None else ages.unsettled / 1000,
         "message_bytes": stats.stored_bytes,
-        "message_stats": views.message_stats(stats),
+        "message_stats": statistics.counters(figures, QUEUE_COUNTERS),
     }

@@ -103,7 +103,8 @@ def publish(call: Call, vhost: str, exchange: str) -> object:
 
 @routes.post("/api/queues/{vhost}/{queue}/get", requires=authorization.session)
 async def get(call: Call, vhost: str, queue: str) -> object:
-    source, request = call.session.readable_queue(queue), call.json(_Get)
+    session = call.session
+    source, request = session.readable_queue(queue), call.json(_Get)
     taken: list[Delivery] = []
     rows, held_bytes = [], 0
     try:
@@ -119,6 +120,10 @@ async def get(call: Call, vhost: str, queue: str) -> object:
     except BaseException:
         requeue(taken, counted=False, seen=False)
         raise
+    for delivery in taken:
+        session.count_get(source, delivery, auto_ack=False)
+    if len(taken) < request.count and held_bytes < GET_BYTES_MAX:
+        session.count_get(source, None, auto_ack=False)
     if request.ackmode == "ack_requeue_false":
         settle(taken)
     elif request.ackmode == "reject_requeue_false":

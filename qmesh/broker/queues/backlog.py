@@ -11,6 +11,7 @@ import heapq
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Iterable
+from itertools import chain, filterfalse
 from operator import attrgetter
 
 from msgspec.structs import replace
@@ -18,6 +19,7 @@ from msgspec.structs import replace
 from qmesh.broker.messages.cache import OVERHEAD_BYTES, weight
 from qmesh.broker.queues.interfaces import Arrival, Delivery, DeliveryHolder
 from qmesh.broker.runtime.context import Context
+from qmesh.broker.runtime.stored_time import StoredTime
 from qmesh.broker.store import Entry, Stream
 from qmesh.broker.store.ranges import to_bounds
 
@@ -97,6 +99,7 @@ class Backlog:
         self._ready: deque[Delivery] = deque()
         self._tail: list[Delivery] = []
         self._next_load = stream.first_offset
+        self._head_time = StoredTime(context.store, stream)
         self._loading = False
         self._read_ahead_at = 0
         self._message_weight = OVERHEAD_BYTES  # the average in the last read
@@ -130,8 +133,21 @@ class Backlog:
             return self._requeued.in_memory.get(self._requeued.first())
         return self._ready[0] if self._ready else None
 
-    def take(self, delivery: Delivery, holder: DeliveryHolder) -> Delivery:
-        """Put the head, or any requeued message, in flight."""
+    def head_time_ms(self) -> int | None:
+        """When the next message was stored."""
+        if (head := self.head()) is not None:
+            return self._head_time.note(head.offset, head.message.time_ms)
+        if self._requeued.offsets:
+            return self._head_time.of(self._requeued.first())
+        on_disk = chain.from_iterable(self.stream.live_ranges(self._next_load))
+        return self._head_time.of(next(filterfalse(self.in_flight.__contains__, on_disk), -1))
+
+    def first_taken_ms(self) -> int | None:
+        """When the oldest delivery in flight was handed to a client."""
+        return next((each.taken_ms for each in self.in_flight.values() if each.taken_ms is not None), None)
+
+    def take(self, delivery: Delivery, holder: DeliveryHolder, now_ms: int | None = None) -> Delivery:
+        """Put the head, or any requeued message, in flight. Give the monotonic time if it goes to a client."""
         offset = delivery.offset
         if self._requeued.offsets:
             self._requeued.remove(offset)
@@ -139,6 +155,7 @@ class Backlog:
             self._ready.popleft()
         self.in_flight[offset] = delivery
         delivery.holder = holder
+        delivery.taken_ms = now_ms
         holder.unsettled_count += 1
         self.count -= 1
         self.body_bytes -= delivery.message.body_bytes
@@ -150,7 +167,7 @@ class Backlog:
             self.delivered_below = offset + 1
         return delivery
 
-    def hand_out(self, deliver_many: DeliverMany, holder: DeliveryHolder, count_max: int) -> int:
+    def hand_out(self, deliver_many: DeliverMany, holder: DeliveryHolder, count_max: int, now_ms: int) -> int:
         """Offer the messages in memory, if nobody has had them yet. Those that are taken are put in flight."""
         ready = self._ready
         if self._requeued.offsets or not ready or ready[0].offset < self.delivered_below:
@@ -160,6 +177,7 @@ class Backlog:
             for _ in range(count):
                 delivery = ready.popleft()
                 delivery.holder = holder
+                delivery.taken_ms = now_ms
                 in_flight[delivery.offset] = delivery
                 body_bytes += delivery.message.body_bytes
             holder.unsettled_count += count
@@ -177,7 +195,7 @@ class Backlog:
         if offset not in self._requeued.offsets:
             return False
         self._shed_in_flight()  # it may come without its payload, and those that have theirs must be the newest
-        self.take(delivery, holder)
+        self.take(delivery, holder, self._context.scheduler.monotonic_ms())
         return True
 
     def _move_front_past(self, last: int) -> None:

@@ -22,7 +22,8 @@ class Browser(DeliveryHolder):
     """
 
     is_browser = True
-    exclusive = is_throttled = False
+    exclusive = is_standing_by = is_throttled = False
+    priority = 0
 
     def __init__(
         self,

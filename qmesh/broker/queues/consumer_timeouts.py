@@ -12,7 +12,7 @@ _CHECK_INTERVAL_MS_MIN = 100
 
 
 class ConsumerTimeouts:
-    """Stamps deliveries after each dispatch and not during it, so a queue that has no timeout pays nothing."""
+    """It has one timer, for the oldest delivery, and none while nothing is in flight."""
 
     def __init__(self, scheduler: Scheduler, queue: IQueue, backlogs: Sequence[Backlog], own: DeliveryHolder) -> None:
         self._scheduler = scheduler
@@ -23,14 +23,7 @@ class ConsumerTimeouts:
         self._timeout_ms: int | None = None  # the one that the call was set for
 
     def note_deliveries(self, timeout_ms: int) -> None:
-        now_ms, is_any_in_flight = self._scheduler.monotonic_ms(), False
-        for backlog in self._backlogs:
-            for delivery in reversed(backlog.in_flight.values()):
-                is_any_in_flight = True
-                if delivery.taken_ms is not None:
-                    break
-                delivery.taken_ms = now_ms
-        if is_any_in_flight and (self._call is None or timeout_ms != self._timeout_ms):
+        if (self._call is None or timeout_ms != self._timeout_ms) and any(each.in_flight for each in self._backlogs):
             self.stop()
             self._call = self._scheduler.call_later(min(timeout_ms, _CHECK_INTERVAL_MS_MIN), self._check)
             self._timeout_ms = timeout_ms
@@ -48,10 +41,8 @@ class ConsumerTimeouts:
         overdue: dict[DeliveryHolder, list[Delivery]] = {}
         for backlog in self._backlogs:
             for delivery in backlog.in_flight.values():  # oldest first
-                if delivery.holder is self._own:
+                if delivery.holder is self._own or delivery.taken_ms is None:
                     continue
-                if delivery.taken_ms is None:
-                    break
                 if (wait_ms := delivery.taken_ms + timeout_ms - now_ms) > 0:
                     waits_ms.append(wait_ms)
                     break

@@ -30,6 +30,10 @@ class DeclinedMessages:
         else:
             backlog.skip(delivery)
 
+    def first_times_ms(self) -> list[int]:
+        """When the first message of each set of decliners was stored."""
+        return [deliveries[0].message.time_ms for deliveries in self._held.values()]
+
     def recall(self, has_ready_consumer_besides: Callable[[Decliners], bool]) -> bool:
         """Return one message to its place, if someone who hasn't declined it can take it now."""
         for decliners in self._held:

@@ -99,6 +99,7 @@ class Dispatcher(Share):
             return
         self._woken_ms = None
         self._running = True
+        self._context.changed_queues[self._queue] = None
         try:
             if self.requeuing:
                 self.wake()
@@ -134,14 +135,14 @@ class Dispatcher(Share):
         uncrowded_count = self._context.settings.unsettled_max - self._unsettled_count()
         declined = self.declined
         is_recalling = declined.held_count > 0
-        batched, top = 0, self._backlogs[0]
+        batched, top, now_ms = 0, self._backlogs[0], self._context.scheduler.monotonic_ms()
         if not (has_limits or is_recalling or top.stream.has_ttls):
-            batched = self._serve_in_batches(top, min(uncrowded_count, BURST_MAX))
+            batched = self._serve_in_batches(top, min(uncrowded_count, BURST_MAX), now_ms)
             self._count_deliveries(batched)
             if not (top.count or self._getters or len(self._backlogs) > 1):
                 return
         delivered = batched
-        served: dict[Subscription, None] = {}
+        served: dict[Subscription, int] = {}
         for step in range(BURST_MAX - batched):
             if step & 63 == 63 and self._context.loop.fair_queue.is_slice_over():  # conversions are slow
                 self.wake()
@@ -173,7 +174,7 @@ class Dispatcher(Share):
             if self._getters and self._gets not in delivery.declined_by:
                 getter = self._getters.popleft()
                 try:
-                    getter[0](backlog.take(delivery, self._gets))
+                    getter[0](backlog.take(delivery, self._gets, now_ms))
                     delivered += 1
                 except Declined:
                     self._getters.appendleft(getter)
@@ -189,30 +190,35 @@ class Dispatcher(Share):
             elif is_crowded and self._must_wait(subscription):
                 subscriptions.throttle(subscription)
             else:
-                served[subscription] = None
+                served.setdefault(subscription, 0)
                 try:
-                    subscription.consumer.deliver(backlog.take(delivery, subscription))
+                    subscription.consumer.deliver(backlog.take(delivery, subscription, now_ms))
                     delivered += 1
+                    served[subscription] += 1
+                    if delivery.redelivered:
+                        subscription.count("redeliver")
                 except Declined:
                     self._note_declined(delivery)
         else:
             self.wake()
         self._count_deliveries(delivered - batched)
-        for subscription in served:
+        for subscription, count in served.items():
+            subscription.count_deliveries(count)
             subscription.consumer.flush()
         if (served or batched) and (backlog := self._first_backlog()) is not None:
             backlog.read_ahead()
 
-    def _serve_in_batches(self, backlog: Backlog, count_max: int) -> int:
+    def _serve_in_batches(self, backlog: Backlog, count_max: int, now_ms: int) -> int:
         """A shortcut while only one consumer is ready. Returns how many it took, and `_serve` sees to the rest."""
         delivered = 0
         while delivered < count_max and not self._getters:
             subscription = self._subscriptions.alone_in_turn()
             if subscription is None or subscription.deliver_many is None:
                 break
-            if not (count := backlog.hand_out(subscription.deliver_many, subscription, count_max - delivered)):
+            if not (count := backlog.hand_out(subscription.deliver_many, subscription, count_max - delivered, now_ms)):
                 break
             delivered += count
+            subscription.count_deliveries(count)
             subscription.consumer.flush()
             if not backlog.count or self._context.loop.fair_queue.is_slice_over():
                 break

@@ -14,6 +14,7 @@ from qmesh.broker.errors import BrokerError
 from qmesh.broker.messages.codecs import Amendment, Codecs
 from qmesh.broker.messages.message import Message
 from qmesh.broker.queues.arguments import QueueArguments, QueueDefinition
+from qmesh.broker.runtime.message_stats import MessageStats
 from qmesh.broker.store import Stream
 
 _holder = attrgetter("holder")
@@ -22,9 +23,22 @@ _holder = attrgetter("holder")
 class DeliveryHolder:
     """Counts unacknowledged deliveries of one queue: those of a consumer, of all `basic.get` calls, or dead letters."""
 
+    auto_ack = False
+    channel_stats: MessageStats | None = None
+    """Those of a consumer's channel."""
+
     def __init__(self, queue: IQueue) -> None:
         self.queue = queue
         self.unsettled_count = 0
+
+    def count(self, counter: str, count: int = 1) -> None:
+        """Add to the `MessageStats` of the channel and of the queue."""
+        self.queue.message_stats.add_up(counter, count)
+        if self.channel_stats is not None:
+            self.channel_stats.add(counter, count)
+
+    def count_deliveries(self, count: int) -> None:
+        self.count("deliver_no_ack" if self.auto_ack else "deliver", count)
 
 
 class Delivery(msgspec.Struct, eq=False):
@@ -40,7 +54,7 @@ class Delivery(msgspec.Struct, eq=False):
     declined_by: tuple[object, ...] = ()
     requeue_count: int = 0
     taken_ms: int | None = None
-    """When it was handed out, by the monotonic clock, if its queue has a consumer timeout."""
+    """When it was handed to a client, by the monotonic clock."""
 
     @property
     def queue(self) -> IQueue:
@@ -82,6 +96,15 @@ class QueueStats(msgspec.Struct, gc=False):
     settled: int = 0
     throttled_consumers: int = 0
     """Those who wait because they hold their share of `unsettled_max`."""
+
+
+class Ages(msgspec.Struct, gc=False):
+    """In ms, or None if the queue has no such message."""
+
+    waiting: int | None = None
+    """How long ago the oldest waiting message was stored."""
+    unsettled: int | None = None
+    """How long ago the oldest unsettled delivery was made."""
 
 
 class Declined(Exception):
@@ -133,6 +156,8 @@ class ISubscription(Interface):
     exclusive: bool = Attribute("Whether it keeps other consumers away.")
     is_browser: bool = Attribute("Whether it only looks at messages.")
     is_throttled: bool = Attribute("Whether it gets nothing for now, because it holds its share of `unsettled_max`.")
+    is_standing_by: bool = Attribute("Whether it gets nothing, because another is the single active consumer.")
+    priority: int = Attribute("Consumers of a higher one are served first.")
     unsettled_count: int = Attribute("How many of its deliveries are unsettled.")
     is_owed_more: bool = Attribute("After `IQueue.dispatch`: whether messages that it could take are on their way.")
 
@@ -148,6 +173,7 @@ class QueueHost(Protocol):
 
     name: str
     warn: Callable[..., None]
+    message_stats: MessageStats
 
     def forward(self, exchange: str, key: str, message: Message, avoiding: Container[object] = ()) -> bool: ...
 
@@ -172,9 +198,13 @@ class IQueue(Interface):
     has_length_limit: bool = Attribute("If so, the publisher calls `dispatch` before it takes the queue for full.")
     streams: Sequence[Stream] = Attribute("Where it keeps its messages, in the order of delivery.")
     batch_stream: Stream | None = Attribute("The stream for every message, if `stream_for` need not be asked.")
+    message_stats: MessageStats = Attribute("Its counters, rates and history. `publish` is as of the last sample.")
 
     def stats() -> QueueStats:
         """Its counts, for monitors."""
+
+    def ages() -> Ages:
+        """For monitors. If the oldest message has yet to be looked up on disk, it gives the last one that was."""
 
     def in_flight(stream: Stream) -> Container[int]:
         """A live view of the offsets that are unsettled."""
@@ -279,16 +309,20 @@ class IQueue(Interface):
         """End all work, since the broker is stopping. Returns, by stream id, the first offset never delivered."""
 
 
-def _by_queue(deliveries: Iterable[Delivery]) -> Iterable[tuple[IQueue, list[Delivery]]]:
+def _by_queue(deliveries: Iterable[Delivery], are_acks: bool = False) -> Iterable[tuple[IQueue, list[Delivery]]]:
     groups: dict[IQueue, list[Delivery]] = {}
-    for holder, group in groupby(deliveries, _holder):
-        groups.setdefault(holder.queue, []).extend(group)
+    for holder, run in groupby(deliveries, _holder):
+        group = groups.setdefault(holder.queue, [])
+        earlier_count = len(group)
+        group += run
+        if are_acks and not holder.auto_ack:
+            holder.count("ack", len(group) - earlier_count)
     return groups.items()
 
 
 def settle(deliveries: Iterable[Delivery]) -> None:
-    """`IQueue.settle` for deliveries from any queues, as are the next two."""
-    for queue, group in _by_queue(deliveries):
+    """A client's `IQueue.settle`, for deliveries from any queues, as are the next two."""
+    for queue, group in _by_queue(deliveries, are_acks=True):
         queue.settle(group)
 
 

@@ -17,9 +17,11 @@ from qmesh.broker.queues.backlog import Backlog
 from qmesh.broker.queues.browser import Browser
 from qmesh.broker.queues.dead_letters import DeadLetters
 from qmesh.broker.queues.dispatcher import BURST_MAX, Dispatcher
-from qmesh.broker.queues.interfaces import Arrival, Delivery, IConsumer, IQueue, QueueHost, QueueStats, Room
+from qmesh.broker.queues.interfaces import Ages, Arrival, Delivery, IConsumer, IQueue, QueueHost, QueueStats, Room
 from qmesh.broker.queues.subscriptions import Subscription, Subscriptions
 from qmesh.broker.runtime.context import READ_RETRY_MS, Context
+from qmesh.broker.runtime.history import HOUR_MS
+from qmesh.broker.runtime.message_stats import MessageStats
 from qmesh.broker.runtime.scheduler import DelayedCall
 from qmesh.broker.store import FencedError, Store, Stream, Table
 
@@ -50,6 +52,8 @@ class Queue:
         self.name = definition.name
         self.definition = definition
         self.deleted = False
+        self.message_stats = MessageStats(virtual_host.message_stats, HOUR_MS)
+        self._changed_queues = context.changed_queues
         self.backlogs = [
             Backlog(context, each, delivered_below(each), self.wake, self._read_failed) for each in streams
         ]
@@ -113,6 +117,22 @@ class Queue:
             waiting, unsettled, stored_bytes, consumers, published, dispatcher.delivered, self._settled, throttled
         )
 
+    def ages(self) -> Ages:
+        ages, scheduler = Ages(), self._context.scheduler
+        if self.deleted:
+            return ages
+        stored, taken = self._dispatcher.declined.first_times_ms(), []
+        for backlog in self.backlogs:
+            if backlog.count and (time_ms := backlog.head_time_ms()) is not None:
+                stored.append(time_ms)
+            if backlog.in_flight and (time_ms := backlog.first_taken_ms()) is not None:
+                taken.append(time_ms)
+        if stored:
+            ages.waiting = max(scheduler.now_ms() - min(stored), 0)  # the wall clock may have been set back
+        if taken:
+            ages.unsettled = scheduler.monotonic_ms() - min(taken)
+        return ages
+
     @property
     def waiting_count(self) -> int:
         return self.stats().waiting
@@ -155,6 +175,8 @@ class Queue:
         self._backlog_of[stream].push(arrival, needs_dispatch or arrival.queue_count <= _WIDE_FAN_OUT)
         if needs_dispatch:
             self._dispatcher.wake(arrival.messages[0].time_ms)
+        else:
+            self._changed_queues[self] = None
 
     def dead_letter_refused(self, message: Message) -> None:
         if self.arguments.overflow == "reject-publish-dlx":
@@ -267,6 +289,7 @@ class Queue:
             offsets = [delivery.offset for delivery in removed]
             self._store.settle(stream, offsets, ((delivery.offset, delivery.message) for delivery in removed))
             self._settled += len(offsets)
+            self._changed_queues[self] = None
             self._context.traffic.settled += len(offsets)
             if backlog.counted:
                 self._forget_counts(backlog, offsets)
@@ -382,6 +405,8 @@ class Queue:
 
     def destroy(self) -> None:
         self.stop()
+        self._changed_queues.pop(self, None)
+        self.message_stats.close()
         for backlog in self.backlogs:
             self._store.drop_stream(backlog.stream)
             self._forget_counts(backlog, list(backlog.counted))

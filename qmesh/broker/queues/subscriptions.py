@@ -36,6 +36,10 @@ class Subscription(DeliveryHolder):
         return self in self._siblings.throttled
 
     @property
+    def is_standing_by(self) -> bool:
+        return self._siblings.sole not in (None, self)
+
+    @property
     def is_owed_more(self) -> bool:
         return self.active and self.in_rotation and self.queue.has_more_coming
 
@@ -51,7 +55,8 @@ class EndedSubscription(DeliveryHolder):
     """What a cancelled consumer keeps. It doesn't refer back to the consumer, which reference counting can so free."""
 
     consumer: IConsumer
-    active = exclusive = is_browser = is_owed_more = is_throttled = False
+    active = exclusive = is_browser = is_owed_more = is_standing_by = is_throttled = False
+    priority = 0
 
     def resume(self) -> None:
         pass
@@ -69,7 +74,7 @@ class Subscriptions:
         self.throttled: dict[Subscription, None] = {}
         """Those who get nothing for now, because they hold their share of `unsettled_max`."""
         self._single_active = single_active
-        self._sole: Subscription | None = None  # the single active one
+        self.sole: Subscription | None = None  # the single active one
         self._all: dict[Subscription, None] = {}
         self._rotations: list[tuple[int, deque[Subscription]]] = []  # by falling priority
 
@@ -85,8 +90,8 @@ class Subscriptions:
     def add(self, consumer: IConsumer, priority: int, exclusive: bool) -> Subscription:
         subscription = Subscription(self, consumer, priority, exclusive)
         self._all[subscription] = None
-        if self._single_active and self._sole is None:
-            self._sole = subscription
+        if self._single_active and self.sole is None:
+            self.sole = subscription
         self.enter(subscription)
         return subscription
 
@@ -96,13 +101,13 @@ class Subscriptions:
         subscription.active = False
         self._leave(subscription)
         self._rotations = [each for each in self._rotations if each[1]]
-        if subscription is self._sole:
-            self._sole = max(self._all, key=attrgetter("priority"), default=None)
-            if self._sole is not None:
-                self.enter(self._sole)
+        if subscription is self.sole:
+            self.sole = max(self._all, key=attrgetter("priority"), default=None)
+            if self.sole is not None:
+                self.enter(self.sole)
 
     def enter(self, subscription: Subscription) -> None:
-        if not (subscription.in_rotation or subscription in self.throttled) and self._sole in (None, subscription):
+        if not (subscription.in_rotation or subscription in self.throttled) and self.sole in (None, subscription):
             subscription.in_rotation = True
             self._rotation(subscription.priority).append(subscription)
 

@@ -13,6 +13,7 @@ from qmesh.broker.errors import PreconditionFailedError, UnknownExchangeTypeErro
 from qmesh.broker.messages.codecs import NeutralMessage
 from qmesh.broker.messages.values import pack_table
 from qmesh.broker.queues.interfaces import IQueue
+from qmesh.broker.runtime.message_stats import MessageStats
 from qmesh.broker.topics.topic import Topic
 from qmesh.discovery import PluginError, load
 
@@ -107,6 +108,8 @@ class Exchange:
             raise PreconditionFailedError(f"invalid arg 'alternate-exchange' for {self}: expected a string")
         self.bindings: dict[Binding, None] = {}
         """Those that lead from it."""
+        self.message_stats: MessageStats | None = None
+        """None until a client publishes to it."""
 
     def __str__(self) -> str:
         return f"exchange {self.name!r} in vhost {self.virtual_host_name!r}"

@@ -18,6 +18,8 @@ from qmesh.broker.routing.exchange import Exchange
 from qmesh.broker.routing.router import Route
 from qmesh.broker.routing.topology import Topology
 from qmesh.broker.runtime.context import Context
+from qmesh.broker.runtime.history import HOUR_MS
+from qmesh.broker.runtime.message_stats import MessageStats
 from qmesh.broker.runtime.timers import Timers
 from qmesh.broker.store import Stream
 from qmesh.broker.topics.errors import IllegalMessageError
@@ -80,6 +82,7 @@ class Publisher:
     def __init__(self, context: Context, timers: Timers, topology: Topology) -> None:
         self._context = context
         self._traffic = context.traffic
+        self.message_stats = MessageStats(context.message_stats, HOUR_MS)
         self._is_slice_over = context.loop.fair_queue.is_slice_over
         self._timers = timers
         self._topology = topology
@@ -100,7 +103,9 @@ class Publisher:
         """
         self._context.alarm.check(len(message.payload))
         route = self._router.route(self.publishable_exchange(exchange), key, message)
-        return self._publish_unbatched(route, PublishAddress(exchange, key), message)
+        if (outcome := self._publish_unbatched(route, PublishAddress(exchange, key), message)) is Outcome.UNROUTABLE:
+            self.message_stats.add_up("drop_unroutable")
+        return outcome
 
     def publish_many(
         self,
@@ -165,6 +170,8 @@ class Publisher:
                 except BrokerError as error:
                     outcome, repeatable = error, None
                 if outcome is not _ROUTED:
+                    if outcome is Outcome.UNROUTABLE:
+                        self.message_stats.add_up("return_unroutable" if address.mandatory else "drop_unroutable")
                     not_routed(count, address, message, outcome)
                 count += 1
                 if work >= work_max:
@@ -222,7 +229,7 @@ class Publisher:
             return False
         route = self._router.route(self._topology.exchanges[exchange], key, message)
         if len(queues := [queue for queue in route.queues if queue.name not in avoiding]) < len(route.queues):
-            route = Route(queues, route.delays, route.topics)
+            route = Route(route.start, queues, route.delays, route.topics)
         return self._follow(route, key, message, may_refuse=may_refuse)[1]
 
     def forward_to(self, queue: IQueue, message: Message) -> None:
@@ -272,8 +279,15 @@ class Publisher:
         self._large_bytes = 0
         self._rooms.clear()
         for route, messages in batches:
-            self._traffic.published += len(messages)
+            self._count_published(route, len(messages))
             self._enqueue(messages, route.queues, route.streams)
+
+    def _count_published(self, route: Route, count: int) -> None:
+        self._traffic.published += count
+        self.message_stats.add("publish", count)
+        stats = route.start.message_stats = route.start.message_stats or MessageStats(self.message_stats)
+        stats.add("publish_in", count)
+        stats.add("publish_out", count * (len(route.queues) + len(route.topics)))
 
     def _check_disk(self, message: Message) -> None:
         """The large messages that are gathered but not yet stored count too. The reserve covers the small ones."""
@@ -325,7 +339,7 @@ class Publisher:
             if not any(queue.would_deliver_at_once() for queue in route.queues):
                 return Outcome.NO_CONSUMERS
             route = attrs.evolve(route, queues=[each for each in route.queues if not each.deleted], streams=())
-        self._traffic.published += 1
+        self._count_published(route, 1)
         outcome = self._follow(route, address.routing_key, message, address.mandatory, may_refuse=may_refuse)[0]
         if outcome is Outcome.UNROUTABLE and not address.exchange:
             offer = self.direct_replies.get(address.routing_key)

@@ -19,6 +19,7 @@ _CACHED_QUEUES_MAX = 50_000
 
 @attrs.frozen(eq=False)
 class Route:
+    start: Exchange
     queues: Sequence[IQueue]
     delays: Sequence[tuple[Exchange, int, Mapping[str, Any]]] = ()
     """The delaying exchanges that it reached, each with the ms to wait there and the headers to set."""
@@ -40,7 +41,7 @@ class Router:
         self._codecs = codecs
         self.cached: dict[tuple[str, str], Route] = {}
         """The routes that depend on nothing but the exchange and one key."""
-        self._shared: dict[tuple[IQueue, ...], Route] = {}  # so that keys which lead the same way batch together
+        self._shared: dict[object, Route] = {}  # so that an exchange's keys which lead the same way batch together
         self._reachable: dict[Exchange, list[Exchange]] = {}
         self._cached_size = 0
 
@@ -89,7 +90,7 @@ class Router:
 
         if self._cached_size > _CACHED_QUEUES_MAX:
             self.forget()
-        route = Route(list(queues), delays, topics) if delays or topics else self._route_to(tuple(queues))
+        route = Route(start, list(queues), delays, topics) if delays or topics else self._route_to(start, tuple(queues))
         if is_cacheable and not decoded:
             self._cached_size += len(queues) + 4
             self.cached[start.name, key] = route
@@ -111,11 +112,12 @@ class Router:
             self._reachable[start] = found
         return self._reachable[start]
 
-    def _route_to(self, queues: tuple[IQueue, ...]) -> Route:
-        if (route := self._shared.get(queues)) is None:
+    def _route_to(self, start: Exchange, queues: tuple[IQueue, ...]) -> Route:
+        if (route := self._shared.get((start, queues))) is None:
             streams = [queue.batch_stream for queue in queues if queue.batch_stream is not None]
-            route = self._shared[queues] = Route(queues, streams=streams if len(streams) == len(queues) else ())
-            self._cached_size += len(queues)
+            route = Route(start, queues, streams=streams if len(streams) == len(queues) else ())
+            self._shared[start, queues] = route
+            self._cached_size += len(queues) + 1
         return route
 
     def _destinations(self, exchange: Exchange, keys: list[str], message: LazyMessage) -> Sequence[IQueue | Exchange]:

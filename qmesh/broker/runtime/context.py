@@ -1,9 +1,13 @@
 """What every part of one broker shares."""
 
+from typing import Any
+
 import attrs
 
 from qmesh.broker.messages.cache import Cache
 from qmesh.broker.messages.codecs import Codecs
+from qmesh.broker.runtime.history import DAY_MS
+from qmesh.broker.runtime.message_stats import MessageStats
 from qmesh.broker.runtime.resource_alarm import ResourceAlarm
 from qmesh.broker.runtime.scheduler import Scheduler
 from qmesh.broker.runtime.traffic import Traffic
@@ -32,6 +36,9 @@ class Context:
     alarm: ResourceAlarm
     traffic: Traffic
     plugins: Plugins
+    message_stats: MessageStats = attrs.field(factory=lambda: MessageStats(history_ms=DAY_MS), init=False)
+    changed_queues: dict[Any, None] = attrs.field(factory=dict, init=False)
+    """Each `IQueue` whose `stats` may have changed since the `Sampler` last read them."""
     _warn: ThrottledLogger = attrs.field(factory=ThrottledLogger, init=False)
 
     def can_move(self, size_bytes: int) -> bool:

@@ -125,13 +125,22 @@ class Scheduler:
         return handle
 
     def call_in_slices(
-        self, task: Callable[[Sequence[T]], object], items: Sequence[T], size: int, start: int = 0
+        self,
+        task: Callable[[Sequence[T]], object],
+        items: Sequence[T],
+        size: int,
+        start: int = 0,
+        then: Callable[[], object] = lambda: None,
     ) -> None:
         """Call `task` with `size` items at a time: once now, and then between other work. It ends at a `stop`."""
-        if start < len(items) and not self._stopped:
+        if self._stopped:
+            return
+        if start < len(items):
             task(items[start : start + size])
-            if start + size < len(items):
-                self._loop.execute(self.call_in_slices, task, items, size, start + size)
+        if start + size < len(items):
+            self._loop.execute(self.call_in_slices, task, items, size, start + size, then)
+        else:
+            then()
 
     def call_for_each(self, task: Callable[[T], object], items: Iterable[T]) -> Deferred[None]:
         """Like `call_in_slices`, but cut by time, for items of unknown cost. It fires at the end, or at a `stop`."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, cast
 from weakref import WeakSet
 
 from twisted.internet.defer import Deferred
@@ -10,15 +10,16 @@ from twisted.internet.defer import Deferred
 from qmesh.broker.access import User
 from qmesh.broker.access.rules import Access
 from qmesh.broker.broker import Broker
-from qmesh.broker.connections import Connection
+from qmesh.broker.connections import ChannelStatus, Connection
 from qmesh.broker.deferreds import synced
 from qmesh.broker.errors import AccessRefusedError, LimitError, PreconditionFailedError, ResourceLockedError
 from qmesh.broker.messages.codecs import NeutralMessage
 from qmesh.broker.messages.message import Message
-from qmesh.broker.queues.interfaces import IQueue, ISubscription
+from qmesh.broker.queues.interfaces import Delivery, DeliveryHolder, IQueue, ISubscription
 from qmesh.broker.queues.subscriptions import EndedSubscription
 from qmesh.broker.routing.exchange import Binding, Exchange, ExchangeDefinition
 from qmesh.broker.routing.publisher import A, NotRouted, Outcome
+from qmesh.broker.runtime.message_stats import MessageStats
 from qmesh.broker.session.consumer import BaseConsumer
 from qmesh.broker.session.topics import TopicSession
 from qmesh.broker.session.transaction import ByteBudget, Transaction
@@ -44,6 +45,7 @@ class Session:
         """For looking, which needs no right. Change it only through the session."""
         self.when_synced = broker.when_synced
         self._consumers: dict[BaseConsumer, None] = {}
+        self._channel_stats: dict[int, MessageStats] = {}
         self._uncommitted = ByteBudget()
         self._transactions: WeakSet[Transaction] = WeakSet()
         self._alarm_watchers: set[Callable[[], object]] = set()
@@ -65,6 +67,7 @@ class Session:
         *,
         properties: Mapping[str, Any] | None = None,
         channel_numbers: Callable[[], Collection[int]] = lambda: (0,),
+        channel_status: Callable[[int], ChannelStatus] | None = None,
         rights_changed: Callable[[], object] = lambda: None,
         chose_virtual_host: bool = True,
     ) -> None:
@@ -93,6 +96,9 @@ class Session:
                 channels.setdefault(consumer.channel_number, []).append(consumer)
             return channels
 
+        def status_of_consumers(number: int) -> ChannelStatus:
+            return ChannelStatus(unacked_count=sum([each.unacked_count for each in self._consumers]))
+
         connection = Connection(
             protocol=protocol,
             channel=channel,
@@ -103,11 +109,26 @@ class Session:
             properties=properties or {},
             channel_count=lambda: len(channel_numbers()),
             channels=consumers_by_channel,
+            channel_status=channel_status or status_of_consumers,
+            channel_stats=self._stats_of,
             chose_virtual_host=chose_virtual_host,
         )
         self.broker.connections.add(connection)
+        for number in channel_numbers():
+            self.open_channel(number)
         memory = channel.memory
         self._uncommitted.charges = MemoryCharge(memory, MemoryUse.TRANSACTIONS), MemoryCharge(memory, MemoryUse.HELD)
+
+    def open_channel(self, number: int) -> MessageStats:
+        """For a protocol with numbered channels. It counts `publish` and `confirm` in the result itself."""
+        self.broker.connections.opened_channel_count += 1
+        self._channel_stats.pop(number, None)
+        return self._stats_of(number)
+
+    def _stats_of(self, number: int) -> MessageStats:
+        if number not in self._channel_stats:
+            self._channel_stats[number] = MessageStats(self.host.message_stats)
+        return self._channel_stats[number]
 
     def close(self, broker_is_stopping: bool = False) -> None:
         """End the consumers, and delete the exclusive queues. A stopping broker keeps its auto-delete queues."""
@@ -286,7 +307,10 @@ class Session:
         A protocol that makes a `Message` without `encode` must call `access.check_user_id` if it names a sender.
         """
         self.access.check_publish(exchange)
-        return self.host.publish(exchange, key, message)
+        outcome = self.host.publish(exchange, key, message)
+        if 0 in self._channel_stats:
+            self._channel_stats[0].add("publish")
+        return outcome
 
     def publish_many(
         self, publishes: Iterable[tuple[A, Message]], not_routed: NotRouted[A], may_stop: bool = False
@@ -347,6 +371,13 @@ class Session:
         """Show a consumer the waiting messages without taking them."""
         self._attach(consumer, self._consumable(queue).browse(consumer, sees_requeued))
 
+    def count_get(self, queue: IQueue, delivery: Delivery | None, auto_ack: bool, channel_number: int = 0) -> None:
+        """Count what an `IQueue.get` gave the client."""
+        counters = ["get_empty"] if delivery is None else ["get_no_ack" if auto_ack else "get"]
+        for counter in counters + ["redeliver"] * bool(delivery and delivery.redelivered):
+            queue.message_stats.add_up(counter)
+            self._stats_of(channel_number).add(counter)
+
     def resume_consumers(self) -> None:
         """Call this when the client's channel has become writable again."""
         for consumer in list(self._consumers):
@@ -359,6 +390,8 @@ class Session:
 
     def _attach(self, consumer: BaseConsumer, subscription: ISubscription) -> None:
         self._consumers[consumer] = None
+        holder = cast(DeliveryHolder, subscription)
+        holder.auto_ack, holder.channel_stats = consumer.auto_ack, self._stats_of(consumer.channel_number)
         consumer.attach(subscription, self.broker.codecs, self._forget)
 
     def _forget(self, consumer: BaseConsumer) -> None:

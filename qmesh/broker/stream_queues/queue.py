@@ -10,6 +10,7 @@ from qmesh.broker.errors import BrokerError, NotSupportedError
 from qmesh.broker.messages.message import Message
 from qmesh.broker.queues.arguments import QueueArguments, QueueDefinition
 from qmesh.broker.queues.interfaces import (
+    Ages,
     Arrival,
     Delivery,
     IConsumer,
@@ -20,7 +21,10 @@ from qmesh.broker.queues.interfaces import (
     Room,
 )
 from qmesh.broker.runtime.context import Context
+from qmesh.broker.runtime.history import HOUR_MS
+from qmesh.broker.runtime.message_stats import MessageStats
 from qmesh.broker.runtime.scheduler import DelayedCall
+from qmesh.broker.runtime.stored_time import StoredTime
 from qmesh.broker.store import Stream
 from qmesh.broker.stream_queues.filters import StreamFilter
 from qmesh.broker.stream_queues.offsets import parse_offset
@@ -56,6 +60,8 @@ class StreamQueue:
         self.name = definition.name
         self.definition = definition
         self.deleted = False
+        self.message_stats = MessageStats(virtual_host.message_stats, HOUR_MS)
+        self._first_time = StoredTime(context.store, stream)
         self.streams = [stream]
         self.batch_stream = stream
         self._partition = Partition(context, stream)
@@ -83,6 +89,17 @@ class StreamQueue:
             settled=self._settled,
             throttled_consumers=len(self._readers.throttled),
         )
+
+    def ages(self) -> Ages:
+        ages, scheduler, stream = Ages(), self._context.scheduler, self.batch_stream
+        if stream.live_count and (time_ms := self._first_time.of(stream.first_offset)) is not None:
+            ages.waiting = max(scheduler.now_ms() - time_ms, 0)
+        if taken := [reader.first_taken_ms for reader in self.subscriptions if reader.unsettled_count]:
+            ages.unsettled = scheduler.monotonic_ms() - min(taken)
+        return ages
+
+    def _note_change(self) -> None:
+        self._context.changed_queues[self] = None
 
     @property
     def waiting_count(self) -> int:
@@ -114,6 +131,7 @@ class StreamQueue:
     def enqueue(self, stream: Stream, arrival: Arrival) -> None:
         self._published += len(arrival.messages)
         self._partition.push(arrival.messages)
+        self._note_change()
 
     def would_deliver_at_once(self) -> bool:
         return any(not reader.is_owed_more and reader.consumer.can_take() for reader in self.subscriptions)
@@ -183,7 +201,7 @@ class StreamQueue:
     # Limits and deletion
 
     def start(self, counted: Mapping[Stream, set[int]]) -> None:
-        pass
+        self._note_change()
 
     def touch(self) -> None:
         pass
@@ -204,6 +222,7 @@ class StreamQueue:
         self._plan_limits()
         failed = partial(self.warn, "Retention left {queue} as it is: {reason!r}")
         enforce_retention(self._context, self._partition, self.arguments, failed)
+        self._note_change()
         if (timeout_ms := self.arguments.consumer_timeout) is not None:
             for reader in list(self.subscriptions):
                 reader.check_timeout(timeout_ms)
@@ -213,6 +232,8 @@ class StreamQueue:
 
     def destroy(self) -> None:
         self.stop()
+        self._context.changed_queues.pop(self, None)
+        self.message_stats.close()
         self._partition.destroy()
         for reader in list(self.subscriptions):
             reader.cancel()

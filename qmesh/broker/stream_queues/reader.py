@@ -38,7 +38,8 @@ class Readers:
 class StreamReader(DeliveryHolder, Share):
     """Gives a consumer each synced message once, in order. It keeps offsets, and no message."""
 
-    is_browser = exclusive = False
+    is_browser = is_standing_by = exclusive = False
+    priority = 0
 
     def __init__(
         self,
@@ -67,6 +68,11 @@ class StreamReader(DeliveryHolder, Share):
     def is_throttled(self) -> bool:
         return self in self._siblings.throttled
 
+    @property
+    def first_taken_ms(self) -> int:
+        """When its oldest unsettled delivery was made. It must have one."""
+        return next(iter(self._unsettled.values()))
+
     def resume(self) -> None:
         if self.is_owed_more or self.is_throttled or not self.active:
             return
@@ -94,7 +100,7 @@ class StreamReader(DeliveryHolder, Share):
 
     def check_timeout(self, timeout_ms: int) -> None:
         now_ms = self._context.scheduler.monotonic_ms()
-        if self.active and now_ms - next(iter(self._unsettled.values()), now_ms) > timeout_ms:
+        if self.active and self._unsettled and now_ms - self.first_taken_ms > timeout_ms:
             self.consumer.timed_out(
                 PreconditionFailedError(
                     f"delivery acknowledgement from {self.queue} timed out after {timeout_ms} ms: "
@@ -186,6 +192,7 @@ class StreamReader(DeliveryHolder, Share):
             return False
         message.payload = b""  # this copy would otherwise stay in memory until it is settled
         self._siblings.delivered += 1
+        self.count_deliveries(1)
         self._context.traffic.delivered += 1
         return True
 

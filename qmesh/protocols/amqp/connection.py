@@ -12,6 +12,7 @@ from twisted.python.failure import Failure
 
 from qmesh.broker import AccessRefusedError, Broker, Session
 from qmesh.broker.access import Credentials, User
+from qmesh.broker.connections import ChannelStatus
 from qmesh.net import (
     Channel,
     DuplexHandler,
@@ -100,6 +101,9 @@ class ServerConnection(DuplexHandler, ABC, Generic[Command]):
 
     @abstractmethod
     def _channel_numbers(self) -> Collection[int]: ...
+
+    @abstractmethod
+    def _channel_status(self, number: int) -> ChannelStatus: ...
 
     def _rights_changed(self) -> None:
         """The core has stopped the consumers that the user has no right to any more."""
@@ -265,6 +269,7 @@ class ServerConnection(DuplexHandler, ABC, Generic[Command]):
             self._force_close,
             properties=client_properties,
             channel_numbers=self._channel_numbers,
+            channel_status=self._channel_status,
             rights_changed=self._rights_changed,
         )
         self._state, self._has_opened = State.OPEN, True

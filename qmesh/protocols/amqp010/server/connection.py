@@ -6,6 +6,7 @@ from weakref import WeakSet
 
 from qmesh import __version__
 from qmesh.broker import AccessRefusedError, Broker, IQueue, NotFoundError
+from qmesh.broker.connections import ChannelStatus
 from qmesh.net import Channel, HandlerContext, HeartbeatHandler
 from qmesh.protocols.amqp.connection import STOPPING, ServerConnection, State
 from qmesh.protocols.amqp.own_messages import OwnMessages
@@ -174,6 +175,10 @@ class Connection(ServerConnection[Incoming]):
 
     def _channel_numbers(self) -> Collection[int]:
         return self.sessions
+
+    def _channel_status(self, number: int) -> ChannelStatus:
+        found = self.sessions.get(number)
+        return found.status() if found else ChannelStatus()
 
     # Waiting and ending
 

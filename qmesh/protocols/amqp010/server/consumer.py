@@ -83,6 +83,11 @@ class Consumer(BaseConsumer):
 
     # Credit
 
+    @property
+    def prefetch_count(self) -> int:
+        """The size of its window. Credit that the client has to renew is no prefetch."""
+        return self._credit.messages % _ENDLESS if self._credit.is_window else 0
+
     def set_mode(self, mode: int) -> None:
         check_choice("flow-mode", mode)
         self._credit = Credit(is_window=mode == m.WINDOW)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from itertools import islice
 from typing import TYPE_CHECKING
 
@@ -42,6 +43,10 @@ class Deliveries:
         self.incomplete: dict[int, tuple[Consumer, Credit, int]] = {}
         self._browsed: dict[int, Sent] = {}
         self._accepted: dict[int, Sent] = {}  # since the last commit or, outside a transaction, in this read
+
+    @property
+    def unacked(self) -> list[Collection[Sent]]:
+        return [self.unaccepted.values(), self._accepted.values()]
 
     # Consumers
 

@@ -52,15 +52,20 @@ class Publisher:
 
     def publish(self, transfers: list[Transfer]) -> int:
         """Returns how many it took. The rest are too much work for this turn of the loop."""
-        if not self._session.is_transactional:
-            return self._store(self._check(transfers), _fail_on_full_queue, self._publish_slice)
-        for address, message in self._check(transfers):
-            self.transaction.add(address, message)
-        return len(transfers)
+        count = len(transfers)
+        if self._session.is_transactional:
+            for address, message in self._check(transfers):
+                self.transaction.add(address, message)
+        else:
+            count = self._store(self._check(transfers), _fail_on_full_queue, self._publish_slice)
+        self._session.message_stats.add("publish", count)
+        return count
 
     def take_stored(self) -> list[int]:
         """The ids of the transfers to accept once all that has been done so far is on disk."""
         stored, self._stored = self._stored, []
+        if stored:
+            self._session.message_stats.add_up("confirm", len(stored))
         return stored
 
     def commit_must_wait(self, along_with: Callable[[], None]) -> bool:

@@ -11,6 +11,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from qmesh.broker import BrokerError
+from qmesh.broker.connections import ChannelStatus
 from qmesh.net import ScheduledTask
 from qmesh.protocols.amqp.pending import OBJECT_BYTES, PendingCommands
 from qmesh.protocols.amqp010.server.definitions import Definitions
@@ -44,6 +45,7 @@ class Session:
         self.broker = connection.broker
         self.core = connection.core
         self.flow = connection.flow
+        self.message_stats = self.core.open_channel(channel)
         self.is_open = True
         self.is_transactional = False
         self.next_id = 0
@@ -127,6 +129,14 @@ class Session:
         if self._wants_sync and self._done_below > self._syncing_below:
             self._wants_sync, self._syncing_below = False, self._done_below
             self.broker.when_synced(partial(self._note_synced, self._done_below, self.publisher.take_stored()))
+
+    def status(self) -> ChannelStatus:
+        unacked = self.deliveries.unacked if self.is_open else []
+        return ChannelStatus(
+            unacked_count=sum(map(len, unacked)),
+            unacked=(delivery for some in unacked for delivery, _ in some),
+            is_transactional=self.is_transactional,
+        )
 
     def retry(self) -> None:
         """Try the waiting commands again."""

@@ -7,6 +7,8 @@ from enum import Enum, auto
 from typing import TYPE_CHECKING, Any
 
 from qmesh.broker import BrokerError
+from qmesh.broker.connections import ChannelStatus
+from qmesh.broker.session.consumer import UNLIMITED
 from qmesh.protocols.amqp.pending import OBJECT_BYTES, PendingCommands
 from qmesh.protocols.amqp09.server.definitions import Definitions
 from qmesh.protocols.amqp09.server.deliveries import Deliveries
@@ -40,6 +42,7 @@ class AmqpChannel:
         self.handshake = connection.handshake
         self.core = connection.core
         self.flow = connection.flow
+        self.message_stats = self.core.open_channel(number)
         self.is_open = True
         self.transaction: Transaction | None = None
         self.definitions = definitions = Definitions(self)
@@ -80,6 +83,21 @@ class AmqpChannel:
     @property
     def is_waiting(self) -> bool:
         return self._wait is not None
+
+    def status(self) -> ChannelStatus:
+        if not self.is_open:
+            return ChannelStatus()
+        deliveries, confirms = self.deliveries, self.publisher.confirms
+        entries = [deliveries.unsettled.values(), *(self.transaction.settled if self.transaction else ())]
+        return ChannelStatus(
+            unacked_count=sum(map(len, entries)),
+            unacked=(entry[1] for some in entries for entry in some),
+            prefetch_count=deliveries.consumer_prefetch % UNLIMITED,
+            global_prefetch_count=deliveries.channel_prefetch % UNLIMITED,
+            confirms=confirms is not None,
+            unconfirmed_count=confirms.unconfirmed_count if confirms else 0,
+            is_transactional=self.transaction is not None,
+        )
 
     def receive(self, command: Command) -> None:
         if not self.is_open:

@@ -19,6 +19,10 @@ class Confirms:
         self._published = self._synced = self._confirmed = 0  # the last tag to have got that far
         self._rejected: deque[int] = deque()
 
+    @property
+    def unconfirmed_count(self) -> int:
+        return self._published - self._confirmed
+
     def add(self, count: int, rejected: list[int]) -> None:
         """Note that `count` messages were just routed, and the indexes of those to nack."""
         if rejected:
@@ -48,5 +52,6 @@ class Confirms:
 
     def _acknowledge(self, tag: int) -> None:
         if tag > self._confirmed:
+            self._channel.message_stats.add_up("confirm", tag - self._confirmed)
             self._channel.flow.reply(ack_frame(self._channel.number, tag, multiple=tag > self._confirmed + 1))
             self._confirmed = tag

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable
 
 from qmesh.broker import AccessRefusedError, Broker, BrokerError, NotFoundError
+from qmesh.broker.connections import ChannelStatus
 from qmesh.net import Channel, HandlerContext, HeartbeatHandler
 from qmesh.protocols.amqp.connection import STOPPING, ServerConnection, State
 from qmesh.protocols.amqp.own_messages import OwnMessages
@@ -160,6 +161,10 @@ class Connection(ServerConnection[Command]):
 
     def _channel_numbers(self) -> Collection[int]:
         return self.channels
+
+    def _channel_status(self, number: int) -> ChannelStatus:
+        found = self.channels.get(number)
+        return found.status() if found else ChannelStatus()
 
     # Waiting and ending
 

@@ -166,6 +166,8 @@ class Deliveries:
                     body_bytes += delivery.message.body_bytes
                 self.byte_credit += body_bytes
                 consumer.subscription.resume()
+            elif settlement is settle:  # a queue has one holder for all gets, which knows no channel
+                self._channel.message_stats.add("ack", len(run))
         settlement(deliveries)
 
     def _apply_or_defer(self, settlement: Settlement, entries: list[Unsettled]) -> None:

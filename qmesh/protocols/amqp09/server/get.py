@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from qmesh.broker import BrokerError, Delivery, requeue, settle
+from qmesh.broker import BrokerError, Delivery, requeue
 from qmesh.protocols.amqp09.server.consumer import payload_for
 from qmesh.protocols.amqp09.wire import methods as m
 from qmesh.protocols.amqp09.wire.errors import AmqpError
@@ -33,6 +33,8 @@ class Get:
         channel = self._channel
         if delivery is not None and not channel.is_open:
             requeue([delivery], counted=False, seen=False)
+        else:
+            channel.core.count_get(self._queue, delivery, self._no_ack, channel.number)
         channel.finish(lambda: self._send(delivery, payload) if delivery else channel.send(m.BasicGetEmpty()))
 
     def _send(self, delivery: Delivery, payload: bytes) -> None:
@@ -47,7 +49,7 @@ class Get:
         channel.send(m.BasicGetOk(tag, delivery.redelivered, *address_of(payload), self._queue.waiting_count))
         channel.flow.write(content)
         if self._no_ack:
-            settle([delivery])
+            self._queue.settle([delivery])
         else:
             deliveries.unsettled[tag] = (tag, delivery, None)
 

@@ -51,8 +51,10 @@ class Publisher:
         )
         if channel.transaction is not None:
             channel.transaction.add_messages(checked)
+            channel.message_stats.add("publish", len(messages))
             return len(messages)
         count, rejected = self.store(checked, self._publish_slice)
+        channel.message_stats.add("publish", count)
         if self.confirms is not None:
             self.confirms.add(count, rejected)
         return count
@@ -78,6 +80,7 @@ class Publisher:
             return publish_many(own_messages.watch(messages), not_routed), rejected
 
     def handle_unroutable(self, route: Route, message: Message) -> None:
+        self._channel.message_stats.add("return_unroutable" if route.mandatory else "drop_unroutable")
         if route.mandatory:
             self._return(route, message, ReplyCode.NO_ROUTE)
 

@@ -28,6 +28,11 @@ class Transaction:
     def has_messages(self) -> bool:
         return self._messages.has_messages
 
+    @property
+    def settled(self) -> list[list[Unsettled]]:
+        """The deliveries that the commit will settle."""
+        return [entries for _, entries in self._settlements]
+
     def add_messages(self, messages: Iterable[Checked]) -> None:
         for route, message in messages:
             self._messages.add(route, message)

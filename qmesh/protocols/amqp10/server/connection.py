@@ -8,6 +8,7 @@ from functools import partial
 
 from qmesh.broker import AccessRefusedError, Broker, BrokerError
 from qmesh.broker.access import Anonymous
+from qmesh.broker.connections import ChannelStatus
 from qmesh.net import Channel, HandlerContext, HeartbeatHandler, MemoryCharge, MemoryUse
 from qmesh.protocols.amqp.connection import STOPPING, ServerConnection, State
 from qmesh.protocols.amqp10.server import handshake
@@ -170,6 +171,10 @@ class Connection(ServerConnection[Command]):
 
     def _channel_numbers(self) -> Collection[int]:
         return self._sessions
+
+    def _channel_status(self, number: int) -> ChannelStatus:
+        found = self._sessions.get(number)
+        return found.status() if found else ChannelStatus()
 
     # Waiting and ending
 

@@ -173,7 +173,8 @@ class InboundLink:
             elif not is_settled:
                 self._settle(delivery_id, delivery_id, p.Released())
 
-        self._connection.core.publish_many(checked(), not_routed, may_stop=True)
+        count = self._connection.core.publish_many(checked(), not_routed, may_stop=True)
+        self._session.message_stats.add("publish", count)
         stored: list[list[int]] = []
         latest = [-2, -2]
         for delivery_id, is_settled, _ in routed:
@@ -207,6 +208,8 @@ class InboundLink:
 
     def _note_synced(self, count: int, stored: list[list[int]]) -> None:
         is_first = not self._synced
+        if stored:
+            self._session.message_stats.add_up("confirm", sum([last - first + 1 for first, last in stored]))
         if stored and self._synced and stored[0][0] == self._synced[-1][1] + 1:
             stored[0][0] = self._synced.pop()[0]
         self._synced += stored

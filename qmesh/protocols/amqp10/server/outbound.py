@@ -55,7 +55,7 @@ class OutboundLink(BaseConsumer):
         self._tells_route = connection.is_rabbitmq_client or "paired" in (attach.properties or {})
         if self._tells_route:
             self._copied_bytes_max = 0
-        self._delivery_count = self._credit = 0
+        self._delivery_count = self._credit = self._credit_max = 0
         self._is_draining = False
         self._drain_timer: ScheduledTask | None = None
         self._shunned: set[int] = set()
@@ -91,9 +91,15 @@ class OutboundLink(BaseConsumer):
             outcomes=_OUTCOMES,
         )
 
+    @property
+    def prefetch_count(self) -> int:
+        """The most credit that the client has granted at once, which is what clients call their prefetch."""
+        return self._credit_max
+
     def take_flow(self, flow: p.Flow) -> None:
         if flow.link_credit is not None:
             self._credit = p.credit_left(flow.link_credit, flow.delivery_count, self._delivery_count)
+            self._credit_max = max(self._credit_max, flow.link_credit)
         self._is_draining = flow.drain
         if flow.echo and not flow.drain:
             self._session.send_flow(self.handle, self._delivery_count, self._credit)

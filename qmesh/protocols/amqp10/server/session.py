@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from qmesh.broker import AccessRefusedError, BrokerError
+from qmesh.broker.connections import ChannelStatus
 from qmesh.protocols.amqp.flow import rotate_consumers
 from qmesh.protocols.amqp10.server.errors import Refusal, as_error, no_resuming
 from qmesh.protocols.amqp10.server.inbound import InboundLink
@@ -34,6 +35,7 @@ class Session:
     def __init__(self, connection: Connection, channel: int, begin: p.Begin) -> None:
         self.connection = connection
         self.channel = channel
+        self.message_stats = connection.core.open_channel(channel)
         self.outgoing = OutgoingWindow(connection, begin.incoming_window)
         self.unsettled = Unsettled(self)
         self._links: dict[int, Link | None] = {}
@@ -51,6 +53,9 @@ class Session:
                 handle_max=self._handle_max,
             )
         )
+
+    def status(self) -> ChannelStatus:
+        return ChannelStatus(unacked_count=len(self.unsettled.by_id))
 
     def receive(self, command: Frame | Transfers | Acceptances) -> None:
         match command:
