@@ -25,8 +25,8 @@ from qmesh.client.rocketmq.message import Message, ReceivedMessage, SendResult, 
 from qmesh.client.rocketmq.producer import Producer
 from qmesh.client.rocketmq.pull import PullConsumer
 from qmesh.client.rocketmq.push import PushConsumer
-from qmesh.client.rocketmq.retries import Reject, Retry
 from qmesh.client.rocketmq.transactions import Verdict
+from qmesh.handler_errors import Reject, Retry
 from qmesh.protocols.rocketmq.wire.bodies import MessageQueue
 from qmesh.topic_names import dead_letter_topic, retry_topic
 

@@ -6,6 +6,7 @@ from qmesh.events.errors import BackendError, DrainTimeout, EventBusError, Handl
 from qmesh.events.event import Event
 from qmesh.events.interfaces import IEventHandler
 from qmesh.events.runners import current_event
+from qmesh.handler_errors import Reject, Retry
 
 __all__ = [
     "BackendError",
@@ -17,6 +18,8 @@ __all__ = [
     "HandlerError",
     "IEventHandler",
     "InvalidEvent",
+    "Reject",
+    "Retry",
     "UndecodableEvent",
     "current_event",
 ]

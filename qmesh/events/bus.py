@@ -8,11 +8,13 @@ import math
 import re
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Future
 from datetime import timedelta
 from types import ModuleType
 from typing import Any, Self, TypeVar
 
+import attrs
 from twisted.application.service import Service
 from twisted.internet.defer import Deferred
 from twisted.plugin import getPlugins
@@ -20,14 +22,17 @@ from twisted.plugin import getPlugins
 from qmesh.events import codec
 from qmesh.events.backends import factory_for
 from qmesh.events.discovery import find_handlers
-from qmesh.events.envelopes import DELAY_SECONDS_MAX, DeadLetter, Envelope, Subscription
-from qmesh.events.errors import DrainTimeout, EventBusError, HandlerError, InvalidEvent
-from qmesh.events.event import EventType, type_name
+from qmesh.events.envelopes import DeadLetter, Envelope, Subscription
+from qmesh.events.errors import DrainTimeout, EventBusError, HandlerError
+from qmesh.events.event import EventType, Key, type_name
 from qmesh.events.handlers import Handler, Policy, default_name
 from qmesh.events.interfaces import IBackend, IEventHandler
+from qmesh.events.publishing import delay_seconds, prepare
 from qmesh.events.worker import Worker
 from qmesh.net import ChannelFuture
 from qmesh.net.fork import abandon_in_child
+from qmesh.net.lean_future import LeanFuture
+from qmesh.net.nonblocking import StartQueue
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -66,6 +71,7 @@ class EventBus(Service):
         self._policy = Policy(retries, backoff, concurrency)
         self._handlers: dict[str, Handler] = {}
         self._registered: list[object] = []
+        self._first_calls = StartQueue()
         self.abandon()
         abandon_in_child(self)
 
@@ -90,18 +96,36 @@ class EventBus(Service):
 
     # Publishing
 
-    def publish(self, event: object, *, delay: float | timedelta = 0) -> None:
-        """Store an `Event`, or an instance of an attrs class or dataclass, to be handled after `delay` seconds."""
-        self.publish_async(event, delay=delay).result()
+    def publish(
+        self,
+        event: object,
+        *,
+        delay: float | timedelta = 0,
+        key: Key | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> str:
+        """Store an `Event`, or an instance of an event class, to be handled after `delay` seconds. Returns its id."""
+        event_id, envelope = prepare(event, key, headers)
+        self._store(envelope, delay_seconds(delay)).result()
+        return event_id
 
-    def publish_async(self, event: object, *, delay: float | timedelta = 0) -> ChannelFuture[None]:
+    def publish_async(
+        self,
+        event: object,
+        *,
+        delay: float | timedelta = 0,
+        key: Key | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> ChannelFuture[str]:
         """Like `publish`, but return a future, which Twisted and asyncio can await. `InvalidEvent` is raised here."""
-        seconds = delay.total_seconds() if isinstance(delay, timedelta) else delay
-        if not isinstance(seconds, int | float) or not 0 <= seconds <= DELAY_SECONDS_MAX:
-            raise InvalidEvent(f"delay is {delay!r}: give seconds or a timedelta, from 0 to 3 days")
-        whole = codec.as_event(event)
-        envelope = Envelope(type_name(whole.type), codec.encode(whole))
-        return self._connect().store(envelope, seconds)
+        event_id, envelope = prepare(event, key, headers)
+        published: ChannelFuture[str] = LeanFuture()
+        self._store(envelope, delay_seconds(delay)).add_done_callback(functools.partial(_give_id, published, event_id))
+        return published
+
+    def _store(self, envelope: Envelope, delay: float) -> ChannelFuture[None]:
+        backend = self._backend
+        return self._first_calls.call(backend is not None, lambda: (backend or self._connect()).store(envelope, delay))
 
     # Handlers
 
@@ -117,15 +141,17 @@ class EventBus(Service):
         retries: int | None = None,
         backoff: float | None = None,
         concurrency: int | None = None,
+        ordered: bool = False,
     ) -> Callable[[F], F]:
         """A decorator that has a function called with each event of these types.
 
         Progress is stored under `name`, by default `module.function`. A failed event is tried `retries` more times,
-        first after `backoff` seconds and then twice as late each time.
+        first after `backoff` seconds and then twice as late each time. With `ordered`, the events of one key are
+        handled one at a time, in the order of their publishing.
         """
         if any(callable(candidate) and not isinstance(candidate, type) for candidate in types):
             raise HandlerError('the decorator needs event types: write @bus.handler("like")')
-        policy = self._policy.replace(retries=retries, backoff=backoff, concurrency=concurrency)
+        policy = self._policy.replace(retries=retries, backoff=backoff, concurrency=concurrency, ordered=ordered)
 
         def register(function: F) -> F:
             self._add(Handler.build(name or default_name(function, function), types, function, policy))
@@ -148,7 +174,7 @@ class EventBus(Service):
                 raise HandlerError(f"{provider!r} has no {required}: see IEventHandler")
         definition = provider if isinstance(provider, type) else type(provider)
         name = getattr(provider, "name", None) or default_name(definition, provider.handle)
-        settings = {setting: getattr(provider, setting, None) for setting in ("retries", "backoff", "concurrency")}
+        settings = {setting: getattr(provider, setting, None) for setting in attrs.fields_dict(Policy)}
         self._add(Handler.build(name, provider.event_types, provider.handle, self._policy.replace(**settings)))
         self._registered.append(handler)
 
@@ -195,7 +221,8 @@ class EventBus(Service):
     def replay(self, letters: DeadLetter | Iterable[DeadLetter]) -> None:
         """Give each dead letter back to its handler alone, with a full set of retries."""
         backend, letters = self._connect(), _as_list(letters)
-        for stored in [backend.store(Envelope(letter.type, letter.body, letter.handler), 0) for letter in letters]:
+        envelopes = [Envelope(each.type, each.body, each.handler, key=codec.key_of(each.body)) for each in letters]
+        for stored in [backend.store(envelope, 0) for envelope in envelopes]:
             stored.result()
         backend.discard(letters)
 
@@ -231,6 +258,7 @@ class EventBus(Service):
     def close(self) -> None:
         """Stop, wait for what is being published, and disconnect. This also happens when the process exits."""
         self.stop()
+        self._first_calls.wait()
         with self._backend_lock:
             backend, self._backend = self._backend, None
             atexit.unregister(self.close)
@@ -294,6 +322,13 @@ class EventBus(Service):
         except BaseException:
             self.close()
             raise
+
+
+def _give_id(published: ChannelFuture[str], event_id: str, stored: Future[None]) -> None:
+    if error := stored.exception():
+        published.set_exception(error)
+    else:
+        published.set_result(event_id)
 
 
 def _running_loop() -> asyncio.AbstractEventLoop | None:

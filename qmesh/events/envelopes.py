@@ -5,6 +5,7 @@ from typing import Any
 
 import attrs
 
+from qmesh.bus_names import reason_of
 from qmesh.events import codec
 from qmesh.events.event import Event
 
@@ -24,19 +25,24 @@ class Subscription:
 
 @attrs.frozen
 class Envelope:
-    """An encoded event. A retry or replay names its `handler`, and any other goes to every handler of the type."""
+    """An encoded event. A retry or replay names its `handler`, and any other goes to every handler of the type.
+
+    Envelopes with one `key` reach an ordered consumer in the order in which they were stored.
+    """
 
     type: str
     body: bytes
     handler: str | None = None
     failures: int = 0
+    key: str | None = None
 
 
-@attrs.define
+@attrs.define(eq=False)
 class EventDelivery:
     """An event that a back end has delivered, and that is not yet finished. `receipt` is for the back end's own use.
 
     `suspect_key` is set if a worker may have crashed while it held the event. It is the same in every worker.
+    The bus itself fills in `key`, for an ordered handler.
     """
 
     type: str
@@ -44,6 +50,7 @@ class EventDelivery:
     failures: int
     receipt: Any
     suspect_key: str | None = None
+    key: str | None = None
 
 
 @attrs.frozen
@@ -57,6 +64,11 @@ class DeadLetter:
     time: datetime
     error: str
     body: bytes = attrs.field(repr=False)
+
+    @property
+    def reason(self) -> str:
+        """The end of `error`: the exception's name and text."""
+        return reason_of(self.error)
 
     @property
     def event(self) -> Event:

@@ -31,6 +31,7 @@ class Policy:
     retries: int = attrs.field(validator=_at_least(0, int))
     backoff: float = attrs.field(validator=_at_least(0, int, float))
     concurrency: int = attrs.field(validator=_at_least(1, int))
+    ordered: bool = attrs.field(default=False, converter=bool)
 
     def replace(self, **changes: Any) -> "Policy":
         """A copy with those of the changes that are not None."""

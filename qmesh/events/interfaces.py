@@ -12,7 +12,7 @@ from qmesh.net import ChannelFuture
 class IEventHandler(Interface):
     """A handler that `EventBus.scan` and `EventBus.load_plugins` find, and `EventBus.register` takes.
 
-    It may also have `name`, `retries`, `backoff` and `concurrency`, which mean what they do to `EventBus.handler`.
+    It may also have `name`, `retries`, `backoff`, `concurrency` and `ordered`, as `EventBus.handler` takes them.
     """
 
     event_types: Collection[Any] = Attribute("The names, enum members and classes of the events that it handles.")
@@ -43,17 +43,36 @@ class IBackendConsumer(Interface):
         """Record what is finished, and leave the rest to other workers. Blocks."""
 
 
+class IOrderedConsumer(IBackendConsumer):
+    """Delivers all events of a key, whatever their types, to one worker at a time and in the order of their storing.
+
+    When a key passes to another worker, that one starts at or before the key's first unfinished event.
+    """
+
+    def begin(delivery: EventDelivery) -> bool:
+        """Whether the handler may start on it now. If so, its key stays here until `finish` or `suspend`."""
+
+    def suspend(delivery: EventDelivery) -> None:
+        """Note that the handler has ended and the delivery is unfinished. `begin` may be called for it again."""
+
+
 class IBackend(Interface):
     """Where one bus keeps its events. Any thread may call it, and its failures are `BackendError`s."""
 
     def store(envelope: Envelope, delay: float) -> ChannelFuture[None]:
-        """Store an event for delivery after `delay` seconds. Blocks while too many writes are pending."""
+        """Store an event for delivery after `delay` seconds.
+
+        While too many writes are pending it may block, but never on a thread that runs an event loop.
+        """
 
     def subscribe(handler: str, types: Collection[str], concurrency: int) -> IBackendConsumer:
         """A consumer for a handler that runs `concurrency` events at once.
 
         Consumers of one subscription share its events. A new subscription starts at the oldest event that is kept.
         """
+
+    def subscribe_ordered(handler: str, types: Collection[str]) -> IOrderedConsumer:
+        """Like `subscribe`, and with the same stored progress, for an ordered handler."""
 
     def unfinished(subscriptions: Collection[Subscription]) -> list[Subscription]:
         """The subscriptions with an event that is delayed, waiting or running. Empty only if all were idle at once."""

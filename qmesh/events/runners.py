@@ -15,16 +15,20 @@ import threading
 import time
 import traceback
 from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar
+from contextlib import AbstractContextManager
+from typing import TypeVar
 
+from qmesh import telemetry
 from qmesh.events import codec
 from qmesh.events.crashes import CrashGuard, SuspectRun, WorkerCrashed
-from qmesh.events.envelopes import Envelope, EventDelivery
+from qmesh.events.envelopes import DELAY_SECONDS_MAX, Envelope, EventDelivery
 from qmesh.events.errors import BackendError, EventBusError, UndecodableEvent
 from qmesh.events.event import Event
 from qmesh.events.handlers import Handler
-from qmesh.events.interfaces import IBackend
+from qmesh.events.interfaces import IBackend, IBackendConsumer
+from qmesh.events.ordering import KeyOrder
 from qmesh.events.threads import start_thread
+from qmesh.handler_errors import Reject, Retry
 from qmesh.logs import get_logger
 from qmesh.net import ChannelFuture
 
@@ -54,7 +58,9 @@ class Runner(abc.ABC):
         self._backend = backend
         self._guard = guard
         self._get_loop = get_loop
-        self._consumer = backend.subscribe(handler.name, list(handler.types), handler.policy.concurrency)
+        name, types, policy = handler.name, list(handler.types), handler.policy
+        self._order = KeyOrder(backend.subscribe_ordered(name, types)) if policy.ordered else None
+        self._consumer: IBackendConsumer = self._order or backend.subscribe(name, types, policy.concurrency)
         self._waiting: collections.deque[EventDelivery] = collections.deque()
         self._changed = threading.Condition(threading.Lock())
         self._slots = 0
@@ -98,14 +104,16 @@ class Runner(abc.ABC):
         if self._paused:
             self._changed.notify_all()
 
-    def _call(self, delivery: EventDelivery) -> Any:
+    def _decode(self, delivery: EventDelivery) -> tuple[object, AbstractContextManager[None]]:
+        """Make the event the current one. Return the handler's argument, and the span to call the handler in."""
         event_type = self._handler.types[delivery.type]
         try:
             event = codec.decode(delivery.body, event_type)
         except UndecodableEvent as error:
             raise _NotRetryable from error
         _current_event.set(event)
-        return self._handler.function(event.data if isinstance(event_type, type) else event)
+        span = telemetry.process_span("qmesh", delivery.type, event.id, event.headers)
+        return event.data if isinstance(event_type, type) else event, span
 
     def _begin_suspect(self, delivery: EventDelivery, key: str) -> SuspectRun | None:
         """Wait until a suspect may run. Return None if it was dead-lettered instead, or the worker is stopping."""
@@ -119,13 +127,19 @@ class Runner(abc.ABC):
         """Store a retry or a dead letter, however long the back end takes to accept it."""
         name, policy = self._handler.name, self._handler.policy
         envelope = Envelope(delivery.type, delivery.body, name, delivery.failures + 1)
-        is_dead = is_final or envelope.failures > policy.retries
+        is_dead = is_final or isinstance(error, Reject) or envelope.failures > policy.retries
         if isinstance(error, _NotRetryable) and error.__cause__:
             is_dead, error = True, error.__cause__
         delay = policy.delay_after(envelope.failures)
+        if isinstance(error, Retry) and error.delay is not None:
+            delay = min(error.delay, DELAY_SECONDS_MAX)
         level, outcome = (logging.ERROR, "dead-lettered") if is_dead else (logging.WARNING, f"next in {delay:g} s")
-        what = _identify(envelope)
-        log.log(level, "%s failed on %s, attempt %d; %s", name, what, envelope.failures, outcome, exc_info=error)
+        what, trace = _identify(envelope), None if isinstance(error, Reject | Retry) else error
+        outcome += "" if trace else f": {error!r:.1000}"
+        log.log(level, "%s failed on %s, attempt %d; %s", name, what, envelope.failures, outcome, exc_info=trace)
+        if self._order and delivery.key is not None and not is_dead:
+            self._order.retry(delivery, delay)
+            return
         while not self._abandoned.is_set():
             try:
                 stored = (
@@ -176,9 +190,11 @@ class ThreadRunner(Runner):
 
     def _handle(self, delivery: EventDelivery) -> None:
         try:
-            result = self._call(delivery)
-            if result is not None and inspect.isawaitable(result):  # A plain decorator around an async handler.
-                asyncio.run_coroutine_threadsafe(_await(result), self._get_loop()).result()
+            argument, span = self._decode(delivery)
+            with span:
+                result = self._handler.function(argument)
+                if result is not None and inspect.isawaitable(result):  # A plain decorator around an async handler.
+                    asyncio.run_coroutine_threadsafe(_await(result), self._get_loop()).result()
         except BaseException as error:
             self._fail(delivery, error)
         else:
@@ -243,7 +259,9 @@ class TaskRunner(Runner):
 
     async def _attempt(self, delivery: EventDelivery) -> BaseException | None:
         try:
-            await self._call(delivery)
+            argument, span = self._decode(delivery)
+            with span:
+                await self._handler.function(argument)
         except BaseException as error:  # Returned, because asyncio lets a SystemExit end the loop.
             return error
         return None

@@ -13,12 +13,14 @@ from datetime import UTC, datetime, timedelta
 import attrs
 from zope.interface.verify import verifyObject
 
-from qmesh.events import DrainTimeout, Event, EventBus, UndecodableEvent, current_event
+from qmesh.events import DrainTimeout, Event, EventBus, Reject, Retry, UndecodableEvent, current_event
 from qmesh.events.codec import EVENT_BYTES_MAX
 from qmesh.events.envelopes import Envelope
-from qmesh.events.interfaces import IBackend, IBackendConsumer
+from qmesh.events.interfaces import IBackend, IBackendConsumer, IOrderedConsumer
 from tests.events.workers import Journal, WorkerProcess
 from tests.support.processes import PATIENCE, wait_until
+
+STEP_TYPES = "created", "paid", "shipped"
 
 
 class Kind(enum.Enum):
@@ -95,6 +97,17 @@ class DeliveryContract(BusCase):
             bus.publish(event)
         bus.drain(PATIENCE)
         self.assertCountEqual(seen, events)
+
+    def test_publish_gives_the_id_and_carries_key_and_headers(self):
+        bus, seen = self.make_bus(), {}
+        bus.handler("like", Shipped, name="all")(lambda _: seen.setdefault(current_event().id, current_event()))
+        first = bus.publish(Event("like", headers={"a": "1", "b": "2"}), headers={"b": "Zoë\x01"})
+        second = bus.publish_async(Shipped([1]), key=7, delay=0.01).result()
+        bus.drain(PATIENCE)
+        self.assertEqual(
+            {id: (event.key, event.headers) for id, event in seen.items()},
+            {first: (None, {"a": "1", "b": "Zoë\x01"}), second: ("7", {})},
+        )
 
     def test_buses_with_other_names_share_nothing(self):
         ours = self.make_bus()
@@ -189,6 +202,22 @@ class FailureContract(BusCase):
         self.assertGreaterEqual(third - second, 0.2)
         self.assertEqual(steady, [1])
         self.assertEqual(bus.dead_letters(), [])
+
+    def test_reject_and_retry_decide_and_their_reasons_are_kept(self):
+        bus, attempts = self.make_bus(retries=1, backoff=3000), collections.defaultdict(list)
+
+        @bus.handler("like")
+        def decide(event):
+            attempts[event.actor].append(time.time())
+            raise Retry(0.1, "still busy") if event.actor else Reject("no such\npost")
+
+        self.publish(bus, "like", [0, 1])
+        with self.assertLogs("qmesh.events") as logs:
+            bus.drain(PATIENCE)
+        letters = {letter.event.actor: (letter.attempts, letter.reason) for letter in bus.dead_letters()}
+        self.assertEqual(letters, {0: (1, "Reject: no such\npost"), 1: (2, "Retry: still busy")})
+        self.assertGreaterEqual(attempts[1][1] - attempts[1][0], 0.1)
+        self.assertIn("next in 0.1 s: Retry('still busy')", "".join(logs.output))
 
     def test_event_awaiting_a_retry_holds_up_no_later_one(self):
         bus, seen = self.make_bus(), []
@@ -376,7 +405,101 @@ class DeployContract(BusCase):
         self.assertEqual(done, {actor for actor in range(320) if actor % 10})
 
 
-class InProcessContract(DeliveryContract, FailureContract, DeployContract):
+class OrderContract(BusCase):
+    def publish_steps(self, bus, keys, steps):
+        """Each step has another type than the one before."""
+        events = [Event(STEP_TYPES[step % 3], step, key=key) for step in steps for key in keys]
+        for stored in [bus.publish_async(event) for event in events]:
+            stored.result()
+
+    def test_a_keys_events_are_handled_in_order_across_types_and_retries(self):
+        bus, chance, done, failed = self.make_bus(), random.Random(3), collections.defaultdict(list), set()
+        self.publish_steps(bus, range(8), range(20))
+        self.publish_steps(bus, ["long"], range(700))  # More than one read gets.
+
+        @bus.handler(*STEP_TYPES, ordered=True)
+        def step(event):
+            time.sleep(chance.uniform(0, 0.0005))
+            if event.actor in (0, 7, 8) and event.id not in failed:
+                failed.add(event.id)
+                raise ConnectionError("once")
+            done[event.key].append(event.actor)
+
+        bus.start()
+        verifyObject(IOrderedConsumer, bus._worker._runners[0]._order._consumer)
+        self.publish_steps(bus, range(8), range(20, 40))
+        bus.drain(PATIENCE)
+        self.assertEqual(done, {str(key): list(range(40)) for key in range(8)} | {"long": list(range(700))})
+
+    def test_a_retry_holds_up_its_own_key_alone_and_passes_to_the_next_worker(self):
+        first, second, done = self.make_bus(backoff=3000), self.make_bus(), []
+
+        @first.handler(*STEP_TYPES, name="record", ordered=True, concurrency=1)
+        async def picky(event):
+            if (event.key, event.actor) == ("0", 1):
+                raise Retry
+            done.append((event.key, event.actor))
+
+        first.start()
+        self.publish_steps(first, range(9), range(3))
+        first.publish(Event("created", "no key"))
+        wait_until(lambda: len(done) == 26, "the other keys")
+        first.stop()
+        self.assertEqual([actor for key, actor in done if key == "0"], [0])
+        second.handler(*STEP_TYPES, name="record", ordered=True)(lambda event: done.append((event.key, event.actor)))
+        second.drain(PATIENCE)
+        self.assertEqual([actor for key, actor in done if key == "0"], [0, 1, 2])
+
+    def test_a_dead_letter_frees_its_key_and_can_be_replayed(self):
+        bus, attempts = self.make_bus(retries=2), []
+
+        @bus.handler(*STEP_TYPES, ordered=True)
+        def step(event):
+            attempts.append(event.actor)
+            if event.actor == 0 and len(attempts) <= 3:
+                raise ValueError("not now")
+
+        self.publish_steps(bus, ["k"], range(2))
+        bus.drain(PATIENCE)
+        [letter] = bus.dead_letters()
+        bus.replay(letter)
+        bus.drain(PATIENCE)
+        self.assertEqual((attempts, letter.attempts), ([0, 0, 0, 1, 0], 3))
+
+    def test_workers_that_come_and_go_never_share_a_key_or_skip_ahead(self):
+        workers, running, faults, latest = [self.make_bus(), self.make_bus()], set(), [], {}
+        publisher = self.make_bus()
+
+        def step(event):
+            if event.key in running or event.actor > latest.get(event.key, -1) + 1:
+                faults.append(event)
+            running.add(event.key)
+            time.sleep(0.002)
+            latest[event.key] = event.actor
+            running.discard(event.key)
+
+        for bus in workers:
+            bus.handler(*STEP_TYPES, name="step", ordered=True)(step)
+            bus.start()
+        for round_number in range(4):
+            self.publish_steps(publisher, range(8), range(30 * round_number, 30 * round_number + 30))
+            wait_until(lambda: max(latest.values(), default=0) > 30 * round_number, "some progress")  # noqa: B023
+            workers[round_number % 2].stop()
+            workers[round_number % 2].start()
+        workers[0].drain(PATIENCE)
+        self.assertEqual((faults, latest), ([], {str(key): 119 for key in range(8)}))
+
+    def test_turning_order_on_repeats_nothing_and_a_new_type_misses_nothing(self):
+        seen = []
+        for steps, types, ordered in (range(3), 1, False), (range(3, 6), 1, True), (range(6, 9), 3, True):
+            bus = self.make_bus()
+            seen.append(self.record(bus, *STEP_TYPES[:types], ordered=ordered))
+            self.publish_steps(bus, ["k"], steps)
+            bus.drain(PATIENCE)
+        self.assertEqual(seen, [[0], [3], [1, 2, 4, 5, 6, 7, 8]])
+
+
+class InProcessContract(DeliveryContract, FailureContract, OrderContract, DeployContract):
     pass
 
 

@@ -43,7 +43,7 @@ class BusTests(BusCase, TestCase):
     def test_send_that_the_broker_could_not_sync_is_not_reported_as_stored(self):
         sent = ChannelFuture()
         sent.set_result(SimpleNamespace(status=SendStatus.FLUSH_DISK_TIMEOUT))
-        self.patch(Producer, "send_async", lambda producer, message: sent)
+        self.patch(Producer, "send_async", lambda producer, message, order_key: sent)
         error = self.assertRaises(BackendError, self.make_bus().publish, Event("like"))
         self.assertIn("FLUSH_DISK_TIMEOUT", str(error))
 

@@ -8,6 +8,8 @@ from decimal import Decimal
 from typing import ClassVar
 
 import attrs
+import msgspec
+import pydantic
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -35,6 +37,60 @@ class Ordered:
 
 def encode(published):
     return codec.encode(codec.as_event(published))
+
+
+class Voucher(msgspec.Struct, rename="camel"):
+    order_id: uuid.UUID
+    share: float = 1.0
+    note: str | msgspec.UnsetType = msgspec.UNSET
+
+    @property
+    def event_key(self):
+        return self.order_id
+
+
+class Refund(pydantic.BaseModel):
+    event_type: ClassVar[str] = "shop.refund"
+    total: Decimal = pydantic.Field(gt=0, alias="sum")
+    receipt: pydantic.HttpUrl | None = None
+    share: float | None = None
+    tokens: list[pydantic.SecretStr] = []
+
+
+@dataclasses.dataclass
+class Batch:
+    refunds: list[Refund]
+
+
+class EventClassTests(TestCase):
+    def test_structs_and_models_come_back_typed(self):
+        refund = Refund(sum="1.10", receipt="https://example.org/1")
+        for published in Voucher(uuid.UUID(int=1)), refund, Batch([refund]):
+            self.assertEqual(codec.decode(encode(published), type(published)).data, published)
+        self.assertEqual(json.loads(encode(refund))["type"], "shop.refund")
+        self.assertEqual(codec.decode(encode(Event("x", data={"of": refund}))).data["of"]["total"], "1.10")
+
+    def test_a_model_validates_what_it_reads(self):
+        body = encode(Event("shop.refund", data={"sum": -1}))
+        self.assertIn("greater than 0", str(self.assertRaises(UndecodableEvent, codec.decode, body, Refund)))
+
+    def test_what_would_not_arrive_is_refused(self):
+        for published, text in [
+            (Refund(sum=1, tokens=["abc"]), "data['tokens'][0] is a secret"),
+            (Refund(sum=1, share=float("nan")), "data['share'] is nan"),
+            (Refund.model_construct(sum=Decimal(-1)), "greater than 0"),
+            (Voucher(uuid.UUID(int=1), float("inf")), "data.share is inf"),
+            (Voucher("not an id"), "could not read this Voucher back"),
+            (Event("x", headers={"a": 1}), "values are strings"),
+            (Event("x", headers={"a": "\udc80"}), "headers['a']"),
+        ]:
+            self.assertIn(text, str(self.assertRaises(InvalidEvent, encode, published)))
+
+    def test_keys(self):
+        self.assertEqual(codec.key_of(encode(Voucher(uuid.UUID(int=1)))), str(uuid.UUID(int=1)))
+        self.assertEqual([codec.key_of(body) for body in (encode(Event("x")), b"\xff", b'{"key": 1}')], [None] * 3)
+        for key in 1.5, "x" * 256, "\udc80", ("a",):
+            self.assertRaises(InvalidEvent, Event, "x", key=key)
 
 
 class TypeNameTests(TestCase):

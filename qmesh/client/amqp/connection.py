@@ -1,12 +1,15 @@
 """`AmqpConnection`. Its methods validate their arguments on the caller's thread, and do the work on the loop."""
 
 import contextlib
+import functools
+import math
 import uuid
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, TypeVar
 
 import attrs
 
+from qmesh import telemetry
 from qmesh.client.amqp.broker_connection import BrokerConnection, ConnectionParameters
 from qmesh.client.amqp.consumer import AmqpConsumer
 from qmesh.client.amqp.definitions import Binding, Definition, Exchange, Queue, check_names
@@ -17,10 +20,11 @@ from qmesh.client.amqp.publisher import Publisher
 from qmesh.client.amqp.session import Session
 from qmesh.client.amqp.url import Target
 from qmesh.client.errors import ClientStateError, ConfigurationError, require_positive
-from qmesh.client.lean_future import LeanFuture
 from qmesh.client.lifecycle import Client, State, blocking
 from qmesh.client.tasks import Tasks, sleep
 from qmesh.net import ChannelFuture, hold_vm
+from qmesh.net.lean_future import LeanFuture
+from qmesh.net.nonblocking import StartQueue
 
 T = TypeVar("T")
 
@@ -65,6 +69,7 @@ class AmqpConnection(Client):
         versions = tuple(CONNECTION_CLASSES) if version is None else (version,)
         self._parameters = ConnectionParameters(Target.parse(url), versions, timeout, connect_timeout, heartbeat)
         self._on_error = on_error
+        self._first_calls = StartQueue()
         self._bounds = pending_max, pending_bytes_max
 
     @property
@@ -115,28 +120,28 @@ class AmqpConnection(Client):
         check_names(queue=_named(queue), exchange=exchange, key=key)
         binding = Binding(queue, exchange, key, arguments)
 
-        async def unbind(connection: BrokerConnection) -> None:
+        async def unbind(failover: Failover, connection: BrokerConnection) -> None:
             with ignore_not_found():
                 await (await connection.session_for(queue)).unbind(binding)
             failover.definitions.forget(binding)
 
-        return _request(failover := self._running(), unbind)
+        return self._request(unbind)
 
     def delete_exchange_async(self, name: str) -> ChannelFuture[None]:
         check_names(name=name)
 
-        async def delete(connection: BrokerConnection) -> None:
+        async def delete(failover: Failover, connection: BrokerConnection) -> None:
             with ignore_not_found():
                 await (await connection.session_for()).delete_exchange(name)
             failover.definitions.exchange_deleted(name)
 
-        return _request(failover := self._running(), delete)
+        return self._request(delete)
 
     def delete_queue_async(self, name: str) -> ChannelFuture[None]:
         """Its messages go with it, and this connection's consumers of it are cancelled."""
         check_names(name=_named(name))
 
-        async def delete(connection: BrokerConnection) -> None:
+        async def delete(failover: Failover, connection: BrokerConnection) -> None:
             for consumer in [consumer for consumer in failover.consumers if consumer.queue == name]:
                 consumer.end()
                 await consumer.detach()
@@ -144,7 +149,7 @@ class AmqpConnection(Client):
                 await (await connection.session_for(name)).delete_queue(name)
             failover.definitions.queue_deleted(name)
 
-        return _request(failover := self._running(), delete)
+        return self._request(delete)
 
     def purge_async(self, queue: str) -> ChannelFuture[None]:
         """Drop the messages that wait in a queue."""
@@ -161,40 +166,48 @@ class AmqpConnection(Client):
     def consume_async(self, queue: str, *, prefetch: int = 64) -> ChannelFuture[AmqpConsumer]:
         check_names(queue=_named(queue))
         _require_short(prefetch=prefetch)
-        consumer = AmqpConsumer(failover := self._running(), queue, prefetch)
 
-        async def consume(connection: BrokerConnection) -> AmqpConsumer:
+        async def consume(failover: Failover, connection: BrokerConnection) -> AmqpConsumer:
+            consumer = AmqpConsumer(failover, queue, prefetch)
             await consumer.attach(connection)
             failover.consumers[consumer] = None
             return consumer
 
-        return _request(failover, consume)
+        return self._request(consume)
 
     def publish_async(
         self, exchange: str, routing_key: str, message: AmqpMessage | bytes | str, *, mandatory: bool = True
     ) -> ChannelFuture[None]:
         """Completes once the broker has the message. The exchange "" leads to the queue that `routing_key` names.
 
-        It waits for room while `pending_max` are unconfirmed. After a timeout the message may be stored, or not.
+        It waits for room while `pending_max` are unconfirmed, which never blocks an event loop. After a timeout the
+        message may be stored, or not.
         """
         check_names(exchange=exchange, routing_key=routing_key)
         message = message if isinstance(message, AmqpMessage) else AmqpMessage(message)
         check_properties(message)
         message = attrs.evolve(message, message_id=message.message_id or str(uuid.uuid4()))
-        timeout = self._parameters.timeout
-        deadline = self._running().loop.clock.seconds() + timeout
-        publication = Publication(exchange, routing_key, message, mandatory, deadline, LeanFuture())
-        self._publisher.backlog.put(publication, len(message.body), timeout)
-        return publication.future
+        message.headers.update(telemetry.context_headers(message.headers))
+        publication = Publication(exchange, routing_key, message, mandatory, math.inf, LeanFuture())
+
+        def put(_: Failover) -> ChannelFuture[None]:
+            self._publisher.backlog.put(publication, len(publication.message.body), self._parameters.timeout)
+            return publication.future
+
+        return self._when_running(put)
 
     def flush_async(self) -> ChannelFuture[None]:
         """Completes when everything published so far has succeeded or failed. Each one's future says which."""
-        return self._running().tasks.submit(self._publisher.flush())
+        return self._when_running(lambda failover: failover.tasks.submit(self._publisher.flush()))
 
     def room(self) -> ChannelFuture[None]:
-        """Completes when the next publish would not wait. Await it where the calling thread must never block."""
-        self._running()
-        return self._publisher.backlog.room()
+        """Completes when the next publish would not wait. Await it so that messages don't pile up in memory."""
+        return self._when_running(lambda _: self._publisher.backlog.room())
+
+    def shutdown(self) -> None:
+        self._check_may_wait()
+        self._first_calls.wait()
+        super().shutdown()
 
     declare_exchange = blocking(declare_exchange_async)
     declare_queue = blocking(declare_queue_async)
@@ -213,7 +226,7 @@ class AmqpConnection(Client):
         if self._parameters.target.vm is not None:
             resources.enter_context(hold_vm(self._parameters.target.vm))
         failover = self._failover = Failover(self._loop, self._parameters, self._on_error)
-        self._publisher = Publisher(failover, *self._bounds)
+        self._publisher = Publisher(failover, self._parameters.timeout, *self._bounds)
         resources.callback(lambda: Tasks(self._loop).submit(self._finish(failover)).result())
         failover.tasks.submit(failover.start(wait)).result()
         self._loop.execute(failover.tasks.spawn, self._publisher.run())
@@ -235,30 +248,34 @@ class AmqpConnection(Client):
         assert self._failover is not None
         return self._failover
 
+    def _when_running(self, operation: Callable[[Failover], ChannelFuture[T]]) -> ChannelFuture[T]:
+        return self._first_calls.call(self.state is not State.CREATED, lambda: operation(self._running()))
+
+    def _request(self, request: Callable[[Failover, BrokerConnection], Awaitable[T]]) -> ChannelFuture[T]:
+        return self._when_running(
+            lambda failover: failover.tasks.submit(failover.perform(functools.partial(request, failover)))
+        )
+
     def _declare(self, definition: Definition, result: T) -> ChannelFuture[T]:
-        async def declare_and_record(connection: BrokerConnection) -> T:
+        async def declare_and_record(failover: Failover, connection: BrokerConnection) -> T:
             await declare(connection, definition)
             failover.definitions.add(definition)
             return result
 
-        return _request(failover := self._running(), declare_and_record)
+        return self._request(declare_and_record)
 
     def _ask_about(
         self, queue: str, ask: Callable[[Session], Awaitable[T]], to_fetch: bool = False
     ) -> ChannelFuture[T]:
         check_names(queue=_named(queue))
 
-        async def ask_session(connection: BrokerConnection) -> T:
+        async def ask_session(failover: Failover, connection: BrokerConnection) -> T:
             return await ask(await connection.session_for(queue, to_fetch))
 
-        return _request(self._running(), ask_session)
+        return self._request(ask_session)
 
 
 amqp_connect = AmqpConnection
-
-
-def _request(failover: Failover, request: Callable[[BrokerConnection], Awaitable[T]]) -> ChannelFuture[T]:
-    return failover.tasks.submit(failover.perform(request))
 
 
 def _named(queue: str) -> str:

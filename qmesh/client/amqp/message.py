@@ -3,11 +3,13 @@
 import enum
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from datetime import datetime
 from typing import Any, Protocol
 
 import attrs
 
+from qmesh import telemetry
 from qmesh.client.amqp.definitions import copied
 from qmesh.client.errors import BrokerError, ClientError, ClientStateError, InvalidMessageError
 from qmesh.net import ChannelFuture
@@ -110,6 +112,11 @@ class Delivery:
     def is_stale(self) -> bool:
         """Whether the connection or channel that it came on has ended, which puts it back in its queue."""
         return self._source.failure is not None
+
+    def span(self) -> AbstractContextManager[None]:
+        """A context manager that continues the publisher's OpenTelemetry trace."""
+        message = self.message
+        return telemetry.process_span("amqp", self.exchange or self.routing_key, message.message_id, message.headers)
 
     def ack(self) -> bool:
         """Acknowledge the message, so that the broker deletes it."""

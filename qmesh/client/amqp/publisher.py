@@ -19,9 +19,10 @@ _EXCHANGES_MAX = 1024
 
 
 class Publisher:
-    def __init__(self, failover: Failover, pending_max: int, pending_bytes_max: int) -> None:
-        self.backlog = Backlog(failover.loop, self._accept, pending_max, pending_bytes_max)
+    def __init__(self, failover: Failover, timeout: float, pending_max: int, pending_bytes_max: int) -> None:
+        self.backlog = Backlog(failover.loop, self._accept, _refuse, pending_max, pending_bytes_max)
         self._failover = failover
+        self._timeout = timeout
         self._pending: dict[Publication, None] = {}
         self._wakeup = Wakeup(failover.loop)
         self._session: Session | None = None
@@ -39,10 +40,14 @@ class Publisher:
                 self._timer.cancel()
 
     async def flush(self) -> None:
+        await self.backlog.wait_for_line()
         await ChannelFuture.all_done(publication.future for publication in self._pending)
 
     def _accept(self, publications: list[Publication]) -> None:
-        self._pending.update(dict.fromkeys(publications))
+        deadline = self._failover.loop.clock.seconds() + self._timeout
+        for publication in publications:
+            publication.deadline = deadline
+            self._pending[publication] = None
         if self._timer is None:
             self._expire(self._failover.loop.clock.seconds())
         self._wakeup.set()
@@ -89,7 +94,7 @@ class Publisher:
         if publication not in self._pending:
             return
         del self._pending[publication]
-        self.backlog.release(1, len(publication.message.body))
+        self.backlog.release(1, len(publication.message.body), succeeded=error is None)
         if error is None or isinstance(error, UnroutableError):
             if len(self._known_exchanges) > _EXCHANGES_MAX:
                 self._known_exchanges.clear()
@@ -110,3 +115,7 @@ class Publisher:
         self._timer, loop = None, self._failover.loop
         if oldest := next(iter(self._pending), None):
             self._timer = loop.schedule(oldest.deadline - loop.clock.seconds(), self._poll_once_more)
+
+
+def _refuse(publication: Publication, error: ClientError) -> None:
+    publication.future.set_exception(error)

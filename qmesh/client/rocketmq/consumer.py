@@ -8,13 +8,14 @@ from pathlib import Path
 
 from qmesh.client.errors import ConfigurationError, require_positive
 from qmesh.client.lifecycle import blocking
+from qmesh.client.rocketmq.brokers import Brokers
 from qmesh.client.rocketmq.consumer_config import ConsumerConfig, Position
 from qmesh.client.rocketmq.consumer_member import ConsumerMember
 from qmesh.client.rocketmq.filters import Filter, subscribe_all
 from qmesh.client.rocketmq.inbox import Inbox
 from qmesh.client.rocketmq.instance import RocketMQClient
 from qmesh.client.rocketmq.message import ReceivedMessage
-from qmesh.client.rocketmq.offsets import LocalOffsets
+from qmesh.client.rocketmq.offsets import BrokerOffsets, LocalOffsets, OffsetStore
 from qmesh.client.tasks import log
 from qmesh.net import ChannelFuture
 from qmesh.protocols.rocketmq.wire.bodies import MessageQueue
@@ -66,9 +67,12 @@ class Consumer(RocketMQClient):
         local = LocalOffsets(self._offsets_file) if self._config.broadcast else None
         member = self._member = ConsumerMember(self._config, self._inbox, local, self._messages_arrived)
         self._join(resources, member)
-        self._loop.submit(member.prepare).result()
+        self._loop.submit(member.prepare, self._make_offsets).result()
         resources.callback(self._stop_consuming)
         self._tasks.submit(member.start(wait)).result()
+
+    def _make_offsets(self, brokers: Brokers) -> OffsetStore:
+        return BrokerOffsets(brokers, self._config)
 
     def _stop_consuming(self) -> None:
         self._inbox.close()

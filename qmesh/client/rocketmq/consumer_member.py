@@ -11,12 +11,13 @@ from typing import NamedTuple
 from qmesh.client.errors import ClientError, LoginRefusedError, RequestTimeoutError, UnreachableError
 from qmesh.client.rocketmq.allocation import allocate
 from qmesh.client.rocketmq.assigned_queues import AssignedQueues
+from qmesh.client.rocketmq.brokers import Brokers
 from qmesh.client.rocketmq.connections import Connection, ServerKind
 from qmesh.client.rocketmq.consumer_config import ConsumerConfig, Position
 from qmesh.client.rocketmq.filters import are_alike
 from qmesh.client.rocketmq.inbox import Inbox
 from qmesh.client.rocketmq.instance import Member
-from qmesh.client.rocketmq.offsets import BrokerOffsets, LocalOffsets
+from qmesh.client.rocketmq.offsets import LocalOffsets, OffsetStore
 from qmesh.client.rocketmq.routes import Route
 from qmesh.client.tasks import Backoff, Tasks, ThrottledLogger, Wakeup, attempt_all, gather, log, sleep
 from qmesh.net import Address
@@ -58,12 +59,12 @@ class ConsumerMember(Member):
         self.refused_login: LoginRefusedError | None = None
         """The error of the latest rebalance, if that was a refused login."""
 
-    def prepare(self) -> None:
+    def prepare(self, make_offsets: Callable[[Brokers], OffsetStore]) -> None:
         self._loop, self._brokers = self.instance.loop, self.instance.brokers
         self._wakeup = Wakeup(self._loop)
         self._rebalancing = Tasks(self._loop)
         self._throttled_log = ThrottledLogger(self._loop)
-        store = self._local or BrokerOffsets(self._brokers, self._config)
+        store = self._local or make_offsets(self._brokers)
         self.assigned = AssignedQueues(self.instance, self._config, self._inbox, store, self._on_fill, self._wake_soon)
         self._is_started = True
 

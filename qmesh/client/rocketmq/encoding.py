@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Mapping
 from datetime import datetime, timedelta
 
-from qmesh import topic_names
+from qmesh import telemetry, topic_names
 from qmesh.client.errors import ClientError, ConfigurationError, InvalidMessageError
 from qmesh.client.rocketmq.message import SYSTEM_PROPERTIES, Message, epoch_ms
 from qmesh.protocols.rocketmq.wire.codes import DELAY_LEVELS
@@ -35,6 +35,8 @@ def encode_message(message: Message, message_id: str, system: Mapping[str, str] 
         if (name := _text("a property's name", name)) in SYSTEM_PROPERTIES:
             raise InvalidMessageError(f"the property name {name} is reserved: use another, or the Message's own field")
         properties[name] = value if value and type(value) is str else _text(f"the property {quoted(name)}", value)
+    if telemetry.is_in_use():
+        properties.update(telemetry.context_headers(properties))
     if is_delayed(message):
         properties.update([_delay_property(message)])
     if system:

@@ -105,6 +105,16 @@ class Inbox:
                 self._mark_ready(buffer)
         self.wake(1)
 
+    def take_again(self, message: ReceivedMessage) -> bool:
+        """Take a suspended message, unless its queue is another's by now, or its lock has expired."""
+        with self._lock:
+            buffer = message.buffer
+            if buffer is None or not self.holds(message) or self.now() >= buffer.lease_until:
+                return False
+            buffer.suspended -= 1
+            buffer.taken.add(message)
+            return True
+
     def holds(self, message: ReceivedMessage) -> bool:
         """Whether the message is unfinished, and its queue is still this consumer's."""
         buffer = message.buffer

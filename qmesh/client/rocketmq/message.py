@@ -2,12 +2,14 @@
 
 import enum
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING
 
 import attrs
 import msgspec
 
+from qmesh import telemetry
 from qmesh.client.errors import InvalidMessageError
 from qmesh.protocols.rocketmq.wire.bodies import MessageQueue
 from qmesh.protocols.rocketmq.wire.codes import Response
@@ -134,6 +136,11 @@ class ReceivedMessage:
     def error(self) -> str | None:
         """Why a qmesh consumer made this a dead letter."""
         return self.record.properties.get(ERROR_PROPERTY)
+
+    def span(self) -> AbstractContextManager[None]:
+        """A context manager that continues the sender's OpenTelemetry trace. A push consumer's handler runs in it."""
+        message_id = self.record.properties.get(Property.UNIQUE_KEY)
+        return telemetry.process_span("rocketmq", self.topic, message_id, self.record.properties)
 
 
 def epoch_ms(time: datetime | float) -> int:

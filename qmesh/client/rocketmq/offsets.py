@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import msgspec
 from twisted.internet.defer import DeferredLock
@@ -25,6 +25,14 @@ class _SavedOffset(msgspec.Struct, array_like=True, frozen=True):
     queue: MessageQueue
     offset: int
     mark: OffsetAtTime = OffsetAtTime()
+
+
+class OffsetStore(Protocol):
+    async def load(self, queue: MessageQueue) -> int | None: ...
+
+    def mark_of(self, queue: MessageQueue) -> OffsetAtTime | None: ...
+
+    async def save(self, queue: MessageQueue, offset: int, mark: OffsetAtTime) -> None: ...
 
 
 class BrokerOffsets:
@@ -87,6 +95,3 @@ class LocalOffsets:
         except OSError as error:
             raise ClientError(f"offsets could not be saved: {error}") from None
         self._written = rows
-
-
-OffsetStore = BrokerOffsets | LocalOffsets

@@ -8,8 +8,8 @@ from collections.abc import Iterable
 import attrs
 
 from qmesh.client.errors import OrderStoppedError
-from qmesh.client.lean_future import LeanFuture
 from qmesh.client.rocketmq.sends import Send
+from qmesh.net.lean_future import LeanFuture
 from qmesh.protocols.rocketmq.wire.bodies import MessageQueue
 
 Scope = MessageQueue | str
@@ -24,11 +24,13 @@ class _Failure:
 
 
 class OrderGuard:
-    def __init__(self) -> None:
+    def __init__(self, is_on: bool) -> None:
+        self._is_on = is_on
         self._failures: dict[Scope, _Failure] = {}
 
     def record(self, scope: Scope, failed: Iterable[Send], error: BaseException) -> None:
-        if futures := [send.future for send in failed if send.future is not None and not send.is_watched]:
+        futures = [send.future for send in failed if send.future is not None and not send.is_watched]
+        if futures and self._is_on:
             self._failures.setdefault(scope, _Failure(str(error))).futures += futures
 
     def refusal(self, scope: Scope) -> OrderStoppedError | None:

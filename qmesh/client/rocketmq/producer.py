@@ -13,7 +13,6 @@ from qmesh.client.errors import (
     InvalidMessageError,
     require_positive,
 )
-from qmesh.client.lean_future import LeanFuture
 from qmesh.client.lifecycle import blocking
 from qmesh.client.rocketmq.connections import read_response
 from qmesh.client.rocketmq.encoding import check_group, check_topic, encode_message, is_delayed
@@ -27,6 +26,7 @@ from qmesh.client.rocketmq.transactions import Check, Checker, Verdict, end_requ
 from qmesh.client.tasks import log
 from qmesh.net import ChannelFuture
 from qmesh.net.future import refuse_to_block
+from qmesh.net.lean_future import LeanFuture
 from qmesh.protocols.rocketmq.wire.bodies import MessageQueue, java_hash
 from qmesh.protocols.rocketmq.wire.codes import SysFlag
 from qmesh.protocols.rocketmq.wire.compression import Codec, compress
@@ -65,6 +65,7 @@ class Producer(RocketMQClient):
         pending_max: int = 1024,
         pending_bytes_max: int = 64 * 2**20,
         order_queues: Mapping[str, Mapping[str, int]] = {},
+        stop_order: bool = True,
         check_transaction: Check | None = None,
         client_id: str | None = None,
     ) -> None:
@@ -81,7 +82,7 @@ class Producer(RocketMQClient):
         self._codec = _CODECS[compression]
         self._compress_from = compress_from
         keyed = {topic: list_queues(check_topic(topic), counts) for topic, counts in order_queues.items()}
-        self._config = SenderConfig(self.group, pending_max, pending_bytes_max, keyed)
+        self._config = SenderConfig(self.group, pending_max, pending_bytes_max, keyed, stop_order)
         self._check_transaction = check_transaction
 
     def send(
@@ -108,14 +109,14 @@ class Producer(RocketMQClient):
         queue: MessageQueue | None = None,
         timeout: float | None = None,
     ) -> ChannelFuture[SendResult]:
-        """Return at once, unless `pending_max` sends are unanswered: then wait for room, for up to the timeout."""
+        """Return a future. With `pending_max` unanswered, the send waits for room, which never blocks an event loop."""
         return self._submit(self._ordering(self._encode(Send, message, timeout), message, order_key, selector, queue))
 
     def send_oneway(self, message: Message, *, order_key: str | int | None = None) -> None:
-        """Like `send_async`, but the broker gives no answer, so a loss goes unnoticed."""
+        """The broker gives no answer, so a loss goes unnoticed. It blocks while `pending_max` sends wait."""
         send = self._ordering(self._encode(Send, message, None), message, order_key, None, None)
         send.is_oneway, send.future = True, None
-        self._running_member().sender.backlog.put(send, send.size, send.timeout)
+        self._running_member().sender.backlog.put_blocking(send, send.size, send.timeout)
 
     def send_batch(
         self,
@@ -143,7 +144,7 @@ class Producer(RocketMQClient):
         return self._submit(self._encode_batch(list(messages), order_key, queue, timeout))
 
     def room(self) -> ChannelFuture[None]:
-        """Completes when the next send would not wait. Await it where the calling thread must never block."""
+        """Completes when the next send would not wait. Await it so that sends don't pile up in memory."""
         return self._running_member().sender.backlog.room()
 
     def flush_async(self) -> ChannelFuture[None]:

@@ -82,7 +82,7 @@ class ProducerMember(Member):
         # A broker can pass a reply only to a client whose heartbeat it has had.
         route = await self.instance.routes.for_sending(send.topic, ROUTE_REFRESH_SECONDS)
         await attempt_all(self.instance.send_heartbeat(self, broker) for broker in route.brokers)
-        self.sender.backlog.put(send, send.size, 0)
+        self.sender.backlog.put_blocking(send, send.size, 0)
         assert send.future is not None
         await send.future
 

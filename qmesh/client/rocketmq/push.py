@@ -16,9 +16,10 @@ from qmesh.client.rocketmq.consumer_config import ConsumerConfig, Position
 from qmesh.client.rocketmq.encoding import check_group
 from qmesh.client.rocketmq.filters import Filter, subscribe, subscribe_all
 from qmesh.client.rocketmq.message import ReceivedMessage
-from qmesh.client.rocketmq.retries import Redelivery, Reject, Retry, RetryPolicy, describe
+from qmesh.client.rocketmq.retries import Redelivery, RetryPolicy, describe
 from qmesh.client.rocketmq.workers import AsyncioWorkers, Handler, Job, ReactorWorkers, ThreadWorkers, Workers, is_async
 from qmesh.client.tasks import log
+from qmesh.handler_errors import Reject, Retry
 from qmesh.protocols.rocketmq.wire.codes import RECONSUME_TIMES_MAX
 from qmesh.topic_names import retry_topic
 

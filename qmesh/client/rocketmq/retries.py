@@ -20,6 +20,7 @@ from qmesh.client.rocketmq.inbox import Inbox
 from qmesh.client.rocketmq.message import ERROR_PROPERTY, SYSTEM_PROPERTIES, ReceivedMessage
 from qmesh.client.rocketmq.sends import STORED, send_request
 from qmesh.client.tasks import Backoff, ThrottledLogger, log, sleep
+from qmesh.handler_errors import Reject, Retry, check_delay
 from qmesh.net import EventLoop
 from qmesh.protocols.rocketmq.wire.bodies import MessageQueue
 from qmesh.protocols.rocketmq.wire.codes import DELAY_LEVELS, Request, SysFlag
@@ -44,18 +45,6 @@ _NOT_COPIED = SYSTEM_PROPERTIES - {
 }
 
 
-class Retry(Exception):
-    """Raise it in a handler to get the message again, after `delay` seconds if given. It counts as a retry."""
-
-    def __init__(self, delay: float | None = None) -> None:
-        super().__init__("the handler asked for a retry")
-        self.delay = None if delay is None else _check_delay(delay)
-
-
-class Reject(Exception):
-    """Raise it in a handler to make the message a dead letter now."""
-
-
 @attrs.frozen
 class RetryPolicy:
     """`delay` is seconds, or a function from the retries made so far to seconds. None means RocketMQ's schedule."""
@@ -67,7 +56,7 @@ class RetryPolicy:
         if self.retries_max is not None and not (isinstance(self.retries_max, int) and self.retries_max >= 0):
             raise ConfigurationError(f"max_retries is 0 or more, or None for no limit, not {self.retries_max!r}")
         if self.delay is not None and not callable(self.delay):
-            _check_delay(self.delay)
+            check_delay(self.delay, ConfigurationError)
 
     def gives_up(self, message: ReceivedMessage, error: BaseException) -> bool:
         return isinstance(error, Reject) or (self.retries_max is not None and message.retries >= self.retries_max)
@@ -76,7 +65,7 @@ class RetryPolicy:
         if isinstance(error, Retry) and error.delay is not None:
             return error.delay
         try:
-            return _check_delay(self.delay(message.retries)) if callable(self.delay) else self.delay
+            return check_delay(self.delay(message.retries), ValueError) if callable(self.delay) else self.delay
         except Exception:
             log.exception("retry_delay failed, so the default schedule is used")
             return None
@@ -174,9 +163,3 @@ def describe(error: BaseException) -> str:
     text = str(error) if isinstance(error, Reject | Retry) else "".join(traceback.format_exception_only(error))
     text = text.strip()[:ERROR_LENGTH_MAX].encode(errors="replace").decode()
     return text.replace("\x01", " ").replace("\x02", " ") or type(error).__name__
-
-
-def _check_delay(seconds: float) -> float:
-    if not isinstance(seconds, int | float) or not 0 <= seconds < math.inf:
-        raise ConfigurationError(f"a retry's delay is a number of seconds that is not negative, not {seconds!r}")
-    return seconds

@@ -71,20 +71,23 @@ class SenderConfig(NamedTuple):
     pending_max: int
     pending_bytes_max: int
     order_queues: Mapping[str, tuple[MessageQueue, ...]]
+    stop_order: bool
 
 
 class Sender:
     def __init__(
         self, instance: ClientInstance, tasks: Tasks, config: SenderConfig, on_route: Callable[[], None]
     ) -> None:
-        self.backlog: Backlog[Send] = Backlog(instance.loop, self._accept, config.pending_max, config.pending_bytes_max)
+        self.backlog: Backlog[Send] = Backlog(
+            instance.loop, self._accept, self._refuse, config.pending_max, config.pending_bytes_max
+        )
         self._instance = instance
         self._loop = instance.loop
         self._now = instance.loop.clock.seconds
         self._tasks = tasks
         self._config = config
         self._on_route = on_route
-        self._order_guard = OrderGuard()
+        self._order_guard = OrderGuard(config.stop_order)
         self._topics: dict[str, _Topic] = {}
         self._avoided_until: dict[str, float] = {}
         self._unfinished: set[Send] = set()
@@ -97,6 +100,7 @@ class Sender:
 
     async def flush(self) -> None:
         """Wait until every send accepted so far has succeeded or failed."""
+        await self.backlog.wait_for_line()
         if self._unfinished:
             self._flushes.append((set(self._unfinished), flushed := Deferred[None]()))
             await flushed
@@ -134,6 +138,12 @@ class Sender:
         for waiting in gathered.values():
             while waiting:
                 self._transmit(merge(waiting) if len(waiting) > 1 else waiting.pop(), now)
+
+    def _refuse(self, send: Send, error: ClientError) -> None:
+        """Fail a send that found no room in the backlog."""
+        if send.is_ordered:
+            self._order_guard.record(send.topic, [send], error)
+        self._report(send, error)
 
     def _dispatch(self, send: Send, now: float) -> None:
         if send.is_ordered and self._refuse_if_stopped(send, send.topic):
@@ -270,7 +280,7 @@ class Sender:
                 part.succeed([result])
         else:
             (send.parts[0] if send.parts else send).succeed(results)
-        self._release(send.parts or [send])
+        self._release(send.parts or [send], succeeded=True)
         if send.parts and send.is_ordered:
             self._send_next_ordered(self._topics[send.topic], send.queue)
 
@@ -281,14 +291,17 @@ class Sender:
             failed += self._topics[send.topic].ordered_sends.pop(send.queue)
             self._order_guard.record(send.queue, failed, error)
         for each in failed:
-            if not each.is_watched:
-                self._throttled_log.warn("A message could not be sent", error)
-            each.fail(error)
-        self._release(failed)
+            self._report(each, error)
+        self._release(failed, succeeded=False)
 
-    def _release(self, sends: Sequence[Send]) -> None:
+    def _report(self, send: Send, error: BaseException) -> None:
+        if not send.is_watched:
+            self._throttled_log.warn("A message could not be sent", error)
+        send.fail(error)
+
+    def _release(self, sends: Sequence[Send], succeeded: bool) -> None:
         self._unfinished.difference_update(sends)
-        self.backlog.release(len(sends), sum([send.size for send in sends]))
+        self.backlog.release(len(sends), sum([send.size for send in sends]), succeeded=succeeded)
         for flush in self._flushes[:]:
             flush[0].difference_update(sends)
             if not flush[0]:

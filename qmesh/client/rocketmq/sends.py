@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from qmesh.client.errors import BrokerError, ClientError
-from qmesh.client.lean_future import LeanFuture
 from qmesh.client.rocketmq.message import SendResult, SendStatus
 from qmesh.client.rocketmq.routes import NEW_TOPIC_QUEUES
 from qmesh.client.tasks import Backoff
 from qmesh.net import Address
+from qmesh.net.lean_future import LeanFuture
 from qmesh.protocols.rocketmq.wire.bodies import MessageQueue
 from qmesh.protocols.rocketmq.wire.codes import Request
 from qmesh.protocols.rocketmq.wire.frames import Command

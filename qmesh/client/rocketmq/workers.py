@@ -65,7 +65,9 @@ class ThreadWorkers:
                 inbox.arrival().result()
                 continue
             try:
-                if (result := handler(messages[0])) is not None and inspect.isawaitable(result):
+                with messages[0].span():
+                    result = handler(messages[0])
+                if result is not None and inspect.isawaitable(result):
                     raise TypeError("the handler's result was never awaited: make it an async def, or pass loop=")
             except BaseException as error:
                 on_failure(messages[0], error)
@@ -102,8 +104,9 @@ class _CoroutineWorkers:
                 await self._wait_for(inbox.arrival())
                 continue
             try:
-                if inspect.isawaitable(result := handler(messages[0])):
-                    await result
+                with messages[0].span():
+                    if inspect.isawaitable(result := handler(messages[0])):
+                        await result
             except BaseException as error:
                 if isinstance(error, GeneratorExit) or self._is_cancelled():
                     inbox.suspend(messages[0])

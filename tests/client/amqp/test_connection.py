@@ -10,7 +10,6 @@ import trustme
 
 from qmesh import AmqpMessage, BrokerInstance, BrokerOptions, amqp_connect
 from qmesh.client import (
-    BacklogFullError,
     BrokerError,
     ConfigurationError,
     InvalidMessageError,
@@ -174,12 +173,11 @@ class OutageTests(BrokerCase):
         first, _ = (connection.publish_async("", name, body) for body in "ab")
         room = connection.room()
         on_the_loop = connection._loop.submit(connection.publish_async, "", name, "c")
-        self.assertIsInstance(on_the_loop.exception(), BacklogFullError)
-        self.assertFalse(room.done() or first.done())
+        self.assertFalse(on_the_loop.result().done() or room.done() or first.done())
         self.relay.cut()
         room.result(PATIENCE)
         connection.flush()
-        self.assertEqual(self.drain(connection, name), [b"a", b"b"])
+        self.assertEqual(self.drain(connection, name), [b"a", b"b", b"c"])
 
     def test_missed_heartbeats_end_a_connection(self):
         connections = [self.connect(heartbeat=1, version=version) for version in ("0-10", "0-9-1")]

@@ -5,6 +5,8 @@
     qmesh:{BUS}:later:…                 a sorted set for each of those streams, of the entries that are not yet due
     qmesh:{BUS}:dead                    dead letters
     qmesh:{BUS}:counts:…                how often a worker died while it ran an event
+    qmesh:{BUS}:last-id                 the id of the latest event with a key
+    qmesh:{BUS}:locks:HANDLER           the worker that runs an ordered handler
 
 An entry has the field `event`, and `failures` if there were any.
 """

@@ -12,11 +12,12 @@ from zope.interface import implementer
 
 from qmesh.events.backends.redis import scripts
 from qmesh.events.backends.redis.consumer import RedisConsumer
+from qmesh.events.backends.redis.ordered import OrderedRedisConsumer
 from qmesh.events.backends.redis.streams import Stream, backend_errors, have_work, position, read_info
 from qmesh.events.backends.redis.writer import Writer
 from qmesh.events.envelopes import DeadLetter, Envelope, Subscription
 from qmesh.events.errors import EventBusError
-from qmesh.events.interfaces import IBackend, IBackendConsumer
+from qmesh.events.interfaces import IBackend, IBackendConsumer, IOrderedConsumer
 from qmesh.logs import get_logger
 from qmesh.net import ChannelFuture
 
@@ -46,10 +47,14 @@ class RedisBackend:
         return self._writer.write(Stream.of(self._prefix, envelope.type, envelope.handler).append(envelope, delay))
 
     def subscribe(self, handler: str, types: Collection[str], concurrency: int) -> IBackendConsumer:
-        streams = [stream for name in types for stream in Stream.read_by(self._prefix, Subscription(handler, name))]
         with backend_errors():
-            self._check_settings()
+            streams = self._prepare(handler, types)
             return RedisConsumer(self._server, handler, streams, concurrency, lease=self._lease, keep=self._keep)
+
+    def subscribe_ordered(self, handler: str, types: Collection[str]) -> IOrderedConsumer:
+        with backend_errors():
+            streams, lock_key = self._prepare(handler, types), f"{self._prefix}:locks:{handler}"
+            return OrderedRedisConsumer(self._server, handler, streams, lock_key, lease=self._lease, keep=self._keep)
 
     def unfinished(self, subscriptions: Collection[Subscription]) -> list[Subscription]:
         reads = [(each, stream) for each in subscriptions for stream in Stream.read_by(self._prefix, each)]
@@ -97,6 +102,10 @@ class RedisBackend:
     def close(self) -> None:
         self._writer.close()
         self._server.close()
+
+    def _prepare(self, handler: str, types: Collection[str]) -> list[Stream]:
+        self._check_settings()
+        return [stream for name in types for stream in Stream.read_by(self._prefix, Subscription(handler, name))]
 
     def _count_key(self, key: str) -> str:
         return f"{self._prefix}:counts:{key}"

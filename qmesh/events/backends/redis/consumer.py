@@ -57,8 +57,8 @@ class RedisConsumer:
         self._closed = threading.Event()
         self._paused = False
         self._thread: threading.Thread | None = None
-        self._renewing = _Interval(lease / 3)
-        self._claiming = _Interval(min(lease / 3, 1.0))
+        self._renewing = Interval(lease / 3)
+        self._claiming = Interval(min(lease / 3, 1.0))
         self._clock_offset = self._read_clock_offset()
         self._claims_held_until = 0.0
         self._join()
@@ -113,8 +113,7 @@ class RedisConsumer:
         if self._renewing.is_due():
             self._set_leases()
             self._tidy()
-        # Hold what the handler will get through shortly, and no more, so that other workers get the rest.
-        window = max(self._concurrency, min(self._throughput.recent, PREFETCH_MAX))
+        window = self._window()
         room = window - len(self._held)
         if self._paused or room <= 0:
             self._wake_at = max(1, len(self._held) - max(window // 2, self._concurrency - 1))
@@ -125,20 +124,29 @@ class RedisConsumer:
             return claimed
         return self._read(room)
 
+    def _window(self) -> int:
+        """How many entries to hold: what the handler will get through shortly, so that other workers get the rest."""
+        return max(self._concurrency, min(self._throughput.recent, PREFETCH_MAX))
+
     def _acknowledge(self) -> None:
         finished = [self._finished.popleft() for _ in range(len(self._finished))]
         self._throughput.count(len(finished))
         self._unacknowledged += finished
-        for key, ids in _by_stream(self._unacknowledged).items():
-            self._server.xack(key, self._group, *ids)
+        self._send_acks(self._unacknowledged)
         self._held.difference_update(self._unacknowledged)
         self._unacknowledged.clear()
 
+    def _send_acks(self, receipts: list[Receipt]) -> None:
+        for key, ids in _by_stream(receipts).items():
+            self._server.xack(key, self._group, *ids)
+
     def _read(self, room: int) -> list[EventDelivery]:
+        return self._read_from(self._streams, max(1, room // len(self._streams)), may_wait=True)
+
+    def _read_from(self, keys: Iterable[str], count: int, may_wait: bool) -> list[EventDelivery]:
         wait_ms = release_due(self._server, list(self._streams.values()), BUSY_WAIT_MS if self._held else IDLE_WAIT_MS)
-        each = max(1, room // len(self._streams))
-        unread = dict.fromkeys(self._streams, ">")
-        reply = self._server.xreadgroup(self._group, self._consumer, unread, count=each, block=max(wait_ms, 1))
+        unread, block = dict.fromkeys(keys, ">"), max(wait_ms, 1) if may_wait else None
+        reply = self._server.xreadgroup(self._group, self._consumer, unread, count=count, block=block)
         return [self._hold(key.decode(), *entry) for key, entries in reply for entry in entries]
 
     def _claim(self, room: int) -> list[EventDelivery]:
@@ -186,7 +194,7 @@ class RedisConsumer:
             stream.forget_idle_consumers(self._server, self._group, self._lease_ms)
 
 
-class _Interval:
+class Interval:
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
         self._next = 0.0
@@ -206,7 +214,7 @@ class _Throughput:
     """How many events were finished in about the last `PREFETCH_SECONDS`."""
 
     def __init__(self) -> None:
-        self._period = _Interval(PREFETCH_SECONDS)
+        self._period = Interval(PREFETCH_SECONDS)
         self._previous = self._current = 0
 
     @property

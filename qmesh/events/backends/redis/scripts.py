@@ -22,6 +22,28 @@ FAIL_IF_FULL = "#!lua\nreturn 0"
 
 APPEND_EVEN_IF_FULL = _EVEN_IF_FULL + "redis.call('XADD', KEYS[1], '*', unpack(ARGV))"
 
+# KEYS: the stream, and the id of the bus's latest keyed entry. ARGV: the event. The ids rise across streams.
+APPEND_IN_ORDER = f"""{_PRELUDE}
+local last_ms, sequence = string.match(redis.call('GET', KEYS[2]) or '0-0', '(%d+)-(%d+)')
+local moment = now()
+local id = moment > tonumber(last_ms) and string.format('%.0f-0', moment) or last_ms .. '-' .. (sequence + 1)
+if type(redis.pcall('XADD', KEYS[1], id, 'event', ARGV[1])) ~= 'string' then
+    id = redis.call('XADD', KEYS[1], '*', 'event', ARGV[1])  -- This stream is past that id already.
+end
+redis.call('SET', KEYS[2], id)
+"""
+
+# ARGV: the consumer, and the lease in milliseconds. Returns 0 if another has the lock, 1 if taken and 2 if renewed.
+LOCK = f"""{_EVEN_IF_FULL}
+local owner = redis.call('GET', KEYS[1])
+if owner and owner ~= ARGV[1] then return 0 end
+redis.call('SET', KEYS[1], ARGV[1], 'PX', ARGV[2])
+return owner and 2 or 1
+"""
+
+# ARGV: the consumer.
+UNLOCK = _EVEN_IF_FULL + "if redis.call('GET', KEYS[1]) == ARGV[1] then redis.call('DEL', KEYS[1]) end"
+
 # ARGV: the value, and the seconds to keep it.
 SET_EVEN_IF_FULL = _EVEN_IF_FULL + "redis.call('SET', KEYS[1], ARGV[1], 'EX', ARGV[2])"
 

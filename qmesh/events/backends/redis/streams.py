@@ -20,13 +20,14 @@ NEARLY_FULL = 0.8
 class Stream:
     key: str
     later_key: str
+    last_id_key: str
     type: str
     is_shared: bool
 
     @classmethod
     def of(cls, prefix: str, event_type: str, handler: str | None = None) -> "Stream":
         name = f"events:{event_type}" if handler is None else f"retries:{event_type}@{handler}"
-        return cls(f"{prefix}:{name}", f"{prefix}:later:{name}", event_type, handler is None)
+        return cls(f"{prefix}:{name}", f"{prefix}:later:{name}", f"{prefix}:last-id", event_type, handler is None)
 
     @classmethod
     def read_by(cls, prefix: str, subscription: Subscription) -> tuple["Stream", "Stream"]:
@@ -37,6 +38,8 @@ class Stream:
             script = scripts.SCHEDULE if self.is_shared else scripts.SCHEDULE_EVEN_IF_FULL
             member = b"%s %d %s" % (uuid.uuid4().hex.encode(), envelope.failures, envelope.body)
             return "EVAL", script, 1, self.later_key, math.ceil(delay * 1000), member
+        if self.is_shared and envelope.key is not None:
+            return "EVAL", scripts.APPEND_IN_ORDER, 2, self.key, self.last_id_key, envelope.body
         if self.is_shared:
             return "XADD", self.key, b"*", b"event", envelope.body
         return "EVAL", scripts.APPEND_EVEN_IF_FULL, 1, self.key, "event", envelope.body, "failures", envelope.failures

@@ -7,6 +7,8 @@ from qmesh.events.backends.redis.streams import Command, backend_errors
 from qmesh.events.errors import BackendError
 from qmesh.events.threads import start_thread
 from qmesh.net import ChannelFuture
+from qmesh.net.lean_future import LeanFuture
+from qmesh.net.nonblocking import is_on_event_loop
 
 WAITING_MAX = 1024
 
@@ -20,11 +22,10 @@ class Writer:
         self._thread = start_thread("redis", self._run)
 
     def write(self, command: Command) -> ChannelFuture[None]:
-        """Blocks while `WAITING_MAX` commands wait."""
-        future: ChannelFuture[None] = ChannelFuture()
+        """Blocks while `WAITING_MAX` commands wait, unless the caller is an event loop."""
+        future: ChannelFuture[None] = LeanFuture()
         with self._changed:
-            # A future's callback runs on our thread, which cannot wait for itself.
-            while len(self._waiting) >= WAITING_MAX and threading.current_thread() is not self._thread:
+            while len(self._waiting) >= WAITING_MAX and self._may_block():
                 self._changed.wait()
             if self._closed:
                 raise BackendError("the bus was closed meanwhile: try again")
@@ -38,6 +39,10 @@ class Writer:
             self._closed = True
             self._changed.notify_all()
         self._thread.join()
+
+    def _may_block(self) -> bool:
+        # A future's callback runs on our thread, which cannot wait for itself.
+        return threading.current_thread() is not self._thread and not is_on_event_loop()
 
     def _run(self) -> None:
         while batch := self._take():

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Sequence
 from zope.interface import implementer
 
 from qmesh.client import Admin, Message, Producer, SendResult, SendStatus
-from qmesh.events.backends.rocketmq.consumer import RocketMQConsumer
+from qmesh.events.backends.rocketmq.consumer import OrderedConsumer, RocketMQConsumer
 from qmesh.events.backends.rocketmq.crash_counts import CrashCounts
 from qmesh.events.backends.rocketmq.dead_letters import DeadLetterTopic
 from qmesh.events.backends.rocketmq.layout import Layout
@@ -16,9 +16,10 @@ from qmesh.events.backends.rocketmq.progress import Progress
 from qmesh.events.backends.rocketmq.topics import TIMEOUT_SECONDS, Topics, backend_errors
 from qmesh.events.envelopes import DeadLetter, Envelope, Subscription
 from qmesh.events.errors import BackendError
-from qmesh.events.interfaces import IBackend, IBackendConsumer
+from qmesh.events.interfaces import IBackend, IBackendConsumer, IOrderedConsumer
 from qmesh.logs import get_logger
 from qmesh.net import ChannelFuture
+from qmesh.net.lean_future import LeanFuture
 
 log = get_logger("qmesh.events")
 
@@ -29,7 +30,8 @@ class RocketMQBackend:
         self._url = url
         self._layout = Layout(bus)
         with backend_errors(), contextlib.ExitStack() as clients:
-            self._producer = clients.enter_context(Producer(url, group="qmesh-events", timeout=TIMEOUT_SECONDS))
+            producer = Producer(url, group="qmesh-events", timeout=TIMEOUT_SECONDS, stop_order=False)
+            self._producer = clients.enter_context(producer)
             self._topics = Topics(clients.enter_context(Admin(url)), self._producer)
             self._clients = clients.pop_all()
         self._progress = Progress(self._layout, self._topics)
@@ -42,11 +44,13 @@ class RocketMQBackend:
         return self._send(envelope, *self._layout.messages(envelope, delay))
 
     def subscribe(self, handler: str, types: Collection[str], concurrency: int) -> IBackendConsumer:
-        subscriptions = [Subscription(handler, name) for name in types]
-        self._groups.update(map(self._layout.group, subscriptions))
         with backend_errors():
-            self._create_topics()
-            return RocketMQConsumer(self._url, self._layout, self._counts, subscriptions, self._groups)
+            return RocketMQConsumer(self._url, self._layout, self._counts, self._prepare(handler, types), self._groups)
+
+    def subscribe_ordered(self, handler: str, types: Collection[str]) -> IOrderedConsumer:
+        self._groups.add(self._layout.lock_group(handler))
+        with backend_errors():
+            return OrderedConsumer(self._url, self._layout, self._counts, self._prepare(handler, types), self._groups)
 
     def unfinished(self, subscriptions: Collection[Subscription]) -> list[Subscription]:
         with backend_errors():
@@ -55,7 +59,7 @@ class RocketMQBackend:
 
     def retire(self, subscription: Subscription) -> None:
         with backend_errors():
-            self._topics.admin.delete_group(self._layout.group(subscription)).result()
+            self._topics.admin.delete_group(self._layout.group_of(subscription)).result()
         self._progress.forget()
 
     def dead_letter(self, envelope: Envelope, error: str) -> ChannelFuture[None]:
@@ -80,6 +84,12 @@ class RocketMQBackend:
         with backend_errors():
             self._clients.close()
 
+    def _prepare(self, handler: str, types: Collection[str]) -> list[Subscription]:
+        subscriptions = [Subscription(handler, name) for name in types]
+        self._groups.update(map(self._layout.group_of, subscriptions))
+        self._create_topics()
+        return subscriptions
+
     def _create_topics(self) -> None:
         """Create the topics now, so that a worker which could not store a retry or dead letter fails at its start."""
         if not self._has_topics:
@@ -89,10 +99,10 @@ class RocketMQBackend:
 
     def _send(self, envelope: Envelope, message: Message, notice: Message | None = None) -> ChannelFuture[None]:
         """Send a message and its timer notice, if any. Only `drain` reads notices, so a notice's failure is ignored."""
-        stored: ChannelFuture[None] = ChannelFuture()
+        stored: ChannelFuture[None] = LeanFuture()
         report = functools.partial(_report, envelope, stored)
         with backend_errors():
-            sent = self._producer.send_async(message)
+            sent = self._producer.send_async(message, order_key=envelope.key)
             if notice is None:
                 sent.add_done_callback(report)
             else:

@@ -8,18 +8,20 @@ import contextlib
 import functools
 import itertools
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 import attrs
 from zope.interface import implementer
 
+from qmesh.bus_names import DUE_MS, FAILURES
 from qmesh.client import BrokerError, CallbackConsumer, InvalidMessageError, MessageQueue, ReceivedMessage
+from qmesh.client.rocketmq.locking import LockingConsumer
 from qmesh.events.backends.rocketmq.crash_counts import CrashCounts
-from qmesh.events.backends.rocketmq.layout import DUE_MS, FAILURES, Layout, int_property
+from qmesh.events.backends.rocketmq.layout import Layout, int_property
 from qmesh.events.backends.rocketmq.topics import backend_errors
 from qmesh.events.envelopes import EventDelivery, Subscription
 from qmesh.events.errors import BackendError
-from qmesh.events.interfaces import IBackendConsumer
+from qmesh.events.interfaces import IBackendConsumer, IOrderedConsumer
 from qmesh.events.threads import start_thread
 from qmesh.logs import get_logger
 from qmesh.net import EventLoop, current_loop
@@ -30,6 +32,7 @@ from qmesh.protocols.rocketmq.wire.records import BODY_BYTES_MAX
 log = get_logger("qmesh.events")
 
 PREFETCH = 1024
+ORDERED_PREFETCH = 4096  # Events that wait behind a retry count too.
 COMMIT_SECONDS = 0.05
 SUSPECTS = 64
 """How many of a queue's events are suspects after one repeated start. Further repeats widen that."""
@@ -48,18 +51,25 @@ class _Assignment:
 @implementer(IBackendConsumer)
 class RocketMQConsumer:
     def __init__(
-        self, url: str, layout: Layout, counts: CrashCounts, subscriptions: Iterable[Subscription], all_groups: set[str]
+        self, url: str, layout: Layout, counts: CrashCounts, subscriptions: list[Subscription], all_groups: set[str]
     ) -> None:
         self._all_groups = all_groups
         self._later_topic = layout.later_topic
         self._counts = counts
         self._assignments: dict[tuple[str, MessageQueue], _Assignment] = {}
-        self._consumers = {
+        self._types_by_tag = {tag: each.type for each in subscriptions for tag in layout.tags(each)}
+        self._consumers_by_type = self._make_consumers(url, layout, subscriptions)
+        self._consumers = list(dict.fromkeys(self._consumers_by_type.values()))
+
+    def _make_consumers(
+        self, url: str, layout: Layout, subscriptions: list[Subscription]
+    ) -> dict[str, CallbackConsumer]:
+        return {
             subscription.type: CallbackConsumer(
                 url,
-                group=layout.group(subscription),
+                group=layout.group_of(subscription),
                 topics={layout.events_topic: subscription.type, layout.later_topic: layout.filter(subscription)},
-                on_messages=functools.partial(self._received, subscription.type),
+                on_messages=functools.partial(self._received, layout.group_of(subscription)),
                 prefetch=PREFETCH,
                 commit_interval=COMMIT_SECONDS,
             )
@@ -69,7 +79,7 @@ class RocketMQConsumer:
     def start(self, deliver: Callable[[list[EventDelivery]], None]) -> None:
         self._deliver = deliver
         with backend_errors():
-            for consumer in self._consumers.values():
+            for consumer in self._consumers:
                 try:
                     consumer.start()
                 except BrokerError as error:
@@ -79,57 +89,57 @@ class RocketMQConsumer:
                     raise BackendError(f"{error}. This worker needs the groups {groups}") from error
 
     def holds(self, delivery: EventDelivery) -> bool:
-        return self._consumers[delivery.type].holds(delivery.receipt)
+        return self._consumers_by_type[delivery.type].holds(delivery.receipt)
 
     def finish(self, delivery: EventDelivery) -> None:
-        self._consumers[delivery.type].done(delivery.receipt)
+        self._consumers_by_type[delivery.type].done(delivery.receipt)
 
     def pause(self) -> None:
-        for consumer in self._consumers.values():
+        for consumer in self._consumers:
             consumer.pause()
 
     def close(self) -> None:
-        for stopped in [consumer.shutdown_async() for consumer in self._consumers.values()]:
+        for stopped in [consumer.shutdown_async() for consumer in self._consumers]:
             if error := stopped.exception():
                 log.warning("Could not report to the broker, so the last events will run again: %s", error)
         with contextlib.suppress(BackendError), backend_errors():
-            for (event_type, _), assignment in self._assignments.items():
+            for (group, _), assignment in self._assignments.items():
                 if assignment.first.buffer is not None:  # Unfinished, but not because of a crash.
-                    self._counts.set(self._start_key(event_type, assignment), 0)
+                    self._counts.set(_start_key(group, assignment), 0)
 
-    def _received(self, event_type: str, messages: list[ReceivedMessage]) -> None:
+    def _received(self, group: str, messages: list[ReceivedMessage]) -> None:
         for queue, run in itertools.groupby(messages, lambda message: message.queue):
             batch = list(run)
-            assignment = self._assignments.get((event_type, queue))
+            assignment = self._assignments.get((group, queue))
             if assignment is None or assignment.buffer is not batch[0].buffer:
-                assignment = self._assignments[event_type, queue] = _Assignment(batch[0], batch[0].buffer, batch)
-                start_thread("count", self._count_start, current_loop(), event_type, assignment)
+                assignment = self._assignments[group, queue] = _Assignment(batch[0], batch[0].buffer, batch)
+                start_thread("count", self._count_start, current_loop(), group, assignment)
             elif assignment.waiting is not None:
                 assignment.waiting += batch
             else:
-                self._hand_over(event_type, assignment, batch)
+                self._hand_over(group, assignment, batch)
 
-    def _count_start(self, loop: EventLoop, event_type: str, assignment: _Assignment) -> None:
-        key, earlier_starts = self._start_key(event_type, assignment), 0
+    def _count_start(self, loop: EventLoop, group: str, assignment: _Assignment) -> None:
+        key, earlier_starts = _start_key(group, assignment), 0
         try:
             with contextlib.suppress(BackendError), backend_errors():
                 self._counts.refresh()
                 earlier_starts = self._counts.get(key)
                 self._counts.set(key, earlier_starts + 1)
         finally:
-            loop.try_execute(self._begin_assignment, event_type, assignment, SUSPECTS * earlier_starts**2)
+            loop.try_execute(self._begin_assignment, group, assignment, SUSPECTS * earlier_starts**2)
 
-    def _begin_assignment(self, event_type: str, assignment: _Assignment, suspects: int) -> None:
+    def _begin_assignment(self, group: str, assignment: _Assignment, suspects: int) -> None:
         messages, assignment.waiting, assignment.suspects_left = assignment.waiting or [], None, suspects
-        self._hand_over(event_type, assignment, messages)
+        self._hand_over(group, assignment, messages)
 
-    def _hand_over(self, event_type: str, assignment: _Assignment, messages: list[ReceivedMessage]) -> None:
+    def _hand_over(self, group: str, assignment: _Assignment, messages: list[ReceivedMessage]) -> None:
         due = []
         for message in messages:
-            delivery = EventDelivery(event_type, _body(message), 0, message)
+            delivery = EventDelivery(self._types_by_tag[message.tag or ""], _body(message), 0, message)
             if assignment.suspects_left:
                 assignment.suspects_left -= 1
-                delivery.suspect_key = self._key(event_type, message)
+                delivery.suspect_key = _key(group, message)
             if message.queue.topic == self._later_topic:
                 delivery.failures = int_property(message, FAILURES)
                 # Apache's broker rounds a timer down to the second, and before version 5 ignores it.
@@ -141,14 +151,40 @@ class RocketMQConsumer:
         if due:
             self._deliver(due)
 
-    def _start_key(self, event_type: str, assignment: _Assignment) -> str:
-        return f"start {self._key(event_type, assignment.first)}"
 
-    def _key(self, event_type: str, message: ReceivedMessage) -> str:
-        queue = message.queue
-        return (
-            f"{self._consumers[event_type].group} {queue.topic} {queue.broker_name} {queue.queue_id} {message.offset}"
+@implementer(IOrderedConsumer)
+class OrderedConsumer(RocketMQConsumer):
+    """A key's events share a queue. One consumer reads each queue for all of the handler's types, under a lock."""
+
+    def _make_consumers(
+        self, url: str, layout: Layout, subscriptions: list[Subscription]
+    ) -> dict[str, CallbackConsumer]:
+        group = layout.lock_group(subscriptions[0].handler)
+        self._locking = LockingConsumer(
+            url,
+            group=group,
+            topics=[layout.events_topic, layout.later_topic],
+            groups_by_tag={tag: layout.group_of(each) for each in subscriptions for tag in layout.tags(each)},
+            on_messages=functools.partial(self._received, group),
+            prefetch=ORDERED_PREFETCH,
+            commit_interval=COMMIT_SECONDS,
         )
+        return {subscription.type: self._locking for subscription in subscriptions}
+
+    def begin(self, delivery: EventDelivery) -> bool:
+        return self._locking.begin(delivery.receipt)
+
+    def suspend(self, delivery: EventDelivery) -> None:
+        self._locking.suspend(delivery.receipt)
+
+
+def _start_key(group: str, assignment: _Assignment) -> str:
+    return f"start {_key(group, assignment.first)}"
+
+
+def _key(group: str, message: ReceivedMessage) -> str:
+    queue = message.queue
+    return f"{group} {queue.topic} {queue.broker_name} {queue.queue_id} {message.offset}"
 
 
 def _body(message: ReceivedMessage) -> bytes:

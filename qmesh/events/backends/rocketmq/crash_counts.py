@@ -2,8 +2,9 @@
 
 import threading
 
+from qmesh.bus_names import COUNT, CRASH_COUNT
 from qmesh.client import Message, MessageQueue
-from qmesh.events.backends.rocketmq.layout import COUNT, CRASH_COUNT, int_property
+from qmesh.events.backends.rocketmq.layout import int_property
 from qmesh.events.backends.rocketmq.topics import Topics
 from qmesh.events.errors import BackendError
 

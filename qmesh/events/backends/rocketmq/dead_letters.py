@@ -9,12 +9,10 @@ from collections.abc import Iterator, Sequence
 
 import msgspec
 
+from qmesh.bus_names import ABOUT, LETTER, TOMBSTONE
 from qmesh.client import Message, MessageQueue, ReceivedMessage
-from qmesh.events.backends.rocketmq.layout import LETTER, TOMBSTONE
 from qmesh.events.backends.rocketmq.topics import Topics
 from qmesh.events.envelopes import DeadLetter, Envelope
-
-ABOUT = "qmesh.about"
 
 
 class DeadLetterTopic:

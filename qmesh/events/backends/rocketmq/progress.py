@@ -3,13 +3,22 @@
 import threading
 import time
 from collections.abc import Collection
+from typing import NamedTuple
 
+from qmesh.bus_names import DUE_MS, TIMER, TIMER_NOTICE, TIMER_TAG
 from qmesh.client import MessageQueue
-from qmesh.events.backends.rocketmq.layout import DUE_MS, TIMER, TIMER_NOTICE, TIMER_TAG, Layout, int_property
+from qmesh.events.backends.rocketmq.layout import Layout, int_property
 from qmesh.events.backends.rocketmq.topics import Topics
 from qmesh.events.envelopes import Subscription
 
 NOTICE_SECONDS = 60  # If a delayed message is this late, its send is taken to have failed.
+
+
+class _Notice(NamedTuple):
+    tag: str
+    due_ms: int
+    queue: MessageQueue
+    offset: int
 
 
 class Progress:
@@ -19,7 +28,7 @@ class Progress:
         self._lock = threading.Lock()
         self._finished_to: dict[tuple[Subscription, MessageQueue], int] = {}
         self._timers_read_to: dict[MessageQueue, int] = {}
-        self._pending: dict[str, tuple[str, int]] = {}  # A timer's tag and due time, by its id.
+        self._pending: dict[str, _Notice] = {}  # By the timer's id.
         self._arrived: dict[str, int] = {}
 
     def unfinished(self, subscriptions: Collection[Subscription]) -> list[Subscription]:
@@ -56,7 +65,7 @@ class Progress:
     def _is_behind(self, subscription: Subscription, queue: MessageQueue, end: int, ask_group: bool) -> bool:
         start = self._finished_to.get((subscription, queue), 0)
         if start < end and ask_group:
-            committed = self._topics.admin.committed_offset(self._layout.group(subscription), queue).result()
+            committed = self._topics.admin.committed_offset(self._layout.group_of(subscription), queue).result()
             start = max(start, committed or 0)
         # An offset alone does not tell, since a group is slow to commit its way past other types' events.
         if next(self._topics.read(queue, start, end, self._layout.filter(subscription), page=1), None):
@@ -72,8 +81,15 @@ class Progress:
                 self._read_timers(queue, end)
         expired_ms = (time.time() - NOTICE_SECONDS) * 1000
         self._arrived = {timer: due for timer, due in self._arrived.items() if due > expired_ms}
-        self._pending = {timer: notice for timer, notice in self._pending.items() if notice[1] > expired_ms}
-        awaited = {tag for tag, _ in self._pending.values()}
+        # A notice outlasts the longest delay, so one that is gone was dropped with its timer, as between two tests.
+        queues = {notice.queue for notice in self._pending.values()}
+        firsts = {queue: self._topics.admin.min_offset(queue).result() for queue in queues}
+        self._pending = {
+            timer: notice
+            for timer, notice in self._pending.items()
+            if notice.due_ms > expired_ms and notice.offset >= firsts[notice.queue]
+        }
+        awaited = {notice.tag for notice in self._pending.values()}
         return [subscription for subscription in subscriptions if awaited.intersection(self._layout.tags(subscription))]
 
     def _read_timers(self, queue: MessageQueue, end: int) -> None:
@@ -85,5 +101,6 @@ class Progress:
                     self._pending.pop(timer, None)
                     self._arrived[timer] = int_property(message, DUE_MS)
                 elif timer not in self._arrived:
-                    self._pending[timer] = message.properties.get(TIMER_TAG, ""), int_property(message, DUE_MS)
+                    tag = message.properties.get(TIMER_TAG, "")
+                    self._pending[timer] = _Notice(tag, int_property(message, DUE_MS), queue, message.offset)
         self._timers_read_to[queue] = end

@@ -3,8 +3,8 @@
 import time
 from collections.abc import Callable, Iterable, Iterator
 
+from qmesh.bus_names import MARKER
 from qmesh.client import Admin, ClientError, Message, MessageQueue, Producer, ReceivedMessage
-from qmesh.events.backends.rocketmq.layout import MARKER
 from qmesh.events.errors import BackendError, ErrorTranslator
 from qmesh.net import NetError
 
@@ -49,8 +49,6 @@ class Topics:
         """Send, and wait until readers can see it. Apache's broker answers first and indexes afterwards."""
         ends: dict[MessageQueue, int] = {}
         for queue, sent in [(queue, self._producer.send_async(message, queue=queue)) for message, queue in messages]:
-            if sent.exception():
-                self._producer.resume_order()  # Naming a queue made the send ordered, which we don't need.
             ends[queue] = max(ends.get(queue, 0), sent.result().offset + 1)
         _wait_for(lambda: all(end >= ends[queue] for queue, end in self.ends(ends).items()), "a stored message unseen")
 

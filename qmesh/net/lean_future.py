@@ -9,11 +9,13 @@ from collections.abc import Callable, Generator
 from concurrent.futures import Future, InvalidStateError
 from typing import Any, TypeVar, cast
 
-from qmesh.client.tasks import log
-from qmesh.net import ChannelFuture
+from qmesh.logs import get_logger
 from qmesh.net.fork import abandon_in_child
+from qmesh.net.future import ChannelFuture
 
 T = TypeVar("T")
+
+log = get_logger("qmesh.client")
 
 
 class _Guard:

@@ -2,7 +2,7 @@ import asyncio
 import concurrent.futures
 import threading
 
-from qmesh.client.lean_future import LeanFuture
+from qmesh.net.lean_future import LeanFuture
 from qmesh.testing import TestCase
 from tests.client.rocketmq.contract import CapturedLog
 from tests.support.processes import PATIENCE
