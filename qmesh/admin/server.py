@@ -56,6 +56,7 @@ class AdminServer:
                 self.node.check_room(len(reply.body))
             return reply
         except Exception as error:
+            self.node.broker.traffic.refused("HTTP", error)
             return error_page(_refusal_for(error)) if _wants_page(request) else self.reply_to_error(error)
 
     def reply_to_error(self, error: Exception) -> Reply:

@@ -2,18 +2,17 @@
 
 import itertools
 import math
+import os
 import time
 import weakref
 from collections.abc import Callable, Coroutine, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime, timedelta
-from typing import Any, Self, TypeVar
-
-from twisted.internet.defer import Deferred
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from qmesh.broker import Broker, NeutralMessage, NotFoundError
 from qmesh.listeners import LISTENERS
-from qmesh.net import Address, ChannelFuture
+from qmesh.net import Address
 from qmesh.plugin.values import MEMORY
 from qmesh.service import BrokerOptions, OptionError, StartupError, registry
 from qmesh.service.options import parse_settings
@@ -22,6 +21,10 @@ from qmesh.testing.clock import MovableClock
 from qmesh.testing.disk import SimulatedDisk
 from qmesh.testing.instance import ControlledInstance
 from qmesh.testing.ports import reserve, with_bound_ports
+from qmesh.testing.refusals import Refusals
+
+if TYPE_CHECKING:
+    from qmesh.testing.celery import CeleryWorkers
 
 T = TypeVar("T")
 
@@ -54,11 +57,15 @@ class TemporaryBroker:
         for name, (value, reason) in _FIXED.items():
             if chosen.setdefault(name, value) != value:
                 raise OptionError(f"{name}: the test broker {reason}: leave that out, or use a BrokerInstance")
+        if chosen.get("definitions"):  # A restart reads it again, perhaps after a test has changed the directory.
+            chosen["definitions"] = os.path.abspath(chosen["definitions"])
         self._options = BrokerOptions(plugins=plugins, **chosen)
         self._name = f"{TEST_PREFIX}{next(_numbers)}"
         self._clock = MovableClock()
         self._disk = SimulatedDisk()
         self._instance: ControlledInstance | None = None
+        self._refusals = Refusals()
+        self._celery: CeleryWorkers | None = None
         self._urls: dict[str, str] = {}
         self._reserved_ports = ExitStack()
         weakref.finalize(self, self._reserved_ports.close)
@@ -119,7 +126,18 @@ class TemporaryBroker:
             raise TypeError(f"advance() takes seconds or a timedelta, not {seconds!r}")
         if not 0 <= span <= ADVANCE_MAX.total_seconds():
             raise ValueError(f"cannot advance by {span} s: the clock goes only forwards, by up to 100 years")
-        self._running().advance(math.ceil(round(span * 1000, 3)))
+        instance, span_ms = self._running(), math.ceil(round(span * 1000, 3))
+        if self._celery is None:
+            instance.advance(span_ms)
+        else:
+            self._celery.advance(instance, span_ms)
+
+    def attach_celery_worker(self, worker: Any) -> None:
+        """Have `advance` run the countdowns and retries of a worker in this process, and `reset` drop them."""
+        from qmesh.testing.celery import CeleryWorkers
+
+        self._celery = self._celery or CeleryWorkers()
+        self._celery.add(worker)
 
     def wait_until(self, condition: Callable[[], T], timeout: float = 30) -> T:
         """Wait in real time for clients on other threads, and return the first true result of `condition`.
@@ -158,6 +176,18 @@ class TemporaryBroker:
 
         return self._look(contents.of_timers)
 
+    def describe(self) -> str:
+        """What it holds, and what it has refused or could not route. pytest shows this when a test fails."""
+        from qmesh.testing.report import describe_contents
+
+        if (instance := self._instance) is None:
+            lines = ["The broker is stopped"]
+        else:
+            is_stalled = instance.writer.is_stalled
+            lines = ["The disk is stalled"] * is_stalled
+            lines += instance.read(lambda core: describe_contents(core, can_read=not is_stalled), seconds_max=1)
+        return "\n".join(lines + self._refusals.lines())
+
     # Starting afresh
 
     def reset(self) -> None:
@@ -171,10 +201,13 @@ class TemporaryBroker:
             self.resume_disk()
         if self._disk.foreign_bytes:
             self.free_disk()
+        if self._celery is not None:
+            self._celery.drop_tasks(instance)
 
         def empty() -> None:
             drop_messages(instance.core)
             self._clock.rewind()
+            self._refusals.clear()
 
         instance.at_rest(empty)
         instance.sync()  # or else a power cut would bring the messages back
@@ -185,7 +218,7 @@ class TemporaryBroker:
         """Return once clients can connect. After a `stop`, the ports, the data and the clock are as they were."""
         if self._instance is not None:
             raise StartupError("the test broker is already running: call restart(), or stop() first")
-        instance = ControlledInstance(self._options, self._clock, self._disk, self._name)
+        instance = ControlledInstance(self._options, self._clock, self._disk, self._name, self._refusals)
         registry.lend(self._name, instance)
         try:
             self._instance = instance.start()
@@ -274,15 +307,7 @@ class TemporaryBroker:
         return instance
 
     def _look(self, read: Callable[[Broker], Coroutine[Any, Any, list[NeutralMessage]]]) -> list[NeutralMessage]:
-        instance = self._with_moving_disk()
-        found: ChannelFuture[list[NeutralMessage]] = ChannelFuture()
-
-        def begin() -> None:
-            reading = Deferred.fromCoroutine(read(instance.core))
-            reading.addCallbacks(found.set_result, lambda failure: found.set_exception(failure.value))
-
-        instance.at_rest(begin)
-        return found.result()
+        return self._with_moving_disk().read(read)
 
     def _change_space(self, change: Callable[[Broker], None]) -> None:
         instance = self._with_moving_disk()

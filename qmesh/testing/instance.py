@@ -1,15 +1,19 @@
 """The test kit's `BrokerInstance`, which moves the clock and causes faults on the broker's own loop."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import Any, TypeVar
 
+from twisted.internet.defer import Deferred
+
+from qmesh.broker import Broker
 from qmesh.broker.store import Workers
 from qmesh.net import Address, ChannelFuture, EventLoop, ThreadEventLoop
 from qmesh.service import BrokerInstance, BrokerOptions
 from qmesh.testing.clock import MovableClock
 from qmesh.testing.disk import SimulatedDisk
+from qmesh.testing.refusals import Refusals
 
 T = TypeVar("T")
 
@@ -46,23 +50,31 @@ class ControlledInstance(BrokerInstance):
 
     writer: _StallableWorker
 
-    def __init__(self, options: BrokerOptions, clock: MovableClock, disk: SimulatedDisk, vm: str) -> None:
+    def __init__(
+        self, options: BrokerOptions, clock: MovableClock, disk: SimulatedDisk, vm: str, refusals: Refusals
+    ) -> None:
         super().__init__(options, clock=clock.seconds, disk=disk, vm=vm)
         self._movable_clock = clock
         self._monotonic_clock = clock.monotonic_seconds
         self._simulated_disk = disk
+        self._refusals = refusals
 
-    def at_rest(self, task: Callable[[], T]) -> T:
-        """Call `task` on the loop, once all that clients have sent is read and all that follows from it is done."""
+    def at_rest(self, task: Callable[[], T], seconds_max: float | None = None) -> T:
+        """Call `task` on the loop, once all that clients have sent is read and all that follows from it is done.
+
+        A broker that stays busy raises `TimeoutError`, or with `seconds_max` calls `task` after that time anyway.
+        """
         loop = self._loop
         outcome: ChannelFuture[T] = ChannelFuture(loop)
-        deadline = time.monotonic() + REST_SECONDS_MAX
+        deadline = time.monotonic() + (seconds_max or REST_SECONDS_MAX)
 
         def attempt() -> None:
             if not (loop.has_tasks or loop.reactor.poll(0)):
                 outcome.complete_with(task)
             elif time.monotonic() < deadline:
                 loop.execute(attempt)
+            elif seconds_max:
+                outcome.complete_with(task)
             else:
                 cause = f"the broker had no idle moment in {REST_SECONDS_MAX:g} s"
                 outcome.set_exception(TimeoutError(f"{cause}: pause the client that keeps it busy"))
@@ -84,6 +96,25 @@ class ControlledInstance(BrokerInstance):
         self.sync()
         self._ports.close()
         return addresses
+
+    def read(self, reader: Callable[[Broker], Coroutine[Any, Any, T]], seconds_max: float | None = None) -> T:
+        """`at_rest` for a coroutine."""
+        found: ChannelFuture[T] = ChannelFuture()
+
+        def begin() -> None:
+            reading = Deferred.fromCoroutine(reader(self.core))
+            reading.addCallbacks(found.set_result, lambda failure: found.set_exception(failure.value))
+
+        self.at_rest(begin, seconds_max)
+        return found.result()
+
+    def ms_to_next_deadline(self, span_ms: int) -> int:
+        """At least 1, so that a caller who advances by that much gets on, and at most `span_ms`."""
+        if self.core.alarm.blocked_reason:  # Whatever waits for room tries again many times a second.
+            return span_ms
+        scheduler = self.core.scheduler
+        wait_ms = self.at_rest(lambda: scheduler.next_deadline_ms(scheduler.now_ms() + span_ms) - scheduler.now_ms())
+        return min(max(wait_ms, 1), span_ms)
 
     def advance(self, span_ms: int) -> None:
         """Stop the clock at each deadline on the way, until all that follows from that deadline is done."""
@@ -139,6 +170,7 @@ class ControlledInstance(BrokerInstance):
 
     def _open_core(self, hashing_thread: ThreadEventLoop) -> None:
         super()._open_core(hashing_thread)
+        self._refusals.watch(self.core)
         self.core.scheduler.from_client = lambda time_ms: time_ms + self._movable_clock.lead_ms()
 
     def _store_workers(self) -> Workers:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -37,7 +38,7 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     finder = _PlainImports()
     sys.meta_path.insert(0, finder)
     early_config.add_cleanup(lambda: sys.meta_path.remove(finder))
-    shared.project_settings = _assignments(early_config, "qmesh_settings")
+    shared.project_settings = _rooted(early_config, _assignments(early_config, "qmesh_settings"))
     if variables := _assignments(early_config, "qmesh_env"):
         _export(early_config, variables)
 
@@ -51,6 +52,13 @@ def pytest_runtest_setup() -> None:
     """Any test can reach the shared broker through its application, and what its fixtures publish must stay."""
     if shared.started is not None:
         shared.started.reset()
+
+
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, None]:
+    report = (yield).get_result()
+    if report.failed and report.when != "teardown" and "qmesh.testing.broker" in sys.modules:
+        report.sections += _describe_brokers(getattr(item, "funcargs", None) or {})
 
 
 @pytest.fixture
@@ -82,6 +90,20 @@ def qmesh_cluster(request: pytest.FixtureRequest) -> Iterator[TemporaryCluster]:
         yield cluster
 
 
+def _describe_brokers(fixtures: dict[str, object]) -> Iterator[tuple[str, str]]:
+    from qmesh.testing.broker import TemporaryBroker
+
+    named = {value: name for name, value in fixtures.items() if isinstance(value, TemporaryBroker)}
+    if shared.started is not None:
+        named[shared.started] = "qmesh_shared_broker"
+    for broker, name in named.items():
+        try:
+            text = broker.describe() or "The broker is empty"
+        except Exception as error:  # It would end the whole run.
+            text = f"The broker can't be read: {error!r}"
+        yield f"Contents of {name}", text
+
+
 def _assignments(config: pytest.Config, option: str) -> dict[str, str]:
     found = {}
     for line in config.getini(option):
@@ -90,6 +112,13 @@ def _assignments(config: pytest.Config, option: str) -> dict[str, str]:
             raise pytest.UsageError(f"{option}: write NAME=VALUE, not {line!r}")
         found[name.strip()] = value.strip()
     return found
+
+
+def _rooted(config: pytest.Config, settings: dict[str, Any]) -> dict[str, Any]:
+    """A definitions file is found from pytest's root folder, wherever pytest was started."""
+    path = settings.get("definitions")
+    is_path = path and isinstance(path, str | os.PathLike)
+    return settings | {"definitions": config.rootpath / os.path.expanduser(str(path))} if is_path else settings
 
 
 def _export(config: pytest.Config, variables: dict[str, str]) -> None:
@@ -125,6 +154,6 @@ def _with_marked_settings(make: Callable[..., T], request: pytest.FixtureRequest
             pytest.fail("@pytest.mark.qmesh takes only keywords, as in qmesh(retention='1h')", pytrace=False)
         settings = {**marker.kwargs, **settings}
     try:
-        return make(**shared.project_settings | settings)
+        return make(**shared.project_settings | _rooted(request.config, settings))
     except OptionError as error:
         raise pytest.fail.Exception(str(error), pytrace=False) from None

@@ -55,6 +55,17 @@ def test_the_broker_loads_from_its_own_bytecode(qmesh_broker):
     assert type(sys.modules["qmesh.broker"].__loader__).__name__ == "SourceFileLoader"
 """
 
+FAILING = """
+import pytest
+from qmesh import amqp_connect
+
+@pytest.mark.qmesh(definitions="queues.json")
+def test_it(qmesh_broker):
+    with amqp_connect(qmesh_broker.vm_url) as connection:
+        connection.publish("", "jobs", b"resize")
+    assert False
+"""
+
 SHARED = """
 import os
 import pytest
@@ -116,6 +127,14 @@ class PytestPluginTests(TestCase):
         folder = self.make_folder()
         (folder / "pytest.ini").write_text("[pytest]\nqmesh_env = BROKER_URL={amqp_url}\nqmesh_settings = queues_max=1")
         assert_pass_under_pytest([SHARED], folder, "-n", "2")
+
+    def test_a_failed_test_shows_its_broker(self):
+        folder = self.make_folder()
+        (folder / "pytest.ini").write_text("[pytest]")
+        (folder / "queues.json").write_text('{"queues": [{"name": "jobs", "vhost": "/", "durable": true}]}')
+        (folder / "tests").mkdir()
+        output = str(self.assertRaises(AssertionError, assert_pass_under_pytest, [FAILING], folder / "tests"))
+        self.assertRegex(output, "Contents of qmesh_broker -+\nqueue 'jobs' in vhost '/': 1 ready.*\n +b'resize'")
 
     def test_a_wrong_configuration_is_explained(self):
         for line, cause in {

@@ -337,13 +337,19 @@ class Publisher:
         if address.immediate:
             self.flush()
             if not any(queue.would_deliver_at_once() for queue in route.queues):
-                return Outcome.NO_CONSUMERS
+                return self._note_not_routed(address, Outcome.NO_CONSUMERS)
             route = attrs.evolve(route, queues=[each for each in route.queues if not each.deleted], streams=())
         self._count_published(route, 1)
         outcome = self._follow(route, address.routing_key, message, address.mandatory, may_refuse=may_refuse)[0]
         if outcome is Outcome.UNROUTABLE and not address.exchange:
             offer = self.direct_replies.get(address.routing_key)
-            return _ROUTED if offer is not None and offer(message) else outcome
+            if offer is not None and offer(message):
+                return _ROUTED
+        return outcome if outcome is _ROUTED else self._note_not_routed(address, outcome)
+
+    def _note_not_routed(self, address: Addressed, outcome: Outcome) -> Outcome:
+        virtual_host = self._topology.exchanges[""].virtual_host_name
+        self._traffic.not_routed(virtual_host, address.exchange, address.routing_key, outcome)
         return outcome
 
     def _enqueue(self, messages: Sequence[Message], queues: Sequence[IQueue], streams: Sequence[Stream]) -> None:

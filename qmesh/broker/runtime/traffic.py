@@ -1,5 +1,8 @@
 """Running totals, from which monitors work out rates."""
 
+from collections.abc import Callable
+from typing import Any
+
 import attrs
 
 
@@ -12,3 +15,7 @@ class Traffic:
     """Counts a message once for each queue that it reached."""
     delivered: int = 0
     settled: int = 0
+    refused: Callable[[str, object], None] = lambda protocol, reason: None
+    """Protocols call it for each request that they refuse. The test kit listens."""
+    not_routed: Callable[[str, str, str, Any], None] = lambda virtual_host, exchange, key, outcome: None
+    """Called for each publish whose `Outcome` is not `ROUTED`. The test kit listens."""

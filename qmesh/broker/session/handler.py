@@ -141,6 +141,7 @@ class SessionHandler(DuplexHandler, ABC):
         """`hang_up`, and give the client and the log the reason."""
         if self._is_closed:
             return
+        self.broker.traffic.refused(self.protocol, reason)
         facts = {"protocol": self.protocol, "peer": self.ctx.channel.remote_address}
         if self._session is None:
             _warn_before_login(reason=reason[:_LOGGED_CHARACTERS_MAX], **facts)

@@ -235,6 +235,9 @@ class ServerConnection(DuplexHandler, ABC, Generic[Command]):
         else:
             _warn_before_login(peer=peer, reason=text)
 
+    def note_refusal(self, reason: object) -> None:
+        self.broker.traffic.refused(f"AMQP {self._version}", reason)
+
     def _log_in(self, read_credentials: Callable[[], Credentials]) -> None:
         """Ends in `_accept_login` or `_refuse_login`, now or later."""
         self._state = State.VERIFYING
@@ -285,6 +288,7 @@ class ServerConnection(DuplexHandler, ABC, Generic[Command]):
         if self._state in (State.CLOSING, State.CLOSED):
             return False
         self.warn("Closing the connection of", error)
+        self.note_refusal(error)
         if can_be_told:
             self._release()
             self._state = State.CLOSING

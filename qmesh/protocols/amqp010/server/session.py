@@ -192,6 +192,7 @@ class Session:
 
         if self.is_open:
             self.connection.warn("Ending a session of", error)
+            self.connection.note_refusal(error)
             done_below = self._done_below if command_id is None else min(self._done_below, command_id)
             stored = self.publisher.take_stored()
             self.release()

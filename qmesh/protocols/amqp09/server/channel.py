@@ -145,6 +145,7 @@ class AmqpChannel:
             self.connection.fail(error, cause)
         elif self.is_open:
             self.connection.warn("Closing a channel of", error)
+            self.connection.note_refusal(error)
             closes = list(filter(_is_close, self._pending.commands))
             self.release()
             self.send(m.ChannelClose(error.code, error.reply_text, *self.connection.dialect.ids[cause]))

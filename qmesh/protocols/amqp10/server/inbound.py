@@ -204,6 +204,7 @@ class InboundLink:
         if is_settled or ends_link:
             self._session.detach(self, refusal)
         else:
+            self._connection.note_refusal(refusal)
             self._settle(delivery_id, delivery_id, p.Rejected(as_error(refusal)))
 
     def _note_synced(self, count: int, stored: list[list[int]]) -> None:

@@ -71,6 +71,7 @@ def respond(core: Session, request: bytes) -> bytes:
         body = plain(Reader(sections.encoded_value(VALUE)).value())
         status, content = _route(core, method, properties.to or "", body)
     except (AmqpError, BrokerError, ValueError) as error:
+        core.broker.traffic.refused("AMQP 1.0", error)
         status, content = _status_of(error, method), encode(str(error))
     head = Properties(subject=str(status), correlation_id=properties.message_id)
     return head.encode() + _HTTP_VERSION + bytes((0, 0x53, VALUE)) + content

@@ -106,6 +106,7 @@ class Session:
     def detach(self, link: Link, refusal: Refusal) -> None:
         if self._links.get(link.handle) is link:
             self._stop(link)
+            self.connection.note_refusal(refusal)
             self.send(p.Detach(link.handle, closed=True, error=as_error(refusal)))
 
     def resume(self) -> None:
@@ -177,6 +178,7 @@ class Session:
                 raise no_resuming()
             link = self._open_link(attach)
         except (AmqpError, BrokerError) as refusal:
+            connection.note_refusal(refusal)
             self.send(answer)  # with no terminus, which says that a detach follows (2.6.3)
             self.send(p.Detach(handle, closed=True, error=as_error(refusal)))
             return

@@ -123,6 +123,7 @@ class Connection(ServerConnection):
         self.language, self.version = request.language[:_LANGUAGE_LENGTH_MAX], request.version
 
     def refuse(self, request: Command, refusal: Refusal) -> None:
+        self.shared.broker.traffic.refused("RocketMQ", refusal)
         # Go takes any answer to a send-back for success, but keeps the message after a timeout.
         if request.code != Request.CONSUMER_SEND_MSG_BACK or request.language != "GO":
             super().refuse(request, refusal)
