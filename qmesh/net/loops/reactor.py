@@ -2,6 +2,9 @@
 
 Twisted's own reactors set up a logging context around each I/O event, which costs more than a small read does, and
 they leave descriptors behind when they stop. This one sits on `selectors`, so one class serves every polling method.
+
+It doesn't derive from `PosixReactorBase`, whose module imports pyOpenSSL and cryptography: a fifth of a broker's start.
+qmesh's transports need neither, so that class's methods are imported when stock Twisted code first calls one.
 """
 
 from __future__ import annotations
@@ -16,11 +19,12 @@ from selectors import EVENT_READ, EVENT_WRITE
 from time import monotonic, time
 from typing import Any
 
-from twisted.internet.interfaces import IReactorFDSet
-from twisted.internet.posixbase import PosixReactorBase
+from twisted.internet import interfaces
+from twisted.internet._signals import _Waker
+from twisted.internet.base import ReactorBase
 from twisted.logger import Logger
 from twisted.python.threadpool import ThreadPool
-from zope.interface import implementer
+from zope.interface import classImplements, implementer
 
 from qmesh.net.errors import NetError
 from qmesh.net.fork import close_in_child
@@ -32,9 +36,44 @@ _TIME_AT_ZERO = time() - monotonic()
 _log = Logger("qmesh.net")
 
 
-@implementer(IReactorFDSet)
-class SelectorReactor(PosixReactorBase):
+class _FromPosixReactor:
+    """Stands for the attribute of the same name in `PosixReactorBase`."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, reactor: object, owner: type) -> Any:
+        from twisted.internet.posixbase import PosixReactorBase
+
+        found = getattr(PosixReactorBase, self._name)
+        return found.__get__(reactor, owner) if callable(found) else found
+
+
+@implementer(
+    interfaces.IReactorFDSet,
+    interfaces.IReactorMulticast,
+    interfaces.IReactorSocket,
+    interfaces.IReactorSSL,
+    interfaces.IReactorTCP,
+    interfaces.IReactorUDP,
+)
+class SelectorReactor(ReactorBase):
     _registerAsIOThread = False
+
+    listenTCP = _FromPosixReactor()
+    connectTCP = _FromPosixReactor()
+    listenUDP = _FromPosixReactor()
+    listenMulticast = _FromPosixReactor()
+    listenUNIX = _FromPosixReactor()
+    connectUNIX = _FromPosixReactor()
+    listenUNIXDatagram = _FromPosixReactor()
+    connectUNIXDatagram = _FromPosixReactor()
+    adoptStreamPort = _FromPosixReactor()
+    adoptStreamConnection = _FromPosixReactor()
+    adoptDatagramPort = _FromPosixReactor()
+    spawnProcess = _FromPosixReactor()
+    _disconnectSelectable = _FromPosixReactor()
+    _supportedAddressFamilies = _FromPosixReactor()
 
     def __init__(self, selector: selectors.BaseSelector, execute: Callable[..., object]) -> None:
         self._selector = selector
@@ -66,7 +105,13 @@ class SelectorReactor(PosixReactorBase):
                 why = error
             if why:
                 with _log.failuresHandled("Disconnecting {selectable!r} failed", selectable=selectable):
-                    self._disconnectSelectable(selectable, why, reading)  # type: ignore[no-untyped-call]
+                    self._disconnectSelectable(selectable, why, reading)
+
+    def installWaker(self) -> None:
+        if self.waker is None:
+            self.waker = _Waker()
+            self._internalReaders.add(self.waker)
+            self.addReader(self.waker)
 
     def close_descriptors(self) -> None:
         """Close the selector and the waker without unregistering anything, which is safe in a forked child too."""
@@ -85,7 +130,7 @@ class SelectorReactor(PosixReactorBase):
 
     def listenSSL(self, port: int, factory: Any, contextFactory: Any, backlog: int = 50, interface: str = "") -> Any:
         secured = self._with_tls(factory, contextFactory, False)
-        return self.listenTCP(port, secured, backlog, interface)  # type: ignore[no-untyped-call]
+        return self.listenTCP(port, secured, backlog, interface)
 
     def connectSSL(
         self, host: str, port: int, factory: Any, contextFactory: Any, timeout: float = 30, bindAddress: Any = None
@@ -105,7 +150,11 @@ class SelectorReactor(PosixReactorBase):
         self._remove(writer, self._writers, self._readers, EVENT_READ)
 
     def removeAll(self) -> list[Any]:
-        return list(self._removeAll(self._readers, self._writers))  # type: ignore[no-untyped-call]
+        removed = list({*self._readers, *self._writers} - self._internalReaders)
+        for selectable in removed:
+            self.removeReader(selectable)
+            self.removeWriter(selectable)
+        return removed
 
     def getReaders(self) -> list[Any]:
         return list(self._readers)
@@ -138,6 +187,12 @@ class SelectorReactor(PosixReactorBase):
             self._selector.modify(descriptor, other_event, selectable)
         else:
             self._selector.unregister(descriptor)
+
+
+if hasattr(socket, "AF_UNIX"):
+    classImplements(
+        SelectorReactor, interfaces.IReactorUNIX, interfaces.IReactorUNIXDatagram, interfaces.IReactorProcess
+    )
 
 
 class TaskReactor(SelectorReactor):
