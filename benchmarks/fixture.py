@@ -1,4 +1,4 @@
-"""What the test kit costs: loading its pytest plugin, a process's first broker, later ones, and a year's advance.
+"""What the test kit costs: loading its pytest plugin, a process's first broker, later ones, a reset and an advance.
 
 Each run is a new process that has imported pytest, as a test run has. CPU time counts all threads.
 """
@@ -12,9 +12,11 @@ import sys
 import tempfile
 import time
 
-from benchmarks.measure import Result, parser_for, report
+from benchmarks.measure import Bar, Result, parser_for, report
 
 BROKERS = 50
+FIRST_BROKER_MS_MAX = 250
+RESET_MS_MAX = 5
 
 
 def timed(action):
@@ -47,7 +49,26 @@ def measure():
         "stop": lambda: brokers.pop().stop(),
     }
     rounds = [{name: timed(step) for name, step in steps.items()} for _ in range(BROKERS)]
-    return figures | {name: medians(each[name] for each in rounds) for name in steps}
+    figures |= {name: medians(each[name] for each in rounds) for name in steps}
+    return figures | {"reset": measure_reset()}
+
+
+def measure_reset():
+    """Of a broker with two clients, ten queues of ten messages, a topic with ten, and ten delayed ones."""
+    from qmesh import Message, Producer, amqp_connect
+    from qmesh.testing import TemporaryBroker
+
+    with TemporaryBroker() as broker, amqp_connect(broker.amqp_url) as amqp, Producer(broker.rocketmq_url) as producer:
+        queues, times = [f"queue-{number}" for number in range(10)], []
+        for name in queues:
+            amqp.declare_queue(name)
+        for _ in range(20):
+            sends = [amqp.publish_async("", name, b"x" * 100) for name in queues * 10]
+            sends += [producer.send_async(Message("orders", "x", delay=delay)) for delay in [None, 3600] * 10]
+            for each in sends:
+                each.result()
+            times.append(timed(broker.reset))
+        return medians(times)
 
 
 def results(arguments=None):
@@ -59,7 +80,13 @@ def results(arguments=None):
     table = {
         name: dict(zip(("cpu_ms", "real_ms"), medians(run[name] for run in runs), strict=True)) for name in runs[0]
     }
-    yield Result("fixture", f"the test kit, median of {rounds} processes", table)
+    bars = [
+        Bar(
+            "A process's first broker, ms", table["first broker, with imports"]["real_ms"], at_most=FIRST_BROKER_MS_MAX
+        ),
+        Bar("A reset, ms", table["reset"]["real_ms"], at_most=RESET_MS_MAX),
+    ]
+    yield Result("fixture", f"the test kit, median of {rounds} processes", table, bars)
 
 
 if __name__ == "__main__":

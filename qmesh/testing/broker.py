@@ -57,8 +57,10 @@ class TemporaryBroker:
         for name, (value, reason) in _FIXED.items():
             if chosen.setdefault(name, value) != value:
                 raise OptionError(f"{name}: the test broker {reason}: leave that out, or use a BrokerInstance")
-        if chosen.get("definitions"):  # A restart reads it again, perhaps after a test has changed the directory.
-            chosen["definitions"] = os.path.abspath(chosen["definitions"])
+        if chosen.get("definitions"):
+            chosen["definitions"] = os.path.abspath(chosen["definitions"])  # A restart reads it again.
+            # An export has an administrator, who would end the logins of guest, and so of the URLs below.
+            chosen.setdefault("allow_anonymous", _is_on_loopback(BrokerOptions(plugins=plugins, **chosen)))
         self._options = BrokerOptions(plugins=plugins, **chosen)
         self._name = f"{TEST_PREFIX}{next(_numbers)}"
         self._clock = MovableClock()
@@ -186,6 +188,10 @@ class TemporaryBroker:
             is_stalled = instance.writer.is_stalled
             lines = ["The disk is stalled"] * is_stalled
             lines += instance.read(lambda core: describe_contents(core, can_read=not is_stalled), seconds_max=1)
+            if (report := instance.definitions_report) is not None:
+                lines += [
+                    f"not imported: {each.kind} {each.name!r}: {each.reason}" for each in report.not_imported[:20]
+                ]
         return "\n".join(lines + self._refusals.lines())
 
     # Starting afresh
@@ -314,3 +320,7 @@ class TemporaryBroker:
         instance.at_rest(lambda: change(instance.core))
         instance.at_rest(instance.core.store.tick)  # which measures the free space
         instance.settle()
+
+
+def _is_on_loopback(options: BrokerOptions) -> bool:
+    return all(Address.parse(text).is_loopback for each in options.listeners() for text in getattr(options, each.name))

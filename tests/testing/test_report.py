@@ -74,7 +74,8 @@ class RefusalTests(KitCase):
             self.assertRegex(self.broker.describe(), f"refused over AMQP {version}: .*'nowhere'")
 
     def test_a_login(self):
-        self.assertRaises(ClientError, amqp_connect, self.broker.amqp_url.replace("guest:guest@", "ann:hunter2@"))
+        parameters = pika.URLParameters(self.broker.amqp_url.replace("guest:guest@", "ann:hunter2@"))
+        self.assertRaises(pika.exceptions.ProbableAuthenticationError, pika.BlockingConnection, parameters)
         self.assertIn("refused over AMQP 0-9-1: ", self.broker.describe())
         self.assertNotIn("hunter2", self.broker.describe())
 
@@ -102,6 +103,19 @@ class DefinitionsTests(TestCase):
             broker.reset()
             broker.restart()
             self.assertEqual(broker.queue_messages("jobs"), [])
+
+    def test_the_urls_still_log_in_and_what_was_left_out_is_shown(self):
+        path = self.make_folder() / "definitions.json"
+        administrator = {"name": "ann", "password": "correct horse", "tags": ["administrator"]}
+        wrong = {"name": "jobs", "vhost": "/", "durable": True, "arguments": {"x-message-ttl": -1}}
+        path.write_text(json.dumps({"users": [administrator], "queues": [wrong]}))
+        with TemporaryBroker(definitions=path) as broker:
+            with pika.BlockingConnection(pika.URLParameters(broker.amqp_url)) as connection:
+                connection.channel().queue_declare("other")
+            self.assertRegex(broker.describe(), "not imported: queue 'jobs': .*x-message-ttl")
+
+    def test_guest_is_never_let_in_from_another_machine(self):
+        self.assertFalse(TemporaryBroker(definitions="any.json", amqp="0.0.0.0:0")._options.allow_anonymous)
 
     def test_a_missing_file_is_named(self):
         broker = TemporaryBroker(definitions="missing.json")
