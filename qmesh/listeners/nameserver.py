@@ -1,6 +1,7 @@
 """The name server's listener. It routes to the broker in its own process without a registration."""
 
 from twisted.application.service import Service
+from twisted.internet.defer import succeed
 
 from qmesh.listeners import addresses
 from qmesh.nameserver import NameServer
@@ -18,6 +19,7 @@ class NameService(Service):
                 return addresses.for_route(bound, options.advertise, asker.local_address)
 
             self._server.add_local_broker(options.cluster, options.name, rocketmq.server, address_for)
+            rocketmq.server.queue_finders.append(lambda topic: succeed(self._server.queues_of(topic)))
         first, *_ = context.listen(self._server.initialize)
         context.announce("Name server", addresses.rocketmq_url(first))
 

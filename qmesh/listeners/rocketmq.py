@@ -26,6 +26,8 @@ class RocketMQService(Service):
         context.listen(self.server.initialize)
         context.announce("RocketMQ", f"broker {options.name} of {options.cluster}")
         self._registrar = self._make_registrar() if options.register else None
+        if registrar := self._registrar:
+            self.server.queue_finders.append(lambda topic: Deferred.fromCoroutine(registrar.queues_of(topic)))
 
     def startService(self) -> None:
         if self._registrar:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Final
 
 import msgspec
+from twisted.internet.defer import Deferred
 from twisted.logger import Logger
 
 from qmesh.nameserver.registration import COMPLETE_FIELD, check_advertised, checksum
@@ -20,9 +21,10 @@ from qmesh.net import (
     TlsContext,
 )
 from qmesh.protocols.rocketmq.remoting import Remoting
-from qmesh.protocols.rocketmq.wire.bodies import DataVersion, RegisterBroker, TopicConfigs
+from qmesh.protocols.rocketmq.wire.bodies import DataVersion, QueueData, RegisterBroker, TopicConfigs, TopicRoute
 from qmesh.protocols.rocketmq.wire.codes import Request, Response
-from qmesh.protocols.rocketmq.wire.errors import quoted
+from qmesh.protocols.rocketmq.wire.errors import Refusal, quoted
+from qmesh.protocols.rocketmq.wire.fastjson import decode_body
 from qmesh.protocols.rocketmq.wire.frames import Command
 from qmesh.protocols.rocketmq.wire.signing import AccessKey
 
@@ -30,6 +32,7 @@ RENEW_SECONDS: Final = 30.0
 RETRY_SECONDS: Final = 1.0
 REGISTER_TIMEOUT_SECONDS: Final = 24.0
 UNREGISTER_TIMEOUT_SECONDS: Final = 3.0
+ROUTE_TIMEOUT_SECONDS: Final = 1.0
 # Each registration lists every topic. A rest after a large one keeps a run of new topics from taking all of the loop.
 REST_SECONDS: Final = 0.1
 BYTES_PER_REST: Final = 100_000
@@ -81,6 +84,14 @@ class Registrar:
         self._loop.run(self._leave)
         return ChannelFuture.all_done(link.left for link in self._links)
 
+    async def queues_of(self, topic: str) -> list[QueueData]:
+        """Every broker's queues of a topic, by the first name server that knows. Call it on the loop."""
+        for link in self._links:
+            outcome = await link.ask(self._signed(Command(Request.GET_ROUTEINFO_BY_TOPIC, {"topic": topic})))
+            if isinstance(outcome, Command) and outcome.code == Response.SUCCESS:
+                return decode_body(outcome.body, TopicRoute).queue_datas
+        raise Refusal(Response.SYSTEM_ERROR, f"no name server has told the route of {quoted(topic)}: ask again")
+
     def _leave(self) -> None:
         for link in self._links:
             link.leave(self._signed(Command(Request.UNREGISTER_BROKER, self._identity)))
@@ -125,6 +136,15 @@ class _Link:
     def register_soon(self) -> None:
         self._is_outdated = True
         self._register_in(0)
+
+    def ask(self, request: Command) -> Deferred[Command | Exception | None]:
+        """The result is None if the broker is not registered there now."""
+        outcome: Deferred[Command | Exception | None] = Deferred()
+        if self._remoting and self._last_trouble is None:
+            self._remoting.call(request, lambda answer: outcome.callback(answer), ROUTE_TIMEOUT_SECONDS)
+        else:
+            outcome.callback(None)
+        return outcome
 
     def leave(self, farewell: Command) -> None:
         if self._is_leaving:

@@ -12,7 +12,14 @@ from qmesh.nameserver.routes import MASTER_ID, LocalBroker, Node, RouteTable, To
 from qmesh.net import Channel, EventLoop, ScheduledTask
 from qmesh.protocols.rocketmq.remoting import RequestHandler
 from qmesh.protocols.rocketmq.server.server_connection import ServerConnection, Service
-from qmesh.protocols.rocketmq.wire.bodies import DataVersion, KeyValues, RegisterBroker, TopicList, TopicRoute
+from qmesh.protocols.rocketmq.wire.bodies import (
+    DataVersion,
+    KeyValues,
+    QueueData,
+    RegisterBroker,
+    TopicList,
+    TopicRoute,
+)
 from qmesh.protocols.rocketmq.wire.codes import STANDARD_JSON_VERSION, Request, Response
 from qmesh.protocols.rocketmq.wire.errors import Malformed, quoted
 from qmesh.protocols.rocketmq.wire.fastjson import decode_body, encode_body
@@ -73,6 +80,9 @@ class NameServer:
             self._table.brokers[name] = LocalBroker(cluster, name, source, address_for)
 
         self._loop.run(add)
+
+    def queues_of(self, topic: str) -> list[QueueData]:
+        return [queues for broker in self._table.brokers.values() if (queues := broker.queues(topic))]
 
     def _expire(self) -> None:
         self._table.expire(self._loop.clock.seconds())

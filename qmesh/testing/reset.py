@@ -27,3 +27,5 @@ def _move_groups_to_the_end(core: Broker) -> None:
             for partition in (topic.partitions[index] for index in cursor):
                 topic.commit(group, partition.index, partition.end)
                 offsets.handover.release(group, partition)
+                if popped := partition.popped.get(group):
+                    popped.restart(partition.end)

@@ -10,14 +10,18 @@ from qmesh.nameserver import NameServer
 from qmesh.protocols.rocketmq.server.requirements import REQUIREMENTS
 from qmesh.protocols.rocketmq.server.server_connection import Service
 from qmesh.protocols.rocketmq.wire.bodies import (
+    BatchAck,
+    BatchAcks,
     CheckClient,
     ConsumerData,
     DataVersion,
     Heartbeat,
     MessageQueue,
+    QueryAssignment,
     QueueData,
     QueueLocks,
     RegisterBroker,
+    RequestMode,
     Subscription,
     TopicConfig,
     TopicConfigs,
@@ -75,6 +79,8 @@ def node(name, address):
 
 R = Request
 QUEUE = {"topic": "t", "queueId": 0}
+POP = QUEUE | {"maxMsgNums": 1, "invisibleTime": 1000}
+HANDLE = QUEUE | {"consumerGroup": "g", "offset": 0, "extraInfo": "0 0 0 1 0 broker-a 0 0"}
 MEMBER = "read topic.t, read group.g"
 FOUNDER = "read topic.t, read group.new, configure group.new"
 REPLY, REPLIER = {"i": "REPLY_TO_CLIENT\x01member\x02"}, "write topic.DefaultCluster_REPLY_TOPIC"
@@ -118,6 +124,14 @@ BROKER_CASES = [
     Case(R.UPDATE_CONSUMER_OFFSET, FOUNDER, consumerGroup="new", commitOffset=1, **QUEUE),
     Case(R.CONSUMER_SEND_MSG_BACK, MEMBER, group="g", offset="{position}", delayLevel=0, originTopic="other"),
     Case(R.CONSUMER_SEND_MSG_BACK, FOUNDER, group="new", offset="{position}", delayLevel=-1),
+    Case(R.POP_MESSAGE, MEMBER, consumerGroup="g", **POP),
+    Case(R.POP_MESSAGE, FOUNDER, consumerGroup="new", **POP),
+    Case(R.NOTIFICATION, MEMBER, consumerGroup="g", **QUEUE),
+    Case(R.ACK_MESSAGE, MEMBER, answer=Response.NO_MESSAGE, **HANDLE),
+    Case(R.BATCH_ACK_MESSAGE, MEMBER, BatchAcks([BatchAck("g", "t", 0, 0, 1, b"\1")]), Response.NO_MESSAGE),
+    Case(R.CHANGE_MESSAGE_INVISIBLETIME, MEMBER, answer=Response.NO_MESSAGE, invisibleTime=0, **HANDLE),
+    Case(R.QUERY_ASSIGNMENT, MEMBER, QueryAssignment("t", "g", "member")),
+    Case(R.SET_MESSAGE_REQUEST_MODE, "read topic.t, configure group.g", RequestMode("t", "g", "POP")),
     Case(R.LOCK_BATCH_MQ, MEMBER, locks("g", "newcomer", 1)),
     Case(R.LOCK_BATCH_MQ, FOUNDER, locks("new", "newcomer", 1)),
     Case(R.UNLOCK_BATCH_MQ, MEMBER, locks("g", "member", 0)),

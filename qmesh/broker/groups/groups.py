@@ -15,11 +15,14 @@ from qmesh.broker.groups.retries import Retries
 from qmesh.broker.groups.settings import GROUPS, GroupSettings
 from qmesh.broker.groups.transactions import Transactions
 from qmesh.broker.runtime.context import Context
+from qmesh.broker.store import Table
 from qmesh.broker.topics.errors import GroupNotFoundError
 from qmesh.broker.topics.half_messages import HalfMessages
 from qmesh.broker.topics.topic import Topic
 from qmesh.broker.topics.topics import Topics
 
+POP_MODES: Final = Table("pop modes", tuple[str, str], type(None))
+"""The groups and topics for which `setConsumeMode` has chosen POP."""
 _SWEEP_MS: Final = 10_000
 
 
@@ -35,6 +38,7 @@ class Groups:
         self.retries = Retries(topics, self.locks)
         self.pops = Pops(PopQueues(context, topics, self.offsets, self.retries))
         self.transactions = Transactions(context, topics, half_messages, self.members)
+        topics.watchers.append(self._forget_unused_modes)
 
     def start(self) -> None:
         self._context.scheduler.call_every(_SWEEP_MS, self._sweep)
@@ -57,12 +61,33 @@ class Groups:
     def delete(self, name: str, with_offsets: bool) -> None:
         self.settings.pop(name, None)
         self._context.store.delete(GROUPS, (name,))
+        self._forget_unused_modes()
         if with_offsets:
             self.offsets.save()
             self.offsets.handover.release_group(name)
             self.offsets.filters.forget_group(name)
             for topic in self._topics:
                 topic.forget_group(name)
+
+    def is_pop_mode(self, name: str, topic: str) -> bool:
+        return (name, topic) in self._context.store.table(POP_MODES)
+
+    def set_mode(self, name: str, topic: Topic, is_pop: bool) -> None:
+        """Running members are told, and change over at once."""
+        self.ensure(name)
+        if is_pop:
+            self._context.store.put(POP_MODES, (name, topic.name), None)
+        else:
+            self._context.store.delete(POP_MODES, (name, topic.name))
+        for member in self.members.consumers(name):
+            if member.client.is_reading:
+                member.client.members_changed(name)
+
+    def _forget_unused_modes(self) -> None:
+        store = self._context.store
+        for name, topic in list(store.table(POP_MODES)):
+            if name not in self.settings or self._topics.get(topic) is None:
+                store.delete(POP_MODES, (name, topic))
 
     def of_topic(self, topic: Topic) -> list[str]:
         """The groups that have an offset in a topic, or whose members share its partitions now."""

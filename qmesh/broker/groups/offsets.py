@@ -60,10 +60,8 @@ class Offsets:
                 continue
             if (popped := partition.popped.get(group)) is None:
                 partition.topic.commit(group, partition.index, offset)
-            elif offset > (stored := partition.topic.committed(group, partition.index) or 0):
-                popped.pass_below(offset)
-            elif offset < stored and not popped.unacknowledged_count:  # or else it is from a member that lags behind
-                popped.restart(offset)
+            elif offset >= (partition.topic.committed(group, partition.index) or 0):
+                popped.pass_below(offset)  # A lower one is from a member that has not begun to pop yet.
 
     def store_popped(self, group: str, partition: TopicPartition, offset: int) -> None:
         """Store at once the oldest offset that a popping group needs."""

@@ -107,6 +107,10 @@ class PopQueue:
     def has_passed(self, offset: int) -> bool:
         return offset < self.next_offset and self.leases.get(offset) is None
 
+    def is_in_flight(self, offset: int) -> bool:
+        lease = self.leases.get(offset)
+        return lease is not None and lease.token != 0 and lease.visible_at_ms > self._scheduler.now_ms()
+
     # Waiting
 
     @property
@@ -298,10 +302,11 @@ class PopQueue:
                 self.remove(first)
             self._scheduler.call_later(0, drop_some)
 
-        if offset >= self.next_offset:
-            self.restart(offset)
-        else:
-            drop_some()
+        if offset < self.next_offset:
+            return drop_some()
+        self.restart(offset)
+        if not (self.waiters or self.is_reading):  # The group may have gone back to pulling.
+            self.close()
 
     def restart(self, offset: int) -> None:
         """Forget every lease, and go on from an offset."""
@@ -313,7 +318,7 @@ class PopQueue:
         self.save()
 
     def close(self) -> None:
-        """The group's offsets or the topic have been deleted."""
+        """Forget all but the group's stored offset."""
         self.is_closed = True
         self.restart(self.next_offset)
         self.partition.stop_waiting(self.wake)
@@ -417,7 +422,7 @@ class PopQueues:
 
     def sweep(self) -> None:
         """Drop the leases of messages that a topic's limits have taken."""
-        for queue in self._queues.values():
+        for queue in list(self._queues.values()):
             if queue.partition.first > queue.partition.topic.cursors[queue.group].get(queue.partition.index, 0):
                 queue.pass_below(queue.partition.first)
 

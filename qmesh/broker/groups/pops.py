@@ -50,7 +50,7 @@ class Pop:
         self._invisible_ms = invisible_ms
         self._wait_ms = min(wait_ms, WAIT_MS_MAX)
         self.is_ordered = is_ordered
-        self.retries_max = group.retry_max_times if group.retry_queue_nums > 0 else 0
+        self.retries_max = group.retries_max
         self.count_left = min(count_max, COUNT_MAX)
         self.bytes_left = BYTES_MAX
         self.token = new_token()

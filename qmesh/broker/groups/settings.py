@@ -59,6 +59,10 @@ class GroupSettings(msgspec.Struct, rename="camel"):
     which_broker_when_consume_slowly: int = 1
     notify_consumer_ids_changed_enable: bool = True
 
+    @property
+    def retries_max(self) -> int:
+        return self.retry_max_times if self.retry_queue_nums > 0 else 0
+
 
 GROUPS = Table("rocketmq groups", tuple[str], GroupSettings)
 """By the group's name. The table keeps its name from store format 1."""

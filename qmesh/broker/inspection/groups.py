@@ -64,7 +64,8 @@ class GroupViews:
                 "partition": partition.index,
                 "committed": topic.committed(name, partition.index),
                 "end": partition.end,
-                "lag": partition.lag(topic.committed(name, partition.index) or 0),
+                "lag": partition.lag_of(name),
+                "unacknowledged": partition.unacknowledged_by(name),
             }
             for topic in topics
             for partition in topic.partitions

@@ -117,7 +117,10 @@ class Places:
         fates = [fate for fate in _FATES if self._use_mark(fate, self._scope.group(group), *names)]
         if fates:
             return fates[0]
-        if (partition.topic.committed(group, partition.index) or 0) > offset:
+        popped = partition.popped.get(group)
+        if popped and popped.is_in_flight(offset):
+            return "in_flight"
+        if popped.has_passed(offset) if popped else (partition.topic.committed(group, partition.index) or 0) > offset:
             return self._how_passed(copy, self._broker.groups.offsets.filters.filter_at(group, partition, offset))
         return "waiting" if partition.stream.is_live(offset) else None
 

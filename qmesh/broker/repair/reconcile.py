@@ -4,6 +4,8 @@ from collections.abc import Iterator
 
 from qmesh.broker.broker import SYSTEM_STREAM_NAMES, SYSTEM_STREAMS, VIRTUAL_HOSTS
 from qmesh.broker.commits import COMMITS
+from qmesh.broker.groups.leases import LEASE_PAGES
+from qmesh.broker.groups.pop_queue import POP_OFFSETS
 from qmesh.broker.host_settings import HOST_SETTINGS
 from qmesh.broker.messages.values import pack_table
 from qmesh.broker.policies import POLICIES
@@ -29,6 +31,9 @@ def reconcile(state: StoreState) -> list[str]:
         state.next_stream_id = max(state.next_stream_id, stream_id + 1)
     for host, *_ in [*tables[QUEUES], *tables[EXCHANGES], *tables[POLICIES], *tables[HOST_SETTINGS]]:
         tables[VIRTUAL_HOSTS][host,] = None
+    # A lost lease would be a lost message. So popping groups go on from their oldest unacknowledged one.
+    tables[LEASE_PAGES].clear()
+    tables[POP_OFFSETS].clear()
     return [
         *_adopt_streams(state, tables, owners),
         *_reconcile_bindings(tables),

@@ -13,7 +13,7 @@ from qmesh.broker.errors import AccessRefusedError, PreconditionFailedError
 from qmesh.broker.groups.client import GroupClient
 from qmesh.broker.groups.pop_queue import PopQueue
 from qmesh.broker.groups.pops import Pop
-from qmesh.broker.groups.receipts import Popped, ReceiptHandle, check_invisibility, new_token
+from qmesh.broker.groups.receipts import INVISIBLE_MS_MAX, Popped, ReceiptHandle, check_invisibility, new_token
 from qmesh.broker.groups.rights import TopicRights
 from qmesh.broker.topics.errors import InvalidHandleError, StaleSubscriptionError
 from qmesh.broker.topics.filters import EVERYTHING, Filter, compile_filter
@@ -34,6 +34,11 @@ class PopSession:
         self._pops = broker.groups.pops
         self._queues = broker.groups.pops.queues
         self._now_ms = broker.scheduler.now_ms
+
+    def check(self, group: str, name: str) -> None:
+        """Raise unless the user may consume a topic in a group."""
+        self._rights.check_group(Right.READ, group)
+        self._rights.check_topic(Right.READ, name)
 
     def pop(
         self, client: GroupClient, group: str, name: str, *, count_max: int, invisible_ms: int, wait_ms: int = 0,
@@ -66,7 +71,7 @@ class PopSession:
 
     def ack(self, group: str, name: str, handles: Iterable[ReceiptHandle]) -> Deferred[list[bool]]:
         """Acknowledge messages. The result tells for each handle whether it was valid."""
-        self._check(group, name)
+        self.check(group, name)
         results = []
         for handle in handles:
             if queue := self._queues.holder(group, name, handle):
@@ -85,6 +90,20 @@ class PopSession:
         queue.hide(handle.offset, self._now_ms() + invisible_ms, handle.token)
         return self._once_saved(handle)
 
+    def retry_delay_ms(self, group: str, name: str, handle: ReceiptHandle, default_ms: int) -> int:
+        """How long a failed message is to be invisible: as the group's retry policy says, if it has one.
+
+        After its last attempt that is 0, so that the next pop makes it a dead letter.
+        """
+        lease, settings = self._holder(group, name, handle).leases.get(handle.offset), self._groups.settings.get(group)
+        if lease is None or settings is None:
+            return default_ms
+        if lease.deliveries > settings.retries_max:
+            return 0
+        if policy := settings.group_retry_policy.chosen:
+            return min(policy.delay_ms(lease.deliveries - 1), INVISIBLE_MS_MAX)
+        return default_ms
+
     async def dead_letter(self, group: str, name: str, handle: ReceiptHandle) -> None:
         """Give a message up at once, whatever attempts it has left."""
         partition = self._holder(group, name, handle).partition
@@ -97,11 +116,24 @@ class PopSession:
             queue.remove(handle.offset)
         await self._once_saved(None)
 
+    def is_pop_mode(self, group: str, name: str) -> bool:
+        """Whether the members that ask the broker how to consume a topic are told to pop."""
+        self.check(group, name)
+        return self._groups.is_pop_mode(group, name)
+
+    def set_mode(self, group: str, name: str, is_pop: bool) -> None:
+        """Unlike the other changes, this doesn't wait for the disk."""
+        self._rights.check_group(Right.CONFIGURE, group)
+        self._rights.check_topic(Right.READ, name)
+        if name.startswith(topic_names.RETRY_PREFIX):
+            raise PreconditionFailedError("a retry topic is always pulled: set the mode of the topic itself")
+        self._groups.set_mode(group, self._topics.find(name), is_pop)
+
     def review(self, client: GroupClient) -> None:
         """Refuse the waiting pops that the client's user could no longer make."""
         for pop in self._pops.of(client):
             try:
-                self._check(pop.group, pop.topic.name)
+                self.check(pop.group, pop.topic.name)
             except AccessRefusedError as error:
                 pop.fail(error)
 
@@ -112,7 +144,7 @@ class PopSession:
     def _open(
         self, client: GroupClient, group: str, name: str, index: int | None, from_first: bool, with_retries: bool
     ) -> list[PopQueue]:
-        self._check(group, name)
+        self.check(group, name)
         if group not in self._groups.settings:
             self._rights.check_group(Right.CONFIGURE, group)
         topic = self._topics.find(name)
@@ -129,12 +161,8 @@ class PopSession:
             queues += self._queues.open(group, self._topics.system_topic(retry_topic).partitions, from_first=True)
         return queues
 
-    def _check(self, group: str, name: str) -> None:
-        self._rights.check_group(Right.READ, group)
-        self._rights.check_topic(Right.READ, name)
-
     def _holder(self, group: str, name: str, handle: ReceiptHandle) -> PopQueue:
-        self._check(group, name)
+        self.check(group, name)
         if (queue := self._queues.holder(group, name, handle)) is None:
             raise InvalidHandleError
         return queue

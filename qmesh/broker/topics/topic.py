@@ -38,6 +38,8 @@ class TopicHost(Protocol):
 class PopProgress(Protocol):
     """How far a group has come in a partition that it pops. Its stored offset tells only the oldest that it needs."""
 
+    next_offset: int
+
     @property
     def lag(self) -> int: ...
 
@@ -45,6 +47,8 @@ class PopProgress(Protocol):
     def unacknowledged_count(self) -> int: ...
 
     def has_passed(self, offset: int) -> bool: ...
+
+    def is_in_flight(self, offset: int) -> bool: ...
 
     def pass_below(self, offset: int) -> None: ...
 
@@ -76,6 +80,10 @@ class TopicPartition(Partition):
         if group in self.popped:
             return self.popped[group].lag
         return self.lag(self.topic.committed(group, self.index) or 0)
+
+    def unacknowledged_by(self, group: str) -> int:
+        """How many messages a group has popped, or holds back for their turn, and has not acknowledged."""
+        return self.popped[group].unacknowledged_count if group in self.popped else 0
 
     def mark_read(self, below: int) -> None:
         """Say that a reader who stores no offset, such as a broadcast consumer, has had messages."""

@@ -9,7 +9,6 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from qmesh.client.errors import ClientError, LoginRefusedError, RequestTimeoutError, UnreachableError
-from qmesh.client.rocketmq.allocation import allocate
 from qmesh.client.rocketmq.assigned_queues import AssignedQueues
 from qmesh.client.rocketmq.brokers import Brokers
 from qmesh.client.rocketmq.connections import Connection, ServerKind
@@ -21,6 +20,7 @@ from qmesh.client.rocketmq.offsets import LocalOffsets, OffsetStore
 from qmesh.client.rocketmq.routes import Route
 from qmesh.client.tasks import Backoff, Tasks, ThrottledLogger, Wakeup, attempt_all, gather, log, sleep
 from qmesh.net import Address
+from qmesh.protocols.rocketmq.wire.allocation import allocate
 from qmesh.protocols.rocketmq.wire.bodies import CheckClient, MessageQueue, ResetOffsets, Subscription, by_queue
 from qmesh.protocols.rocketmq.wire.codes import Request
 from qmesh.protocols.rocketmq.wire.errors import quoted

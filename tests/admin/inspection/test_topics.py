@@ -78,7 +78,8 @@ class GroupTests(InspectionTestCase):
         self.client.commit(2)
         self.rocketmq_client().join(t="blue")
         group = self.get("/api/groups/g")
-        self.assertEqual(group["offsets"], [{"topic": "t", "partition": 0, "committed": 2, "end": 5, "lag": 3}])
+        offsets = {"topic": "t", "partition": 0, "committed": 2, "end": 5, "lag": 3, "unacknowledged": 0}
+        self.assertEqual(group["offsets"], [offsets])
         self.assertEqual([each["subscriptions"] for each in group["clients"]], [{"t": "red"}, {"t": "blue"}])
         self.assertEqual([each["standing_by"] is None for each in group["clients"]], [True, False])
         self.assertEqual(self.get(TOPIC)["lags"], [{"group": "g", "lag": 3}])

@@ -1,7 +1,7 @@
 import itertools
 
 from qmesh.client import MessageQueue
-from qmesh.client.rocketmq.allocation import allocate
+from qmesh.protocols.rocketmq.wire.allocation import allocate
 from qmesh.testing import TestCase
 
 

@@ -40,6 +40,9 @@ BODIES = [
     b.ResetOffsets({QUEUE: 5}),
     GroupSettings("g"),
     b.DataVersion(),
+    b.QueryAssignment("t", "g", "me"),
+    b.RequestMode("t", "g", "POP"),
+    b.BatchAcks([b.BatchAck("g", "t", 0, 5, 7, b"\3")]),
 ]
 
 

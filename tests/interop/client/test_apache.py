@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from qmesh.client import Message, MessageQueue
-from qmesh.client.rocketmq.allocation import allocate
+from qmesh.protocols.rocketmq.wire.allocation import allocate
 from qmesh.testing import TestCase
 from tests.client.rocketmq.contract import ClientContract, OwnTopic, bodies, numbers, poll
 from tests.client.rocketmq.restarts import Restarts

@@ -35,7 +35,7 @@ class AdminTests(FrontTestCase):
             self.assert_refused(self.client.update_topic(**fields), 1, cause)
         self.assertEqual(self.client.ask(Request.GET_TOPIC_CONFIG, topic="t").code, 17)
         self.assert_refused(self.client.ask(Request.UPDATE_BROKER_CONFIG), 16, "restart")
-        self.assert_refused(self.client.ask(200050), 3, "not supported")
+        self.assert_refused(self.client.ask(9999), 3, "not supported")
 
     def test_deleting_a_group_drops_its_offsets_if_asked(self):
         self.fill(1)

@@ -6,6 +6,7 @@ from qmesh.broker import BrokerError
 from qmesh.broker.deferreds import result_of
 from qmesh.broker.groups.consumer_group import Member, TopicSubscription
 from qmesh.broker.topics.filters import parse_filter
+from qmesh.protocols.rocketmq.server.assignments import is_pop_retry_topic
 from qmesh.protocols.rocketmq.server.connection import Connection
 from qmesh.protocols.rocketmq.server.json_bodies import body_of
 from qmesh.protocols.rocketmq.server.requests import Handlers
@@ -33,7 +34,9 @@ def _heartbeat(connection: Connection, request: Command) -> Command:
     """Register all of a client's groups. A missing right refuses the whole heartbeat, and a limit only one group."""
     heartbeat, topics = body_of(request, Heartbeat), connection.topics
     for consumer in heartbeat.consumer_data_set:
-        topics.check_member(consumer.group_name, (each.topic for each in consumer.subscription_data_set))
+        wanted = consumer.subscription_data_set
+        wanted[:] = [each for each in wanted if not is_pop_retry_topic(consumer.group_name, each.topic)]
+        topics.check_member(consumer.group_name, (each.topic for each in wanted))
     connection.describe_by(request)
     connection.identify(_checked_id(heartbeat.client_id))
     refusal = conflict = None

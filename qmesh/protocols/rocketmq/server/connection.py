@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Final
 
 import attrs
+from twisted.internet.defer import Deferred
 
 from qmesh import topic_names
 from qmesh.broker import Broker, BrokerError, HalfMessage, Message
@@ -12,6 +13,7 @@ from qmesh.broker.session.session import Session
 from qmesh.net import Address, Channel, HandlerContext
 from qmesh.protocols.rocketmq.server.payload import to_record
 from qmesh.protocols.rocketmq.server.server_connection import ServerConnection, Service, as_refusal
+from qmesh.protocols.rocketmq.wire.bodies import QueueData
 from qmesh.protocols.rocketmq.wire.codes import Request
 from qmesh.protocols.rocketmq.wire.errors import Refusal
 from qmesh.protocols.rocketmq.wire.frames import Command
@@ -35,6 +37,7 @@ class BrokerContext:
     on_login: Callable[["Connection"], object]
     after_read: Callable[[], object]
     on_close: Callable[["Connection"], object]
+    queue_finders: list[Callable[[str], Deferred[list[QueueData]]]]
     by_client_id: dict[str, "Connection"] = attrs.Factory(dict)
 
 

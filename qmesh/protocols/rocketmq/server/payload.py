@@ -11,6 +11,8 @@ import struct
 from collections.abc import Iterable
 from typing import Final
 
+from msgspec.structs import replace
+
 from qmesh.broker import Entry, Message
 from qmesh.protocols.formats import ROCKETMQ
 from qmesh.protocols.rocketmq.wire.codes import SysFlag
@@ -105,6 +107,14 @@ def to_record(message: Message) -> Record:
 def properties_of(message: Message) -> str:
     size, properties_size = _HEAD.unpack_from(message.payload)[5:7]
     return message.payload[_BODY_START + size : _BODY_START + size + properties_size].decode()
+
+
+def with_reconsume_times(message: Message, count: int) -> Message:
+    """A popped message is delivered again from where it lies, so what is stored doesn't count its attempts."""
+    head = _HEAD.unpack_from(message.payload)
+    if head[4] == count:
+        return message
+    return replace(message, payload=_HEAD.pack(*head[:4], count, *head[5:]) + message.payload[_BODY_START:])
 
 
 def join_records(entries: Iterable[Entry], topic: str, queue_id: int, store_host: bytes) -> bytes:

@@ -86,9 +86,9 @@ async def _progress(connection: Connection, request: Command) -> Command:
         offset = max(partition.topic.committed(group, partition.index) or 0, partition.first)
         last_ms = await _store_time(partition, partition.last_live_below(offset)) if offset > partition.first else 0
         table[_queue(connection, partition)] = {
-            "brokerOffset": offset + partition.lag(offset),  # Tools subtract the two, which would count any gap.
+            "brokerOffset": offset + partition.lag_of(group),  # Tools subtract the two, which would count any gap.
             "consumerOffset": offset,
-            "pullOffset": offset,
+            "pullOffset": offset + partition.unacknowledged_by(group),
             "lastTimestamp": last_ms,
         }
     return request.reply(body=encode_body({"offsetTable": table}))

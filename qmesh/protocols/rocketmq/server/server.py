@@ -5,10 +5,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Final
 
+from twisted.internet.defer import Deferred
+
 from qmesh.broker import Broker
 from qmesh.net import Address, Channel
-from qmesh.protocols.rocketmq.server import admin, clients, lookups, offsets, replies, reports
+from qmesh.protocols.rocketmq.server import admin, assignments, clients, lookups, offsets, replies, reports
 from qmesh.protocols.rocketmq.server.connection import BrokerContext, Connection
+from qmesh.protocols.rocketmq.server.popping import Popping
 from qmesh.protocols.rocketmq.server.pulling import Pulling
 from qmesh.protocols.rocketmq.server.reports import Rate, broker_status
 from qmesh.protocols.rocketmq.server.requests import adapt
@@ -16,7 +19,7 @@ from qmesh.protocols.rocketmq.server.send_batcher import SendBatcher
 from qmesh.protocols.rocketmq.server.sending import Sending
 from qmesh.protocols.rocketmq.server.server_connection import Service
 from qmesh.protocols.rocketmq.server.topic_configs import config_of, configs_of
-from qmesh.protocols.rocketmq.wire.bodies import TopicConfig, TopicConfigs
+from qmesh.protocols.rocketmq.wire.bodies import QueueData, TopicConfig, TopicConfigs
 from qmesh.protocols.rocketmq.wire.codes import Request, Response
 from qmesh.protocols.rocketmq.wire.errors import Refusal
 from qmesh.protocols.rocketmq.wire.records import Host
@@ -35,8 +38,10 @@ class RocketMQServer:
         """`advertised` is the `HOST:PORT` that clients are told. If the host is an IP address, message ids carry it."""
         self._broker = broker
         self._pulling = pulling = Pulling(broker)
-        batcher = SendBatcher(broker)
-        self._rates = Rate(lambda: batcher.message_count), Rate(lambda: pulling.message_count)
+        batcher, popping = SendBatcher(broker), Popping(broker)
+        self.queue_finders: list[Callable[[str], Deferred[list[QueueData]]]] = []
+        """Each asks name servers which brokers have a topic's queues."""
+        self._rates = Rate(lambda: batcher.message_count), Rate(lambda: pulling.message_count + popping.message_count)
         self._shared = BrokerContext(
             broker=broker,
             broker_name=name,
@@ -44,10 +49,11 @@ class RocketMQServer:
             on_login=self._register,
             after_read=batcher.store,
             on_close=self._disconnect,
+            queue_finders=self.queue_finders,
         )
-        tables = [module.HANDLERS for module in (admin, clients, lookups, offsets, replies, reports)]
+        tables = [module.HANDLERS for module in (admin, assignments, clients, lookups, offsets, replies, reports)]
         status = partial(broker_status, broker.scheduler.now_ms(), *self._rates)
-        tables += pulling.handlers, {Request.GET_BROKER_RUNTIME_INFO: status}
+        tables += pulling.handlers, popping.handlers, {Request.GET_BROKER_RUNTIME_INFO: status}
         handlers = {code: batcher.after_store(adapt(handler)) for table in tables for code, handler in table.items()}
         handlers |= Sending(broker, batcher).handlers
         self.service = Service(broker.loop, broker.users, handlers, LOGIN_BYTES_MAX)

@@ -30,6 +30,7 @@ _CODES: Final[dict[type[Exception], int]] = {
     errors.FilterError: Response.SUBSCRIPTION_PARSE_FAILED,
     errors.GroupNotFoundError: Response.SUBSCRIPTION_GROUP_NOT_EXIST,
     errors.IllegalMessageError: Response.MESSAGE_ILLEGAL,
+    errors.InvalidHandleError: Response.NO_MESSAGE,
     errors.MessageNotFoundError: Response.SYSTEM_ERROR,
     errors.StaleSubscriptionError: Response.SUBSCRIPTION_NOT_LATEST,
     errors.SubscriptionNotFoundError: Response.SUBSCRIPTION_NOT_EXIST,

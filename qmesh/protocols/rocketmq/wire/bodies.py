@@ -1,7 +1,7 @@
 """The shapes of JSON bodies, for `encode_body` and `decode_body`."""
 
 from collections.abc import Mapping
-from typing import Annotated, TypeVar
+from typing import Annotated, Literal, TypeVar
 
 import msgspec
 
@@ -131,6 +131,46 @@ class CheckClient(Body):
     subscription_data: Subscription
     client_id: str = ""
     group: str = ""
+
+
+class QueryAssignment(Body):
+    topic: str
+    consumer_group: str
+    client_id: str
+    message_model: str = "CLUSTERING"
+
+
+class Assignment(Body):
+    message_queue: MessageQueue  # With the queue id -1, any of the broker's.
+    mode: Literal["PULL", "POP"] = "PULL"
+
+
+class Assignments(Body):
+    message_queue_assignments: list[Assignment] | None = None
+
+
+class RequestMode(Body):
+    topic: str
+    consumer_group: str
+    mode: Literal["PULL", "POP"] = "PULL"
+
+
+class BatchAck(
+    msgspec.Struct,
+    rename={"group": "c", "topic": "t", "queue_id": "q", "start_offset": "so", "revive_qid": "rq", "bits": "b"},
+):
+    """Messages of one pop and one queue."""
+
+    group: str
+    topic: str
+    queue_id: Long
+    start_offset: Long
+    revive_qid: Long
+    bits: bytes  # One for each offset from the start on, the lowest first.
+
+
+class BatchAcks(Body):
+    acks: list[BatchAck] = []
 
 
 class QueueLocks(Body):
