@@ -9,7 +9,7 @@ is judged before it is kept, and pipelined requests wait in the socket. It all r
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +19,7 @@ from twisted.logger import Logger
 from twisted.python.failure import Failure
 from twisted.web import http
 
+from qmesh.admin.console.rendering import error_page
 from qmesh.admin.errors import HttpError, bad_request
 from qmesh.admin.guards import SECURITY_HEADERS, client_of
 from qmesh.admin.replies import Reply, error_reply
@@ -191,11 +192,11 @@ class HttpConnection(InboundHandler):
             self._cancel_timer()
             self._answer_when_ready()
 
-    def refuse(self, error: HttpError) -> None:
+    def refuse(self, error: HttpError, describe: Callable[[HttpError], Reply] = error_reply) -> None:
         """Answer before the request has all arrived. Closing at once would reset the connection and lose that."""
         if self._transport.disconnecting:
             return
-        reply = error_reply(error)
+        reply = describe(error)
         headers = [(name.encode(), each.encode()) for name, values in _headers_of(reply).items() for each in values]
         status = b"%d" % reply.status, http.RESPONSES[reply.status]
         self._parser.writeHeaders(b"HTTP/1.1", *status, [*headers, (b"Connection", b"close")])
@@ -241,7 +242,7 @@ class HttpConnection(InboundHandler):
             if not _is_browsers_form(request):
                 self.refuse(login)
             elif size > FORM_BYTES_MAX:
-                self.refuse(HttpError(413, f"the form is over {FORM_BYTES_MAX // KIB} KiB: use the qmesh command"))
+                self.refuse(form_too_large(), error_page)
         elif size > (most := ADMINISTRATOR_BODY_BYTES_MAX if login.is_administrator else USER_BODY_BYTES_MAX):
             self.refuse(HttpError(413, f"the body is over this user's limit of {most // MIB} MiB: send less at a time"))
         else:
@@ -368,6 +369,10 @@ def _malformed() -> HttpError:
         f"the request is malformed, or has over {HEADERS_MAX} headers or {HEAD_BYTES_MAX // KIB} KiB of them: "
         "send plain HTTP/1.1"
     )
+
+
+def form_too_large() -> HttpError:
+    return HttpError(413, f"the form is over {FORM_BYTES_MAX // KIB} KiB: use the qmesh command")
 
 
 def _is_browsers_form(request: Request) -> bool:

@@ -1,5 +1,6 @@
-"""Names and figures as people read them, in the console and in the terminal."""
+"""Names and figures as people read and type them, in the console and in the terminal."""
 
+import json
 import re
 from datetime import datetime
 
@@ -39,3 +40,11 @@ def moment(epoch_ms: float | None) -> str:
         return datetime.fromtimestamp(epoch_ms / 1000).isoformat(" ", "seconds")
     except (OverflowError, ValueError, OSError):  # A client chooses when its message is due.
         return f"{epoch_ms} ms after 1970"
+
+
+def json_or_text(value: str) -> object:
+    """A value as a person types it: `60000` is a number, and `dead` is text."""
+    try:
+        return json.loads(value)
+    except (ValueError, RecursionError):
+        return value

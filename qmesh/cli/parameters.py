@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
@@ -58,10 +57,3 @@ def pair(text: str) -> tuple[str, str]:
     if not (name and equals):
         raise ValueError(f"{text!r} is not NAME=VALUE")
     return name, value
-
-
-def json_or_text(value: str) -> object:
-    try:
-        return json.loads(value)
-    except ValueError:
-        return value

@@ -5,12 +5,12 @@ from operator import itemgetter
 
 import click
 
-from qmesh.admin.wording import counted
+from qmesh.admin.wording import counted, json_or_text
 from qmesh.cli import output
 from qmesh.cli.api import Api, path
 from qmesh.cli.exits import Failure
 from qmesh.cli.location import with_api
-from qmesh.cli.parameters import json_or_text, match_option, pair, title_of, vhost_option
+from qmesh.cli.parameters import match_option, pair, title_of, vhost_option
 from qmesh.cli.prompts import confirm, json_option, yes_option
 
 _COLUMNS: output.Columns = {

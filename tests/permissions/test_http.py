@@ -81,8 +81,9 @@ TABLE = {
     f"GET {TO_X}/{{key}}": see(SOURCE, TARGET),
     f"DELETE {TO_X}/{{key}}": rights(write=[TARGET], read=[SOURCE]),
     "GET /api/connections": LOGIN,
-    "GET /api/connections/{connection}": MONITOR,  # another user's, as are the next two
+    "GET /api/connections/{connection}": MONITOR,  # another user's, as are the next three
     "GET /api/connections/{connection}/channels": MONITOR,
+    "GET /api/connections/{connection}/consumers": MONITOR,
     "DELETE /api/connections/{connection}": ADMINISTRATOR,
     "GET /api/connections/username/{user}": MONITOR,
     "DELETE /api/connections/username/{user}": ADMINISTRATOR,
@@ -177,7 +178,34 @@ CONSOLE = {
     "POST /delayed/cancel": rights(read=[TOPIC], write=[TOPIC]),
     "GET /dead-letters": LOGIN,
     "GET /disk": MONITOR,
+    "GET /message": rights(read=[TOPIC]),
+    "GET /message/body": rights(read=[TOPIC]),
+    "GET /exchanges": LOGIN,
+    "GET /exchange": see(SOURCE),
+    "GET /connection": MONITOR,
+    "GET /users": ADMINISTRATOR,
+    "GET /user": ADMINISTRATOR,
 }
+FORMS = {  # who may send each, who may open it if that differs, and its fields
+    "/queues/declare": (rights(configure=["new"]), LOGIN, {"vhost": "/", "name": "new"}),
+    "/queue/delete": (rights(configure=[QUEUE]), None, {}),
+    "/queue/bind": (rights(write=[QUEUE], read=[SOURCE]), rights(write=[QUEUE]), {"exchange": SOURCE}),
+    "/queue/publish": (rights(write=["amq.default"]), None, {}),
+    "/exchanges/declare": (rights(configure=["new"]), LOGIN, {"vhost": "/", "name": "new"}),
+    "/exchange/delete": (rights(configure=[SOURCE]), None, {}),
+    "/exchange/bind": (rights(write=[QUEUE], read=[SOURCE]), rights(read=[SOURCE]), {"destination": QUEUE}),
+    "/exchange/publish": (rights(write=[SOURCE]), None, {"routing_key": "k"}),
+    "/binding/delete": (rights(write=[QUEUE], read=[SOURCE]), None, {}),
+    "/topics/declare": (rights(configure=["qmesh.topic.new"]), LOGIN, {"name": "new"}),
+    "/topic/delete": (rights(configure=[TOPIC]), None, {}),
+    "/topic/publish": (rights(write=[TOPIC]), None, {"body": "x"}),
+    "/group/reset": (rights(read=[GROUP, TOPIC]), rights(read=[GROUP]), {"topic": "hidden-topic", "to": "latest"}),
+    "/connection/close": (ADMINISTRATOR, None, {}),
+    "/users/add": (ADMINISTRATOR, None, {"name": "new"}),
+    **{f"/user/{action}": (ADMINISTRATOR, None, {}) for action in ("edit", "delete", "permit", "forbid")},
+}
+CONSOLE |= {f"POST {path}": sends for path, (sends, _, _) in FORMS.items()}
+CONSOLE |= {f"GET {path}": opens or sends for path, (sends, opens, _) in FORMS.items()}
 TABLE |= CONSOLE
 
 ALL = {"configure": ".*", "write": ".*", "read": ".*"}
@@ -197,17 +225,25 @@ BODIES = {
     "PUT /api/operator-policies/{vhost}/{policy}": {"pattern": "", "definition": {"max-length": 9}},
     "PUT /api/vhost-limits/{vhost}/{limit}": {"value": 9},
     "POST /login": urlencode({"user": "root", "password": PASSWORD}).encode(),
+    **{f"POST {path}": urlencode(fields).encode() for path, (_, _, fields) in FORMS.items()},
     "POST /api/definitions": {"queues": [{"name": "new"}]},
     "POST /api/definitions/{vhost}": {"queues": [{"name": "new"}]},
 }
 QUERIES = {
     "GET /api/trace": "?key=k",
     "GET /trace": "?key=k",
-    "GET /group": "?group={group}",
-    "POST /delayed/cancel": "?position={position}",
-    **{route: "?vhost={vhost}&queue={queue}&all=true" for route in CONSOLE if re.search(r" /queue\b", route)},
-    **{route: "?topic={topic}&all=true" for route in CONSOLE if re.search(r" /topic\b", route)},
+    **dict.fromkeys(["POST /delayed/cancel", "GET /message", "GET /message/body"], "?position={position}"),
 }
+NAMES = {
+    "queue": "?vhost={vhost}&queue={queue}&all=true",
+    "exchange": "?vhost={vhost}&exchange={exchange}",
+    "binding": "?vhost={vhost}&exchange={exchange}&queue={queue}&key={key}",
+    "topic": "?topic={topic}&all=true",
+    "group": "?group={group}",
+    "connection": "?connection={connection}",
+    "user": "?user={user}&vhost={vhost}",
+}
+QUERIES |= {route: NAMES[kind] for route in CONSOLE if (kind := route.split("/")[1]) in NAMES}
 SUCCESS = {route: 303 for route in CONSOLE if route.startswith("POST")} | {"GET /done": 404}
 REFUSED_TO_ALL = {"DELETE /api/vhosts/{vhost}"}  # `/` stays
 REFUSED_TO_ALL |= {route for route in TABLE if "/api/cluster/" in f"{route}/"}  # this broker is in no replica set

@@ -31,7 +31,7 @@ class ClientChannel(NamedTuple):
 @routes.get("/api/vhosts/{vhost}/channels", requires=authorization.scope_of_vhost)
 @routes.get("/api/connections/{connection}/channels", requires=authorization.own_or(authorization.monitoring))
 async def list_channels(call: Call, vhost: str | None = None, connection: str | None = None) -> Reply:
-    wanted = views.visible_connections(call, vhost) if connection is None else [call.broker.connections.get(connection)]
+    wanted = _connections(call, vhost, connection)
     return await listing(call, [each async for each in channels_of(call, wanted)], lambda each: _describe(call, each))
 
 
@@ -47,14 +47,22 @@ def show_channel(call: Call, channel: str) -> object:
 
 @routes.get("/api/consumers", requires=authorization.login)
 @routes.get("/api/consumers/{vhost}", requires=authorization.scope_of_vhost)
-async def list_consumers(call: Call, vhost: str | None = None) -> Reply:
-    return await listing(call, await consumer_rows(call, vhost), dict, name=lambda row: row["queue"]["name"])
+@routes.get("/api/connections/{connection}/consumers", requires=authorization.own_or(authorization.monitoring))
+async def list_consumers(call: Call, vhost: str | None = None, connection: str | None = None) -> Reply:
+    rows = await consumer_rows(call, vhost, connection=connection)
+    return await listing(call, rows, dict, name=lambda row: row["queue"]["name"])
 
 
-async def consumer_rows(call: Call, vhost: str | None, queue: IQueue | None = None) -> list[views.Row]:
+def _connections(call: Call, vhost: str | None, name: str | None) -> list[Connection]:
+    return views.visible_connections(call, vhost) if name is None else [call.broker.connections.get(name)]
+
+
+async def consumer_rows(
+    call: Call, vhost: str | None, queue: IQueue | None = None, connection: str | None = None
+) -> list[views.Row]:
     return [
         _describe_consumer(call, channel, each)
-        async for channel in channels_of(call, views.visible_connections(call, vhost))
+        async for channel in channels_of(call, _connections(call, vhost, connection))
         for each in channel.consumers
         if _is_listed(each) and queue in (None, each.queue)
     ]

@@ -27,7 +27,9 @@ class Report:
     back_to: str
     """The address and the name of the page to go on from."""
     text: str = "The change is on disk."
-    problems: Sequence[str] = ()
+    details: Sequence[str] = ()
+    trace_key: str | None = None
+    """The id of the message that it published."""
     continue_at: str | None = None
     """The address of the action that does what this one has left."""
 

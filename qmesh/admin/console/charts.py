@@ -1,23 +1,29 @@
-"""From samples to the lines of a chart, in a box of 1000 by 100 that the page stretches."""
+"""From the API's samples to the lines of a chart, in a box of 1000 by 100 that the page stretches."""
 
 import math
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
+from typing import Any
 
 import attrs
 
-from qmesh.admin.console.history import KEPT_SECONDS, Sample
+from qmesh.broker.runtime.history import DAY_MS, HOUR_MS, MINUTE_MS, RECENT_MS, SAMPLE_MS
 
-_SPANS_SECONDS = (30, 60, 120, 180, 240, KEPT_SECONDS)
+SPANS_MS = {"5m": RECENT_MS, "1h": HOUR_MS, "1d": DAY_MS}
+"""By the `span` in a page's address. The first is the default."""
 
-Points = Sequence[tuple[float, float]]
-"""Seconds before the newest sample, and the value then. The oldest is first."""
+_RATES = {"Published": "publish", "Delivered": "deliver_get", "Acknowledged": "ack"}
+_LENGTHS = {"Ready": "messages_ready", "In flight": "messages_unacknowledged"}
+
+Row = Mapping[str, Any]
+Points = Sequence[tuple[int, float]]
+"""Times and the values then. The newest is first."""
 
 
 @attrs.frozen
 class Line:
     label: str
-    latest: float | None
+    latest: float
     stroke: str
     area: str
 
@@ -25,41 +31,56 @@ class Line:
 @attrs.frozen
 class Chart:
     top: float
-    span_seconds: int
     lines: list[Line]
 
 
-def rates(samples: Sequence[Sample]) -> Chart:
-    """Messages a second. A counter falls when a queue is deleted, and that counts as zero."""
+@attrs.frozen
+class Span:
+    """The stretch of time that a page's charts show, which ends now."""
 
-    def per_second(counter: str) -> Points:
-        counts = _points(samples, counter)
-        return [(age, max(new - old, 0) / (old_age - age)) for (old_age, old), (age, new) in pairwise(counts)]
+    length_ms: int
+    end_ms: int
+    choices: Mapping[str, int]
 
-    labels = {"Published": "published", "Delivered": "delivered", "Acknowledged": "settled"}
-    return _chart(samples, {label: per_second(counter) for label, counter in labels.items()})
+    @classmethod
+    def chosen(cls, name: str | None, kept_ms: int, now_ms: int) -> "Span":
+        choices = {each: length_ms for each, length_ms in SPANS_MS.items() if length_ms <= kept_ms}
+        return cls(choices.get(name or "", RECENT_MS), now_ms, choices)
+
+    @property
+    def query(self) -> dict[str, int]:
+        """Asks the API for every sample that it has kept of this span."""
+        age, step = self.length_ms // 1000, (SAMPLE_MS if self.length_ms <= RECENT_MS else MINUTE_MS) // 1000
+        return {"lengths_age": age, "lengths_incr": step, "msg_rates_age": age, "msg_rates_incr": step}
+
+    def rates(self, counters: Row) -> Chart:
+        """Messages a second. A counter may fall when a queue is deleted, and that counts as zero."""
+
+        def points(name: str) -> Points:
+            steps = pairwise(_samples(counters, name))
+            earlier = [(at, max(new - old, 0) * 1000 / (at - old_at)) for (at, new), (old_at, old) in steps]
+            return [(self.end_ms, max(counters[f"{name}_details"]["rate"], 0)), *earlier]
+
+        return self._chart({label: points(name) for label, name in _RATES.items()})
+
+    def backlog(self, lengths: Row) -> Chart:
+        return self._chart(
+            {label: [(self.end_ms, lengths[name]), *_samples(lengths, name)] for label, name in _LENGTHS.items()}
+        )
+
+    def _chart(self, series: Mapping[str, Points]) -> Chart:
+        top = _round_up(max(value for points in series.values() for _, value in points))
+        return Chart(top, [self._line(label, points, top) for label, points in series.items()])
+
+    def _line(self, label: str, points: Points, top: float) -> Line:
+        ages = [min(max((self.end_ms - at_ms) / self.length_ms, 0), 1) for at_ms, _ in points]
+        places = [(1000 * (1 - age), 100 * (1 - value / top)) for age, (_, value) in zip(ages, points, strict=True)]
+        stroke = " ".join([f"{x:.1f},{y:.1f}" for x, y in reversed(places)])
+        return Line(label, points[0][1], stroke, f"{places[-1][0]:.1f},100 {stroke} 1000,100")
 
 
-def backlog(samples: Sequence[Sample]) -> Chart:
-    return _chart(samples, {"Ready": _points(samples, "ready"), "In flight": _points(samples, "unsettled")})
-
-
-def _points(samples: Sequence[Sample], stat: str) -> Points:
-    return [(samples[-1].at - sample.at, getattr(sample.stats, stat)) for sample in samples]
-
-
-def _chart(samples: Sequence[Sample], series: Mapping[str, Points]) -> Chart:
-    span = next(each for each in _SPANS_SECONDS if each >= samples[-1].at - samples[0].at)
-    top = _round_up(max((value for points in series.values() for _, value in points), default=0))
-    return Chart(top, span, [_line(label, points, span, top) for label, points in series.items()])
-
-
-def _line(label: str, points: Points, span: int, top: float) -> Line:
-    if not points:
-        return Line(label, None, "", "")
-    places = [(1000 * (1 - age / span), 100 * (1 - value / top)) for age, value in points]
-    stroke = " ".join(f"{x:.0f},{y:.1f}" for x, y in places)
-    return Line(label, points[-1][1], stroke, f"{places[0][0]:.0f},100 {stroke} 1000,100")
+def _samples(row: Row, name: str) -> Points:
+    return [(each["timestamp"], each["sample"]) for each in row[f"{name}_details"].get("samples", ())]
 
 
 def _round_up(value: float) -> float:

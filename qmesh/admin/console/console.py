@@ -11,7 +11,6 @@ from qmesh.admin import authorization, guards
 from qmesh.admin.call import Call
 from qmesh.admin.console import rendering
 from qmesh.admin.console.actions import Actions, Report
-from qmesh.admin.console.history import Histories
 from qmesh.admin.console.page_request import TOKEN, PageRequest
 from qmesh.admin.console.sessions import Sessions
 from qmesh.admin.errors import HttpError
@@ -38,7 +37,7 @@ class Console:
     def __init__(self, api: Iterable[Route], pages: Iterable[Route]) -> None:
         self._pages = {(page.method, page.path): page for page in pages}
         by_name = {f"{route.method} {route.path}": route for route in api}
-        self._new_request = partial(PageRequest, by_name, Sessions(), Actions(), Histories())
+        self._new_request = partial(PageRequest, by_name, Sessions(), Actions())
 
     def routes(self) -> list[Route]:
         """These need no Basic login, since the console has its own, and the API routes that a page runs do the sync."""

@@ -2,13 +2,13 @@
 
 from qmesh.admin import api, authorization
 from qmesh.admin.call import Call
-from qmesh.admin.console import console, dashboards, login, messages
+from qmesh.admin.console import connections, console, dashboards, exchanges, login, messages, queues, topics, users
 from qmesh.admin.console.rendering import static_file
 from qmesh.admin.errors import not_found
 from qmesh.admin.replies import Reply
 from qmesh.admin.routing import Route
 
-_PAGE_MODULES = [console, dashboards, login, messages]
+_PAGE_MODULES = [console, login, dashboards, queues, exchanges, topics, connections, messages, users]
 _STATIC_TYPES = {"console.css": "text/css; charset=utf-8", "icon.svg": "image/svg+xml"}
 
 

@@ -22,7 +22,6 @@ if TYPE_CHECKING:
 
 HTML = "text/html; charset=utf-8"
 
-_HEX_BYTES_MAX = 256
 _UNITS_SECONDS = {"d": 86400, "h": 3600, "min": 60, "s": 1}
 
 
@@ -83,12 +82,14 @@ def _environment() -> jinja2.Environment:
         counted=wording.counted,
         size=wording.size,
         moment=wording.moment,
+        clock=lambda epoch_ms: time.strftime("%H:%M", time.localtime(epoch_ms / 1000)),
         number=_number,
         short=_short,
         duration=_duration,
+        age=lambda seconds: "\N{EN DASH}" if seconds is None else _duration(seconds * 1000),
         sentence=lambda text: f"{text[:1].upper()}{text[1:]}.",
         text=lambda value: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False),
-        body_lines=_body_lines,
+        body_text=lambda message, hex_bytes_max: Markup.escape(_body_text(message, hex_bytes_max)),
     )
     return environment
 
@@ -115,10 +116,9 @@ def _duration(milliseconds: float) -> str:
     return " ".join(parts[:2]).strip() or "0 s"
 
 
-def _body_lines(message: dict[str, Any]) -> list[str]:
-    """Text by its lines, and the start of anything else in hexadecimal."""
+def _body_text(message: dict[str, Any], hex_bytes_max: int) -> str:
+    """Text with its line breaks, and the start of anything else in hexadecimal."""
     if message["encoding"] == "text":
-        return str(message["body"]).replace("\r\n", "\n").expandtabs(4).split("\n")
-    data = base64.b64decode(message["body"])
-    rows = [data[at : at + 16].hex(" ") for at in range(0, min(len(data), _HEX_BYTES_MAX), 16)]
-    return rows + ["…"] * (len(data) > _HEX_BYTES_MAX)
+        return "\n".join(map(wording.escaped, message["body"].replace("\r\n", "\n").expandtabs(4).split("\n")))
+    data = base64.b64decode(message["body"])[:hex_bytes_max]
+    return "\n".join(data[at : at + 16].hex(" ") for at in range(0, len(data), 16))

@@ -17,6 +17,7 @@ from tests.broker.harness import Consumer
 LISTS = [
     "/",
     "/queues",
+    "/exchanges",
     "/policies",
     "/topics",
     "/groups",
@@ -25,9 +26,11 @@ LISTS = [
     "/delayed",
     "/dead-letters",
     "/disk",
+    "/users",
 ]
 MARKUP = "\"'><marquee onstart=x>{{7*7}}</title></pre>&lt;"
 ODD_NAMES = [MARKUP, "..", "a/../b", "%2F%", "a&queue=b#c+d", "a\r\nb\x00\x1b", "\u202egpj.exe", "שלום", "w" * 255]
+FORM = "application/x-www-form-urlencoded"
 LETTERS = "/queue/dead-letters?vhost=%2F&queue=dead"
 
 
@@ -75,8 +78,8 @@ class ListTests(ConsoleTestCase):
             self.declare(name)
         self.fill(2, "b")
         Hoarder(self.host.queues["b"], credit=1)
-        self.pump()
-        for column in "Ready", "In flight", "Consumers", "Size", "Published", "Delivered":
+        self.advance(5)
+        for column in "Ready", "In flight", "Consumers", "Size", "Oldest ready", "Oldest in flight", "In", "Out":
             self.assertEqual(names_in(self.visit(self.visit("/queues").link(column))), ["b", "a"], column)
 
     def test_a_queue_that_throttles_a_consumer_says_so(self):
@@ -112,7 +115,7 @@ class ListTests(ConsoleTestCase):
         self.declare()
         self.broker.topics.declare("t", TopicSettings()).commit("g", 0, 0)
         live = {path: page for path in LISTS if (page := self.visit(f"{path}?live=true")).headers["Refresh"]}
-        self.assertEqual(list(live), ["/", "/queues", "/topics", "/groups", "/connections", "/disk"])
+        self.assertEqual(list(live), ["/", "/queues", "/exchanges", "/topics", "/groups", "/connections", "/disk"])
         for page in live.values():
             self.assertEqual(page.texts("input"), [])
             self.assertIsNone(self.visit(page.values("a", "href")[0]).headers["Refresh"])
@@ -127,9 +130,11 @@ class ListTests(ConsoleTestCase):
     def test_an_empty_list_gives_the_addresses_that_this_visitor_can_reach(self):
         bound = {"amqp": "tls://0.0.0.0:5671", "nameserver": "[::1]:9876", "http": "0.0.0.0:15672"}
         listeners = [(listener, Address.parse(text)) for listener, text in bound.items()]
-        self.server = server_for(Node(self.broker, hosts=["mq.example"], listeners=lambda: listeners), self.routes)
+        self.server = server_for(
+            Node(self.broker, hosts=lambda: ["mq.example"], listeners=lambda: listeners), self.routes
+        )
         self.assertIn("amqps://guest:guest@localhost:5671/%2F", self.visit("/queues").texts("code"))
-        self.add_user("a$(b)")
+        self.add_user("a$(b)", ["monitoring"])
         self.log_in("a$(b)")
         self.assertEqual(
             self.visit("/queues", Host="mq.example").texts("code"),
@@ -169,6 +174,32 @@ class ActionTests(ConsoleTestCase):
         self.add_user("watcher", ["monitoring"])
         self.log_in("watcher")
         self.assertFalse({"Purge…", "Browse messages"} & {*self.visit("/queue?vhost=%2F&queue=q").texts("a")})
+
+    def test_a_form_that_is_too_large_is_refused_and_never_cut(self):
+        queue = self.declare()
+        form = self.visit("/queue/publish?vhost=%2F&queue=q").form("Publish")
+        for login in None, "Basic Z3Vlc3Q6Z3Vlc3Q=":
+            page = self.post(form, form={"body": "x" * 70_000}, status=413, Authorization=login, Content_Type=FORM)
+            self.assertIn("over 64 KiB", page.text)
+        self.assertEqual(queue.waiting_count, 0)
+
+    def test_a_field_that_cannot_be_read_is_named(self):
+        self.broker.topics.declare("t", TopicSettings()).commit("g", 0, 0)
+        for path, fields, cause in [
+            ("/queues/declare", {"vhost": "/", "name": " "}, "gives no name"),
+            ("/queues/declare", {"vhost": "/", "name": "q", "arguments": "x-expires"}, "write name=value"),
+            ("/topics/declare", {"name": "u", "partitions": "-1"}, "give a whole number"),
+            ("/topics/declare", {"name": "t"}, "exists already"),
+            ("/group/reset?group=g", {"topic": "t", "to": "time"}, "no date and time"),
+        ]:
+            self.assertIn(cause, self.post(self.visit(path).form("Cancel"), form=fields, status=400).text)
+
+    def test_a_refused_form_does_not_show_its_secrets_again(self):
+        self.add_user("ann")
+        fields = {"name": "ann", "password": "s3cret", "secret_key": "s3cret"}
+        page = self.post(self.visit("/users/add").form("Add"), form=fields, status=400)
+        self.assertIn("ann", page.values("input", "value"))
+        self.assertNotIn("s3cret", page.source)
 
     def test_a_delayed_message_is_cancelled_once(self):
         self.broker.topics.declare("t", TopicSettings())
@@ -241,6 +272,13 @@ class TextTests(ConsoleTestCase):
                 self.visit(path)
             self.act(self.visit(page.link("Purge…")).form("Purge"))
             self.assertEqual(queue.waiting_count, 0)
+            self.act(self.visit(page.link("Publish…")).form("Publish"), body="x")
+            self.assertEqual(queue.waiting_count, 1)
+            self.act(self.visit(page.link("Bind…")).form("Bind"), exchange="amq.direct", routing_key=name)
+            self.act(self.visit(self.visit(url("/queue", vhost="/", queue=name)).link("Unbind…")).form("Unbind"))
+            self.assertEqual(list(self.host.topology.bindings_to(queue)), [])
+            self.act(self.visit(page.link("Delete…")).form("Delete"))
+            self.assertNotIn(name, self.host.queues)
 
     def test_markup_stays_text_in_deaths_members_errors_and_logins(self):
         self.declare_with_dead_letters(MARKUP)
