@@ -3,6 +3,7 @@
 import errno
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from itertools import groupby
 
 import attrs
 
@@ -15,6 +16,7 @@ BALLAST_NAME = "aside/ballast"
 OUT_OF_SPACE = (errno.ENOSPC, errno.EDQUOT)
 _PREALLOCATIONS_PER_SEGMENT = 128
 _WRITES_PER_PREALLOCATION_MIN = 8  # for larger writes the zeros cost more than they save
+LARGE_CHUNK_BYTES = 1 << 20
 
 
 def segment_bytes_on(disk_bytes: int, segment_bytes: int) -> int:
@@ -63,7 +65,7 @@ class Appender:
     def write(self, step: Append | Roll) -> None:
         """Carry out one step, and return once it is synced."""
         if isinstance(step, Append):
-            self._append(b"".join(step.chunks))
+            self._append(_join_small(step.chunks))
         else:
             self._roll(step.segment, step.checkpoint)
 
@@ -113,17 +115,18 @@ class Appender:
         self._disk.sync_folder("log")
         self.resume(segment)
 
-    def _append(self, data: bytes) -> None:
+    def _append(self, pieces: list[bytes]) -> None:
         file = self._file
         assert file is not None
-        end = self._synced_bytes + len(data)
-        is_small = len(data) * _WRITES_PER_PREALLOCATION_MIN <= self._preallocated_bytes
+        size = sum(map(len, pieces))
+        end = self._synced_bytes + size
+        is_small = size * _WRITES_PER_PREALLOCATION_MIN <= self._preallocated_bytes
         if end > self._file_bytes and is_small:
             with suppress(OSError):  # the data alone may still fit
-                self._write(file, data + bytes(self._preallocated_bytes))
-                data = b""
-        if data:
-            self._retry_without_ballast(lambda: self._write(file, data))
+                self._write(file, [b"".join([*pieces, bytes(self._preallocated_bytes)])])
+                pieces = []
+        if pieces:
+            self._retry_without_ballast(lambda: self._write(file, pieces))
         try:
             file.sync()
         except OSError:
@@ -133,14 +136,17 @@ class Appender:
             raise
         self._synced_bytes = end
 
-    def _write(self, file: IFile, data: bytes) -> None:
+    def _write(self, file: IFile, pieces: list[bytes]) -> None:
+        place = self._synced_bytes
         try:
-            file.write(self._synced_bytes, data)
+            for piece in pieces:
+                file.write(place, piece)
+                place += len(piece)
         except OSError:
             file.truncate(self._synced_bytes)
             self._file_bytes = self._synced_bytes + 1  # until the next sync, the old size may come back
             raise
-        self._file_bytes = max(self._file_bytes, self._synced_bytes + len(data))
+        self._file_bytes = max(self._file_bytes, place)
 
     def _trim(self) -> None:
         """Cut off the preallocated zeros, since only the last segment may end in anything but a record."""
@@ -170,3 +176,11 @@ class Appender:
                     raise DiskFullError from error
                 self._disk.delete(BALLAST_NAME)
                 self._has_ballast = False
+
+
+def _join_small(chunks: Sequence[bytes]) -> list[bytes]:
+    """Each write is a system call, but a copy of a batch of large messages would double the memory that it takes."""
+    if max(map(len, chunks)) < LARGE_CHUNK_BYTES:
+        return [b"".join(chunks)]
+    runs = groupby(chunks, lambda chunk: len(chunk) >= LARGE_CHUNK_BYTES)
+    return [piece for is_large, run in runs for piece in (run if is_large else [b"".join(run)])]

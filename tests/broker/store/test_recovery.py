@@ -1,7 +1,7 @@
 from qmesh.broker import BlockedError, BrokerError
 from qmesh.broker.deferreds import synced
 from qmesh.broker.queues.queue import DELIVERY_COUNTS
-from qmesh.broker.store import DamageError, FormatError, LockedError, StoreError, segments
+from qmesh.broker.store import DamageError, FormatError, LockedError, StoreError, appender, segments
 from qmesh.broker.store.segments import HEADER_BYTES
 from tests.broker.harness import message, numbered
 from tests.broker.store.support import StoreTestCase
@@ -165,6 +165,18 @@ class SyncTests(StoreTestCase):
             self.broker.when_synced(lambda: events.append("confirm"))
         self.pump()
         self.assertEqual(events, ["write", "sync", "confirm", "confirm"])
+
+    def test_large_messages_are_written_uncopied_under_one_sync(self):
+        self.patch(appender, "LARGE_CHUNK_BYTES", 1000)
+        events, bodies = [], [b"a", b"b" * 1000, b"c", b"d", b"e" * 2000]
+        self.disk.before_operation = lambda operation, name: name.endswith(".log") and events.append(operation)
+        for body in bodies:
+            self.host.publish("", "q", message(body))
+        self.pump()
+        self.assertEqual(events, ["write"] * 4 + ["sync"])
+        self.cut_power()
+        self.start()
+        self.assertEqual(self.drain(), [b"kept", *bodies])
 
     def test_nothing_is_acknowledged_after_a_failed_sync(self):
         failures, confirms = [], []
