@@ -11,8 +11,9 @@ from qmesh.plugin import ListenerContext
 
 class NameService(Service):
     def __init__(self, context: ListenerContext) -> None:
-        self._server = NameServer(context.loop, context.users)
-        if (rocketmq := context.services.get("rocketmq")) is not None:
+        rocketmq = context.services.get("rocketmq")
+        self._server = NameServer(context.loop, context.users, rocketmq and context.broker.store)
+        if rocketmq is not None:
             options, bound = context.options, context.bound("rocketmq")
 
             def address_for(asker: Channel) -> str:

@@ -1,10 +1,11 @@
 """RocketMQ's "KV config": short texts by namespace and key, which `mqadmin` writes for ordered topics.
 
-Unlike Apache's, they are not saved, since a name server has no data folder and no route depends on them.
+They are stored in the broker beside the name server. One that runs alone has no data folder, and keeps them in memory.
 """
 
 from typing import Final
 
+from qmesh.broker.store import Store, Table
 from qmesh.protocols.rocketmq.remoting import Remoting, RequestHandler
 from qmesh.protocols.rocketmq.wire.bodies import KeyValues
 from qmesh.protocols.rocketmq.wire.codes import Request, Response
@@ -15,10 +16,13 @@ from qmesh.protocols.rocketmq.wire.frames import Command
 ITEMS_MAX: Final = 4096
 ITEM_LENGTH_MAX: Final = 2048
 
+KV_CONFIG = Table("kv_config", tuple[str, str], str)
+
 
 class KVConfig:
-    def __init__(self) -> None:
-        self._values: dict[tuple[str, str], str] = {}
+    def __init__(self, store: Store | None) -> None:
+        self._store = store
+        self._values = {} if store is None else store.table(KV_CONFIG)
 
     def handlers(self) -> dict[int, RequestHandler]:
         return {
@@ -31,7 +35,7 @@ class KVConfig:
     def namespace(self, name: str) -> dict[str, str]:
         return {key: value for (namespace, key), value in self._values.items() if namespace == name}
 
-    def _put(self, peer: Remoting, request: Command) -> Command:
+    def _put(self, peer: Remoting, request: Command) -> Command | None:
         place, value = _place(request), request.text("value")
         if sum(map(len, (*place, value))) > ITEM_LENGTH_MAX:
             raise Refusal(
@@ -41,8 +45,11 @@ class KVConfig:
             raise Refusal(
                 Response.SYSTEM_ERROR, f"this name server holds its limit of {ITEMS_MAX} config items: delete some"
             )
-        self._values[place] = value
-        return request.reply()
+        if self._store is None:
+            self._values[place] = value
+        else:
+            self._store.put(KV_CONFIG, place, value)
+        return self._reply_when_stored(peer, request)
 
     def _get(self, peer: Remoting, request: Command) -> Command:
         namespace, key = place = _place(request)
@@ -50,15 +57,27 @@ class KVConfig:
             raise Refusal(Response.QUERY_NOT_FOUND, f"the namespace {quoted(namespace)} has no item {quoted(key)}")
         return request.reply(fields={"value": self._values[place]})
 
-    def _delete(self, peer: Remoting, request: Command) -> Command:
-        self._values.pop(_place(request), None)
-        return request.reply()
+    def _delete(self, peer: Remoting, request: Command) -> Command | None:
+        if self._store is None:
+            self._values.pop(_place(request), None)
+        else:
+            self._store.delete(KV_CONFIG, _place(request))
+        return self._reply_when_stored(peer, request)
 
     def _list(self, peer: Remoting, request: Command) -> Command:
         name = request.text("namespace")
         if not (items := self.namespace(name)):
             raise Refusal(Response.QUERY_NOT_FOUND, f"the namespace {quoted(name)} has no items")
         return request.reply(body=encode_body(KeyValues(items)))
+
+    def _reply_when_stored(self, peer: Remoting, request: Command) -> Command | None:
+        if self._store is None:
+            return request.reply()
+        self._store.when_synced(
+            lambda: peer.answer(request, request.reply()),
+            lambda error: peer.refuse(request, Refusal(Response.SYSTEM_ERROR, str(error))),
+        )
+        return None
 
 
 def _place(request: Command) -> tuple[str, str]:

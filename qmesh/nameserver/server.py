@@ -6,6 +6,7 @@ from typing import Final
 
 from qmesh.broker import Users
 from qmesh.broker.groups.rights import TopicRights
+from qmesh.broker.store import Store
 from qmesh.nameserver.kv_config import KVConfig
 from qmesh.nameserver.registration import COMPLETE_FIELD, RegistrationError, check_advertised, checksum
 from qmesh.nameserver.routes import MASTER_ID, LocalBroker, Node, RouteTable, TopicSource, queues_by_topic
@@ -37,10 +38,10 @@ _ORDERED_TOPICS: Final = "ORDER_TOPIC_CONFIG"
 class NameServer:
     """It and `users` belong to `loop`. Give `initialize` to the listeners, whose channels may live on any loop."""
 
-    def __init__(self, loop: EventLoop, users: Users) -> None:
+    def __init__(self, loop: EventLoop, users: Users, store: Store | None = None) -> None:
         self._loop = loop
         self._table = RouteTable()
-        self._kv_config = KVConfig()
+        self._kv_config = KVConfig(store)
         self._scan: ScheduledTask | None = None
         handlers: dict[int, RequestHandler] = {
             Request.GET_ROUTEINFO_BY_TOPIC: self._route,

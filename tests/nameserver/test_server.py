@@ -9,6 +9,7 @@ from qmesh.protocols.rocketmq.wire.bodies import ClusterInfo, DataVersion, Regis
 from qmesh.protocols.rocketmq.wire.codes import Perm, Request, Response
 from qmesh.protocols.rocketmq.wire.fastjson import decode_body, encode_body
 from qmesh.testing import TestCase
+from tests.broker.harness import CoreTestCase
 from tests.nameserver.support import Peer, Topics
 
 A, B = "192.0.2.10:10911", "192.0.2.11:10911"
@@ -272,7 +273,7 @@ class LocalBrokerTests(NameServerCase):
         self.assertEqual(self.peer().queue_counts("orders"), {"a": 4, "b": 2})
 
 
-class NoteTests(NameServerCase):
+class KVConfigTests(NameServerCase):
     def put(self, key="orders", value="a:4"):
         return self.peer().ask(Request.PUT_KV_CONFIG, namespace="ORDER_TOPIC_CONFIG", key=key, value=value)
 
@@ -292,3 +293,16 @@ class NoteTests(NameServerCase):
         self.put()
         self.assert_refused(self.put("mail"), "limit of 1")
         self.assertEqual(self.put(value="a:8").code, Response.SUCCESS)
+
+
+class StoredKVConfigTests(CoreTestCase):
+    def ask(self, code, **fields):
+        names = NameServer(self.loop, self.broker.users, self.broker.store)
+        return Peer(names, self.loop).ask(code, namespace="ORDER_TOPIC_CONFIG", **fields)
+
+    def test_what_was_answered_survives_a_crash(self):
+        for key in ("orders", "mail"):
+            self.ask(Request.PUT_KV_CONFIG, key=key, value="a:4")
+        self.ask(Request.DELETE_KV_CONFIG, key="mail")
+        self.crash()
+        self.assertEqual(json.loads(self.ask(Request.GET_KVLIST_BY_NAMESPACE).body), {"table": {"orders": "a:4"}})
