@@ -37,7 +37,6 @@ from qmesh.broker import ADMINISTRATOR, BrokerError, PreconditionFailedError, Se
 from qmesh.broker.access.checkers import GUEST
 from qmesh.broker.policies import Policy, PolicyKind
 
-_NO_LIMITS = "qmesh has no limits for one user: use connections_max and channels_max, or a vhost's max-connections"
 _BUILT_IN_GUEST = "guest is built in, with every right until an administrator exists: add a user of another name"
 _NO_KEY_LIMITS = "qmesh doesn't limit routing keys: give this user permissions that are safe with any key"
 _POSIX_CLASS = re.compile(r"\[:\^?[a-z]+:\]")
@@ -323,7 +322,8 @@ class Import:
         if users.get(row.name).password_hash is None:
             self._warn("user", row.name, "it has no password: set one with `qmesh user`")
         if row.limits:
-            self._warn("user", row.name, _NO_LIMITS)
+            with self._attempt("limits", row.name, None):
+                self._broker.set_user_limits(row.name, {**users.get(row.name).limits, **dict(row.limits)})
 
     def _add_permission(self, row: _Permission) -> None:
         self._check_broker_wide(row.user)

@@ -7,22 +7,25 @@
 
 A handler runs on the core's loop, and may be `async` and await Deferreds. It returns a `Reply`, None for 204, or any
 other value for JSON, and refuses with `HttpError` or `BrokerError`. Unless the method is GET, the reply waits until
-everything done so far is on disk.
+everything done so far is on disk, and the request is logged as an administrative action.
 """
 
 import importlib
 import inspect
 import pkgutil
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any, TypeVar
-from urllib.parse import unquote_to_bytes
+from urllib.parse import quote, unquote_to_bytes
 
 import attrs
 from twisted.logger import Logger
 
-from qmesh.admin.authorization import Rule
+from qmesh.admin.authorization import Rule, public
 from qmesh.admin.call import Call
 from qmesh.admin.errors import HttpError, bad_request, not_found
+from qmesh.broker import BrokerError
+from qmesh.broker.access.audit import log_action
 from qmesh.broker.deferreds import synced
 from qmesh.discovery import PluginError, Plugins, load
 from qmesh.plugin import IHttpRoutes
@@ -43,6 +46,8 @@ class Route:
     requires: Rule
     handler: Callable[..., object]
     waits_for_sync: bool = attrs.Factory(lambda self: self.method != "GET", takes_self=True)
+    is_logged: bool = attrs.Factory(lambda self: self.method != "GET" and self.requires is not public, takes_self=True)
+    """Whether it is an administrative action."""
     pattern: list[str] = attrs.field(init=False, eq=False)
 
     @pattern.default
@@ -70,6 +75,19 @@ class Route:
 
     async def run(self, call: Call) -> object:
         """Check the rule, and call the handler."""
+        if not self.is_logged or call.login is None:
+            return await self._run(call)
+        path = "/".join(quote(call.path.get(part[1:-1], ""), safe="") if "{" in part else part for part in self.pattern)
+        log = partial(log_action, call.login, call.request.client, "HTTP", f"{self.method} /{path}")
+        try:
+            result = await self._run(call)
+        except (BrokerError, HttpError) as refusal:
+            log(str(refusal))
+            raise
+        log()
+        return result
+
+    async def _run(self, call: Call) -> object:
         self.requires(call)
         if self.waits_for_sync:
             call.node.check_disk()
@@ -82,21 +100,21 @@ class Route:
 
 
 class Routes(list[Route]):
-    def add(self, method: str, path: str, *, requires: Rule) -> Callable[[Handler], Handler]:
+    def add(self, method: str, path: str, *, requires: Rule, **options: bool) -> Callable[[Handler], Handler]:
         def declare(handler: Handler) -> Handler:
-            self.append(Route(method, path, requires, handler))
+            self.append(Route(method, path, requires, handler, **options))
             return handler
 
         return declare
 
-    def get(self, path: str, *, requires: Rule) -> Callable[[Handler], Handler]:
-        return self.add("GET", path, requires=requires)
+    def get(self, path: str, *, requires: Rule, **options: bool) -> Callable[[Handler], Handler]:
+        return self.add("GET", path, requires=requires, **options)
 
     def put(self, path: str, *, requires: Rule) -> Callable[[Handler], Handler]:
         return self.add("PUT", path, requires=requires)
 
-    def post(self, path: str, *, requires: Rule) -> Callable[[Handler], Handler]:
-        return self.add("POST", path, requires=requires)
+    def post(self, path: str, *, requires: Rule, **options: bool) -> Callable[[Handler], Handler]:
+        return self.add("POST", path, requires=requires, **options)
 
     def delete(self, path: str, *, requires: Rule) -> Callable[[Handler], Handler]:
         return self.add("DELETE", path, requires=requires)
@@ -107,7 +125,7 @@ class Routes(list[Route]):
 
         handler = Mount(_split(path), resource)
         for method in ("GET", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"):
-            self.append(Route(method, f"{path.removesuffix('/')}/{_REST}", requires, handler))
+            self.append(Route(method, f"{path.removesuffix('/')}/{_REST}", requires, handler, is_logged=False))
 
 
 def routes_in(package: str) -> list[Route]:

@@ -2,13 +2,13 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from operator import attrgetter
 from typing import Any
 
 from twisted.logger import Logger
 
-from qmesh.broker.access import Users
+from qmesh.broker.access import User, Users
 from qmesh.broker.commits import LargeCommits
 from qmesh.broker.connections import Connections
 from qmesh.broker.disk_usage import DiskUsage, disk_usage
@@ -23,6 +23,7 @@ from qmesh.broker.queues.interfaces import IQueue
 from qmesh.broker.queues.queue import recover_delivery_counts
 from qmesh.broker.routing.topology import BINDINGS, EXCHANGES
 from qmesh.broker.runtime.context import Context
+from qmesh.broker.runtime.quotas import check_limits
 from qmesh.broker.runtime.resource_alarm import ResourceAlarm, memory_budget
 from qmesh.broker.runtime.scheduler import Scheduler
 from qmesh.broker.runtime.timers import Destination, Timers
@@ -87,6 +88,7 @@ class Broker:
             loop, settings, self.store, self.scheduler, cache, self.codecs, self.alarm, self.traffic, plugins
         )
         self.message_stats = self._context.message_stats
+        self.quotas = self._context.quotas
         self.sampler = Sampler(self._context)
         try:
             timers, half_messages = map(self._system_stream, SYSTEM_STREAM_NAMES)
@@ -98,7 +100,10 @@ class Broker:
             self.virtual_hosts: dict[str, VirtualHost] = {}
             self._restore_virtual_hosts()
             self.users = Users(loop, hashing_thread or loop, settings.users, settings.allow_anonymous, self.store)
-            self.users.on_change = self.connections.review
+            self.users.on_change = self._user_changed
+            for user in self.users.accounts.values():
+                if user.limits:
+                    self._user_changed(user)
         except BaseException:
             self.store.abandon()
             raise
@@ -109,6 +114,10 @@ class Broker:
     def reconfigure(self, settings: BrokerSettings) -> None:
         """Only the settings that are read at each use may differ. What is over a lowered limit stays."""
         self.settings = self._context.settings = settings
+
+    def set_user_limits(self, name: str, limits: Mapping[str, int]) -> None:
+        check_limits("user", limits)
+        self.users.set_limits(name, limits)
 
     def virtual_host(self, name: str) -> VirtualHost:
         if name not in self.virtual_hosts:
@@ -147,6 +156,7 @@ class Broker:
             self.store.delete(VIRTUAL_HOSTS, (name,))
             self.store.delete(HOST_SETTINGS, (name,))
             self.timers.note_deleted(name)
+            self.quotas.of("vhost", name).set_limits({})
 
     def is_orphan(self, destination: Destination, position: int) -> bool:
         """Whether the delayed message at a position was sent in a virtual host that has been deleted since."""
@@ -177,6 +187,11 @@ class Broker:
             self.close().result()
         for thread in self._threads:
             thread.shutdown()
+
+    def _user_changed(self, user: User) -> None:
+        listed = self.users.accounts.get(user.name)
+        self.quotas.of("user", user.name).set_limits(listed.limits if listed else {})
+        self.connections.review(user)
 
     def _make_workers(self, disk: IDisk) -> Workers:
         if not disk.blocks:
@@ -210,6 +225,7 @@ class Broker:
 
     def _start(self) -> None:
         self.store.start()
+        self.quotas.start()
         counted = recover_delivery_counts(self.store)
         for queue in self.queues():
             queue.start(counted)

@@ -6,7 +6,7 @@ that were not decided, and goes on with the rest.
 """
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -17,6 +17,7 @@ from qmesh.broker.errors import AccessRefusedError, BrokerError, NotFoundError
 from qmesh.broker.messages.message import Message
 from qmesh.broker.routing.publisher import NotRouted, Outcome, PublishAddress
 from qmesh.broker.runtime.context import READ_RETRY_MS, RETRY_MS, Context
+from qmesh.broker.runtime.quotas import Quota
 from qmesh.broker.store import Entry, Stream, Table, TableRow
 from qmesh.broker.virtual_host import VirtualHost
 from qmesh.net.fairness import Share
@@ -50,6 +51,8 @@ class LargeCommit:
         self._context = context
         self._store = context.store
         self.host = host
+        self.quotas: Sequence[Quota] = ()
+        """Those toward which its messages count."""
         self.stream = stream
         self._under_way = under_way
         self._share = Share()
@@ -140,7 +143,8 @@ class LargeCommit:
             else:
                 not_routed(index, address, message, outcome)
 
-        return self.host.publish_many(publishes, report, may_stop=True, may_refuse=False)
+        with self.host.charging(self.quotas):
+            return self.host.publish_many(publishes, report, may_stop=True, may_refuse=False)
 
 
 class LargeCommits:

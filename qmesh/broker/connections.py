@@ -1,6 +1,5 @@
 """The clients that have logged in, on any protocol."""
 
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -11,6 +10,7 @@ from qmesh.broker.access import User
 from qmesh.broker.errors import NotFoundError
 from qmesh.broker.queues.interfaces import Delivery, IQueue
 from qmesh.broker.runtime.message_stats import MessageStats
+from qmesh.broker.runtime.quotas import Quota
 from qmesh.broker.session.consumer import BaseConsumer
 from qmesh.net import Address, Channel, EventLoop
 
@@ -49,8 +49,8 @@ class Connection:
     """The consumers of each channel or session, by its number."""
     channel_status: Callable[[int], ChannelStatus] = lambda number: ChannelStatus()
     channel_stats: Callable[[int], MessageStats] = lambda number: MessageStats()
-    chose_virtual_host: bool = True
-    """If so, it counts toward that host's `max-connections`. RocketMQ knows no virtual hosts."""
+    quotas: Sequence[Quota] = ()
+    """Those whose `max-connections` it counts toward."""
     name: str = attrs.field(default="", init=False)
     connected_ms: int = attrs.field(default=0, init=False)
 
@@ -62,8 +62,6 @@ class Connections:
         self._by_name: dict[str, Connection] = {}
         self._by_user: dict[User, dict[Connection, None]] = {}
         self.opened_count = self.opened_channel_count = 0
-        self.count_by_host = Counter[str]()
-        """Of those that chose their virtual host."""
         self.claims: WeakKeyDictionary[IQueue, object] = WeakKeyDictionary()
         """The session that has locked the others out of each queue. See `Session.claim`."""
 
@@ -86,7 +84,8 @@ class Connections:
         connection.name = f"{name} #{self.opened_count}" if name in self._by_name else name
         connection.connected_ms = self._now_ms()
         self._by_name[connection.name] = connection
-        self.count_by_host[connection.virtual_host] += connection.chose_virtual_host
+        for quota in connection.quotas:
+            quota.connections[connection] = connection.channel_count
         self._by_user.setdefault(connection.user, {})[connection] = None
         channel.close_future.add_done_callback(lambda _: self._loop.run(self._remove, connection))
 
@@ -102,9 +101,8 @@ class Connections:
 
     def _remove(self, connection: Connection) -> None:
         del self._by_name[connection.name], self._by_user[connection.user][connection]
-        self.count_by_host[connection.virtual_host] -= connection.chose_virtual_host
-        if not self.count_by_host[connection.virtual_host]:
-            del self.count_by_host[connection.virtual_host]
+        for quota in connection.quotas:
+            del quota.connections[connection]
         if not self._by_user[connection.user]:
             del self._by_user[connection.user]
 

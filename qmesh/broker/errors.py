@@ -37,6 +37,10 @@ class LimitError(BrokerError):
     """One of the bounds in `BrokerSettings`, or the room on the disk."""
 
 
+class QuotaError(LimitError):
+    """One of the limits that an administrator has set on a user or a virtual host."""
+
+
 class BlockedError(BrokerError):
     """The broker takes no messages for now. See `ResourceAlarm`."""
 

@@ -3,10 +3,10 @@
 from msgspec import field
 
 from qmesh.broker.errors import PreconditionFailedError
-from qmesh.broker.queues.arguments import CHECKS, number
+from qmesh.broker.queues.arguments import CHECKS
+from qmesh.broker.runtime.quotas import check_limits
 from qmesh.broker.store import Table, TableRow
 
-LIMITS = ("max-connections", "max-queues")
 _METADATA_CHARACTERS_MAX = 4096
 
 
@@ -16,7 +16,7 @@ class HostSettings(TableRow):
     default_queue_type: str = "classic"
     """For the queues that name no type and are named, durable, and neither exclusive nor auto-delete."""
     limits: dict[str, int] = field(default_factory=dict)
-    """By the names in `LIMITS`. A negative one is no limit."""
+    """A negative one is no limit."""
 
     def check(self) -> None:
         if len(self.description) + len(",".join(self.tags)) > _METADATA_CHARACTERS_MAX:
@@ -25,11 +25,7 @@ class HostSettings(TableRow):
             )
         if not (check := CHECKS["queue-type"]).passes(self.default_queue_type):
             raise PreconditionFailedError(f"default_queue_type is {self.default_queue_type!r}: use {check.expected}")
-        for name, value in self.limits.items():
-            if name not in LIMITS:
-                raise PreconditionFailedError(f"a vhost has no limit {name!r}: use {' or '.join(LIMITS)}")
-            if not number(-(2**63)).passes(value):
-                raise PreconditionFailedError(f"invalid {name}: expected a whole number, or -1 for no limit")
+        check_limits("vhost", self.limits)
 
 
 HOST_SETTINGS = Table("virtual host settings", tuple[str], HostSettings)

@@ -30,6 +30,7 @@ from qmesh.broker.queues.queue import Queue
 from qmesh.broker.routing.exchange import Exchange
 from qmesh.broker.routing.publisher import Publisher
 from qmesh.broker.routing.topology import SavedRows, Topology, check_equivalent, check_not_reserved
+from qmesh.broker.runtime import quotas
 from qmesh.broker.runtime.context import Context
 from qmesh.broker.runtime.timers import Timers
 from qmesh.broker.store import Stream, Table, TableRow
@@ -50,6 +51,8 @@ class QueueRow(TableRow):
     arguments: bytes
     stream_ids: list[int]
     """One for each priority."""
+    declarer: str = ""
+    """The user toward whose limits it counts."""
 
 
 QUEUES = Table("queues", tuple[str, str], QueueRow)  # by virtual host and name
@@ -68,18 +71,21 @@ class VirtualHost(Publisher):
         self.topology = Topology(context, name, self.queues, topics, timers, self._apply_policies)
         super().__init__(context, timers, self.topology)
         self._store = context.store
+        self._topics = topics
+        self.quota = context.quotas.of("vhost", name)
+        self._declarers: dict[IQueue, quotas.Quota] = {}
         self._owned: dict[int, dict[IQueue, None]] = {}
         if name == TOPIC_HOST:
             topics.attach(self)
 
     def restore(self, saved: SavedRows, delivered_below: Callable[[Stream], int]) -> None:
         for _, settings in saved[HOST_SETTINGS]:
-            self.settings = settings
+            self._take_up(settings)
         self.policies.restore(saved[POLICIES])
         for (_, name), row in saved[QUEUES]:
             definition = QueueDefinition(name=name, auto_delete=row.auto_delete, table=unpack_table(row.arguments))
             streams = [self._store.streams[each] for each in row.stream_ids]
-            self._add_queue(definition, self._parse(definition), streams, delivered_below)
+            self._add_queue(definition, self._parse(definition), streams, delivered_below, row.declarer)
         self.topology.restore(saved)
         for exchange in self.topology.exchanges.values():
             self._apply_policies(exchange)
@@ -87,7 +93,14 @@ class VirtualHost(Publisher):
     def configure(self, settings: HostSettings) -> None:
         settings.check()
         self._store.put(HOST_SETTINGS, (self.name,), settings)
+        self._take_up(settings)
+
+    def _take_up(self, settings: HostSettings) -> None:
         self.settings = settings
+        self.quota.set_limits(settings.limits)
+        if self.name == TOPIC_HOST and self.quota.is_metered:
+            for topic in self._topics:
+                self._meter(topic)
 
     def set_limits(self, limits: Mapping[str, int]) -> None:
         self.configure(replace(self.settings, limits=dict(limits)))
@@ -137,7 +150,11 @@ class VirtualHost(Publisher):
     # Topics and delayed messages
 
     def add_topic(self, topic: Topic) -> Sized:
+        self._meter(topic)
         return self.topology.add_topic(topic).bindings
+
+    def _meter(self, topic: Topic) -> None:
+        self.quota.meter(partition.stream for partition in topic.partitions)
 
     def remove_topic(self, topic: Topic) -> None:
         self.topology.remove_topic(topic)
@@ -197,8 +214,12 @@ class VirtualHost(Publisher):
         exclusive: bool = False,
         auto_delete: bool = False,
         arguments: Mapping[str, Any] | None = None,
+        declarer: str = "",
     ) -> IQueue:
-        """Make a queue, or check that the one of that name is the same. An empty name asks for a fresh one."""
+        """Make a queue, or check that the one of that name is the same. An empty name asks for a fresh one.
+
+        A new queue counts toward the limits of the user `declarer`.
+        """
         definition = QueueDefinition(
             name=name or f"amq.gen-{secrets.token_urlsafe(16)}",
             durable=durable,
@@ -223,11 +244,9 @@ class VirtualHost(Publisher):
             )
         if len(self.queues) >= self._context.settings.queues_max:
             raise LimitError(f"vhost {self.name!r} has its limit of {len(self.queues)} queues: delete some")
-        if (most := self.settings.limits.get("max-queues")) is not None and len(self.queues) >= most >= 0:
-            raise LimitError(
-                f"queue limit in vhost {self.name!r} ({most}) is reached: delete some, or raise max-queues"
-            )
-        return self._create_queue(definition, parsed)
+        for quota in self.quota, self._context.quotas.of("user", declarer):
+            quota.check(quotas.QUEUES)
+        return self._create_queue(definition, parsed, declarer)
 
     def check_arguments(self, name: str, table: Mapping[str, Any]) -> QueueArguments:
         """Raise what declaring a new queue would for its arguments."""
@@ -260,7 +279,7 @@ class VirtualHost(Publisher):
         if queue.deleted:
             return
         self.flush()
-        del self.queues[queue.name]
+        del self.queues[queue.name], self.quota.queues[queue], self._declarers.pop(queue).queues[queue]
         self._owned.get(id(queue.definition.owner), {}).pop(queue, None)
         with self._store.atomic():
             self.topology.unbind_all(queue)
@@ -278,15 +297,17 @@ class VirtualHost(Publisher):
                 self.policies.delete(next(reversed(policies.values())))
                 yield
 
-    def _create_queue(self, definition: QueueDefinition, arguments: QueueArguments | None = None) -> IQueue:
+    def _create_queue(
+        self, definition: QueueDefinition, arguments: QueueArguments | None = None, declarer: str = ""
+    ) -> IQueue:
         arguments, table = arguments or self._parse(definition), pack_table(definition.table)
         with self._store.atomic():
             durable = definition.survives_restart
             streams = [self._store.create_stream(durable) for _ in range((arguments.max_priority or 0) + 1)]
             if durable:
-                row = QueueRow(definition.auto_delete, table, [each.id for each in streams])
+                row = QueueRow(definition.auto_delete, table, [each.id for each in streams], declarer)
                 self._store.put(QUEUES, (self.name, definition.name), row)
-        queue = self._add_queue(definition, arguments, streams, lambda _: 0)
+        queue = self._add_queue(definition, arguments, streams, lambda _: 0, declarer)
         if definition.owner is not None:
             self._owned.setdefault(id(definition.owner), {})[queue] = None
         self._router.forget()
@@ -299,6 +320,7 @@ class VirtualHost(Publisher):
         declared: QueueArguments,
         streams: Sequence[Stream],
         delivered_below: Callable[[Stream], int],
+        declarer: str,
     ) -> IQueue:
         applied = self.policies.match(definition.name, declared.queue_type)
         arguments = declared.under(applied.definition)
@@ -309,6 +331,9 @@ class VirtualHost(Publisher):
         )
         if applied != _NO_POLICIES:
             self._applied[queue] = applied
+        self._declarers[queue] = self._context.quotas.of("user", declarer)
+        for quota in self.quota, self._declarers[queue]:
+            quota.add_queue(queue, streams)
         return queue
 
     def _parse(self, definition: QueueDefinition) -> QueueArguments:

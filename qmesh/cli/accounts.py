@@ -3,6 +3,7 @@
 from typing import Any, Protocol
 
 from qmesh.cli.api import Api, path
+from qmesh.cli.limits import change_limits
 from qmesh.cli.output import Item
 
 
@@ -10,7 +11,7 @@ class Accounts(Protocol):
     """A change is on disk when its method returns. All raise `Failure`."""
 
     def everyone(self) -> list[Item]:
-        """Each has `name`, `tags`, `has_password`, `has_secret_key`, and `permissions` by virtual host."""
+        """Each has `name`, `tags`, `has_password`, `has_secret_key`, `limits`, and `permissions` by virtual host."""
 
     def put(self, name: str, **fields: Any) -> None:
         """Any of `password`, `secret_key` and `tags`. An empty secret is taken away."""
@@ -20,6 +21,9 @@ class Accounts(Protocol):
     def permit(self, name: str, vhost: str, patterns: dict[str, str]) -> None: ...
 
     def forbid(self, name: str, vhost: str) -> None: ...
+
+    def limit(self, name: str, limits: dict[str, int]) -> None:
+        """-1 takes a limit away, and those not named stay."""
 
 
 class ApiAccounts:
@@ -44,3 +48,6 @@ class ApiAccounts:
 
     def forbid(self, name: str, vhost: str) -> None:
         self._api.call("DELETE", path("permissions", vhost, name))
+
+    def limit(self, name: str, limits: dict[str, int]) -> None:
+        change_limits(self._api, "user", name, limits)

@@ -16,6 +16,7 @@ from qmesh.broker import BrokerError, BrokerSettings, FileDisk, StoreError
 from qmesh.broker.access import Permission, Users, hash_password
 from qmesh.broker.access.passwords import check_password
 from qmesh.broker.broker import VIRTUAL_HOSTS
+from qmesh.broker.runtime.quotas import check_limits
 from qmesh.broker.store import Store, Workers
 from qmesh.cli.exits import Failure
 from qmesh.cli.output import Item
@@ -57,6 +58,7 @@ class FolderAccounts:
                 "tags": list(user.tags),
                 "has_password": user.password_hash is not None,
                 "has_secret_key": user.secret_key is not None,
+                "limits": dict(user.limits),
                 "permissions": {vhost: attrs.asdict(each) for vhost, each in user.permissions.items()},
             }
             for name, user in sorted(self._users.accounts.items())
@@ -83,6 +85,12 @@ class FolderAccounts:
 
     def forbid(self, name: str, vhost: str) -> None:
         self._users.forbid(name, vhost)
+        self._sync()
+
+    def limit(self, name: str, limits: dict[str, int]) -> None:
+        check_limits("user", limits)
+        merged = {**self._users.get(name).limits, **limits}
+        self._users.set_limits(name, {limit: value for limit, value in merged.items() if value >= 0})
         self._sync()
 
     def _sync(self) -> None:

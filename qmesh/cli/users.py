@@ -13,6 +13,7 @@ from qmesh.cli import output
 from qmesh.cli.accounts import Accounts, ApiAccounts
 from qmesh.cli.api import Api
 from qmesh.cli.exits import Failure
+from qmesh.cli.limits import given_limits, limit_options, limits_text
 from qmesh.cli.location import HTTP, Command, Location, ca_option, url_option
 from qmesh.cli.output import Item
 from qmesh.cli.parameters import vhost_option
@@ -61,12 +62,13 @@ def _with_accounts(command: Command) -> Command:
 @user.command("list")
 @_with_accounts
 def list_(accounts: Accounts, as_json: bool) -> None:
-    """List users, with their tags and permissions."""
+    """List users, with their tags, permissions and limits."""
     columns: output.Columns = {
         "User": itemgetter("name"),
         "Tags": lambda user: ", ".join(user["tags"]),
         "Has": lambda user: ", ".join(secret for field, secret in _SECRETS.items() if user[field]),
         "Permissions": _permissions,
+        "Limits": limits_text,
     }
     output.show_list(as_json, accounts.everyone(), columns, "No users but the built-in guest.")
 
@@ -212,6 +214,21 @@ def forbid(accounts: Accounts, name: str, vhost: str, yes: bool, as_json: bool) 
     confirm(yes, f"shut the user {name!r} out of vhost {vhost!r}")
     accounts.forbid(name, vhost)
     output.report(as_json, {"name": name, "vhost": vhost}, f"{name!r} may no longer use vhost {vhost!r}.")
+
+
+@user.command()
+@click.argument("name")
+@limit_options("connections", "channels", "queues")
+@_with_accounts
+def limit(accounts: Accounts, name: str, as_json: bool, **changes: int | None) -> None:
+    """Set a user's limits, which hold across all virtual hosts. What is not given stays as it is."""
+    if not (limits := given_limits(changes)):
+        raise click.UsageError("Give a limit, such as --max-connections 100.")
+    _find(accounts, name)
+    accounts.limit(name, limits)
+    now = _find(accounts, name)
+    text = f"The limits of {name!r} are now: {limits_text(now) or 'none'}."
+    output.report(as_json, {"name": name, "limits": now["limits"]}, text)
 
 
 def _find(accounts: Accounts, name: str) -> Item:

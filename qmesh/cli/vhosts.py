@@ -7,6 +7,7 @@ import click
 from qmesh.admin.wording import counted
 from qmesh.cli import output
 from qmesh.cli.api import Api, path
+from qmesh.cli.limits import change_limits, given_limits, limit_options, limits_text
 from qmesh.cli.location import with_api
 from qmesh.cli.prompts import confirm, json_option, yes_option
 
@@ -14,7 +15,7 @@ _COLUMNS: output.Columns = {
     "Vhost": itemgetter("name"),
     "Messages": itemgetter("messages"),
     "Queue type": itemgetter("default_queue_type"),
-    "Limits": lambda host: " ".join(f"{name}={value}" for name, value in host["limits"].items()),
+    "Limits": limits_text,
     "Tags": lambda host: ", ".join(host["tags"]),
     "Description": itemgetter("description"),
 }
@@ -40,20 +41,22 @@ def list_(api: Api, as_json: bool) -> None:
 @click.option("--description", metavar="TEXT", help="What it is for.")
 @click.option("--tags", metavar="TAG,...", help="Words to find it by.")
 @click.option("--default-queue-type", metavar="TYPE", help="For new durable queues that name none, such as quorum.")
-@click.option("--max-connections", type=click.IntRange(-1), metavar="N", help="-1 takes the limit away.")
-@click.option("--max-queues", type=click.IntRange(-1), metavar="N", help="-1 takes the limit away.")
+@limit_options("connections", "queues")
 @json_option
 @with_api
 def set_(
-    api: Api, name: str, max_connections: int | None, max_queues: int | None, as_json: bool, **metadata: str | None
+    api: Api,
+    name: str,
+    description: str | None,
+    tags: str | None,
+    default_queue_type: str | None,
+    as_json: bool,
+    **limits: int | None,
 ) -> None:
     """Create a virtual host, or change one. What is not given stays as it is."""
+    metadata = {"description": description, "tags": tags, "default_queue_type": default_queue_type}
     api.call("PUT", path("vhosts", name), metadata)
-    for limit, value in ("max-connections", max_connections), ("max-queues", max_queues):
-        if value == -1:
-            api.call("DELETE", path("vhost-limits", name, limit))
-        elif value is not None:
-            api.call("PUT", path("vhost-limits", name, limit), {"value": value})
+    change_limits(api, "vhost", name, given_limits(limits))
     output.report(as_json, {"name": name}, f"The vhost {name!r} is ready.")
 
 

@@ -48,7 +48,7 @@ class DefinitionsTests(HttpTestCase):
     def test_each_thing_is_imported_or_reported(self):
         text = json.dumps(FILE, indent=2).replace("\n", "\r\n")
         report = self.ask("POST", PATH, codecs.BOM_UTF8 + text.encode())
-        self.assertEqual(set(report["imported"].values()), {1})
+        self.assertEqual(report["imported"], dict.fromkeys(report["imported"], 1) | {"limits": 2})
         self.assertCountEqual(
             [f"{each['kind']} {each['name']}" for each in report["not_imported"]],
             [
@@ -56,9 +56,11 @@ class DefinitionsTests(HttpTestCase):
                 *["parameter move", "global parameter cluster_name", "section novelties"],
             ],
         )
-        self.assertEqual([each["name"] for each in report["warnings"]], ["ann"])
+        self.assertEqual(report["warnings"], [])
         self.assertEqual(self.ask("POST", PATH, FILE), report)
         self.crash()
+        limits = {"user": "ann", "value": {"max-channels": 1}, "used": {"max-channels": 0}}
+        self.assertEqual(self.get("/api/user-limits?used=true"), [limits])
         message = {"routing_key": "a.b", "payload": ""}
         reply = self.ask("POST", "/api/exchanges/shop/x/publish", message, user="ann", password="pw")
         self.assertEqual(reply, {"routed": True})

@@ -269,11 +269,12 @@ class UserTests(HttpTestCase):
         self.ask("PUT", "/api/users/ann", {"password": "pw", "tags": "monitoring, x"}, status=201)
         self.ask("PUT", "/api/users/ann", {"secret_key": "12345678"}, status=204)
         shown = {"name": "ann", "tags": ["monitoring", "x"], "has_password": True, "has_secret_key": True}
-        self.assertEqual(self.get("/api/users"), [shown])
+        self.assertEqual(self.get("/api/users"), [shown | {"limits": {}}])
         self.get("/api/whoami", user="ann", password="pw")
         self.ask("PUT", "/api/users/ann", {"password": "", "secret_key": "", "tags": []})
         self.assertEqual(
-            self.get("/api/users/ann"), shown | {"tags": [], "has_password": False, "has_secret_key": False}
+            self.get("/api/users/ann"),
+            shown | {"tags": [], "limits": {}, "has_password": False, "has_secret_key": False},
         )
         self.get("/api/whoami", user="ann", password="pw", status=401)
 

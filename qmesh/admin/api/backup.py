@@ -35,7 +35,7 @@ async def disk(call: Call) -> object:
     }
 
 
-@routes.get("/api/backup", requires=authorization.administrator)
+@routes.get("/api/backup", requires=authorization.administrator, is_logged=True)
 def back_up(call: Call) -> Reply:
     headers = {"Content-Disposition": 'attachment; filename="qmesh-backup.tar"'}
 

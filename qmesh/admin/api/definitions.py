@@ -65,7 +65,7 @@ async def _export(call: Call, hosts: list[VirtualHost], is_whole: bool) -> Async
     sections: dict[str, tuple[Iterable[Any], Callable[[Any], views.Row]]] = {}
     if is_whole:
         users = list(call.broker.users.accounts.values())
-        sections["users"] = users, lambda user: {"name": user.name, "tags": user.tags}
+        sections["users"] = users, lambda user: {"name": user.name, "tags": user.tags, "limits": user.limits}
         sections["vhosts"] = hosts, views.host_definition
         sections["permissions"] = await views.permissions_of(call, users), dict
     sections["parameters"] = views.parameter_rows(hosts), placed(dict)

@@ -17,6 +17,7 @@ from qmesh.admin.replies import Reply
 from qmesh.admin.routing import Routes
 from qmesh.broker import Broker, Topic
 from qmesh.broker.queues.interfaces import QueueStats
+from qmesh.broker.runtime.quotas import Quota
 
 routes = Routes()
 
@@ -70,6 +71,11 @@ _TOPIC = [
     Family("topic_bytes", "What a topic holds of the log.", attrgetter("stored_bytes")),
     Family("topic_published_total", "Messages that joined a topic.", attrgetter("published_count")),
 ]
+_QUOTA = [
+    Family("quota_limit", "A limit of a user or a vhost.", lambda pair: pair[0].limits.get(pair[1], -1)),
+    Family("quota_used", "What counts toward that limit.", lambda pair: pair[0].used(pair[1])),
+    Family("quota_refusals_total", "Requests that it refused.", lambda pair: pair[0].refusal_counts[pair[1]]),
+]
 _READER = [Family("group_lag", "Messages of a topic that a group has still to pass.", int)]
 _MEMORY = [Family("resident_memory_bytes", "Of the process.", int)]
 _BUILD = [Family("build_info", "Always 1.", lambda _: 1)]
@@ -90,6 +96,7 @@ async def _scrape(node: Node) -> AsyncGenerator[bytes, None]:
         (_QUEUE, _queues(broker)),
         (_TOPIC, ((f'{{topic="{_escaped(topic.name)}"}}', topic) for topic in topics)),
         (_READER, _lags(topics)),
+        (_QUOTA, _limits(broker)),
     ]
     if node.replication is not None:
         yield metrics_text(node.replication.status())
@@ -116,6 +123,12 @@ def _lags(topics: list[Topic]) -> Iterator[tuple[str, int]]:
     for topic in topics:
         for group in list(topic.cursors):
             yield f'{{topic="{_escaped(topic.name)}",group="{_escaped(group)}"}}', topic.lag(group)
+
+
+def _limits(broker: Broker) -> Iterator[tuple[str, tuple[Quota, str]]]:
+    for quota in broker.quotas.limited():
+        for limit in quota.limits:
+            yield f'{{kind="{quota.kind}",name="{_escaped(quota.name)}",limit="{limit}"}}', (quota, limit)
 
 
 def _lines(labels: Iterable[str]) -> list[bytes]:

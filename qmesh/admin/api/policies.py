@@ -1,9 +1,7 @@
-"""Policies, operator policies, and the limits of virtual hosts."""
+"""Policies and operator policies, and RabbitMQ's list of parameters."""
 
 from collections.abc import Iterable
 from operator import itemgetter
-
-from msgspec import Struct
 
 from qmesh.admin import authorization, views
 from qmesh.admin.call import Call
@@ -42,29 +40,6 @@ def _add_routes(path: str, kind: PolicyKind, may_change: authorization.Rule) -> 
 
 _add_routes("/api/policies", PolicyKind.POLICY, authorization.policymaker)
 _add_routes("/api/operator-policies", PolicyKind.OPERATOR, authorization.administrator)
-
-
-class _Limit(Struct):
-    value: int
-
-
-@routes.get("/api/vhost-limits", requires=authorization.login)
-@routes.get("/api/vhost-limits/{vhost}", requires=authorization.scope_of_vhost)
-async def list_limits(call: Call, vhost: str | None = None) -> Reply:
-    limited = [host for host in views.visible_hosts(call, vhost) if host.settings.limits]
-    return await listing(call, limited, lambda host: {"vhost": host.name, "value": host.settings.limits})
-
-
-@routes.put("/api/vhost-limits/{vhost}/{limit}", requires=authorization.administrator)
-def put_limit(call: Call, vhost: str, limit: str) -> None:
-    host = call.broker.virtual_host(vhost)
-    host.set_limits(host.settings.limits | {limit: call.json(_Limit).value})
-
-
-@routes.delete("/api/vhost-limits/{vhost}/{limit}", requires=authorization.administrator)
-def delete_limit(call: Call, vhost: str, limit: str) -> None:
-    host = call.broker.virtual_host(vhost)
-    host.set_limits({name: value for name, value in host.settings.limits.items() if name != limit})
 
 
 @routes.get("/api/parameters", requires=authorization.login)

@@ -87,7 +87,7 @@ def purge_topic(call: Call, topic: str) -> object:
     return {"purged": _session(call).purge(topic)}
 
 
-@routes.post("/api/topics/{topic}/send", requires=authorization.may(Right.WRITE, "topic"))
+@routes.post("/api/topics/{topic}/send", requires=authorization.may(Right.WRITE, "topic"), is_logged=False)
 def send(call: Call, topic: str) -> object:
     wanted = call.json(Send)
     message, index, offset = _session(call).send(

@@ -71,7 +71,7 @@ class _Get(Struct):
     truncate: Annotated[int, Meta(ge=0)] | None = None
 
 
-@routes.post("/api/exchanges/{vhost}/{exchange}/publish", requires=authorization.session)
+@routes.post("/api/exchanges/{vhost}/{exchange}/publish", requires=authorization.session, is_logged=False)
 def publish(call: Call, vhost: str, exchange: str) -> object:
     session = call.session
     exchange, request = session.publishable_exchange(views.exchange_name(exchange)).name, call.json(_Publication)
@@ -101,7 +101,7 @@ def publish(call: Call, vhost: str, exchange: str) -> object:
     return {"routed": outcome is Outcome.ROUTED}
 
 
-@routes.post("/api/queues/{vhost}/{queue}/get", requires=authorization.session)
+@routes.post("/api/queues/{vhost}/{queue}/get", requires=authorization.session, is_logged=False)
 async def get(call: Call, vhost: str, queue: str) -> object:
     session = call.session
     source, request = session.readable_queue(queue), call.json(_Get)

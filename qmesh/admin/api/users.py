@@ -80,6 +80,7 @@ def _describe(user: User) -> views.Row:
     return {
         "name": user.name,
         "tags": user.tags,
+        "limits": user.limits,
         "has_password": user.password_hash is not None,
         "has_secret_key": user.secret_key is not None,
     }

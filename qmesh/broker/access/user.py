@@ -21,6 +21,8 @@ class User:
         self.secret_key: bytes | None = None
         self.known_password: bytes | None = None
         """The fingerprint of a password that has matched the hash."""
+        self.limits: Mapping[str, int] = {}
+        """A negative one is no limit."""
         self.is_current = True
         """False once the user is deleted, and for guest once there is an administrator."""
         self.warn = ThrottledLogger()

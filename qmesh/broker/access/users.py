@@ -6,6 +6,7 @@ from typing import Any, Final
 from weakref import WeakValueDictionary
 
 import attrs
+from msgspec import field
 from twisted.cred.checkers import ICredentialsChecker
 from twisted.cred.credentials import UsernamePassword
 from twisted.internet.defer import Deferred, maybeDeferred
@@ -29,6 +30,7 @@ class UserRow(TableRow):
     tags: tuple[str, ...]
     patterns: dict[str, tuple[str, str, str]]
     """By virtual host: configure, write and read."""
+    limits: dict[str, int] = field(default_factory=dict)
 
 
 USERS = Table("users", tuple[str], UserRow)
@@ -74,7 +76,7 @@ class Users:
         store: Store | None = None,
     ) -> None:
         self.on_change: Callable[[User], None] = lambda user: None
-        """Called when a user may have lost a right, or has gone."""
+        """Called when a user may have lost a right, has other limits, or has gone."""
         self.accounts: dict[str, User] = {}
         """By name, without guest. Change them only through the methods here."""
         self.guest = User(GUEST)
@@ -179,6 +181,12 @@ class Users:
         if virtual_host in user.permissions:
             self._change(user, user.tags, {key: each for key, each in user.permissions.items() if key != virtual_host})
 
+    def set_limits(self, name: str, limits: Mapping[str, int]) -> None:
+        """Check them first, with `check_limits`."""
+        user = self.get(name)
+        user.limits = dict(limits)
+        self._change(user, user.tags, user.permissions)
+
     def _may_be_external(self, name: str) -> bool:
         """No checker may log in guest, or a user who has a password here and may be someone else."""
         user = self.accounts.get(name)
@@ -208,7 +216,7 @@ class Users:
 
     def _restore(self, name: str, row: UserRow) -> None:
         user = self.accounts[name] = User(name)
-        user.password_hash, user.secret_key = row.password_hash, row.secret_key
+        user.password_hash, user.secret_key, user.limits = row.password_hash, row.secret_key, row.limits
         user.grant(row.tags, {virtual_host: Permission(*each) for virtual_host, each in row.patterns.items()})
         if user.is_administrator:
             self._administrators.add(user)
@@ -230,7 +238,8 @@ class Users:
             return
         if user.is_current:
             patterns = {virtual_host: attrs.astuple(each) for virtual_host, each in user.permissions.items()}
-            self._store.put(USERS, (user.name,), UserRow(user.password_hash, user.secret_key, user.tags, patterns))
+            row = UserRow(user.password_hash, user.secret_key, user.tags, patterns, dict(user.limits))
+            self._store.put(USERS, (user.name,), row)
         else:
             self._store.delete(USERS, (user.name,))
 

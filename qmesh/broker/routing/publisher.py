@@ -1,7 +1,8 @@
 """The way a published message takes through a virtual host: it is routed, stored once, and given to its queues."""
 
 from collections import Counter, deque
-from collections.abc import Callable, Collection, Container, Iterable, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from enum import Enum, auto
 from itertools import groupby
 from typing import Protocol, TypeVar
@@ -20,6 +21,7 @@ from qmesh.broker.routing.topology import Topology
 from qmesh.broker.runtime.context import Context
 from qmesh.broker.runtime.history import HOUR_MS
 from qmesh.broker.runtime.message_stats import MessageStats
+from qmesh.broker.runtime.quotas import Quota
 from qmesh.broker.runtime.timers import Timers
 from qmesh.broker.store import Stream
 from qmesh.broker.topics.errors import IllegalMessageError
@@ -95,6 +97,16 @@ class Publisher:
         self._large_bytes = 0  # of the large messages in the batches
         self._nested_dispatches = 0
         self._refusals: deque[tuple[IQueue, Message]] = deque()
+        self.charged: Sequence[Quota] = ()
+        """The quotas toward which what is being published counts."""
+
+    @contextmanager
+    def charging(self, quotas: Sequence[Quota]) -> Iterator[None]:
+        before, self.charged = self.charged, quotas
+        try:
+            yield
+        finally:
+            self.charged = before
 
     def publish(self, exchange: str, key: str, message: Message) -> Outcome:
         """Route and store a message.
@@ -355,6 +367,8 @@ class Publisher:
     def _enqueue(self, messages: Sequence[Message], queues: Sequence[IQueue], streams: Sequence[Stream]) -> None:
         """Append messages to streams, of which the first belong to the queues."""
         self._context.store.append_all(streams, messages, self._context.scheduler.now_ms())
+        for quota in self.charged:
+            quota.note_publish(streams)
         self._traffic.enqueued += len(messages) * len(streams)
         body_bytes, cache_bytes = 0, OVERHEAD_BYTES * len(messages)
         for message in messages:
@@ -384,7 +398,9 @@ class Publisher:
         for exchange, delay_ms, headers in route.delays:
             destination = ["exchange", exchange.virtual_host_name, exchange.name, [key, *message.extra_keys], mandatory]
             waiting = self._context.codecs.amend(message, Amendment(headers=headers))
-            self._timers.add(self._context.scheduler.due_after(delay_ms), destination, waiting)
+            self._timers.add(due_ms := self._context.scheduler.due_after(delay_ms), destination, waiting)
+            for quota in self.charged:
+                quota.note_delayed(len(waiting.payload), due_ms)
         self._make_room(route.limited, 1, message.body_bytes)
         partitions = [home if home and home.topic is each else each.partition_for(key) for each in route.topics]
         refusing = {queue: None for queue in route.queues if may_refuse and queue.refuses(1, message.body_bytes)}

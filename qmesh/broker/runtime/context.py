@@ -8,6 +8,7 @@ from qmesh.broker.messages.cache import Cache
 from qmesh.broker.messages.codecs import Codecs
 from qmesh.broker.runtime.history import DAY_MS
 from qmesh.broker.runtime.message_stats import MessageStats
+from qmesh.broker.runtime.quotas import Quotas
 from qmesh.broker.runtime.resource_alarm import ResourceAlarm
 from qmesh.broker.runtime.scheduler import Scheduler
 from qmesh.broker.runtime.traffic import Traffic
@@ -39,6 +40,9 @@ class Context:
     message_stats: MessageStats = attrs.field(factory=lambda: MessageStats(history_ms=DAY_MS), init=False)
     changed_queues: dict[Any, None] = attrs.field(factory=dict, init=False)
     """Each `IQueue` whose `stats` may have changed since the `Sampler` last read them."""
+    quotas: Quotas = attrs.field(
+        default=attrs.Factory(lambda self: Quotas(self.store, self.scheduler), takes_self=True), init=False
+    )
     _warn: ThrottledLogger = attrs.field(factory=ThrottledLogger, init=False)
 
     def can_move(self, size_bytes: int) -> bool:

@@ -8,11 +8,12 @@ from weakref import WeakSet
 from twisted.internet.defer import Deferred
 
 from qmesh.broker.access import User
+from qmesh.broker.access.audit import log_action
 from qmesh.broker.access.rules import Access
 from qmesh.broker.broker import Broker
 from qmesh.broker.connections import ChannelStatus, Connection
 from qmesh.broker.deferreds import synced
-from qmesh.broker.errors import AccessRefusedError, LimitError, PreconditionFailedError, ResourceLockedError
+from qmesh.broker.errors import AccessRefusedError, LimitError, PreconditionFailedError, QuotaError, ResourceLockedError
 from qmesh.broker.messages.codecs import NeutralMessage
 from qmesh.broker.messages.message import Message
 from qmesh.broker.queues.interfaces import Delivery, DeliveryHolder, IQueue, ISubscription
@@ -20,6 +21,7 @@ from qmesh.broker.queues.subscriptions import EndedSubscription
 from qmesh.broker.routing.exchange import Binding, Exchange, ExchangeDefinition
 from qmesh.broker.routing.publisher import A, NotRouted, Outcome
 from qmesh.broker.runtime.message_stats import MessageStats
+from qmesh.broker.runtime.quotas import CHANNELS, CONNECTIONS, Quota, check_stored_bytes
 from qmesh.broker.session.consumer import BaseConsumer
 from qmesh.broker.session.topics import TopicSession
 from qmesh.broker.session.transaction import ByteBudget, Transaction
@@ -44,6 +46,8 @@ class Session:
         self.host = broker.virtual_host(virtual_host)
         """For looking, which needs no right. Change it only through the session."""
         self.when_synced = broker.when_synced
+        self._quota = broker.quotas.of("user", user.name)
+        self._log_action: Callable[[str], None] = lambda action: None  # until it has a connection
         self._consumers: dict[BaseConsumer, None] = {}
         self._channel_stats: dict[int, MessageStats] = {}
         self._uncommitted = ByteBudget()
@@ -77,14 +81,11 @@ class Session:
         when the user, the virtual host or access to it has gone. After any other change to the user's rights, the
         consumers that are no longer allowed are stopped, and then `rights_changed` is called.
 
-        Raises `AccessRefusedError` if the client chose a virtual host that has its `max-connections`.
+        Raises `AccessRefusedError` if the user has its `max-connections`, or the client chose a virtual host that has.
         """
-        most = self.host.settings.limits.get("max-connections", -1)
-        if chose_virtual_host and self.broker.connections.count_by_host[self.host.name] >= most >= 0:
-            raise AccessRefusedError(
-                f"connection limit in vhost {self.host.name!r} ({most}) is reached: "
-                "close some, or raise max-connections"
-            )
+        quotas = [self._quota, self.host.quota] if chose_virtual_host else [self._quota]
+        for quota in quotas:
+            quota.check(CONNECTIONS)
 
         def review() -> None:
             self._review_consumers()
@@ -111,16 +112,24 @@ class Session:
             channels=consumers_by_channel,
             channel_status=channel_status or status_of_consumers,
             channel_stats=self._stats_of,
-            chose_virtual_host=chose_virtual_host,
+            quotas=quotas,
         )
         self.broker.connections.add(connection)
+        self._log_action = partial(log_action, self.user, channel.remote_address, protocol)
         for number in channel_numbers():
-            self.open_channel(number)
+            self._add_channel(number)
         memory = channel.memory
         self._uncommitted.charges = MemoryCharge(memory, MemoryUse.TRANSACTIONS), MemoryCharge(memory, MemoryUse.HELD)
 
     def open_channel(self, number: int) -> MessageStats:
-        """For a protocol with numbered channels. It counts `publish` and `confirm` in the result itself."""
+        """For a protocol with numbered channels. It counts `publish` and `confirm` in the result itself.
+
+        Raises `QuotaError` if the user has its `max-channels`.
+        """
+        self._quota.check(CHANNELS)
+        return self._add_channel(number)
+
+    def _add_channel(self, number: int) -> MessageStats:
         self.broker.connections.opened_channel_count += 1
         self._channel_stats.pop(number, None)
         return self._stats_of(number)
@@ -195,7 +204,13 @@ class Session:
         if name in self.host.queues:
             self.queue(name)
         return self.host.declare_queue(
-            name, self, durable=durable, exclusive=exclusive, auto_delete=auto_delete, arguments=arguments
+            name,
+            self,
+            durable=durable,
+            exclusive=exclusive,
+            auto_delete=auto_delete,
+            arguments=arguments,
+            declarer=self.user.name,
         )
 
     def delete_queue(
@@ -203,12 +218,23 @@ class Session:
     ) -> int:
         """Returns how many messages were waiting."""
         self.access.check_delete(name)
-        if must_exist or name in self.host.queues:
-            self.queue(name)
-        return self.host.delete_queue(name, self, if_unused, if_empty)
+        if not must_exist and name not in self.host.queues:
+            return 0
+        queue = self.queue(name)
+        count = self.host.delete_queue(name, self, if_unused, if_empty)
+        self._log_destruction("delete", queue)
+        return count
 
     def purge_queue(self, name: str) -> int:
-        return self.readable_queue(name).purge()
+        count = (queue := self.readable_queue(name)).purge()
+        self._log_destruction("purge", queue)
+        return count
+
+    def _log_destruction(self, verb: str, place: IQueue | Exchange) -> None:
+        """Clients make and delete temporary queues and exchanges all day, so those are left out."""
+        is_exclusive = not isinstance(place, Exchange) and place.definition.owner is not None
+        if place.definition.durable and not (place.definition.auto_delete or is_exclusive):
+            self._log_action(f"{verb} {place}")
 
     def claim(self, name: str) -> IQueue:
         """Lock other sessions out of an idle queue until `release_claim`. The queue outlives the claim."""
@@ -238,9 +264,11 @@ class Session:
 
     def delete_exchange(self, name: str, if_unused: bool = False, *, must_exist: bool = False) -> None:
         self.access.check_delete(name)
-        if must_exist:
-            self.host.topology.exchange(name)
-        self.host.topology.delete_exchange(name, if_unused)
+        topology = self.host.topology
+        exchange = topology.exchange(name) if must_exist else topology.exchanges.get(name)
+        topology.delete_exchange(name, if_unused)
+        if exchange is not None:
+            self._log_destruction("delete", exchange)
 
     def bind(
         self,
@@ -307,7 +335,11 @@ class Session:
         A protocol that makes a `Message` without `encode` must call `access.check_user_id` if it names a sender.
         """
         self.access.check_publish(exchange)
-        outcome = self.host.publish(exchange, key, message)
+        if self._quota.is_metered or self.host.quota.is_metered:
+            with self.host.charging(self._quotas_with_room()):
+                outcome = self.host.publish(exchange, key, message)
+        else:
+            outcome = self.host.publish(exchange, key, message)
         if 0 in self._channel_stats:
             self._channel_stats[0].add("publish")
         return outcome
@@ -324,7 +356,23 @@ class Session:
         With `may_stop`, a wide fan-out ends the call early. Publish the rest in a later turn of the loop.
         """
         check = None if self.user.unrestricted else self.access.check_publish
-        return self.host.publish_many(publishes, not_routed, may_stop, check)
+        if not (self._quota.is_metered or self.host.quota.is_metered):
+            return self.host.publish_many(publishes, not_routed, may_stop, check)
+        try:
+            quotas = self._quotas_with_room()
+        except QuotaError as error:
+            quotas, check = [], partial(_refuse, error)
+        with self.host.charging(quotas):
+            return self.host.publish_many(publishes, not_routed, may_stop, check)
+
+    def _metered_quotas(self) -> list[Quota]:
+        return [each for each in (self._quota, self.host.quota) if each.is_metered]
+
+    def _quotas_with_room(self) -> list[Quota]:
+        quotas = self._metered_quotas()
+        if not self.host.charged:  # or else this is part of a commit, which was checked as a whole
+            check_stored_bytes(quotas)
+        return quotas
 
     def publishable_exchange(self, name: str) -> Exchange:
         """Raises what publishing to that exchange would."""
@@ -333,7 +381,7 @@ class Session:
         return self.host.publishable_exchange(name)
 
     def transaction(self) -> Transaction:
-        transaction = Transaction(self.broker, self.host, self.access, self._uncommitted)
+        transaction = Transaction(self.broker, self.host, self.access, self._uncommitted, self._metered_quotas)
         self._transactions.add(transaction)
         return transaction
 
@@ -406,3 +454,7 @@ class Session:
             except AccessRefusedError as error:
                 consumer.close()
                 consumer.stopped(error)
+
+
+def _refuse(error: QuotaError, exchange: str) -> None:
+    raise error.with_traceback(None)

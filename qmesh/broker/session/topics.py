@@ -14,6 +14,7 @@ from qmesh.broker.groups.reader import GroupReader
 from qmesh.broker.groups.rights import TopicRights
 from qmesh.broker.groups.settings import GroupSettings
 from qmesh.broker.messages.message import Message
+from qmesh.broker.runtime.quotas import check_stored_bytes
 from qmesh.broker.runtime.timers import unwrap
 from qmesh.broker.session.pops import PopSession
 from qmesh.broker.store import Entry
@@ -46,6 +47,8 @@ class TopicSession:
     def __init__(self, broker: Broker, user: User) -> None:
         self.rights = TopicRights(user)
         self._broker = broker
+        self._user_quota = broker.quotas.of("user", user.name)
+        self._host_quota = broker.quotas.of("vhost", topic_names.TOPIC_HOST)
         self._topics = broker.topics
         self._groups = broker.groups
         self._members = broker.groups.members
@@ -118,6 +121,17 @@ class TopicSession:
     def writable(self, name: str, partition_count: int | None = None) -> Topic:
         """A topic to publish to. With a `partition_count` a missing one is made, which needs the right to configure."""
         self.rights.check_topic(WRITE, name)
+        if not (self._user_quota.is_metered or self._host_quota.is_metered):
+            return self._find_or_create(name, partition_count)
+        quotas = [each for each in (self._user_quota, self._host_quota) if each.is_metered]
+        check_stored_bytes(quotas)
+        topic = self._find_or_create(name, partition_count)
+        for quota in quotas:
+            if topic.partitions[-1].stream not in quota.streams:
+                quota.note_publish(partition.stream for partition in topic.partitions)
+        return topic
+
+    def _find_or_create(self, name: str, partition_count: int | None) -> Topic:
         topic = self._topics.get(name)
         if topic and not name.startswith(topic_names.GROUP_TOPIC_PREFIXES):
             return topic

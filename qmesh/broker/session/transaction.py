@@ -15,6 +15,7 @@ from qmesh.broker.errors import AccessRefusedError, BrokerError, LimitError, Not
 from qmesh.broker.messages.message import Message
 from qmesh.broker.queues.interfaces import IQueue
 from qmesh.broker.routing.publisher import Addressed, Outcome, PublishAddress
+from qmesh.broker.runtime.quotas import Quota, check_stored_bytes
 from qmesh.broker.virtual_host import VirtualHost
 from qmesh.net import MemoryCharge
 
@@ -52,7 +53,15 @@ class ByteBudget:
 class Transaction:
     """Made by `Session.transaction`. It can be used again once a commit has ended, or after a rollback."""
 
-    def __init__(self, broker: Broker, host: VirtualHost, access: Access, budget: ByteBudget) -> None:
+    def __init__(
+        self,
+        broker: Broker,
+        host: VirtualHost,
+        access: Access,
+        budget: ByteBudget,
+        metered_quotas: Callable[[], list[Quota]],
+    ) -> None:
+        self._metered_quotas = metered_quotas
         self._broker = broker
         self._host = host
         self._access = access
@@ -143,7 +152,9 @@ class Transaction:
         as unroutable.
         """
         self._broker.alarm.check(2 * self._payload_bytes)  # each message is written twice
+        check_stored_bytes(quotas := self._metered_quotas(), self._payload_bytes)
         commit = self._commit = self._broker.large_commits.begin(self._host)
+        commit.quotas = quotas
         self._budget.add(0, self._bytes)
         self._settlements += settle
         steps, done = self._write(commit, allows_orphans=release is not None), Deferred[None]()
@@ -210,6 +221,7 @@ class Transaction:
         """Half a commit can't be undone, so this raises beforehand whatever publishing would."""
         if self._publishes:
             self._broker.alarm.check(self._payload_bytes)
+            check_stored_bytes(self._metered_quotas(), self._payload_bytes)
         ready: list[Publish] = []
         orphaned: list[Publish] = []
         for each in self._publishes:
@@ -229,7 +241,7 @@ class Transaction:
     def _atomic(self) -> Iterator[list[Callable[[], object]]]:
         settlements = self._settlements
         self.roll_back()
-        with self._broker.atomic():
+        with self._broker.atomic(), self._host.charging(self._metered_quotas()):
             yield settlements
             _call_all(settlements)
 

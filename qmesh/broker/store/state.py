@@ -19,6 +19,7 @@ import msgspec
 
 from qmesh.broker.messages.message import Message
 from qmesh.broker.store.index import ROW, sum_sizes
+from qmesh.broker.store.meter import Meter
 from qmesh.broker.store.ranges import RangeSet
 from qmesh.broker.store.records import Kind, Placement
 
@@ -77,6 +78,7 @@ class Stream:
     """The size of its live messages in the log."""
     merges_extents: bool = True
     """Whether compaction may merge its extents into new objects. An owner that uses them as keys sets it to False."""
+    meters: tuple[Meter, ...] = ()
 
     @property
     def first_offset(self) -> int:
@@ -126,6 +128,8 @@ class Stream:
         self.live_count += count
         self.body_bytes += body_bytes
         self.live_bytes += stored_bytes
+        for meter in self.meters:
+            meter.live_bytes += stored_bytes
 
     def mark_settled(self, bounds: Sequence[int]) -> dict[Extent, int]:
         """Mark ranges as settled, and return the count for each sealed extent. `deduct` then updates their totals."""
@@ -300,6 +304,8 @@ class StoreState:
             case Kind.DROP_STREAM, (stream_id,):
                 stream = self.streams.pop(stream_id)
                 self.freed_bytes += stream.live_bytes
+                for meter in stream.meters:
+                    meter.remove(stream)
                 stream.extents.clear()
                 stream.live_count = stream.body_bytes = stream.live_bytes = 0
                 self.changed_streams.add(stream_id)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence, Sized
-from typing import Protocol
+from typing import Protocol, cast
 from zlib import crc32
 
 from qmesh.broker.errors import NotFoundError
 from qmesh.broker.messages.message import Message
 from qmesh.broker.runtime.context import Context
+from qmesh.broker.runtime.quotas import Quota
 from qmesh.broker.runtime.timers import Timers
 from qmesh.broker.store import Stream, Table
 from qmesh.broker.topics.delivered import DeliveredRanges
@@ -213,6 +214,8 @@ class Topic:
             self.place(index, message)
         else:
             self._timers.add(due_ms, ["topic", self.name, index], message)
+            for quota in self.partitions[0].stream.meters:
+                cast(Quota, quota).note_delayed(len(message.payload), due_ms)
 
     def place(self, index: int, message: Message) -> None:
         """Store a message that was accepted earlier. The topic may have fewer partitions by now."""

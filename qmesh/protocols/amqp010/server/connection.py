@@ -5,7 +5,7 @@ from typing import Any
 from weakref import WeakSet
 
 from qmesh import __version__
-from qmesh.broker import AccessRefusedError, Broker, IQueue, NotFoundError
+from qmesh.broker import AccessRefusedError, Broker, IQueue, LimitError, NotFoundError
 from qmesh.broker.connections import ChannelStatus
 from qmesh.net import Channel, HandlerContext, HeartbeatHandler
 from qmesh.protocols.amqp.connection import STOPPING, ServerConnection, State
@@ -165,7 +165,10 @@ class Connection(ServerConnection[Incoming]):
         elif any(each.name == name and each.is_open for each in self.sessions.values()):
             self.send(channel, m.SessionDetached(name, DetachCode.SESSION_BUSY))
         else:
-            self.sessions[channel] = Session(self, channel, name)
+            try:
+                self.sessions[channel] = Session(self, channel, name)
+            except LimitError as error:
+                raise ProtocolError(str(error), CloseCode.CONNECTION_FORCED) from None
             self.send(channel, m.SessionAttached(name))
             self.send(channel, m.SessionCommandPoint(0, 0))
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable
 
-from qmesh.broker import AccessRefusedError, Broker, BrokerError, NotFoundError
+from qmesh.broker import AccessRefusedError, Broker, BrokerError, LimitError, NotFoundError
 from qmesh.broker.connections import ChannelStatus
 from qmesh.net import Channel, HandlerContext, HeartbeatHandler
 from qmesh.protocols.amqp.connection import STOPPING, ServerConnection, State
@@ -156,7 +156,10 @@ class Connection(ServerConnection[Command]):
                 ReplyCode.NOT_ALLOWED,
                 f"channel {number} is above channel_max, {self.channels_max}: open another connection",
             )
-        self.channels[number] = AmqpChannel(self, number)
+        try:
+            self.channels[number] = AmqpChannel(self, number)
+        except LimitError as error:
+            raise AmqpError(ReplyCode.NOT_ALLOWED, str(error)) from None
         self.send(number, m.ChannelOpenOk())
 
     def _channel_numbers(self) -> Collection[int]:

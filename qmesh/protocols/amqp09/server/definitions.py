@@ -106,7 +106,8 @@ class Definitions:
 
     def purge_queue(self, method: m.QueuePurge) -> None:
         queue = self._core.readable_queue(self.queue_name(method.queue))
-        self._channel.answer(m.QueuePurgeOk(queue.purge()), method.nowait, queue.definition.survives_restart)
+        count = self._core.purge_queue(queue.name)
+        self._channel.answer(m.QueuePurgeOk(count), method.nowait, queue.definition.survives_restart)
 
     def delete_queue(self, method: m.QueueDelete) -> None:
         name = self.queue_name(method.queue)

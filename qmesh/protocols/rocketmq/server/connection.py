@@ -87,8 +87,9 @@ class Connection(ServerConnection):
         self.packed_born_host = pack_host(self.born_host)
         self.describe_by(request)
         self.session = Session(self.shared.broker, self.user)
-        self.topics, self.is_logged_in = self.session.topics, True
+        self.topics = self.session.topics
         self.shared.on_login(self)
+        self.is_logged_in = True
 
     def identify(self, client_id: str) -> None:
         """Take a client id, or with an empty one give it up. No user takes over one at which another gets replies."""

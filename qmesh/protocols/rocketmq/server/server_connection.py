@@ -6,9 +6,11 @@ from typing import Any, Final
 from twisted.python.failure import Failure
 
 from qmesh.broker import AccessRefusedError, Anonymous, BlockedError, BrokerError, NotFoundError, Signed, User, Users
+from qmesh.broker.access.audit import log_action
 from qmesh.broker.topics import errors
 from qmesh.net import Channel, EventLoop, LoginLimits, ThrottledWarning
 from qmesh.protocols.rocketmq.remoting import Remoting, RequestHandler
+from qmesh.protocols.rocketmq.server import audit
 from qmesh.protocols.rocketmq.server.requirements import ADMINISTRATOR, REQUIREMENTS
 from qmesh.protocols.rocketmq.wire.codes import Response
 from qmesh.protocols.rocketmq.wire.errors import Refusal, quoted
@@ -102,6 +104,12 @@ class ServerConnection(Remoting):
             self._count_refusal(name, error)
             raise
 
+    def answer(self, request: Command, response: Command) -> None:
+        if request.code in audit.ACTIONS and self.user is not _NOT_LOGGED_IN:
+            refusal = None if response.code == Response.SUCCESS else response.remark or f"code {response.code}"
+            log_action(self.user, self.channel.remote_address, "RocketMQ", audit.describe(request), refusal)
+        super().answer(request, response)
+
     def logged_in(self, request: Command) -> None:
         """Called once, when `user` is known."""
 
@@ -117,8 +125,12 @@ class ServerConnection(Remoting):
             raise AccessRefusedError(f"{LOGIN_REFUSED}: this connection is another user's: open one for each")
         user.check_virtual_host(TOPIC_HOST)
         self.user = user
+        try:
+            self.logged_in(request)
+        except AccessRefusedError:  # the user has its limit of connections
+            self.user = _NOT_LOGGED_IN
+            raise
         LoginLimits.lift(self.channel)
-        self.logged_in(request)
 
     def _count_refusal(self, name: str | None, error: AccessRefusedError) -> None:
         self._refused_logins += 1

@@ -1,0 +1,30 @@
+"""The log of administrative actions, whichever way they came."""
+
+from typing import Any
+
+from twisted.logger import Logger
+
+from qmesh.broker.access.user import User
+from qmesh.net import Address
+from qmesh.net.forwarding import FORWARDED_FOR
+
+_ACTION_CHARACTERS_MAX = 1000
+_log = Logger("qmesh.audit")
+
+
+def log_action(user: User, peer: Address, protocol: str, action: str, refusal: str | None = None) -> None:
+    """`action` must hold no secret. Refusals are throttled, since a user with no rights can cause them at will."""
+    address = peer.authority if peer.port else str(peer)
+    if claim := peer.options.get(FORWARDED_FOR):
+        address += f" (forwarded for {claim!r})"
+    fields: dict[str, Any] = {
+        "user": user.name,
+        "address": address,
+        "protocol": protocol,
+        "action": action[:_ACTION_CHARACTERS_MAX],
+    }
+    if refusal is None:
+        _log.info("User {user!r} at {address} over {protocol} did {action!r}", **fields)
+    else:
+        format = "User {user!r} at {address} over {protocol} was refused {action!r}: {reason!r}"
+        user.warn(format, reason=refusal[:_ACTION_CHARACTERS_MAX], **fields)
