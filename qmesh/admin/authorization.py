@@ -14,7 +14,6 @@ from qmesh.topic_names import TOPIC_HOST
 Rule = Callable[[Call], None]
 
 MONITORING_TAG = "monitoring"
-POLICYMAKER_TAG = "policymaker"
 
 
 def public(call: Call) -> None:
@@ -42,12 +41,8 @@ def administrator(call: Call) -> None:
 
 
 def policymaker(call: Call) -> None:
-    """That tag and access to the path's `vhost`. A policy holds for queues on which its maker has no permission."""
-    if not (call.user.unrestricted or POLICYMAKER_TAG in call.user.tags):
-        raise AccessRefusedError(
-            f"user {call.user.name!r} may not change policies: give it the tag {POLICYMAKER_TAG!r}"
-        )
-    call.user.check_virtual_host(call.path["vhost"])
+    """That tag and access to the path's `vhost`."""
+    call.user.check_policymaker(call.path["vhost"])
 
 
 def scope_of_vhost(call: Call) -> None:

@@ -12,6 +12,7 @@ from qmesh.admin.connection import Request
 from qmesh.admin.errors import HttpError, bad_request
 from qmesh.admin.node import Node
 from qmesh.broker import Broker, Session, User
+from qmesh.broker.session.administration import Administration
 
 T = TypeVar("T")
 
@@ -55,6 +56,11 @@ class Call:
         """The user in the path's `vhost`. It checks the permission for whatever is done through it."""
         return Session(self.broker, self.user, self.path["vhost"])
 
+    @property
+    def administration(self) -> Administration:
+        """An administrator's operations, which check the user's tags as `session` checks permissions."""
+        return Session(self.broker, self.user).administration
+
     def json(self, shape: type[T]) -> T:
         """The body as a `msgspec.Struct` or another type. An empty body counts as `{}`, and `"true"` as true."""
         if len(self.body) > STRUCTURE_BYTES_MAX and not self.user.is_administrator:
@@ -76,14 +82,16 @@ class Call:
 
     def number(self, name: str, default: int, least: int = 0, most: int = 2**63 - 1) -> int:
         """A whole number from the query string."""
-        if not (text := self.query.get(name)):
-            return default
-        if not (text.isascii() and text.isdigit() and len(text) < 20 and least <= int(text) <= most):
-            raise bad_request(f"{name} is {text[:40]!r}: give a whole number from {least} to {most}")
-        return int(text)
+        return whole_number(name, text, least, most) if (text := self.query.get(name)) else default
 
     def flag(self, name: str) -> bool:
         text = self.query.get(name, "false")
         if text.lower() not in ("true", "false"):
             raise bad_request(f"{name} is {text[:40]!r}: give true or false")
         return text.lower() == "true"
+
+
+def whole_number(name: str, text: str, least: int = 0, most: int = 2**63 - 1) -> int:
+    if not (text.isascii() and text.isdigit() and len(text) < 20 and least <= int(text) <= most):
+        raise bad_request(f"{name} is {text[:40]!r}: give a whole number from {least} to {most}")
+    return int(text)

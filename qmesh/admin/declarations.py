@@ -1,5 +1,6 @@
 """What can be declared, as RabbitMQ's JSON gives it. A PUT and a row of a definitions file mean the same."""
 
+from collections.abc import Set
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field, msgpack
@@ -9,7 +10,6 @@ from qmesh.admin.node import Node
 from qmesh.broker import (
     ADMINISTRATOR,
     Binding,
-    Broker,
     ExchangeDefinition,
     Permission,
     PreconditionFailedError,
@@ -19,14 +19,15 @@ from qmesh.broker import (
     from_rabbitmq,
 )
 from qmesh.broker.access.users import check_name
-from qmesh.broker.host_settings import HostSettings
 from qmesh.broker.policies import Policy, PolicyKind
+from qmesh.broker.session.administration import Administration
 from qmesh.protocols.amqp09.wire.errors import AmqpError
 from qmesh.protocols.amqp09.wire.frames import FRAME_BYTES_MAX
 from qmesh.protocols.amqp09.wire.tables import check_table, encode_table
 
 NAME_BYTES_MAX = 255
 TAGS_MAX = 32
+NO_KEY_LIMITS = "qmesh doesn't limit routing keys: give this user permissions that are safe with any key"
 
 Table = dict[str, Any] | Annotated[list[Any], Meta(max_length=0)] | None
 """Erlang writes an empty table as `[]`."""
@@ -110,21 +111,19 @@ class VirtualHostDeclaration(Struct, kw_only=True):
     description: str | None = None
     tags: str | list[str] | None = None
     default_queue_type: str | None = None
+    protected_from_deletion: bool | None = None
 
-    def apply(self, broker: Broker, name: str) -> VirtualHost:
-        settings = broker.virtual_hosts[name].settings if name in broker.virtual_hosts else HostSettings()
+    def apply(self, administration: Administration, name: str) -> VirtualHost:
+        settings = administration.host_settings(name)
         if self.description is not None:
             settings = replace(settings, description=self.description)
         if self.tags is not None:
             settings = replace(settings, tags=_tag_list(self.tags))
         if self.default_queue_type not in (None, "", "undefined"):
             settings = replace(settings, default_queue_type=self.default_queue_type)
-        settings.check()
-        with broker.atomic():
-            host = broker.add_virtual_host(name)
-            if settings != host.settings:
-                host.configure(settings)
-        return host
+        if self.protected_from_deletion is not None:
+            settings = replace(settings, protected_from_deletion=self.protected_from_deletion)
+        return administration.put_virtual_host(name, settings)
 
 
 def _tag_list(tags: str | list[str] | None) -> list[str]:
@@ -136,9 +135,8 @@ class PermissionDeclaration(Struct, kw_only=True):
     write: str
     read: str
 
-    def apply(self, broker: Broker, virtual_host: str, user: str) -> None:
-        broker.virtual_host(virtual_host)
-        broker.users.permit(user, virtual_host, Permission(self.configure, self.write, self.read))
+    def apply(self, administration: Administration, virtual_host: str, user: str) -> None:
+        administration.permit(user, virtual_host, Permission(self.configure, self.write, self.read))
 
 
 class LockOutError(PreconditionFailedError):
@@ -162,7 +160,7 @@ class UserDeclaration(Struct, kw_only=True):
     def tag_list(self) -> list[str]:
         return _tag_list(self.tags)
 
-    async def apply(self, node: Node, name: str) -> None:
+    async def apply(self, node: Node, administration: Administration, name: str) -> None:
         check_name(name)
         users = node.broker.users
         changes: dict[str, Any] = {}
@@ -178,8 +176,8 @@ class UserDeclaration(Struct, kw_only=True):
         old = users.accounts.get(name)
         is_administrator = ADMINISTRATOR in changes.get("tags", old.tags if old else ())
         if not (is_administrator and changes.get("password_hash", old and old.password_hash)):
-            check_no_lock_out(users, name, is_administrator)
-        users.put(name, **changes)
+            check_no_lock_out(users, {name}, is_administrator)
+        administration.put_user(name, **changes)
 
     async def _hash(self, users: Users) -> str | None:
         if self.password and self.password_hash:
@@ -191,13 +189,12 @@ class UserDeclaration(Struct, kw_only=True):
         return None
 
 
-def check_no_lock_out(users: Users, name: str, is_administrator: bool = False) -> None:
-    """Call it before a change after which that user is no administrator with a password.
+def check_no_lock_out(users: Users, names: Set[str], is_administrator: bool = False) -> None:
+    """Call it before a change after which none of those users is an administrator with a password.
 
     Any administrator retires guest, and HTTP takes nothing but passwords, so one of them must have one.
     """
-    old = users.accounts.get(name)
-    if is_administrator or (old is not None and old.is_administrator):
-        others = (user for user in users.accounts.values() if user is not old)
+    if is_administrator or any(users.accounts[name].is_administrator for name in names if name in users.accounts):
+        others = (user for user in users.accounts.values() if user.name not in names)
         if not any(user.is_administrator and user.password_hash for user in others):
             raise LockOutError

@@ -21,6 +21,7 @@ from msgspec import Meta, Struct
 from twisted.logger import Logger
 
 from qmesh.admin.declarations import (
+    NO_KEY_LIMITS,
     BindingDeclaration,
     ExchangeDeclaration,
     LockOutError,
@@ -38,7 +39,6 @@ from qmesh.broker.access.checkers import GUEST
 from qmesh.broker.policies import Policy, PolicyKind
 
 _BUILT_IN_GUEST = "guest is built in, with every right until an administrator exists: add a user of another name"
-_NO_KEY_LIMITS = "qmesh doesn't limit routing keys: give this user permissions that are safe with any key"
 _POSIX_CLASS = re.compile(r"\[:\^?[a-z]+:\]")
 _SLICE_ROWS = 50
 _LOGGED_REMARKS_MAX = 50
@@ -148,6 +148,7 @@ class Import:
         self._user = copy(user)  # with the rights that it has now, since the file may retire guest half-way
         self._node = node
         self._broker = node.broker
+        self._administration = Session(node.broker, self._user).administration
         self._vhost = vhost
         kinds = ("vhosts", "users", "permissions", "policies", "exchanges", "queues", "bindings", "limits")
         self.report = Report(dict.fromkeys(kinds, 0))
@@ -166,7 +167,7 @@ class Import:
         )
         if isinstance(file.metadata, VirtualHostDeclaration):
             with self._attempt("vhost", self._vhost or "/", None):
-                file.metadata.apply(self._broker, self._vhost or "/")
+                file.metadata.apply(self._administration, self._vhost or "/")
         await self._add_all([*file.vhosts, *users, *file.permissions])
         await self._add_policies(file)
         await self._find_gaps(file)
@@ -217,8 +218,8 @@ class Import:
     def _add_virtual_host(self, row: _VirtualHost) -> None:
         self._check_broker_wide()
         if isinstance(row.metadata, VirtualHostDeclaration):
-            row.metadata.apply(self._broker, row.name)
-        row.apply(self._broker, row.name)
+            row.metadata.apply(self._administration, row.name)
+        row.apply(self._administration, row.name)
 
     async def _add_policies(self, file: Definitions) -> None:
         """Each vhost's as one change, or a policy would hold for a moment where a later one outranks it."""
@@ -242,7 +243,7 @@ class Import:
             pass
         for vhost, policies in whole.items():
             try:
-                await self._broker.virtual_host(vhost).put_policies(policies)
+                await self._administration.put_policies(vhost, policies)
             except BrokerError as error:
                 for policy in policies:
                     self._leave_out(vhost, policy, error)
@@ -303,18 +304,18 @@ class Import:
             if given:
                 with self._attempt("limits", vhost, vhost):
                     host = self._broker.virtual_host(vhost)
-                    host.set_limits(host.settings.limits | _mapping(given))
+                    self._administration.set_limits(vhost, host.settings.limits | _mapping(given))
 
     async def _add_user(self, row: _User) -> None:
         self._check_broker_wide(row.name)
         users = self._broker.users
         try:
-            await row.apply(self._node, row.name)
+            await row.apply(self._node, self._administration, row.name)
         except LockOutError:
             if row.name in users.accounts:
                 raise
             tags = [tag for tag in row.tag_list if tag != ADMINISTRATOR]
-            await msgspec.structs.replace(row, tags=tags).apply(self._node, row.name)
+            await msgspec.structs.replace(row, tags=tags).apply(self._node, self._administration, row.name)
             self._warn("user", row.name, "it is no administrator, or nobody could log in: set the tag again")
         self._users_left_out.discard(row.name)
         if users.get(row.name).is_administrator:
@@ -323,17 +324,17 @@ class Import:
             self._warn("user", row.name, "it has no password: set one with `qmesh user`")
         if row.limits:
             with self._attempt("limits", row.name, None):
-                self._broker.set_user_limits(row.name, {**users.get(row.name).limits, **dict(row.limits)})
+                self._administration.set_user_limits(row.name, {**users.get(row.name).limits, **dict(row.limits)})
 
     def _add_permission(self, row: _Permission) -> None:
         self._check_broker_wide(row.user)
         if row.user in self._users_left_out:  # One of that name may exist here, and be someone else.
             raise PreconditionFailedError("its user was left out: mend that, and import again")
         if (row.user, row.vhost) in self._limited:
-            raise PreconditionFailedError(f"a topic permission narrowed it, and {_NO_KEY_LIMITS}")
+            raise PreconditionFailedError(f"a topic permission narrowed it, and {NO_KEY_LIMITS}")
         if any(map(_POSIX_CLASS.search, (row.configure, row.write, row.read))):
             raise PreconditionFailedError("Python reads a class such as [:digit:] otherwise: write a range such as 0-9")
-        row.apply(self._broker, row.vhost, row.user)
+        row.apply(self._administration, row.vhost, row.user)
 
     def _check_broker_wide(self, user: str = "") -> None:
         if self._vhost is not None:
@@ -378,4 +379,4 @@ def _foreign(file: Definitions) -> Iterator[Remark]:
         yield Remark("global parameter", row.name, None, "qmesh has none: a cluster's name is the setting `cluster`")
     for permission in file.topic_permissions:
         if permission.is_limit:
-            yield Remark("topic permission", permission.user, permission.vhost, _NO_KEY_LIMITS)
+            yield Remark("topic permission", permission.user, permission.vhost, NO_KEY_LIMITS)

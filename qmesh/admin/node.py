@@ -1,7 +1,7 @@
 """The running broker, as the routes see it."""
 
 import time
-from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Mapping
 from itertools import islice
 from typing import TYPE_CHECKING, TypeVar
 
@@ -10,7 +10,7 @@ from twisted.internet.defer import Deferred, succeed
 
 from qmesh.broker import BlockedError, Broker
 from qmesh.broker.settings import ReloadReport
-from qmesh.net import Address
+from qmesh.net import Address, ConnectionLimit
 
 if TYPE_CHECKING:
     from qmesh.replication import node as replication
@@ -38,6 +38,14 @@ class Node:
     """The member of a replica set that runs this broker."""
     reload: Callable[[], Deferred[ReloadReport]] = lambda: succeed(ReloadReport("", error="no server runs this broker"))
     """Has the server read its settings again."""
+    connection_limit: ConnectionLimit | None = None
+    """The one that the data listeners share."""
+    certificate_expiries: Callable[[], Mapping[str, float]] = dict
+    """See `ListenerContext.certificate_expiries`."""
+
+    @property
+    def uptime_ms(self) -> int:
+        return int((time.monotonic() - self.started_at) * 1000)
 
     async def yield_to_loop(self) -> None:
         """Let the loop serve its clients. Anything in the broker may have changed afterwards, but it is still open."""

@@ -3,7 +3,7 @@
 import heapq
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Mapping
 from itertools import compress, islice
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import Any, TypeVar
 
 from qmesh.admin.call import Call
@@ -64,6 +64,12 @@ async def listing(
     counts = {"total_count": len(mine), "filtered_count": len(chosen), "item_count": len(shown)}
     fields = {"page": page, "page_size": size, "page_count": page_count, **counts}
     return Reply(_json_page(fields, json_array(call, shown, lambda item: pick(describe(item)))))
+
+
+async def listing_of_rows(call: Call, rows: Iterable[Row]) -> Reply:
+    """For things that are described already, each with its `name`."""
+    gathered = [row async for some in call.node.slices(rows) for row in some]
+    return await listing(call, gathered, dict, name=itemgetter("name"))
 
 
 async def _json_page(fields: Row, items: AsyncGenerator[bytes, None]) -> AsyncGenerator[bytes, None]:

@@ -18,6 +18,10 @@ QUEUE_COUNTERS = ("publish", "deliver_get", *DELIVERIES, "get_empty", "redeliver
 CLIENT_COUNTERS = (*QUEUE_COUNTERS, "confirm", "return_unroutable", "drop_unroutable")
 """Those of a channel, a virtual host and the whole broker."""
 EXCHANGE_COUNTERS = ("publish_in", "publish_out")
+CHURN_COUNTERS = (
+    *("connection_created", "connection_closed", "channel_created", "channel_closed"),
+    *("queue_declared", "queue_created", "queue_deleted"),
+)
 
 
 @attrs.define

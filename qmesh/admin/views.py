@@ -18,9 +18,8 @@ from qmesh.admin.replies import plain
 from qmesh.broker import DEFAULT_EXCHANGE, Binding, Broker, Connection, Exchange, IQueue, User, VirtualHost
 from qmesh.broker.policies import Policy, PolicyKind
 from qmesh.broker.queues.interfaces import QueueStats
-
-API_VERSION = "4.2.0"
-"""The RabbitMQ whose API this follows, for tools that choose their requests by version."""
+from qmesh.broker.routing.exchange_types import exchange_type_names
+from qmesh.net import Address
 
 _NAME_CHARACTERS_MAX = 255  # a client's name for itself is repeated for each of its channels and consumers
 
@@ -72,6 +71,17 @@ def connection_details(connection: Connection) -> Row:
     peer, name = connection.channel.remote_address, connection.properties.get("connection_name")
     row = {"name": connection.name, "peer_host": peer.host, "peer_port": peer.port}
     return row | ({"user_provided_name": plain(name[:_NAME_CHARACTERS_MAX])} if isinstance(name, str | bytes) else {})
+
+
+def protocol_of(listener: str, address: Address) -> str:
+    """RabbitMQ's name for what a listener speaks at an address."""
+    if address.scheme != "tls":
+        return listener
+    return "https" if listener == "http" else f"{listener}/ssl"
+
+
+def exchange_types(broker: Broker) -> list[Row]:
+    return [{"name": name, "enabled": True} for name in exchange_type_names(broker.plugins)]
 
 
 def why_blocked(call: Call) -> str | None:
@@ -192,7 +202,8 @@ def host_definition(host: VirtualHost) -> Row:
         "tags": settings.tags,
         "default_queue_type": settings.default_queue_type,
     }
-    return {"name": host.name, **metadata, "metadata": metadata}
+    protection = {"protected_from_deletion": True} if settings.protected_from_deletion else {}
+    return {"name": host.name, **metadata, "metadata": metadata | protection}
 
 
 def properties_key(binding: Binding) -> str:

@@ -17,6 +17,11 @@ class HostSettings(TableRow):
     """For the queues that name no type and are named, durable, and neither exclusive nor auto-delete."""
     limits: dict[str, int] = field(default_factory=dict)
     """A negative one is no limit."""
+    protected_from_deletion: bool = False
+
+    def why_kept(self, name: str) -> str | None:
+        """Why the virtual host of that name can't be deleted."""
+        return f"vhost {name!r} is protected from deletion: lift that first" if self.protected_from_deletion else None
 
     def check(self) -> None:
         if len(self.description) + len(",".join(self.tags)) > _METADATA_CHARACTERS_MAX:

@@ -233,6 +233,7 @@ class VirtualHost(Publisher):
         default = self.settings.default_queue_type
         if is_plain and default != "classic" and (existing is None or existing.arguments.queue_type == default):
             definition = attrs.evolve(definition, table={"x-queue-type": default, **definition.table})
+        self._context.message_stats.add("queue_declared")
         if existing is not None:
             return self._redeclare(existing, definition)
         check_not_reserved("queue", name)
@@ -280,6 +281,7 @@ class VirtualHost(Publisher):
             return
         self.flush()
         del self.queues[queue.name], self.quota.queues[queue], self._declarers.pop(queue).queues[queue]
+        self._context.message_stats.add("queue_deleted")
         self._owned.get(id(queue.definition.owner), {}).pop(queue, None)
         with self._store.atomic():
             self.topology.unbind_all(queue)
@@ -308,6 +310,7 @@ class VirtualHost(Publisher):
                 row = QueueRow(definition.auto_delete, table, [each.id for each in streams], declarer)
                 self._store.put(QUEUES, (self.name, definition.name), row)
         queue = self._add_queue(definition, arguments, streams, lambda _: 0, declarer)
+        self._context.message_stats.add("queue_created")
         if definition.owner is not None:
             self._owned.setdefault(id(definition.owner), {})[queue] = None
         self._router.forget()

@@ -60,6 +60,8 @@ class _LazyServer:
             self._started_at,
             context.replication,
             context.reload,
+            context.connection_limit,
+            context.certificate_expiries,
         )
         routes = load_routes(context.broker.plugins)
         return AdminServer(node, routes, partial(ChannelFuture.in_thread, _THREAD_NAME)).initialize

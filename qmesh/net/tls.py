@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import codecs
 import contextlib
 import ipaddress
 import os
+import re
 from collections.abc import Iterator
+from datetime import datetime
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import attrs
@@ -22,6 +26,7 @@ HANDSHAKE_SECONDS = 10.0
 _READ_BYTES = 16 * 1024  # the most that a record holds
 _OPENING_BYTES = 16
 _OUTPUT_BYTES = 64 * 1024
+_PEM_CERTIFICATE = re.compile(rb"^-----BEGIN CERTIFICATE-----.*?-----END CERTIFICATE-----", re.M | re.S)
 _CERTIFICATE_CURE = "give a file in ASCII in which each -----BEGIN CERTIFICATE----- starts a line"
 _KEY_CURE = "give the key of the chain's first certificate, as a file in ASCII with a line that has PRIVATE KEY"
 
@@ -41,6 +46,8 @@ class TlsContext:
     """Put another here to renew the certificate. Sessions that have begun keep the old one."""
     is_server: bool
     check_hostname: bool = True
+    expires_at: float | None = None
+    """For a server, when the first certificate of its chain or of its clients' authorities expires, as Unix time."""
 
     @classmethod
     def server(
@@ -68,7 +75,7 @@ class TlsContext:
         if client_ca is not None:
             context.load_client_ca(os.fsencode(client_ca))  # So that a client with several shows the right one.
             context.set_verify(SSL.VERIFY_PEER | (SSL.VERIFY_FAIL_IF_NO_PEER_CERT if client_required else 0))
-        return cls(context, is_server=True)
+        return cls(context, is_server=True, expires_at=min(_expiries(certificate, client_ca), default=None))
 
     @classmethod
     def client(
@@ -216,6 +223,17 @@ class TlsSession:
         except (CertificateError, VerificationError) as error:
             self.take_output()  # It holds our own certificate, which is not for a stranger.
             raise TlsError(f"the server's certificate is not for {name}: connect by a name that it lists") from error
+
+
+def _expiries(*files: File | None) -> Iterator[float]:
+    from OpenSSL import crypto
+
+    for file in [each for each in files if each is not None]:
+        for block in _PEM_CERTIFICATE.findall(Path(file).read_bytes().removeprefix(codecs.BOM_UTF8)):
+            with _explained(f"cannot read a certificate in {file}", _CERTIFICATE_CURE):
+                end = crypto.load_certificate(crypto.FILETYPE_PEM, block).get_notAfter()
+            assert end is not None
+            yield datetime.strptime(end.decode(), "%Y%m%d%H%M%S%z").timestamp()
 
 
 def _is_ip(name: str) -> bool:

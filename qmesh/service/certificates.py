@@ -56,7 +56,7 @@ class _Use:
             raise StartupError(f"{self.label}: {error}") from error
 
     def renew(self, digests: list[bytes | None], context: TlsContext) -> None:
-        self.digests, self.context.openssl = digests, context.openssl
+        self.digests, self.context.openssl, self.context.expires_at = digests, context.openssl, context.expires_at
         self.renewed()
         _log.info("{label} has taken up its new TLS files", label=self.label)
 
@@ -91,6 +91,10 @@ class Certificates:
     def client(self, label: str) -> TlsContext:
         """For links to name servers, to which the broker shows its own certificate if they ask for one."""
         return self.context(label, lambda options: TlsFiles(options.tls_certificate, options.tls_key, options.tls_ca))
+
+    def expiries(self) -> dict[str, float]:
+        """By label. It takes no lock, which is held while files are read."""
+        return {use.label: at for use in self._uses.copy().values() if (at := use.context.expires_at) is not None}
 
     def check(self) -> None:
         """Take up changed files. Those that can't be used, such as a certificate without its key, change nothing."""

@@ -12,7 +12,7 @@ from twisted.internet.interfaces import IProtocolFactory
 
 from qmesh.broker import Broker, Users
 from qmesh.broker.settings import ReloadReport
-from qmesh.net import Address, Channel, EventLoop, TlsContext
+from qmesh.net import Address, Channel, ConnectionLimit, EventLoop, TlsContext
 from qmesh.plugin.listener import IListener
 from qmesh.service.options import BrokerOptions
 from qmesh.service.ports import Ports
@@ -82,6 +82,15 @@ class ListenerContext:
     def all_bound(self) -> list[tuple[str, Address]]:
         """Every address that is bound, with its listener's name."""
         return self._ports.all_addresses()
+
+    @property
+    def connection_limit(self) -> ConnectionLimit:
+        """The one that all listeners share, unless they have their own."""
+        return self._ports.shared_limit
+
+    def certificate_expiries(self) -> dict[str, float]:
+        """For each listener's address that has TLS, when the first of its certificates expires, as Unix time."""
+        return self._ports.certificates.expiries()
 
     def tls_client(self, label: str) -> TlsContext:
         """For dialling servers that `tls_ca` vouches for. It is renewed as the listeners' are."""

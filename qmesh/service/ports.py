@@ -51,7 +51,7 @@ class Ports:
         self.memory_budget = memory_budget(options.memory_budget_bytes, boss)
         """Shared by all connections. A broker puts its own here before anything is bound."""
         self._may_be_public = options.allow_anonymous
-        self._shared_limit = ConnectionLimit(*_shared_limit(options.connections_max), options.pending_logins_max)
+        self.shared_limit = ConnectionLimit(*_shared_limit(options.connections_max), options.pending_logins_max)
         self._own_limits: dict[str, ConnectionLimit] = {}
         self._warn = ThrottledLogger()
         self._servers: list[tuple[str, ServerChannel]] = []
@@ -72,7 +72,7 @@ class Ports:
         initialize: Callable[[Channel], object],
         alpn: bytes | None = None,
     ) -> None:
-        name, limit = listener.name, self._shared_limit
+        name, limit = listener.name, self.shared_limit
         if listener.connections_max is not None:
             cure = f"close some {name} clients, or have them share connections"
             limit = self._own_limits.setdefault(
@@ -99,8 +99,8 @@ class Ports:
 
     def reconfigure(self, options: BrokerOptions) -> None:
         """Connections that are over a lowered limit stay open."""
-        self._shared_limit.most, self._shared_limit.cure = _shared_limit(options.connections_max)
-        for limit in (self._shared_limit, *self._own_limits.values()):
+        self.shared_limit.most, self.shared_limit.cure = _shared_limit(options.connections_max)
+        for limit in (self.shared_limit, *self._own_limits.values()):
             limit.idle_per_host_max = options.pending_logins_max
 
     def addresses(self, name: str) -> list[Address]:

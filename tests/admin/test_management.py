@@ -290,7 +290,7 @@ class UserTests(HttpTestCase):
     def test_permissions_hold_at_once_and_go_with_their_vhost(self):
         self.add_user("ann")
         path, rights = "/api/permissions/shop/ann", {"configure": "^q", "write": "", "read": ""}
-        self.ask("PUT", path, rights, status=404)
+        self.ask("PUT", path, rights, status=400)
         self.ask("PUT", "/api/vhosts/shop", status=201)
         self.ask("PUT", path, rights | {"read": "*"}, status=400)
         self.ask("PUT", path, rights, status=201)

@@ -30,6 +30,13 @@ def rights(configure=(), write=(), read=()):
 Q, X = "/api/queues/{vhost}/{queue}", "/api/exchanges/{vhost}/{exchange}"
 TO_Q, TO_X = "/api/bindings/{vhost}/e/{exchange}/q/{queue}", "/api/bindings/{vhost}/e/{exchange}/e/{destination}"
 T, G = "/api/topics/{topic}", "/api/groups/{group}"
+PARAMETER, TOPIC_PERMISSION = "/api/parameters/{component}/{vhost}/{parameter}", "/api/topic-permissions/{vhost}/{user}"
+HEALTH_CHECKS = [
+    *("alarms", "local-alarms", "virtual-hosts", "is-in-service", "ready-to-serve-clients", "node-is-quorum-critical"),
+    *("certificate-expiration/{within}/{unit}", "port-listener/{port}", "protocol-listener/{protocols}"),
+    *("below-node-connection-limit", "quorum-queues-without-elected-leaders/all-vhosts"),
+    *("metadata-store/initialized", "metadata-store/initialized/with-data"),
+]
 
 TABLE = {
     "GET /healthz": ANYONE,
@@ -41,8 +48,24 @@ TABLE = {
     "POST /api/cluster/switchover/{node}": ADMINISTRATOR,
     "DELETE /api/cluster/members/{node}": ADMINISTRATOR,
     "GET /metrics": MONITOR,
-    "GET /api/health/checks/alarms": MONITOR,
-    "GET /api/health/checks/local-alarms": MONITOR,
+    **{f"GET /api/health/checks/{check}": LOGIN for check in HEALTH_CHECKS},
+    "GET /api/healthchecks/node": LOGIN,
+    "GET /api/version": LOGIN,
+    "GET /api/auth": LOGIN,
+    "GET /api/extensions": LOGIN,
+    "GET /api/feature-flags": LOGIN,
+    "PUT /api/feature-flags/{flag}/enable": ADMINISTRATOR,
+    "GET /api/deprecated-features": LOGIN,
+    "GET /api/deprecated-features/used": LOGIN,
+    "POST /api/rebalance/queues": ADMINISTRATOR,
+    "PUT /api/cluster-name": ADMINISTRATOR,
+    "GET /api/global-parameters": LOGIN,
+    "GET /api/global-parameters/{parameter}": LOGIN,
+    "PUT /api/global-parameters/{parameter}": ADMINISTRATOR,
+    "DELETE /api/global-parameters/{parameter}": ADMINISTRATOR,
+    f"GET {PARAMETER}": VHOST,
+    f"PUT {PARAMETER}": ADMINISTRATOR,
+    f"DELETE {PARAMETER}": ADMINISTRATOR,
     "GET /api/aliveness-test/{vhost}": VHOST,
     "GET /api/overview": LOGIN,
     "GET /api/whoami": LOGIN,
@@ -50,6 +73,7 @@ TABLE = {
     "GET /api/nodes": MONITOR,
     "GET /api/nodes/{node}": MONITOR,
     "GET /api/queues": LOGIN,
+    "GET /api/queues/detailed": LOGIN,
     "GET /api/queues/{vhost}": VHOST,
     f"GET {Q}": see(QUEUE),
     f"PUT {Q}": rights(configure=[QUEUE]),
@@ -98,7 +122,16 @@ TABLE = {
     "DELETE /api/vhosts/{vhost}": ADMINISTRATOR,
     "GET /api/vhosts/{vhost}/connections": VHOST,
     "GET /api/vhosts/{vhost}/permissions": ADMINISTRATOR,
+    "POST /api/vhosts/{vhost}/deletion/protection": ADMINISTRATOR,
+    "DELETE /api/vhosts/{vhost}/deletion/protection": ADMINISTRATOR,
+    "POST /api/vhosts/{vhost}/start/{node}": ADMINISTRATOR,
+    "GET /api/vhosts/{vhost}/topic-permissions": ADMINISTRATOR,
+    "GET /api/users/{user}/topic-permissions": ADMINISTRATOR,
+    "GET /api/topic-permissions": ADMINISTRATOR,
+    **{f"{method} {TOPIC_PERMISSION}": ADMINISTRATOR for method in ("GET", "PUT", "DELETE")},
     "GET /api/users": ADMINISTRATOR,
+    "GET /api/users/without-permissions": ADMINISTRATOR,
+    "POST /api/users/bulk-delete": ADMINISTRATOR,
     "GET /api/users/{user}": ADMINISTRATOR,
     "PUT /api/users/{user}": ADMINISTRATOR,
     "DELETE /api/users/{user}": ADMINISTRATOR,
@@ -229,6 +262,8 @@ BODIES = {
     "PUT /api/operator-policies/{vhost}/{policy}": {"pattern": "", "definition": {"max-length": 9}},
     "PUT /api/vhost-limits/{vhost}/{limit}": {"value": 9},
     "PUT /api/user-limits/{user}/{limit}": {"value": 9},
+    f"PUT {PARAMETER}": {"value": {"pattern": "", "definition": {"max-length": 9}}},
+    "POST /api/users/bulk-delete": {"users": ["hidden-user"]},
     "POST /login": urlencode({"user": "root", "password": PASSWORD}).encode(),
     **{f"POST {path}": urlencode(fields).encode() for path, (_, _, fields) in FORMS.items()},
     "POST /api/definitions": {"queues": [{"name": "new"}]},
@@ -250,7 +285,11 @@ NAMES = {
 }
 QUERIES |= {route: NAMES[kind] for route in CONSOLE if (kind := route.split("/")[1]) in NAMES}
 SUCCESS = {route: 303 for route in CONSOLE if route.startswith("POST")} | {"GET /done": 404}
+SUCCESS |= {f"GET {TOPIC_PERMISSION}": 404, f"DELETE {TOPIC_PERMISSION}": 404}  # there are none
+SUCCESS |= {"GET /api/health/checks/ready-to-serve-clients": 503}  # this broker listens only for HTTP
 REFUSED_TO_ALL = {"DELETE /api/vhosts/{vhost}"}  # `/` stays
+REFUSED_TO_ALL |= {f"PUT {TOPIC_PERMISSION}", "PUT /api/cluster-name"}
+REFUSED_TO_ALL |= {f"{method} /api/global-parameters/{{parameter}}" for method in ("PUT", "DELETE")}
 REFUSED_TO_ALL |= {route for route in TABLE if "/api/cluster/" in f"{route}/"}  # this broker is in no replica set
 SAYS_NOT_FOUND = {route for route in TABLE if "{position}" in route + QUERIES.get(route, "")}  # if it may not be read
 
@@ -296,6 +335,7 @@ class HttpPermissionTests(InspectionTestCase):
         elsewhere = self.broker.add_virtual_host("elsewhere")
         for host, name in (self.host, "p"), (elsewhere, "hidden-policy"):
             host.put_policies([Policy(name, "^none", {"max-length": 9}, kind=kind) for kind in PolicyKind])
+        self.host.put_policies([Policy("cluster_name", "^none", {"max-length": 9}, kind=PolicyKind.OPERATOR)])
         source = self.exchange(SOURCE, "topic")
         for destination in self.declare(QUEUE), self.exchange(TARGET, "topic"):
             self.host.topology.bind(source.name, destination, "k", {})
@@ -325,6 +365,12 @@ class HttpPermissionTests(InspectionTestCase):
             "channel": f"{connection.name} (1)",
             "node": "qmesh",
             "component": "operator_policy",
+            "parameter": "cluster_name",
+            "flag": "stream_queue",
+            "within": "1",
+            "unit": "days",
+            "port": str(HERE.port),
+            "protocols": "http",
             "limit": "max-queues",
             "position": str(position),
             "file": "console.css",

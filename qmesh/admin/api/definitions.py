@@ -1,14 +1,18 @@
 """Definitions files, in RabbitMQ's format."""
 
+import re
 from collections.abc import AsyncGenerator, Callable, Iterable
+from email.message import Message
 from typing import Any, cast
 
+import attrs
 import msgspec
 
 from qmesh import __version__
 from qmesh.admin import authorization, views
 from qmesh.admin.call import Call
 from qmesh.admin.errors import bad_request
+from qmesh.admin.guards import header
 from qmesh.admin.importing import Definitions, Import, Report
 from qmesh.admin.paging import json_array
 from qmesh.admin.replies import Reply, encode
@@ -17,8 +21,12 @@ from qmesh.broker import Binding, Exchange, IQueue, VirtualHost
 from qmesh.broker.policies import PolicyKind
 from qmesh.broker.routing.topology import BUILT_IN_EXCHANGES
 from qmesh.broker.virtual_host import UNROUTABLE_QUEUE
+from qmesh.protocols.amqp.identity import RABBITMQ_VERSION
 
 routes = Routes()
+
+_FORM_FIELDS_MAX = 16
+_FILE_FIELD = re.compile(rb'[; ]name=("file"|file\b)')
 
 
 @routes.get("/api/definitions", requires=authorization.administrator)
@@ -32,6 +40,7 @@ def export_definitions(call: Call, vhost: str | None = None) -> Reply:
 async def import_definitions(call: Call, vhost: str | None = None) -> Report:
     if vhost is not None:
         call.broker.virtual_host(vhost)
+    call = attrs.evolve(call, body=_uploaded_file(call))
     sections, known = call.json(dict[str, msgspec.Raw]), Definitions.__struct_fields__
     if not any(section in known for section in sections):
         raise bad_request("this is no definitions file: send what `rabbitmqadmin export` writes")
@@ -39,6 +48,19 @@ async def import_definitions(call: Call, vhost: str | None = None) -> Report:
     report = await Import(call.node, call.user, vhost, call.flag("partial")).run(call.json(Definitions), unknown)
     report.log(call.user.name)  # rabbitmqadmin doesn't show the report, and tells its user to look in the log
     return report
+
+
+def _uploaded_file(call: Call) -> bytes:
+    """The body, or a form's field `file`. The standard library's parser would hold the loop for each line of it."""
+    head = Message()
+    head["Content-Type"] = header(call.headers, "Content-Type") or ""
+    if head.get_content_type() != "multipart/form-data":
+        return call.body
+    for part in (b"\r\n" + call.body).split(f"\r\n--{head.get_boundary()}".encode(), _FORM_FIELDS_MAX):
+        headers, _, content = part.partition(b"\r\n\r\n")
+        if _FILE_FIELD.search(headers):
+            return content
+    raise bad_request("the form has no field named 'file': upload the definitions under that name")
 
 
 def _is_filled(section: msgspec.Raw) -> bool:
@@ -74,7 +96,12 @@ async def _export(call: Call, hosts: list[VirtualHost], is_whole: bool) -> Async
     sections["exchanges"] = await call.node.kept(exchanges, is_declared), placed(views.exchange_definition)
     sections["bindings"] = bindings, placed(views.binding_definition)
 
-    versions: views.Row = {"rabbit_version": views.API_VERSION, "product_name": "qmesh", "product_version": __version__}
+    versions: views.Row = {
+        "rabbit_version": RABBITMQ_VERSION,
+        "rabbitmq_version": RABBITMQ_VERSION,
+        "product_name": "qmesh",
+        "product_version": __version__,
+    }
     own = {} if is_whole else {"metadata": views.host_definition(hosts[0])["metadata"]}
     yield encode(versions | own).removesuffix(b"}")
     for name, (items, describe) in sections.items():

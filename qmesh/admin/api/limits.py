@@ -28,31 +28,32 @@ async def list_vhost_limits(call: Call, vhost: str | None = None) -> Reply:
 @routes.put("/api/vhost-limits/{vhost}/{limit}", requires=authorization.administrator)
 def put_vhost_limit(call: Call, vhost: str, limit: str) -> None:
     host = call.broker.virtual_host(vhost)
-    host.set_limits(host.settings.limits | {limit: call.json(_Limit).value})
+    call.administration.set_limits(vhost, host.settings.limits | {limit: call.json(_Limit).value})
 
 
 @routes.delete("/api/vhost-limits/{vhost}/{limit}", requires=authorization.administrator)
 def delete_vhost_limit(call: Call, vhost: str, limit: str) -> None:
     host = call.broker.virtual_host(vhost)
-    host.set_limits(_without(host.settings.limits, limit))
+    call.administration.set_limits(vhost, _without(host.settings.limits, limit))
 
 
 @routes.get("/api/user-limits", requires=authorization.administrator)
 @routes.get("/api/user-limits/{user}", requires=authorization.administrator)
 async def list_user_limits(call: Call, user: str | None = None) -> Reply:
-    users = call.broker.users
-    limited = [each for each in (users.accounts.values() if user is None else [users.get(user)]) if each.limits]
+    users = call.administration.users() if user is None else [call.administration.user(user)]
+    limited = [each for each in users if each.limits]
     return await listing(call, limited, lambda each: _describe(call, "user", each.name, each.limits))
 
 
 @routes.put("/api/user-limits/{user}/{limit}", requires=authorization.administrator)
 def put_user_limit(call: Call, user: str, limit: str) -> None:
-    call.broker.set_user_limits(user, {**call.broker.users.get(user).limits, limit: call.json(_Limit).value})
+    limits = call.administration.user(user).limits
+    call.administration.set_user_limits(user, {**limits, limit: call.json(_Limit).value})
 
 
 @routes.delete("/api/user-limits/{user}/{limit}", requires=authorization.administrator)
 def delete_user_limit(call: Call, user: str, limit: str) -> None:
-    call.broker.set_user_limits(user, _without(call.broker.users.get(user).limits, limit))
+    call.administration.set_user_limits(user, _without(call.administration.user(user).limits, limit))
 
 
 def _without(limits: Mapping[str, int], limit: str) -> dict[str, int]:

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from qmesh import __version__
 from qmesh.admin import authorization
-from qmesh.admin.api.overview import resident_bytes
 from qmesh.admin.call import Call
 from qmesh.admin.node import CHEAP_SLICE_ITEMS, Node
+from qmesh.admin.process import resident_bytes
 from qmesh.admin.replication import METRICS_TYPE, metrics_text
 from qmesh.admin.replies import Reply
 from qmesh.admin.routing import Routes

@@ -37,17 +37,11 @@ _SORT_KEYS: dict[str, Callable[[IQueue], Any]] = {
 
 
 @routes.get("/api/queues", requires=authorization.login)
+@routes.get("/api/queues/detailed", requires=authorization.login)
 @routes.get("/api/queues/{vhost}", requires=authorization.scope_of_vhost)
 async def list_queues(call: Call, vhost: str | None = None) -> Reply:
     queues = await views.visible_queues(call, views.visible_hosts(call, vhost))
-    statistics = Statistics(call)
-    return await listing(
-        call,
-        queues,
-        lambda queue: _describe(call, statistics, queue),
-        keys=_SORT_KEYS,
-        labels=lambda each: [each.virtual_host.name],
-    )
+    return await listing(call, queues, _describer(call), keys=_SORT_KEYS, labels=lambda each: [each.virtual_host.name])
 
 
 @routes.get("/api/queues/{vhost}/{queue}", requires=authorization.scope_of("queue"))
@@ -56,8 +50,14 @@ async def show_queue(call: Call, vhost: str, queue: str) -> object:
     found.dispatch()
     consumers = await consumer_rows(call, vhost, found) if found.subscriptions else []
     others = await unacknowledged_without_consumer(call, found)
-    details = {"consumer_details": consumers, "unacknowledged_without_consumer": others}
-    return columns_of(call, _describe(call, Statistics(call), found) | details)
+    single = (each for each in consumers if each["activity_status"] == "single_active")
+    details = {
+        "consumer_details": consumers,
+        "exclusive_consumer_tag": next((each["consumer_tag"] for each in consumers if each["exclusive"]), None),
+        "single_active_consumer_tag": next((each["consumer_tag"] for each in single), None),
+        "unacknowledged_without_consumer": others,
+    }
+    return columns_of(call, {"policy": None, "operator_policy": None} | _describer(call)(found) | details)
 
 
 @routes.put("/api/queues/{vhost}/{queue}", requires=authorization.session)
@@ -85,10 +85,18 @@ def _dropped(count: int) -> Reply:
     return Reply(status=204, headers={"X-Message-Count": str(count)})
 
 
-def _describe(call: Call, statistics: Statistics, queue: IQueue) -> views.Row:
-    stats, host = queue.stats(), cast(VirtualHost, queue.virtual_host)
-    figures, ages = statistics.read_queue(queue, stats), queue.ages()
-    return {
+def _describer(call: Call) -> Callable[[IQueue], views.Row]:
+    if not call.flag("disable_stats"):
+        statistics = Statistics(call)
+        return lambda queue: _describe(call, queue) | _figures(statistics, queue)
+    if call.flag("enable_queue_totals"):
+        return lambda queue: _describe(call, queue) | views.message_counts(queue.stats())
+    return lambda queue: _describe(call, queue)
+
+
+def _describe(call: Call, queue: IQueue) -> views.Row:
+    host, limit = cast(VirtualHost, queue.virtual_host), queue.arguments.delivery_limit
+    row = {
         **views.queue_definition(queue),
         "type": queue.arguments.queue_type,
         **views.policy_names(host, queue),
@@ -96,6 +104,17 @@ def _describe(call: Call, statistics: Statistics, queue: IQueue) -> views.Row:
         "exclusive": queue.definition.owner is not None or queue in call.broker.connections.claims,
         "node": call.node.name,
         "state": "running",
+        "internal": False,
+    }
+    if queue.arguments.queue_type == "quorum":
+        row["delivery_limit"] = "unlimited" if limit is None else limit
+    return row
+
+
+def _figures(statistics: Statistics, queue: IQueue) -> views.Row:
+    stats, ages = queue.stats(), queue.ages()
+    figures = statistics.read_queue(queue, stats)
+    return {
         "consumers": stats.consumers,
         "consumers_throttled": stats.throttled_consumers,
         **statistics.lengths(figures),

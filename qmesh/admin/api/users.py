@@ -1,15 +1,21 @@
 """Users and their permissions. Secrets can be set, and never read."""
 
+from msgspec import Struct
+
 from qmesh.admin import authorization, views
 from qmesh.admin.call import Call
 from qmesh.admin.declarations import PermissionDeclaration, UserDeclaration, check_no_lock_out
-from qmesh.admin.errors import not_found
+from qmesh.admin.errors import bad_request, not_found
 from qmesh.admin.paging import columns_of, listing
 from qmesh.admin.replies import Reply, put_reply
 from qmesh.admin.routing import Routes
-from qmesh.broker import User
+from qmesh.broker import NotFoundError, User
 
 routes = Routes()
+
+
+class _Names(Struct):
+    users: list[str]
 
 
 @routes.get("/api/whoami", requires=authorization.login)
@@ -19,25 +25,46 @@ def whoami(call: Call) -> object:
 
 @routes.get("/api/users", requires=authorization.administrator)
 async def list_users(call: Call) -> Reply:
-    return await listing(call, call.broker.users.accounts.values(), _describe)
+    return await listing(call, call.administration.users(), _describe)
+
+
+@routes.get("/api/users/without-permissions", requires=authorization.administrator)
+async def list_users_without_permissions(call: Call) -> Reply:
+    """Tools offer to delete these, so an administrator, who needs no permissions, is not among them."""
+    users = call.administration.users()
+    return await listing(call, users, _describe, visible=lambda user: not (user.permissions or user.is_administrator))
 
 
 @routes.get("/api/users/{user}", requires=authorization.administrator)
 def show_user(call: Call, user: str) -> object:
-    return columns_of(call, _describe(call.broker.users.get(user)))
+    return columns_of(call, _describe(call.administration.user(user)))
 
 
 @routes.put("/api/users/{user}", requires=authorization.administrator)
 async def put_user(call: Call, user: str) -> Reply:
     existed = user in call.broker.users.accounts
-    await call.json(UserDeclaration).apply(call.node, user)
+    await call.json(UserDeclaration).apply(call.node, call.administration, user)
     return put_reply(existed)
 
 
 @routes.delete("/api/users/{user}", requires=authorization.administrator)
 def delete_user(call: Call, user: str) -> None:
-    check_no_lock_out(call.broker.users, user)
-    call.broker.users.delete(user)
+    check_no_lock_out(call.broker.users, {user})
+    call.administration.delete_user(user)
+
+
+@routes.post("/api/users/bulk-delete", requires=authorization.administrator)
+async def delete_users(call: Call) -> None:
+    names, administration, users = set(call.json(_Names).users), call.administration, call.broker.users
+    check_no_lock_out(users, names)
+
+    def delete(name: str) -> None:
+        if name in users.accounts:
+            check_no_lock_out(users, {name})  # another administrator may have gone meanwhile
+            administration.delete_user(name)
+
+    async for _ in call.node.mapped(sorted(names, key=call.user.name.__eq__), delete):  # the one who asks goes last
+        pass
 
 
 @routes.get("/api/permissions", requires=authorization.administrator)
@@ -46,8 +73,8 @@ def delete_user(call: Call, user: str) -> None:
 async def list_permissions(call: Call, user: str | None = None, vhost: str | None = None) -> Reply:
     if vhost is not None:
         call.broker.virtual_host(vhost)
-    users = call.broker.users
-    rows = await views.permissions_of(call, users.accounts.values() if user is None else [users.get(user)])
+    administration = call.administration
+    rows = await views.permissions_of(call, administration.users() if user is None else [administration.user(user)])
     return await listing(
         call, rows, lambda row: row, name=lambda row: row["user"], visible=lambda row: vhost in (None, row["vhost"])
     )
@@ -60,18 +87,21 @@ def show_permission(call: Call, vhost: str, user: str) -> object:
 
 @routes.put("/api/permissions/{vhost}/{user}", requires=authorization.administrator)
 def permit(call: Call, vhost: str, user: str) -> Reply:
-    existed = vhost in call.broker.users.get(user).permissions
-    call.json(PermissionDeclaration).apply(call.broker, vhost, user)
+    try:
+        existed = vhost in call.administration.user(user).permissions
+        call.json(PermissionDeclaration).apply(call.administration, vhost, user)
+    except NotFoundError as error:
+        raise bad_request(str(error)) from None  # as RabbitMQ answers
     return put_reply(existed)
 
 
 @routes.delete("/api/permissions/{vhost}/{user}", requires=authorization.administrator)
 def forbid(call: Call, vhost: str, user: str) -> None:
-    call.broker.users.forbid(_permitted(call, vhost, user).name, vhost)
+    call.administration.forbid(_permitted(call, vhost, user).name, vhost)
 
 
 def _permitted(call: Call, vhost: str, name: str) -> User:
-    if vhost not in (user := call.broker.users.get(name)).permissions:
+    if vhost not in (user := call.administration.user(name)).permissions:
         raise not_found(f"user {name!r} has no permissions in vhost {vhost!r}: PUT some to this path")
     return user
 

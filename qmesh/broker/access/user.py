@@ -9,6 +9,7 @@ from qmesh.net import ThrottledLogger
 
 ADMINISTRATOR = "administrator"
 """The tag of those who may do everything."""
+POLICYMAKER = "policymaker"
 _DECISIONS_MAX = 4096
 
 
@@ -67,6 +68,12 @@ class User:
         """`action` reads like "deleting a user"."""
         if not self.is_administrator:
             raise self._refusal(action, "log in as an administrator")
+
+    def check_policymaker(self, virtual_host: str) -> None:
+        """A policy holds for queues on which its maker has no permission, so it takes a tag."""
+        if not (self.unrestricted or POLICYMAKER in self.tags):
+            raise AccessRefusedError(f"user {self.name!r} may not change policies: give it the tag {POLICYMAKER!r}")
+        self.check_virtual_host(virtual_host)
 
     def has_signed(self, content: bytes, signature: bytes) -> bool:
         key = self.secret_key

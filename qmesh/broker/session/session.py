@@ -22,6 +22,7 @@ from qmesh.broker.routing.exchange import Binding, Exchange, ExchangeDefinition
 from qmesh.broker.routing.publisher import A, NotRouted, Outcome
 from qmesh.broker.runtime.message_stats import MessageStats
 from qmesh.broker.runtime.quotas import CHANNELS, CONNECTIONS, Quota, check_stored_bytes
+from qmesh.broker.session.administration import Administration
 from qmesh.broker.session.consumer import BaseConsumer
 from qmesh.broker.session.topics import TopicSession
 from qmesh.broker.session.transaction import ByteBudget, Transaction
@@ -60,6 +61,11 @@ class Session:
     def topics(self) -> TopicSession:
         """The operations on topics and consumer groups, whose rights are those in the virtual host `/`."""
         return TopicSession(self.broker, self.user)
+
+    @cached_property
+    def administration(self) -> Administration:
+        """The operations on users, permissions, virtual hosts and policies."""
+        return Administration(self.broker, self.user)
 
     # The connection
 
