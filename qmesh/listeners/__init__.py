@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from qmesh.plugin import HttpRoutes, Listener, OptionError, Role, Setting, values
 from qmesh.protocols.amqp.versions import VERSIONS
+from qmesh.protocols.grpc.plugin import GRPC
 from qmesh.protocols.stomp.plugin import STOMP
 
 if TYPE_CHECKING:
@@ -100,7 +101,7 @@ HTTP = Listener(
     connections_max=128,  # Counted apart, so that an operator can still get in when the other listeners are full.
 )
 
-LISTENERS: tuple[Listener, ...] = (AMQP, ROCKETMQ, NAME_SERVER, HTTP, STOMP)
+LISTENERS: tuple[Listener, ...] = (AMQP, ROCKETMQ, NAME_SERVER, HTTP, STOMP, GRPC)
 ROUTES = (
     HttpRoutes("api", "qmesh.admin.api:make_routes"),
     HttpRoutes("console", "qmesh.admin.console.plugin:make_routes"),

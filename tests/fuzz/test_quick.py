@@ -6,7 +6,7 @@ from qmesh.testing import TestCase
 from tests.fuzz.harness import Parser, Target, TooSlow, run_in_time, stream_parser
 from tests.fuzz.targets import TARGETS, load
 
-MUTATIONS = dict.fromkeys(TARGETS, 1500) | {"conversion": 500, "store": 40, "http": 200, "stomp": 400}
+MUTATIONS = dict.fromkeys(TARGETS, 1500) | {"conversion": 500, "store": 40, "http": 200, "grpc": 300, "stomp": 400}
 
 
 def mutated(chance, corpus):

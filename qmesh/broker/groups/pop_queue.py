@@ -50,6 +50,7 @@ class Taker(Protocol):
     token: int
     visible_at_ms: int
     is_ordered: bool
+    by_message_group: bool
     retries_max: int
     count_left: int
     bytes_left: int
@@ -210,16 +211,18 @@ class PopQueue:
             if len(popped) == count_max:
                 return popped, offset
             lease = Lease(pop.visible_at_ms, pop.token, 1)
-            if pop.is_ordered:
-                self._line_up(offset, message, lease)
+            if pop.is_ordered or pop.by_message_group:
+                self._line_up(pop, offset, message, lease)
             self.leases.append(offset, lease)
             if lease.token:
                 popped.append(self._popped(offset, message, lease))
         return popped, end
 
-    def _line_up(self, offset: int, message: Message, lease: Lease) -> None:
-        """Messages that name no message group form one together, and so keep the partition's order."""
+    def _line_up(self, pop: Taker, offset: int, message: Message, lease: Lease) -> None:
+        """In an ordered pop, messages that name no message group form one, and so keep the partition's order."""
         name = self._owner.topics.codec.properties(message).get(MESSAGE_GROUP, "")
+        if not (name or pop.is_ordered):
+            return
         key = lease.message_group = int.from_bytes(blake2b(name.encode(), digest_size=7).digest()) or 1
         if (last := self._last_in_line.get(key)) is not None and (before := self.leases.get(last)):
             before.follower = offset
@@ -255,7 +258,9 @@ class PopQueue:
         if self._is_retry:
             name = self._owner.topics.codec.properties(message).get(RETRY_TOPIC, name)
         handle = ReceiptHandle(self.partition.index, offset, lease.token, self._is_retry)
-        return Popped(name, message, handle, self._attempt(message, lease), lease.visible_at_ms)
+        return Popped(
+            name, message, handle, self._attempt(message, lease), lease.visible_at_ms, lease.message_group != 0
+        )
 
     # Changing leases
 

@@ -39,6 +39,7 @@ class Pop:
     def __init__(
         self, pops: Pops, client: GroupClient, group: GroupSettings, topic: Topic, queues: list[PopQueue],
         wanted: Filter, count_max: int, invisible_ms: int, wait_ms: int, is_ordered: bool,
+        by_message_group: bool = False,
     ) -> None:  # fmt: skip
         self._pops = pops
         self._context = pops.queues.context
@@ -50,6 +51,7 @@ class Pop:
         self._invisible_ms = invisible_ms
         self._wait_ms = min(wait_ms, WAIT_MS_MAX)
         self.is_ordered = is_ordered
+        self.by_message_group = by_message_group
         self.retries_max = group.retries_max
         self.count_left = min(count_max, COUNT_MAX)
         self.bytes_left = BYTES_MAX
@@ -167,7 +169,7 @@ class Pop:
     def _answer(self) -> None:
         self._end()
         self._context.traffic.delivered += len(self._popped)
-        if self.is_ordered and self._popped:
+        if any(each.is_ordered for each in self._popped):
             # Otherwise a crash could bring back the message before, while a consumer works on this one.
             self._pops.queues.when_saved(self._deliver, self._not_saved)
         else:

@@ -47,6 +47,8 @@ class Popped(msgspec.Struct, gc=False):
     attempt: int
     """1 for its first delivery to the group."""
     visible_at_ms: int
+    is_ordered: bool
+    """Whether the later messages of its message group wait for it."""
 
 
 def new_token() -> int:

@@ -43,12 +43,13 @@ class PopSession:
     def pop(
         self, client: GroupClient, group: str, name: str, *, count_max: int, invisible_ms: int, wait_ms: int = 0,
         wanted: Filter = EVERYTHING, index: int | None = None, ordered: bool = False, from_first: bool = False,
-        with_retries: bool = True,
+        with_retries: bool = True, by_message_group: bool = False,
     ) -> Deferred[list[Popped]]:  # fmt: skip
         """Take messages from one partition or from any, waiting up to `wait_ms` for the first. It can be cancelled.
 
-        It is `ordered` by message group also if the group's settings say so. `with_retries` it also reads the group's
-        retry topic, where replayed dead letters arrive. A client that isn't reading gets nothing.
+        It is `ordered` also if the group's settings say so. `by_message_group` orders only the messages that name one.
+        `with_retries` it also reads the group's retry topic, where replayed dead letters arrive. A client that isn't
+        reading gets nothing.
         """
         check_invisibility(invisible_ms, minimum=1)
         if count_max < 1:
@@ -57,7 +58,19 @@ class PopSession:
         queues = self._open(client, group, name, index, from_first, with_retries)
         settings, topic = self._groups.settings[group], self._topics.find(name)
         ordered = ordered or settings.consume_message_orderly
-        pop = Pop(self._pops, client, settings, topic, queues, wanted, count_max, invisible_ms, wait_ms, ordered)
+        pop = Pop(
+            self._pops,
+            client,
+            settings,
+            topic,
+            queues,
+            wanted,
+            count_max,
+            invisible_ms,
+            wait_ms,
+            ordered,
+            by_message_group,
+        )
         self._pops.begin(pop)
         return pop.result
 

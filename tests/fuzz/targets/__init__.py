@@ -7,6 +7,7 @@ TARGETS = (
     "amqp010",
     "amqp10",
     "rocketmq",
+    "grpc",
     "stomp",
     "conversion",
     "filters",

@@ -13,8 +13,7 @@ from qmesh.broker.messages.codecs import ILenientCodec
 from qmesh.broker.topics.codec import ITopicCodec
 from qmesh.broker.topics.errors import IllegalMessageError
 from qmesh.protocols.rocketmq.server.payload import NEW_PROPERTIES_BYTES_MAX, properties_of, to_message, to_record
-from qmesh.protocols.rocketmq.wire.codes import SysFlag
-from qmesh.protocols.rocketmq.wire.compression import Codec, decompress
+from qmesh.protocols.rocketmq.wire.compression import decompress, encoding_of
 from qmesh.protocols.rocketmq.wire.errors import IllegalMessage, Malformed, quoted
 from qmesh.protocols.rocketmq.wire.ids import decode_offset_id, new_unique_key
 from qmesh.protocols.rocketmq.wire.properties import PROPERTIES_BYTES_MAX, Property, decode_properties, find_property
@@ -24,7 +23,6 @@ _EXCHANGE_PREFIX: Final = "qmesh.topic."
 _SHARED_FIELDS: Final = ("content_type", "content_encoding", "reply_to", "type", "app_id")
 # A producer may set any property, so none is taken for an identity that the broker has checked, or for a limit.
 _INCOMING_FIELDS: Final = ("user_id", "priority", "ttl_ms")
-_ENCODINGS: Final = {SysFlag.COMPRESSED: "deflate", Codec.ZLIB: "deflate", Codec.LZ4: "lz4", Codec.ZSTD: "zstd"}
 
 
 @implementer(ITopicCodec, ILenientCodec)
@@ -71,7 +69,7 @@ class RocketMQCodec:
             return self.decode(message)
         record = to_record(message)
         neutral = _to_neutral(record, record.body)
-        encoding = _ENCODINGS.get(record.sys_flag & (SysFlag.CODEC_MASK | SysFlag.COMPRESSED), "unknown")
+        encoding = encoding_of(record.sys_flag)
         neutral.content_encoding = ", ".join(filter(None, (neutral.content_encoding, encoding)))
         return neutral
 

@@ -1,6 +1,5 @@
 """A client's connection, as the broker sees it."""
 
-import ipaddress
 from collections.abc import Callable, Iterator
 from typing import Final
 
@@ -10,8 +9,8 @@ from twisted.internet.defer import Deferred
 from qmesh import topic_names
 from qmesh.broker import Broker, BrokerError, HalfMessage, Message
 from qmesh.broker.session.session import Session
-from qmesh.net import Address, Channel, HandlerContext
-from qmesh.protocols.rocketmq.server.payload import to_record
+from qmesh.net import Channel, HandlerContext
+from qmesh.protocols.rocketmq.server.payload import host_of, to_record
 from qmesh.protocols.rocketmq.server.server_connection import ServerConnection, Service, as_refusal
 from qmesh.protocols.rocketmq.wire.bodies import QueueData
 from qmesh.protocols.rocketmq.wire.codes import Request
@@ -47,7 +46,7 @@ class Connection(ServerConnection):
     def __init__(self, service: Service, channel: Channel, shared: BrokerContext) -> None:
         self.shared = shared
         self.broker_name = shared.broker_name
-        self.store_host = shared.advertised or _host(channel.local_address)
+        self.store_host = shared.advertised or host_of(channel.local_address)
         """It goes into message ids, which tools dial, so it is an address that this client can reach."""
         self.is_logged_in = False
         self.packed_store_host = pack_host(self.store_host)
@@ -83,7 +82,7 @@ class Connection(ServerConnection):
 
     def logged_in(self, request: Command) -> None:
         peer = self.channel.remote_address  # Behind a proxy, it is known only once data has come.
-        self.address, self.born_host = peer.authority, _host(peer)
+        self.address, self.born_host = peer.authority, host_of(peer)
         self.packed_born_host = pack_host(self.born_host)
         self.describe_by(request)
         self.session = Session(self.shared.broker, self.user)
@@ -174,11 +173,3 @@ class Connection(ServerConnection):
         waiters, self.waiters = self.waiters, {}
         for waiter in waiters:
             waiter()
-
-
-def _host(address: Address) -> Host:
-    try:
-        ip = ipaddress.ip_address(address.host)
-    except ValueError:  # vm:// and Unix sockets have no IP address.
-        return "127.0.0.1", 0
-    return str(getattr(ip, "ipv4_mapped", None) or ip), address.port

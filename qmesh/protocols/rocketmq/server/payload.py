@@ -7,6 +7,7 @@ These are the parts of a record that only the producer knows, ready encoded. The
 position and store time), so a pull packs one head for each message and joins.
 """
 
+import ipaddress
 import struct
 from collections.abc import Iterable
 from typing import Final
@@ -14,6 +15,7 @@ from typing import Final
 from msgspec.structs import replace
 
 from qmesh.broker import Entry, Message
+from qmesh.net import Address
 from qmesh.protocols.formats import ROCKETMQ
 from qmesh.protocols.rocketmq.wire.codes import SysFlag
 from qmesh.protocols.rocketmq.wire.errors import IllegalMessage
@@ -29,6 +31,7 @@ from qmesh.protocols.rocketmq.wire.records import (
     HOST_BITS,
     MAGIC,
     RECORD_HEADS,
+    Host,
     Record,
     body_crc,
     pack_host,
@@ -142,6 +145,15 @@ def join_records(entries: Iterable[Entry], topic: str, queue_id: int, store_host
         properties = payload[body_end : body_end + properties_size]
         parts += head, payload[_BODY_START:body_end], name, properties_size.to_bytes(2), properties
     return b"".join(parts)
+
+
+def host_of(address: Address) -> Host:
+    """An address as a record holds it."""
+    try:
+        ip = ipaddress.ip_address(address.host)
+    except ValueError:  # vm:// and Unix sockets have no IP address.
+        return "127.0.0.1", 0
+    return str(getattr(ip, "ipv4_mapped", None) or ip), address.port
 
 
 def _sized_topic(topic: str) -> bytes:

@@ -18,6 +18,14 @@ class Codec(IntEnum):
     ZLIB = 0x300 | SysFlag.COMPRESSED
 
 
+_ENCODINGS: Final = {SysFlag.COMPRESSED: "deflate", Codec.ZLIB: "deflate", Codec.LZ4: "lz4", Codec.ZSTD: "zstd"}
+
+
+def encoding_of(sys_flag: int) -> str:
+    """The content encoding that names a body's compression."""
+    return _ENCODINGS.get(sys_flag & (SysFlag.CODEC_MASK | SysFlag.COMPRESSED), "unknown")
+
+
 def compress(body: bytes, codec: Codec = Codec.ZLIB) -> bytes:
     if codec is Codec.ZLIB:
         return zlib.compress(body, 5)

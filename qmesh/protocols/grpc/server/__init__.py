@@ -1,0 +1,1 @@
+"""Serves the calls of `MessagingService` through a `Session`."""

@@ -1,0 +1,1 @@
+"""The messages, status codes and framing of the protocol, with no I/O."""
