@@ -6,8 +6,8 @@ day, such as time-machine, don't reach that wait, so this reads the worker's tim
 
 import math
 import time
+from collections import defaultdict
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from celery.bootsteps import RUN
 from celery.worker import state
@@ -23,7 +23,7 @@ _IMMINENT_SECONDS = 0.05  # The worker's own timer is left to run such a task, o
 class CeleryWorkers:
     def __init__(self) -> None:
         self._queue_names: dict[Any, set[tuple[str, str]]] = {}
-        self._advanced_seconds: WeakKeyDictionary[Any, float] = WeakKeyDictionary()  # by timer entry
+        self._advanced_seconds = defaultdict[object, float](float)
 
     def add(self, worker: Any) -> None:
         with worker.app.connection_for_read() as connection:
@@ -36,7 +36,8 @@ class CeleryWorkers:
         while True:
             self._wait_until_idle(instance)
             waits = {
-                entry: due - time.monotonic() - self._advanced_seconds.get(entry, 0) for due, entry, _ in self._held()
+                entry: due - time.monotonic() - self._advanced_seconds[_attempt(entry)]
+                for due, entry, _ in self._held()
             }
             first = min(waits, key=waits.__getitem__, default=None)
             is_due = first is not None and waits[first] * 1000 <= span_ms
@@ -46,14 +47,15 @@ class CeleryWorkers:
             step_ms = min(step_ms, instance.ms_to_next_deadline(span_ms))  # A dead letter may be a task too.
             instance.advance(step_ms)
             span_ms -= step_ms
-            for entry in waits:
-                self._advanced_seconds[entry] = self._advanced_seconds.get(entry, 0) + step_ms / 1000
+            for attempt in set(map(_attempt, waits)):
+                self._advanced_seconds[attempt] += step_ms / 1000
             if first is not None and waits[first] * 1000 < step_ms + 1:
                 self._run(first)
 
     def drop_tasks(self, instance: ControlledInstance) -> None:
         """Let the tasks end that have begun or were prefetched, and forget those that are kept for later."""
         self._wait_until_idle(instance, purge=True)
+        self._advanced_seconds.clear()
         for _, entry, worker in self._held():
             entry.cancel()
             entry.args[0].acknowledge()
@@ -85,13 +87,12 @@ class CeleryWorkers:
             for queue in queues if purge else ():
                 queue.purge()
             later = [due for due, _, _ in self._held() if due > time.monotonic() + _IMMINENT_SECONDS]
-            unfinished = sum(queue.waiting_count + queue.unsettled_count for queue in queues)
-            return None if state.reserved_requests or unfinished > len(later) else core.traffic.delivered
+            is_busy = state.reserved_requests or sum(queue.unsettled_count for queue in queues) > len(later)
+            return None if is_busy or any(queue.waiting_count for queue in queues) else core.traffic.delivered
 
         while self._queue_names:
-            if (seen := instance.at_rest(delivered_if_idle)) is not None and instance.at_rest(
-                delivered_if_idle
-            ) == seen:
+            delivered = instance.at_rest(delivered_if_idle)
+            if delivered is not None and delivered == instance.at_rest(delivered_if_idle):
                 return
             if time.monotonic() > deadline:
                 raise TimeoutError(f"a Celery worker was still busy after {REST_SECONDS_MAX:g} s: let its tasks end")
@@ -100,3 +101,9 @@ class CeleryWorkers:
     def _queues(self, core: Broker) -> list[IQueue]:
         names = set().union(*self._queue_names.values())
         return [queue for queue in core.queues() if (queue.virtual_host.name, queue.name) in names]
+
+
+def _attempt(entry: Any) -> object:
+    """Names one run of a task. It stays the same when a lost connection has the task delivered again."""
+    request = entry.args[0]
+    return request.id, request.eta
