@@ -6,12 +6,14 @@ import shutil
 import tarfile
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from http.client import HTTPResponse
 from pathlib import Path
 from typing import IO, cast
 
 import click
 
+from qmesh import platforms
 from qmesh.admin import wording
 from qmesh.cli import output
 from qmesh.cli.api import Api, path
@@ -33,13 +35,15 @@ def backup(api: Api, folder: Path, as_json: bool) -> None:
     DIR appears only once the copy is whole and on disk. To restore it, start a broker with a copy of it as --data.
     """
     try:
-        if folder.exists() and (any(folder.iterdir()) or folder.is_mount()):
+        if folder.exists() and (any(folder.iterdir()) or os.path.ismount(folder)):
             raise Failure(f"{folder} is in use: name a new folder, such as one inside it", Exit.MISUSED)
         folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=f".{folder.name}.partial-", dir=folder.parent) as scratch:
             size = _download(api, Path(scratch))
-            Path(scratch, "data").rename(folder)
-        _sync(folder.parent)
+            with suppress(FileNotFoundError):
+                folder.rmdir()  # Windows renames nothing over a folder, even an empty one.
+            platforms.retry_while_in_use(lambda: Path(scratch, "data").rename(folder))
+        platforms.sync_folder(folder.parent)
     except OSError as error:
         raise Failure(f"cannot write {folder}: {error.strerror}: give a folder with room, that you may write") from None
     text = f"Backed up {wording.size(size)} to {folder}. It holds every message, and the users' secrets."
@@ -73,9 +77,9 @@ def _download(api: Api, scratch: Path) -> int:
             _unpack(stream, incoming)
             while stream.read(_CHUNK_BYTES):
                 pass
-    _sync(incoming)
-    incoming.rename(data / "log")
-    _sync(data)
+    platforms.sync_folder(incoming)
+    platforms.retry_while_in_use(lambda: incoming.rename(data / "log"))
+    platforms.sync_folder(data)
     return size
 
 
@@ -90,7 +94,7 @@ def _unpack(stream: _Stream, log: Path) -> None:
                 with open(log / Path(member.name).name, "wb", opener=_open_private) as file:
                     shutil.copyfileobj(cast(IO[bytes], archive.extractfile(member)), file, _CHUNK_BYTES)
                     file.flush()
-                    os.fsync(file.fileno())
+                    platforms.sync_file(file.fileno())
             if not any(log.iterdir()):
                 raise tarfile.TarError("it is empty")
     except tarfile.TarError as error:
@@ -99,11 +103,3 @@ def _unpack(stream: _Stream, log: Path) -> None:
 
 def _open_private(name: str, flags: int) -> int:
     return os.open(name, flags, 0o600)
-
-
-def _sync(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

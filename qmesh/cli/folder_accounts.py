@@ -5,13 +5,13 @@ runs it with.
 """
 
 import contextlib
-import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import attrs
 
+from qmesh import platforms
 from qmesh.broker import BrokerError, BrokerSettings, FileDisk, StoreError
 from qmesh.broker.access import Permission, Users, hash_password
 from qmesh.broker.access.passwords import check_password
@@ -29,7 +29,7 @@ def accounts_in(folder: Path) -> Iterator["FolderAccounts"]:
     loop, settings = EmbeddedEventLoop(), BrokerSettings()
     try:
         check_data_folder(folder)
-        if (folder / "log").stat().st_uid != os.geteuid():
+        if platforms.is_another_users(folder / "log"):
             raise Failure(f"{folder} is another user's, who could not read new files in it: run this as that user")
         disk, workers = FileDisk(folder), Workers(loop, loop, loop, loop)
         store = Store(disk, workers, settings.segment_bytes, settings.disk_reserve_bytes)

@@ -55,7 +55,7 @@ def _facts(api: Api, overview: Item, node: Item | None) -> Iterator[tuple[str, s
     if node is not None and "replica_set" in node:
         yield "Replicas", "; ".join(map(_describe_member, node["replica_set"]["members"]))
     if node is not None:
-        yield "Memory", size(node["mem_used"])
+        yield "Memory", "unknown" if node["mem_used"] is None else size(node["mem_used"])
         yield "Disk", f"{size(node['disk_free'])} free, and publishers stop at {size(node['disk_free_limit'])}"
 
 

@@ -3,6 +3,7 @@
 import ssl
 from collections.abc import Mapping
 
+from qmesh import platforms
 from qmesh.cli.exits import Exit, Failure
 
 
@@ -10,7 +11,7 @@ def tls_context(options: Mapping[str, str]) -> ssl.SSLContext:
     """A TLS context from a URL's options. The server's certificate is always checked."""
     files = {name: options[name] for name in ("ca", "cert", "key") if name in options}
     try:
-        context = ssl.create_default_context(cafile=files.get("ca"))
+        context = platforms.client_ssl_context(files.get("ca"))
         if "cert" in files:
             context.load_cert_chain(files["cert"], files.get("key"))
     except OSError as error:

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 
 import attrs
 
+from qmesh import platforms
 from qmesh.net.errors import TlsError
 
 if TYPE_CHECKING:
@@ -90,7 +91,7 @@ class TlsContext:
 
         context = _openssl_context(certificate, key, ca)
         if ca is None:
-            context.set_default_verify_paths()
+            _trust_the_system(context)
         context.set_verify(SSL.VERIFY_PEER)
         return cls(context, is_server=False, check_hostname=check_hostname)
 
@@ -118,6 +119,16 @@ def _openssl_context(certificate: File | None, key: File | None, ca: File | None
         with _explained(f"cannot use {ca} as a PEM authority", _CERTIFICATE_CURE):
             context.load_verify_locations(os.fspath(ca))
     return context
+
+
+def _trust_the_system(context: SSL.Context) -> None:
+    from OpenSSL import crypto
+
+    context.set_default_verify_paths()
+    store = context.get_cert_store()
+    assert store is not None
+    for authority in platforms.authorities_for_pyopenssl():
+        store.add_cert(crypto.load_certificate(crypto.FILETYPE_ASN1, authority))
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ import attrs
 from twisted.internet.defer import Deferred
 from twisted.logger import Logger
 
-from qmesh import __version__
+from qmesh import __version__, platforms
 from qmesh.broker import FileDisk, IDisk, StoreError
 from qmesh.broker.store import Workers
 from qmesh.listeners import addresses
@@ -159,7 +159,7 @@ def _etcd_tls(options: BrokerOptions) -> ssl.SSLContext | None:
     if not any(url.startswith("https:") for url in options.etcd):
         return None
     try:
-        context = ssl.create_default_context(cafile=options.etcd_ca)
+        context = platforms.client_ssl_context(options.etcd_ca)
         _load_etcd_files(context, options)
     except OSError as error:
         raise StartupError(

@@ -1,6 +1,5 @@
 """A broker's listening ports: who may reach them, their TLS, and how many connections they hold."""
 
-import os
 import re
 import socket
 from collections.abc import Callable, Iterable
@@ -8,6 +7,7 @@ from functools import partial
 
 import attrs
 
+from qmesh import platforms
 from qmesh.broker.runtime.resource_alarm import memory_budget
 from qmesh.net import (
     Address,
@@ -158,7 +158,7 @@ def _tls_files(address: Address, alpn: bytes | None, options: BrokerOptions) -> 
 
 def _shared_limit(connections_max: int) -> tuple[int, str]:
     """The limit, and how to raise it."""
-    descriptors = os.sysconf("SC_OPEN_MAX") if os.name == "posix" else 0
+    descriptors = platforms.open_files_max()
     if 0 < (room := descriptors - min(KEPT_DESCRIPTORS, descriptors // 4)) < connections_max:
         return room, "raise the limit on open files (ulimit -n)"
     return connections_max, "raise connections_max, or find the client that leaks them"

@@ -1,8 +1,6 @@
 """A broker that has a process to itself."""
 
 import os
-import signal
-import sys
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from typing import TYPE_CHECKING, Any, TextIO
@@ -12,7 +10,7 @@ from twisted.internet.defer import Deferred
 from twisted.internet.error import ReactorNotRunning
 from twisted.logger import Logger
 
-from qmesh import __version__
+from qmesh import __version__, platforms
 from qmesh.plugin import Role
 from qmesh.plugin.errors import StartupError
 from qmesh.service import systemd
@@ -56,9 +54,9 @@ class Server(Service):
         self._instance.read_options = read_options
 
     def startService(self) -> None:
-        if sys.platform != "win32":  # first, since by default it ends the process
-            signal.signal(signal.SIGHUP, lambda *_: _reactor().callFromThread(self._instance.reload_in_thread))
-        _allow_more_open_files()
+        # This comes first, since by default the signal ends the process.
+        platforms.on_hangup(lambda: _reactor().callFromThread(self._instance.reload_in_thread))
+        platforms.allow_more_open_files()
         tune_the_interpreter()
         terminal, self._terminal = self._terminal, None
         with terminal or nullcontext():
@@ -107,13 +105,3 @@ def _reactor() -> Any:
     from twisted.internet import reactor
 
     return reactor
-
-
-def _allow_more_open_files() -> None:
-    """The usual soft limit of 1024 is there for programs that call `select`, and would cap the connections."""
-    if sys.platform != "win32":
-        import resource
-
-        _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        with suppress(ValueError, OSError):  # macOS says that there is no limit, and then refuses that.
-            resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

@@ -3,15 +3,16 @@
 import os
 import re
 import socket
-import sys
 
 from twisted.logger import Logger
+
+from qmesh import platforms
 
 _log = Logger("qmesh")
 
 
 def notify(state: str) -> None:
-    if sys.platform != "win32" and (address := os.environ.get("NOTIFY_SOCKET")):
+    if platforms.HAS_UNIX_SOCKETS and (address := os.environ.get("NOTIFY_SOCKET")):
         try:
             with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
                 sender.sendto(state.encode(), re.sub("^@", "\0", address))  # @ stands for the abstract name space

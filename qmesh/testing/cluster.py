@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import socket
-import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any, Self
 
+from qmesh import platforms
 from qmesh.broker import MemoryDisk
 from qmesh.listeners import LISTENERS
 from qmesh.replication.status import ClusterStatus, Role
@@ -142,12 +142,11 @@ class TemporaryCluster:
         return [member.status() for member in self._members.values() if member.running]
 
     def _reserve_port(self) -> str:
-        """Only on Linux can a port be held and still be listened on."""
         holder = self._stack.enter_context(socket.socket())
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         holder.bind((_LOOPBACK, 0))
         port = holder.getsockname()[1]
-        if sys.platform != "linux":
+        if not platforms.CAN_RESERVE_PORTS:
             holder.close()
         return f"{_LOOPBACK}:{port}"
 

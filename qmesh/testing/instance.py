@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from twisted.internet.defer import Deferred
 
+from qmesh import platforms
 from qmesh.broker import Broker
 from qmesh.broker.store import Workers
 from qmesh.net import Address, ChannelFuture, EventLoop, ThreadEventLoop
@@ -68,8 +69,12 @@ class ControlledInstance(BrokerInstance):
         outcome: ChannelFuture[T] = ChannelFuture(loop)
         deadline = time.monotonic() + (seconds_max or REST_SECONDS_MAX)
 
+        def has_input() -> bool:
+            platforms.flush_loopback()
+            return bool(loop.reactor.poll(0))
+
         def attempt() -> None:
-            if not (loop.has_tasks or loop.reactor.poll(0)):
+            if not (loop.has_tasks or has_input()):
                 outcome.complete_with(task)
             elif time.monotonic() < deadline:
                 loop.execute(attempt)

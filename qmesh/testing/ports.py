@@ -2,13 +2,13 @@
 
 import re
 import socket
-import sys
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from typing import Any
 
 import attrs
 
+from qmesh import platforms
 from qmesh.net import Address
 from qmesh.service import BrokerInstance, BrokerOptions
 
@@ -32,12 +32,9 @@ def with_bound_ports(instance: BrokerInstance) -> BrokerOptions:
 
 
 def reserve(addresses: Iterable[Address], holder: ExitStack) -> None:
-    """Keep the system from giving these ports to another test's broker, which this one's clients would then reach.
-
-    Only on Linux does such a port still refuse connections, and let a listener have it again.
-    """
+    """Keep the system from giving these ports to another test's broker, which this one's clients would then reach."""
     for address in addresses:
-        if address.port and sys.platform == "linux":
+        if address.port and platforms.CAN_RESERVE_PORTS:
             reserved = holder.enter_context(socket.socket(socket.AF_INET6 if ":" in address.host else socket.AF_INET))
             reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             with suppress(OSError):  # If it has been taken already, the next start says so.

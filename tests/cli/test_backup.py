@@ -5,6 +5,7 @@ from unittest import mock
 
 from qmesh.cli.api import Api
 from tests.cli.harness import CliTestCase
+from tests.support.platforms import IS_WINDOWS
 
 SEGMENT = f"log/{0:020}.log"
 
@@ -33,7 +34,8 @@ class BackupTests(CliTestCase):
         self.qmesh("backup", self.copy)
         self.assertEqual(list(self.parent.iterdir()), [self.copy])
         self.assertGreater(len(list(self.copy.glob("log/*"))), 1)
-        self.assertEqual({each.stat().st_mode & 0o077 for each in self.parent.rglob("*")}, {0})
+        if not IS_WINDOWS:
+            self.assertEqual({each.stat().st_mode & 0o077 for each in self.parent.rglob("*")}, {0})
         self.assertIn("sound and holds 6 messages", self.qmesh("verify", self.copy).stdout)
         self.start(data=str(self.copy))
         channel = self.channel()

@@ -1,4 +1,5 @@
 import os
+import re
 from unittest import mock
 
 from click.testing import CliRunner
@@ -49,7 +50,9 @@ class VerifyAndRepairTests(TestCase):
 
     def test_a_repair_with_a_loss(self):
         self.damage(b"second")
-        self.check("verify", 1, rf"(?s)Damaged: {self.segment}: \d+ bytes at byte \d+.*would keep 2 messages")
+        self.check(
+            "verify", 1, rf"(?s)Damaged: {re.escape(str(self.segment))}: \d+ bytes at byte \d+.*would keep 2 messages"
+        )
         self.check("repair", 1, r"(?s)Lost: 1 of the messages in queue '\[red\]q'.*repaired and holds 2 messages")
         self.check("verify", 0, "holds 2 messages")
 

@@ -5,6 +5,7 @@ from unittest import mock
 from qmesh import BrokerInstance, BrokerOptions, amqp_connect
 from qmesh.cli.folder_accounts import FolderAccounts
 from tests.cli.harness import CliTestCase
+from tests.support.platforms import IS_WINDOWS
 
 
 class UserTests(CliTestCase):
@@ -117,7 +118,7 @@ class StoppedBrokerTests(CliTestCase):
         put = FolderAccounts.put
 
         def put_on_a_broken_disk(*arguments, **fields):
-            with mock.patch("qmesh.broker.store.file_disk._sync", side_effect=OSError(errno.EIO, "broken")):
+            with mock.patch("qmesh.platforms.sync_file", side_effect=OSError(errno.EIO, "broken")):
                 put(*arguments, **fields)
 
         with mock.patch.object(FolderAccounts, "put", put_on_a_broken_disk):
@@ -126,7 +127,8 @@ class StoppedBrokerTests(CliTestCase):
     def test_folders_that_are_refused(self):
         self.fails(2, "no log folder", "user list --data", self.make_folder())
         self.fails(2, "not both", "user list --data", self.data, "--url", os.environ["QMESH_URL"])
-        with mock.patch("os.geteuid", return_value=os.geteuid() + 1):
-            self.fails(1, "run this as that user", "user list --data", self.data)
+        if not IS_WINDOWS:
+            with mock.patch("os.geteuid", return_value=os.geteuid() + 1):
+                self.fails(1, "run this as that user", "user list --data", self.data)
         self.start(data=self.data)
         self.fails(1, "in use by process", "user list --data", self.data)

@@ -8,6 +8,7 @@ from zope.interface.verify import verifyObject
 
 from qmesh import net
 from tests.net.support import PATIENCE, Echo, NetTestCase, Probe, Recorder, certificates, eventually, unique_name
+from tests.support.platforms import IS_WINDOWS
 
 CHUNK = bytes(64 * 1024)
 FLOOD_BYTES_MAX = 64 * 1024 * 1024
@@ -222,6 +223,6 @@ class Contract:
 
 for _transport in ("tcp", "tls", "unix", "vm", "endpoint"):
     for _kind in (*net.LOOP_KINDS, "thread_per_channel", "borrowed"):
-        if _kind != "tasks" or _transport == "vm":
+        if (_kind != "tasks" or _transport == "vm") and not (IS_WINDOWS and _transport == "unix"):
             _name = f"{_transport}_on_{_kind}_tests".title().replace("_", "")
             globals()[_name] = type(_name, (Contract, NetTestCase), {"transport": _transport, "kind": _kind})

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from qmesh import net
 from tests.net.support import PATIENCE, NetTestCase, Probe, eventually, unique_name
+from tests.support.platforms import IS_WINDOWS
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -20,7 +21,8 @@ class RegistryExampleTests(NetTestCase):
         return client
 
     def test_it_runs_on_any_transport(self):
-        for address in ("0", f"vm://{unique_name()}", f"unix://{self.make_folder()}/socket"):
+        unix = [] if IS_WINDOWS else [f"unix://{self.make_folder()}/socket"]
+        for address in ("0", f"vm://{unique_name()}", *unix):
             with contextlib.redirect_stdout(io.StringIO()) as output:
                 self.example["main"](address)
             self.assertEqual(output.getvalue(), "billing is at ['10.0.0.7:8080']\n")

@@ -8,6 +8,7 @@ from qmesh import net
 from qmesh.net import IdleState
 from tests.net.support import PATIENCE, NetTestCase, Probe, eventually, pipeline_of
 from tests.support.logs import capture_log
+from tests.support.platforms import posix_only
 
 
 def splits(data):
@@ -226,6 +227,7 @@ class IdleTests(NetTestCase):
             channel.advance(5)
             self.assertCountEqual(channel.events, IdleState)
 
+    @posix_only  # It counts on TCP_NOTSENT_LOWAT.
     def test_over_tcp_a_slow_reader_finishes_and_a_stopped_one_times_out(self):
         """The loop's clock is moved by hand, a third of the limit each time the slow reader has been seen to read."""
         size, chunk, skew, far = 12 * 2**20, bytes(2**16), [0], Probe()

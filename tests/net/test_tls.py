@@ -1,6 +1,8 @@
 import socket
 import ssl
 
+from twisted.internet.endpoints import quoteStringArgument
+
 from qmesh import net
 from qmesh.net import TlsContext
 from tests.net.support import PATIENCE, Echo, NetTestCase, Probe, certificates, pipeline_of
@@ -78,10 +80,11 @@ class TransportTests(NetTestCase):
             self.assert_refused(net.TlsError, "cannot read missing.pem", self.connect, Probe(), address)
 
     def test_twisted_endpoint_strings(self):
-        server = self.listen(Echo(), f"ssl:0:interface=127.0.0.1:privateKey={self.files.server}")
+        key, folder = (quoteStringArgument(str(path)) for path in (self.files.server, self.files.ca.parent))
+        server = self.listen(Echo(), f"ssl:0:interface=127.0.0.1:privateKey={key}")
         self.assert_echoes(f"tls://localhost:{server.port}", tls=self.trusting)
-        self.assert_echoes(f"ssl:127.0.0.1:{server.port}:caCertsDir={self.files.ca.parent}:hostname=localhost")
-        self.assert_echoes(f"tls:127.0.0.1:{server.port}:trustRoots={self.files.ca.parent}")
+        self.assert_echoes(f"ssl:127.0.0.1:{server.port}:caCertsDir={folder}:hostname=localhost")
+        self.assert_echoes(f"tls:127.0.0.1:{server.port}:trustRoots={folder}")
 
 
 class HandlerTests(NetTestCase):

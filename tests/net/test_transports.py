@@ -7,6 +7,7 @@ from qmesh import net
 from qmesh.net import Address, Framing
 from qmesh.net.transports import sockets
 from tests.net.support import PATIENCE, Echo, NetTestCase, Probe, eventually
+from tests.support.platforms import posix_only
 
 
 def has_ipv6():
@@ -124,6 +125,7 @@ class TcpTests(NetTestCase):
                 self.assertEqual(bool(sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)), wanted)
                 self.assertEqual(bool(sock.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)), wanted)
 
+    @posix_only
     def test_listener_options(self):
         backlogs = []
         self.patch(
@@ -170,6 +172,7 @@ class TcpTests(NetTestCase):
                 self.assertEqual(reply.read(), b"goodbye")
 
 
+@posix_only
 class UnixTests(NetTestCase):
     def test_only_a_stale_socket_file_is_replaced(self):
         path = self.make_folder() / "socket"

@@ -12,6 +12,8 @@ from pathlib import Path
 
 import psutil
 
+from tests.support.platforms import IS_WINDOWS
+
 LOOPBACK = "127.0.0.1"
 PATIENCE = 90  # Seconds. Generous, because a loaded machine must not fail a test.
 
@@ -179,7 +181,7 @@ class ServerProcess:
         """`kill -9` the process and its process group."""
         if self.running:
             with contextlib.suppress(ProcessLookupError):
-                os.killpg(self.pid, signal.SIGKILL)
+                self._child.kill() if IS_WINDOWS else os.killpg(self.pid, signal.SIGKILL)
             self.wait()
 
     def close(self):

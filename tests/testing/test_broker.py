@@ -19,6 +19,7 @@ from qmesh.events import Event, EventBus
 from qmesh.net import Address, ConnectError
 from qmesh.service import OptionError, StartupError, registry
 from qmesh.testing import BrokerTestCase, TemporaryBroker, TestCase, instance
+from tests.support.platforms import posix_only
 
 HOUR = 3600
 YEAR = timedelta(days=365)
@@ -374,6 +375,7 @@ class LifeTests(TestCase):
         self.assertIn("a test's broker", str(self.assertRaises(ConnectError, Producer(broker.vm_url).start)))
         self.assertEqual(list(self.folder.iterdir()), [])
 
+    @posix_only
     def test_many_uses_leave_no_thread_or_descriptor(self):
         def use():
             with TemporaryBroker() as broker:

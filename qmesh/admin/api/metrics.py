@@ -11,13 +11,13 @@ from qmesh import __version__
 from qmesh.admin import authorization
 from qmesh.admin.call import Call
 from qmesh.admin.node import CHEAP_SLICE_ITEMS, Node
-from qmesh.admin.process import resident_bytes
 from qmesh.admin.replication import METRICS_TYPE, metrics_text
 from qmesh.admin.replies import Reply
 from qmesh.admin.routing import Routes
 from qmesh.broker import Broker, Topic
 from qmesh.broker.queues.interfaces import QueueStats
 from qmesh.broker.runtime.quotas import Quota
+from qmesh.platforms import resident_bytes
 
 routes = Routes()
 

@@ -2,7 +2,8 @@
 
 import os
 
-from qmesh.admin import authorization, process, views
+from qmesh import platforms
+from qmesh.admin import authorization, views
 from qmesh.admin.call import Call
 from qmesh.admin.errors import not_found
 from qmesh.admin.paging import columns_of, listing
@@ -42,10 +43,10 @@ def _describe(call: Call) -> views.Row:
         "uptime": call.node.uptime_ms,
         "os_pid": str(os.getpid()),
         "processors": os.cpu_count(),
-        "mem_used": process.resident_bytes(),
+        "mem_used": platforms.resident_bytes(),
         "mem_alarm": broker.alarm.memory.shortage is not None,
-        "fd_used": process.open_descriptors(),
-        "fd_total": process.descriptors_max(),
+        "fd_used": platforms.open_files(),
+        "fd_total": platforms.open_files_max() or None,
         "disk_free": broker.store.free_bytes,
         "disk_free_limit": broker.store.reserve_bytes,
         "disk_free_alarm": broker.store.low_on_space,

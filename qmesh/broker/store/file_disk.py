@@ -3,25 +3,14 @@
 import io
 import os
 import shutil
-import sys
 from contextlib import closing, suppress
 from pathlib import Path
 
 from zope.interface import implementer
 
+from qmesh import platforms
 from qmesh.broker.store.disk import FOLDERS, IDisk, IFile, Space, Stat
 from qmesh.broker.store.errors import LockedError
-
-if sys.platform == "darwin":
-    import fcntl
-
-    def _sync(descriptor: int) -> None:
-        fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)  # plain fsync leaves the data in the drive's cache
-
-elif sys.platform == "linux":
-    _sync = os.fdatasync
-else:
-    _sync = os.fsync
 
 
 @implementer(IFile)
@@ -35,7 +24,7 @@ class _File:
         return self._place
 
     def read(self, place: int, size: int) -> bytes:
-        if sys.platform != "win32":
+        if hasattr(os, "pread"):
             return os.pread(self._file.fileno(), size, place)
         self._seek(place)
         data = self._file.read(size)
@@ -56,7 +45,7 @@ class _File:
         self._file.truncate(size)
 
     def sync(self) -> None:
-        _sync(self._file.fileno())
+        platforms.sync_file(self._file.fileno())
 
     def close(self) -> None:
         self._file.close()
@@ -133,24 +122,19 @@ class FileDisk:
 
     def allocate(self, name: str, size: int) -> None:
         with closing(_File(self.folder / name, "w")) as file:
-            if sys.platform == "linux":
+            if hasattr(os, "posix_fallocate"):
                 os.posix_fallocate(file._file.fileno(), 0, size)
             else:
                 file.append(bytes(size))
 
     def rename(self, old: str, new: str) -> None:
-        os.replace(self.folder / old, self.folder / new)
+        platforms.retry_while_in_use(lambda: os.replace(self.folder / old, self.folder / new))
 
     def delete(self, name: str) -> None:
-        (self.folder / name).unlink(missing_ok=True)
+        platforms.retry_while_in_use(lambda: (self.folder / name).unlink(missing_ok=True))
 
     def sync_folder(self, folder: str) -> None:
-        if sys.platform != "win32":  # Windows can't open a folder, and journals its changes anyway
-            descriptor = os.open(self.folder / folder, os.O_RDONLY)
-            try:
-                _sync(descriptor)
-            finally:
-                os.close(descriptor)
+        platforms.sync_folder(self.folder / folder)
 
     def space(self) -> Space:
         usage = shutil.disk_usage(self.folder)

@@ -1,12 +1,12 @@
 """Where a consumer's progress is kept: on the brokers for a group that shares the queues, or else by the consumer."""
 
-import os
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
 import msgspec
 from twisted.internet.defer import DeferredLock
 
+from qmesh import platforms
 from qmesh.client.errors import ClientError, ConfigurationError
 from qmesh.client.rocketmq.brokers import Brokers
 from qmesh.client.rocketmq.consumer_config import ConsumerConfig
@@ -90,8 +90,8 @@ class LocalOffsets:
             with draft.open("wb") as file:
                 file.write(msgspec.json.encode(rows))
                 file.flush()
-                os.fsync(file.fileno())
-            draft.replace(path)
+                platforms.sync_file(file.fileno())
+            platforms.retry_while_in_use(lambda: draft.replace(path))
         except OSError as error:
             raise ClientError(f"offsets could not be saved: {error}") from None
         self._written = rows

@@ -26,6 +26,7 @@ from twisted.logger import Logger
 from twisted.python.threadpool import ThreadPool
 from zope.interface import classImplements, implementer
 
+from qmesh import platforms
 from qmesh.net.errors import NetError
 from qmesh.net.fork import close_in_child
 
@@ -189,7 +190,7 @@ class SelectorReactor(ReactorBase):
             self._selector.unregister(descriptor)
 
 
-if hasattr(socket, "AF_UNIX"):
+if platforms.HAS_UNIX_SOCKETS:
     classImplements(
         SelectorReactor, interfaces.IReactorUNIX, interfaces.IReactorUNIXDatagram, interfaces.IReactorProcess
     )

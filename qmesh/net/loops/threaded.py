@@ -15,6 +15,7 @@ from qmesh.net.fairness import ROUND_SECONDS
 from qmesh.net.fork import abandon_in_child
 from qmesh.net.future import ChannelFuture, refuse_to_block, this_thread
 from qmesh.net.loops.base import TASK_SECONDS_MIN, EventLoop
+from qmesh.net.loops.select import SelectSelector
 from qmesh.net.loops.watchdog import watchdog
 
 if TYPE_CHECKING:
@@ -22,9 +23,9 @@ if TYPE_CHECKING:
 
 _SELECTORS: dict[str, type[selectors.BaseSelector]] = {
     kind: getattr(selectors, name)
-    for kind in ("epoll", "kqueue", "poll", "select")
+    for kind in ("epoll", "kqueue", "poll")
     if hasattr(selectors, name := f"{kind.title()}Selector")
-}
+} | {"select": SelectSelector}
 LOOP_KINDS = (*_SELECTORS, "tasks")
 """The kinds that this platform has, best first."""
 _UPKEEP_SECONDS = 0.01  # Even with no timer due, a busy reactor must get to drop the cancelled ones.

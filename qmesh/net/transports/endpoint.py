@@ -22,6 +22,7 @@ from twisted.protocols.tls import TLSMemoryBIOProtocol
 from twisted.python.failure import Failure
 from zope.interface import implementer
 
+from qmesh import platforms
 from qmesh.net.address import ENDPOINT, PROXIED, Address
 from qmesh.net.errors import AddressError, BindError, RejectedError
 from qmesh.net.future import ChannelFuture
@@ -221,7 +222,7 @@ class EndpointListener(BaseTransport):
             port.addCallbacks(opened, lambda failure: listening.set_exception(failure.value))
 
         def opened(port: Any) -> None:
-            if isinstance(port, tcp.Port) and os.name == "posix":
+            if isinstance(port, tcp.Port) and platforms.open_files_max():
                 cast(Any, port).factory = _DescriptorLimitFactory(port)
             listening.set_result(port)
 

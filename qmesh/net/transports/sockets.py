@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from zope.interface import implementer
 
+from qmesh import platforms
 from qmesh.net.address import Address
 from qmesh.net.errors import AddressError, BindError, ConnectError, NetError
 from qmesh.net.fork import close_in_child
@@ -51,6 +52,8 @@ class SocketAddress(NamedTuple):
 def resolve_without_dns(address: Address) -> list[SocketAddress] | None:
     """Where `address` is, if that takes no name lookup. No host means loopback."""
     if address.scheme == "unix":
+        if not platforms.HAS_UNIX_SOCKETS:
+            raise AddressError(f"{address} needs Unix sockets, which Python lacks on Windows: use tcp://127.0.0.1:PORT")
         if address.host or not address.path:
             raise AddressError(f"{address} names no socket file: use unix:///ABSOLUTE/PATH")
         return [SocketAddress(socket.AF_UNIX, address.path)]
@@ -95,7 +98,7 @@ def _open(family: socket.AddressFamily, kind: socket.SocketKind) -> socket.socke
 
 def is_spare(descriptor: int) -> bool:
     """POSIX hands out the lowest free descriptor, so a number near the limit means that all below it are taken."""
-    return os.name == "posix" and 0 < os.sysconf("SC_OPEN_MAX") <= descriptor + SPARE_DESCRIPTORS
+    return 0 < platforms.open_files_max() <= descriptor + SPARE_DESCRIPTORS
 
 
 def starvation_warning() -> ThrottledWarning:
@@ -192,8 +195,8 @@ class SocketListener(BaseTransport):
     def _bind(self, family: socket.AddressFamily, sockaddr: Any) -> socket.socket:
         sock = _open(family, self.kind)
         try:
-            # For datagrams, and on Windows, the option would let a second program take the port.
-            if self.kind == socket.SOCK_STREAM and os.name == "posix":
+            # For datagrams, the option would let a second program take the port.
+            if self.kind == socket.SOCK_STREAM and platforms.CAN_REUSE_ADDRESS:
                 sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, self.options.reuse_address)
             sock.bind(sockaddr)
             if self.kind == socket.SOCK_STREAM:
@@ -290,8 +293,8 @@ class SocketConnector(BaseTransport):
         family, sockaddr = self._places.pop(0)
         try:
             self._watcher = Watcher(_open(family, self.kind), self._writable)
-            if (code := self._watcher.sock.connect_ex(sockaddr)) not in (0, errno.EINPROGRESS):
-                raise OSError(code, os.strerror(code))
+            with contextlib.suppress(BlockingIOError):
+                self._watcher.sock.connect(sockaddr)
             self._loop.reactor.addWriter(self._watcher)
         except (OSError, NetError) as error:
             self._attempt_failed(error)
@@ -300,7 +303,7 @@ class SocketConnector(BaseTransport):
         self._loop.reactor.removeWriter(watcher)
         try:
             if code := watcher.sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
-                raise OSError(code, os.strerror(code))
+                raise platforms.socket_error(code)
             connection = self._connection(watcher.sock)
         except OSError as error:
             self._attempt_failed(error)
