@@ -1,6 +1,8 @@
 import re
 from collections import Counter
 
+from qmesh.broker.groups.leases import Leases
+from qmesh.broker.groups.pop_queue import PopQueue, PopQueues
 from qmesh.broker.repair import survey
 from qmesh.broker.routing.publisher import Publisher
 from qmesh.broker.runtime.resource_alarm import ResourceAlarm
@@ -20,6 +22,8 @@ MUST_HAPPEN = [
     *("batches regrouped", "lingering settlements synced", "clock steps back", "clock steps forward"),
     *("backups", "restores", "crashes in a restore", "migrations", "crashes in a migration", "damaged ends reported"),
     *("large messages accepted", "large messages refused"),
+    *("messages popped again", "messages popped in order", "pops acknowledged", "popped dead letters"),
+    *("leases renewed", "leases recovered", "stale handles"),
 ]
 
 
@@ -56,6 +60,19 @@ class SimulationTests(TestCase):
     def test_it_reports_a_batch_that_reorders_a_queue(self):
         self.patch(Publisher, "_start_batch", lambda publisher, route: publisher._batches.setdefault(route, []))
         self.assert_some_seed_reports("a batch is out of order")
+
+    def test_it_reports_an_acknowledgement_that_is_answered_before_it_is_saved(self):
+        self.patch(PopQueues, "when_saved", lambda queues, done, failed: done())
+        self.assert_some_seed_reports("the acknowledged .* is back")
+
+    def test_it_reports_leases_that_a_restart_forgets(self):
+        make = Leases.__init__
+        self.patch(Leases, "__init__", lambda leases, store, stream_id, group, _: make(leases, store, stream_id, group))
+        self.assert_some_seed_reports("the popping group lost")
+
+    def test_it_reports_a_popped_message_that_overtakes_its_message_group(self):
+        self.patch(PopQueue, "_line_up", lambda *_: None)
+        self.assert_some_seed_reports("overtook .* of its message group")
 
     def test_it_fails_without_the_sync_of_folders(self):
         self.patch(SimulatedDisk, "sync_folder", lambda disk, folder: None)

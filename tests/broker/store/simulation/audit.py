@@ -6,6 +6,7 @@ from qmesh.broker.runtime.timers import unwrap
 from qmesh.broker.store import FailedError, Workers
 from qmesh.testing import SimulatedDisk
 from tests.broker.harness import body_of
+from tests.broker.store.simulation import popping
 from tests.broker.store.simulation.machine import PLUGINS, Thread
 from tests.broker.store.simulation.model import HALVES, TIMERS, Violation
 
@@ -53,7 +54,8 @@ def audit(disk, read_before=None):
     for topic in broker.topics:
         facts["topic", topic.name] = True
         for group, offsets in topic.cursors.items():
-            facts |= {("cursor", topic.name, index, group): offset for index, offset in offsets.items()}
+            if group != popping.GROUP:
+                facts |= {("cursor", topic.name, index, group): offset for index, offset in offsets.items()}
     facts |= {("checks", *HALVES, half.offset): half.check_count for half in broker.half_messages.pending.values()}
     bodies_in = _bodies_by_segment(disk, {} if read_before is None else read_before)
     delivery_counts = broker.store.table(DELIVERY_COUNTS)

@@ -15,6 +15,7 @@ from qmesh.topic_names import TOPIC_PREFIX
 from tests.broker.harness import body_of, message
 from tests.broker.store.simulation.audit import streams_by_place, unreadable
 from tests.broker.store.simulation.model import HALVES, TIMERS, TRANSIENT, require
+from tests.broker.store.simulation.popping import DEAD_LETTERS, Poppers
 
 LIFE_MS = 3000
 IDLE_MS = 300_000  # longer than any run, and shorter than the largest step of the clock
@@ -36,6 +37,7 @@ EXCHANGES = {
     "later": ExchangeDefinition(name="later", type="x-delayed-message", table={"x-delayed-type": "fanout"}),
 }
 TOPICS = {"news": TopicSettings(partition_count=2), "trace": TopicSettings(partition_count=1, age_ms_max=LIFE_MS)}
+TOPIC_NAMES = (*TOPICS, DEAD_LETTERS)
 GROUPS = ("a", "b")
 
 
@@ -63,7 +65,7 @@ class World:
 
 
 class Clients:
-    def __init__(self, broker, model, world, random, count):
+    def __init__(self, broker, model, world, random, count, pop_history):
         self.broker, self.model, self.world, self.random, self.count = broker, model, world, random, count
         self.host = broker.virtual_host("/")
         self.held = {}  # deliveries by (place, offset)
@@ -75,15 +77,16 @@ class Clients:
         self._places = {}  # by stream
         self._settle_bounds = broker.store.settle_bounds
         broker.store.settle_bounds = self._watch_settle
+        self.poppers = Poppers(self, pop_history)
         for topic in broker.topics:  # on a nearly full disk, retention begins before anyone can watch
             for partition in topic.partitions:
                 self._settled((topic.name, partition.index), [0, partition.first])
 
     def act(self, action):
         with suppress(BlockedError, LimitError, NotFoundError):
-            getattr(self, action)()
+            getattr(self if hasattr(self, action) else self.poppers, action)()
 
-    def _pick(self, choices):
+    def pick(self, choices):
         if not choices:
             raise NotFoundError
         return self.random.choice(list(choices))
@@ -95,7 +98,7 @@ class Clients:
         self.world.priorities[body] = self.random.getrandbits(1)
         return body, message(body, priority=self.world.priorities[body], **fields)
 
-    def _append(self, place, body, position=None):
+    def append(self, place, body, position=None):
         with self.model.atomic():
             offset = self.model.append(place, body)
             self.world.stored_ms[place, offset, body] = self.world.now_ms
@@ -112,7 +115,7 @@ class Clients:
         with self.model.atomic():
             for name in names:
                 if ("queue", name) in self.model.facts:
-                    self._append((name, self.world.priorities[body] if name == "ranked" else 0), body, position)
+                    self.append((name, self.world.priorities[body] if name == "ranked" else 0), body, position)
 
     def _bound_to(self, exchange):
         return [key[1] for key in self.model.keys("binding") if key[2] == exchange]
@@ -131,32 +134,32 @@ class Clients:
         for name, arguments in QUEUES.items():
             if ("queue", name) not in facts and self.random.random() < 0.8:
                 queue = self.host.declare_queue(name, self, durable=name != TRANSIENT, arguments=arguments)
-                self._define("queue", name, len(queue.backlogs))
+                self.define("queue", name, len(queue.backlogs))
         for name, settings in TOPICS.items():
             if ("topic", name) not in facts:
                 self.broker.topics.declare(name, settings)
-                self._define("topic", name, settings.partition_count)
+                self.define("topic", name, settings.partition_count)
         for name, definition in EXCHANGES.items():
             self.host.topology.declare_exchange(definition)
             model.set(("exchange", name), True)
         for name in [*EXCHANGES, TOPIC_PREFIX + "news"]:
-            queue = self._pick(self.host.queues.values())
+            queue = self.pick(self.host.queues.values())
             self.host.topology.bind(name, queue, "", {})
             model.set(("binding", queue.name, name), True)
 
-    def _define(self, kind, name, stream_count):
+    def define(self, kind, name, stream_count):
         with self.model.atomic():
             self.model.set((kind, name), True)
             for index in range(stream_count):
                 self.model.set(("end", name, index), self.model.offset_floor if kind == "topic" else 0)
 
     def unbind(self):
-        key = self._pick(self.model.keys("binding"))
+        key = self.pick(self.model.keys("binding"))
         self.host.topology.unbind(key[2], self.host.queues[key[1]], "", {})
         self.model.set(key, None)
 
     def delete(self):
-        name = self._pick([*QUEUES, *EXCHANGES, *TOPICS])
+        name = self.pick([*QUEUES, *EXCHANGES, *TOPICS])
         self.host.delete_queue(name, self)
         self.host.topology.delete_exchange(name)
         self.broker.topics.delete(name)
@@ -174,7 +177,7 @@ class Clients:
         self._note_published(*self._publish(*self._pick_route()))
 
     def _pick_route(self):
-        return self._pick([("fan", ""), *(("", name) for name in CONSUMED), ("", self._pick(QUEUES))])
+        return self.pick([("fan", ""), *(("", name) for name in CONSUMED), ("", self.pick(QUEUES))])
 
     def _publish(self, exchange, key):
         body, new = self._new_message()
@@ -196,7 +199,7 @@ class Clients:
                 yield PublishAddress(exchange, key), new
                 sent.append((body, new, self._bound_to(exchange) if exchange else [key]))
             if self.random.random() < 0.05:  # as when a failed write ends its owner's connection
-                self.host.remove_queue(ended := self._pick(self.host.queues.values()))
+                self.host.remove_queue(ended := self.pick(self.host.queues.values()))
 
         with suppress(LimitError, NotFoundError):  # what came before a refusal is stored
             self.host.publish_many(publishes(), _raise_refusal)
@@ -216,13 +219,13 @@ class Clients:
                 self.act(action)
 
     def consume(self, names=CONSUMED, credit=None):
-        queue = self._pick([self.host.queues[name] for name in names if name in self.host.queues])
+        queue = self.pick([self.host.queues[name] for name in names if name in self.host.queues])
         if queue.name not in self.consumers:
             self.consumers[queue.name] = _Consumer(queue, self._delivered)
         self.consumers[queue.name].grant(credit or self.random.randint(1, 8))
 
     def get(self):
-        queue = self.host.queue(self._pick(CONSUMED), self)
+        queue = self.host.queue(self.pick(CONSUMED), self)
 
         def got(delivery):
             if delivery is None:
@@ -261,12 +264,12 @@ class Clients:
         self.count("deliveries")
 
     def acknowledge(self):
-        place, _ = self._pick(self.held)
+        place, _ = self.pick(self.held)
         keys = [key for key in self.held if key[0] == place and self.random.random() < 0.8]
         self._discard(keys, self.host.queues[place[0]].settle, [self.held.pop(key) for key in keys])
 
     def purge(self):
-        queue = self.host.queue(self._pick(CONSUMED), self)
+        queue = self.host.queue(self.pick(CONSUMED), self)
         queue.dispatch()
         self._discard(self._waiting(queue.name), queue.purge)
 
@@ -276,7 +279,7 @@ class Clients:
         require(not self.unwanted, f"{self.unwanted} were not settled")
 
     def requeue(self):
-        key = place, offset = self._pick(self.held)
+        key = place, offset = self.pick(self.held)
         delivery = self.held.pop(key)
         returns = self.model.facts.get(("returns", *place, offset), 0) + 1
         if place[0] == "fragile" and returns > RETURNS_MAX:
@@ -286,7 +289,7 @@ class Clients:
             self.model.set(("returns", *place, offset), returns)
 
     def reject(self):
-        key = self._pick([key for key in self.held if key[0][0] == "fragile"])
+        key = self.pick([key for key in self.held if key[0][0] == "fragile"])
         self.doomed.add(key)
         self.host.queues["fragile"].reject([self.held.pop(key)])
 
@@ -304,7 +307,7 @@ class Clients:
             partition.topic.publish_at(self.world.now_ms + delay_ms, partition.index, new)
             self.world.delays[body] = self.world.now_ms + delay_ms, place
             self.world.delayed_for[body] = partition.stream.id
-        self._append(TIMERS, body)
+        self.append(TIMERS, body)
 
     def wait(self, step_ms=None):
         step_ms = step_ms or self.random.choice([1, 899, 1000, 1000, 1500])
@@ -324,14 +327,14 @@ class Clients:
     # Topics
 
     def _partition(self):
-        partition = self._pick([partition for topic in self.broker.topics for partition in topic.partitions])
+        partition = self.pick([partition for topic in self.broker.topics for partition in topic.partitions])
         return partition, (partition.topic.name, partition.index)
 
     def send(self):
         partition, place = self._partition()
         body, new = self._new_message()
         offset = partition.topic.publish(partition.index, new)
-        require(offset == self._append(place, body, new.position), f"{place} gave out offset {offset}")
+        require(offset == self.append(place, body, new.position), f"{place} gave out offset {offset}")
 
     def pull(self):
         partition, place = self._partition()
@@ -351,7 +354,7 @@ class Clients:
 
     def locate(self):
         partition, place = self._partition()
-        offset = self._pick([offset for offset in self.model.offsets(place) if offset < partition.end])
+        offset = self.pick([offset for offset in self.model.offsets(place) if offset < partition.end])
         key = ("entry", *place, offset)
         body = self.model.facts[key]
 
@@ -365,13 +368,13 @@ class Clients:
 
     def commit(self):
         partition, place = self._partition()
-        group, offset = self._pick(GROUPS), self.random.choice([partition.end, self.random.randint(0, partition.end)])
+        group, offset = self.pick(GROUPS), self.random.choice([partition.end, self.random.randint(0, partition.end)])
         partition.topic.commit(group, partition.index, offset)
         self.model.set(("cursor", *place, group), offset)
         self._mark_read(place, offset)
 
     def forget_group(self):
-        topic, group = self._partition()[0].topic, self._pick(GROUPS)
+        topic, group = self._partition()[0].topic, self.pick(GROUPS)
         indexes = list(topic.cursors.get(group, ()))
         topic.forget_group(group)
         for index in indexes:
@@ -381,12 +384,12 @@ class Clients:
         body, new = self._new_message()
         self.broker.half_messages.prepare(new, "producers", *self._partition()[1])
         with self.model.atomic():
-            self.model.set(("checks", *HALVES, self._append(HALVES, body)), 0)
+            self.model.set(("checks", *HALVES, self.append(HALVES, body)), 0)
 
     def decide(self):
         halves = self.broker.half_messages
-        half = self._pick([half for half in halves.pending.values() if halves.is_open(half.position)])
-        key, verdict = (HALVES, half.offset), self._pick(["commit", "commit", "roll back", "unknown"])
+        half = self.pick([half for half in halves.pending.values() if halves.is_open(half.position)])
+        key, verdict = (HALVES, half.offset), self.pick(["commit", "commit", "roll back", "unknown"])
 
         def place(stored):
             self._check_message(*key, stored)
@@ -425,7 +428,7 @@ class Clients:
         age_ms = self.world.latest_ms - self.world.stored_ms[place, offset, body]
         if place == TIMERS:
             self._released(offset, body)
-        elif place[0] in TOPICS:
+        elif place[0] in TOPIC_NAMES:
             self._trimmed(place, offset, age_ms)
         else:
             expired = place[0] == "brief" and age_ms >= LIFE_MS
@@ -434,7 +437,7 @@ class Clients:
             if place != HALVES:
                 self._enqueue(["dead"], body)
             elif ("end", *self._committed_to) in self.model.facts:
-                self._append(self._committed_to, body)
+                self.append(self._committed_to, body)
             self.count("half messages committed" if place == HALVES else "dead letters")
 
     def _released(self, offset, body):
@@ -451,7 +454,7 @@ class Clients:
                 queues = [UNROUTABLE_QUEUE]
             self._enqueue(queues, body)
         elif self._still_has_its_topic(body, place):
-            self._append(place, body)
+            self.append(place, body)
         self.count("timers released")
 
     def _still_has_its_topic(self, body, place):
@@ -463,6 +466,7 @@ class Clients:
     def _trimmed(self, place, offset, age_ms):
         groups = {key[3] for key in self.model.keys("cursor", place[0])}
         cursors = [self.model.facts.get(("cursor", *place, group), 0) for group in groups]
+        cursors += self.poppers.offsets_needed(place)
         is_read = offset < min(cursors, default=self.world.read_below.get(place, 0))
         may_go = is_read or place[0] == "trace" if age_ms >= LIFE_MS else is_read and self.broker.store.low_on_space
         require(may_go, f"retention dropped {offset} from {place}")

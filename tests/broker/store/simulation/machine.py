@@ -9,7 +9,7 @@ from qmesh.broker import Broker, DelayedCall
 from qmesh.broker.store import Workers
 from qmesh.broker.store.log_end import END_NAME
 from qmesh.net.fairness import FairQueue
-from tests.broker.harness import CODEC
+from tests.broker.store.simulation.codec import TopicCodec
 from tests.broker.store.simulation.model import Violation
 from tests.support.formats import with_codecs
 
@@ -20,7 +20,7 @@ CRASH_CHANCE_AFTER_A_MOVE = 0.15
 """For the sync of a message's move, and for the first steps after compaction has moved some."""
 PREEMPTION_CHANCE = 0.2
 TIMER_CHANCE = 0.1
-PLUGINS = with_codecs(lambda _: CODEC)
+PLUGINS = with_codecs(lambda _: TopicCodec())
 
 
 class Crash(BaseException):

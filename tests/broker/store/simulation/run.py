@@ -4,12 +4,16 @@ import errno
 from collections import Counter
 from contextlib import ExitStack, suppress
 from random import Random
+from types import SimpleNamespace
 from unittest import mock
 
 import attrs
 from twisted.logger import LogLevel, formatEvent, globalLogPublisher
 
 from qmesh.broker import BrokerSettings, StoreError
+from qmesh.broker.groups import leases, receipts
+from qmesh.broker.groups.leases import LEASE_PAGES
+from qmesh.broker.groups.pop_queue import POP_OFFSETS
 from qmesh.broker.queues.queue import DELIVERY_COUNTS
 from qmesh.broker.repair import verify
 from qmesh.broker.runtime import timers
@@ -20,9 +24,10 @@ from qmesh.testing import SimulatedDisk
 from tests.broker.store.format1 import pick_crash
 from tests.broker.store.simulation.audit import audit, copy_log
 from tests.broker.store.simulation.backups import take_backup
-from tests.broker.store.simulation.clients import CLOCK_STEPS_MS, CONSUMED, LIFE_MS, TOPICS, Clients, World
+from tests.broker.store.simulation.clients import CLOCK_STEPS_MS, CONSUMED, LIFE_MS, TOPIC_NAMES, Clients, World
 from tests.broker.store.simulation.machine import Crash, Machine
 from tests.broker.store.simulation.model import Model, Snapshot, Violation, require
+from tests.broker.store.simulation.popping import PopHistory
 
 ACTION_COUNT = 160
 CRASH_CHANCE_AT_REST = 0.2
@@ -33,7 +38,7 @@ RESTORE_CHANCE = 0.2
 SMALL_DISK_BYTES = 96_000
 RESERVE_BYTES = 24_000
 POSITIONS_USED_MAX = 1 << 19  # more than any run writes
-MOVES = ("timers released", "dead letters", "half messages committed")
+MOVES = ("timers released", "dead letters", "half messages committed", "popped dead letters")
 ACTIONS = {
     "publish": 14,
     "publish_batch": 3,
@@ -44,7 +49,12 @@ ACTIONS = {
     "requeue": 6,
     "reject": 2,
     "purge": 1,
-    "send": 6,
+    "send": 8,
+    "pop": 5,
+    "acknowledge_pop": 2,
+    "acknowledge_stale": 0.7,
+    "renew": 1.5,
+    "give_up": 0.7,
     "pull": 3,
     "locate": 2,
     "commit": 4,
@@ -77,6 +87,8 @@ def simulate(seed, trace=lambda *words: None):
         stack.enter_context(mock.patch.multiple(timers, _IN_MEMORY_MAX=6, _LOAD_COUNT=2))
         stack.enter_context(mock.patch.object(index, "_PAGE_BYTES", 2 * index.ROW.size))
         stack.enter_context(mock.patch.object(appender, "_PREALLOCATIONS_PER_SEGMENT", 2))
+        stack.enter_context(mock.patch.object(leases, "PAGE_COUNT_MAX", 4))
+        stack.enter_context(mock.patch.object(receipts, "secrets", SimpleNamespace(randbits=Random(seed).getrandbits)))
         globalLogPublisher.addObserver(simulation.observe_log)
         stack.callback(globalLogPublisher.removeObserver, simulation.observe_log)
         try:
@@ -101,6 +113,7 @@ class Simulation:
             retention_ms=LIFE_MS,
         )
         self.model, self.world = Model(), World()
+        self.pop_history = PopHistory(is_ordered=random.random() < 0.5)
         # Each seed has its own mix, so that rare actions are sometimes common.
         weights = [weight * random.choice([0.3, 1, 1, 3]) for weight in ACTIONS.values()]
         self.actions = [*random.choices(list(ACTIONS), weights, k=ACTION_COUNT), "declare"]
@@ -170,7 +183,7 @@ class Simulation:
         self.count("unacknowledged steps lost", self.model.recover(audit(copy_log(self.disk), self.audited)))
         self.model.when_synced = self.when_synced
         machine.at_rest = self.at_rest
-        self.clients = Clients(machine.broker, self.model, self.world, self.random, self.count)
+        self.clients = Clients(machine.broker, self.model, self.world, self.random, self.count, self.pop_history)
 
     def check_history(self, store):
         """A restore starts a new history, with offsets and positions that no client has seen. Nothing else does."""
@@ -261,6 +274,7 @@ class Simulation:
         self.model.go_back_to(self.backup.snapshot)
         if self.backup.offset_floor != self.model.offset_floor:  # only the clock knows of a restore since the backup
             self.world.step(max(self.model.highest_end // 1000 + 1 - self.world.now_ms, 0))
+        self.pop_history.forget_answers()
         self.is_restoring = True
 
     def damage_the_end(self):
@@ -327,7 +341,8 @@ class Simulation:
         clients.step_clock(2 * 10**10)
         for _ in range(1000):
             machine.run_until_idle()
-            if not [key for key in self.model.keys("entry") if key[1] not in TOPICS]:
+            has_unpopped = clients.poppers.drain()
+            if not [key for key in self.model.keys("entry") if key[1] not in TOPIC_NAMES] and not has_unpopped:
                 break
             for name in [*CONSUMED, "idle", UNROUTABLE_QUEUE]:
                 if name in clients.host.queues and self.model.keys("entry", name):
@@ -339,9 +354,10 @@ class Simulation:
         else:
             raise Violation(f"these never came: {self.model.keys('entry')}")
         require(not machine.broker.store.table(DELIVERY_COUNTS), "delivery counts outlived their messages")
-        for name in TOPICS:
+        for name in TOPIC_NAMES:
             machine.broker.topics.delete(name)
             self.model.forget(name)
+        require(not any(map(machine.broker.store.table, (LEASE_PAGES, POP_OFFSETS))), "leases outlived their topics")
         clients.step_clock(-(10**8))  # which must not put off housekeeping
         for _ in range(16):
             clients.wait(1000)
