@@ -23,8 +23,8 @@ def body_of(number):
 
 
 class RespawningBroker(QmeshProcess):
-    def __init__(self):
-        super().__init__(plugin="qmesh-broker", off=["rocketmq"])
+    def __init__(self, off="rocketmq"):
+        super().__init__(plugin="qmesh-broker", off=[off])
         self.command[:1] = sys.executable, "-P", respawn.__file__
 
     def kill_current_run(self):

@@ -8,9 +8,13 @@ import pika
 from pika.exceptions import AMQPError
 
 from qmesh import Message, Producer
+from qmesh.protocols.rocketmq.wire.bodies import ClusterInfo
+from qmesh.protocols.rocketmq.wire.codes import Request
+from qmesh.protocols.rocketmq.wire.fastjson import decode_body
 from qmesh.service import OptionError
 from qmesh.testing import TemporaryCluster, TestCase
 from qmesh.testing.cluster import NODES
+from tests.support.pop_client import PopClient
 
 
 class ClusterTests(TestCase):
@@ -42,6 +46,25 @@ class ClusterTests(TestCase):
             fault()
         channel = self.channel()
         self.assertEqual([channel.basic_get("orders")[2] for _ in range(7)], [b"0", b"1", b"2", b"3", b"4", b"5", None])
+
+    def test_leases_and_acknowledgements_outlive_a_failover(self):
+        def connect():
+            with PopClient(self.cluster.nameserver_address.split(";")[0]) as names:
+                (broker,) = decode_body(
+                    names.ask(Request.GET_BROKER_CLUSTER_INFO).body, ClusterInfo
+                ).broker_addr_table.values()
+            return self.enterContext(PopClient(broker.broker_addrs[0]))
+
+        client = connect()
+        client.send([b"done", b"held", b"brief", b"new"])
+        done, held = client.pop(3_600_000, count_max=2)
+        client.pop(1, count_max=1)
+        self.assertTrue(client.ack([done]))
+        self.cluster.fail_over()
+        client = connect()
+        again = [(each.record.body, each.record.reconsume_times) for each in client.pop(3_600_000)]
+        self.assertEqual(again, [(b"brief", 1), (b"new", 0)])
+        self.assertEqual([client.ack([done]), client.ack([held])], [False, True])
 
     def test_a_leader_that_is_cut_off_drops_its_clients(self):
         channel, former = self.channel(), self.cluster.leader

@@ -4,6 +4,7 @@ from datetime import UTC, datetime, timedelta
 from qmesh import Message, PullConsumer, PushConsumer
 from qmesh.client import Verdict
 from qmesh.events import Event, EventBus
+from tests.support.pop_client import PopClient
 from tests.testing.test_broker import HOUR, YEAR, KitCase, bodies, expiring
 
 
@@ -80,6 +81,24 @@ class TopicTests(KitCase):
             self.broker.advance(HOUR)
             self.broker.reset()
             producer.send(Message("orders", str(number + 1)))
+
+    def test_popped_messages_go_with_their_handles(self):
+        address = self.broker.addresses("rocketmq")[0]
+        client = self.enterContext(PopClient(f"{address.host}:{address.port}"))
+        client.send([b"held", b"due", b"waiting"])
+        held = client.pop(1000 * HOUR, count_max=1)
+        client.pop(1000, count_max=1)
+        self.broker.advance(1)
+        self.broker.reset()
+        self.assertEqual((client.ack(held), client.has_finished()), (False, True))
+        client.send([b"new"])
+        for attempt in range(2):
+            found = [(each.record.body, each.record.reconsume_times) for each in client.pop(1000 * HOUR)]
+            self.assertEqual(found, [(b"new", attempt)])
+            self.broker.advance(HOUR / 2)
+            self.assertEqual(client.pop(1000), [])
+            self.broker.advance(HOUR / 2)
+            client = self.enterContext(PopClient(f"{address.host}:{address.port}"))
 
     def test_a_new_group_starts_as_on_a_new_topic(self):
         producer = self.producer()
