@@ -108,6 +108,17 @@ class SendTests(FrontTestCase):
         self.assertEqual(bodies_of(self.client.records()), [*bodies, b"next"])
         self.assertGreaterEqual(len(turns), 15)
 
+    def test_a_send_is_answered_after_a_batch_that_was_synced_before_its_own_answer_was_ready(self):
+        def slow(*arguments):
+            self.loop.clock.rightNow += 0.004
+            return encode_offset_id(*arguments)
+
+        encode_offset_id = sending.encode_offset_id
+        self.patch(sending, "_STEP_COUNT", 1)
+        self.patch(sending, "encode_offset_id", slow)
+        batch = self.client.send(encode_batch([BatchEntry(b"x", "")] * 20), code=Request.SEND_BATCH_MESSAGE)
+        self.assertEqual([each and each.code for each in (batch, self.client.send())], [0, 0])
+
     def test_a_batch_of_too_many_messages_is_refused_whole(self):
         self.patch(sending, "BATCH_COUNT_MAX", 2)
         answers = [

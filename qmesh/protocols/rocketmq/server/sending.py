@@ -91,11 +91,8 @@ class Sending:
         else:
             queue_id, offset, message = self._store_special(connection, request, topic, queue_id, sys_flag)
             message_id = encode_offset_id(connection.store_host, message.position)
-            self._confirm(connection, request, queue_id, offset, [message_id])
-
-    def _confirm(self, connection: Connection, request: Command, queue_id: int, offset: int, ids: list[str]) -> None:
-        frame = b"" if request.is_oneway else encode_send_response(request, ",".join(ids), queue_id, offset)
-        self._batcher.confirm(connection, frame, len(ids), len(request.body))
+            frame = b"" if request.is_oneway else encode_send_response(request, message_id, queue_id, offset)
+            self._batcher.confirm(connection, frame, 1, len(request.body))
 
     def _destination(self, connection: Connection, request: Command, queue_id: int) -> tuple[Topic, int]:
         """A negative queue id leaves the choice to the broker."""
@@ -126,12 +123,16 @@ class Sending:
         connection.topics.rights.check_topic(Right.WRITE, topic.name)  # It may have gone since the first step.
         with self._broker.atomic():
             offset = topic.publish_all(queue_id, messages)
+        # The batcher must hear of them in the turn that stored them. The answer may be ready only after their sync.
+        self._batcher.confirm(connection, b"", len(messages), len(request.body))
         ids: list[str] = []
         for number, message in enumerate(messages, 1):
             if number % _STEP_COUNT == 0:
                 yield
             ids.append(encode_offset_id(connection.store_host, message.position))
-        self._confirm(connection, request, queue_id, offset, ids)
+        if not request.is_oneway:
+            frame = encode_send_response(request, ",".join(ids), queue_id, offset)
+            self._broker.when_synced(lambda: connection.send_frame(frame))
 
     def _store_special(
         self, connection: Connection, request: Command, topic: Topic, queue_id: int, sys_flag: int
