@@ -231,7 +231,7 @@ class Import:
             known = {key: value for key, value in policy.definition.items() if key in policy.kind.keys}
             part = attrs.evolve(policy, definition=known) if self._is_partial and known else policy
             try:
-                part.check()
+                part.check(self._broker.settings.strict)
             except BrokerError as error:
                 self._leave_out(vhost, policy, error)
                 return

@@ -146,7 +146,7 @@ class Policy:
     def fits(self, name: str, type: str) -> bool:
         return type in self.types and self.matches(name)
 
-    def check(self) -> None:
+    def check(self, strict: bool = False) -> None:
         """Raises `PreconditionFailedError`, which names what is wrong."""
         if not (self.name.isprintable() and 0 < len(self.name.encode()) <= 255):
             raise PreconditionFailedError("a policy's name is 1 to 255 bytes of printable text")
@@ -161,6 +161,8 @@ class Policy:
                 f"{self} has keys that qmesh doesn't know there, {', '.join(map(repr, unknown[:10]))}: "
                 f"use {', '.join(sorted(self.kind.keys - _MIRRORING))}"
             )
+        if strict and (mirroring := sorted(key for key in self.definition if key.startswith("ha-"))):
+            raise PreconditionFailedError(f"{self} has {mirroring[0]!r}, which RabbitMQ 4 refuses: use quorum queues")
         for key, value in self.definition.items():
             if not _CHECKS[key].passes(value):
                 raise PreconditionFailedError(f"invalid {key!r} in {self}: expected {_CHECKS[key].expected}")

@@ -58,6 +58,8 @@ class BrokerSettings:
     """Channels or sessions of one AMQP connection."""
     consumers_max: int = 20_000
     """Consumers or links of one AMQP connection."""
+    strict: bool = False
+    """Refuse and drop what RabbitMQ 4 would. Only the test kit sets it."""
 
 
 class ReloadReport(msgspec.Struct):

@@ -23,6 +23,7 @@ from qmesh.broker.messages.codecs import Amendment
 from qmesh.broker.messages.message import NO_TTL, Message
 from qmesh.broker.messages.values import pack_table, unpack_table
 from qmesh.broker.policies import EXCHANGE, POLICIES, AppliedPolicies, Policies, Policy, PolicyKind
+from qmesh.broker.queues import strict
 from qmesh.broker.queues.arguments import QueueArguments, QueueDefinition, check_implemented
 from qmesh.broker.queues.dead_letters import UNROUTABLE, death_headers
 from qmesh.broker.queues.interfaces import IQueue
@@ -142,7 +143,7 @@ class VirtualHost(Publisher):
         if place.destination_type == "exchange":
             place.alternate = {**applied.definition, **place.definition.table}.get("alternate-exchange")
         elif not place.deleted:
-            arguments = self._parse(place.definition).under(applied.definition)
+            arguments = self._in_effect(self._parse(place.definition), applied)
             if arguments != place.arguments:
                 place.configure(arguments)
         self._router.forget()
@@ -251,8 +252,12 @@ class VirtualHost(Publisher):
 
     def check_arguments(self, name: str, table: Mapping[str, Any]) -> QueueArguments:
         """Raise what declaring a new queue would for its arguments."""
-        check_implemented(table, f"queue {name!r} in vhost {self.name!r}")
-        return self._parse(QueueDefinition(name=name, table=table))
+        subject = f"queue {name!r} in vhost {self.name!r}"
+        check_implemented(table, subject)
+        parsed = QueueArguments.parse(table, subject)
+        if self._context.settings.strict:
+            strict.check_arguments(table, subject)
+        return parsed
 
     def delete_queue(self, name: str, owner: object, if_unused: bool = False, if_empty: bool = False) -> int:
         """Returns how many messages were waiting. A missing queue is no error."""
@@ -326,7 +331,7 @@ class VirtualHost(Publisher):
         declarer: str,
     ) -> IQueue:
         applied = self.policies.match(definition.name, declared.queue_type)
-        arguments = declared.under(applied.definition)
+        arguments = self._in_effect(declared, applied)
         queue = self.queues[definition.name] = (
             StreamQueue(self._context, self, definition, arguments, streams[0])
             if declared.queue_type == "stream"
@@ -342,6 +347,10 @@ class VirtualHost(Publisher):
     def _parse(self, definition: QueueDefinition) -> QueueArguments:
         return QueueArguments.parse(definition.table, f"queue {definition.name!r} in vhost {self.name!r}")
 
+    def _in_effect(self, declared: QueueArguments, applied: AppliedPolicies) -> QueueArguments:
+        under = strict.under if self._context.settings.strict else QueueArguments.under
+        return under(declared, applied.definition)
+
     def _redeclare(self, queue: IQueue, new: QueueDefinition) -> IQueue:
         old = queue.definition
         if new.owner is not old.owner:
@@ -352,6 +361,8 @@ class VirtualHost(Publisher):
             ("auto_delete", new.auto_delete, old.auto_delete),
         ]
         check_equivalent(queue, flags + self._parse(new).differences(self._parse(old)))
+        if self._context.settings.strict:
+            check_equivalent(queue, strict.differences(new.table, old.table))
         queue.touch()
         return queue
 

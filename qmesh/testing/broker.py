@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 from qmesh.broker import Broker, NeutralMessage, NotFoundError
 from qmesh.listeners import LISTENERS
 from qmesh.net import Address
-from qmesh.plugin.values import MEMORY
+from qmesh.plugin.values import MEMORY, switch
 from qmesh.service import BrokerOptions, OptionError, StartupError, registry
 from qmesh.service.options import parse_settings
 from qmesh.service.vm import TEST_PREFIX
@@ -25,6 +25,7 @@ from qmesh.testing.refusals import Refusals
 
 if TYPE_CHECKING:
     from qmesh.testing.celery import CeleryWorkers
+from qmesh.testing.strict import STRICT_DEFAULTS, StrictOptions, lose_transient_messages
 
 T = TypeVar("T")
 
@@ -50,10 +51,16 @@ class TemporaryBroker:
 
     Keywords are settings, as in docs/configuration.md. Each method first lets the broker deal with all that clients
     have sent, and returns when its own effect is complete. Call them from one thread at a time.
+
+    A `strict` broker refuses what RabbitMQ 4 refuses, and loses what RabbitMQ loses.
     """
 
-    def __init__(self, *, plugins: Sequence[object] = (), **settings: Any) -> None:
-        chosen = _DEFAULTS | parse_settings(settings, "the test broker", plugins)
+    def __init__(self, *, plugins: Sequence[object] = (), strict: bool | str = False, **settings: Any) -> None:
+        try:
+            strict = switch(strict)
+        except ValueError as error:
+            raise OptionError(f"strict: {error}") from None
+        chosen = _DEFAULTS | (STRICT_DEFAULTS if strict else {}) | parse_settings(settings, "the test broker", plugins)
         for name, (value, reason) in _FIXED.items():
             if chosen.setdefault(name, value) != value:
                 raise OptionError(f"{name}: the test broker {reason}: leave that out, or use a BrokerInstance")
@@ -61,7 +68,7 @@ class TemporaryBroker:
             chosen["definitions"] = os.path.abspath(chosen["definitions"])  # A restart reads it again.
             # An export has an administrator, who would end the logins of guest, and so of the URLs below.
             chosen.setdefault("allow_anonymous", _is_on_loopback(BrokerOptions(plugins=plugins, **chosen)))
-        self._options = BrokerOptions(plugins=plugins, **chosen)
+        self._options = (StrictOptions if strict else BrokerOptions)(plugins=plugins, **chosen)
         self._name = f"{TEST_PREFIX}{next(_numbers)}"
         self._clock = MovableClock()
         self._disk = SimulatedDisk()
@@ -224,6 +231,8 @@ class TemporaryBroker:
         """Return once clients can connect. After a `stop`, the ports, the data and the clock are as they were."""
         if self._instance is not None:
             raise StartupError("the test broker is already running: call restart(), or stop() first")
+        if isinstance(self._options, StrictOptions) and self._urls:
+            lose_transient_messages(self._disk, self._options, self._clock.seconds)
         instance = ControlledInstance(self._options, self._clock, self._disk, self._name, self._refusals)
         registry.lend(self._name, instance)
         try:

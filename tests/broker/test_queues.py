@@ -316,6 +316,14 @@ class DeadLetterTests(CoreTestCase):
         self.publish(b"a", b"b")
         self.assertEqual((consumer.bodies, self.deaths()), ([b"a"], [(b"b", "expired")]))
 
+    def test_a_ttl_of_zero_allows_one_delivery(self):
+        self.declare_mortal(message_ttl=0)
+        consumer = self.consume()
+        self.publish(b"a")
+        requeue(consumer.deliveries)
+        self.pump()
+        self.assertEqual((consumer.bodies, self.deaths()), ([b"a"], [(b"a", "expired")]))
+
     def test_overflow_drops_the_head(self):
         self.declare_mortal(max_length_bytes=4)
         self.publish(b"aa", b"bb")

@@ -235,7 +235,7 @@ class Table:
 
 
 class Table09(Table):
-    not_served = (503,)
+    not_served = (503, 504)
 
     def samples(self):
         content = content_frames(1, encode_header(Properties(), 0), b"", 4096)

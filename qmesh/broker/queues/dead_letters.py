@@ -70,6 +70,8 @@ class DeadLetters:
         if exchange is None:
             return False
         neutral = codecs.salvage(message)
+        if self._context.settings.strict and not message.origin:  # RabbitMQ 4 ignores a history from a client
+            neutral.headers.pop("x-death", None)
         headers = death_headers(neutral, reason, queue.name, neutral.exchange, self._context.scheduler.now_ms())
         headers = {**(annotations or {}), **headers}
         dead = codecs.amend(

@@ -162,9 +162,10 @@ class Dispatcher(Share):
                     backlog.load()
                 break
             if has_limits or delivery.message.ttl_ms != NO_TTL:
-                # A lone message that fits no limit may still go straight to a waiting consumer.
-                overflowing = may_overflow and self.exceeds_limit() and queue.waiting_count > 1
-                if overflowing or arguments.deadline_ms(delivery.message) < expired_before_ms:
+                overflowing = may_overflow and self.exceeds_limit() and not self._passes_alone(delivery)
+                # A TTL of 0 allows one delivery, even if the requeue comes within the same millisecond.
+                deadline_ms = arguments.deadline_ms(delivery.message) - bool(delivery.requeue_count)
+                if overflowing or deadline_ms < expired_before_ms:
                     if not (self._dead_letters.can_take or self._has_ready_consumer_besides(())):
                         break
                     self._dead_letters.add([backlog.take(delivery, self._own)], "maxlen" if overflowing else "expired")
@@ -207,6 +208,10 @@ class Dispatcher(Share):
             subscription.consumer.flush()
         if (served or batched) and (backlog := self._first_backlog()) is not None:
             backlog.read_ahead()
+
+    def _passes_alone(self, delivery: Delivery) -> bool:
+        """A lone message that fits no limit may still go to a waiting consumer. In RabbitMQ only a new one may."""
+        return self._queue.waiting_count <= 1 and not (delivery.requeue_count and self._context.settings.strict)
 
     def _serve_in_batches(self, backlog: Backlog, count_max: int, now_ms: int) -> int:
         """A shortcut while only one consumer is ready. Returns how many it took, and `_serve` sees to the rest."""

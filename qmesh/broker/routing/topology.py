@@ -46,7 +46,10 @@ BUILT_IN_EXCHANGES = {
     "amq.topic": "topic",
     "amq.headers": "headers",
     "amq.match": "headers",
+    "amq.rabbitmq.trace": "topic",
+    "amq.rabbitmq.log": "topic",
 }
+"""The last two are internal and stay silent. They are there for the applications and definitions that bind to them."""
 
 
 def check_equivalent(subject: object, differences: Iterable[tuple[str, object, object]]) -> None:
@@ -86,7 +89,9 @@ class Topology:
         self._declared = declared
         self._find_type = partial(find_exchange_type, context.plugins)
         self.exchanges = {
-            name: self._build(ExchangeDefinition(name=name, type=type)) for name, type in BUILT_IN_EXCHANGES.items()
+            name: self._build(ExchangeDefinition(name=name, type=type, internal=name.startswith("amq.rabbitmq.")))
+            for name, type in BUILT_IN_EXCHANGES.items()
+            if name != "amq.rabbitmq.log" or virtual_host_name == "/"
         }
         self.router = Router(self.exchanges, queues, context.codecs)
         self._leading_to: dict[IQueue | Exchange, dict[Binding, None]] = {}

@@ -14,6 +14,8 @@ from qmesh.protocols.amqp09.wire import methods as m
 from qmesh.protocols.amqp09.wire.properties import Properties
 from qmesh.protocols.amqp09.wire.tables import encode_table
 
+MADE_UP = object()
+"""Stands for the last name that the broker chose, such as that of a server-named queue."""
 CHANNELS = [("first", 1), ("first", 2), ("second", 1)]
 STEPS = 300
 KEYS = ["a", "b", "a.b", "a.b.c", "b.c", ""]
@@ -42,8 +44,35 @@ class Settle(NamedTuple):
     which: int
 
 
+class Pause(NamedTuple):
+    seconds: float
+
+
+class Stray(NamedTuple):
+    """A method on channel number `on`, whether that is open or not."""
+
+    on: int
+    method: m.Method
+
+
 class Script:
-    def __init__(self, seed, prefix):
+    """`steps` gives pairs of a channel and an action, or a list of actions with no look at the broker between them."""
+
+    exchanges = queues = streams = ()
+    """Each is deleted in the end. The queues' depths and consumers are compared, which for streams would lag."""
+
+    def allows(self, action, channel):
+        return True
+
+    def overlook(self, headers):
+        """Take from a delivery's headers what is not to be compared."""
+
+
+class RandomScript(Script):
+    """It keeps clear of the deliberate differences, but for those that a `strict` broker doesn't have."""
+
+    def __init__(self, seed, prefix, strict=False):
+        self.strict = strict
         self.random = random = Random(seed)
         self.missing = f"{prefix}missing"
         kinds = ["direct", "fanout", "topic", "headers"]
@@ -52,15 +81,26 @@ class Script:
         self.exchanges[1].internal = self.chance(0.2)
         self.exchanges[2].auto_delete = self.chance(0.3)
         self.fed_queues = [self.invent_queue(f"{prefix}q{number}") for number in range(3)]
-        source, partner = self.fed_queues[0], m.QueueDeclare(queue=f"{prefix}dead")
+        source, partner = self.fed_queues[0], m.QueueDeclare(queue=f"{prefix}dead", durable=strict)
         source.arguments |= {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": partner.queue}
         partner.arguments = {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": source.queue}
         self.queues = [*self.fed_queues, partner]
         self.bindings = []
         self.published = 0
 
+    def allows(self, action, channel):
+        match action:
+            case m.BasicConsume():
+                return not channel.consumer
+            case m.BasicQos(global_=True):  # RabbitMQ would count what basic.get took against the window, for ever
+                return not (channel.unsettled or channel.uncommitted)
+        return True
+
+    def overlook(self, headers):
+        if "x-death" in headers:
+            headers.pop("CC", None)
+
     def steps(self):
-        """Pairs of a channel and what to do on it."""
         for action in [*self.exchanges, *self.queues, *(self.bind() for _ in range(6))]:
             yield CHANNELS[0], action
         weights = {
@@ -100,7 +140,7 @@ class Script:
         ]
         return m.QueueDeclare(
             queue=name,
-            durable=self.chance(0.2),
+            durable=self.chance(0.2) or self.strict,
             exclusive=self.chance(0.08),
             auto_delete=self.chance(0.15),
             arguments=self.random.choice([{}, *options]) | self.random.choice([{}, {}, {}, *options]),
@@ -220,7 +260,7 @@ class Script:
         work = [each for each in work if not getattr(getattr(each, "method", each), "requeue", False)]
         if self.chance(0.3):
             work = [Settle(m.BasicNack(0, self.chance(0.5), requeue=True), self.random.randrange(100))]
-        may_be_refused = any("x-overflow" in each.arguments for each in self.queues)
+        may_be_refused = not self.strict and any("x-overflow" in each.arguments for each in self.queues)
         if may_be_refused and any(isinstance(each, Publish) for each in work):  # RabbitMQ would apply the acks
             work = [each for each in work if isinstance(each, Publish | m.BasicGet)]
         verdicts = self.random.choices([m.TxCommit(), m.TxRollback()], [2, 1], k=2)

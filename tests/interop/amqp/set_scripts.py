@@ -6,12 +6,10 @@ from msgspec.structs import replace
 
 from qmesh.protocols.amqp09.wire import methods as m
 from qmesh.protocols.amqp09.wire.properties import Properties
-from tests.interop.amqp.scripts import BAD_ARGUMENTS, CHANNELS, Publish, Settle
+from tests.interop.amqp.scripts import BAD_ARGUMENTS, CHANNELS, Publish, Script, Settle
 
 
-class QuorumDeclarations:
-    exchanges = ()
-
+class QuorumDeclarations(Script):
     def __init__(self, prefix):
         self.queues = [m.QueueDeclare(queue=f"{prefix}quorum", durable=True, arguments={"x-queue-type": "quorum"})]
 
@@ -31,10 +29,8 @@ class QuorumDeclarations:
             yield CHANNELS[0], action
 
 
-class SingleActiveConsumers:
+class SingleActiveConsumers(Script):
     """Three consumers come, and go in the same order, for each way to rank them."""
-
-    exchanges = ()
 
     def __init__(self, prefix):
         self.queues = [m.QueueDeclare(queue=f"{prefix}single", arguments={"x-single-active-consumer": True})]

@@ -1,245 +1,47 @@
-"""Play the same random sessions on qmesh and on RabbitMQ, and compare all that a client can see after each step.
+"""Play the same sessions on qmesh and on RabbitMQ, and compare all that a client can see after each step.
 
-The scripts keep clear of the deliberate differences, which docs/amqp.md lists. QMESH_SEEDS=N plays N scripts.
+docs/amqp.md lists the deliberate differences. QMESH_SEEDS=N plays N random scripts.
 """
 
 import os
-import socket
-import time
-import uuid
-from collections import defaultdict
-from urllib.parse import urlsplit
 
 import pytest
-from msgspec.structs import asdict, replace
 
 from qmesh.protocols.amqp09.wire import methods as m
-from qmesh.protocols.amqp09.wire.decoder import Acks, Call, Content, Decoder, Limits
-from qmesh.protocols.amqp09.wire.dialects import AMQP_0_9_1
-from qmesh.protocols.amqp09.wire.frames import FRAME_BYTES_MAX, content_frames
-from qmesh.protocols.amqp09.wire.properties import decode_header, encode_header
-from qmesh.protocols.amqp09.wire.tables import decode_table
-from tests.interop.amqp.scripts import CHANNELS, Publish, Script, Settle
+from qmesh.testing import TemporaryBroker
+from tests.interop.amqp import differences, leniencies, specification
+from tests.interop.amqp.cases import Case, cases_in, consume, declare, publish
+from tests.interop.amqp.player import DifferenceError, can_connect, compare, fresh_prefix
+from tests.interop.amqp.scripts import RandomScript
 from tests.interop.amqp.set_scripts import QuorumDeclarations, SingleActiveConsumers
+from tests.support.rabbitmq import RabbitMQ
 
 SEEDS = range(int(os.environ.get("QMESH_SEEDS", 20)))
-PATIENCE_SECONDS = 10
+PLUGINS = ["rabbitmq_consistent_hash_exchange"]
 
 
-class ChannelState:
-    def __init__(self):
-        self.unsettled = []
-        self.uncommitted = None  # in a transaction, the tags that a rollback would bring back
-        self.unconfirmed = None
-        self.published = 0
-        self.consumer = None
+@pytest.fixture(scope="module")
+def rabbitmq():
+    with RabbitMQ(plugins=PLUGINS) as server:
+        yield server
 
 
-class Client:
-    """A blocking connection that writes down what the broker says, and reopens what the broker closes."""
-
-    def __init__(self, url):
-        self.address = urlsplit(url).hostname, urlsplit(url).port
-        self.heard = defaultdict(list)
-        self.connect()
-
-    def connect(self):
-        self.socket = socket.create_connection(self.address, timeout=60)
-        self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self.decoder = Decoder(AMQP_0_9_1, Limits())
-        self.unread, self.inbox, self.channels = b"", [], {}
-        self.socket.sendall(AMQP_0_9_1.header)
-        self.await_reply(0)
-        self.call(
-            0, m.ConnectionStartOk({"capabilities": {"consumer_cancel_notify": True}}, response=b"\0guest\0guest")
-        )
-        self.send(0, m.ConnectionTuneOk(10, FRAME_BYTES_MAX, 0))
-        self.call(0, m.ConnectionOpen())
-
-    def close(self):
-        self.call(0, m.ConnectionClose())
-        self.socket.close()
-
-    def channel(self, number):
-        if number not in self.channels:
-            self.channels[number] = ChannelState()
-            self.call(number, m.ChannelOpen())
-        return self.channels[number]
-
-    def send(self, number, method, content=b""):
-        self.socket.sendall(AMQP_0_9_1.frame(number, method) + content)
-
-    def call(self, number, method):
-        self.send(number, method)
-        return self.await_reply(number)
-
-    def round_trip(self, number):
-        self.call(number, m.ExchangeDeclare(exchange="amq.direct", passive=True))
-
-    def await_reply(self, number):
-        """The next reply on a channel, or the code of the refusal that ended it."""
-        while True:
-            while not self.inbox:
-                data = self.socket.recv(65536)
-                assert data, "the broker hung up"
-                data = self.unread + data
-                self.unread = data[self.decoder.decode(data, 0, self.inbox) :]
-            match self.inbox.pop(0):
-                case Call(_, m.ConnectionClose(code)):
-                    self.heard[0, "closed"].append(code)
-                    self.send(0, m.ConnectionCloseOk())
-                    self.socket.close()
-                    self.connect()
-                    return code
-                case Call(on, m.ChannelClose(code)):
-                    self.heard[on, "closed"].append(code)
-                    self.send(on, m.ChannelCloseOk())
-                    del self.channels[on]
-                    if on == number:
-                        return code
-                case Acks(on, multiple, tags):
-                    self.note_confirm(on, "acked", tags, multiple)
-                case Call(on, m.BasicNack(tag, multiple)):
-                    self.note_confirm(on, "nacked", [tag], multiple)
-                case Call(on, m.BasicCancel()):
-                    self.channels[on].consumer = None
-                    self.heard[on, "cancelled"].append(True)
-                case Content(on, method, header, body):
-                    self.heard[on, type(method).__name__].append((method, comparable(header), body))
-                    if isinstance(method, m.BasicGetOk):
-                        return method
-                    if isinstance(method, m.BasicDeliver) and not self.channels[on].consumer.no_ack:
-                        self.channels[on].unsettled.append(method.delivery_tag)
-                case Call(on, method) if on == number:
-                    return method
-                case unexpected:
-                    raise AssertionError(unexpected)
-
-    def note_confirm(self, number, verdict, tags, multiple):
-        unconfirmed = self.channels[number].unconfirmed
-        for tag in [each for each in unconfirmed if each <= max(tags)] if multiple else tags:
-            unconfirmed.remove(tag)
-            self.heard[number, verdict].append(tag)
-
-    def perform(self, number, action):
-        channel = self.channel(number)
-        match action:
-            case Publish(method, properties, body):
-                header = encode_header(properties, len(body))
-                self.send(number, method, content_frames(number, header, body, FRAME_BYTES_MAX))
-                if channel.unconfirmed is not None:
-                    channel.published += 1
-                    channel.unconfirmed.append(channel.published)
-                self.round_trip(number)
-            case Settle(method, which):
-                self.settle(number, replace(method, delivery_tag=channel.unsettled[which % len(channel.unsettled)]))
-            case m.BasicAck() | m.BasicNack() | m.BasicReject():
-                self.settle(number, action)
-            case m.BasicConsume() if channel.consumer:
-                pass
-            case m.BasicQos(global_=False) if channel.consumer:
-                pass  # a deliberate difference: qmesh applies it to running consumers
-            case m.BasicQos(global_=True) if channel.unsettled or channel.uncommitted:
-                pass  # another: RabbitMQ would count what basic.get took against the window, for ever
-            case _:
-                self.heard[number, "reply"].append(self.request(number, action))
-
-    def settle(self, number, method):
-        channel, last = self.channels[number], method.delivery_tag
-        multiple = getattr(method, "multiple", False)
-        settled = [tag for tag in channel.unsettled if tag == last or (multiple and (tag < last or not last))]
-        channel.unsettled = [tag for tag in channel.unsettled if tag not in settled]
-        if channel.uncommitted is not None:
-            channel.uncommitted += settled
-        self.send(number, method)
-        self.round_trip(number)
-
-    def request(self, number, method):
-        channel = self.channels[number]
-        if isinstance(method, m.BasicConsume):
-            channel.consumer = method
-        if isinstance(method, m.BasicRecover):
-            channel.unsettled = []
-        match reply := self.call(number, method):
-            case m.BasicGetOk(tag) if not method.no_ack:
-                channel.unsettled.append(tag)
-            case m.BasicCancelOk():
-                channel.consumer = None
-            case m.ConfirmSelectOk():
-                channel.unconfirmed = channel.unconfirmed or []
-            case m.TxSelectOk():
-                channel.uncommitted = channel.uncommitted or []
-            case m.TxCommitOk():
-                channel.uncommitted = []
-            case m.TxRollbackOk():
-                channel.unsettled, channel.uncommitted = sorted(channel.unsettled + channel.uncommitted), []
-            case m.ChannelCloseOk():
-                del self.channels[number]
-        return reply
+@pytest.fixture(scope="module")
+def strict_rabbitmq():
+    """It denies transient queues, as RabbitMQ does by default from 4.3 on."""
+    with RabbitMQ(plugins=PLUGINS, settings="deprecated_features.permit.transient_nonexcl_queues = false") as server:
+        yield server
 
 
-def comparable(header):
-    properties = asdict(decode_header(header))
-    properties["headers"] = decode_table(properties["headers"] or b"")
-    for death in properties["headers"].get("x-death", []):
-        death["time"] = type(death["time"])
-        properties["headers"].pop("CC", None)  # a deliberate difference
-    return {name: value for name, value in properties.items() if value is not None}
-
-
-class Player:
-    """Plays a script on one broker."""
-
-    def __init__(self, url, script):
-        self.script = script
-        self.clients = {name: Client(url) for name in dict(CHANNELS)}
-        self.observer = Client(url)
-
-    def has_unsettled(self, channel):
-        return bool(self.clients[channel[0]].channel(channel[1]).unsettled)
-
-    def play(self, channel, action):
-        for client in self.clients.values():
-            client.heard.clear()
-        self.clients[channel[0]].perform(channel[1], action)
-
-    def ask(self, method):
-        self.observer.channel(1)
-        return self.observer.call(1, method)
-
-    def look(self):
-        """The depth and consumers of each queue, and all that each client has heard in this step."""
-        view = {each.queue: self.ask(replace(each, passive=True, arguments={})) for each in self.script.queues}
-        for name, client in self.clients.items():
-            for number in list(client.channels):
-                client.round_trip(number)
-            view |= {(name, *key): list(said) for key, said in client.heard.items()}
-        return view
-
-    def outcome(self, expected=None):
-        """The view once it is at rest. RabbitMQ works in the background, so it gets time to reach `expected`."""
-        deadline = time.monotonic() + PATIENCE_SECONDS
-        before, view = None, self.look()
-        while time.monotonic() < deadline:
-            confirmed = not any(each.unconfirmed for one in self.clients.values() for each in one.channels.values())
-            if confirmed and view == before and expected in (None, view):
-                break
-            before, view = view, self.look()
-        return view
-
-    def close(self):
-        for client in self.clients.values():
-            client.close()
-        for queue in self.script.queues:
-            self.ask(m.QueueDelete(queue=queue.queue))
-        for exchange in self.script.exchanges:
-            self.ask(m.ExchangeDelete(exchange=exchange.exchange))
-        self.observer.close()
+@pytest.fixture(scope="module")
+def strict_qmesh():
+    with TemporaryBroker(strict=True) as broker:
+        yield broker
 
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_random_sessions(seed, qmesh, rabbitmq):
-    compare(Script(seed, fresh_prefix()), qmesh, rabbitmq)
+    compare(RandomScript(seed, fresh_prefix()), qmesh, rabbitmq)
 
 
 @pytest.mark.parametrize("kind", [QuorumDeclarations, SingleActiveConsumers])
@@ -247,22 +49,47 @@ def test_set_sessions(kind, qmesh, rabbitmq):
     compare(kind(fresh_prefix()), qmesh, rabbitmq)
 
 
-def fresh_prefix():
-    return f"{uuid.uuid4().hex[:6]}."
+@pytest.mark.parametrize("case", cases_in(specification))
+def test_the_specification(case, qmesh, rabbitmq):
+    compare(Case(case, fresh_prefix()), qmesh, rabbitmq)
 
 
-def compare(script, qmesh, rabbitmq):
-    ours, theirs = Player(qmesh.amqp_url, script), Player(rabbitmq.amqp_url, script)
-    try:
-        for number, (channel, action) in enumerate(script.steps()):
-            if isinstance(action, Settle) and not ours.has_unsettled(channel):
-                continue
-            ours.play(channel, action)
-            theirs.play(channel, action)
-            our_view = ours.outcome()
-            their_view = theirs.outcome(expected=our_view)
-            print(number, channel, action, "->", {key: said for key, said in their_view.items() if type(key) is tuple})
-            assert our_view == their_view, f"step {number}: {action}"
-    finally:
-        ours.close()
-        theirs.close()
+@pytest.mark.parametrize("case", cases_in(differences) + cases_in(leniencies))
+def test_a_deliberate_difference_is_still_one(case, qmesh, strict_rabbitmq):
+    with pytest.raises(DifferenceError):
+        compare(Case(case, fresh_prefix()), qmesh, strict_rabbitmq, patience=0.5)
+
+
+class TestStrict:
+    @pytest.mark.parametrize("seed", SEEDS[::4])
+    def test_random_sessions(self, seed, strict_qmesh, strict_rabbitmq):
+        compare(RandomScript(seed, fresh_prefix(), strict=True), strict_qmesh, strict_rabbitmq)
+
+    @pytest.mark.parametrize("case", cases_in(specification) + cases_in(leniencies))
+    def test_cases(self, case, strict_qmesh, strict_rabbitmq):
+        compare(Case(case, fresh_prefix()), strict_qmesh, strict_rabbitmq)
+
+    @pytest.mark.parametrize("asked", [{"frame_max": 4096}, {"properties": {"long": "x" * 8192}}])
+    def test_the_same_handshakes_fail(self, asked, qmesh, strict_qmesh, strict_rabbitmq):
+        for broker in (qmesh, strict_qmesh, strict_rabbitmq):
+            assert can_connect(broker.amqp_url, **asked) == (broker is qmesh)
+
+    def test_a_restart_loses_the_same_messages(self, strict_qmesh, strict_rabbitmq):
+        prefix = fresh_prefix()
+
+        def before(c):
+            yield [m.ConfirmSelect(), m.BasicQos(0, 1), declare(c.other, queue_type="quorum")]
+            yield [declare(c.q, max_priority=1), declare(c.dead), consume(c.dead)]
+            for queue in (c.q, c.other, c.dead):
+                yield [publish(queue, b"%r" % each, delivery_mode=each, priority=each) for each in (1, None, 2, 2)]
+
+        def after(c):
+            yield from (m.QueuePurge(0, queue) for queue in (c.q, c.other, c.dead))
+
+        kept = Case(before, prefix)
+        kept.queues = []  # so that they aren't deleted in the end
+        compare(kept, strict_qmesh, strict_rabbitmq)
+        strict_qmesh.restart()
+        strict_rabbitmq.stop()
+        strict_rabbitmq.start()
+        compare(Case(after, prefix), strict_qmesh, strict_rabbitmq)

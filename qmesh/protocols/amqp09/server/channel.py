@@ -15,6 +15,7 @@ from qmesh.protocols.amqp09.server.deliveries import Deliveries
 from qmesh.protocols.amqp09.server.errors import as_amqp_error, precondition_failed
 from qmesh.protocols.amqp09.server.get import Get
 from qmesh.protocols.amqp09.server.publisher import Publisher
+from qmesh.protocols.amqp09.server.strict import hold_to_rabbitmq
 from qmesh.protocols.amqp09.server.transaction import Transaction
 from qmesh.protocols.amqp09.wire import methods as m
 from qmesh.protocols.amqp09.wire.decoder import Acks, Call, Command, Content, Oversized, Publishes
@@ -193,6 +194,8 @@ class AmqpChannel:
         return True
 
     def _try_method(self, method: m.Method) -> bool:
+        if self.broker.settings.strict:
+            hold_to_rabbitmq(self, method)
         if isinstance(method, m.BasicGet) and not self.flow.link.is_writable:
             self._wait = Wait.READER
             return False

@@ -9,7 +9,7 @@ from qmesh.protocols.amqp.connection import STOPPING, ServerConnection, State
 from qmesh.protocols.amqp.own_messages import OwnMessages
 from qmesh.protocols.amqp09.server.channel import AmqpChannel
 from qmesh.protocols.amqp09.server.errors import as_amqp_error
-from qmesh.protocols.amqp09.server.handshake import HEARTBEAT_SECONDS, Handshake
+from qmesh.protocols.amqp09.server.handshake import HEARTBEAT_SECONDS, RABBITMQ_FRAME_BYTES_MIN, Handshake
 from qmesh.protocols.amqp09.wire import methods as m
 from qmesh.protocols.amqp09.wire.decoder import Call, Command, Decoder, Limits
 from qmesh.protocols.amqp09.wire.dialects import Dialect
@@ -21,10 +21,12 @@ class Connection(ServerConnection[Command]):
     def __init__(self, broker: Broker, link: Channel, dialect: Dialect, decoder: Decoder) -> None:
         super().__init__(broker, link, dialect.name, HEARTBEAT_FRAME)
         self.dialect = dialect
-        self.handshake = Handshake(dialect, self._sasl)
+        self.handshake = Handshake(dialect, self._sasl, broker.settings.strict)
         self.channels: dict[int, AmqpChannel] = {}
         self.own_messages = OwnMessages()
         self._decoder = decoder
+        if broker.settings.strict:
+            decoder.limits = Limits(RABBITMQ_FRAME_BYTES_MIN, broker.settings.message_bytes_max)
         self._told_blocked = self._waits_for_memory = False
 
     # The pipeline's events
@@ -120,16 +122,18 @@ class Connection(ServerConnection[Command]):
             case _:
                 name = type(method).__name__ if method else "a message or an ack"
                 state = self._state.name.lower().replace("_", " ")
-                raise AmqpError(
-                    ReplyCode.COMMAND_INVALID, f"{name} on channel {number} of a connection that is {state}"
-                )
+                code = ReplyCode.CHANNEL_ERROR if method and not number else ReplyCode.COMMAND_INVALID  # as in RabbitMQ
+                raise AmqpError(code, f"{name} on channel {number} of a connection that is {state}")
 
     def _accept_login(self) -> None:
         self._apply_limits()
         self.send(0, m.ConnectionTune(self.channels_max, FRAME_BYTES_MAX, HEARTBEAT_SECONDS))
 
     def _refuse_login(self, error: AccessRefusedError) -> None:
-        self.fail(as_amqp_error(error), m.ConnectionStartOk)
+        # Applications look for RabbitMQ's words.
+        cause = str(error).removeprefix("login was refused: ")
+        text = f"Login was refused using authentication mechanism {self.handshake.mechanism}: {cause}"
+        self.fail(AmqpError(ReplyCode.ACCESS_REFUSED, text), m.ConnectionStartOk)
 
     def _tune(self, method: m.ConnectionTuneOk) -> None:
         self.handshake.tune(method)

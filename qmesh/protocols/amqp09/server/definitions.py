@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from typing import TYPE_CHECKING
 
 from qmesh.broker import AccessRefusedError, Exchange, ExchangeDefinition, IQueue, NotFoundError
@@ -40,19 +41,30 @@ class Definitions:
             raise NotFoundError("no previously declared queue")
         return name or self._last_queue
 
+    def _clean(self, name: str, existing: Container[str]) -> str:
+        """Without line breaks, which RabbitMQ drops from the names in definitions. One that exists keeps its own."""
+        return name if self._follows_qpid or name in existing else name.replace("\n", "").replace("\r", "")
+
+    def _clean_queue(self, name: str) -> str:
+        return self._clean(name, self._host.queues)
+
+    def _clean_exchange(self, name: str) -> str:
+        return self._clean(name, self._topology.exchanges)
+
     # Exchanges
 
     def declare_exchange(self, method: m.ExchangeDeclare) -> None:
         if self._follows_qpid and self._is_declared_for_qpid(method):
             self._channel.answer(m.ExchangeDeclareOk(), method.nowait)
             return
+        name = self._clean_exchange(method.exchange)
         if method.passive:
-            if not method.exchange:
+            if not name:
                 raise AccessRefusedError("operation not permitted on the default exchange")
-            self._topology.exchange(method.exchange)
+            self._topology.exchange(name)
         else:
             definition = ExchangeDefinition(
-                name=method.exchange,
+                name=name,
                 type=method.type,
                 durable=method.durable,
                 auto_delete=method.auto_delete,
@@ -78,7 +90,8 @@ class Definitions:
         return True
 
     def delete_exchange(self, method: m.ExchangeDelete) -> None:
-        self._core.delete_exchange(method.exchange, method.if_unused, must_exist=self._follows_qpid)
+        name = self._clean_exchange(method.exchange)
+        self._core.delete_exchange(name, method.if_unused, must_exist=self._follows_qpid)
         self._channel.answer(m.ExchangeDeleteOk(), method.nowait, once_synced=True)
 
     # Queues
@@ -90,11 +103,11 @@ class Definitions:
             self._channel.answer(m.QueueDeclareOk(method.queue, 0, 1), method.nowait)
             return
         if method.passive:
-            queue = self._core.queue(self.queue_name(method.queue))
+            queue = self._core.queue(self._clean_queue(self.queue_name(method.queue)))
             queue.touch()
         else:
             queue = self._core.declare_queue(
-                method.queue,
+                self._clean_queue(method.queue),
                 durable=method.durable,
                 exclusive=method.exclusive,
                 auto_delete=method.auto_delete,
@@ -110,7 +123,7 @@ class Definitions:
         self._channel.answer(m.QueuePurgeOk(count), method.nowait, queue.definition.survives_restart)
 
     def delete_queue(self, method: m.QueueDelete) -> None:
-        name = self.queue_name(method.queue)
+        name = self._clean_queue(self.queue_name(method.queue))
         durable = name in self._host.queues and self._host.queues[name].definition.survives_restart
         count = self._core.delete_queue(name, method.if_unused, method.if_empty, must_exist=self._follows_qpid)
         self._channel.answer(m.QueueDeleteOk(count), method.nowait, once_synced=durable)
@@ -124,27 +137,29 @@ class Definitions:
             self._channel.answer(m.QueueBindOk(), method.nowait)
             return
         check_implemented(method.arguments)
-        binding = self._core.bind(method.exchange, name, key, method.arguments)
+        binding = self._core.bind(self._clean_exchange(method.exchange), name, key, method.arguments)
         self._channel.answer(m.QueueBindOk(), method.nowait, once_synced=binding.survives_restart)
 
     def bind_exchange(self, method: m.ExchangeBind) -> None:
         check_implemented(method.arguments)
-        key = method.routing_key
-        binding = self._core.bind(method.source, method.destination, key, method.arguments, to_exchange=True)
+        binding = self._core.bind(*self._exchange_binding_names(method), method.arguments, to_exchange=True)
         self._channel.answer(m.ExchangeBindOk(), method.nowait, once_synced=binding.survives_restart)
 
     def unbind_queue(self, method: m.QueueUnbind) -> None:
-        self._core.unbind(method.exchange, *self._binding_names(method), method.arguments)
+        self._core.unbind(self._clean_exchange(method.exchange), *self._binding_names(method), method.arguments)
         self._channel.answer(m.QueueUnbindOk(), once_synced=True)
 
     def unbind_exchange(self, method: m.ExchangeUnbind) -> None:
-        self._core.unbind(method.source, method.destination, method.routing_key, method.arguments, to_exchange=True)
+        self._core.unbind(*self._exchange_binding_names(method), method.arguments, to_exchange=True)
         self._channel.answer(m.ExchangeUnbindOk(), method.nowait, once_synced=True)
 
     def _binding_names(self, method: m.QueueBind | m.QueueUnbind) -> tuple[str, str]:
         """The queue and the key. If both are empty, the last queue's name stands for both."""
-        name = self.queue_name(method.queue)
+        name = self._clean_queue(self.queue_name(method.queue))
         return name, method.routing_key if method.queue else method.routing_key or name
+
+    def _exchange_binding_names(self, method: m.ExchangeBind | m.ExchangeUnbind) -> tuple[str, str, str]:
+        return self._clean_exchange(method.source), self._clean_exchange(method.destination), method.routing_key
 
     def check_bound(self, method: m.ExchangeBound) -> None:
         """The reply codes are Qpid's. An empty key or queue name matches any."""

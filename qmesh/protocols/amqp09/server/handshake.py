@@ -15,6 +15,8 @@ from qmesh.protocols.amqp09.wire.tables import Table, decode_table
 # Qpid's JMS client finds no exchange by its address unless the product mentions Qpid.
 PRODUCT = "qmesh (Qpid compatible)"
 HEARTBEAT_SECONDS = 60
+RABBITMQ_FRAME_BYTES_MIN = 8192
+"""RabbitMQ 4 agrees on no smaller frames, and takes no larger ones until it has agreed."""
 
 _CAPABILITIES = (
     "authentication_failure_close",
@@ -32,10 +34,12 @@ _CAPABILITIES = (
 class Handshake:
     """Reads start-ok and tune-ok, in that order, and keeps what they settle."""
 
-    def __init__(self, dialect: Dialect, sasl: Sasl) -> None:
+    def __init__(self, dialect: Dialect, sasl: Sasl, strict: bool = False) -> None:
+        self._strict = strict
         self._sasl = sasl
         self._dialect = dialect
         self.client_properties: Table = {}
+        self.mechanism = "unknown"
         self.follows_qpid = dialect is not AMQP_0_9_1
         """Where Qpid and RabbitMQ behave differently, which of them this client expects."""
         self.frame_bytes_max = FRAME_BYTES_MAX
@@ -50,10 +54,11 @@ class Handshake:
 
         Celery raises its prefetch that way for each countdown task that it holds, on any broker not named RabbitMQ.
         """
-        return self.client_properties.get("product") == "py-amqp"
+        return self.client_properties.get("product") == "py-amqp" and not self._strict
 
     def start(self) -> m.ConnectionStart:
-        properties: Table = {"product": PRODUCT, "version": RABBITMQ_VERSION, **OWN_PROPERTIES}
+        product = "RabbitMQ" if self._strict else PRODUCT  # some clients choose what to send by it
+        properties: Table = {"product": product, "version": RABBITMQ_VERSION, **OWN_PROPERTIES}
         if self._dialect is AMQP_0_9_1:  # Qpid's older clients can't read a nested table
             properties["capabilities"] = dict.fromkeys(_CAPABILITIES, True)
         mechanisms = " ".join(self._sasl.mechanisms).replace("PLAIN", "PLAIN AMQPLAIN")
@@ -61,16 +66,19 @@ class Handshake:
 
     def credentials(self, method: m.ConnectionStartOk) -> Credentials:
         self.client_properties = method.client_properties
+        if method.mechanism in (*self._sasl.mechanisms, "AMQPLAIN"):  # other text could be a misplaced password
+            self.mechanism = method.mechanism
         self.follows_qpid |= method.client_properties.get("product") == "qpid"
         if method.mechanism == "AMQPLAIN":
             return _amqplain(method.response)
         return self._sasl.credentials(method.mechanism, method.response)
 
     def tune(self, method: m.ConnectionTuneOk) -> None:
-        if method.frame_max and not FRAME_BYTES_MIN <= method.frame_max <= FRAME_BYTES_MAX:
+        least = RABBITMQ_FRAME_BYTES_MIN if self._strict else FRAME_BYTES_MIN
+        if method.frame_max and not least <= method.frame_max <= FRAME_BYTES_MAX:
             raise AmqpError(
                 ReplyCode.NOT_ALLOWED,
-                f"frame_max must be from {FRAME_BYTES_MIN} to {FRAME_BYTES_MAX}, not {method.frame_max}",
+                f"frame_max must be from {least} to {FRAME_BYTES_MAX}, not {method.frame_max}",
             )
         self.frame_bytes_max = method.frame_max or FRAME_BYTES_MAX
 

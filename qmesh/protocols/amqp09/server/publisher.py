@@ -124,6 +124,7 @@ class Publisher:
 
 
 def _milliseconds(expiration: str) -> int:
-    if not (expiration.isascii() and expiration.isdigit() and int(expiration) <= TTL_MS_MAX):
+    digits = expiration.removeprefix("+")
+    if not (digits.isascii() and digits.isdigit() and int(digits) <= TTL_MS_MAX):
         raise precondition_failed(f"invalid expiration {expiration!r}: expected milliseconds, 0 to {TTL_MS_MAX}")
-    return int(expiration)
+    return int(digits)

@@ -51,10 +51,11 @@ class Transaction:
             for route, message in orphaned:
                 channel.publisher.handle_unroutable(route, message)
             _, rejected = channel.publisher.store(messages, channel.core.publish_many)
-            if not rejected:  # or else a worker would lose both a job and its result
+            if not rejected or channel.broker.settings.strict:  # or else a worker would lose both a job and its result
                 self._settle()
         if rejected:  # closing the channel requeues what the transaction had settled
-            raise precondition_failed("partial tx completion: a full queue refused a message, so no ack was applied")
+            acks = "but the acks hold" if channel.broker.settings.strict else "so no ack was applied"
+            raise precondition_failed(f"partial tx completion: a full queue refused a message, {acks}")
         channel.answer(m.TxCommitOk(), once_synced=True)
 
     def roll_back(self) -> None:

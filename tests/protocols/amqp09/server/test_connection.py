@@ -77,7 +77,7 @@ class HandshakeTests(ServerTestCase):
             peer.link.write_inbound(AMQP_0_9_1.header)
             peer.heard()
             peer.send(method, channel=channel)
-            self.assert_closed(peer, 503)
+            self.assert_closed(peer, 503 if channel else 504)
 
     def test_virtual_hosts(self):
         self.assertEqual(self.connect(host="shop").call(m.QueueDeclare(queue="q", passive=True)).reply_code, 404)
@@ -138,7 +138,7 @@ class ConnectionTests(ServerTestCase):
             (2, m.BasicQos(), 504),
             (1, m.ChannelOpen(), 504),
             (101, m.ChannelOpen(), 530),
-            (0, m.BasicQos(), 503),
+            (0, m.BasicQos(), 504),
             (1, m.ConnectionOpen(), 503),
             (1, m.QueueBindOk(), 503),
         ]:
