@@ -5,6 +5,15 @@ export QMESH_TEST_PROFILE ?= all
 RABBITMQ_VERSION = 4.2.5
 RABBITMQ = $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/qmesh-tests/rabbitmq-$(RABBITMQ_VERSION)
 SUITES = $(filter-out tests/interop,$(patsubst %/__init__.py,%,$(wildcard tests/*/__init__.py)))
+WINE = build/wine
+WINDOWS_SUITES = $(addprefix tests/,cli client net testing broker/store/test_disks.py events/test_bus.py \
+	service/test_vm.py system/test_platforms.py system/test_pytest_plugin.py)
+LOWEST = build/lowest
+LOWEST_SUITES = $(addprefix tests/,admin cli events net service testing protocols/grpc protocols/rocketmq protocols/stomp \
+	broker/test_patterns.py broker/store/test_disks.py replication/test_link.py system/test_platforms.py \
+	system/test_server.py interop/test_events_redis.py interop/test_opentelemetry.py)
+USERS_EXTRAS = $(filter-out test lint fuzz bench interop uv,$(shell $(BIN)/python -c \
+	'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"])'))
 
 ifeq ($(origin PYTHON) $(wildcard $(BIN)/pip),command line $(BIN)/pip)
 ifneq ($(shell $(PYTHON) -VV),$(shell $(BIN)/python -VV))
@@ -12,7 +21,7 @@ $(error $(VENV) was made with another Python: delete it, or add VENV=/path/to/an
 endif
 endif
 
-.PHONY: run test trial lint interop fuzz simulate simulate-failover chaos bench rabbitmq
+.PHONY: run test trial lint interop wine lowest fuzz simulate simulate-failover chaos bench rabbitmq
 
 run: $(VENV)/installed-base
 	$(BIN)/twistd -n --pidfile= qmesh
@@ -31,6 +40,12 @@ lint: $(VENV)/installed-test $(VENV)/installed-lint
 
 interop: rabbitmq $(VENV)/installed-test $(VENV)/installed-interop
 	$(BIN)/pytest -n 2 --dist loadfile --durations 15 tests/interop
+
+wine: $(WINE)/installed
+	.ci/wine $(WINE)/python/python.exe -m pytest -n 2 -p no:cacheprovider $(WINDOWS_SUITES)
+
+lowest: $(LOWEST)/installed
+	$(LOWEST)/bin/pytest -n 2 $(LOWEST_SUITES)
 
 fuzz: $(VENV)/installed-test $(VENV)/installed-fuzz
 	$(BIN)/python -m tests.fuzz
@@ -52,6 +67,27 @@ rabbitmq: $(RABBITMQ)/bin/rabbitmq-server
 $(RABBITMQ)/bin/rabbitmq-server:
 	@command -v micromamba >/dev/null || { echo "RabbitMQ comes from conda-forge: install micromamba"; exit 1; }
 	micromamba create --quiet --yes --prefix $(RABBITMQ) --override-channels --channel conda-forge rabbitmq-server=$(RABBITMQ_VERSION)
+
+# Python 3.12 and later ask Windows for its version in a way that crashes Debian 12's Wine 8. That Wine also lacks the
+# library that Rust extensions, such as cryptography's, take random bytes from, so ld makes one that forwards the call.
+$(WINE)/python/bcryptprimitives.dll:
+	micromamba create --quiet --yes --platform win-64 --prefix $(abspath $(@D)) --override-channels --channel conda-forge python=3.11
+	.ci/wine winecfg -v win10
+	printf 'EXPORTS\nProcessPrng = advapi32.SystemFunction036\n' > $(WINE)/forward.def
+	ld -m i386pep --shared --entry 0 -o $@ $(WINE)/forward.def
+
+$(WINE)/installed: $(WINE)/python/bcryptprimitives.dll $(VENV)/installed-uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --python-platform windows --python-version 3.11 \
+		--target $(WINE)/python/Lib/site-packages --editable '.[test]'
+	touch $@
+
+# What users install is held at its lower bound. The tools of the tests are as new as that allows.
+$(LOWEST)/installed: $(VENV)/installed-uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(LOWEST)
+	$(BIN)/uv pip compile --quiet --python $(LOWEST) --resolution lowest-direct --no-deps \
+		$(USERS_EXTRAS:%=--extra %) pyproject.toml > $(LOWEST)/bounds.txt
+	$(BIN)/uv pip install --quiet --python $(LOWEST) --requirement $(LOWEST)/bounds.txt --editable '.[test]' opentelemetry-sdk
+	touch $@
 
 # A venv that could not be finished has a python, but no pip.
 $(BIN)/pip:

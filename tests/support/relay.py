@@ -17,6 +17,7 @@ class Relay:
         self._sockets = []
         self._muted = set()
         self._threads = []
+        self._is_closing = False
         self._spawn(self._accept)
 
     def __enter__(self):
@@ -34,7 +35,10 @@ class Relay:
             _shut(each)
 
     def close(self):
-        _shut(self._listener)
+        if self._is_closing:
+            return
+        self._is_closing = True
+        socket.create_connection((LOOPBACK, self.port)).close()  # Only on Linux would a shutdown end the `accept`.
         self._threads[0].join()
         self.cut()
         for thread in self._threads:
@@ -50,6 +54,8 @@ class Relay:
         with contextlib.suppress(OSError):
             while True:
                 near = self._listener.accept()[0]
+                if self._is_closing:
+                    return near.close()
                 far = socket.create_connection((LOOPBACK, self.target_port))
                 self._sockets += near, far
                 self._spawn(self._pump, near, far)
