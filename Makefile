@@ -21,7 +21,7 @@ $(error $(VENV) was made with another Python: delete it, or add VENV=/path/to/an
 endif
 endif
 
-.PHONY: run test trial lint interop wine lowest fuzz simulate simulate-failover chaos bench rabbitmq
+.PHONY: run test trial lint interop wine lowest fuzz simulate simulate-failover chaos outbox-kills bench rabbitmq
 
 run: $(VENV)/installed-base
 	$(BIN)/twistd -n --pidfile= qmesh
@@ -58,6 +58,9 @@ simulate-failover: $(VENV)/installed-test
 
 chaos: $(VENV)/installed-test $(VENV)/installed-interop
 	$(BIN)/python -m tests.interop.replication.chaos --faults 200 --logs build/chaos
+
+outbox-kills: $(VENV)/installed-test $(VENV)/installed-interop
+	$(BIN)/python -m tests.interop.outbox.kills
 
 bench: rabbitmq $(VENV)/installed-test $(VENV)/installed-interop $(VENV)/installed-bench
 	$(BIN)/python -m benchmarks

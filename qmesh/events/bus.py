@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from datetime import timedelta
 from types import ModuleType
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import attrs
 from twisted.application.service import Service
@@ -33,6 +33,9 @@ from qmesh.net import ChannelFuture
 from qmesh.net.fork import abandon_in_child
 from qmesh.net.lean_future import LeanFuture
 from qmesh.net.nonblocking import StartQueue
+
+if TYPE_CHECKING:
+    from qmesh.events.outbox.relay import Relay
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -71,6 +74,7 @@ class EventBus(Service):
         self._policy = Policy(retries, backoff, concurrency)
         self._handlers: dict[str, Handler] = {}
         self._registered: list[object] = []
+        self.relays: list[Relay] = []
         self._first_calls = StartQueue()
         self.abandon()
         abandon_in_child(self)
@@ -106,7 +110,7 @@ class EventBus(Service):
     ) -> str:
         """Store an `Event`, or an instance of an event class, to be handled after `delay` seconds. Returns its id."""
         event_id, envelope = prepare(event, key, headers)
-        self._store(envelope, delay_seconds(delay)).result()
+        self.store(envelope, delay_seconds(delay)).result()
         return event_id
 
     def publish_async(
@@ -120,12 +124,20 @@ class EventBus(Service):
         """Like `publish`, but return a future, which Twisted and asyncio can await. `InvalidEvent` is raised here."""
         event_id, envelope = prepare(event, key, headers)
         published: ChannelFuture[str] = LeanFuture()
-        self._store(envelope, delay_seconds(delay)).add_done_callback(functools.partial(_give_id, published, event_id))
+        self.store(envelope, delay_seconds(delay)).add_done_callback(functools.partial(_give_id, published, event_id))
         return published
 
-    def _store(self, envelope: Envelope, delay: float) -> ChannelFuture[None]:
+    def store(self, envelope: Envelope, delay: float) -> ChannelFuture[None]:
+        """Hand an encoded event to the back end, as an outbox's relay does."""
         backend = self._backend
         return self._first_calls.call(backend is not None, lambda: (backend or self._connect()).store(envelope, delay))
+
+    def add_relay(self, relay: "Relay") -> None:
+        """Have an outbox's relay run while the bus is started, and in `drain`."""
+        with self._worker_lock:
+            self.relays.append(relay)
+            if self._worker:
+                relay.start()
 
     # Handlers
 
@@ -233,7 +245,16 @@ class EventBus(Service):
     # Running
 
     def start(self, *, loop: asyncio.AbstractEventLoop | None = None) -> None:
-        """Run the handlers in the background, the `async` ones on `loop` or else on an asyncio loop of the bus's."""
+        """Run the handlers in the background, the `async` ones on `loop` or else on an asyncio loop of the bus's.
+
+        The relays of the bus's outboxes start too.
+        """
+        with self._worker_lock:
+            self._start_handlers(loop)
+            for relay in self.relays:
+                relay.start()
+
+    def _start_handlers(self, loop: asyncio.AbstractEventLoop | None) -> None:
         with self._worker_lock:
             if self._worker is None:
                 worker = Worker(self._connect(), loop)
@@ -252,12 +273,17 @@ class EventBus(Service):
     def _stop(self, grace: float) -> None:
         with self._worker_lock:
             worker, self._worker = self._worker, None
+            deadline = time.monotonic() + grace
             if worker:
                 worker.stop(grace)
+            for relay in self.relays:
+                relay.stop(max(deadline - time.monotonic(), 0))
 
     def close(self) -> None:
         """Stop, wait for what is being published, and disconnect. This also happens when the process exits."""
         self.stop()
+        for relay in self.relays:
+            relay.close()
         self._first_calls.wait()
         with self._backend_lock:
             backend, self._backend = self._backend, None
@@ -268,8 +294,8 @@ class EventBus(Service):
     def drain(self, timeout: float = 30.0, *, run_handlers: bool = True) -> None:
         """Wait until each handler of this bus has handled or dead-lettered every event, in whichever worker.
 
-        That includes delayed events, retries, and what handlers publish meanwhile. A bus that is not started runs its
-        handlers for the length of the call, unless `run_handlers` is false.
+        That includes delayed events, retries, what outboxes hold, and what handlers publish meanwhile. A bus that is
+        not started runs its handlers for the length of the call, unless `run_handlers` is false.
         """
         deadline = time.monotonic() + timeout
         with self._worker_lock:
@@ -277,11 +303,11 @@ class EventBus(Service):
                 raise EventBusError("drain would block the loop that runs the handlers: await drain_async()")
             is_temporary = run_handlers and self._worker is None
             if is_temporary:
-                self.start()
+                self._start_handlers(None)
         try:
-            while unfinished := self._connect().unfinished(self._subscriptions()):
+            while unfinished := self._unfinished():
                 if time.monotonic() > deadline:
-                    names = ", ".join(f"{each.handler} ({each.type})" for each in sorted(unfinished))
+                    names = ", ".join(unfinished)
                     raise DrainTimeout(
                         f"after {timeout:g} s events are still waiting, running, delayed or due a retry for {names}: "
                         "look for failures in the qmesh.events log, or allow more time"
@@ -290,6 +316,15 @@ class EventBus(Service):
         finally:
             if is_temporary:
                 self._stop(max(deadline - time.monotonic(), 0))
+
+    def _unfinished(self) -> list[str]:
+        """With an outbox it looks twice, since another relay can move an event from there just as we turn to it."""
+        for _ in range(2 if self.relays else 1):
+            behind = sorted(self._connect().unfinished(self._subscriptions()))
+            names = [f"{each.handler} ({each.type})" for each in behind]
+            if names := names + ["the outbox" for relay in self.relays if relay.relay_batch()]:
+                return names
+        return []
 
     def drain_async(self, timeout: float = 30.0, *, run_handlers: bool = True) -> ChannelFuture[None]:
         return ChannelFuture.in_thread("qmesh-events-drain", lambda: self.drain(timeout, run_handlers=run_handlers))

@@ -76,6 +76,6 @@ def _load_bus(target: str) -> EventBus:
     if not isinstance(bus, EventBus):
         buses = [f"{module_name}:{key}" for key, value in vars(module).items() if issubclass(type(value), EventBus)]
         raise SystemExit(f"qmesh-worker: {target} is not an EventBus: try {' or '.join(buses) or 'another module'}")
-    if not bus.handlers:
+    if not bus.handlers and not bus.relays:
         raise SystemExit(f"qmesh-worker: {target} has no handlers: have {module_name} import or scan their modules")
     return bus

@@ -9,10 +9,7 @@ from qmesh.events.crashes import CrashGuard
 from qmesh.events.handlers import Handler
 from qmesh.events.interfaces import IBackend
 from qmesh.events.runners import Runner, TaskRunner, ThreadRunner
-from qmesh.events.threads import start_thread
-from qmesh.net import ChannelFuture
-
-CANCEL_SECONDS = 2.0
+from qmesh.events.threads import LoopThread
 
 
 class Worker:
@@ -23,7 +20,7 @@ class Worker:
         self._guard = CrashGuard(backend)
         self._runners: list[Runner] = []
         self.loop = loop
-        self._own_loop: _LoopThread | None = None
+        self._own_loop: LoopThread | None = None
         self._loop_lock = threading.Lock()
 
     def run(self, handlers: Iterable[Handler]) -> None:
@@ -50,21 +47,5 @@ class Worker:
         if self.loop:
             return self.loop
         with self._loop_lock:
-            self._own_loop = self._own_loop or _LoopThread()
+            self._own_loop = self._own_loop or LoopThread()
             return self._own_loop.loop
-
-
-class _LoopThread:
-    def __init__(self) -> None:
-        self.loop = asyncio.new_event_loop()
-        self._stopped: ChannelFuture[None] = ChannelFuture()
-        self._thread = start_thread("loop", self._run)
-
-    def _run(self) -> None:
-        with asyncio.Runner(loop_factory=lambda: self.loop) as runner:
-            asyncio.set_event_loop(self.loop)
-            runner.get_loop().run_until_complete(asyncio.wrap_future(self._stopped, loop=self.loop))
-
-    def stop(self) -> None:
-        self._stopped.set_result(None)
-        self._thread.join(CANCEL_SECONDS)
