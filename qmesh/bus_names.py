@@ -2,9 +2,10 @@
 
 import hashlib
 import re
-from typing import Final
+from typing import Annotated, Final
 
 import attrs
+import msgspec
 
 # Tags of our own have an @, which no event type has.
 TIMER_NOTICE: Final = "@promise"
@@ -22,6 +23,11 @@ TIMER: Final = "qmesh.timer"
 TIMER_TAG: Final = "qmesh.tag"
 
 DEAD_TOPIC_PREFIX: Final = "qmesh-dead-"
+LABEL_TYPES_MAX: Final = 256
+
+NAME_PATTERN: Final = r"[\w.:/-]{1,200}"
+"""Of a handler or an event type. Such a name serves unchanged as a RocketMQ tag and as part of a Redis key."""
+Name = Annotated[str, msgspec.Meta(pattern=rf"\A{NAME_PATTERN}\Z")]
 
 _FRAME = re.compile(r'^  File "[^\n]*\n(?:[ \t][^\n]*\n)*', re.MULTILINE)
 
@@ -59,6 +65,20 @@ class BusNames:
     def retry_tag(self, handler: str, event_type: str) -> str:
         """The tag of the retries and replays that only this subscription reads."""
         return f"@{self.group(handler, event_type)}"
+
+
+class HandlerLabel(msgspec.Struct, frozen=True):
+    """What a worker's heartbeat says of a group, whose own name is too short to spell the handler's."""
+
+    bus: Name
+    handler: Name
+    types: Annotated[tuple[Name, ...], msgspec.Meta(max_length=LABEL_TYPES_MAX)]
+
+    def fits(self, group: str) -> bool:
+        """Whether the group's digest bears it out."""
+        names = BusNames(self.bus)
+        is_of_type = len(self.types) == 1 and group == names.group(self.handler, self.types[0])
+        return is_of_type or group == names.lock_group(self.handler)
 
 
 def reason_of(error: str) -> str:

@@ -2,14 +2,37 @@
 
 from collections.abc import Awaitable, Callable, Iterable
 
+import msgspec
+
+from qmesh.admin import authorization
 from qmesh.admin.call import Call
-from qmesh.admin.errors import not_found
+from qmesh.admin.errors import bad_request, not_found
 from qmesh.admin.views import any_queue
 from qmesh.broker import Topic
-from qmesh.broker.inspection import AccessScope, Page, Paging, Source, View
+from qmesh.broker.inspection import AccessScope, BusHandler, Page, Paging, Source, View
+from qmesh.bus_names import BusNames
 
 LIMIT_MAX = 1000
 BODY_BYTES_MAX = 16 << 20
+
+
+class Replay(msgspec.Struct, forbid_unknown_fields=True):
+    position: int | None = None
+    all: bool = False
+    cursor: str | None = None
+
+
+def replay_wanted(call: Call) -> Replay:
+    wanted = call.json(Replay)
+    if wanted.all == (wanted.position is not None):
+        raise bad_request('say what to replay: either {"position": N} or {"all": true}')
+    return wanted
+
+
+async def visible_handlers(call: Call) -> list[BusHandler]:
+    """The handlers of the event buses whose dead-letter topics the user may see."""
+    scope, handlers = scope_of(call), await call.node.bus_handlers.all()
+    return [each for each in handlers if authorization.sees(call.user, *scope.topic(BusNames(each.bus).dead_topic))]
 
 
 def paging_of(call: Call, limit: int = 100) -> Paging:

@@ -9,6 +9,7 @@ import attrs
 from twisted.internet.defer import Deferred, succeed
 
 from qmesh.broker import BlockedError, Broker
+from qmesh.broker.inspection import BusHandlers
 from qmesh.broker.settings import ReloadReport
 from qmesh.net import Address, ConnectionLimit
 
@@ -42,6 +43,7 @@ class Node:
     """The one that the data listeners share."""
     certificate_expiries: Callable[[], Mapping[str, float]] = dict
     """See `ListenerContext.certificate_expiries`."""
+    bus_handlers: BusHandlers = attrs.Factory(lambda node: BusHandlers(node.broker), takes_self=True)
 
     @property
     def uptime_ms(self) -> int:

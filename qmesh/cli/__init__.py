@@ -31,6 +31,7 @@ _SECTIONS = {
         "queue": ("queues", "List, create, purge and delete queues."),
         "topic": ("topics", "List, create, purge and delete topics."),
         "group": ("topics", "Show consumer groups' lag, and reset their offsets."),
+        "handler": ("handlers", "Show the lag and dead letters of an event bus's handlers."),
         "send": ("messages", "Publish a message."),
         "dead": ("dead", "List and replay dead letters."),
         "delayed": ("delayed", "List and cancel delayed messages."),

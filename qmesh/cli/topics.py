@@ -27,6 +27,7 @@ _GROUP_COLUMNS: output.Columns = {
     "Members": itemgetter("members"),
     "Lag": itemgetter("lag"),
     "Dead letters": itemgetter("dead_letters"),
+    "Handler": lambda group: group["handler"] or "",
     "Lag by topic": lambda group: ", ".join(f"{each['topic']} {each['lag']:,}" for each in group["topics"]),
 }
 _RESET_COLUMNS: output.Columns = {

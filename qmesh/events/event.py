@@ -15,6 +15,7 @@ from typing import Any, TypeAlias
 import attrs
 import msgspec
 
+from qmesh.bus_names import NAME_PATTERN
 from qmesh.events.errors import InvalidEvent
 from qmesh.events.models import is_model
 
@@ -24,8 +25,7 @@ Key: TypeAlias = str | int | uuid.UUID
 
 KEY_LENGTH_MAX = 255
 
-# A name serves unchanged as a RocketMQ tag and as part of a Redis key.
-NAME = re.compile(r"[\w.:/-]{1,200}")
+NAME = re.compile(NAME_PATTERN)
 EVENT_CLASSES = "a dataclass, an attrs class, a msgspec struct or a Pydantic model"
 NAME_RULE = "1 to 200 letters, digits and _ . : / -"
 

@@ -126,7 +126,7 @@ class Runner(abc.ABC):
     def _fail(self, delivery: EventDelivery, error: BaseException, is_final: bool = False) -> None:
         """Store a retry or a dead letter, however long the back end takes to accept it."""
         name, policy = self._handler.name, self._handler.policy
-        envelope = Envelope(delivery.type, delivery.body, name, delivery.failures + 1)
+        envelope = Envelope(delivery.type, delivery.body, name, delivery.failures + 1, delivery.key)
         is_dead = is_final or isinstance(error, Reject) or envelope.failures > policy.retries
         if isinstance(error, _NotRetryable) and error.__cause__:
             is_dead, error = True, error.__cause__

@@ -14,6 +14,7 @@ POLICYMAKER = "policymaker"
 QUEUE, SOURCE, TARGET = "hidden-queue", "hidden-source", "hidden-target"
 TOPIC, GROUP = "qmesh.topic.hidden-topic", "qmesh.group.hidden-group"
 DEAD_TOPIC = "%DLQ%hidden-group"
+H, BUS_DEAD, BUS_LATER = "/api/handlers/{bus}/{handler}", "qmesh.topic.qmesh-dead-b", "qmesh.topic.qmesh-later-b"
 BODY = b"the-secret-body"
 
 
@@ -175,6 +176,9 @@ TABLE = {
     f"GET {T}/tail": rights(read=[TOPIC]),
     f"GET {T}/dead-letters": rights(read=[GROUP]),
     f"POST {T}/dead-letters/replay": rights(read=[GROUP], write=[GROUP]),
+    "GET /api/handlers": LOGIN,
+    f"GET {H}/dead-letters": rights(read=[BUS_DEAD]),
+    f"POST {H}/dead-letters/replay": rights(read=[BUS_DEAD], write=[BUS_DEAD, BUS_LATER]),
     "GET /api/groups": LOGIN,
     f"GET {G}": see(GROUP),
     f"POST {G}/reset": rights(read=[GROUP, TOPIC]),
@@ -207,6 +211,8 @@ CONSOLE = {
     "GET /topic/messages": rights(read=[TOPIC]),
     "GET /topic/dead-letters": TABLE[f"GET {T}/dead-letters"],
     "POST /topic/dead-letters/replay": TABLE[f"POST {T}/dead-letters/replay"],
+    "GET /handler/dead-letters": TABLE[f"GET {H}/dead-letters"],
+    "POST /handler/dead-letters/replay": TABLE[f"POST {H}/dead-letters/replay"],
     "GET /groups": LOGIN,
     "GET /group": see(GROUP),
     "GET /connections": LOGIN,
@@ -255,6 +261,7 @@ BODIES = {
     f"POST {TO_X}": {"routing_key": "new"},
     f"POST {Q}/dead-letters/replay": {"all": True},
     f"POST {T}/dead-letters/replay": {"all": True},
+    f"POST {H}/dead-letters/replay": {"all": True},
     f"POST {T}/send": {"body": "x"},
     f"POST {G}/reset": {"topic": "hidden-topic", "to": "latest"},
     "PUT /api/permissions/{vhost}/{user}": ALL,
@@ -275,6 +282,7 @@ QUERIES = {
     **dict.fromkeys(["POST /delayed/cancel", "GET /message", "GET /message/body"], "?position={position}"),
 }
 NAMES = {
+    "handler": "?bus={bus}&handler={handler}&all=true",
     "queue": "?vhost={vhost}&queue={queue}&all=true",
     "exchange": "?vhost={vhost}&exchange={exchange}",
     "binding": "?vhost={vhost}&exchange={exchange}&queue={queue}&key={key}",
@@ -342,6 +350,7 @@ class HttpPermissionTests(InspectionTestCase):
         self.put_message(SOURCE, "k", BODY)
         self.broker.topics.declare("hidden-topic", TopicSettings()).commit("hidden-group", 0, 0)
         self.broker.topics.declare(DEAD_TOPIC, TopicSettings())
+        self.fail_in_handler("b", "hidden-handler", BODY.decode())
         send = "/api/topics/hidden-topic/send"
         self.ask("POST", send, {"body": BODY.decode(), "tag": "k"})
         position = self.ask("POST", send, {"body": BODY.decode(), "delay_ms": 10**6})["position"]
@@ -363,6 +372,8 @@ class HttpPermissionTests(InspectionTestCase):
         self.values |= {
             "connection": connection.name,
             "channel": f"{connection.name} (1)",
+            "bus": "b",
+            "handler": "hidden-handler",
             "node": "qmesh",
             "component": "operator_policy",
             "parameter": "cluster_name",

@@ -3,23 +3,24 @@
 from collections.abc import Callable
 
 import attrs
-import msgspec
 
 from qmesh.admin import authorization
 from qmesh.admin.call import Call
-from qmesh.admin.errors import bad_request
-from qmesh.admin.inspecting import LIMIT_MAX, page_by_key, paging_of, scope_of, source_of
+from qmesh.admin.inspecting import (
+    LIMIT_MAX,
+    page_by_key,
+    paging_of,
+    replay_wanted,
+    scope_of,
+    source_of,
+    visible_handlers,
+)
 from qmesh.admin.routing import Handler, Routes
 from qmesh.broker import Right, Topic, inspection
 from qmesh.broker.inspection.pages import to_cursor
+from qmesh.topic_names import TOPIC_HOST
 
 routes = Routes()
-
-
-class Replay(msgspec.Struct, forbid_unknown_fields=True):
-    position: int | None = None
-    all: bool = False
-    cursor: str | None = None
 
 
 def _of_queue_and_topic(method: str, ending: str) -> Callable[[Handler], Handler]:
@@ -55,9 +56,7 @@ async def dead_letters(call: Call, **_: str) -> object:
 
 @_of_queue_and_topic("POST", "dead-letters/replay")
 async def replay(call: Call, **_: str) -> object:
-    wanted = call.json(Replay)
-    if wanted.all == (wanted.position is not None):
-        raise bad_request('say what to replay: either {"position": N} or {"all": true}')
+    wanted = replay_wanted(call)
     if wanted.position is not None:
         return await inspection.replay_one(call.broker, scope_of(call), source_of(call), wanted.position)
     return await inspection.replay_all(call.broker, scope_of(call), source_of(call), wanted.cursor)
@@ -68,6 +67,9 @@ async def dead_letter_places(call: Call) -> object:
     scope, candidates = scope_of(call), inspection.DeadLetterPlaces(call.broker)
 
     async def describe(key: str) -> inspection.View | None:
+        if handler := handlers.get(key):
+            view: inspection.View = {"kind": "handler", "vhost": TOPIC_HOST, "bus": handler.bus, "name": handler.name}
+            return view | {"messages": handler.dead_letters, "estimated": False}
         if isinstance(place := places[key], Topic):
             kind, resource = "topic", scope.topic(place.name)
         else:
@@ -76,5 +78,6 @@ async def dead_letter_places(call: Call) -> object:
         view = {"kind": kind, "vhost": resource[0], "name": place.name, "messages": count, "estimated": not is_exact}
         return view if count else None
 
+    handlers = {f"handler {each.name!r} of {each.bus}": each for each in await visible_handlers(call) if each.letters}
     places = {str(place): place for place in candidates}
-    return await page_by_key(call, places, describe)
+    return await page_by_key(call, [*places, *handlers], describe)

@@ -77,6 +77,10 @@ _QUOTA = [
     Family("quota_refusals_total", "Requests that it refused.", lambda pair: pair[0].refusal_counts[pair[1]]),
 ]
 _READER = [Family("group_lag", "Messages of a topic that a group has still to pass.", int)]
+_HANDLER = [
+    Family("handler_lag", "Events of a bus that a handler has still to pass.", attrgetter("lag")),
+    Family("handler_dead_letters", "Events that a bus's handler has given up on.", attrgetter("dead_letters")),
+]
 _MEMORY = [Family("resident_memory_bytes", "Of the process.", int)]
 _BUILD = [Family("build_info", "Always 1.", lambda _: 1)]
 
@@ -88,6 +92,7 @@ def metrics(call: Call) -> Reply:
 
 async def _scrape(node: Node) -> AsyncGenerator[bytes, None]:
     broker = node.broker
+    handlers = await node.bus_handlers.all()
     topics = list(broker.topics)
     subjects: list[tuple[list[Family], Iterator[tuple[str, Any]]]] = [
         (_BUILD, iter([(f'{{version="{__version__}",broker="{_escaped(node.name)}"}}', None)])),
@@ -97,6 +102,7 @@ async def _scrape(node: Node) -> AsyncGenerator[bytes, None]:
         (_TOPIC, ((f'{{topic="{_escaped(topic.name)}"}}', topic) for topic in topics)),
         (_READER, _lags(topics)),
         (_QUOTA, _limits(broker)),
+        (_HANDLER, ((f'{{bus="{_escaped(each.bus)}",handler="{_escaped(each.name)}"}}', each) for each in handlers)),
     ]
     if node.replication is not None:
         yield metrics_text(node.replication.status())

@@ -21,6 +21,7 @@ from qmesh.broker.session.topics import TopicSession
 routes = Routes()
 
 _Positive = Annotated[int, Meta(ge=1, lt=10**18)]
+_OF_NO_BUS: View = {"bus": None, "handler": None}
 
 
 class TopicChange(msgspec.Struct, forbid_unknown_fields=True):
@@ -105,21 +106,23 @@ def send(call: Call, topic: str) -> object:
 
 @routes.get("/api/groups", requires=authorization.login)
 async def list_groups(call: Call) -> object:
-    scope = scope_of(call)
+    scope, of_buses = scope_of(call), await call.node.bus_handlers.by_group()
     groups = GroupViews(call.broker)
 
     def describe(name: str) -> View | None:
-        is_seen = authorization.sees(call.user, *scope.group(name))
-        return groups.describe(name, _seen_topics(call, groups, name)) if is_seen else None
+        if not authorization.sees(call.user, *scope.group(name)):
+            return None
+        return groups.describe(name, _seen_topics(call, groups, name)) | of_buses.get(name, _OF_NO_BUS)
 
     return await page_by_key(call, groups.names, describe)
 
 
 @routes.get("/api/groups/{group}", requires=authorization.scope_of("group"))
-def show_group(call: Call, group: str) -> object:
+async def show_group(call: Call, group: str) -> object:
+    of_buses = await call.node.bus_handlers.by_group()
     groups = GroupViews(call.broker)
     groups.check_exists(group)
-    return groups.detail(group, _seen_topics(call, groups, group))
+    return groups.detail(group, _seen_topics(call, groups, group)) | of_buses.get(group, _OF_NO_BUS)
 
 
 @routes.post("/api/groups/{group}/reset", requires=authorization.may(Right.READ, "group"))

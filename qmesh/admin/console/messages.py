@@ -22,7 +22,11 @@ REPLAY_ROUNDS_MAX = 20
 """How many of the API's replays one press of the button runs."""
 
 _MESSAGE = "/api/messages/{position}"
-_SOURCES = {"queue": "/api/queues/{vhost}/{queue}", "topic": "/api/topics/{topic}"}
+_SOURCES = {
+    "queue": "/api/queues/{vhost}/{queue}",
+    "topic": "/api/topics/{topic}",
+    "handler": "/api/handlers/{bus}/{handler}",
+}
 
 
 @pages.get("/queue/messages", requires=authorization.login)
@@ -76,6 +80,7 @@ async def dead_letter_places(request: PageRequest) -> Reply:
 
 @pages.get("/queue/dead-letters", requires=authorization.login)
 @pages.get("/topic/dead-letters", requires=authorization.login)
+@pages.get("/handler/dead-letters", requires=authorization.login)
 async def dead_letters(request: PageRequest) -> Reply:
     page = await request.cursor_page(f"GET {_SOURCES[_kind(request)]}/dead-letters", MESSAGES)
     source = _source(request)
@@ -84,6 +89,8 @@ async def dead_letters(request: PageRequest) -> Reply:
 
 
 def _may_replay(request: PageRequest, source: dict[str, Any], death: dict[str, Any]) -> bool:
+    if death["kind"] == "handler":
+        return request.may(f"POST {_SOURCES['handler']}/dead-letters/replay")
     if death["kind"] == "group":
         return request.has_right("write", TOPIC_HOST, group_resource(death["name"]))
     return request.has_right("write", source["vhost"], death["name"])
@@ -91,6 +98,7 @@ def _may_replay(request: PageRequest, source: dict[str, Any], death: dict[str, A
 
 @pages.post("/queue/dead-letters/replay", requires=authorization.login)
 @pages.post("/topic/dead-letters/replay", requires=authorization.login)
+@pages.post("/handler/dead-letters/replay", requires=authorization.login)
 async def replay(request: PageRequest) -> Report:
     api, rounds = f"POST {_SOURCES[_kind(request)]}/dead-letters/replay", []
     if request.query.get("position"):
@@ -104,7 +112,7 @@ async def replay(request: PageRequest) -> Report:
                 break
     else:
         raise bad_request("the form doesn't say what to replay: use a button on the page of dead letters")
-    text = "A replayed letter goes back to the queue or group where it died."
+    text = "A replayed letter goes back to the queue, group or handler where it died."
     if skipped := sum(each["skipped"] for each in rounds):
         text = f"{counted(skipped, 'message')} could not be replayed, and stayed:"
     return Report(
@@ -122,7 +130,8 @@ def _kind(request: PageRequest) -> str:
 
 
 def _source(request: PageRequest) -> dict[str, Any]:
-    """The queue or topic, in the API's shape for a place, and with the query that names it."""
+    """The queue, topic or handler, in the API's shape for a place, and with the query that names it."""
     kind = _kind(request)
     vhost, name = request.query["vhost"] if kind == "queue" else None, request.query[kind]
-    return {"kind": kind, "vhost": vhost, "name": name, "query": {"vhost": vhost, kind: name}}
+    bus = request.query["bus"] if kind == "handler" else None
+    return {"kind": kind, "vhost": vhost, "name": name, "query": {"vhost": vhost, "bus": bus, kind: name}}

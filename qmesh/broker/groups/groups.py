@@ -20,9 +20,11 @@ from qmesh.broker.topics.errors import GroupNotFoundError
 from qmesh.broker.topics.half_messages import HalfMessages
 from qmesh.broker.topics.topic import Topic
 from qmesh.broker.topics.topics import Topics
+from qmesh.bus_names import HandlerLabel
 
 POP_MODES: Final = Table("pop modes", tuple[str, str], type(None))
 """The groups and topics for which `setConsumeMode` has chosen POP."""
+BUS_LABELS = Table("bus labels", tuple[str], HandlerLabel)
 _SWEEP_MS: Final = 10_000
 
 
@@ -32,6 +34,8 @@ class Groups:
         self._topics = topics
         self.settings = {each.group_name: each for each in context.store.table(GROUPS).values()}
         """Of every consumer group, by name."""
+        self.bus_labels = {group: label for (group,), label in context.store.table(BUS_LABELS).items()}
+        """Of the groups that serve the handlers of event buses, by name."""
         self.members = Members(context.loop.clock.seconds)
         self.locks = QueueLocks(context.store, context.loop.clock.seconds)
         self.offsets = Offsets(context, self.members)
@@ -58,7 +62,14 @@ class Groups:
         self.settings[name] = settings
         return settings
 
+    def label(self, name: str, label: HandlerLabel) -> None:
+        if self.bus_labels.get(name) != label and label.fits(name):
+            self._context.store.put(BUS_LABELS, (name,), label)
+            self.bus_labels[name] = label
+
     def delete(self, name: str, with_offsets: bool) -> None:
+        if self.bus_labels.pop(name, None):
+            self._context.store.delete(BUS_LABELS, (name,))
         self.settings.pop(name, None)
         self._context.store.delete(GROUPS, (name,))
         self._forget_unused_modes()

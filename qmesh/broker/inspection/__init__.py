@@ -7,6 +7,7 @@ of work, and gives a cursor if there is more.
 from qmesh.broker.inspection.access_scope import AccessScope
 from qmesh.broker.inspection.backup import Backup
 from qmesh.broker.inspection.browsing import Source, browse, messages_in
+from qmesh.broker.inspection.bus_handlers import BusHandler, BusHandlers
 from qmesh.broker.inspection.dead_letters import DeadLetterPlaces, list_dead_letters
 from qmesh.broker.inspection.delayed import cancel_delayed, list_delayed
 from qmesh.broker.inspection.groups import GroupViews, describe_topic
@@ -18,6 +19,8 @@ from qmesh.broker.inspection.tracing import find_message, trace
 __all__ = [
     "AccessScope",
     "Backup",
+    "BusHandler",
+    "BusHandlers",
     "DeadLetterPlaces",
     "GroupViews",
     "Page",

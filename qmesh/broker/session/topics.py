@@ -30,6 +30,7 @@ from qmesh.broker.topics.filters import Filter, compile_filter
 from qmesh.broker.topics.half_messages import Failed, HalfMessage
 from qmesh.broker.topics.settings import TopicSettings
 from qmesh.broker.topics.topic import Topic, TopicPartition
+from qmesh.bus_names import HandlerLabel
 from qmesh.logs import quoted
 
 CONFIGURE, WRITE, READ = Right.CONFIGURE, Right.WRITE, Right.READ
@@ -275,6 +276,11 @@ class TopicSession:
         self._groups.ensure(group)
         self._topics.system_topic(topic_names.retry_topic(group))
         self._members.add_consumer(group, member)
+
+    def label_group(self, group: str, label: HandlerLabel) -> None:
+        """Note which handler of an event bus the group serves. Call it after `join`."""
+        self.rights.check_group(READ, group)
+        self._groups.label(group, label)
 
     def leave(self, client: GroupClient, producer_group: str, consumer_group: str) -> None:
         self._members.remove_producer(client, producer_group)

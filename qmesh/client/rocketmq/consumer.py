@@ -6,6 +6,9 @@ import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
+import attrs
+
+from qmesh.bus_names import HandlerLabel
 from qmesh.client.errors import ConfigurationError, require_positive
 from qmesh.client.lifecycle import blocking
 from qmesh.client.rocketmq.brokers import Brokers
@@ -109,6 +112,10 @@ class CallbackConsumer(Consumer):
         super().__init__(url, config, prefetch, prefetch_bytes, None, client_id)
         self._on_messages = on_messages
         self._is_paused = False
+
+    def label(self, handler: HandlerLabel) -> None:
+        """Tell the brokers which handler of an event bus this is. Call it before `start`."""
+        self._config = attrs.evolve(self._config, handler=handler)
 
     def done(self, *messages: ReceivedMessage) -> None:
         """Any thread may call this, in any order of messages."""

@@ -5,6 +5,7 @@ from typing import Literal
 
 import attrs
 
+from qmesh.bus_names import HandlerLabel
 from qmesh.client.errors import ConfigurationError
 from qmesh.client.rocketmq.encoding import check_group
 from qmesh.protocols.rocketmq.wire.bodies import ConsumerData, Subscription
@@ -31,6 +32,7 @@ class ConsumerConfig:
     commit_interval: float = 1.0
     manual_commit: bool = False
     grace: float = 0.0
+    handler: HandlerLabel | None = None
 
     @property
     def uses_locks(self) -> bool:
@@ -44,4 +46,5 @@ class ConsumerConfig:
             "BROADCASTING" if self.broadcast else "CLUSTERING",
             f"CONSUME_FROM_{start}",
             list(self.subscriptions.values()),
+            qmesh_handler=self.handler,
         )

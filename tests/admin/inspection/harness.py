@@ -1,8 +1,10 @@
 """The HTTP side and a RocketMQ listener on one core, with small segments so that compaction has work."""
 
+import json
 from urllib.parse import urlencode
 
-from qmesh.broker import BrokerSettings
+from qmesh.broker import BrokerSettings, TopicSettings
+from qmesh.bus_names import ABOUT, LETTER, BusNames
 from qmesh.protocols.rocketmq.server.server import RocketMQServer
 from qmesh.protocols.rocketmq.wire.codes import Request
 from tests.admin.harness import HttpTestCase
@@ -69,6 +71,14 @@ class InspectionTestCase(HttpTestCase):
     def fail_in_group(self, record, group="g", level=-1):
         fields = {"group": group, "offset": record.position, "delayLevel": level}
         self.assertEqual(self.client.ask(Request.CONSUMER_SEND_MSG_BACK, **fields).code, 0)
+
+    def fail_in_handler(self, bus, handler, body, error="Reject: no"):
+        """Store a dead letter as an event bus's worker does."""
+        names, about = BusNames(bus), json.dumps({"handler": handler, "type": "paid", "attempts": 1, "error": error})
+        for topic in names.later_topic, names.dead_topic:
+            self.broker.topics.declare(topic, TopicSettings())
+        letter = {"body": body, "tag": LETTER, "properties": {ABOUT: about}}
+        self.ask("POST", f"/api/topics/{names.dead_topic}/send", letter)
 
     def compact(self):
         for _ in range(25):

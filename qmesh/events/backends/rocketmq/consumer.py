@@ -13,7 +13,7 @@ from collections.abc import Callable
 import attrs
 from zope.interface import implementer
 
-from qmesh.bus_names import DUE_MS, FAILURES
+from qmesh.bus_names import DUE_MS, FAILURES, LABEL_TYPES_MAX, HandlerLabel
 from qmesh.client import BrokerError, CallbackConsumer, InvalidMessageError, MessageQueue, ReceivedMessage
 from qmesh.client.rocketmq.locking import LockingConsumer
 from qmesh.events.backends.rocketmq.crash_counts import CrashCounts
@@ -60,6 +60,9 @@ class RocketMQConsumer:
         self._types_by_tag = {tag: each.type for each in subscriptions for tag in layout.tags(each)}
         self._consumers_by_type = self._make_consumers(url, layout, subscriptions)
         self._consumers = list(dict.fromkeys(self._consumers_by_type.values()))
+        for consumer in self._consumers:
+            types = [name for name, each in self._consumers_by_type.items() if each is consumer]
+            consumer.label(HandlerLabel(layout.bus, subscriptions[0].handler, tuple(types[:LABEL_TYPES_MAX])))
 
     def _make_consumers(
         self, url: str, layout: Layout, subscriptions: list[Subscription]

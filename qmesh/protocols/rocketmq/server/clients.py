@@ -46,6 +46,8 @@ def _heartbeat(connection: Connection, request: Command) -> Command:
             if isinstance(data, ConsumerData):
                 topics.join(data.group_name, member := _member(connection, data))
                 conflict = member.conflict or conflict
+                if data.qmesh_handler:
+                    topics.label_group(data.group_name, data.qmesh_handler)
             else:
                 topics.add_producer(connection, data.group_name)
         except BrokerError as error:

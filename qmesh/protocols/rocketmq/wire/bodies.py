@@ -5,6 +5,7 @@ from typing import Annotated, Literal, TypeVar
 
 import msgspec
 
+from qmesh.bus_names import HandlerLabel
 from qmesh.protocols.rocketmq.wire.codes import Perm
 from qmesh.protocols.rocketmq.wire.fastjson import decode_body
 
@@ -111,6 +112,7 @@ class ConsumerData(Body):
     consume_from_where: str = "CONSUME_FROM_LAST_OFFSET"
     subscription_data_set: list[Subscription] = []
     unit_mode: bool = False
+    qmesh_handler: HandlerLabel | None = None  # Our own addition, which Apache's broker ignores.
 
 
 class ProducerData(Body):
