@@ -25,7 +25,7 @@ BENCHMARKS = {
     "scaling": ["echo.scaling"],
     **{name: ["store.__main__", name] for name in ("queued", "small", "timers", "space")},
     **{name: ["stress.__main__", name] for name in ("connections", "queues", "backlog", "housekeeping")},
-    **{name: ["stress.__main__", name] for name in ("fairness", "memory")},
+    **{name: ["stress.__main__", name] for name in ("fairness", "memory", "leases", "popping")},
 }
 """Each name's module and arguments."""
 ON_REQUEST = {"churn": ["stress.__main__", "churn"], "full": ["store.__main__", "full"]}

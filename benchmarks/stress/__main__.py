@@ -11,6 +11,7 @@ from benchmarks.stress.floods import FLOODS
 from benchmarks.stress.housekeeping import housekeeping
 from benchmarks.stress.memory import LOADS as MEMORY_LOADS
 from benchmarks.stress.memory import memory
+from benchmarks.stress.popping import leases, popping
 from benchmarks.stress.scale import CLIENTS, connections, queues
 
 
@@ -40,6 +41,10 @@ def results(arguments=None):
     sub = command(memory)
     sub.add_argument("--count", type=int, default=200, help="of connections, each of which needs 20 MiB of disk")
     sub.add_argument("--loads", nargs="+", choices=MEMORY_LOADS, default=list(MEMORY_LOADS))
+    command(leases).add_argument("--count", type=int, default=1_000_000, help="of messages")
+    sub = command(popping)
+    sub.add_argument("--count", type=int, default=100_000, help="of messages")
+    sub.add_argument("--rounds", type=int, default=3)
     sub = command(churn)
     sub.add_argument("--minutes", type=float, default=20)
     sub.add_argument("--rate", type=float, default=20, help="visits in a second")

@@ -27,18 +27,18 @@ def housekeeping(count, depth):
         for batch in batches_of([BULK, *names]):
             publisher.call(*map(amqp_load.declare_queue, batch))
 
-        with _bystander(server, table, "filling"):
+        with bystander(server, table, "filling"):
             for _ in range(depth):
                 publish_in_turn(publisher, batches_of([("", name) for name in names]))
                 newest = max(_segments(server))
                 while max(_segments(server)) == newest:
                     amqp_load.pump([bulk], [], bulk.sent + 64, 16, receive=0)
-        with _bystander(server, table, "compacting"):
+        with bystander(server, table, "compacting"):
             publisher.call(amqp_load.delete_queue(BULK))
             packed_bytes_max = 2**25 + count * depth * 300
             wait_until(lambda: _log_bytes(server) < packed_bytes_max, "compaction", COMPACTION_SECONDS_MAX)
             wait_until_quiet(server.pid)
-        with _bystander(server, table, "draining"):
+        with bystander(server, table, "draining"):
             work(server.amqp_port, names, depth, filler)
 
     own_ms, all_ms = (max(row[name] for row in table.values()) for name in ("without_collector_ms", "longest_ms"))
@@ -62,7 +62,7 @@ def _log_bytes(server):
 
 
 @contextlib.contextmanager
-def _bystander(server, table, step):
+def bystander(server, table, step):
     """It asks for something that needs no sync, so that it times the loop and not the disk."""
     done, waits = threading.Event(), []
 
