@@ -36,7 +36,9 @@ def leases(count):
             with PopClient(server.broker_address, group) as client, bystander(server, table, f"{group}, deleting"):
                 if client.pop(1000) or client.has_finished():
                     sys.exit("the leases did not survive the restart")
+                wait_until_quiet(server.pid)
                 client.ask(Request.DELETE_SUBSCRIPTIONGROUP, groupName=group, cleanOffset="true")
+                wait_until_quiet(server.pid)
         table["none popped"] = {"mib": before_mib}
     longest_ms = max(row.get("without_collector_ms", 0) for row in table.values())
     bars = [

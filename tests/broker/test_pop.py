@@ -1,17 +1,19 @@
 """POP in the core, through `Session.topics.pops`."""
 
+import contextlib
 import random
 from unittest import mock
 
 from twisted.internet.defer import CancelledError, Deferred
 
 from qmesh.broker import AccessRefusedError, Broker, NotFoundError, PreconditionFailedError, Session
-from qmesh.broker.groups import pop_queue
+from qmesh.broker.groups import leases, pop_queue
 from qmesh.broker.groups.consumer_group import Member, TopicSubscription
 from qmesh.broker.groups.leases import LEASE_PAGES
 from qmesh.broker.groups.pop_queue import POP_OFFSETS
 from qmesh.broker.groups.receipts import ReceiptHandle
 from qmesh.broker.groups.settings import GroupSettings
+from qmesh.broker.repair import repair
 from qmesh.broker.topics.codec import MESSAGE_GROUP
 from qmesh.broker.topics.errors import InvalidHandleError, StaleSubscriptionError
 from qmesh.broker.topics.filters import parse_filter
@@ -319,6 +321,18 @@ class StateTests(PopTestCase):
         self.advance(10)
         self.assertEqual((self.topic.partitions[0].first, self.topic.lag("g"), bodies(self.pop())), (2, 1, ["2"]))
 
+    def test_a_repair_that_may_have_lost_leases_loses_no_message(self):
+        self.send("a", "b", "c")
+        a, *_ = self.pop(seconds=3600)
+        self.ack(a)
+        self.send("damaged", "d")
+        self.stop()
+        for file in self.disk.files.values():
+            file.data[:] = file.data.replace(b"damaged", b"DAMAGED")
+        self.assertTrue(repair(self.disk).damage)
+        self.start()
+        self.assertEqual(bodies(self.pop()), ["b", "c", "d"])
+
     def test_a_purge_takes_the_leases_too(self):
         self.send(*range(5))
         self.pop(2, seconds=3600)
@@ -332,6 +346,26 @@ class StateTests(PopTestCase):
         self.ack(b)
         self.wait(self.topics.reset("g", "t", time_ms=None, offset=1))
         self.assertEqual((self.ack(a), bodies(self.pop())), ([False], ["b", "c"]))
+
+    @mock.patch.multiple(leases, _DELETES_AT_ONCE=1, _DELETES_PER_TURN=1)
+    def test_a_reset_of_many_leases_holds_whether_or_not_a_crash_cuts_their_deletion_short(self):
+        self.send(*range(200))
+        for crashes in False, True:
+            self.assertEqual(len(self.pop(200)), 200)
+            self.advance(1)
+            with mock.patch.object(leases.StalePages, "_delete_some") if crashes else contextlib.nullcontext():
+                self.broker.groups.offsets.reset("g", {self.topic.partitions[0]: 0})
+                self.assertEqual(len(self.broker.store.table(LEASE_PAGES)), 4)
+                waiting = self.begin_pop(1, wait_ms=5000)
+                self.advance(0.1)
+            if crashes:
+                self.assertNoResult(waiting)
+                self.crash()
+                waiting = self.begin_pop(1, wait_ms=5000)
+            self.assertEqual([(bodies([each]), each.attempt) for each in self.wait(waiting)], [(["0"], 1)])
+            self.advance(1)
+            self.assertEqual((len(self.broker.store.table(LEASE_PAGES)), self.topic.lag("g")), (1, 200))
+            self.wait(self.topics.reset("g", "t", time_ms=None, offset=0))
 
     def test_a_group_goes_from_pulling_to_popping_and_back(self):
         self.send(*range(6))

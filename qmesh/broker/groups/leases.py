@@ -6,17 +6,23 @@ message takes a few bytes rather than a few objects, in memory and in each check
 
 import heapq
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Final
 
 import msgspec
 
+from qmesh.broker.runtime.context import Context
 from qmesh.broker.store import Store, Table
 
 LEASE_PAGES: Final = Table("pop leases", tuple[int, str, int], bytes)
 """By stream id, group, and an offset that is at most the page's first."""
 NEVER: Final = 2**63 - 1
 PAGE_COUNT_MAX: Final = 64
+QueueKey = tuple[int, str]
+"""A partition's stream id, and a group."""
+
+_DELETES_AT_ONCE: Final = 8
+_DELETES_PER_TURN: Final = 1024
 
 
 class Lease(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
@@ -93,9 +99,11 @@ class Leases:
             self._due_ms.pop(self._starts.pop(at), None)
         return page.pop(offset)
 
-    def clear(self) -> None:
-        self._changed = {start: {} for start in (*self._starts, *self._changed)}
-        self._starts, self._due_ms, self._soonest, self._count = [], {}, [], 0
+    def clear(self) -> list[int]:
+        """Returns the starts of the pages that may be stored, which are for the caller to delete."""
+        starts = [*self._starts, *self._changed]
+        self._starts, self._changed, self._due_ms, self._soonest, self._count = [], {}, {}, [], 0
+        return starts
 
     @property
     def due_ms(self) -> int:
@@ -159,3 +167,45 @@ class Leases:
         heapq.heappush(self._soonest, (due_ms, start))
         if len(self._soonest) > 2 * len(self._due_ms) + 16:
             self._soonest = sorted([(due_ms, start) for start, due_ms in self._due_ms.items()])
+
+
+class StalePages:
+    """Deletes the pages of forgotten leases. Many take several turns, during which their queue must store no others."""
+
+    def __init__(self, context: Context, on_deleted: Callable[[QueueKey], object]) -> None:
+        self._store = context.store
+        self._loop = context.loop
+        self._scheduler = context.scheduler
+        self._on_deleted = on_deleted
+        self._starts: dict[QueueKey, list[int]] = {}
+        self._is_stopped = False
+
+    def __contains__(self, key: QueueKey) -> bool:
+        return key in self._starts
+
+    def delete(self, key: QueueKey, starts: list[int]) -> None:
+        if len(starts) > _DELETES_AT_ONCE:
+            return self.delete_later(key, starts)
+        for start in starts:
+            self._store.delete(LEASE_PAGES, (*key, start))
+
+    def delete_later(self, key: QueueKey, starts: list[int]) -> None:
+        if not self._starts:
+            self._loop.execute(self._delete_some)
+        self._starts[key] = starts
+
+    def stop(self) -> None:
+        """The next start finds the rest."""
+        self._is_stopped = True
+
+    def _delete_some(self) -> None:
+        if self._is_stopped:
+            return
+        key, starts = next(iter(self._starts.items()))
+        for _ in range(min(len(starts), _DELETES_PER_TURN)):
+            self._store.delete(LEASE_PAGES, (*key, starts.pop()))
+        if not starts:
+            del self._starts[key]
+            self._loop.execute(self._on_deleted, key)
+        if self._starts:
+            self._scheduler.call_later(0, self._delete_some)

@@ -16,7 +16,7 @@ from typing import Final, Protocol
 
 from qmesh import topic_names
 from qmesh.broker.errors import BrokerError, UnconvertibleError
-from qmesh.broker.groups.leases import LEASE_PAGES, NEVER, Lease, Leases
+from qmesh.broker.groups.leases import LEASE_PAGES, NEVER, Lease, Leases, QueueKey, StalePages
 from qmesh.broker.groups.offsets import Offsets, note_reader
 from qmesh.broker.groups.reader import GroupReader
 from qmesh.broker.groups.receipts import Popped, ReceiptHandle
@@ -32,7 +32,8 @@ from qmesh.broker.topics.topic import TopicPartition
 from qmesh.broker.topics.topics import Topics
 from qmesh.net import ThrottledWarning
 
-POP_OFFSETS: Final = Table("pop offsets", tuple[int, str], int)  # stream id and group -> PopQueue.next_offset
+POP_OFFSETS: Final = Table("pop offsets", QueueKey, int)
+"""Each queue's `next_offset`. Without a row here its pages are stale, and it goes on from the group's stored offset."""
 LEASES_MAX: Final = 2_000_000
 """For the whole broker. A message group that has a message out counts for four more."""
 QUEUE_LEASES_MIN: Final = 256
@@ -83,6 +84,7 @@ class PopQueue:
         self._scheduler = owner.context.scheduler
         self.group = group
         self.partition = partition
+        self.key = partition.stream.id, group
         self.next_offset = next_offset
         """Each message below this has a lease, or the group is done with it."""
         self.leases = Leases(self._store, partition.stream.id, group, pages)
@@ -317,10 +319,11 @@ class PopQueue:
         """Forget every lease, and go on from an offset."""
         self._restarts += 1
         self.next_offset = offset
-        self.leases.clear()
         self._last_in_line.clear()
-        self._changed()
-        self.save()
+        with self._store.atomic():
+            self._owner.stale_pages.delete(self.key, self.leases.clear())
+            self._changed()
+            self.save()
 
     def close(self) -> None:
         """Forget all but the group's stored offset."""
@@ -331,12 +334,14 @@ class PopQueue:
         self._owner.forget(self)
 
     def save(self) -> None:
-        store, key = self._store, (self.partition.stream.id, self.group)
+        store, key = self._store, self.key
         with store.atomic():
             self.leases.save()
             if self.is_closed:
                 return store.delete(POP_OFFSETS, key)
-            if store.table(POP_OFFSETS).get(key) != self.next_offset:
+            if key in self._owner.stale_pages:
+                store.delete(POP_OFFSETS, key)
+            elif store.table(POP_OFFSETS).get(key) != self.next_offset:
                 store.put(POP_OFFSETS, key, self.next_offset)
             self._owner.offsets.store_popped(self.group, self.partition, min(self.leases.first, self.next_offset))
 
@@ -365,7 +370,8 @@ class PopQueues:
         self.topics = topics
         self.offsets = offsets
         self.retries = retries
-        self._queues: dict[tuple[str, TopicPartition], PopQueue] = {}
+        self._queues: dict[QueueKey, PopQueue] = {}
+        self.stale_pages = StalePages(context, self._wake)
         self.lease_weight = self._turn = 0
         self._unsaved: dict[PopQueue, None] = {}
         self._waiters: list[tuple[Callable[[], object], Failed]] = []
@@ -387,7 +393,14 @@ class PopQueues:
         partitions = {each.stream.id: each for topic in self.topics for each in topic.partitions}
         for (stream_id, group), offset in store.table(POP_OFFSETS).items():
             partition = partitions[stream_id]
-            self._queues[group, partition] = PopQueue(self, group, partition, offset, pages[stream_id, group])
+            queue = PopQueue(self, group, partition, offset, pages.pop((stream_id, group), ()))
+            self._queues[queue.key] = queue
+        for key, starts in pages.items():
+            self.stale_pages.delete_later(key, starts)
+
+    def _wake(self, key: QueueKey) -> None:
+        if queue := self._queues.get(key):
+            queue.wake()
 
     def open(self, group: str, partitions: list[TopicPartition], from_first: bool) -> list[PopQueue]:
         """Each call gives them in another rotation, so that no partition is starved."""
@@ -397,12 +410,12 @@ class PopQueues:
 
     def _open(self, group: str, partition: TopicPartition, from_first: bool) -> PopQueue:
         """A new group starts at the first message while the partition has lost none, as one that pulls does."""
-        if (queue := self._queues.get((group, partition))) is None:
+        if (queue := self._queues.get((partition.stream.id, group))) is None:
             if (offset := self.offsets.position(group, partition)) is None:
                 offset = partition.first if from_first or partition.is_whole else partition.end
             partition.track_deliveries()
             note_reader(partition, group)
-            queue = self._queues[group, partition] = PopQueue(self, group, partition, offset)
+            queue = self._queues[partition.stream.id, group] = PopQueue(self, group, partition, offset)
             queue.save()
         self.offsets.follow_popped(group, partition)
         return queue
@@ -412,18 +425,20 @@ class PopQueues:
         topic = self.topics.get(topic_names.retry_topic(group) if handle.is_retry else name)
         if topic is None or not 0 <= handle.queue_id < len(topic.partitions):
             return None
-        queue = self._queues.get((group, topic.partitions[handle.queue_id]))
+        queue = self._queues.get((topic.partitions[handle.queue_id].stream.id, group))
         return queue if queue and queue.is_valid(handle) else None
 
     def has_room(self, queue: PopQueue) -> bool:
         """Whether a queue may lease messages that it has not had yet."""
+        if queue.key in self.stale_pages:
+            return False
         if self.lease_weight < LEASES_MAX or len(queue.leases) < QUEUE_LEASES_MIN:
             return True
         self._warn_of_limit(group=queue.group, topic=str(queue.partition.topic), limit=LEASES_MAX)
         return False
 
     def forget(self, queue: PopQueue) -> None:
-        del self._queues[queue.group, queue.partition]
+        del self._queues[queue.key]
 
     def sweep(self) -> None:
         """Drop the leases of messages that a topic's limits have taken."""
@@ -460,4 +475,5 @@ class PopQueues:
 
     def stop(self) -> None:
         self.save()
+        self.stale_pages.stop()
         self._is_stopped = True

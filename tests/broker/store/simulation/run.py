@@ -87,7 +87,7 @@ def simulate(seed, trace=lambda *words: None):
         stack.enter_context(mock.patch.multiple(timers, _IN_MEMORY_MAX=6, _LOAD_COUNT=2))
         stack.enter_context(mock.patch.object(index, "_PAGE_BYTES", 2 * index.ROW.size))
         stack.enter_context(mock.patch.object(appender, "_PREALLOCATIONS_PER_SEGMENT", 2))
-        stack.enter_context(mock.patch.object(leases, "PAGE_COUNT_MAX", 4))
+        stack.enter_context(mock.patch.multiple(leases, PAGE_COUNT_MAX=4, _DELETES_AT_ONCE=0, _DELETES_PER_TURN=1))
         stack.enter_context(mock.patch.object(receipts, "secrets", SimpleNamespace(randbits=Random(seed).getrandbits)))
         globalLogPublisher.addObserver(simulation.observe_log)
         stack.callback(globalLogPublisher.removeObserver, simulation.observe_log)
@@ -357,15 +357,15 @@ class Simulation:
         for name in TOPIC_NAMES:
             machine.broker.topics.delete(name)
             self.model.forget(name)
-        require(not any(map(machine.broker.store.table, (LEASE_PAGES, POP_OFFSETS))), "leases outlived their topics")
         clients.step_clock(-(10**8))  # which must not put off housekeeping
         for _ in range(16):
             clients.wait(1000)
             machine.run_until_idle()
             kept_bytes = sum([len(data) for name, data in self.disk.contents().items() if name.startswith("log/")])
-            if kept_bytes < 4000 + self.settings.segment_bytes * 2:  # with their checkpoints
+            has_leases = any(map(machine.broker.store.table, (LEASE_PAGES, POP_OFFSETS)))
+            if kept_bytes < 4000 + self.settings.segment_bytes * 2 and not has_leases:  # with their checkpoints
                 return
-        raise Violation(f"an empty broker keeps {kept_bytes} bytes")
+        raise Violation(f"an empty broker keeps {kept_bytes} bytes{' and leases' * has_leases}")
 
     # Watching
 
