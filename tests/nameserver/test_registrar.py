@@ -1,5 +1,6 @@
 import uuid
 
+from twisted.internet.defer import Deferred
 from twisted.logger import LogLevel, capturedLogs, formatEvent
 
 from qmesh.broker import Users
@@ -8,6 +9,7 @@ from qmesh.net import ChannelInitializer, EmbeddedEventLoop, ServerBootstrap
 from qmesh.protocols.rocketmq.remoting import Remoting
 from qmesh.protocols.rocketmq.wire.bodies import RegisterBroker
 from qmesh.protocols.rocketmq.wire.codes import Request
+from qmesh.protocols.rocketmq.wire.errors import Refusal
 from qmesh.protocols.rocketmq.wire.fastjson import decode_body
 from qmesh.testing import TestCase
 from tests.nameserver.support import Peer, Topics
@@ -76,6 +78,18 @@ class RegistrarTests(TestCase):
     def start(self):
         self.registrar.start()
         self.loop.advance(0)
+
+    def test_a_topics_queues_are_asked_of_the_first_name_server_that_answers(self):
+        def ask():
+            result = Deferred.fromCoroutine(self.registrar.queues_of("orders"))
+            self.loop.advance(2)
+            return result
+
+        self.start()
+        self.assertIn("no name server", str(self.failureResultOf(ask(), Refusal).value))
+        self.name_server(1)
+        self.loop.advance(30)
+        self.assertEqual([(each.broker_name, each.read_queue_nums) for each in self.successResultOf(ask())], [("a", 4)])
 
     def test_every_name_server_follows_the_topics_and_never_expires_the_broker(self):
         servers = [self.name_server(0), self.name_server(1)]

@@ -5,9 +5,14 @@ import contextlib
 import functools
 from pathlib import Path
 
+from qmesh.client import Admin
+from qmesh.protocols.rocketmq.wire.bodies import Assignments, QueryAssignment
+from qmesh.protocols.rocketmq.wire.codes import Request
+from qmesh.protocols.rocketmq.wire.fastjson import decode_body, encode_body
 from qmesh.testing import TestCase
 from tests.client.rocketmq.contract import ClientContract, OwnTopic
 from tests.client.rocketmq.restarts import Restarts
+from tests.support.pop_client import PopClient
 from tests.support.processes import ServerProcess
 from tests.support.server import SCRIPTS, QmeshProcess
 
@@ -43,6 +48,18 @@ class ContractTests(OnCluster, ClientContract, TestCase):
 
 class RestartTests(OnCluster, Restarts, TestCase):
     pass
+
+
+class AssignmentTests(OnCluster, TestCase):
+    def test_either_broker_assigns_the_queues_of_both(self):
+        with Admin(self.url) as admin:
+            admin.create_topic(self.topic).result()
+        asked = encode_body(QueryAssignment(self.topic, "g", "me", "BROADCASTING"))
+        for broker in self.brokers:
+            with PopClient(broker.broker_address) as client:
+                found = decode_body(client.ask(Request.QUERY_ASSIGNMENT, asked).body, Assignments)
+            names = {each.message_queue.broker_name for each in found.message_queue_assignments}
+            self.assertEqual(names, {"broker-a", "broker-b"})
 
 
 class ManualTests(OnCluster, TestCase):

@@ -1,4 +1,7 @@
 import uuid
+from unittest.mock import Mock
+
+from twisted.internet.defer import Deferred
 
 from qmesh.broker import NeutralMessage
 from qmesh.broker.inspection import tracing
@@ -155,6 +158,21 @@ class TraceTests(InspectionTestCase):
             self.assertEqual(self.story(key), [{"t": groups}, {"%RETRY%again": "delayed"}, {"%DLQ%failed": "kept"}])
         self.add_user("ann", read=r"topic\.t$|slow")
         self.assertEqual(self.story("k1", user="ann"), [{"t": {"slow": "waiting"}}])
+
+    def test_each_popped_message_has_its_own_state(self):
+        for _ in range(4):
+            self.client.send(b"x", {"KEYS": "k"})
+        pops = Session(self.broker, self.broker.users.guest).topics.pops
+        _, done, failed = self.successResultOf(
+            pops.pop(Mock(is_reading=True), "g", "t", count_max=3, invisible_ms=9000)
+        )
+        pops.ack("g", "t", [done.handle])
+        Deferred.fromCoroutine(pops.dead_letter("g", "t", failed.handle))
+        self.advance(1)
+        states = [each["t"]["g"] for each in self.story("k") if "t" in each]
+        self.assertEqual(states, ["in_flight", "settled", "dead_lettered", "waiting"])
+        offsets = next(each for each in self.get("/api/groups/g")["offsets"] if each["topic"] == "t")
+        self.assertEqual((offsets["lag"], offsets["unacknowledged"]), (2, 1))
 
     def test_an_open_transaction(self):
         self.client.send(b"x", {"KEYS": "k1", "TRAN_MSG": "true", "PGROUP": "makers"})

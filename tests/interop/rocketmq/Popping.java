@@ -74,7 +74,7 @@ public class Popping extends Scenario {
     public void aForwardedMessageIsAcknowledged() throws Exception {
         setMode("POP");
         member(message -> {
-            if (inbox.isEmpty()) {
+            if (text(message).equals("original")) {
                 Message copy = message("copy");
                 MessageAccessor.setProperties(copy, new HashMap<>(message.getProperties()));
                 producer.send(copy);

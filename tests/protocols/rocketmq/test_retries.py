@@ -10,10 +10,10 @@ class RetryTests(FrontTestCase):
             Request.CONSUMER_SEND_MSG_BACK, group=group, offset=position, **{"delayLevel": 0} | fields
         )
 
-    def fail_until_dead(self, topic="t", group="g"):
+    def fail_until_dead(self, topic="t", group="g", delays=(10, 30)):
         """Fail the topic's message three times, checking each back-off, and return the dead letter."""
         [record] = self.client.records(topic=topic, group=group)
-        for offset, seconds in enumerate((10, 30)):
+        for offset, seconds in enumerate(delays):
             self.assertEqual(self.send_back(record.position, group, maxReconsumeTimes=2).code, 0)
             self.advance(seconds - 0.1)
             self.assertEqual(self.client.records(offset, f"%RETRY%{group}", group), [])
@@ -29,6 +29,14 @@ class RetryTests(FrontTestCase):
         dead = self.fail_until_dead()
         self.assertEqual((dead.topic, dead.body, dead.reconsume_times), ("%DLQ%g", b"poison", 3))
         self.assertEqual((dead.properties["TAGS"], dead.properties["ORIGIN_MESSAGE_ID"]), ("a", sent.fields["msgId"]))
+
+    def test_a_groups_retry_policy_is_kept_and_followed(self):
+        policy = {"type": "EXPONENTIAL", "exponentialRetryPolicy": {"initial": 2000, "max": 5000, "multiplier": 3}}
+        self.client.ask(Request.UPDATE_AND_CREATE_SUBSCRIPTIONGROUP, {"groupName": "g", "groupRetryPolicy": policy})
+        self.restart()
+        self.assertIn(b'"initial":2000', self.client.ask(Request.GET_SUBSCRIPTIONGROUP_CONFIG, group="g").body)
+        self.fill(1)
+        self.fail_until_dead(delays=(2, 5))
 
     def test_a_body_that_will_not_decompress_is_retried_and_dead_lettered_as_it_is(self):
         self.client.send(b"not zlib", f=1)
