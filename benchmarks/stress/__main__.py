@@ -43,7 +43,7 @@ def results(arguments=None):
     sub.add_argument("--loads", nargs="+", choices=MEMORY_LOADS, default=list(MEMORY_LOADS))
     command(leases).add_argument("--count", type=int, default=1_000_000, help="of messages")
     sub = command(popping)
-    sub.add_argument("--count", type=int, default=100_000, help="of messages")
+    sub.add_argument("--count", type=int, default=200_000, help="of messages")
     sub.add_argument("--rounds", type=int, default=3)
     sub = command(churn)
     sub.add_argument("--minutes", type=float, default=20)

@@ -32,7 +32,7 @@ from qmesh.broker.topics.topic import TopicPartition
 from qmesh.broker.topics.topics import Topics
 from qmesh.net import ThrottledWarning
 
-POP_OFFSETS: Final = Table("pop offsets", QueueKey, int)
+POP_OFFSETS: Final = Table("pop offsets", tuple[int, str], int)
 """Each queue's `next_offset`. Without a row here its pages are stale, and it goes on from the group's stored offset."""
 LEASES_MAX: Final = 2_000_000
 """For the whole broker. A message group that has a message out counts for four more."""
