@@ -21,8 +21,8 @@ from benchmarks.workloads import MAIN, Target
 from qmesh.admin.console.page_request import REFRESH_SECONDS
 from tests.support.server import QmeshProcess
 
-SHARE_MIN = 0.9
 WATCHED = "many queues, watched"
+SHARES_MIN = {"many queues": 0.97, WATCHED: 0.9}
 CONSOLE = ["/", "/queues?live=true&sort=messages_ready&sort_reverse=true"]
 METRICS = "/metrics"
 METRICS_SECONDS = 5
@@ -49,12 +49,8 @@ def results(arguments=None):
         table = alternate(runs | {WATCHED: _watching(server)(runs["many queues"])}, options.rounds)
 
     bars = [
-        Bar(
-            f"Watched, as a share of {name} unwatched, {meaning}",
-            table[WATCHED][figure] / table[name][figure],
-            SHARE_MIN,
-        )
-        for name in targets
+        Bar(f"{name}, as a share of one queue, {meaning}", table[name][figure] / table["one queue"][figure], least)
+        for name, least in SHARES_MIN.items()
         for figure, meaning in [("per_cpu_s", "per CPU-second"), ("per_s", "per second")]
     ]
     yield Result("watched", f"{load.about}, {load.count:,} messages, {options.queues:,} queues", table, bars)

@@ -115,11 +115,15 @@ async def survey(call: Call, queues: Iterable[IQueue], longest_count: int = 0) -
     total, longest = QueueStats(), list[tuple[int, IQueue]]()
     async for some in call.node.slices(queues, CHEAP_SLICE_ITEMS):
         parts = [queue.stats() for queue in some]
-        total = QueueStats(*map(sum, zip(*map(astuple, [total, *parts]), strict=True)))
+        total = total_of([total, *parts])
         if longest_count:
             lengths = zip([each.waiting + each.unsettled for each in parts], some, strict=True)
             longest = heapq.nlargest(longest_count, chain(longest, lengths), key=itemgetter(0))
     return total, [queue for _, queue in longest]
+
+
+def total_of(parts: Iterable[QueueStats]) -> QueueStats:
+    return QueueStats(*map(sum, zip(*map(astuple, parts), strict=True)))
 
 
 def message_counts(stats: QueueStats) -> Row:

@@ -82,13 +82,13 @@ class Broker:
         memory = memory_budget(settings.memory_budget_bytes, loop)
         self.alarm = ResourceAlarm(memory, lambda: self.store.room_bytes, self.store.reserve_bytes // 4096)
         self.traffic = Traffic()
-        self.connections = Connections(loop, self.scheduler.now_ms)
         cache = Cache(settings.cache_bytes, loop.execute)
         self._context = Context(
             loop, settings, self.store, self.scheduler, cache, self.codecs, self.alarm, self.traffic, plugins
         )
         self.message_stats = self._context.message_stats
         self.quotas = self._context.quotas
+        self.connections = Connections(loop, self.scheduler.now_ms, self.message_stats)
         self.sampler = Sampler(self._context)
         try:
             timers, half_messages = map(self._system_stream, SYSTEM_STREAM_NAMES)

@@ -44,6 +44,8 @@ class Connection:
     """The user's rights have changed: stop whatever goes on without a new request and is no longer allowed."""
     properties: Mapping[str, Any] = attrs.Factory(dict)
     """What the client says of itself."""
+    negotiated: Mapping[str, Any] = attrs.Factory(dict)
+    """What its handshake settled, under the names of RabbitMQ's HTTP API, such as `channel_max`."""
     channel_count: Callable[[], int] = lambda: 0
     channels: Callable[[], Mapping[int, Sequence[BaseConsumer]]] = dict
     """The consumers of each channel or session, by its number."""
@@ -56,12 +58,13 @@ class Connection:
 
 
 class Connections:
-    def __init__(self, loop: EventLoop, now_ms: Callable[[], int]) -> None:
+    def __init__(self, loop: EventLoop, now_ms: Callable[[], int], message_stats: MessageStats) -> None:
+        self._message_stats = message_stats
         self._loop = loop
         self._now_ms = now_ms
         self._by_name: dict[str, Connection] = {}
         self._by_user: dict[User, dict[Connection, None]] = {}
-        self.opened_count = self.opened_channel_count = 0
+        self.opened_count = 0
         self.claims: WeakKeyDictionary[IQueue, object] = WeakKeyDictionary()
         """The session that has locked the others out of each queue. See `Session.claim`."""
 
@@ -79,6 +82,7 @@ class Connections:
     def add(self, connection: Connection) -> None:
         """It leaves by itself when its channel has closed."""
         self.opened_count += 1
+        self._message_stats.add("connection_created")
         channel = connection.channel
         name = f"{_place(channel.remote_address)} -> {_place(channel.local_address)}"
         connection.name = f"{name} #{self.opened_count}" if name in self._by_name else name
@@ -101,6 +105,7 @@ class Connections:
 
     def _remove(self, connection: Connection) -> None:
         del self._by_name[connection.name], self._by_user[connection.user][connection]
+        self._message_stats.add("connection_closed")
         for quota in connection.quotas:
             del quota.connections[connection]
         if not self._by_user[connection.user]:

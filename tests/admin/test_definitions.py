@@ -141,7 +141,7 @@ class DefinitionsTests(HttpTestCase):
         self.assertNotIn("vhost", exported["queues"][0])
         report = self.ask("POST", PATH + "/%2F", exported | {"users": [{"name": "bob"}]})
         self.assertEqual([each["name"] for each in report["not_imported"]], ["bob"])
-        self.assertEqual(self.get(PATH + "/%2F"), exported)
+        self.assertEqual(self.get(PATH + "/%2F"), exported | {"original_vhost_name": "/"})
 
     def test_an_administrator_without_a_password_locks_nobody_out(self):
         report = self.ask("POST", PATH, {"users": [{"name": "root", "tags": ["administrator", "x"]}]})

@@ -6,11 +6,11 @@ from tests.support.formats import Format
 
 
 class MetricsTests(HttpTestCase):
-    def scrape(self):
-        families = list(text_string_to_metric_families(self.request("GET", "/metrics").body.decode()))
+    def scrape(self, path="/metrics"):
+        families = list(text_string_to_metric_families(self.request("GET", path).body.decode()))
         self.assertEqual(len({family.name for family in families}), len(families))
         for family in families:
-            self.assertTrue(family.name.startswith("qmesh_") and family.documentation, family.name)
+            self.assertTrue(family.name.startswith(("qmesh_", "rabbitmq_")) and family.documentation, family.name)
             self.assertIn(family.type, ["counter", "gauge"])
         return {(s.name.removeprefix("qmesh_"), *s.labels.values()): s.value for each in families for s in each.samples}
 
@@ -30,10 +30,40 @@ class MetricsTests(HttpTestCase):
             ("delivered_total",): 1,
             ("topic_messages", "orders"): 1,
             ("group_lag", "orders", "billing"): 1,
+            ("group_unacknowledged", "orders", "billing"): 0,
             ("disk_failed",): 0,
         }
         samples = self.scrape()
         self.assertEqual({key: samples[key] for key in expected}, expected)
+
+    def test_only_a_queue_with_such_a_message_has_an_age(self):
+        for name in "q", "empty":
+            self.declare(name)
+        self.publish(b"taken", b"waiting")
+        self.advance(20)
+        self.consume(credit=1)
+        self.pump()
+        self.advance(7)
+        self.assertEqual(
+            {key: value for key, value in self.scrape().items() if "_age_" in key[0]},
+            {
+                ("queue_oldest_ready_age_seconds", "/", "q"): 27,
+                ("queue_oldest_unacknowledged_age_seconds", "/", "q"): 7,
+            },
+        )
+
+    def test_rabbitmq_has_three_views_of_the_queues(self):
+        self.broker.add_virtual_host("shop").declare_queue("orders", None)
+        self.declare()
+        self.publish(b"one", b"two")
+        for path, expected in {
+            "/metrics": {(): 2},
+            "/metrics/per-object": {("/", "q"): 2, ("shop", "orders"): 0},
+            "/metrics/detailed?family=queue_coarse_metrics&family=ra_metrics&vhost=%2F&vhost=none": {("/", "q"): 2},
+            "/metrics/detailed?family=queue_consumer_count": {},
+        }.items():
+            name = "rabbitmq_" + "detailed_" * ("detailed" in path) + "queue_messages_ready"
+            self.assertEqual({key[1:]: value for key, value in self.scrape(path).items() if key[0] == name}, expected)
 
     def test_names_stay_text_among_many_queues(self):
         names = ['a"} 1\nqmesh_forged 1', "back\\n\\", "é{,}=", "# TYPE %d", *map(str, range(1100))]

@@ -64,7 +64,9 @@ class LoginTests(HttpTestCase):
             self.get("/api/whoami", headers={"Authorization": value}, status=401)
 
     def test_guest_is_for_loopback_and_until_an_administrator_exists(self):
-        self.assertEqual(self.get("/api/whoami"), {"name": "guest", "tags": ["administrator"]})
+        self.assertEqual(
+            self.get("/api/whoami"), {"name": "guest", "tags": ["administrator"], "is_internal_user": True}
+        )
         self.assertEqual(self.exchange_bytes(self.connect(FAR), request_bytes("GET", "/api/whoami"))[0].status, 401)
         self.add_user("root", ["administrator"])
         self.get("/api/whoami", status=401)

@@ -49,6 +49,8 @@ TABLE = {
     "POST /api/cluster/switchover/{node}": ADMINISTRATOR,
     "DELETE /api/cluster/members/{node}": ADMINISTRATOR,
     "GET /metrics": MONITOR,
+    "GET /metrics/per-object": MONITOR,
+    "GET /metrics/detailed": MONITOR,
     **{f"GET /api/health/checks/{check}": LOGIN for check in HEALTH_CHECKS},
     "GET /api/healthchecks/node": LOGIN,
     "GET /api/version": LOGIN,

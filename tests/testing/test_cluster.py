@@ -15,6 +15,7 @@ from qmesh.service import OptionError
 from qmesh.testing import TemporaryCluster, TestCase
 from qmesh.testing.cluster import NODES
 from tests.support.pop_client import PopClient
+from tests.support.processes import wait_until
 
 
 class ClusterTests(TestCase):
@@ -65,6 +66,12 @@ class ClusterTests(TestCase):
         again = [(each.record.body, each.record.reconsume_times) for each in client.pop(3_600_000)]
         self.assertEqual(again, [(b"brief", 1), (b"new", 0)])
         self.assertEqual([client.ack([done]), client.ack([held])], [False, True])
+
+    def test_the_leader_is_critical_once_it_has_only_one_follower(self):
+        check = "/api/health/checks/node-is-quorum-critical"
+        wait_until(lambda: self.get(self.cluster.leader, check).status == 200, "two followers in sync")
+        self.cluster.partition(self.followers()[0])
+        wait_until(lambda: self.get(self.cluster.leader, check).status == 503, "the check to fail")
 
     def test_a_leader_that_is_cut_off_drops_its_clients(self):
         channel, former = self.channel(), self.cluster.leader

@@ -11,7 +11,7 @@ from qmesh.admin.errors import not_found
 from qmesh.admin.paging import listing
 from qmesh.admin.replies import Reply
 from qmesh.admin.routing import Routes
-from qmesh.broker import Binding, Exchange, ExchangeDefinition, IQueue, Right
+from qmesh.broker import Binding, Exchange, ExchangeDefinition, IQueue, NotFoundError, Right
 from qmesh.broker.routing.exchange_types import DirectMatcher
 
 routes = Routes()
@@ -54,7 +54,12 @@ async def list_to_exchange(call: Call, vhost: str, exchange: str) -> Reply:
 @routes.get(_TO_QUEUE, requires=_SEES_TO_QUEUE)
 @routes.get(_TO_EXCHANGE, requires=_SEES_TO_EXCHANGE)
 async def list_between(call: Call, **_: str) -> Reply:
-    return await _listing(call, await _between(call))
+    """As in RabbitMQ, there are none if an end doesn't exist."""
+    call.broker.virtual_host(call.path["vhost"])
+    try:
+        return await _listing(call, await _between(call))
+    except NotFoundError:
+        return await _listing(call, [])
 
 
 @routes.post(_TO_QUEUE, requires=authorization.session)
@@ -92,6 +97,8 @@ def _destination(call: Call) -> tuple[Literal["queue", "exchange"], str]:
 async def _between(call: Call) -> list[Binding]:
     vhost, source, (kind, name) = call.path["vhost"], _exchange(call, call.path["exchange"]), _destination(call)
     destination = views.any_queue(call, vhost, name) if kind == "queue" else _exchange(call, name)
+    if not source.name and destination.destination_type == "queue":
+        return [_default_binding(destination)]
     arriving = call.broker.virtual_host(vhost).topology.bindings_to(destination)
     return await call.node.kept(arriving, lambda binding: binding.source is source)
 
@@ -121,7 +128,10 @@ async def _listing(call: Call, bindings: Iterable[Binding | IQueue]) -> Reply:
 
 
 def _describe(binding: Binding | IQueue) -> views.Row:
-    if not isinstance(binding, Binding):
-        default = Exchange(binding.virtual_host.name, ExchangeDefinition(name=""), DirectMatcher())
-        binding = Binding(default, binding, binding.name, {})
+    binding = binding if isinstance(binding, Binding) else _default_binding(binding)
     return views.binding_definition(binding) | {"properties_key": views.properties_key(binding)}
+
+
+def _default_binding(queue: IQueue) -> Binding:
+    default = Exchange(queue.virtual_host.name, ExchangeDefinition(name=""), DirectMatcher())
+    return Binding(default, queue, queue.name, {})

@@ -65,6 +65,7 @@ def _describe(call: Call, connection: Connection) -> views.Row:
         "vhost": connection.virtual_host,
         "node": call.node.name,
         "type": "network",
+        **plain(connection.negotiated),
         "protocol": connection.protocol,
         "state": "running" if channel.is_active else "closing",
         "ssl": channel.local_address.scheme == "tls",

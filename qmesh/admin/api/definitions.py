@@ -102,13 +102,27 @@ async def _export(call: Call, hosts: list[VirtualHost], is_whole: bool) -> Async
         "product_name": "qmesh",
         "product_version": __version__,
     }
-    own = {} if is_whole else {"metadata": views.host_definition(hosts[0])["metadata"]}
+    if is_whole:
+        own = {"rabbitmq_definition_format": "cluster", "original_cluster_name": call.node.cluster}
+        sections["topic_permissions"] = sections["global_parameters"] = (), dict
+    else:
+        own = _host_header(hosts[0])
     yield encode(versions | own).removesuffix(b"}")
     for name, (items, describe) in sections.items():
         yield b',"%s":' % name.encode()
         async for piece in json_array(call, items, describe):
             yield piece
     yield b"}"
+
+
+def _host_header(host: VirtualHost) -> views.Row:
+    return {
+        "rabbitmq_definition_format": "single_virtual_host",
+        "original_vhost_name": host.name,
+        "description": host.settings.description,
+        "metadata": views.host_definition(host)["metadata"],
+        "limits": host.settings.limits,
+    }
 
 
 def _queue_definition(queue: IQueue) -> views.Row:

@@ -1,36 +1,24 @@
-"""Prometheus's text format, written straight from the core's counters, a slice at a time.
+"""The metrics for Prometheus: qmesh's own, and then those under RabbitMQ's names."""
 
-A client library builds objects for every sample, which for thousands of queues costs many times as much.
-"""
-
-from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
+from collections.abc import AsyncGenerator, Iterator
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import NamedTuple
+from urllib.parse import parse_qs
 
 from qmesh import __version__
-from qmesh.admin import authorization
+from qmesh.admin import authorization, rabbitmq_metrics
 from qmesh.admin.call import Call
 from qmesh.admin.node import CHEAP_SLICE_ITEMS, Node
+from qmesh.admin.prometheus import Family, Subject, escaped, exposition, if_known
 from qmesh.admin.replication import METRICS_TYPE, metrics_text
 from qmesh.admin.replies import Reply
 from qmesh.admin.routing import Routes
-from qmesh.broker import Broker, Topic
+from qmesh.broker import Broker, IQueue, Topic, VirtualHost
 from qmesh.broker.queues.interfaces import QueueStats
 from qmesh.broker.runtime.quotas import Quota
 from qmesh.platforms import resident_bytes
 
 routes = Routes()
-
-
-class Family(NamedTuple):
-    name: str
-    help: str
-    read: Callable[[Any], int]
-
-    def head(self) -> bytes:
-        kind = "counter" if self.name.endswith("_total") else "gauge"
-        return f"# HELP qmesh_{self.name} {self.help}\n# TYPE qmesh_{self.name} {kind}\n".encode()
-
 
 _BROKER = [
     Family("published_total", "Messages that clients published.", attrgetter("traffic.published")),
@@ -66,6 +54,8 @@ _QUEUE = [
     Family("queue_delivered_total", "Messages given to a queue's consumers.", attrgetter("delivered")),
     Family("queue_settled_total", "Messages that left a queue for good.", attrgetter("settled")),
 ]
+_READY_AGE = [Family("queue_oldest_ready_age_seconds", "Since its oldest waiting message was stored.", int)]
+_UNACKNOWLEDGED_AGE = [Family("queue_oldest_unacknowledged_age_seconds", "Since its oldest open delivery.", int)]
 _TOPIC = [
     Family("topic_messages", "Messages that a topic keeps.", attrgetter("message_count")),
     Family("topic_bytes", "What a topic holds of the log.", attrgetter("stored_bytes")),
@@ -76,73 +66,111 @@ _QUOTA = [
     Family("quota_used", "What counts toward that limit.", lambda pair: pair[0].used(pair[1])),
     Family("quota_refusals_total", "Requests that it refused.", lambda pair: pair[0].refusal_counts[pair[1]]),
 ]
-_READER = [Family("group_lag", "Messages of a topic that a group has still to pass.", int)]
+_READER = [
+    Family("group_lag", "Messages of a topic that a group has still to pass.", lambda pair: pair[0].lag(pair[1])),
+    Family(
+        "group_unacknowledged",
+        "Messages that a group has popped and not acknowledged.",
+        lambda pair: sum([partition.unacknowledged_by(pair[1]) for partition in pair[0].partitions]),
+    ),
+]
 _HANDLER = [
     Family("handler_lag", "Events of a bus that a handler has still to pass.", attrgetter("lag")),
     Family("handler_dead_letters", "Events that a bus's handler has given up on.", attrgetter("dead_letters")),
 ]
-_MEMORY = [Family("resident_memory_bytes", "Of the process.", int)]
 _BUILD = [Family("build_info", "Always 1.", lambda _: 1)]
+
+
+class _Queues(NamedTuple):
+    """Each value comes with its queue's labels. A queue that has no such message has no age."""
+
+    stats: list[tuple[str, QueueStats]]
+    ready_ages: list[tuple[str, int]]
+    unacknowledged_ages: list[tuple[str, int]]
 
 
 @routes.get("/metrics", requires=authorization.monitoring)
 def metrics(call: Call) -> Reply:
-    return Reply(_scrape(call.node), METRICS_TYPE)
+    return Reply(_scrape(call, per_object=False), METRICS_TYPE)
 
 
-async def _scrape(node: Node) -> AsyncGenerator[bytes, None]:
-    broker = node.broker
+@routes.get("/metrics/per-object", requires=authorization.monitoring)
+def per_object_metrics(call: Call) -> Reply:
+    return Reply(_scrape(call, per_object=True), METRICS_TYPE)
+
+
+@routes.get("/metrics/detailed", requires=authorization.monitoring)
+def detailed_metrics(call: Call) -> Reply:
+    """Each `family` and `vhost` adds to what is shown. A family that qmesh lacks adds nothing."""
+    query = parse_qs(call.request.uri.partition(b"?")[2].decode())
+    named = [each for name, each in rabbitmq_metrics.QUEUE_FAMILIES.items() if name in query.get("family", ())]
+    hosts = [each for each in call.broker.virtual_hosts.values() if each.name in query.get("vhost", [each.name])]
+
+    async def scrape() -> AsyncGenerator[bytes, None]:
+        queues = (await _read_queues(call.node, hosts)).stats
+        identity = rabbitmq_metrics.identity(call.node, "detailed")
+        for prefix, subjects in ("rabbitmq_", identity), ("rabbitmq_detailed_", [(each, queues) for each in named]):
+            async for piece in exposition(call.node, prefix, subjects):
+                yield piece
+
+    return Reply(scrape(), METRICS_TYPE)
+
+
+async def _scrape(call: Call, per_object: bool) -> AsyncGenerator[bytes, None]:
+    node, broker = call.node, call.broker
+    queues, ready_ages, unacknowledged_ages = await _read_queues(node, list(broker.virtual_hosts.values()))
+    limit, expiry = node.connection_limit, min(node.certificate_expiries().values(), default=None)
     handlers = await node.bus_handlers.all()
     topics = list(broker.topics)
-    subjects: list[tuple[list[Family], Iterator[tuple[str, Any]]]] = [
-        (_BUILD, iter([(f'{{version="{__version__}",broker="{_escaped(node.name)}"}}', None)])),
+    subjects: list[Subject] = [
+        (_BUILD, iter([(f'{{version="{__version__}",broker="{escaped(node.name)}"}}', None)])),
         (_BROKER, iter([("", broker)])),
-        (_MEMORY, (("", size) for size in [resident_bytes()] if size)),
-        (_QUEUE, _queues(broker)),
-        (_TOPIC, ((f'{{topic="{_escaped(topic.name)}"}}', topic) for topic in topics)),
-        (_READER, _lags(topics)),
+        if_known("resident_memory_bytes", "Of the process.", resident_bytes()),
+        if_known("connections_max", "The limit that the data listeners share.", limit.most if limit else None),
+        if_known("certificate_expiry_timestamp_seconds", "When a listener's certificate next expires.", expiry),
+        (_QUEUE, queues),
+        (_READY_AGE, ready_ages),
+        (_UNACKNOWLEDGED_AGE, unacknowledged_ages),
+        (_TOPIC, ((f'{{topic="{escaped(topic.name)}"}}', topic) for topic in topics)),
+        (_READER, _readers(topics)),
         (_QUOTA, _limits(broker)),
-        (_HANDLER, ((f'{{bus="{_escaped(each.bus)}",handler="{_escaped(each.name)}"}}', each) for each in handlers)),
+        (_HANDLER, ((f'{{bus="{escaped(each.bus)}",handler="{escaped(each.name)}"}}', each) for each in handlers)),
     ]
     if node.replication is not None:
         yield metrics_text(node.replication.status())
-    for families, labelled in subjects:
-        slices = [
-            (_lines(label for label, _ in some), [thing for _, thing in some])
-            async for some in node.slices(labelled, CHEAP_SLICE_ITEMS)
-        ]
-        for family in families:
-            head, name = family.head(), f"qmesh_{family.name}".encode()
-            for lines, things in slices:  # the connection lets the loop turn after each piece
-                yield head + name.join(lines) % tuple(map(family.read, things))
-                head = b""
+    for prefix, some in ("qmesh_", subjects), ("rabbitmq_", await rabbitmq_metrics.subjects(call, queues, per_object)):
+        async for piece in exposition(node, prefix, some):
+            yield piece
 
 
-def _queues(broker: Broker) -> Iterator[tuple[str, QueueStats]]:
-    for host in list(broker.virtual_hosts.values()):
-        start = f'{{vhost="{_escaped(host.name)}",queue="'
+async def _read_queues(node: Node, hosts: list[VirtualHost]) -> _Queues:
+    read = _Queues([], [], [])
+    async for some in node.slices(_labelled_queues(hosts), CHEAP_SLICE_ITEMS):
+        for labels, queue in some:
+            read.stats.append((labels, stats := queue.stats()))
+            if stats.waiting or stats.unsettled:
+                ages = queue.ages()
+                if ages.waiting is not None:
+                    read.ready_ages.append((labels, ages.waiting // 1000))
+                if ages.unsettled is not None:
+                    read.unacknowledged_ages.append((labels, ages.unsettled // 1000))
+    return read
+
+
+def _labelled_queues(hosts: list[VirtualHost]) -> Iterator[tuple[str, IQueue]]:
+    for host in hosts:
+        start = f'{{vhost="{escaped(host.name)}",queue="'
         for queue in list(host.queues.values()):
-            yield f'{start}{_escaped(queue.name)}"}}', queue.stats()
+            yield f'{start}{escaped(queue.name)}"}}', queue
 
 
-def _lags(topics: list[Topic]) -> Iterator[tuple[str, int]]:
+def _readers(topics: list[Topic]) -> Iterator[tuple[str, tuple[Topic, str]]]:
     for topic in topics:
         for group in list(topic.cursors):
-            yield f'{{topic="{_escaped(topic.name)}",group="{_escaped(group)}"}}', topic.lag(group)
+            yield f'{{topic="{escaped(topic.name)}",group="{escaped(group)}"}}', (topic, group)
 
 
 def _limits(broker: Broker) -> Iterator[tuple[str, tuple[Quota, str]]]:
     for quota in broker.quotas.limited():
         for limit in quota.limits:
-            yield f'{{kind="{quota.kind}",name="{_escaped(quota.name)}",limit="{limit}"}}', (quota, limit)
-
-
-def _lines(labels: Iterable[str]) -> list[bytes]:
-    """The pieces that make a `%` template for a family's values, once they are joined by its name."""
-    return [b"", *(f"{each.replace('%', '%%')} %d\n".encode() for each in labels)]
-
-
-def _escaped(text: str) -> str:
-    if not text.isascii():
-        text = text.encode(errors="backslashreplace").decode()
-    return text.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
+            yield f'{{kind="{quota.kind}",name="{escaped(quota.name)}",limit="{limit}"}}', (quota, limit)

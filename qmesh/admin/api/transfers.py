@@ -74,7 +74,10 @@ class _Get(Struct):
 @routes.post("/api/exchanges/{vhost}/{exchange}/publish", requires=authorization.session, is_logged=False)
 def publish(call: Call, vhost: str, exchange: str) -> object:
     session = call.session
-    exchange, request = session.publishable_exchange(views.exchange_name(exchange)).name, call.json(_Publication)
+    session.access.check_publish(exchange := views.exchange_name(exchange))
+    if (target := session.host.topology.exchange(exchange)).definition.internal:  # 401 would blame the user's rights
+        raise bad_request(f"cannot publish to internal {target}: publish to an exchange that is bound to it")
+    request = call.json(_Publication)
     given = request.properties if isinstance(request.properties, _Properties) else _Properties()
     if given.user_id is not None:
         session.access.check_user_id(given.user_id)

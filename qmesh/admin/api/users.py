@@ -20,7 +20,9 @@ class _Names(Struct):
 
 @routes.get("/api/whoami", requires=authorization.login)
 def whoami(call: Call) -> object:
-    return {"name": call.user.name, "tags": call.user.tags}
+    user = call.user
+    is_internal = user.password_hash is not None or user is call.broker.users.guest
+    return {"name": user.name, "tags": user.tags, "is_internal_user": is_internal}
 
 
 @routes.get("/api/users", requires=authorization.administrator)

@@ -299,7 +299,8 @@ class Publisher:
         self.message_stats.add("publish", count)
         stats = route.start.message_stats = route.start.message_stats or MessageStats(self.message_stats)
         stats.add("publish_in", count)
-        stats.add("publish_out", count * (len(route.queues) + len(route.topics)))
+        stats.add("publish_out", routed := count * (len(route.queues) + len(route.topics)))
+        self._traffic.routed += routed
 
     def _check_disk(self, message: Message) -> None:
         """The large messages that are gathered but not yet stored count too. The reserve covers the small ones."""

@@ -11,6 +11,8 @@ class Traffic:
     """Messages since the broker started."""
 
     published: int = 0
+    routed: int = 0
+    """Counts a published message once for each queue or topic that it was routed to."""
     enqueued: int = 0
     """Counts a message once for each queue that it reached."""
     delivered: int = 0

@@ -51,6 +51,7 @@ class Session:
         self._log_action: Callable[[str], None] = lambda action: None  # until it has a connection
         self._consumers: dict[BaseConsumer, None] = {}
         self._channel_stats: dict[int, MessageStats] = {}
+        self._open_channels: set[int] = set()
         self._uncommitted = ByteBudget()
         self._transactions: WeakSet[Transaction] = WeakSet()
         self._alarm_watchers: set[Callable[[], object]] = set()
@@ -76,6 +77,7 @@ class Session:
         evict: Callable[[str], object],
         *,
         properties: Mapping[str, Any] | None = None,
+        negotiated: Mapping[str, Any] | None = None,
         channel_numbers: Callable[[], Collection[int]] = lambda: (0,),
         channel_status: Callable[[int], ChannelStatus] | None = None,
         rights_changed: Callable[[], object] = lambda: None,
@@ -114,6 +116,7 @@ class Session:
             evict=evict,
             review=review,
             properties=properties or {},
+            negotiated=negotiated or {},
             channel_count=lambda: len(channel_numbers()),
             channels=consumers_by_channel,
             channel_status=channel_status or status_of_consumers,
@@ -136,9 +139,16 @@ class Session:
         return self._add_channel(number)
 
     def _add_channel(self, number: int) -> MessageStats:
-        self.broker.connections.opened_channel_count += 1
-        self._channel_stats.pop(number, None)
+        self.close_channel(number)
+        self._open_channels.add(number)
+        self.broker.message_stats.add("channel_created")
         return self._stats_of(number)
+
+    def close_channel(self, number: int) -> None:
+        self._channel_stats.pop(number, None)
+        if number in self._open_channels:
+            self._open_channels.remove(number)
+            self.broker.message_stats.add("channel_closed")
 
     def _stats_of(self, number: int) -> MessageStats:
         if number not in self._channel_stats:
@@ -155,6 +165,8 @@ class Session:
             consumer.close(broker_is_stopping)
         for queue in list(self._claimed):
             self.release_claim(queue)
+        for number in list(self._open_channels):
+            self.close_channel(number)
         self.host.release(self)
 
     # Waiting

@@ -167,6 +167,7 @@ class TopicSession:
         else:
             topic.publish_at(due_ms, index, message)
         self._broker.traffic.published += 1
+        self._broker.traffic.routed += 1
         return message, index, offset
 
     def resend(

@@ -271,6 +271,7 @@ class ServerConnection(DuplexHandler, ABC, Generic[Command]):
             self.flow.link,
             self._force_close,
             properties=client_properties,
+            negotiated=self._negotiated(),
             channel_numbers=self._channel_numbers,
             channel_status=self._channel_status,
             rights_changed=self._rights_changed,
@@ -278,6 +279,10 @@ class ServerConnection(DuplexHandler, ABC, Generic[Command]):
         self._state, self._has_opened = State.OPEN, True
         LoginLimits.lift(self._ctx.channel)
         self.core.watch_alarm(self._alarm_changed)
+
+    def _negotiated(self) -> dict[str, Any]:
+        """See `Connection.negotiated`."""
+        return {"channel_max": self.channels_max}
 
     def _qpid_host_name(self, name: str) -> str:
         """The virtual host that a client means. Qpid's clients put a slash before the name."""

@@ -10,7 +10,7 @@ from tests.support.rabbitmq import RabbitMQ
 
 @pytest.fixture(scope="module")
 def rabbit():
-    with RabbitMQ(management=True) as server:
+    with RabbitMQ(management=True, settings="collect_statistics_interval = 500") as server:
         yield Management(server.http_port, server.amqp_url)
 
 

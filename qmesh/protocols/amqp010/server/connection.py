@@ -175,6 +175,7 @@ class Connection(ServerConnection[Incoming]):
     def _detach(self, channel: int) -> None:
         if (session := self.sessions.pop(channel, None)) is not None:
             session.release()
+            self.core.close_channel(channel)
 
     def _channel_numbers(self) -> Collection[int]:
         return self.sessions

@@ -66,6 +66,7 @@ class Publisher:
         stored, self._stored = self._stored, []
         if stored:
             self._session.message_stats.add_up("confirm", len(stored))
+            self._session.core.broker.message_stats.add("publish_for_confirm", len(stored))
         return stored
 
     def commit_must_wait(self, along_with: Callable[[], None]) -> bool:

@@ -248,6 +248,7 @@ class AmqpChannel:
     def _close(self, method: m.ChannelClose) -> None:
         self.release()
         del self.connection.channels[self.number]
+        self.core.close_channel(self.number)
         self.send(m.ChannelCloseOk())
 
     def _await_close_ok(self, command: Command) -> None:
@@ -255,6 +256,7 @@ class AmqpChannel:
             self.send(m.ChannelCloseOk())
         elif _method_type(command) is m.ChannelCloseOk:
             self.connection.channels.pop(self.number, None)
+            self.core.close_channel(self.number)
 
     def _select_transactions(self, method: m.TxSelect) -> None:
         if self.publisher.confirms is not None:

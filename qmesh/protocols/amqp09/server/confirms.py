@@ -28,6 +28,7 @@ class Confirms:
         if rejected:
             self._rejected.extend(self._published + 1 + index for index in rejected)
         self._published += count
+        self._channel.broker.message_stats.add("publish_for_confirm", count)
         self._channel.broker.when_synced(partial(self._note_synced, self._published))
 
     def _note_synced(self, tag: int) -> None:

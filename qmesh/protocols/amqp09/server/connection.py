@@ -166,6 +166,11 @@ class Connection(ServerConnection[Command]):
             raise AmqpError(ReplyCode.NOT_ALLOWED, str(error)) from None
         self.send(number, m.ChannelOpenOk())
 
+    def _negotiated(self) -> dict[str, object]:
+        handshake = self.handshake
+        tuned = {"frame_max": handshake.frame_bytes_max, "timeout": handshake.heartbeat_seconds}
+        return super()._negotiated() | tuned | {"auth_mechanism": handshake.mechanism}
+
     def _channel_numbers(self) -> Collection[int]:
         return self.channels
 

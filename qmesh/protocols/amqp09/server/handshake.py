@@ -43,6 +43,7 @@ class Handshake:
         self.follows_qpid = dialect is not AMQP_0_9_1
         """Where Qpid and RabbitMQ behave differently, which of them this client expects."""
         self.frame_bytes_max = FRAME_BYTES_MAX
+        self.heartbeat_seconds = 0
 
     def understands(self, capability: str) -> bool:
         capabilities = self.client_properties.get("capabilities")
@@ -81,6 +82,7 @@ class Handshake:
                 f"frame_max must be from {least} to {FRAME_BYTES_MAX}, not {method.frame_max}",
             )
         self.frame_bytes_max = method.frame_max or FRAME_BYTES_MAX
+        self.heartbeat_seconds = method.heartbeat
 
 
 def _amqplain(response: bytes) -> UsernamePassword:

@@ -131,6 +131,7 @@ class Connection(ServerConnection[Command]):
                 self._sessions[channel] = Session(self, channel, begin)
             case State.OPEN, p.End() if channel in self._sessions:
                 self._sessions.pop(channel).release()
+                self.core.close_channel(channel)
                 self.send(channel, p.End())
             case State.OPEN, p.Close():
                 self._release()

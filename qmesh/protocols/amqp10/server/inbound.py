@@ -184,6 +184,7 @@ class InboundLink:
                 latest[1] = delivery_id
             else:
                 stored.append(latest := [delivery_id, delivery_id])
+        self._broker.message_stats.add("publish_for_confirm", _count_of(stored))
         return stored
 
     def _spend_credit(self, count: int) -> bool:
@@ -210,7 +211,7 @@ class InboundLink:
     def _note_synced(self, count: int, stored: list[list[int]]) -> None:
         is_first = not self._synced
         if stored:
-            self._session.message_stats.add_up("confirm", sum([last - first + 1 for first, last in stored]))
+            self._session.message_stats.add_up("confirm", _count_of(stored))
         if stored and self._synced and stored[0][0] == self._synced[-1][1] + 1:
             stored[0][0] = self._synced.pop()[0]
         self._synced += stored
@@ -239,3 +240,7 @@ class InboundLink:
         self._credit = credit
         self._session.send_flow(self.handle, self._delivery_count, credit)
         return True
+
+
+def _count_of(ranges: list[list[int]]) -> int:
+    return sum([last - first + 1 for first, last in ranges])

@@ -66,6 +66,7 @@ class SendBatcher:
         broker = self._broker
         self.message_count += count
         broker.traffic.published += count
+        broker.traffic.routed += count
         if self._sync != broker.store.batch:
             self._sync, self._answers = broker.store.batch, []
             broker.when_synced(functools.partial(_answer_all, self._answers))
