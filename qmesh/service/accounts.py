@@ -1,7 +1,6 @@
 """The users that the settings define. No error here repeats a secret."""
 
 import difflib
-import tomllib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -20,6 +19,8 @@ _EXAMPLE = 'write a table such as [users.alice], with password = "..." under it'
 def accounts(value: str | Mapping[str, Any] | Iterable[Account] | None) -> tuple[Account, ...]:
     """A table for each user's name. As text, it is an inline TOML table."""
     if isinstance(value, str):
+        import tomllib
+
         try:
             value = tomllib.loads(f"users = {value}")["users"]
         except (ValueError, RecursionError):

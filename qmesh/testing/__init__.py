@@ -3,6 +3,7 @@
 Names load on first use, because every run of pytest imports this package for its plugin.
 """
 
+import gc
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -28,4 +29,10 @@ _HOMES = {
 def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    was_collecting = gc.isenabled()
+    gc.disable()  # Importing the broker makes little garbage, and looking for it would take a tenth of the time.
+    try:
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    finally:
+        if was_collecting:
+            gc.enable()

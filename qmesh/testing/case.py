@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from twisted.trial import unittest
 
 if TYPE_CHECKING:
-    from qmesh.testing.broker import TemporaryBroker
+    from qmesh.testing import TemporaryBroker
 
 
 class TestCase(unittest.TestCase):
@@ -46,6 +46,6 @@ class BrokerTestCase(TestCase):
     @functools.cached_property
     def broker(self) -> TemporaryBroker:
         """It starts on first use, so `setUp` needs no call to `super`, and outlasts the cleanups added after that."""
-        from qmesh.testing.broker import TemporaryBroker
+        from qmesh.testing import TemporaryBroker
 
         return self.enterContext(TemporaryBroker(**self.broker_settings))

@@ -13,8 +13,7 @@ import pytest
 from qmesh.testing import shared
 
 if TYPE_CHECKING:
-    from qmesh.testing.broker import TemporaryBroker
-    from qmesh.testing.cluster import TemporaryCluster
+    from qmesh.testing import TemporaryBroker, TemporaryCluster
 
 T = TypeVar("T")
 
@@ -64,7 +63,7 @@ def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, None]:
 @pytest.fixture
 def qmesh_broker(request: pytest.FixtureRequest) -> Iterator[TemporaryBroker]:
     """A new qmesh broker on free loopback ports. Give it settings with `@pytest.mark.qmesh(retention="1h")`."""
-    from qmesh.testing.broker import TemporaryBroker
+    from qmesh.testing import TemporaryBroker
 
     with _with_marked_settings(TemporaryBroker, request) as broker:
         yield broker
@@ -84,14 +83,14 @@ def qmesh_shared_broker(request: pytest.FixtureRequest) -> Iterator[TemporaryBro
 @pytest.fixture
 def qmesh_cluster(request: pytest.FixtureRequest) -> Iterator[TemporaryCluster]:
     """A new replica set of three qmesh brokers, with `fail_over()` and `partition()`. It takes the same marker."""
-    from qmesh.testing.cluster import TemporaryCluster
+    from qmesh.testing import TemporaryCluster
 
     with _with_marked_settings(TemporaryCluster, request) as cluster:
         yield cluster
 
 
 def _describe_brokers(fixtures: dict[str, object]) -> Iterator[tuple[str, str]]:
-    from qmesh.testing.broker import TemporaryBroker
+    from qmesh.testing import TemporaryBroker
 
     named = {value: name for name, value in fixtures.items() if isinstance(value, TemporaryBroker)}
     if shared.started is not None:
@@ -123,7 +122,7 @@ def _rooted(config: pytest.Config, settings: dict[str, Any]) -> dict[str, Any]:
 
 def _export(config: pytest.Config, variables: dict[str, str]) -> None:
     """Each xdist worker does this for itself, and so replaces the values that it inherits."""
-    from qmesh.service import OptionError, StartupError
+    from qmesh.plugin import OptionError, StartupError
 
     environment = pytest.MonkeyPatch()
     config.add_cleanup(environment.undo)
@@ -146,7 +145,7 @@ def _fill_in(template: str, broker: TemporaryBroker) -> str:
 
 
 def _with_marked_settings(make: Callable[..., T], request: pytest.FixtureRequest) -> T:
-    from qmesh.service import OptionError
+    from qmesh.plugin import OptionError
 
     settings: dict[str, Any] = {}
     for marker in request.node.iter_markers("qmesh"):  # the nearest comes first

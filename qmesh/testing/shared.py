@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from qmesh.testing.broker import TemporaryBroker
+    from qmesh.testing import TemporaryBroker
 
 project_settings: dict[str, Any] = {}
 """What `qmesh_settings` says in pytest's configuration."""
@@ -19,8 +19,8 @@ def shared_broker(**settings: Any) -> TemporaryBroker:
     The first call starts it, with these settings. It runs until the process ends, so that it outlasts the clients that
     close at exit.
     """
-    from qmesh.service import OptionError
-    from qmesh.testing.broker import TemporaryBroker
+    from qmesh.plugin import OptionError
+    from qmesh.testing import TemporaryBroker
 
     global started
     if started is None:

@@ -4,7 +4,6 @@ A log that has lost its end looks like an older one. So the archive opens with a
 segment, which no store accepts, and only its last member, that segment's header and checkpoint, replaces the stub.
 """
 
-import tarfile
 from collections.abc import Iterator
 from contextlib import closing
 
@@ -15,7 +14,8 @@ from qmesh.broker.store.segments import Segment, Segments
 
 PIECE_BYTES = 1 << 20
 _STUB = b"This backup was cut off before its end, and can't be used. Take another.\n"
-_TRAILER = bytes(2 * tarfile.BLOCKSIZE)
+_BLOCK_BYTES = 512
+_TRAILER = bytes(2 * _BLOCK_BYTES)
 
 
 @attrs.define
@@ -43,7 +43,7 @@ class Archive:
         self._members = [(each, segments.size(each)) for each in segments.all() if each.base < pin.last]
         self._members.append((last, pin.last_bytes))
         self._opening = self._header("log") + self._header(last.name, len(_STUB)) + _STUB + _padding(len(_STUB))
-        member_bytes = sum(tarfile.BLOCKSIZE + size + len(_padding(size)) for _, size in self._members)
+        member_bytes = sum(_BLOCK_BYTES + size + len(_padding(size)) for _, size in self._members)
         self.size = len(self._opening) + member_bytes + len(_TRAILER)
 
     def __iter__(self) -> Iterator[bytes]:
@@ -66,6 +66,8 @@ class Archive:
 
     def _header(self, name: str, size: int | None = None) -> bytes:
         """The tar header of a file, or with no size that of a folder."""
+        import tarfile
+
         info = tarfile.TarInfo(name)
         info.mtime = self._time_seconds
         info.type, info.mode, info.size = (
@@ -75,4 +77,4 @@ class Archive:
 
 
 def _padding(size: int) -> bytes:
-    return bytes(-size % tarfile.BLOCKSIZE)
+    return bytes(-size % _BLOCK_BYTES)
