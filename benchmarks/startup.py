@@ -13,6 +13,7 @@ from pathlib import Path
 from benchmarks.amqp_load import Connection
 from benchmarks.checkouts import HERE
 from benchmarks.measure import Bar, Result, alternate, parser_for, report, wait_until_quiet
+from tests.support.processes import wait_until
 from tests.support.rabbitmq import RabbitMQ
 from tests.support.server import QmeshProcess
 
@@ -25,7 +26,7 @@ def measure(kind):
         started = time.perf_counter()
         server.launch()
         if isinstance(server, QmeshProcess):
-            server.wait_until_ready()
+            wait_until(lambda: " is ready" in server.log, "the server to be ready", interval=0.002)
         server.wait_for_port(server.amqp_port)
         figures = {"seconds": time.perf_counter() - started, "cpu_seconds": server.cpu_seconds()}
         server.wait_until_ready()

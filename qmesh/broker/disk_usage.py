@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Literal
 
-import attrs
+import msgspec
 
 from qmesh.broker.queues.interfaces import IQueue
 from qmesh.broker.runtime.timers import Timers
@@ -12,8 +12,7 @@ from qmesh.broker.topics.topic import Topic
 from qmesh.topic_names import TOPIC_HOST
 
 
-@attrs.frozen
-class DiskUsage:
+class DiskUsage(msgspec.Struct, frozen=True):
     kind: Literal["queue", "topic", "delayed", "transactions"]
     bytes: int
     """About how much of the log. A message that several hold counts for its share in each."""

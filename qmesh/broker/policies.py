@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any
 
 import attrs
+import msgspec
 
 from qmesh.broker.errors import LimitError, NotFoundError, PreconditionFailedError
 from qmesh.broker.patterns import compile_pattern
@@ -169,8 +170,7 @@ class Policy:
         self.matches("")
 
 
-@attrs.frozen
-class AppliedPolicies:
+class AppliedPolicies(msgspec.Struct, frozen=True):
     """The policies that apply to one queue or exchange."""
 
     policy: Policy | None = None

@@ -41,6 +41,7 @@ class ServerCommand(click.Command):
             raise SystemExit(f"qmesh: {error.format_message()}{failures} See `{ctx.command_path} --help`.") from None
         finally:
             gc.freeze()
+            gc.set_threshold(10_000)  # Twisted's reactor and the listeners are still to be imported.
             gc.enable()
 
 

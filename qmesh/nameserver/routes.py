@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from typing import Final, Protocol
 
-import attrs
 import msgspec
 from twisted.logger import Logger
 
@@ -43,8 +42,7 @@ class TopicSource(Protocol):
     def watch_topics(self, changed: Callable[[], None]) -> object: ...
 
 
-@attrs.define
-class Node:
+class Node(msgspec.Struct):
     """One registered process: a master, or one of the slaves of an Apache master."""
 
     cluster: str

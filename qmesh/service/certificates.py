@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable
 from pathlib import Path
 
 import attrs
+import msgspec
 from twisted.logger import Logger
 
 from qmesh.net import NetError, ThreadEventLoop, TlsContext
@@ -17,8 +18,7 @@ CHECK_SECONDS = 2.0
 _log = Logger("qmesh")
 
 
-@attrs.frozen
-class TlsFiles:
+class TlsFiles(msgspec.Struct, frozen=True):
     certificate: str | None
     key: str | None
     ca: str | None

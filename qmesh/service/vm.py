@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import attrs
+import msgspec
 
 from qmesh.listeners import LISTENERS
 from qmesh.net import Address, ConnectError
@@ -23,8 +23,7 @@ TEST_PREFIX = "qmesh-test-"
 _PATHS = ("", *(f"/{each.name}" for each in LISTENERS if each.in_process))
 
 
-@attrs.define
-class _Running:
+class _Running(msgspec.Struct):
     instance: BrokerInstance
     holders: int = 0
 

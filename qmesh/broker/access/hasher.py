@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import attrs
+import msgspec
 from twisted.internet.defer import Deferred, fail, maybeDeferred
 from twisted.python.failure import Failure
 
@@ -29,12 +30,11 @@ class _Job:
     waiters: dict[Deferred[str | None], None] = attrs.Factory(dict)
 
 
-@attrs.frozen
-class _Host:
+class _Host(msgspec.Struct, frozen=True):
     """One client host's queued password checks. It is forgotten when it has none."""
 
-    jobs: dict[Hashable, _Job] = attrs.Factory(dict)
-    guessed_at: set[User] = attrs.Factory(set)
+    jobs: dict[Hashable, _Job] = msgspec.field(default_factory=dict)
+    guessed_at: set[User] = msgspec.field(default_factory=set)
     """The users for whom it has sent another password than the one that is known to be right."""
 
 

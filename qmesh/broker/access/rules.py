@@ -7,7 +7,7 @@ settling a message that was delivered.
 from collections.abc import Mapping
 from typing import Any
 
-import attrs
+import msgspec
 
 from qmesh.broker.access.permissions import Right
 from qmesh.broker.access.user import User
@@ -19,8 +19,7 @@ GENERATED_QUEUE = "amq.gen-" + "x" * 22
 """Stands for the name that the broker is about to choose."""
 
 
-@attrs.frozen
-class Access:
+class Access(msgspec.Struct, frozen=True):
     """One user in one virtual host. Each check raises `AccessRefusedError`, as does making one for an outsider.
 
     Check before looking a name up, so that the refusal is the same whether or not it exists.
@@ -29,7 +28,7 @@ class Access:
     user: User
     virtual_host: str
 
-    def __attrs_post_init__(self) -> None:
+    def __post_init__(self) -> None:
         self.user.check_virtual_host(self.virtual_host)
 
     def check_declare_exchange(self, name: str, arguments: Mapping[str, Any]) -> None:

@@ -7,7 +7,7 @@ held offset and leaves out what the earlier ones have delivered.
 
 from typing import Final
 
-import attrs
+import msgspec
 from twisted.logger import Logger
 
 from qmesh.broker.groups.members import EXPIRY_SECONDS, Members
@@ -25,8 +25,7 @@ HANDOVERS: Final = Table("rocketmq holds", tuple[str, str, int], list[tuple[str,
 _log = Logger()
 
 
-@attrs.define
-class _Handover:
+class _Handover(msgspec.Struct):
     progress: dict[Filter, int]
     """The last is the filter in force."""
     ends_at: float

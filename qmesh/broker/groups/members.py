@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Final
 
-import attrs
+import msgspec
 
 from qmesh import topic_names
 from qmesh.broker.errors import LimitError, PreconditionFailedError
@@ -19,12 +19,11 @@ SUBSCRIPTION_BYTES_MAX: Final = 4 * 1024 * 1024
 """For all the consumers of one connection. A plain subscription counts for about 150 bytes."""
 
 
-@attrs.define
-class _Joined:
+class _Joined(msgspec.Struct):
     """The groups of one client."""
 
-    producer_groups: set[str] = attrs.Factory(set)
-    consumer_groups: dict[str, int] = attrs.Factory(dict)
+    producer_groups: set[str] = msgspec.field(default_factory=set)
+    consumer_groups: dict[str, int] = msgspec.field(default_factory=dict)
     """With the bytes that each counts for."""
     size: int = 0
 

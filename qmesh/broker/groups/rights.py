@@ -2,7 +2,7 @@
 
 from typing import Final
 
-import attrs
+import msgspec
 
 from qmesh import topic_names
 from qmesh.broker.access import Right, User, group_resource, topic_resource
@@ -13,8 +13,7 @@ from qmesh.topic_names import TOPIC_HOST
 _RESOURCE_LENGTH_MAX: Final = 1024  # A user remembers its verdicts, by name.
 
 
-@attrs.frozen
-class TopicRights:
+class TopicRights(msgspec.Struct, frozen=True):
     """Each check raises `AccessRefusedError`. Check before looking a name up, so that a refusal reveals nothing."""
 
     user: User

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
-import attrs
+import msgspec
 from twisted.internet.defer import Deferred, succeed
 
 from qmesh.broker.access.rules import Access
@@ -32,8 +32,7 @@ _PARTIAL_COMMIT = (
 )
 
 
-@attrs.define
-class ByteBudget:
+class ByteBudget(msgspec.Struct):
     """The bytes that one session's open transactions hold together."""
 
     used_bytes: int = 0

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import groupby
 
-import attrs
+import msgspec
 
 from qmesh.broker.store import records
 from qmesh.broker.store.disk import IFile
@@ -28,15 +28,13 @@ class DiskFullError(Exception):
     """The disk had no room for a write. None of it was kept, so it is safe to try again."""
 
 
-@attrs.frozen
-class Append:
+class Append(msgspec.Struct, frozen=True):
     """Add a batch of records to the last segment."""
 
     chunks: Sequence[bytes]
 
 
-@attrs.frozen
-class Roll:
+class Roll(msgspec.Struct, frozen=True):
     """End the last segment, and start another with its checkpoint."""
 
     segment: Segment

@@ -7,7 +7,7 @@ segment, which no store accepts, and only its last member, that segment's header
 from collections.abc import Iterator
 from contextlib import closing
 
-import attrs
+import msgspec
 
 from qmesh.broker.store.errors import DamageError
 from qmesh.broker.store.segments import Segment, Segments
@@ -18,8 +18,7 @@ _BLOCK_BYTES = 512
 _TRAILER = bytes(2 * _BLOCK_BYTES)
 
 
-@attrs.define
-class Pin:
+class Pin(msgspec.Struct):
     """Keeps compaction off the segments that begin from `start` to `last`."""
 
     last: int

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from itertools import filterfalse
 from typing import Any
 
-import attrs
+import msgspec
 from msgspec import Raw, Struct, msgpack
 
 from qmesh.broker.store.ranges import RangeSet
@@ -69,12 +69,11 @@ _encode = msgpack.encode
 load_page = msgpack.Decoder(list[SavedStream]).decode
 
 
-@attrs.define
-class _SavedTable:
-    parts: list[bytes] = attrs.Factory(list)
+class _SavedTable(msgspec.Struct):
+    parts: list[bytes] = msgspec.field(default_factory=list)
     row_count: int = 0
     """How many rows those parts hold, counting rows that later parts replace."""
-    pending: list[Key] = attrs.Factory(list)
+    pending: list[Key] = msgspec.field(default_factory=list)
 
 
 class Checkpointer:

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 from itertools import chain, count
 
-import attrs
+import msgspec
 from msgspec import msgpack
 from twisted.logger import Logger
 
@@ -31,19 +31,17 @@ _BLOCK_BYTES = 4096  # copying less than this costs no less
 _decode_extents = msgpack.Decoder(list[tuple[int, SavedExtent]]).decode
 
 
-@attrs.define
-class _Live:
+class _Live(msgspec.Struct):
     """What a checkpoint shows to be live in one segment."""
 
     count: int = 0
     stored_bytes: int = 0
     """A lower bound, since it counts only these streams' share of a record that others have settled."""
-    extents: dict[int, list[bytes]] = attrs.Factory(dict)
+    extents: dict[int, list[bytes]] = msgspec.field(default_factory=dict)
     """Its extents by page, still encoded: few are ever needed, and decoded they take five times the memory."""
 
 
-@attrs.frozen
-class _LivePart:
+class _LivePart(msgspec.Struct, frozen=True):
     """What one page of a checkpoint adds to a `_Live`."""
 
     count: int
@@ -51,20 +49,18 @@ class _LivePart:
     extents: bytes
 
 
-@attrs.define
-class _Rows:
+class _Rows(msgspec.Struct):
     """The index rows of one page's streams in one segment.
 
     A broadcast has a row for each of its streams, so they stay packed and are handled a column at a time.
     """
 
-    data: bytearray = attrs.Factory(bytearray)
-    parts: list[tuple[int, slice]] = attrs.Factory(list)
+    data: bytearray = msgspec.field(default_factory=bytearray)
+    parts: list[tuple[int, slice]] = msgspec.field(default_factory=list)
     """Each stream's id, and its part of `data`."""
 
 
-@attrs.frozen
-class _Usage:
+class _Usage(msgspec.Struct, frozen=True):
     live_count: int
     live_bytes: int
     file_bytes: int
@@ -74,13 +70,12 @@ class _Usage:
         return self.live_bytes < self.file_bytes // 2
 
 
-@attrs.define
-class Compacted:
+class Compacted(msgspec.Struct):
     """The outcome of one pass of compaction."""
 
     wants_checkpoint: bool = False
     """Whether another checkpoint would let compaction free more."""
-    merged: list[tuple[range, list[int]]] = attrs.Factory(list)
+    merged: list[tuple[range, list[int]]] = msgspec.field(default_factory=list)
     """The bases of segments that are now one file, and the streams with entries in it."""
 
 
@@ -168,7 +163,9 @@ class Compactor:
         usage = _Usage(live.count, live.stored_bytes, self._segments.size(segment))
         try:
             if usage.mostly_dead:  # by a cheap lower bound, so look closely
-                usage = attrs.evolve(usage, live_bytes=sum(row[3] for row in _records(self._rows(segment, live))))
+                usage = msgspec.structs.replace(
+                    usage, live_bytes=sum(row[3] for row in _records(self._rows(segment, live)))
+                )
             self._usages[segment] = usage
         except DamageError as error:
             self._usages.pop(segment, None)

@@ -10,7 +10,7 @@ import struct
 from contextlib import closing
 from zlib import crc32
 
-import attrs
+import msgspec
 
 from qmesh.broker.store.disk import IDisk
 from qmesh.broker.store.segments import Segment
@@ -19,8 +19,7 @@ END_NAME = "log/end"
 _FIELDS = struct.Struct("<QQQQ")
 
 
-@attrs.frozen
-class LogEnd:
+class LogEnd(msgspec.Struct, frozen=True):
     base: int = 0
     position: int = 0
     inode: int = 0

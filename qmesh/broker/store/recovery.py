@@ -4,7 +4,7 @@ from contextlib import closing, suppress
 from functools import cache
 from typing import Any
 
-import attrs
+import msgspec
 from twisted.logger import Logger
 
 from qmesh.broker.messages.message import NO_TTL
@@ -20,8 +20,7 @@ _log = Logger()
 _TAILS_KEPT = 8
 
 
-@attrs.frozen
-class Recovered:
+class Recovered(msgspec.Struct, frozen=True):
     state: StoreState
     last: Segment | None = None
     end: int = 0

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
-import attrs
+import msgspec
 
 T = TypeVar("T")
 
@@ -18,8 +18,7 @@ class Loop(Executor, Protocol):
     def schedule(self, delay: float, task: Callable[[], object]) -> object: ...
 
 
-@attrs.frozen
-class Workers:
+class Workers(msgspec.Struct, frozen=True):
     """The store's executors. Each runs its tasks one at a time, in order, and they may all be the same one."""
 
     core: Loop

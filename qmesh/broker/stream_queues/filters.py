@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-import attrs
+import msgspec
 
 from qmesh.broker.errors import PreconditionFailedError
 
@@ -11,8 +11,7 @@ FILTER_VALUE = "x-stream-filter-value"
 """The header by which a publisher labels a message."""
 
 
-@attrs.frozen
-class StreamFilter:
+class StreamFilter(msgspec.Struct, frozen=True):
     values: frozenset[str]
     matches_unfiltered: bool
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Final
 
-import attrs
+import msgspec
 from twisted.internet.defer import Deferred
 
 from qmesh import topic_names
@@ -26,8 +26,7 @@ REQUEST_BYTES_MIN: Final = 1024
 _LANGUAGE_LENGTH_MAX: Final = 32
 
 
-@attrs.frozen(kw_only=True)
-class BrokerContext:
+class BrokerContext(msgspec.Struct, frozen=True, kw_only=True):
     """What the connections of one broker have in common."""
 
     broker: Broker
@@ -37,7 +36,7 @@ class BrokerContext:
     after_read: Callable[[], object]
     on_close: Callable[["Connection"], object]
     queue_finders: list[Callable[[str], Deferred[list[QueueData]]]]
-    by_client_id: dict[str, "Connection"] = attrs.Factory(dict)
+    by_client_id: dict[str, "Connection"] = msgspec.field(default_factory=dict)
 
 
 class Connection(ServerConnection):
