@@ -48,6 +48,7 @@ class World:
     now_ms: int = 1_800_000_000_000
     latest_ms: int = 0
     """The furthest that the clock has been."""
+    times_ms: list = attrs.Factory(list)  # after each step of the clock
     sent_count: int = 0
     priorities: dict = attrs.Factory(dict)  # by body
     delays: dict = attrs.Factory(dict)  # body -> (due time, place in a topic or None)
@@ -61,6 +62,7 @@ class World:
 
     def step(self, step_ms):
         self.now_ms += step_ms
+        self.times_ms.append(self.now_ms)
         self.latest_ms = max(self.latest_ms, self.now_ms)
 
 

@@ -110,9 +110,12 @@ class Poppers:
             from_first=True,
             with_retries=False,
         )
-        self._then(result, self._popped)
+        self._then(result, partial(self._popped, len(self._world.times_ms)))
 
-    def _popped(self, popped):
+    def _popped(self, asked_at_step, popped):
+        # A lease may end while its answer waits for the disk, and a later pop's answer may then come first.
+        waited_until_ms = max(self._world.times_ms[asked_at_step:], default=0)
+        popped = [each for each in popped if each.visible_at_ms > waited_until_ms]
         for each in popped:
             key = (each.topic, each.handle.queue_id), each.handle.offset, body_of(each.message)
             require(key in self._world.stored_ms, f"{key[:2]} was popped with another's body")
