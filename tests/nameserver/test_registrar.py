@@ -85,10 +85,10 @@ class RegistrarTests(TestCase):
             self.loop.advance(2)
             return result
 
-        self.start()
-        self.assertIn("no name server", str(self.failureResultOf(ask(), Refusal).value))
+        self.mute_server(0)
         self.name_server(1)
-        self.loop.advance(30)
+        self.assertIn("no name server", str(self.failureResultOf(ask(), Refusal).value))
+        self.start()
         self.assertEqual([(each.broker_name, each.read_queue_nums) for each in self.successResultOf(ask())], [("a", 4)])
 
     def test_every_name_server_follows_the_topics_and_never_expires_the_broker(self):
