@@ -172,7 +172,7 @@ def scrape(api, path="/metrics"):
     for family in families:
         for sample in family.samples:
             if (name := sample.name.removeprefix("rabbitmq_")) != sample.name:
-                types[name] = family.type
+                types[name] = family.type.replace("unknown", "gauge")  # RabbitMQ leaves a few untyped
                 sums[name] += sample.value
     return types, sums
 
