@@ -50,6 +50,7 @@ class Transactions:
         self._members.add_producer(producer, group)
         check_after_ms = None if check_after_ms is None or check_after_ms < 0 else min(check_after_ms, DELAY_MS_MAX)
         half = self._halves.prepare(message, group, topic.name, index, check_after_ms)
+        self._halves.charge(half, topic.quotas, len(message.payload))
         self._check_after(half, self._first_wait_ms(half))
         self._senders[half.position] = producer
         return half

@@ -60,9 +60,10 @@ class Quota(Meter):
         """Each with a function that counts its channels."""
         self.queues: dict[object, Sequence[Metered]] = {}
         """Each with its streams."""
+        self.waiting_bytes = 0
+        """Of the delayed and half messages, which are in streams that all tenants share."""
         self._store = store
         self._scheduler = scheduler
-        self._delayed_bytes = 0
         self._removed_ids: set[int] = set()  # of the streams whose row in `PUBLISHED_TO` is still to delete
         self._warn = ThrottledLogger()
 
@@ -78,7 +79,7 @@ class Quota(Meter):
 
     def used(self, limit: str) -> int:
         if limit == STORED_BYTES:
-            return self.live_bytes + self._delayed_bytes
+            return self.live_bytes + self.waiting_bytes
         if limit == CHANNELS:
             return sum([count() for count in self.connections.values()])
         return len(self.connections if limit == CONNECTIONS else self.queues)
@@ -120,12 +121,12 @@ class Quota(Meter):
         key = self.kind, self.name, -(-due_ms // step_ms) * step_ms
         before = self._store.table(DELAYED_BYTES).get(key)
         self._store.put(DELAYED_BYTES, key, (before or 0) + size_bytes)
-        self._delayed_bytes += size_bytes
+        self.waiting_bytes += size_bytes
         if before is None:
             self._release_at(key)
 
     def restore_delayed(self, due_ms: int, size_bytes: int) -> None:
-        self._delayed_bytes += size_bytes
+        self.waiting_bytes += size_bytes
         self._release_at((self.kind, self.name, due_ms))
 
     def remove(self, stream: Metered) -> None:
@@ -137,7 +138,7 @@ class Quota(Meter):
         self._scheduler.call_by(None, key[2], partial(self._release, key))
 
     def _release(self, key: tuple[str, str, int]) -> None:
-        self._delayed_bytes -= self._store.table(DELAYED_BYTES)[key]
+        self.waiting_bytes -= self._store.table(DELAYED_BYTES)[key]
         self._store.delete(DELAYED_BYTES, key)
 
 

@@ -1,6 +1,6 @@
 """Transactional sends: a message is stored at once, and joins its topic only when its producer commits."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from msgspec.structs import astuple, replace
 
@@ -8,6 +8,7 @@ from qmesh.broker.errors import LimitError
 from qmesh.broker.messages.message import Message
 from qmesh.broker.messages.values import check_storable
 from qmesh.broker.runtime.context import Context
+from qmesh.broker.runtime.quotas import Quota
 from qmesh.broker.store import Entry, Stream, Table, TableRow
 
 Failed = Callable[[Exception], None]
@@ -42,6 +43,7 @@ class HalfMessages:
         self.pending = {position: HalfMessage(*astuple(row), position=position) for (position,), row in saved.items()}
         """Those without a verdict, by position, oldest first."""
         self._committing: set[int] = set()
+        self._charges: dict[int, tuple[Sequence[Quota], int]] = {}  # by position
 
     def prepare(
         self, message: Message, group: str, topic: str, partition: int, check_after_ms: int | None = None
@@ -58,6 +60,13 @@ class HalfMessages:
             )
             self._save(half)
         return half
+
+    def charge(self, half: HalfMessage, quotas: Sequence[Quota], size_bytes: int) -> None:
+        """Count it toward quotas until its verdict, or until a restart."""
+        if quotas:
+            self._charges[half.position] = quotas, size_bytes
+            for quota in quotas:
+                quota.waiting_bytes += size_bytes
 
     def is_open(self, position: int) -> bool:
         return position in self.pending and position not in self._committing
@@ -110,6 +119,9 @@ class HalfMessages:
 
     def _end(self, half: HalfMessage) -> None:
         del self.pending[half.position]
+        quotas, size_bytes = self._charges.pop(half.position, ((), 0))
+        for quota in quotas:
+            quota.waiting_bytes -= size_bytes
         self._committing.discard(half.position)
         self._store.delete(HALF_MESSAGES, (half.position,))
         self._store.settle(self.stream, [half.offset])

@@ -167,6 +167,11 @@ class Topic:
     def is_writable(self) -> bool:
         return self.settings.is_writable and self.settings.write_count != 0
 
+    @property
+    def quotas(self) -> Sequence[Quota]:
+        """Those toward which its messages count."""
+        return cast(Sequence[Quota], self.partitions[0].stream.meters)
+
     def check_writable(self) -> None:
         if not self.is_writable:
             raise TopicClosedError(f"{self} may not be written: change its perm or writeQueueNums with updateTopic")
@@ -214,8 +219,8 @@ class Topic:
             self.place(index, message)
         else:
             self._timers.add(due_ms, ["topic", self.name, index], message)
-            for quota in self.partitions[0].stream.meters:
-                cast(Quota, quota).note_delayed(len(message.payload), due_ms)
+            for quota in self.quotas:
+                quota.note_delayed(len(message.payload), due_ms)
 
     def place(self, index: int, message: Message) -> None:
         """Store a message that was accepted earlier. The topic may have fewer partitions by now."""

@@ -35,6 +35,14 @@ class TransactionTests(FrontTestCase):
         self.assert_refused(self.end(half, COMMIT), 604, "settled")
         self.assertEqual(bodies_of(self.client.records()), [b"half"])
 
+    def test_half_and_delayed_messages_count_toward_a_quota(self):
+        self.broker.virtual_host("/").set_limits({"max-stored-bytes": 1500})
+        half = self.prepare(bytes(1000))
+        self.assertEqual(self.client.send(bytes(1000), {"DELAY": "5"}).code, 0)
+        self.assert_refused(self.client.send(b"more"), 1, "stored bytes limit in vhost '/'")
+        self.end(half, ROLL_BACK)
+        self.assertEqual(self.client.send(b"more").code, 0)
+
     def test_a_verdict_must_match_its_message(self):
         half = self.prepare()
         self.assert_refused(self.end(half | {"producerGroup": "others"}, COMMIT), 604, "others")
