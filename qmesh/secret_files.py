@@ -22,7 +22,7 @@ def secret_in(environment: Mapping[str, str], variable: str) -> str | None:
     if len(content) > FILE_BYTES_MAX:
         raise ValueError(f"{label}: the file is over 1 MiB: name the one that holds the secret")
     try:
-        secret = content.decode("utf-8-sig").strip("\r\n")
+        secret = content.decode("utf-8-sig").strip(" \t\r\n")  # on Windows, `echo` leaves a space
     except UnicodeDecodeError:
         secret = "\0"
     if "\0" in secret:

@@ -304,7 +304,7 @@ class Import:
             if given:
                 with self._attempt("limits", vhost, vhost):
                     host = self._broker.virtual_host(vhost)
-                    self._administration.set_limits(vhost, host.settings.limits | _mapping(given))
+                    self._administration.set_limits(vhost, host.settings.limits | _limits(given))
 
     async def _add_user(self, row: _User) -> None:
         self._check_broker_wide(row.name)
@@ -324,7 +324,7 @@ class Import:
             self._warn("user", row.name, "it has no password: set one with `qmesh user`")
         if row.limits:
             with self._attempt("limits", row.name, None):
-                self._administration.set_user_limits(row.name, {**users.get(row.name).limits, **dict(row.limits)})
+                self._administration.set_user_limits(row.name, {**users.get(row.name).limits, **_limits(row.limits)})
 
     def _add_permission(self, row: _Permission) -> None:
         self._check_broker_wide(row.user)
@@ -368,6 +368,17 @@ def _mapping(value: object) -> dict[str, Any]:
         return dict(msgspec.convert(value, dict[str, Any] | list[tuple[str, Any]]))
     except msgspec.ValidationError as error:
         raise PreconditionFailedError(f"its value can't be read ({error}): correct it") from None
+
+
+def _limits(value: object) -> dict[str, int]:
+    """Templates and spreadsheets write 100 as "100" or 100.0."""
+    limits = {}
+    for name, written in _mapping(value).items():
+        try:
+            limits[name] = msgspec.convert(written, int, strict=False)
+        except msgspec.ValidationError:
+            limits[name] = written  # for the broker to refuse by name
+    return limits
 
 
 def _foreign(file: Definitions) -> Iterator[Remark]:

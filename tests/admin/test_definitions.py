@@ -21,10 +21,10 @@ FILE = {
     "rabbit_version": "3.10.8",
     "users": [
         {"name": "guest", "password_hash": HASH, "tags": "administrator"},
-        {"name": "ann", "password_hash": HASH, "hashing_algorithm": None, "tags": [], "limits": {"max-channels": 1}},
+        {"name": "ann", "password_hash": HASH, "hashing_algorithm": None, "tags": [], "limits": {"max-channels": "1"}},
         {"name": "odd", "password_hash": HASH, "hashing_algorithm": "bcrypt", "tags": []},
     ],
-    "vhosts": [{"name": "shop", "metadata": {"default_queue_type": "quorum"}, "limits": {"max-queues": 9}}],
+    "vhosts": [{"name": "shop", "metadata": {"default_queue_type": "quorum"}, "limits": {"max-queues": 9.0}}],
     "permissions": [{"user": "ann", "vhost": "shop"} | ALL, {"user": "guest", "vhost": "shop"} | ALL],
     "topic_permissions": [{"user": "ann", "vhost": "shop", "exchange": "x", "write": ".*", "read": ".*"}],
     "parameters": [{"name": "move", "vhost": "shop", "component": "shovel", "value": {}}],

@@ -12,7 +12,7 @@ class SecretFileTests(TestCase):
         return server_options(Role.ALL_IN_ONE, {}, {variable: str(path), **others}, None)
 
     def test_a_file_gives_the_same_secret_however_it_was_saved(self):
-        for form in [b"%s", b"%s\n", b"%s\r\n", b"\xef\xbb\xbf%s\r\n\r\n"]:
+        for form in [b"%s", b"%s\n", b"%s \r\n", b"%s\n \t\n", b"\xef\xbb\xbf%s\r\n\r\n"]:
             self.assertEqual(self.options(form % "pass wörd".encode()).admin_password, "pass wörd")
 
     def test_every_kind_of_secret_has_one(self):
