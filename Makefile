@@ -4,6 +4,7 @@ BIN = $(VENV)/bin
 export QMESH_TEST_PROFILE ?= all
 RABBITMQ_VERSION = 4.2.5
 RABBITMQ = $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/qmesh-tests/rabbitmq-$(RABBITMQ_VERSION)
+DEPLOY_TOOLS = $(dir $(RABBITMQ))deploy-tools
 SUITES = $(filter-out tests/interop,$(patsubst %/__init__.py,%,$(wildcard tests/*/__init__.py)))
 WINE = build/wine
 WINDOWS_SUITES = $(addprefix tests/,cli client net testing broker/store/test_disks.py events/test_bus.py \
@@ -21,7 +22,7 @@ $(error $(VENV) was made with another Python: delete it, or add VENV=/path/to/an
 endif
 endif
 
-.PHONY: run test trial lint interop wine lowest fuzz simulate simulate-failover chaos outbox-kills bench rabbitmq
+.PHONY: run test trial lint interop wine lowest fuzz simulate simulate-failover chaos outbox-kills bench rabbitmq deploy-tools
 
 run: $(VENV)/installed-base
 	$(BIN)/twistd -n --pidfile= qmesh
@@ -38,7 +39,7 @@ lint: $(VENV)/installed-test $(VENV)/installed-lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-interop: rabbitmq $(VENV)/installed-test $(VENV)/installed-interop
+interop: rabbitmq deploy-tools $(VENV)/installed-test $(VENV)/installed-interop
 	$(BIN)/pytest -n 2 --dist loadfile --durations 15 tests/interop
 
 wine: $(WINE)/installed
@@ -91,6 +92,12 @@ $(LOWEST)/installed: $(VENV)/installed-uv
 		$(USERS_EXTRAS:%=--extra %) pyproject.toml > $(LOWEST)/bounds.txt
 	$(BIN)/uv pip install --quiet --python $(LOWEST) --requirement $(LOWEST)/bounds.txt --editable '.[test]' opentelemetry-sdk
 	touch $@
+
+deploy-tools: $(DEPLOY_TOOLS)/bin/kube-apiserver
+
+$(DEPLOY_TOOLS)/bin/kube-apiserver:
+	micromamba create --quiet --yes --prefix $(DEPLOY_TOOLS) --override-channels --channel conda-forge \
+		kubernetes-server=1.34.3 kubernetes-client=1.34.3 docker-compose=5.5.1
 
 # A venv that could not be finished has a python, but no pip.
 $(BIN)/pip:

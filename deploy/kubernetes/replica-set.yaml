@@ -1,0 +1,102 @@
+# Three members of one replica set. It needs an etcd, and the secret `qmesh`, with the keys admin-password and
+# replication-secret: see docs/deployment.md. Only the leader is ready, so the service leads to it.
+apiVersion: v1
+kind: Service
+metadata:
+  name: qmesh
+spec:
+  selector: {app.kubernetes.io/name: qmesh}
+  ports:
+    - {name: amqp, port: 5672}
+    - {name: nameserver, port: 9876}
+    - {name: rocketmq, port: 10911}
+    - {name: http, port: 15672}
+---
+apiVersion: apps/v1
+kind: StatefulSet
+metadata:
+  name: qmesh
+spec:
+  replicas: 3
+  # Followers are never ready, so Kubernetes must not wait for one pod before it starts or replaces the next.
+  podManagementPolicy: Parallel
+  updateStrategy: {type: OnDelete}
+  serviceName: qmesh
+  selector:
+    matchLabels: {app.kubernetes.io/name: qmesh}
+  template:
+    metadata:
+      labels: {app.kubernetes.io/name: qmesh}
+    spec:
+      automountServiceAccountToken: false
+      enableServiceLinks: false
+      terminationGracePeriodSeconds: 60
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 10001
+        runAsGroup: 10001
+        fsGroup: 10001
+        fsGroupChangePolicy: OnRootMismatch
+        seccompProfile: {type: RuntimeDefault}
+      affinity:
+        podAntiAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            - topologyKey: kubernetes.io/hostname
+              labelSelector:
+                matchLabels: {app.kubernetes.io/name: qmesh}
+      containers:
+        - name: qmesh
+          image: registry.example.com/qmesh:0.2.0  # Build deploy/Dockerfile, and push it to a registry of yours.
+          env:
+            - name: POD_NAMESPACE
+              valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
+            - name: POD_IP
+              valueFrom: {fieldRef: {fieldPath: status.podIP}}
+            - name: QMESH_NODE
+              valueFrom: {fieldRef: {fieldPath: metadata.name}}
+            - {name: QMESH_ETCD, value: "http://etcd:2379"}  # Yours, with commas between its members' URLs.
+            - {name: QMESH_CLUSTER, value: $(POD_NAMESPACE)}  # So that sets in several namespaces can share an etcd.
+            - {name: QMESH_REPLICATION, value: "$(POD_IP):5679"}
+            - {name: QMESH_REPLICATION_SECRET_FILE, value: /run/secrets/qmesh/replication-secret}
+            - name: QMESH_HTTP_HOSTS
+              value: qmesh,qmesh.$(POD_NAMESPACE),qmesh.$(POD_NAMESPACE).svc,qmesh.$(POD_NAMESPACE).svc.cluster.local
+            - {name: QMESH_ADMIN_PASSWORD_FILE, value: /run/secrets/qmesh/admin-password}
+            - {name: QMESH_LOG_FORMAT, value: json}
+          ports:
+            - {name: amqp, containerPort: 5672}
+            - {name: nameserver, containerPort: 9876}
+            - {name: rocketmq, containerPort: 10911}
+            - {name: http, containerPort: 15672}
+            - {name: replication, containerPort: 5679}
+          startupProbe:
+            httpGet: {path: /livez, port: http}
+            periodSeconds: 2
+            failureThreshold: 300
+          livenessProbe:
+            httpGet: {path: /livez, port: http}
+            timeoutSeconds: 5
+            failureThreshold: 6
+          readinessProbe:
+            httpGet: {path: /readyz, port: http}
+            periodSeconds: 2
+            timeoutSeconds: 2
+          resources:
+            requests: {cpu: "1", memory: 512Mi}
+            limits: {memory: 2Gi}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          volumeMounts:
+            - {name: data, mountPath: /var/lib/qmesh}
+            - {name: secrets, mountPath: /run/secrets/qmesh, readOnly: true}
+      volumes:
+        - name: secrets
+          secret: {secretName: qmesh}
+  volumeClaimTemplates:
+    - metadata:
+        name: data
+      spec:
+        accessModes: [ReadWriteOnce]
+        resources:
+          requests: {storage: 20Gi}
