@@ -78,7 +78,9 @@ def with_stomp(broker, user):
 
 @contextlib.contextmanager
 def with_amqp_0_10(broker, user):
-    with amqp_connect(f"amqp://{user}:{PASSWORD}@{LOOPBACK}:{port(broker)}", version="0-10") as connection:
+    """It reconnects after a refused session until its timeout, so that is short."""
+    url = f"amqp://{user}:{PASSWORD}@{LOOPBACK}:{port(broker)}"
+    with amqp_connect(url, version="0-10", timeout=8) as connection:
         connection.declare_queue(user)
         yield lambda: connection.publish("", user, BODY)
 

@@ -61,6 +61,12 @@ class SignedTests(GrpcTestCase, SecuredTestCase):
         self.permit()
         self.assert_status(poll.responses[0], Code.FORBIDDEN)
 
+    def test_a_user_at_its_quota_is_refused_by_name(self):
+        self.broker.set_user_limits(ANN.name, {"max-connections": 1, "max-stored-bytes": 1})
+        self.sdk.send()
+        self.assert_status(self.sdk.send(), Code.TOO_MANY_REQUESTS, "stored bytes limit of user 'ann'")
+        self.assert_status(self.dial(key=ANN).route(), Code.FORBIDDEN, "connection limit of user 'ann'")
+
     def test_a_new_secret_key_ends_the_connection(self):
         self.users.put(ANN.name, secret_key="another secret")
         self.sdk.exchange()
