@@ -6,7 +6,7 @@ COPY qmesh /usr/src/qmesh/qmesh
 COPY twisted /usr/src/qmesh/twisted
 # twistd writes Twisted's list of plugins, which the broker's user could not.
 RUN python3 -m venv /opt/qmesh \
-    && /opt/qmesh/bin/pip install --no-cache-dir /usr/src/qmesh \
+    && /opt/qmesh/bin/pip install --no-cache-dir '/usr/src/qmesh[grpc]' \
     && /opt/qmesh/bin/twistd --help > /dev/null \
     && mkdir -p -m 770 /var/lib/qmesh
 RUN chown 10001:0 /var/lib/qmesh
