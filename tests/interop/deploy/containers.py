@@ -125,7 +125,7 @@ def test_a_replica_set_fails_over_and_has_every_metric_that_the_dashboard_and_th
         for file in (DEPLOY / "monitoring").iterdir():
             named = set(re.findall(r"\b(?:qmesh|rabbitmq)_\w+", file.read_text()))
             assert named
-            assert not named - served, file.name
+            assert sorted(named - served) == [], file.name
         assert leader.stop() == 0
         [leader] = wait_until(lambda: [pod for pod in pods if pod.passes("readiness")], "another leader")
         with amqp(leader) as channel:
