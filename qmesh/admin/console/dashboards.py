@@ -29,7 +29,7 @@ async def overview(request: PageRequest) -> Reply:
 async def policies(request: PageRequest) -> Reply:
     kinds = {"Policies": "GET /api/policies", "Operator policies": "GET /api/operator-policies"}
     lists = {heading: await request.numbered_page(api) for heading, api in kinds.items()}
-    limits = await request.fetch("GET /api/vhost-limits", page_size=ROWS)
+    limits = await request.fetch("GET /api/vhost-limits", page_size=ROWS, used="true")
     return request.show("policies.html", lists=lists, limits=limits)
 
 

@@ -74,7 +74,6 @@ def _environment() -> jinja2.Environment:
         finalize=printable,
         undefined=jinja2.StrictUndefined,
         auto_reload=False,
-        trim_blocks=True,
         lstrip_blocks=True,
     )
     environment.globals.update(url=url, static_url=_static_url, version=__version__, zone=lambda: time.strftime("%Z"))
@@ -89,7 +88,8 @@ def _environment() -> jinja2.Environment:
         age=lambda seconds: "\N{EN DASH}" if seconds is None else _duration(seconds * 1000),
         sentence=lambda text: f"{text[:1].upper()}{text[1:]}.",
         text=lambda value: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False),
-        body_text=lambda message, hex_bytes_max: Markup.escape(_body_text(message, hex_bytes_max)),
+        multiline=lambda text: Markup.escape(_multiline(text)),
+        hexadecimal=_hexadecimal,
     )
     return environment
 
@@ -116,9 +116,11 @@ def _duration(milliseconds: float) -> str:
     return " ".join(parts[:2]).strip() or "0 s"
 
 
-def _body_text(message: dict[str, Any], hex_bytes_max: int) -> str:
-    """Text with its line breaks, and the start of anything else in hexadecimal."""
-    if message["encoding"] == "text":
-        return "\n".join(map(wording.escaped, message["body"].replace("\r\n", "\n").expandtabs(4).split("\n")))
-    data = base64.b64decode(message["body"])[:hex_bytes_max]
+def _multiline(text: str) -> str:
+    """For a `<pre>`: line breaks and tabs are kept, and other control characters become escapes."""
+    return "\n".join(map(wording.escaped, text.replace("\r\n", "\n").expandtabs(4).split("\n")))
+
+
+def _hexadecimal(in_base64: str, bytes_max: int) -> str:
+    data = base64.b64decode(in_base64)[:bytes_max]
     return "\n".join(data[at : at + 16].hex(" ") for at in range(0, len(data), 16))

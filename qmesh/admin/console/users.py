@@ -32,8 +32,13 @@ async def users(request: PageRequest) -> Reply:
 
 @pages.get("/user", requires=authorization.administrator)
 async def user(request: PageRequest) -> Reply:
-    found = await request.fetch(f"GET {_USER}")
-    return request.show("user.html", account=found, permissions=await _permissions(request))
+    return request.show(
+        "user.html",
+        account=await request.fetch(f"GET {_USER}"),
+        permissions=await _permissions(request),
+        other_hosts=await _hosts_without_permissions(request),
+        limits=await request.fetch("GET /api/user-limits/{user}", used="true"),
+    )
 
 
 @pages.get("/users/add", requires=authorization.administrator)
@@ -76,7 +81,8 @@ async def delete(request: PageRequest) -> Report:
 async def permit_form(request: PageRequest) -> Reply:
     account = await request.fetch(f"GET {_USER}")
     current = await request.fetch(f"GET {_PERMISSION}") if "vhost" in request.query else None
-    return request.show("forms/permit.html", account=account, current=current)
+    hosts = await _hosts_without_permissions(request)
+    return request.show("forms/permit.html", account=account, current=current, hosts=hosts)
 
 
 @pages.post("/user/permit", requires=authorization.administrator)
@@ -99,8 +105,13 @@ async def forbid(request: PageRequest) -> Report:
     return Report(title, _url(request), "the user")
 
 
-async def _permissions(request: PageRequest) -> object:
+async def _permissions(request: PageRequest) -> Any:
     return await request.fetch(f"GET {_USER}/permissions", sort="vhost")
+
+
+async def _hosts_without_permissions(request: PageRequest) -> list[str]:
+    """A new form offers only these, so that its defaults never replace what the user has."""
+    return sorted(request.call.broker.virtual_hosts.keys() - {each["vhost"] for each in await _permissions(request)})
 
 
 def _settings(form: forms.Form, tags_before: list[str]) -> dict[str, Any]:

@@ -90,7 +90,8 @@ class _Search:
     def __init__(self, broker: Broker, key: str, paging: Paging, position: int) -> None:
         self._broker = broker
         self._history = broker.store.history
-        self._keys = [key, key := key.strip() or key]  # a pasted id may have spaces around it
+        # A pasted id may have spaces around it, and a JMS client shows `ID:` before an id that has none on the wire.
+        self._keys = [key, key := key.strip() or key, key := key.removeprefix("ID:") or key]
         self._named_position = broker.topics.codec.position_of(key)
         self._needles = [key.encode()]
         if self._named_position is not None:

@@ -68,10 +68,20 @@ class ListTests(ConsoleTestCase):
         queue = self.visit("/queue?vhost=%2F&queue=q")
         self.assertIn("max-length", queue.text)
         page = self.visit(queue.link(MARKUP))
-        for shown in "q|<b>", f"dead-letter-exchange={MARKUP}", "max-queues=77":
+        for shown in "q|<b>", f"dead-letter-exchange={MARKUP}", "max-queues 1 of 77":
             self.assertIn(shown, page.text)
         self.assertNotIn("max-length", page.text)
         self.assertIn("max-length=5", self.visit(queue.link("cap")).text)
+
+    def test_a_user_is_shown_with_its_quotas_and_new_permissions_never_replace_old_ones(self):
+        self.add_user("ann", read="^q$")
+        self.ask("PUT", "/api/user-limits/ann/max-connections", {"value": 0})
+        page = self.visit("/user?user=ann")
+        self.assertIn("max-connections 0 of 0 reached", page.text)
+        self.assertNotIn("Set permissions…", page.texts("a"))
+        self.assertIn("^q$", self.visit(page.link("Edit…")).values("input", "value"))
+        self.broker.add_virtual_host("other")
+        self.assertEqual(self.visit(self.visit("/user?user=ann").link("Set permissions…")).texts("option"), ["other"])
 
     def test_every_column_of_queues_sorts(self):
         for name in "ab":

@@ -37,7 +37,10 @@ class Management:
             response = connection.getresponse()
             return response.status, json.loads(response.read() or "null")
 
-    def get(self, path):
-        status, answer = self.ask("GET", path)
-        assert status == 200, answer
+    def do(self, method, path, body=None, **options):
+        status, answer = self.ask(method, path, body, **options)
+        assert status < 300, answer
         return answer
+
+    def get(self, path):
+        return self.do("GET", path)

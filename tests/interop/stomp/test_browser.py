@@ -2,10 +2,8 @@
 
 import sys
 
-from playwright.sync_api import sync_playwright
-
-from tests.interop.admin.test_console import FLAGS
-from tests.support.processes import LOOPBACK, ServerProcess, free_port, require_tool
+from tests.support.chromium import chromium
+from tests.support.processes import LOOPBACK, ServerProcess, free_port
 from tests.support.server import QmeshProcess
 
 CONNECT = """url => new Promise(resolve => {
@@ -24,10 +22,9 @@ def test_only_a_listed_page_may_be_guest(tmp_path):
     with (
         QmeshProcess(f"--stomp={port}", f"--stomp-origins={listed}"),
         ServerProcess(pages, ports=[page_port]),
-        sync_playwright() as playwright,
-        playwright.chromium.launch(executable_path=require_tool("chromium", "chromium"), args=FLAGS) as chromium,
+        chromium() as browser,
     ):
-        page, answers = chromium.new_page(), []
+        page, answers = browser.new_page(), []
         for origin in listed, other:
             page.goto(origin)
             answers.append(page.evaluate(CONNECT, f"ws://{LOOPBACK}:{port}/ws"))

@@ -42,6 +42,7 @@ public class QpidJms {
                     case "durable" -> durable(connection, name);
                     case "refusals" -> refusals(connection);
                     case "leave" -> leave(connection, arguments[1]);
+                    case "identify" -> System.out.println("identify=" + leave(connection, arguments[1]));
                     case "collect" -> collect(connection);
                     default -> throw new IllegalArgumentException(step);
                 }
@@ -191,7 +192,7 @@ public class QpidJms {
         }
     }
 
-    private static void leave(Connection connection, String text) throws JMSException {
+    private static String leave(Connection connection, String text) throws JMSException {
         Session session = connection.createSession(true, Session.SESSION_TRANSACTED);
         Message message = session.createTextMessage(text);
         message.setIntProperty("number", 7);
@@ -199,6 +200,7 @@ public class QpidJms {
         session.createProducer(session.createQueue(KEPT)).send(message, DeliveryMode.PERSISTENT, 6, 0);
         session.commit();
         session.close();
+        return message.getJMSMessageID();
     }
 
     private static void collect(Connection connection) throws JMSException {
