@@ -33,6 +33,8 @@ class TemporaryCluster:
     """
 
     def __init__(self, *, plugins: Sequence[object] = (), **settings: Any) -> None:
+        if settings.pop("strict", False) not in (False, "false"):
+            raise OptionError("strict: only a single test broker can be strict: mark this test with strict=False")
         chosen: dict[str, Any] = {"disk_reserve_bytes": "4MiB"} | parse_settings(settings, "the test cluster", plugins)
         if fixed := [name for name in _FIXED if name in chosen]:
             raise OptionError(f"{fixed[0]}: the test cluster chooses that itself: leave it out")

@@ -106,6 +106,22 @@ class DeliveryTests(CoreTestCase):
         self.publish(b"b", key="single")
         self.assertEqual([each.bodies for each in (first, *others)], [[b"a"], [], [b"b"], []])
 
+    def test_in_a_quorum_queue_a_higher_priority_takes_over_once_all_is_settled(self):
+        self.declare("single", queue_type="quorum", single_active_consumer=True)
+        low = self.consume("single")
+        self.publish(b"a", key="single")
+        middle, high = self.consume("single", priority=1), self.consume("single", priority=2)
+        self.publish(b"b", key="single")
+        high.subscription.cancel()
+        self.pump()
+        self.assertEqual((low.bodies, middle.bodies), ([b"a"], []))
+        settle(low.deliveries)
+        self.pump()
+        self.assertEqual((low.bodies, middle.bodies, high.bodies), ([b"a"], [b"b"], []))
+        self.consume("single", priority=2).subscription.cancel()
+        self.publish(b"c", key="single")
+        self.assertEqual(middle.bodies, [b"b", b"c"])
+
     def test_an_exclusive_consumer_is_alone(self):
         self.consume(exclusive=True)
         self.assertRaises(AccessRefusedError, Consumer, self.queue)

@@ -44,7 +44,9 @@ class RoutingTests(CoreTestCase):
         self.assertEqual(self.reached("amq.headers", headers={"a": 1, "b": "present"}), ["all", "any"])
         self.assertEqual(self.reached("amq.headers", headers={"a": 1}), ["any"])
         self.assertEqual(self.reached("amq.headers", headers={"a": True}), [])
-        self.assertEqual(self.reached("amq.headers", headers={"c": 1.5}), ["any"])
+        [binding] = self.host.topology.bindings_to(self.host.queues["any"])
+        self.assertEqual(repr(binding.table["c"]), "Decimal('1.5')")
+        self.assertEqual(self.reached("amq.headers", headers={"a": 1.0, "c": 1.5}), [])
         self.assertRaises(PreconditionFailedError, self.bind, "amq.headers", "all", table={"x-match": "some"})
 
     def test_headers_match_text_with_its_bytes(self):

@@ -45,6 +45,7 @@ class Operation:
 GET = m.BasicGet(0, "q")
 OPERATIONS_0_9_1 = {
     "close": Operation(On(0, m.ConnectionClose())),
+    "update_secret": Operation(On(0, m.ConnectionUpdateSecret())),
     "channels": Operation(On(2, m.ChannelOpen()), m.ChannelFlow(), m.ChannelClose(), m.ChannelCloseOk()),
     "settings": Operation(m.AccessRequest(), m.BasicQos(), m.ConfirmSelect()),
     "declare_exchange": Operation(m.ExchangeDeclare(0, "new"), configure="new"),

@@ -8,7 +8,7 @@ import pika
 from pika.exceptions import ChannelClosedByBroker
 
 from qmesh.service import OptionError
-from qmesh.testing import TemporaryBroker
+from qmesh.testing import TemporaryBroker, TemporaryCluster
 from tests.testing.test_broker import KitCase
 
 PERSISTENT = pika.BasicProperties(delivery_mode=2)
@@ -64,3 +64,7 @@ class StrictTests(KitCase):
     def test_it_is_a_switch(self):
         with self.assertRaisesRegex(OptionError, "strict: 'very' is not a switch"):
             TemporaryBroker(strict="very")
+
+    def test_a_cluster_says_how_to_do_without(self):
+        with self.assertRaisesRegex(OptionError, "strict=False"):
+            TemporaryCluster(strict=True)

@@ -132,6 +132,8 @@ class Dispatcher(Share):
         has_limits = may_overflow or arguments.message_ttl is not None
         if subscriptions.throttled:
             self._unthrottle()
+        if subscriptions.successor:
+            subscriptions.hand_over()
         uncrowded_count = self._context.settings.unsettled_max - self._unsettled_count()
         declined = self.declined
         is_recalling = declined.held_count > 0

@@ -293,7 +293,7 @@ class Queue:
             self._context.traffic.settled += len(offsets)
             if backlog.counted:
                 self._forget_counts(backlog, offsets)
-            if offsets and self.subscriptions.throttled:
+            if offsets and (self.subscriptions.throttled or self.subscriptions.successor):
                 self.wake()
 
     def requeue(self, deliveries: Iterable[Delivery], counted: bool = True, seen: bool = True) -> None:

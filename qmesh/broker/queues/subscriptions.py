@@ -75,6 +75,8 @@ class Subscriptions:
         """Those who get nothing for now, because they hold their share of `unsettled_max`."""
         self._single_active = single_active
         self.sole: Subscription | None = None  # the single active one
+        self.successor: Subscription | None = None
+        """In a quorum queue, one of a higher priority, who takes over once `sole` has settled what it holds."""
         self._all: dict[Subscription, None] = {}
         self._rotations: list[tuple[int, deque[Subscription]]] = []  # by falling priority
 
@@ -92,8 +94,21 @@ class Subscriptions:
         self._all[subscription] = None
         if self._single_active and self.sole is None:
             self.sole = subscription
+        self._choose_successor(subscription)
         self.enter(subscription)
         return subscription
+
+    def _choose_successor(self, candidate: Subscription) -> None:
+        if self.sole is None or self.queue.arguments.queue_type != "quorum":
+            return
+        if candidate.priority > (self.successor or self.sole).priority:
+            self.successor = candidate
+            self._leave(self.sole)
+
+    def hand_over(self) -> None:
+        if self.sole is not None and self.successor is not None and not self.sole.unsettled_count:
+            self.sole, self.successor = self.successor, None
+            self.enter(self.sole)
 
     def remove(self, subscription: Subscription) -> None:
         del self._all[subscription]
@@ -101,13 +116,17 @@ class Subscriptions:
         subscription.active = False
         self._leave(subscription)
         self._rotations = [each for each in self._rotations if each[1]]
-        if subscription is self.sole:
-            self.sole = max(self._all, key=attrgetter("priority"), default=None)
-            if self.sole is not None:
+        if subscription in (self.sole, self.successor):
+            best, self.successor = max(self._all, key=attrgetter("priority"), default=None), None
+            if subscription is self.sole:
+                self.sole = best
+            if best is not None and self.sole is not None:
+                self._choose_successor(best)
                 self.enter(self.sole)
 
     def enter(self, subscription: Subscription) -> None:
-        if not (subscription.in_rotation or subscription in self.throttled) and self.sole in (None, subscription):
+        may_take = self.sole is None or (self.sole is subscription and self.successor is None)
+        if may_take and not (subscription.in_rotation or subscription in self.throttled):
             subscription.in_rotation = True
             self._rotation(subscription.priority).append(subscription)
 

@@ -78,12 +78,12 @@ class HeadersMatcher:
 
 
 def _comparable(value: object) -> object:
-    """A value in a form that compares as it does on RabbitMQ: text equals its bytes, and true is not 1."""
+    """A form that compares as on RabbitMQ: text equals its bytes, and neither true nor 1.0 is 1."""
     match value:
         case str():
             return value.encode(errors="surrogateescape")
-        case bool():
-            return bool, value
+        case bool() | float():
+            return type(value), value
         case list():
             return [_comparable(each) for each in value]
         case dict():

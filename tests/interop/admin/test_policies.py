@@ -14,7 +14,6 @@ from qmesh import amqp_connect
 from tests.support.processes import wait_until
 
 SETTLE_SECONDS = 20  # RabbitMQ applies a policy, and gathers its figures, in the background
-UNSHARED = ("", "amq.rabbitmq.trace")  # no policy can change the first, and qmesh lacks the second
 DEAD = {"dead-letter-exchange": "", "dead-letter-routing-key": "dead"}
 
 
@@ -113,7 +112,8 @@ def test_the_same_policies_apply(hosts):
     def look(host):
         columns = "?disable_stats=true&columns=name,policy,operator_policy,effective_policy_definition"
         rows = host.ask("GET", "queues", columns)[1] + host.ask("GET", "exchanges", columns)[1]
-        return [{key: value for key, value in row.items() if value} for row in rows if row["name"] not in UNSHARED]
+        rows = [row for row in rows if row["name"]]  # no policy can change the default exchange
+        return [{key: value for key, value in row.items() if value} for row in rows]
 
     for seed in range(6):
         for name, pattern, definition, fields in random_policies(Random(seed)):

@@ -18,8 +18,9 @@ class Case(Script):
         self.q, self.other, self.dead, self.stream, self.x, self.y, self.missing = (
             prefix + name for name in ("q", "other", "dead", "stream", "x", "y", "missing")
         )
+        self.uncounted = f"{prefix}uncounted"  # for a quorum queue whose consumers RabbitMQ counts in its own way
         self.queues = [m.QueueDeclare(queue=name) for name in (self.q, self.other, self.dead)]
-        self.streams = [m.QueueDeclare(queue=self.stream)]
+        self.unwatched = [m.QueueDeclare(queue=name) for name in (self.stream, self.uncounted)]
         self.exchanges = [m.ExchangeDeclare(exchange=name) for name in (self.x, self.y)]
         self.to_dead = {"dead_letter_exchange": "", "dead_letter_routing_key": self.dead}
 

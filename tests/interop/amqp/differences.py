@@ -44,3 +44,8 @@ def a_quorum_queue_has_no_priorities_unasked(c):
 def a_stream_adds_no_delivery_mode(c):
     yield [m.ConfirmSelect(), declare(c.stream, queue_type="stream"), m.BasicQos(0, 1), publish(c.stream)]
     yield consume(c.stream, stream_offset=0)
+
+
+def a_quorum_queue_keeps_its_limit_exactly(c):
+    yield [m.ConfirmSelect(), declare(c.q, queue_type="quorum", max_length=1, overflow="reject-publish")]
+    yield from (publish(c.q, b"%d" % number) for number in range(4))

@@ -268,7 +268,7 @@ class Player:
     def close(self):
         for client in self.clients.values():
             client.close()
-        for queue in (*self.script.queues, *self.script.streams):
+        for queue in (*self.script.queues, *self.script.unwatched):
             self.ask(m.QueueDelete(queue=queue.queue))
         for exchange in self.script.exchanges:
             self.ask(m.ExchangeDelete(exchange=exchange.exchange))

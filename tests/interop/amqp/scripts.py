@@ -58,8 +58,8 @@ class Stray(NamedTuple):
 class Script:
     """`steps` gives pairs of a channel and an action, or a list of actions with no look at the broker between them."""
 
-    exchanges = queues = streams = ()
-    """Each is deleted in the end. The queues' depths and consumers are compared, which for streams would lag."""
+    exchanges = queues = unwatched = ()
+    """Each is deleted in the end. The depths and consumers of the `queues` are compared after each step."""
 
     def allows(self, action, channel):
         return True

@@ -263,3 +263,86 @@ def consistent_hash(c):
     yield [replace(usual, arguments={"hash-header": "h"}), usual, declare(c.q), publish("k", b"", c.x, mandatory=True)]
     yield from (m.QueueBind(0, c.q, c.x, weight) for weight in ("", "0", "-1", "1.5", " 1", "one", "+2", "03"))
     yield from (publish("k", exchange=c.x, headers=headers) for headers in ({"h": 1}, {"h": "one"}, {}))
+
+
+def topic_patterns(c):
+    yield [declare(c.q), m.ExchangeDeclare(0, c.x, "topic")]
+    keys = ("", ".", "a", "a.", ".a", "a..b", "a.b", "*", "#", "a.*", "ab")
+    for pattern in ("", ".", "*", "#", "*.*", "#.#", "#.*", "a.#", "a.*", "a.#.b", "a.*.b", "a*", "#a", ".#"):
+        yield [m.QueueBind(0, c.q, c.x, pattern), *(publish(key, exchange=c.x, mandatory=True) for key in keys)]
+        yield m.QueueUnbind(0, c.q, c.x, pattern)
+
+
+def headers_bindings(c):
+    yield [declare(c.q), m.ExchangeDeclare(0, c.x, "headers")]
+    sent = [None, {"a": 1}, {"a": 1.0}, {"a": True}, {"a": "1"}, {"a": b"1"}, {"a": None}, {"x-b": 1}]
+    sent += [{"a": 1, "x-b": 1}, {"a": [1]}, {"a": {"b": 1}}, {"a": Decimal("1.5")}, {"a": 1.5}]
+    for match in ("all", "any", "all-with-x", "any-with-x"):
+        for wanted in ({}, *sent[1:]):
+            arguments = {"x-match": match, **wanted}
+            yield [
+                m.QueueBind(0, c.q, c.x, arguments=arguments),
+                *(publish("", b"", c.x, mandatory=True, headers=each) for each in sent),
+                m.QueueUnbind(0, c.q, c.x, "", arguments),
+            ]
+
+
+def alternate_exchanges(c):
+    yield m.ExchangeDeclare(0, c.x, "direct", arguments={"alternate-exchange": c.y})
+    lost = publish(c.q, exchange=c.x, mandatory=True)
+    yield from (lost, m.ExchangeDeclare(0, c.y, "direct", internal=True, arguments={"alternate-exchange": c.x}), lost)
+    yield from ([declare(c.q), m.QueueBind(0, c.q, c.y, c.q), lost], get(c.q, no_ack=True))
+    yield [m.ExchangeDelete(0, c.x), m.ExchangeDeclare(0, c.x, "direct", arguments={"alternate-exchange": ""}), lost]
+
+
+def a_cycle_of_dead_letters_ends(c):
+    yield declare(c.q, max_length=0, **c.to_dead)
+    yield declare(c.dead, message_ttl=1, dead_letter_exchange="", dead_letter_routing_key=c.q)
+    yield [publish(c.q), publish(c.dead), Pause(0.1)]
+
+
+def overflow_of_a_priority_queue(c):
+    for overflow in ("drop-head", "reject-publish-dlx"):
+        yield [m.ConfirmSelect(), declare(c.dead)]
+        yield declare(c.q, max_priority=5, max_length=2, overflow=overflow, **c.to_dead)
+        yield from (publish(c.q, b"%d" % each, priority=each) for each in (1, 9, 3, 0))
+        yield [*(get(queue, no_ack=True) for queue in (c.q, c.dead) * 2), m.QueueDelete(0, c.q)]
+
+
+def settling_for_a_deleted_queue(c):
+    yield [declare(c.dead), declare(c.q, **c.to_dead), *[publish(c.q)] * 3, consume(c.q)]
+    yield SIBLING, [m.QueueDelete(0, c.q), declare(c.q, **c.to_dead)]
+    yield from (ACK, REQUEUE, REJECT)
+
+
+def what_counts_as_a_delivery_from_a_quorum_queue(c):
+    yield [
+        m.ConfirmSelect(),
+        declare(c.uncounted, queue_type="quorum"),
+        publish(c.uncounted, b"1"),
+        publish(c.uncounted, b"2"),
+    ]
+    yield from ([m.BasicQos(0, 1), consume(c.uncounted)], REQUEUE, m.BasicRecover(True), m.ChannelClose())
+    yield from (consume(c.uncounted), ACK, m.BasicCancel("consumer"), REQUEUE, get(c.uncounted, no_ack=True))
+
+
+def a_quorum_queue_drops_its_head(c):
+    yield [m.ConfirmSelect(), declare(c.dead), declare(c.q, queue_type="quorum", max_length=2, **c.to_dead)]
+    yield from (publish(c.q, b"%d" % number) for number in range(4))
+    yield from (get(c.dead, no_ack=True), m.QueuePurge(0, c.q), publish(c.q), m.QueueDelete(0, c.q))
+
+
+def the_single_active_consumer_of_a_quorum_queue(c):
+    yield [m.ConfirmSelect(), declare(c.uncounted, queue_type="quorum", single_active_consumer=True)]
+    yield [consume(c.uncounted), publish(c.uncounted, b"1")]
+    yield SIBLING, consume(c.uncounted, priority=5)
+    yield from ([publish(c.uncounted, b"2"), Pause(0.1)], ACK, publish(c.uncounted, b"3"))
+    yield SIBLING, m.ChannelClose()
+
+
+def consistent_hash_follows_its_bindings(c):
+    """Each broker hashes in its own way, so only one queue is bound at a time."""
+    yield [m.ExchangeDeclare(0, c.x, "x-consistent-hash"), declare(c.q), declare(c.other)]
+    for queue in (c.q, c.other):
+        yield [m.QueueBind(0, queue, c.x, "3"), *(publish(key, exchange=c.x) for key in "abcdef")]
+        yield [m.QueueUnbind(0, queue, c.x, "3"), publish("a", exchange=c.x, mandatory=True)]
