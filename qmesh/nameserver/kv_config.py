@@ -22,7 +22,8 @@ KV_CONFIG = Table("kv_config", tuple[str, str], str)
 class KVConfig:
     def __init__(self, store: Store | None) -> None:
         self._store = store
-        self._values = {} if store is None else store.table(KV_CONFIG)
+        self._in_memory: dict[tuple[str, str], str] = {}
+        self._values = self._in_memory if store is None else store.table(KV_CONFIG)
 
     def handlers(self) -> dict[int, RequestHandler]:
         return {
@@ -46,7 +47,7 @@ class KVConfig:
                 Response.SYSTEM_ERROR, f"this name server holds its limit of {ITEMS_MAX} config items: delete some"
             )
         if self._store is None:
-            self._values[place] = value
+            self._in_memory[place] = value
         else:
             self._store.put(KV_CONFIG, place, value)
         return self._reply_when_stored(peer, request)
@@ -59,7 +60,7 @@ class KVConfig:
 
     def _delete(self, peer: Remoting, request: Command) -> Command | None:
         if self._store is None:
-            self._values.pop(_place(request), None)
+            self._in_memory.pop(_place(request), None)
         else:
             self._store.delete(KV_CONFIG, _place(request))
         return self._reply_when_stored(peer, request)
