@@ -12,7 +12,8 @@ WINDOWS_SUITES = $(addprefix tests/,cli client net testing broker/store/test_dis
 LOWEST = build/lowest
 LOWEST_SUITES = $(addprefix tests/,admin cli events net service testing protocols/grpc protocols/rocketmq protocols/stomp \
 	broker/test_patterns.py broker/store/test_disks.py replication/test_link.py system/test_platforms.py \
-	system/test_server.py interop/test_events_redis.py interop/test_opentelemetry.py)
+	system/test_server.py interop/test_events_redis.py interop/test_opentelemetry.py \
+	interop/outbox/test_outbox.py::test_only_what_commits_is_published)
 USERS_EXTRAS = $(filter-out test lint fuzz bench interop uv,$(shell $(BIN)/python -c \
 	'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"])'))
 
@@ -90,7 +91,8 @@ $(LOWEST)/installed: $(VENV)/installed-uv
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(LOWEST)
 	$(BIN)/uv pip compile --quiet --python $(LOWEST) --resolution lowest-direct --no-deps \
 		$(USERS_EXTRAS:%=--extra %) pyproject.toml > $(LOWEST)/bounds.txt
-	$(BIN)/uv pip install --quiet --python $(LOWEST) --requirement $(LOWEST)/bounds.txt --editable '.[test]' opentelemetry-sdk
+	$(BIN)/uv pip install --quiet --python $(LOWEST) --requirement $(LOWEST)/bounds.txt --editable '.[test]' \
+		opentelemetry-sdk aiosqlite asyncpg 'django==4.2.*' 'psycopg[binary]'
 	touch $@
 
 deploy-tools: $(DEPLOY_TOOLS)/bin/kube-apiserver

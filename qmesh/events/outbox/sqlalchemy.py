@@ -6,8 +6,9 @@ from datetime import timedelta
 from typing import Any
 
 import sqlalchemy as sa
-from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine, AsyncSession, async_scoped_session
+from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine, AsyncSession, async_scoped_session, create_async_engine
 from sqlalchemy.orm import Session, scoped_session
+from sqlalchemy.pool import SingletonThreadPool, StaticPool
 
 from qmesh.events.bus import EventBus
 from qmesh.events.codec import EVENT_BYTES_MAX
@@ -25,7 +26,7 @@ class Outbox:
     """
 
     def __init__(self, bus: EventBus, engine: sa.Engine | AsyncEngine, metadata: sa.MetaData) -> None:
-        if isinstance(engine.pool, sa.StaticPool | sa.SingletonThreadPool):
+        if isinstance(engine.pool, StaticPool | SingletonThreadPool):
             raise EventBusError(
                 "the outbox's relay needs a connection of its own, or it would see uncommitted events: "
                 "keep an SQLite database in a file, with the default pool"
@@ -126,7 +127,7 @@ class _Relay(Relay):
 
 
 class _AsyncRelay(_Relay):
-    """An asyncio connection belongs to the loop that made it, so this relay has its own loop and its own pool."""
+    """An asyncio connection belongs to the loop that made it, so this relay has its own loop and its own engine."""
 
     def abandon(self) -> None:
         super().abandon()
@@ -134,10 +135,8 @@ class _AsyncRelay(_Relay):
 
     def _move(self, batch: Batch) -> None:
         if self._own is None:
-            theirs = self._engine.sync_engine
-            options = theirs.get_execution_options()
-            ours = sa.Engine(theirs.pool.recreate(), theirs.dialect, theirs.url, execution_options=options)
-            self._own = LoopThread(), AsyncEngine(ours)
+            engine = _engine_like(self._engine.sync_engine)
+            self._own = LoopThread(), engine
         thread, engine = self._own
 
         async def move() -> None:
@@ -155,3 +154,13 @@ class _AsyncRelay(_Relay):
             thread, engine = own
             asyncio.run_coroutine_threadsafe(engine.dispose(), thread.loop).result()
             thread.stop()
+
+
+def _engine_like(theirs: sa.Engine) -> AsyncEngine:
+    """One that connects in the same way, but shares no dialect, since a first connection sets that up with no lock."""
+    options = theirs.get_execution_options()
+    ours = create_async_engine(theirs.url, creator=theirs.pool._creator, execution_options=options)
+    for listener in theirs.pool.dispatch.connect.listeners:
+        if not getattr(listener, "__module__", "").startswith("sqlalchemy."):
+            sa.event.listen(ours.sync_engine, "connect", listener)
+    return ours

@@ -200,6 +200,15 @@ def test_a_keyed_event_is_numbered_after_the_changes_that_lock_its_entity(databa
     assert statements == ["orders", "qmesh_outbox"]
 
 
+def test_an_asyncio_relay_connects_as_the_application_does_and_leaves_its_engine_alone(tmp_path, qmesh):
+    url, connections = f"sqlite:///{tmp_path}/app.db", []
+    with contextlib.closing(EventBus(qmesh.rocketmq_url)) as bus, contextlib.closing(AsyncioApp(bus, url)) as app:
+        app.metadata.create_all(sa.create_engine(url, poolclass=sa.NullPool))
+        sa.event.listen(app.engine.sync_engine, "connect", lambda connection, _: connections.append(connection))
+        bus.drain()
+        assert (len(connections), app.engine.dialect.server_version_info) == (1, None)
+
+
 def test_sqlalchemy_mistakes_are_named(tmp_path):
     bus = EventBus("vm://unused?data=memory")
     with pytest.raises(EventBusError, match="keep an SQLite database in a file"):
