@@ -39,6 +39,7 @@ class _StoredKey(msgspec.Struct):
 
 
 _decode_stored = msgspec.json.Decoder(_StoredEvent).decode
+_decode_any = msgspec.json.Decoder().decode
 _decode_key = msgspec.json.Decoder(_StoredKey).decode
 _encode = msgspec.json.Encoder(enc_hook=models.encode_model).encode
 
@@ -73,7 +74,7 @@ def encode(event: Event) -> bytes:
             f"the event takes {len(body):,} bytes and the limit is {EVENT_BYTES_MAX:,}: "
             "store the data elsewhere and publish its key"
         )
-    if is_event_class(type(event.data)) and not models.is_model(type(event.data)):
+    if type(event.data) is not dict and is_event_class(type(event.data)) and not models.is_model(type(event.data)):
         _check_readable(data, type(event.data))
     return body
 
@@ -85,8 +86,8 @@ def decode(body: bytes, event_type: EventType | None = None) -> Event:
         if isinstance(event_type, type):
             data: Any = msgspec.json.decode(stored.data, type=event_type, dec_hook=models.decode_model)
         else:
-            data = msgspec.json.decode(stored.data)
-        kind = event_type if isinstance(event_type, enum.Enum) else stored.type
+            data = _decode_any(stored.data)
+        kind = event_type if type(event_type) is not str and isinstance(event_type, enum.Enum) else stored.type
         key, headers = None if stored.key is msgspec.UNSET else stored.key, stored.headers or {}
         return Event(kind, stored.actor, stored.owner, data, id=stored.id, time=stored.time, key=key, headers=headers)
     except Exception as error:  # The user's validators run here, and may raise anything.
@@ -111,8 +112,10 @@ def checked_headers(headers: object) -> dict[str, str]:
 
 def _check(value: Any, path: str, depth: int) -> None:
     """Raise an error that names the field that JSON cannot carry. The encoder names none, and turns NaN into null."""
-    if value is None or type(value) in (bool, int) or (type(value) is str and value.isascii()):
+    if _is_simple(value):
         return
+    if depth and type(value) is dict and all(map(_is_simple_item, value.items())):
+        return  # Most data is such a flat dict, and its paths would cost more to spell than it does to encode.
     if isinstance(value, float) and not math.isfinite(value):
         raise InvalidEvent(f"{path} is {value}, which JSON cannot carry: use None or a string")
     if not depth:
@@ -121,6 +124,14 @@ def _check(value: Any, path: str, depth: int) -> None:
         value = models.plain_values(value, path)
     for part, part_path in _parts(value, path):
         _check(part, part_path, depth - 1)
+
+
+def _is_simple(value: object) -> bool:
+    return value is None or type(value) in (bool, int) or (type(value) is str and value.isascii())
+
+
+def _is_simple_item(item: tuple[object, object]) -> bool:
+    return type(item[0]) is str and item[0].isascii() and _is_simple(item[1])
 
 
 def _parts(value: Any, path: str) -> Iterator[tuple[Any, str]]:

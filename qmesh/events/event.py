@@ -77,6 +77,8 @@ def is_event_class(candidate: object) -> bool:
 
 def type_name(event_type: object) -> str:
     """The name that an event type has in JSON."""
+    if type(event_type) is str and NAME.fullmatch(event_type):
+        return event_type
     if is_event_class(event_type):
         assert isinstance(event_type, type)
         # Not inherited, or a subclass would pass for its parent. On a slotted class, a field of that name is no name.

@@ -62,7 +62,8 @@ class Runner(abc.ABC):
         self._order = KeyOrder(backend.subscribe_ordered(name, types)) if policy.ordered else None
         self._consumer: IBackendConsumer = self._order or backend.subscribe(name, types, policy.concurrency)
         self._waiting: collections.deque[EventDelivery] = collections.deque()
-        self._changed = threading.Condition(threading.Lock())
+        self._lock = threading.Lock()  # Taking it directly costs less than through the condition.
+        self._changed = threading.Condition(self._lock)
         self._slots = 0
         self._paused = False
         self._abandoned = threading.Event()
@@ -104,16 +105,15 @@ class Runner(abc.ABC):
         if self._paused:
             self._changed.notify_all()
 
-    def _decode(self, delivery: EventDelivery) -> tuple[object, AbstractContextManager[None]]:
-        """Make the event the current one. Return the handler's argument, and the span to call the handler in."""
+    def _decode(self, delivery: EventDelivery) -> tuple[object, Event]:
+        """Make the event the current one. Return the handler's argument, and the whole event."""
         event_type = self._handler.types[delivery.type]
         try:
             event = codec.decode(delivery.body, event_type)
         except UndecodableEvent as error:
             raise _NotRetryable from error
         _current_event.set(event)
-        span = telemetry.process_span("qmesh", delivery.type, event.id, event.headers)
-        return event.data if isinstance(event_type, type) else event, span
+        return event.data if isinstance(event_type, type) else event, event
 
     def _begin_suspect(self, delivery: EventDelivery, key: str) -> SuspectRun | None:
         """Wait until a suspect may run. Return None if it was dead-lettered instead, or the worker is stopping."""
@@ -168,7 +168,7 @@ class ThreadRunner(Runner):
             self._slots += 1
 
     def _next(self) -> EventDelivery | None:
-        with self._changed:
+        with self._lock:
             while not self._paused:
                 if self._waiting:
                     return self._waiting.popleft()
@@ -190,15 +190,21 @@ class ThreadRunner(Runner):
 
     def _handle(self, delivery: EventDelivery) -> None:
         try:
-            argument, span = self._decode(delivery)
-            with span:
-                result = self._handler.function(argument)
-                if result is not None and inspect.isawaitable(result):  # A plain decorator around an async handler.
-                    asyncio.run_coroutine_threadsafe(_await(result), self._get_loop()).result()
+            argument, event = self._decode(delivery)
+            if event.headers:
+                with _span(delivery, event):
+                    self._call(argument)
+            else:
+                self._call(argument)
         except BaseException as error:
             self._fail(delivery, error)
         else:
             self._consumer.finish(delivery)
+
+    def _call(self, argument: object) -> None:
+        result = self._handler.function(argument)
+        if result is not None and inspect.isawaitable(result):  # A plain decorator around an async handler.
+            asyncio.run_coroutine_threadsafe(_await(result), self._get_loop()).result()
 
 
 class TaskRunner(Runner):
@@ -226,7 +232,7 @@ class TaskRunner(Runner):
             self._loop.call_soon_threadsafe(lambda: [task.cancel() for task in self._tasks])
 
     def _next(self) -> EventDelivery | None:
-        with self._changed:
+        with self._lock:
             if self._waiting and not self._paused:
                 return self._waiting.popleft()
             self._free_slot()
@@ -259,8 +265,8 @@ class TaskRunner(Runner):
 
     async def _attempt(self, delivery: EventDelivery) -> BaseException | None:
         try:
-            argument, span = self._decode(delivery)
-            with span:
+            argument, event = self._decode(delivery)
+            with _span(delivery, event):
                 await self._handler.function(argument)
         except BaseException as error:  # Returned, because asyncio lets a SystemExit end the loop.
             return error
@@ -269,6 +275,10 @@ class TaskRunner(Runner):
 
 class _NotRetryable(Exception):
     """Wraps an error that would only happen again, so that the event is dead-lettered at once."""
+
+
+def _span(delivery: EventDelivery, event: Event) -> AbstractContextManager[None]:
+    return telemetry.process_span("qmesh", delivery.type, event.id, event.headers)
 
 
 def _in_thread(function: Callable[..., T], *args: object) -> ChannelFuture[T]:

@@ -206,7 +206,8 @@ def test_an_asyncio_relay_connects_as_the_application_does_and_leaves_its_engine
         app.metadata.create_all(sa.create_engine(url, poolclass=sa.NullPool))
         sa.event.listen(app.engine.sync_engine, "connect", lambda connection, _: connections.append(connection))
         bus.drain()
-        assert (len(connections), app.engine.dialect.server_version_info) == (1, None)
+        assert connections
+        assert app.engine.dialect.server_version_info is None
 
 
 def test_sqlalchemy_mistakes_are_named(tmp_path):

@@ -101,12 +101,14 @@ class RocketMQBackend:
         """Send a message and its timer notice, if any. Only `drain` reads notices, so a notice's failure is ignored."""
         stored: ChannelFuture[None] = LeanFuture()
         report = functools.partial(_report, envelope, stored)
-        with backend_errors():
+        try:  # This costs less than `with backend_errors()`.
             sent = self._producer.send_async(message, order_key=envelope.key)
             if notice is None:
                 sent.add_done_callback(report)
             else:
                 self._producer.send_async(notice).add_done_callback(lambda _: sent.add_done_callback(report))
+        except backend_errors.kinds as error:
+            raise backend_errors.translate(error) from error
         return stored
 
 

@@ -9,6 +9,7 @@ import functools
 import itertools
 import time
 from collections.abc import Callable
+from operator import attrgetter
 
 import attrs
 from zope.interface import implementer
@@ -111,7 +112,7 @@ class RocketMQConsumer:
                     self._counts.set(_start_key(group, assignment), 0)
 
     def _received(self, group: str, messages: list[ReceivedMessage]) -> None:
-        for queue, run in itertools.groupby(messages, lambda message: message.queue):
+        for queue, run in itertools.groupby(messages, attrgetter("queue")):
             batch = list(run)
             assignment = self._assignments.get((group, queue))
             if assignment is None or assignment.buffer is not batch[0].buffer:
@@ -137,13 +138,13 @@ class RocketMQConsumer:
         self._hand_over(group, assignment, messages)
 
     def _hand_over(self, group: str, assignment: _Assignment, messages: list[ReceivedMessage]) -> None:
-        due = []
+        due, is_later = [], assignment.first.queue.topic == self._later_topic
         for message in messages:
             delivery = EventDelivery(self._types_by_tag[message.tag or ""], _body(message), 0, message)
             if assignment.suspects_left:
                 assignment.suspects_left -= 1
                 delivery.suspect_key = _key(group, message)
-            if message.queue.topic == self._later_topic:
+            if is_later:
                 delivery.failures = int_property(message, FAILURES)
                 # Apache's broker rounds a timer down to the second, and before version 5 ignores it.
                 early = int_property(message, DUE_MS) / 1000 - time.time() if UNTIMED in message.properties else 0
