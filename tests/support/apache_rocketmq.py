@@ -123,7 +123,7 @@ class ApacheBroker(_ApacheServer):
     def change(self, **settings):
         """Change settings while it runs, as `mqadmin updateBrokerConfig` does."""
         body = "".join(f"{name}={value}\n" for name, value in settings.items())
-        assert b'"code":0,' in _ask(self.address, Command(Request.UPDATE_BROKER_CONFIG, body=body.encode()))
+        assert b'"code":0,' in ask(self.address, Command(Request.UPDATE_BROKER_CONFIG, body=body.encode()))
 
     def wait_until_ready(self):
         """Apache reports a successful boot even if its first registration failed, and tries again much later."""
@@ -133,27 +133,29 @@ class ApacheBroker(_ApacheServer):
 
 
 class ApacheProxy(ServerProcess):
-    """The 5.x proxy, in front of a name server's brokers. `url` leads to its remoting port."""
+    """The 5.x proxy, in front of a name server's brokers. `url` is for remoting, and `grpc_address` for gRPC."""
 
-    def __init__(self, name_server, **settings):
+    def __init__(self, name_server, heap="256m", options=QUICK_START, **settings):
         assert is_isolated(), "the proxy listens on every interface: use a network namespace"
-        super().__init__(ports=[port := free_port()])
+        super().__init__(ports=[port := free_port(), grpc_port := free_port()])
+        self.grpc_address = f"{LOOPBACK}:{grpc_port}"
         self.url = f"rocketmq://{LOOPBACK}:{port}"
         addresses = {"namesrvAddr": name_server, "remotingAccessAddr": LOOPBACK, "localServeAddr": LOOPBACK}
         config = self.folder / "proxy.json"
-        config.write_text(
-            json.dumps(addresses | {"remotingListenPort": port, "grpcServerPort": free_port()} | settings)
-        )
+        config.write_text(json.dumps(addresses | {"remotingListenPort": port, "grpcServerPort": grpc_port} | settings))
         homes = dict.fromkeys(["user.home", "rocketmq.home.dir", "java.io.tmpdir"], self.folder)
         main_class = "org.apache.rocketmq.proxy.ProxyStartup"
-        self.command = java_command(proxy_classpath(), main_class, "-pc", config, properties=homes)
+        self.command = java_command(
+            proxy_classpath(), main_class, "-pc", config, heap=heap, properties=homes, options=options
+        )
 
 
 def _is_registered(broker, name_server):
-    return f'"{broker}"'.encode() in _ask(name_server, Command(Request.GET_BROKER_CLUSTER_INFO))
+    return f'"{broker}"'.encode() in ask(name_server, Command(Request.GET_BROKER_CLUSTER_INFO))
 
 
-def _ask(server, request):
+def ask(server, request):
+    """The raw response to a remoting request."""
     host, port = server.split(":")
     with socket.create_connection((host, int(port)), PATIENCE) as link, link.makefile("rb") as replies:
         link.sendall(encode_command(request))

@@ -1,5 +1,6 @@
 """Apache RocketMQ's Java clients, run through small drivers."""
 
+import os
 import subprocess
 import tempfile
 from pathlib import Path
@@ -23,14 +24,16 @@ def driver_command(source, *arguments, name_servers, home, library=f"client:{VER
     return java_command(classpath, source.stem, *arguments, properties=surroundings | (properties or {}), **jvm)
 
 
-class Console:
+class Conversation:
     """A running driver that answers each line of its input with some lines and then END OF COMMAND."""
 
-    def __init__(self, source, **settings):
+    def __init__(self, command_for, env=None):
+        """`command_for` takes a temporary home folder."""
         self._home = tempfile.TemporaryDirectory(prefix="qmesh-driver-")
         self.home = Path(self._home.name)
         self._child = subprocess.Popen(
-            driver_command(source, home=self.home, **settings),
+            command_for(self.home),
+            env=os.environ | {"HOME": str(self.home)} | (env or {}),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -53,3 +56,10 @@ class Console:
                 return answer
             answer += line
         raise ChildProcessError(f"the driver ended at {words}:\n{answer}")
+
+
+class Console(Conversation):
+    """A Java driver of the remoting client."""
+
+    def __init__(self, source, **settings):
+        super().__init__(lambda home: driver_command(source, home=home, **settings))

@@ -1,7 +1,7 @@
 from qmesh.protocols.grpc.server.connection import REFUSED_LOGINS_MAX
 from qmesh.protocols.grpc.wire.codes import Code
 from qmesh.protocols.rocketmq.wire.signing import AccessKey
-from tests.protocols.grpc.harness import GrpcTestCase
+from tests.protocols.grpc.harness import GrpcTestCase, encode
 from tests.protocols.rocketmq.harness import ANN, ROOT, SecuredTestCase
 
 
@@ -9,6 +9,10 @@ class UnsignedTests(GrpcTestCase):
     def test_they_pass_only_on_loopback(self):
         self.assert_status(self.dial("192.0.2.1").send(), Code.UNAUTHORIZED)
         self.assert_status(self.dial(key=AccessKey("", "")).send())  # Python's SDK signs with no credentials.
+
+    def test_they_do_not_pass_a_proxy_on_loopback(self):
+        call = self.sdk.open("Heartbeat", encode("Heartbeat"), extra_headers=[(b"x-forwarded-for", b"192.0.2.1")])
+        self.assert_status(call.responses[0], Code.UNAUTHORIZED, "proxy")
 
     def test_they_end_with_the_first_administrator(self):
         self.assert_status(self.sdk.send())

@@ -9,7 +9,8 @@ from twisted.python.failure import Failure
 from qmesh.broker import AccessRefusedError, Anonymous, Broker, BrokerError, Signed, User
 from qmesh.broker.session.session import Session
 from qmesh.logs import quoted
-from qmesh.net import HandlerContext, LoginLimits, ThrottledLogger
+from qmesh.net import Address, HandlerContext, LoginLimits, ThrottledLogger
+from qmesh.net.forwarding import client_address
 from qmesh.protocols.grpc.server.client import Client
 from qmesh.protocols.grpc.server.methods import Method, refuse
 from qmesh.protocols.grpc.server.transport import OUTPUT_ROOM_BYTES, Call, Transport
@@ -84,12 +85,14 @@ class Connection(Transport):
     def _session(self, headers: dict[bytes, bytes]) -> Session:
         signed = headers.get(b"authorization", b""), headers.get(b"x-mq-date-time", b"")
         if self._last_login is None or self._last_login[0] != signed:
-            user = self._log_in(*signed)
+            # The host that was asked for is no sign of a proxy here, since Java's SDK makes one up.
+            signs = [(name, value) for name, value in headers.items() if name != b":authority"]
+            user = self._log_in(*signed, client_address(self.ctx.channel.remote_address, signs))
             self._last_login = signed, self._sessions.get(user) or self._open_session(user, headers)
         return self._last_login[1]
 
-    def _log_in(self, authorization: bytes, date_time: bytes) -> User:
-        name, peer = "", self.ctx.channel.remote_address
+    def _log_in(self, authorization: bytes, date_time: bytes, peer: Address) -> User:
+        name = ""
         try:
             name, signature = parse_authorization(authorization)
             outcomes: list[User | Failure] = []
