@@ -18,7 +18,7 @@ from benchmarks.workloads import WORKLOADS
 
 BENCHMARKS = {
     **{name: [name] for name in ("amqp", "rocketmq", "startup", "pauses", "watched", "workers")},
-    **{name: [name] for name in ("versions", "stomp", "routing", "policies", "client", "fixture")},
+    **{name: [name] for name in ("versions", "grpc", "stomp", "routing", "policies", "client", "fixture")},
     **{name: ["replication", name] for name in ("replicas", "failover")},
     "events": ["events.__main__"],
     "echo": ["echo.__main__"],

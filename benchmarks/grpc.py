@@ -1,9 +1,9 @@
 """qmesh beside Apache RocketMQ's proxy and broker, under the same Java SDK for gRPC.
 
-Each message is sent and, at the same time, consumed and acknowledged by a push consumer. qmesh has default settings, and
-Apache has SYNC_FLUSH. The JVMs have their optimising compiler and are warmed first. Then the servers take turns, and each
-figure is the median of its runs. `per_cpu_s` is messages per second of CPU time, which for Apache is that of the proxy and
-the broker together. All of it runs in a network namespace, since the proxy listens on every interface.
+Each message is sent and, at the same time, consumed and acknowledged by a push consumer. qmesh has default settings,
+and Apache has SYNC_FLUSH. The JVMs have their optimising compiler and are warmed first. Then the servers take turns,
+and each figure is the median of its runs. `per_cpu_s` is messages per second of CPU time, which for Apache is that of
+the proxy and the broker together. All of it runs in a network namespace, since the proxy listens on every interface.
 """
 
 import contextlib
@@ -34,7 +34,7 @@ PROXY = {"heap": "1g", "options": ("-Xms1g", "-XX:+UseG1GC")}
 def results(arguments=None):
     parser = parser_for(__doc__, rounds=5)
     parser.add_argument("--count", type=int, default=20_000, help="messages in a run")
-    parser.add_argument("--warm-up", type=int, default=300_000, help="messages for Apache before the first run")
+    parser.add_argument("--warm-up", type=int, default=200_000, help="messages for Apache before the first run")
     parser.add_argument("--size", type=int, default=1024, help="bytes in a body")
     parser.add_argument("--in-flight", type=int, default=256, help="sends that may wait for an answer")
     parser.add_argument("--tls", choices=["true", "false"], default="true", help="the SDK's default is true")

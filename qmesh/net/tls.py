@@ -53,14 +53,14 @@ class TlsContext:
     @classmethod
     def server(
         cls,
-        certificate: File,
+        certificate: File | None,
         key: File | None = None,
         client_ca: File | None = None,
         *,
         client_required: bool = True,
         alpn: bytes | None = None,
     ) -> TlsContext:
-        """`key` defaults to the certificate's file.
+        """`key` defaults to the certificate's file. Without a `certificate`, give one to the result's `openssl`.
 
         With `client_ca`, a client's certificate must come from it. Unless `client_required`, a client may show none.
         `alpn` is a protocol to agree on with clients that offer it, such as `b"h2"`.

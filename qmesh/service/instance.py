@@ -98,6 +98,11 @@ class BrokerInstance(ReloadableService):
         return addresses.from_here(self._first("nameserver")).authority
 
     @property
+    def grpc_address(self) -> str:
+        """`HOST:PORT`, as RocketMQ 5's gRPC SDKs take it."""
+        return addresses.from_here(self._first("grpc")).authority
+
+    @property
     def http_url(self) -> str:
         """Of the console, with the management API under `/api`."""
         return addresses.http_url(self._first("http"))

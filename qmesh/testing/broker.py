@@ -41,6 +41,7 @@ _URL_LISTENERS = {
     "amqp_url": "amqp",
     "rocketmq_url": "nameserver",
     "nameserver_address": "nameserver",
+    "grpc_address": "grpc",
     "http_url": "http",
 }
 _numbers = itertools.count(1)
@@ -106,6 +107,11 @@ class TemporaryBroker:
     def nameserver_address(self) -> str:
         """`HOST:PORT`, for other RocketMQ clients."""
         return self._url("nameserver_address")
+
+    @property
+    def grpc_address(self) -> str:
+        """`HOST:PORT`, for RocketMQ 5's gRPC SDKs. It needs the setting `grpc=0`."""
+        return self._url("grpc_address")
 
     @property
     def http_url(self) -> str:
@@ -312,7 +318,9 @@ class TemporaryBroker:
     def _url(self, name: str) -> str:
         if name not in self._urls:
             self._running()
-            raise StartupError(f"the test broker has no {name}: leave out {_URL_LISTENERS[name]}='off'")
+            listener = _URL_LISTENERS[name]
+            cure = f"leave out {listener}='off'" if listener in _DEFAULTS else f"give it {listener}=0"
+            raise StartupError(f"the test broker has no {name}: {cure}")
         return self._urls[name]
 
     def _with_moving_disk(self) -> ControlledInstance:

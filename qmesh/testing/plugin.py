@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_URL_NAMES = ("amqp_url", "rocketmq_url", "nameserver_address", "http_url", "vm_url")
+_URL_NAMES = ("amqp_url", "rocketmq_url", "nameserver_address", "grpc_address", "http_url", "vm_url")
 
 
 class _PlainImports:

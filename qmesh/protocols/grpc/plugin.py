@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 def _check(options: BrokerOptions) -> None:
     if options.grpc and not all(map(find_spec, ("ngh2", "google", "google.protobuf"))):
-        raise OptionError("grpc: this listener needs an extra: pip install 'qmesh-broker[grpc]'")
+        raise OptionError("grpc: this listener needs qmesh's grpc extra: pip install 'ngh2<0.4' protobuf")
 
 
 GRPC = Listener(

@@ -1,4 +1,4 @@
-"""The SDKs with what only qmesh has: other protocols, its users, the test kit and replicas. test_isolated.py runs it."""
+"""The SDKs with what only qmesh has: other protocols, users, the test kit and replicas. test_isolated.py runs it."""
 
 import contextlib
 import re

@@ -1,8 +1,8 @@
 """Apache's gRPC SDKs, each in a process that answers the same commands.
 
 A command is a line: its name, and then `field=value` words. `producer`, `simple` and `push` start a client as the last
-`configure` says. A producer commits each transaction that it is asked about. A push consumer fails the bodies that begin
-with `bad`, and `pushed` gives what it has been handed since the last time.
+`configure` says. A producer commits each transaction that it is asked about. A push consumer fails the bodies that
+begin with `bad`, and `pushed` gives what it has been handed since the last time.
 """
 
 import shutil

@@ -34,7 +34,7 @@ def self_signed_context() -> TlsContext:
     name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "qmesh")])
     first_day, last_day = datetime(2000, 1, 1, tzinfo=UTC), datetime(9999, 12, 31, tzinfo=UTC)
     builder = x509.CertificateBuilder(name, name, key.public_key(), x509.random_serial_number(), first_day, last_day)
-    context = TlsContext.server(None, alpn=ALPN)  # type: ignore[arg-type]
+    context = TlsContext.server(None, alpn=ALPN)
     context.openssl.use_certificate(builder.sign(key, hashes.SHA256()))
     context.openssl.use_privatekey(key)
     return context
