@@ -12,7 +12,7 @@ from qmesh import platforms
 from qmesh.broker import MemoryDisk
 from qmesh.listeners import LISTENERS
 from qmesh.replication.status import ClusterStatus, Role
-from qmesh.service import BrokerOptions, OptionError
+from qmesh.service import BrokerOptions, OptionError, StartupError
 from qmesh.service.options import parse_settings
 from qmesh.testing.member import ClusterEnvironment, ControlledMember
 
@@ -41,9 +41,10 @@ class TemporaryCluster:
         self._environment = ClusterEnvironment()
         self._stack = ExitStack()
         chosen |= {"etcd": "http://in-memory", "replication_secret": "the test cluster's own"}
+        ports = (*_PORTS, "grpc") if chosen.get("grpc") else _PORTS
         self._members = {
             node: ControlledMember(
-                BrokerOptions(plugins=plugins, node=node, **chosen | {name: self._reserve_port() for name in _PORTS}),
+                BrokerOptions(plugins=plugins, node=node, **chosen | {name: self._reserve_port() for name in ports}),
                 MemoryDisk(),
                 self._environment,
             )
@@ -83,6 +84,13 @@ class TemporaryCluster:
     def nameserver_address(self) -> str:
         """`HOST:PORT;HOST:PORT;HOST:PORT`, for other RocketMQ clients."""
         return ";".join(self._addresses("nameserver"))
+
+    @property
+    def grpc_address(self) -> str:
+        """`HOST:PORT;HOST:PORT;HOST:PORT`, for RocketMQ 5's gRPC SDKs. It needs the setting `grpc=0`."""
+        if not self._members[NODES[0]].options.grpc:
+            raise StartupError("the test cluster has no grpc_address: give it grpc=0")
+        return ";".join(self._addresses("grpc"))
 
     @property
     def http_urls(self) -> list[str]:

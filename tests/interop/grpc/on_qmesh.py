@@ -51,7 +51,7 @@ def test_messages_cross_to_and_from_remoting_and_amqp(sdk):
         _, properties, body = wait_until(lambda: (got := channel.basic_get("q"))[0] and got, "the AMQP message")
         assert (body, properties.message_id, properties.headers["colour"]) == (b"grpc", id, "red")
         [pulled] = [each for queue in admin.queues("t").result() for each in admin.read(queue, 0).result()[0]]
-        assert (pulled.body, pulled.id, pulled.tag, list(pulled.keys)) == (b"grpc", id, "out", ["k"])
+        assert (pulled.body, pulled.message_id, pulled.tag, list(pulled.keys)) == (b"grpc", id, "out", ["k"])
 
         large = "x" * 100_000  # The remoting client compresses it.
         producer.send(Message("t", large, tag="remoting", properties={"colour": "green"}))
@@ -73,13 +73,14 @@ def test_signatures_with_and_without_tls_on_one_port(sdk, certificates):
             assert [each.body for each in sdk.receive(1, ack=True)] == [uses_tls]
         with pytest.raises(SdkError, match=r"login was refused|Failed to fetch topic routes"):
             start(sdk, address, user="admin", secret="wrong")
+            sdk.send("t", "refused")  # Python's SDK starts all the same.
 
 
 def test_the_largest_body_and_the_test_kits_clock(sdk):
     with TemporaryBroker(grpc=0) as broker:
         start(sdk, broker.grpc_address)
         sdk.send("t", "later", due=int(time.time()) + 7200)
-        sdk.send("t", body := "x" * 2**22)
+        sdk.send("t", body := "x" * (2**22 - 1024))  # Node.js receives at most 4 MiB, with the properties.
         [first] = sdk.receive(1, seconds=3600)
         broker.advance(3600)
         assert (first.body, sdk.receive(1, ack=True)) == (body, [first._replace(attempt="2")])
