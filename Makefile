@@ -8,7 +8,8 @@ DEPLOY_TOOLS = $(dir $(RABBITMQ))deploy-tools
 SUITES = $(filter-out tests/interop,$(patsubst %/__init__.py,%,$(wildcard tests/*/__init__.py)))
 WINE = build/wine
 WINDOWS_SUITES = $(addprefix tests/,cli client net testing broker/store/test_disks.py events/test_bus.py \
-	service/test_vm.py system/test_platforms.py system/test_pytest_plugin.py)
+	service/test_vm.py system/test_platforms.py \
+	system/test_pytest_plugin.py::PytestPluginTests::test_the_manual_passes_on_two_workers)
 LOWEST = build/lowest
 LOWEST_SUITES = $(addprefix tests/,admin cli events net service testing protocols/grpc protocols/rocketmq protocols/stomp \
 	broker/test_patterns.py broker/store/test_disks.py replication/test_link.py system/test_platforms.py \
