@@ -222,7 +222,8 @@ class TestProton:
         filters = {"offset-spec": 4, "filter": ["red", "green"], "match-unfiltered": True}
         described = {symbol(name): Described(symbol(f"rabbitmq:stream-{name}"), each) for name, each in filters.items()}
         receiver = connection.create_receiver(f"/queues/{stream}", credit=9, options=Filter(described))
-        assert [bytes(receiver.receive().body) for _ in range(3)] == [b"4", b"5", b"7"]
+        messages = [receiver.receive() for _ in range(3)]  # a body is valid only while its message lives
+        assert [bytes(each.body) for each in messages] == [b"4", b"5", b"7"]
 
     def test_the_filter_is_confirmed(self, connection, stream):
         confirmed = self.receiver(connection, stream, "first").link.remote_source.filter
@@ -232,7 +233,8 @@ class TestProton:
 
     def test_a_released_message_does_not_come_again(self, connection, stream):
         receiver = self.receiver(connection, stream, "last")
-        assert bytes(receiver.receive().body) == b"4"
+        message = receiver.receive()
+        assert bytes(message.body) == b"4"
         receiver.release(delivered=False)
         with pytest.raises(Timeout):
             receiver.receive(QUIET_SECONDS)
