@@ -16,7 +16,7 @@ from qmesh.broker.groups.settings import GroupSettings
 from qmesh.broker.repair import repair
 from qmesh.broker.topics.codec import MESSAGE_GROUP
 from qmesh.broker.topics.errors import InvalidHandleError, StaleSubscriptionError
-from qmesh.broker.topics.filters import parse_filter
+from qmesh.broker.topics.filters import EVERYTHING, parse_filter
 from qmesh.broker.topics.settings import TopicSettings
 from qmesh.discovery import Plugins
 from qmesh.protocols.formats import FORMATS
@@ -142,8 +142,51 @@ class InvisibilityTests(PopTestCase):
         self.topics.disconnect(old)
         self.assertEqual(bodies(self.pop(wanted=parse_filter("TAG", "y"))), ["y"])
 
+    def test_a_pop_whose_messages_are_visible_again_does_not_take_them_twice(self):
+        self.send("a")
+        result = self.begin_pop(seconds=1)
+        self.wall_offset += 1
+        self.assertEqual([each.attempt for each in self.wait(result)], [1])
+        self.assertEqual((self.dead_letters(), [each.attempt for each in self.pop()]), ([], [2]))
+
 
 class LongPollingTests(PopTestCase):
+    def test_the_pop_of_a_member_that_has_left_passes_over_nothing_that_the_next_filter_wants(self):
+        old, new = self.client, Client()
+        for client, tag in (old, "x"), (new, "y"):
+            self.topics.join("g", Member(client, {"t": TopicSubscription("TAG", tag)}))
+        left = self.begin_pop(wait_ms=15_000, wanted=parse_filter("TAG", "x"))
+        self.topics.leave(old, "", "g")
+        self.client = new
+        waiting = self.begin_pop(wait_ms=15_000, wanted=parse_filter("TAG", "y"))
+        self.send("y", tag="y")
+        self.assertEqual((bodies(self.wait(waiting)), self.wait(left)), (["y"], []))
+
+    def test_a_pop_from_before_its_member_changed_the_filter_passes_over_nothing(self):
+        self.topics.join("g", Member(self.client, {"t": TopicSubscription("TAG", "x")}))
+        before = self.begin_pop(wait_ms=15_000, wanted=parse_filter("TAG", "x"))
+        self.topics.join("g", Member(self.client, {"t": TopicSubscription("TAG", "y")}))
+        self.send("y", tag="y")
+        self.assertEqual((bodies(self.pop(wanted=parse_filter("TAG", "y"))), self.wait(before)), (["y"], []))
+
+    def test_the_pop_of_a_member_that_has_left_takes_nothing_from_the_others(self):
+        for client in self.client, Client():
+            self.topics.join("g", Member(client, {"t": TopicSubscription("TAG", "*")}))
+        left = self.begin_pop(wait_ms=15_000)
+        self.topics.leave(self.client, "", "g")
+        self.send("a")
+        self.assertEqual(self.wait(left), [])
+
+    def test_one_turn_serves_few_large_pops(self):
+        self.send(*range(3072))
+        for _ in range(3):
+            self.pop(1024, with_retries=False)
+        waiting = [self.begin_pop(1024, wait_ms=60_000, with_retries=False) for _ in range(3)]
+        self.wall_offset += 30
+        self.topic.partitions[0].wake()
+        self.assertEqual([each.called for each in waiting], [True, False, False])
+        self.assertEqual([len(self.wait(each)) for each in waiting], [1024] * 3)
+
     def test_a_message_goes_to_the_pop_that_has_waited_longest(self):
         first, second = self.begin_pop(wait_ms=5000), self.begin_pop(wait_ms=5000)
         self.send("a")
@@ -220,6 +263,16 @@ class DeadLetterTests(PopTestCase):
         self.pump()
         (again,) = self.pop()
         self.assertEqual((bodies([again]), again.topic, again.attempt, self.ack(again)), (["a"], "t", 1, [True]))
+
+    def test_many_dead_letters_take_several_turns(self):
+        self.send(*range(1023))
+        for _ in range(3):
+            self.assertEqual(len(self.pop(1024)), 1024)
+            self.advance(30)
+        result = self.begin_pop(1024, index=0, with_retries=False)
+        self.assertLess(self.broker.topics.find("%DLQ%g").message_count, 200)
+        self.assertEqual((self.wait(result), self.topic.lag("g"), self.topic.committed("g", 0) > 0), ([], 0, True))
+        self.assertEqual(self.broker.topics.find("%DLQ%g").message_count, 1024)
 
     def test_a_consumer_gives_a_message_up(self):
         (popped,) = self.pop()
@@ -376,6 +429,61 @@ class StateTests(PopTestCase):
         self.topics.commit("g", "t", 0, 5)
         self.advance(30)
         self.assertEqual((self.topic.lag("g"), bodies(self.pop())), (1, ["5"]))
+
+    def pull(self, offset, waits=True):
+        options = {"wanted": EVERYTHING, "version": 0, "commit": None, "waits": waits}
+        reader = self.topics.open_reader(self.client, "g", "t", 0, offset, **options)
+        return [offset for offset, _ in self.result_of(reader.read, 32, 1 << 20)]
+
+    def test_a_group_that_goes_back_to_pulling_does_not_repeat_what_it_acknowledged(self):
+        self.send(*range(6))
+        popped = self.pop(5)
+        self.ack(popped[0], popped[2], popped[4])
+        self.crash()
+        self.assertEqual(self.pull(self.topics.position("g", "t", 0)), [1, 3, 5])
+
+    def test_a_tool_a_broadcast_member_and_a_seek_pull_what_the_group_acknowledged(self):
+        self.send(*range(3))
+        self.ack(*self.pop()[1:])
+        self.assertEqual(self.pull(0, waits=False), [0, 1, 2])
+        self.topics.join("g", Member(self.client, {"t": TopicSubscription("TAG", "*")}, is_broadcast=True))
+        self.assertEqual(self.pull(0), [0, 1, 2])
+        self.topics.disconnect(self.client)
+        self.restart()
+        self.topics.look_up("t", 0)
+        self.assertEqual(self.pull(0), [0, 1, 2])
+
+    def test_a_tool_moves_a_stopped_group_back_with_a_commit_and_a_member_does_not(self):
+        self.send(*range(3))
+        self.ack(*self.pop())
+        self.topics.commit("g", "t", 0, 0, is_routine=True)
+        self.topics.join("g", Member(self.client, {"t": TopicSubscription("TAG", "*")}))
+        self.topics.commit("g", "t", 0, 0)
+        self.assertEqual(self.pop(), [])
+        self.topics.disconnect(self.client)
+        self.topics.commit("g", "t", 0, 1)
+        self.assertEqual(bodies(self.pop()), ["1", "2"])
+
+    def test_a_purge_drops_the_leases_of_many_partitions_over_several_turns(self):
+        self.topics.declare("t", TopicSettings(partition_count=8))
+        self.send(*range(8 * 256))
+        while self.pop(1024):
+            pass
+        for partition in self.topic.partitions:
+            partition.trim(255)
+        queues = self.broker.groups.pops.queues
+        queues.sweep()
+        self.assertGreater(queues.lease_weight, 1024)
+        self.pump()
+        self.assertEqual(queues.lease_weight, 8)
+
+    def test_a_full_page_takes_a_few_bytes_for_each_lease(self):
+        self.send(*range(64))
+        popped = self.pop(64)
+        self.advance(1)
+        self.crash()
+        self.assertLess(len(*self.broker.store.table(LEASE_PAGES).values()), 5 * 64)
+        self.assertEqual(self.ack(*popped), [True] * 64)
 
     def test_a_few_slow_messages_share_a_page(self):
         self.send(*range(1024))

@@ -40,7 +40,7 @@ class Groups:
         self.locks = QueueLocks(context.store, context.loop.clock.seconds)
         self.offsets = Offsets(context, self.members)
         self.retries = Retries(topics, self.locks)
-        self.pops = Pops(PopQueues(context, topics, self.offsets, self.retries))
+        self.pops = Pops(PopQueues(context, topics, self.offsets, self.retries), self.members)
         self.transactions = Transactions(context, topics, half_messages, self.members)
         topics.watchers.append(self._forget_unused_modes)
 

@@ -1,10 +1,12 @@
 """The messages of one partition that a group has popped and not acknowledged.
 
 They are stored in pages of neighbouring offsets, and a page stays encoded in memory too until it is changed. So a
-message takes a few bytes rather than a few objects, in memory and in each checkpoint.
+message takes a few bytes rather than a few objects, in memory and in each checkpoint. A full page is also
+compressed: the leases of one pop differ in little but their offsets.
 """
 
 import heapq
+import zlib
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
 from typing import Final
@@ -40,8 +42,17 @@ class Lease(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
 
 
 _Page = dict[int, Lease]
-_encode = msgspec.msgpack.encode
-_decode = msgspec.msgpack.Decoder(_Page).decode
+_decode_plain = msgspec.msgpack.Decoder(_Page).decode
+_MAP_MARKER_MIN: Final = 0x80  # The first byte of a zlib stream is lower than that of any MessagePack map.
+
+
+def _encode(page: _Page) -> bytes:
+    plain = msgspec.msgpack.encode(page)
+    return zlib.compress(plain, 1) if len(page) == PAGE_COUNT_MAX else plain
+
+
+def _decode(stored: bytes) -> _Page:
+    return _decode_plain(stored if stored[0] >= _MAP_MARKER_MIN else zlib.decompress(stored))
 
 
 class Leases:

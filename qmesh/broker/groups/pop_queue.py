@@ -10,7 +10,7 @@ from the one before, and reading goes on past them. An acknowledgement ends the 
 from __future__ import annotations
 
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from hashlib import blake2b
 from typing import Final, Protocol
 
@@ -41,8 +41,10 @@ QUEUE_LEASES_MIN: Final = 256
 
 _SAVE_WITHIN_MS: Final = 50
 _MESSAGE_GROUP_WEIGHT: Final = 4
-_DROPS_PER_TURN: Final = 4096
+_DROPS_PER_TURN: Final = 1024
+_DEAD_LETTERS_PER_TURN: Final = 128
 _WAKES_PER_TURN: Final = 16
+_COUNT_PER_WAKE: Final = 64  # A pop for more messages counts as several.
 
 
 class Taker(Protocol):
@@ -107,6 +109,12 @@ class PopQueue:
     def unacknowledged_count(self) -> int:
         return len(self.leases)
 
+    @property
+    def is_behind_first(self) -> bool:
+        """Whether the partition has lost messages that the group still needed."""
+        partition = self.partition
+        return not self.is_closed and partition.first > (partition.topic.committed(self.group, partition.index) or 0)
+
     def has_passed(self, offset: int) -> bool:
         return offset < self.next_offset and self.leases.get(offset) is None
 
@@ -137,12 +145,14 @@ class PopQueue:
             return
         self._is_waking = True
         try:
-            for _ in range(_WAKES_PER_TURN):
+            wakes_left = _WAKES_PER_TURN
+            while wakes_left > 0:
                 if not self.waiters or self.is_reading:
                     return
                 pop = next(iter(self.waiters))
                 if not (self.is_closed or self.is_ready or pop.is_late):
                     return self._watch()
+                wakes_left -= 1 + pop.count_left // _COUNT_PER_WAKE
                 pop.advance()
             self._owner.context.loop.execute(self.wake)
         finally:
@@ -239,6 +249,8 @@ class PopQueue:
                 continue
             if lease.deliveries and self._attempt(message, lease) > pop.retries_max:
                 spent.append((offset, message))
+                if len(spent) == _DEAD_LETTERS_PER_TURN:
+                    break
             else:
                 lease.visible_at_ms, lease.token, lease.deliveries = pop.visible_at_ms, pop.token, lease.deliveries + 1
                 self.leases.put(offset, lease)
@@ -302,12 +314,12 @@ class PopQueue:
 
         def drop_some() -> None:
             for _ in range(_DROPS_PER_TURN):
-                if restarts != self._restarts:
+                if restarts != self._restarts or self._owner.is_stopped:
                     return
                 if (first := self.leases.first) >= offset:
                     return self.save()
                 self.remove(first)
-            self._scheduler.call_later(0, drop_some)
+            self._owner.context.loop.execute(drop_some)
 
         if offset < self.next_offset:
             return drop_some()
@@ -376,7 +388,7 @@ class PopQueues:
         self._unsaved: dict[PopQueue, None] = {}
         self._waiters: list[tuple[Callable[[], object], Failed]] = []
         self._save_call: DelayedCall | None = None
-        self._is_stopped = False
+        self.is_stopped = False
         now = context.loop.clock.seconds
         self.warn_of_dead_letter = ThrottledWarning("A dead letter of the group {group} has to wait: {error}", now)
         self._warn_of_limit = ThrottledWarning(
@@ -442,9 +454,14 @@ class PopQueues:
 
     def sweep(self) -> None:
         """Drop the leases of messages that a topic's limits have taken."""
-        for queue in list(self._queues.values()):
-            if queue.partition.first > queue.partition.topic.cursors[queue.group].get(queue.partition.index, 0):
-                queue.pass_below(queue.partition.first)
+
+        def catch_up(some: Sequence[PopQueue]) -> None:
+            for queue in some:
+                if queue.is_behind_first:
+                    queue.pass_below(queue.partition.first)
+
+        behind = [queue for queue in self._queues.values() if queue.is_behind_first]
+        self.context.scheduler.call_in_slices(catch_up, behind, 1)
 
     def note_change(self, queue: PopQueue) -> None:
         """Most leases are acknowledged before they are saved, and are never written."""
@@ -459,7 +476,7 @@ class PopQueues:
         self._waiters.append((done, failed))
 
     def save(self) -> None:
-        if self._is_stopped:
+        if self.is_stopped:
             return
         unsaved, self._unsaved = self._unsaved, {}
         waiters, self._waiters = self._waiters, []
@@ -476,4 +493,4 @@ class PopQueues:
     def stop(self) -> None:
         self.save()
         self.stale_pages.stop()
-        self._is_stopped = True
+        self.is_stopped = True

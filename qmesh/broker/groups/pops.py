@@ -8,6 +8,7 @@ from twisted.internet.defer import Deferred
 
 from qmesh.broker.errors import NotFoundError
 from qmesh.broker.groups.client import GroupClient
+from qmesh.broker.groups.members import Members
 from qmesh.broker.groups.pop_queue import PopQueue, PopQueues
 from qmesh.broker.groups.receipts import Popped, new_token
 from qmesh.broker.groups.settings import GroupSettings
@@ -39,7 +40,7 @@ class Pop:
     def __init__(
         self, pops: Pops, client: GroupClient, group: GroupSettings, topic: Topic, queues: list[PopQueue],
         wanted: Filter, count_max: int, invisible_ms: int, wait_ms: int, is_ordered: bool,
-        by_message_group: bool = False,
+        by_message_group: bool = False, retries_max: int | None = None,
     ) -> None:  # fmt: skip
         self._pops = pops
         self._context = pops.queues.context
@@ -52,7 +53,7 @@ class Pop:
         self._wait_ms = min(wait_ms, WAIT_MS_MAX)
         self.is_ordered = is_ordered
         self.by_message_group = by_message_group
-        self.retries_max = group.retries_max
+        self.retries_max = group.retries_max_for(retries_max)
         self.count_left = min(count_max, COUNT_MAX)
         self.bytes_left = BYTES_MAX
         self.token = new_token()
@@ -64,6 +65,7 @@ class Pop:
         self._call: DelayedCall | None = None
         self._awaited: list[PopQueue] = []
         self._is_busy = self._has_ended = False
+        self._membership = pops.membership(self)
 
     def advance(self) -> None:
         """Answer, read or wait, whichever is next."""
@@ -96,7 +98,14 @@ class Pop:
         if self._popped and (not self.count_left or self.bytes_left <= 0 or self._empty_reads):
             return True
         has_given_up = self._late_reads > _LATE_READS_MAX
-        return has_given_up or not self.client.is_reading or any(each.is_closed for each in self.queues)
+        return has_given_up or not self._may_take or any(each.is_closed for each in self.queues)
+
+    @property
+    def _may_take(self) -> bool:
+        """An old filter would pass over the messages of a new one. And a lease that has ended could be taken twice."""
+        if self._popped and self._context.scheduler.now_ms() >= self.visible_at_ms:
+            return False
+        return self.client.is_reading and self._pops.membership(self) == self._membership
 
     def _next_ready(self) -> PopQueue | None:
         queues = self.queues
@@ -129,7 +138,7 @@ class Pop:
         self._is_busy = False
         if self._has_ended:
             return False
-        if entries is None or not self.client.is_reading:
+        if entries is None or not self._may_take:
             self._context.loop.execute(self.advance)
             return False
         size = sum([len(message.payload) for _, message in entries])
@@ -203,8 +212,9 @@ class Pop:
 class Pops:
     """The pops that have not been answered yet."""
 
-    def __init__(self, queues: PopQueues) -> None:
+    def __init__(self, queues: PopQueues, members: Members) -> None:
         self.queues = queues
+        self._members = members
         self._by_client: dict[GroupClient, set[Pop]] = {}
         self._weight = 0
 
@@ -222,6 +232,11 @@ class Pops:
         self._by_client[pop.client].remove(pop)
         if not self._by_client[pop.client]:
             del self._by_client[pop.client]
+
+    def membership(self, pop: Pop) -> tuple[bool, Filter | None]:
+        """Whether a pop's client is a member of its group, and the group's filter."""
+        live = self._members.consumer_groups.get(pop.group)
+        return live is not None and pop.client in live.members, self._members.filter_of(pop.group, pop.topic.name)
 
     def of(self, client: GroupClient) -> list[Pop]:
         return list(self._by_client.get(client, ()))

@@ -30,6 +30,8 @@ class GroupReader:
         self.filter = wanted
         self.offset = self.asked_offset = offset
         self.has_foreign_offset = False
+        self.skips_acknowledged = False
+        """Whether to leave out what the group has popped and acknowledged."""
 
     def moved_to(self) -> int | None:
         """Where the consumer must go on instead, if its group was reset or its offset isn't in the partition."""
@@ -89,6 +91,8 @@ class GroupReader:
 
     def _wanted(self, entries: list[Entry]) -> list[Entry]:
         topics, name, format = self._topics, self.partition.topic.name, self._topics.format
+        if self.skips_acknowledged and (popped := self.partition.popped.get(self.group)):
+            entries = [entry for entry in entries if not popped.has_passed(entry[0])]
         for _, each in entries:
             if each.format != format:
                 entries = [(offset, topics.convert(message)) for offset, message in entries]

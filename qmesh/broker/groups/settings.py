@@ -61,7 +61,13 @@ class GroupSettings(msgspec.Struct, rename="camel"):
 
     @property
     def retries_max(self) -> int:
-        return self.retry_max_times if self.retry_queue_nums > 0 else 0
+        return self.retries_max_for(None)
+
+    def retries_max_for(self, consumers: int | None) -> int:
+        """A consumer's own limit, if it has one, overrides the group's."""
+        if self.retry_queue_nums <= 0:
+            return 0
+        return self.retry_max_times if consumers is None else consumers
 
 
 GROUPS = Table("rocketmq groups", tuple[str], GroupSettings)

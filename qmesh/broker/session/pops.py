@@ -43,13 +43,13 @@ class PopSession:
     def pop(
         self, client: GroupClient, group: str, name: str, *, count_max: int, invisible_ms: int, wait_ms: int = 0,
         wanted: Filter = EVERYTHING, index: int | None = None, ordered: bool = False, from_first: bool = False,
-        with_retries: bool = True, by_message_group: bool = False,
+        with_retries: bool = True, by_message_group: bool = False, retries_max: int | None = None,
     ) -> Deferred[list[Popped]]:  # fmt: skip
         """Take messages from one partition or from any, waiting up to `wait_ms` for the first. It can be cancelled.
 
         It is `ordered` also if the group's settings say so. `by_message_group` orders only the messages that name one.
         `with_retries` it also reads the group's retry topic, where replayed dead letters arrive. A client that isn't
-        reading gets nothing.
+        reading gets nothing. `retries_max` overrides the group's.
         """
         check_invisibility(invisible_ms, minimum=1)
         if count_max < 1:
@@ -59,18 +59,9 @@ class PopSession:
         settings, topic = self._groups.settings[group], self._topics.find(name)
         ordered = ordered or settings.consume_message_orderly
         pop = Pop(
-            self._pops,
-            client,
-            settings,
-            topic,
-            queues,
-            wanted,
-            count_max,
-            invisible_ms,
-            wait_ms,
-            ordered,
-            by_message_group,
-        )
+            self._pops, client, settings, topic, queues, wanted, count_max, invisible_ms, wait_ms, ordered,
+            by_message_group, retries_max,
+        )  # fmt: skip
         self._pops.begin(pop)
         return pop.result
 
@@ -103,7 +94,9 @@ class PopSession:
         queue.hide(handle.offset, self._now_ms() + invisible_ms, handle.token)
         return self._once_saved(handle)
 
-    def retry_delay_ms(self, group: str, name: str, handle: ReceiptHandle, default_ms: int) -> int:
+    def retry_delay_ms(
+        self, group: str, name: str, handle: ReceiptHandle, default_ms: int, retries_max: int | None
+    ) -> int:
         """How long a failed message is to be invisible: as the group's retry policy says, if it has one.
 
         After its last attempt that is 0, so that the next pop makes it a dead letter.
@@ -111,7 +104,7 @@ class PopSession:
         lease, settings = self._holder(group, name, handle).leases.get(handle.offset), self._groups.settings.get(group)
         if lease is None or settings is None:
             return default_ms
-        if lease.deliveries > settings.retries_max:
+        if lease.deliveries > settings.retries_max_for(retries_max):
             return 0
         if policy := settings.group_retry_policy.chosen:
             return min(policy.delay_ms(lease.deliveries - 1), INVISIBLE_MS_MAX)

@@ -55,7 +55,7 @@ class TopicSession:
         self._members = broker.groups.members
         self._offsets = broker.groups.offsets
         self.pops = PopSession(broker, self.rights)
-        self._looked_up: set[int] = set()  # the streams of new partitions in which this client has looked up an offset
+        self._looked_up: set[int] = set()  # the streams of new or popped partitions where it has looked up an offset
 
     # Topics
 
@@ -98,7 +98,7 @@ class TopicSession:
 
     def look_up(self, name: str, index: int) -> TopicPartition | None:
         """`partition`, for a client that asks for one of its offsets and may go on to read from there."""
-        if (partition := self.partition(name, index)) and partition.known_readers is not None:
+        if (partition := self.partition(name, index)) and (partition.known_readers is not None or partition.popped):
             self._looked_up.add(partition.stream.id)
         return partition
 
@@ -337,12 +337,18 @@ class TopicSession:
         return partition.first if offset is None and default_to_first and partition.is_whole else offset
 
     def commit(self, group: str, name: str, index: int, offset: int, is_routine: bool = False) -> None:
-        """A routine commit, which a consumer repeats on a timer, is ignored if its offset isn't this partition's."""
+        """A routine commit, which a consumer repeats on a timer, is ignored if its offset isn't this partition's.
+
+        Any other that moves a popping group back is a reset if the group has no members, since it is then a tool's.
+        """
         self.check_member(group, (name,))
         partition = self._topics.find(name).partition(index)
         self._groups.ensure(group)
         if offset <= partition.end_at_start:
             note_reader(partition, group)
+        moves_back = group in partition.popped and 0 <= offset < (partition.topic.committed(group, index) or 0)
+        if moves_back and not (is_routine or self._members.consumers(group)):
+            self._offsets.reset(group, {partition: offset})
         if not (is_routine and self._is_foreign(partition, group, offset)):
             self._offsets.commit(group, partition, offset)
             self._offsets.save()
@@ -408,6 +414,8 @@ class TopicSession:
             raise StaleSubscriptionError(member.conflict)
         wanted = wanted or _subscribed_filter(member or (live.subscribers.get(name) if live else None), name, version)
         reader = GroupReader(self._topics, self._offsets, group, partition, wanted, offset)
+        if partition.popped and (waits or commit is not None):
+            reader.skips_acknowledged = not is_broadcast and partition.stream.id not in self._looked_up
         who = (group, client.client_id) if is_broadcast else group
         if partition.known_readers is not None and who not in partition.known_readers:
             # A broadcast member may come back under a new name at any time, with an offset that it had from here.

@@ -128,6 +128,19 @@ public class Popping extends Scenario {
         awaitNoLag();
     }
 
+    public void qmeshMakesADeadLetterAtTheConsumersOwnLimit() throws Exception {
+        SubscriptionGroupConfig config = new SubscriptionGroupConfig();
+        config.setGroupName(group);
+        config.getGroupRetryPolicy().setCustomizedRetryPolicy(new CustomizedRetryPolicy(new long[] {10}));
+        admin.createAndUpdateSubscriptionGroupConfig(broker, config);
+        setMode("POP");
+        List<Integer> counts = new CopyOnWriteArrayList<>();
+        member(2, message -> !counts.add(message.getReconsumeTimes()));
+        send(List.of("poison"));
+        await("the dead letter", () -> admin.maxOffset(queues("%DLQ%" + group).get(0)) == 1);
+        equal(List.of(0, 1, 1), counts);
+    }
+
     void setMode(String mode) throws Exception {
         SetConsumeModeSubCommand command = new SetConsumeModeSubCommand();
         Options options = command.buildCommandlineOptions(new Options());
@@ -141,9 +154,14 @@ public class Popping extends Scenario {
         boolean succeeds(MessageExt message) throws Exception;
     }
 
-    /** Starts a member that asks the broker how to consume. */
     void member(Handler handler) throws Exception {
+        member(-1, handler);
+    }
+
+    /** Starts a member that asks the broker how to consume. */
+    void member(int maxReconsumeTimes, Handler handler) throws Exception {
         DefaultMQPushConsumer consumer = consumer();
+        consumer.setMaxReconsumeTimes(maxReconsumeTimes);
         consumer.setClientRebalance(false);
         consumer.registerMessageListener((MessageListenerConcurrently) (messages, context) -> {
             try {

@@ -33,8 +33,14 @@ def handle_of(record, answer):
 
 
 class PoppingTests(FrontTestCase):
+    max_reconsume_times = -1
+
     def pop(self, **fields):
-        self.answer = self.client.ask(Request.POP_MESSAGE, **pop_fields(**fields))
+        asked = self.client.start(Request.POP_MESSAGE, **pop_fields(**fields))
+        for question in self.client.requests(Request.GET_CONSUMER_RUNNING_INFO):
+            info = b'{"mqTable":{{"queueId":0}:{}},"properties":{"maxReconsumeTimes":"%d"}}' % self.max_reconsume_times
+            self.client.write(question.reply(body=info))
+        self.answer = self.client.response(asked)
         return decode_records(self.answer.body)
 
     def change(self, record, invisible_ms):
@@ -104,14 +110,31 @@ class PoppingTests(FrontTestCase):
         self.change(*self.pop(), 600_000)
         self.assertEqual((self.pop(), self.dead_letters()), ([], [b"0"]))
 
-    def test_a_push_consumer_is_never_shown_the_count_at_which_it_would_drop_a_message(self):
+    def fail_to_the_end(self):
         self.fill(1)
         self.client.join(t="*")
         counts = []
         while records := self.pop():
             counts.append(records[0].reconsume_times)
             self.change(*records, 0)
-        self.assertEqual((counts, self.dead_letters()), ([*range(16), 15], [b"0"]))
+        return counts
+
+    def test_a_push_consumer_is_never_shown_the_count_at_which_it_would_drop_a_message(self):
+        self.assertEqual((self.fail_to_the_end(), self.dead_letters()), ([*range(16), 15], [b"0"]))
+
+    def test_a_push_consumers_own_limit_ends_in_a_dead_letter(self):
+        for self.max_reconsume_times, counts in (3, [0, 1, 2, 2]), (1, [0, 0]):
+            self.assertEqual(self.fail_to_the_end(), counts)
+            self.client.ask(Request.UNREGISTER_CLIENT, clientID=self.client.id, consumerGroup="g")
+        self.assertEqual(len(self.dead_letters()), 2)
+
+    def test_a_push_consumer_that_does_not_tell_its_limit_waits_only_once(self):
+        self.fill(2)
+        self.client.join(t="*")
+        asked = self.client.start(Request.POP_MESSAGE, **pop_fields(maxMsgNums=1))
+        self.advance(5)
+        self.assertEqual(bodies_of(decode_records(self.client.response(asked).body)), [b"0"])
+        self.assertEqual(self.client.ask(Request.POP_MESSAGE, **pop_fields()).code, 0)
 
     def test_bad_requests_are_refused_with_their_cause(self):
         self.fill(1)

@@ -69,6 +69,7 @@ def _member(connection: Connection, data: ConsumerData) -> Member:
 def _unregister(connection: Connection, request: Command) -> Command:
     fields = request.fields
     connection.topics.leave(connection, fields.get("producerGroup", ""), fields.get("consumerGroup", ""))
+    connection.retries_max.pop(fields.get("consumerGroup", ""), None)
     return request.reply()
 
 

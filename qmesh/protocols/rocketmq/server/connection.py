@@ -53,6 +53,8 @@ class Connection(ServerConnection):
         self.language = "OTHER"
         self.version = 0
         self.pull_weight = 0
+        self.retries_max: dict[str, int | None] = {}
+        """By group, the `maxReconsumeTimes` of each push consumer that pops. None if it has set none."""
         self.waiters: dict[Callable[[], object], None] = {}
         """Called once, when it may have room again."""
         self._after_read = shared.after_read

@@ -9,6 +9,7 @@ qmesh has no revive queues, so `reviveQid` carries the handle's token.
 
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from itertools import groupby
 from typing import Final, TypeVar
 
@@ -18,7 +19,7 @@ from twisted.internet.defer import CancelledError, Deferred, gatherResults
 from twisted.python.failure import Failure
 
 from qmesh import topic_names
-from qmesh.broker import Broker, Message
+from qmesh.broker import Broker, BrokerError, Message
 from qmesh.broker.groups.receipts import Popped, ReceiptHandle
 from qmesh.broker.topics.errors import BusyError, InvalidHandleError
 from qmesh.broker.topics.filters import parse_filter
@@ -36,14 +37,15 @@ from qmesh.protocols.rocketmq.server.server_connection import as_refusal
 from qmesh.protocols.rocketmq.wire.bodies import BatchAck, BatchAcks, Long
 from qmesh.protocols.rocketmq.wire.codes import Request, Response
 from qmesh.protocols.rocketmq.wire.errors import Malformed, Refusal
+from qmesh.protocols.rocketmq.wire.fastjson import decode_body
 from qmesh.protocols.rocketmq.wire.frames import Command
 from qmesh.protocols.rocketmq.wire.properties import Property
 
 BATCH_ACKS_MAX: Final = 4096
 
 _FROM_FIRST: Final = 0
-_PUSH_RECONSUME_TIMES_MAX: Final = 15
-"""From 16 on, Java's push consumer by default acknowledges a message that it fails, which makes no dead letter."""
+_DEFAULT_RETRIES_MAX: Final = 16
+_ASK_SECONDS: Final = 5
 _NOT_ZERO: Final = re.compile(rb"[^\0]")
 
 T = TypeVar("T")
@@ -60,6 +62,14 @@ class _Header(msgspec.Struct, rename="camel", gc=False):
     exp_type: str = ""
     exp: str = ""
     order: bool = False
+
+
+class _RunningProperties(msgspec.Struct, rename="camel"):
+    max_reconsume_times: Long = -1
+
+
+class _RunningInfo(msgspec.Struct):
+    properties: _RunningProperties
 
 
 class Popping:
@@ -79,6 +89,26 @@ class Popping:
             header = msgspec.convert(request.fields, _Header, strict=False)
         except msgspec.ValidationError as error:
             raise Malformed(f"the header of a pop can't be read: {error}") from None
+        group = header.consumer_group
+        if group in connection.retries_max or not _is_push_consumer(connection, self._broker, group):
+            return self._begin(connection, request, header)
+        size = len(request.body) + sum(map(len, request.fields.values()))
+
+        def begin(running_info: Command | Exception) -> None:
+            connection.retries_max[group] = _retries_max_in(running_info)
+            try:
+                if not connection.is_closed:
+                    self._begin(connection, request, header)
+            except (BrokerError, Refusal) as error:
+                connection.refuse(request, as_refusal(error))
+            connection.end_work(size)
+
+        # Unlike a pulling consumer, it tells its `maxReconsumeTimes` only when it is asked.
+        question = {"consumerGroup": group, "clientId": connection.client_id, "jstackEnable": "false"}
+        connection.begin_work(size)
+        connection.call(Command(Request.GET_CONSUMER_RUNNING_INFO, question), begin, _ASK_SECONDS)
+
+    def _begin(self, connection: Connection, request: Command, header: _Header) -> None:
         group, name, invisible_ms = header.consumer_group, header.topic, header.invisible_time
         try:
             result = connection.topics.pops.pop(
@@ -93,6 +123,7 @@ class Popping:
                 ordered=header.order,
                 from_first=header.init_mode == _FROM_FIRST,
                 with_retries=False,  # These clients pull their group's retry topic.
+                retries_max=connection.retries_max.get(group),
             )
         except BusyError as error:
             raise Refusal(Response.POLLING_FULL, str(error)) from None
@@ -117,10 +148,10 @@ class Popping:
             )
         self.message_count += len(popped)
         fields |= _lease_fields(popped[0].visible_at_ms - invisible_ms, invisible_ms, popped[0].handle.token)
-        is_push = _is_push_consumer(connection, self._broker, group)
+        count_max = _reconsume_times_max(connection, group)
         marker, starts, offsets, parts = int(name.startswith(topic_names.RETRY_PREFIX)), [], [], []
         for index, some in groupby(sorted(popped, key=lambda each: each.handle), lambda each: each.handle.queue_id):
-            entries = [(each.handle.offset, _as_delivered(each, is_push)) for each in some]
+            entries = [(each.handle.offset, _as_delivered(each, count_max)) for each in some]
             starts.append(f"{marker} {index} {entries[0][0]}")
             offsets.append(f"{marker} {index} {','.join([str(offset) for offset, _ in entries])}")
             parts.append(join_records(entries, name, index, connection.packed_store_host))
@@ -132,7 +163,7 @@ class Popping:
         group, name, handle = request.text("consumerGroup"), request.text("topic"), _handle(request)
         pops, invisible_ms = connection.topics.pops, request.integer("invisibleTime")
         if _is_push_consumer(connection, self._broker, group):
-            invisible_ms = pops.retry_delay_ms(group, name, handle, invisible_ms)
+            invisible_ms = pops.retry_delay_ms(group, name, handle, invisible_ms, connection.retries_max.get(group))
         now_ms = self._broker.scheduler.now_ms()
         changed = pops.change_invisibility(group, name, handle, invisible_ms)
         _answer_with(
@@ -150,14 +181,30 @@ def _is_push_consumer(connection: Connection, broker: Broker, group: str) -> boo
     return live is not None and connection in live.members
 
 
-def _as_delivered(popped: Popped, is_push: bool) -> Message:
+def _retries_max_in(running_info: Command | Exception) -> int | None:
+    if isinstance(running_info, Command):
+        with suppress(Malformed):
+            if (count := decode_body(running_info.body, _RunningInfo).properties.max_reconsume_times) >= 0:
+                return count
+    return None
+
+
+def _reconsume_times_max(connection: Connection, group: str) -> int | None:
+    """The most that a push consumer is shown. At its limit, Java acknowledges an old message that it fails."""
+    if group not in connection.retries_max:
+        return None
+    limit = connection.retries_max[group]
+    return max((_DEFAULT_RETRIES_MAX if limit is None else limit) - 1, 0)
+
+
+def _as_delivered(popped: Popped, count_max: int | None) -> Message:
     message, count = popped.message, popped.attempt - 1
     # A forwarded message has the handle of its earlier delivery, which Java would quote in place of the new one.
     if Property.POP_CHECKPOINT in properties_of(message):
         record = to_record(message)
         record.properties.pop(Property.POP_CHECKPOINT, None)
         message = replace(message, payload=to_message(record).payload)
-    return with_reconsume_times(message, min(count, _PUSH_RECONSUME_TIMES_MAX) if is_push else count)
+    return with_reconsume_times(message, count if count_max is None else min(count, count_max))
 
 
 def _notify(connection: Connection, request: Command) -> None:
