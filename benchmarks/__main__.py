@@ -23,7 +23,7 @@ BENCHMARKS = {
     "events": ["events.__main__"],
     "echo": ["echo.__main__"],
     "scaling": ["echo.scaling"],
-    **{name: ["store.__main__", name] for name in ("queued", "small", "timers", "space")},
+    **{name: ["store.__main__", name] for name in ("queued", "small", "timers", "keys", "space")},
     **{name: ["stress.__main__", name] for name in ("connections", "queues", "backlog", "housekeeping")},
     **{name: ["stress.__main__", name] for name in ("fairness", "memory", "leases", "popping")},
 }

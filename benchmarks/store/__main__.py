@@ -1,17 +1,25 @@
-"""Measure the store in a real `twistd -n qmesh` process with default settings, over AMQP on loopback."""
+"""Measure the store in a real `twistd -n qmesh` process with default settings, on loopback."""
 
 import argparse
 
 from benchmarks.measure import Bar, Result, report
 from benchmarks.store.backlog import queued, timers
 from benchmarks.store.full import full
+from benchmarks.store.keys import keys
 from benchmarks.store.space import space
 
-MEANINGS = {"count": "messages", "size": "body bytes", "gib": "of bodies in all", "mib": "the file system's size"}
+MEANINGS = {
+    "count": "messages",
+    "size": "body bytes",
+    "gib": "of bodies in all",
+    "mib": "the file system's size",
+    "folder": "a data folder to fill once and keep",
+}
 BOUNDS = {
     "queued": {"peak MiB": 150, "seconds from restart": 3},
     "small": {"peak MiB": 250, "seconds from restart": 3},
     "timers": {"peak MiB": 150, "seconds from restart until a message": 3},
+    "keys": {"ms by": 50, "ms to trace": 50, "peak MiB": 250},
     "space": {"folder MiB 30 s later": 300},
 }
 """The most that a figure may be, by how its name starts."""
@@ -31,6 +39,7 @@ def results(arguments=None):
     command("queued", queued, "memory and restart with a million messages of 1 KiB", count=1_000_000, size=1024)
     command("small", queued, "the same with ten million of 100 bytes", count=10_000_000, size=100)
     command("timers", timers, "the same with a million delayed messages", count=1_000_000, size=1024)
+    command("keys", keys, "look-ups by key among ten million messages", count=10_000_000, size=100, folder="")
     command("space", space, "the data folder's size after 5 GiB of traffic", gib=5.0, size=1024).add_argument(
         "--backlog", action="store_true", help="publish everything before consuming"
     )

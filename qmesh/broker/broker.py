@@ -3,6 +3,7 @@
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -32,6 +33,7 @@ from qmesh.broker.sampler import Sampler
 from qmesh.broker.settings import MIB, BrokerSettings
 from qmesh.broker.store import FencedError, IDisk, Replicas, Store, Stream, Table, Workers
 from qmesh.broker.topics.half_messages import HalfMessages
+from qmesh.broker.topics.keys import indexed_keys
 from qmesh.broker.topics.topics import Topics
 from qmesh.broker.virtual_host import QUEUES, VirtualHost
 from qmesh.discovery import Plugins
@@ -95,6 +97,7 @@ class Broker:
             self.timers = Timers(self._context, timers, self._release)
             self.half_messages = HalfMessages(self._context, half_messages)
             self.topics = Topics(self._context, self.timers, half_messages)
+            self.store.key_indexer.keys_of = partial(indexed_keys, self.codecs, self.topics, timers.id)
             self.groups = Groups(self._context, self.topics, self.half_messages)
             self.large_commits = LargeCommits(self._context)
             self.virtual_hosts: dict[str, VirtualHost] = {}

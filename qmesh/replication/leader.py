@@ -63,7 +63,7 @@ class Leader:
         self._pinged: dict[int, float] = {}  # of followers whose links have closed
         self._rejoin: dict[int, tuple[float, int]] = {}  # for one that was too slow: when, and after how many leases
         self._segment_base = 0
-        self._looks_owed = 0
+        self._looks_owed = self._key_index_count = 0
         self._ends_in_data = False
         self._adopted = self._started
         self._start_log: Callable[[], None] | None = None
@@ -187,6 +187,8 @@ class Leader:
         for replica in list(self._links):
             if now - replica.heard > self._settings.link_timeout_seconds and self._store is not None:
                 replica.close()
+        if self._store is not None and self._store.key_indexer.saved_count != self._key_index_count:
+            self._key_index_count, self._looks_owed = self._store.key_indexer.saved_count, self._looks_owed or 1
         looks_again, self._looks_owed = self._looks_owed % 3 == 1, max(self._looks_owed - 1, 0)
         for folder_id, replica in list(self.replicas.items()):
             replica.send(messages.Ping(now, self.lag_bytes(replica)))

@@ -39,7 +39,10 @@ class LeaderFiles:
         def describe() -> list[SegmentFile]:
             self._sizes = {each: self._sizes.get(each) or self._size(each) for each in closed}
             indexes = set(self._disk.names("index"))
-            files = [SegmentFile(each, size, each.index_name in indexes) for each, size in self._sizes.items()]
+            files = [
+                SegmentFile(each, size, each.index_name in indexes, has_key_index=each.key_index_name in indexes)
+                for each, size in self._sizes.items()
+            ]
             return [*files, SegmentFile(last, position - last.base)]
 
         return self._context.run(self._context.workers.read, describe)
@@ -48,10 +51,10 @@ class LeaderFiles:
         size = self._context.settings.piece_bytes
         return self._read(file.segment, lambda: read_piece(self._disk, file.segment, place, file.size, size))
 
-    def index_piece(self, segment: Segment, place: int) -> Deferred[bytes]:
+    def index_piece(self, segment: Segment, place: int, of_keys: bool) -> Deferred[bytes]:
         def read() -> bytes:
             try:
-                with closing(self._disk.open(segment.index_name)) as file:
+                with closing(self._disk.open(segment.key_index_name if of_keys else segment.index_name)) as file:
                     return file.read(place, self._context.settings.piece_bytes)
             except OSError:
                 return b""

@@ -38,4 +38,6 @@ def _describe(disk: IDisk, name: str, indexes: set[str]) -> SegmentFile:
     except DamageError:
         return SegmentFile(Segment(base_of(name), salt=bytes(8)), 0, is_damaged=True)
     with closing(disk.open(name)) as file:
-        return SegmentFile(segment, file.size(), segment.index_name in indexes)
+        return SegmentFile(
+            segment, file.size(), segment.index_name in indexes, has_key_index=segment.key_index_name in indexes
+        )

@@ -21,6 +21,7 @@ class SegmentFile(msgspec.Struct):
     size: int
     is_indexed: bool = False
     is_damaged: bool = False
+    has_key_index: bool = False
 
 
 class Manifest(msgspec.Struct):
@@ -137,6 +138,7 @@ class IndexPiece(Request):
     segment: Segment
     place: int
     data: bytes
+    of_keys: bool = False
 
 
 class Resume(Request):

@@ -118,8 +118,8 @@ class Mirror:
                 self._write_piece(segment, place, data, segment.name if in_place else segment.draft_name)
             case messages.Install(install, delete):
                 self._install(install, delete)
-            case messages.IndexPiece(segment, place, data):
-                self._write_index(segment, place, data)
+            case messages.IndexPiece(segment, place, data, of_keys):
+                self._write_index(segment.key_index_name if of_keys else segment.index_name, place, data)
             case messages.Resume(last):
                 self._resume(last)
 
@@ -172,10 +172,10 @@ class Mirror:
     def _delete_index(self, segment: Segment) -> None:
         """For good, since an index of another length of the same segment would pass for a sound one."""
         self.disk.delete(segment.index_name)
+        self.disk.delete(segment.key_index_name)
         self.disk.sync_folder("index")
 
-    def _write_index(self, segment: Segment, place: int, data: bytes) -> None:
-        name = segment.index_name
+    def _write_index(self, name: str, place: int, data: bytes) -> None:
         with suppress(OSError), closing(self.disk.open(name, True) if place else self.disk.create(name)) as file:
             file.write(place, data)  # an index that is missing or cut short is rebuilt
 

@@ -250,16 +250,23 @@ class Replica:
     async def _copy_indexes(self, files: list[SegmentFile]) -> None:
         """Without them, a new leader would have to parse each segment before it could serve from it."""
         for file in files:
-            theirs, place = self._files[file.segment.base], 0
+            theirs = self._files[file.segment.base]
             if file.is_indexed and not theirs.is_indexed:
-                while data := await self._leader.files.index_piece(file.segment, place):
-                    await self._call(messages.IndexPiece(file.segment, place, data))
-                    place += len(data)
+                await self._copy_index(file.segment, of_keys=False)
                 theirs.is_indexed = True
+            if file.has_key_index and not theirs.has_key_index:
+                await self._copy_index(file.segment, of_keys=True)
+                theirs.has_key_index = True
+
+    async def _copy_index(self, segment: Segment, of_keys: bool) -> None:
+        place = 0
+        while data := await self._leader.files.index_piece(segment, place, of_keys):
+            await self._call(messages.IndexPiece(segment, place, data, of_keys))
+            place += len(data)
 
     def _set_size(self, segment: Segment, size: int) -> None:
         file = self._files[segment.base]
-        file.size, file.is_indexed = size, False
+        file.size, file.is_indexed, file.has_key_index = size, False, False
 
     def _forget(self, segments: list[Segment]) -> None:
         for segment in segments:

@@ -53,7 +53,7 @@ class TopicTests(TopicTestCase):
         self.assertEqual(self.read_all(), numbered(500, size=100))
         self.assertEqual((self.topic.committed("g", 0), self.topic.committed("g", 1)), (7, None))
 
-    def test_look_up_by_position_time_and_content(self):
+    def test_look_up_by_position_and_time(self):
         first = self.send(*numbered(300, size=100))
         self.advance(5)
         self.send(*numbered(300, size=100))
@@ -62,8 +62,6 @@ class TopicTests(TopicTestCase):
         for position in (-1, 0, first[17].position + 1, 2**63):
             self.assertIsNone(self.result_of(self.broker.topics.locate, position))
         self.assertEqual(self.result_of(self.partition.offset_at, first[0].time_ms + 1000), 300)
-        entries = self.result_of(self.partition.search, b"17 ", lambda each: int(body_of(each)) < 200, range(2**62), 3)
-        self.assertEqual([offset for offset, _ in entries], [417, 317, 117])
 
     def test_a_delayed_message_joins_when_it_is_due(self):
         self.topic.publish_at(self.broker.scheduler.now_ms() + 1000, 0, message(b"late"))

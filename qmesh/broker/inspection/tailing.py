@@ -18,7 +18,7 @@ from qmesh.broker.inspection.browsing import Source, offset_and_state, parts_of
 from qmesh.broker.inspection.pages import SEARCH_BYTES_MAX, Paging, View, bad_cursor, from_cursor, to_cursor
 from qmesh.broker.inspection.reading import batches, read_live
 from qmesh.broker.inspection.views import Viewer
-from qmesh.broker.store.history import NoRecordError, Stored
+from qmesh.broker.store.history import NoRecordError, Query, Stored
 
 _NEEDLES_MAX = 16  # beyond this, looking at every record is faster
 
@@ -86,7 +86,7 @@ class _Search:
         found: dict[_Arrival, View] = {}
 
         def step() -> tuple[int, int]:
-            stretch = self._history.before(position, self._needles)
+            stretch = self._history.before(position, Query(self._needles))
             self._take(stretch.found, found)
             return stretch.resume, stretch.size
 

@@ -1,7 +1,6 @@
-"""Where did my message go? Publishing keeps no index of keys, so this searches the log, newest first."""
+"""Where did my message go? This searches the log, newest first, by way of its key indexes."""
 
-import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Final
 
@@ -18,8 +17,9 @@ from qmesh.broker.inspection.views import Decoded, Viewer
 from qmesh.broker.messages.codecs import NeutralMessage
 from qmesh.broker.messages.message import Message
 from qmesh.broker.runtime.timers import Destination, unwrap
-from qmesh.broker.store.history import NoRecordError, Stored
-from qmesh.broker.topics.codec import KEYS, ORIGIN_MESSAGE_ID
+from qmesh.broker.store.history import NoRecordError, Query, Stored
+from qmesh.broker.topics.codec import ORIGIN_MESSAGE_ID
+from qmesh.broker.topics.keys import keys_by_kind, needles_for
 from qmesh.topic_names import DEAD_LETTER_PREFIX, owner_of
 
 KEY_BYTES_MAX: Final = 1024
@@ -93,11 +93,9 @@ class _Search:
         # A pasted id may have spaces around it, and a JMS client shows `ID:` before an id that has none on the wire.
         self._keys = [key, key := key.strip() or key, key := key.removeprefix("ID:") or key]
         self._named_position = broker.topics.codec.position_of(key)
-        self._needles = [key.encode()]
-        if self._named_position is not None:
-            self._needles.append(self._named_position.to_bytes(8, "little"))
-        with suppress(ValueError):  # AMQP 0-10 and 1.0 carry these as 16 bytes
-            self._needles.append(uuid.UUID(key).bytes)
+        positions = [] if self._named_position is None else [self._named_position]
+        needles = needles_for(key) + [position.to_bytes(8, "little") for position in positions]
+        self._query = Query(needles, self._keys, positions)
         self._candidates: Iterator[Stored] | None = None
         self._resume = self._decoded_count = self.searched_bytes = 0
         self.viewer = Viewer(broker.codecs, paging)
@@ -111,7 +109,7 @@ class _Search:
     def step(self) -> list[Copy]:
         """Search one chunk of the log. Call it off the loop."""
         if self._candidates is None:
-            found, self._resume, size = self._history.before(self.position, self._needles)
+            found, self._resume, size = self._history.before(self.position, self._query)
             self._candidates = iter(found)
             self.searched_bytes += size
         copies = []
@@ -132,17 +130,10 @@ class _Search:
         return opened.as_copy(self._broker, self.viewer, matched)
 
     def _match(self, opened: "_Opened") -> str | None:
-        neutral, death = opened.neutral, last_death(opened.neutral)
-        earlier_keys = earlier if death and isinstance(earlier := death.get("routing-keys"), list) else []
-        candidates: dict[str, Sequence[object]] = {
-            "message_id": [neutral.message_id],
-            "correlation_id": [neutral.correlation_id],
-            "key": _keys_of(neutral),
-            "routing_key": [neutral.routing_key, *neutral.extra_keys, *earlier_keys],
-        }
         if opened.message.position == self._named_position:
             return "offset_id"
-        return next((name for name, values in candidates.items() if any(key in values for key in self._keys)), None)
+        kinds = keys_by_kind(opened.neutral)
+        return next((name for name, values in kinds.items() if any(key in values for key in self._keys)), None)
 
 
 @attrs.frozen
@@ -174,12 +165,6 @@ class _Opened:
             origin = first if first == neutral.message_id else broker.topics.codec.position_of(first)
         died_in = death["queue"] if death else None
         return Copy(self.stored, self.destination, view, neutral.exchange, died_in, neutral.message_id, origin)
-
-
-def _keys_of(message: NeutralMessage) -> list[str]:
-    """The keys that its producer gave it, and the offset id of the message that it is a retry of."""
-    values = (message.headers.get(name) for name in (KEYS, ORIGIN_MESSAGE_ID))
-    return [key for value in values if isinstance(value, str) for key in value.split()]
 
 
 def _whole_since_ms(broker: Broker, end: int, now_ms: int) -> int | None:

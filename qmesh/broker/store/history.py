@@ -1,20 +1,25 @@
 """Searches the log's files, settled messages included. Every call blocks, and must not overlap with compaction.
 
 It takes about a megabyte at a time, and walks the records only of a chunk that holds the bytes it is looking for.
+Where a segment has a key index, a search for a key reads only the blocks that this names.
 """
 
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 from qmesh.broker.messages.message import Message
 from qmesh.broker.store import records
 from qmesh.broker.store.disk import IFile
 from qmesh.broker.store.errors import DamageError, StoreError
+from qmesh.broker.store.key_index import WHOLE, hashes_of, read_block
+from qmesh.broker.store.key_indexer import KeyIndexer
 from qmesh.broker.store.segments import HEADER_BYTES, Segment, Segments
 
 _CHUNK_BYTES = 1 << 20
+_INDEXES_PER_CHUNK = 256
 _MESSAGE = int(records.Kind.MESSAGE)
 
 _Match = tuple[int, int, int]  # a record's place in a chunk, its length and its position
@@ -32,6 +37,17 @@ class Stored(NamedTuple):
     """The position after it, if `History` found it."""
 
 
+class Query(NamedTuple):
+    """What to search for. Other messages that contain a needle may be found too."""
+
+    needles: Sequence[bytes]
+    keys: Sequence[str] = ()
+    """Without any, no index is used."""
+    positions: Sequence[int] = ()
+    bases: Sequence[int] | None = None
+    """If given, only what was written to the segments that began at these ascending positions."""
+
+
 class SearchChunk(NamedTuple):
     found: Iterable[Stored]
     resume: int
@@ -42,20 +58,55 @@ class SearchChunk(NamedTuple):
 class History:
     """Searches the log for messages whose record contains one of some `needles`. Positions must be synced."""
 
-    def __init__(self, segments: Segments) -> None:
+    def __init__(self, segments: Segments, key_indexer: KeyIndexer) -> None:
+        self._key_indexer = key_indexer
         self._segments = segments
         self._disk = segments.disk
 
-    def before(self, end: int, needles: Sequence[bytes]) -> SearchChunk:
+    def before(self, end: int, query: Query) -> SearchChunk:
         """The last chunk below a position, newest first. It resumes at 0 when the log has no more."""
-        segment = self._segments.holding(end - 1)
-        if segment is None:
-            return SearchChunk((), 0, 0)
+        hashes = list(hashes_of(query.keys, query.positions))
+        for _ in range(_INDEXES_PER_CHUNK):
+            if (segment := self._last_below(end, query.bases)) is None:
+                return SearchChunk((), 0, 0)
+            blocks = self._key_indexer.blocks(segment, hashes) if hashes else None
+            if blocks is None:
+                return self._scan_before(segment, HEADER_BYTES, end, query.needles)
+            if blocks.end < min(end - segment.base, WHOLE):
+                return self._scan_before(segment, blocks.end, end, query.needles)
+            if blocks.places:
+                return self._read_blocks_before(segment, blocks.places, end, query.needles)
+            end = segment.base
+        return SearchChunk((), end, 0)
+
+    def _last_below(self, end: int, bases: Sequence[int] | None) -> Segment | None:
+        if bases is None:
+            return self._segments.holding(end - 1)
+        below = bisect_left(bases, end)
+        return self._segments.holding(bases[below - 1]) if below else None
+
+    def _read_blocks_before(
+        self, segment: Segment, blocks: list[int], end: int, needles: Sequence[bytes]
+    ) -> SearchChunk:
+        found: list[Iterable[Stored]] = []
+        size = 0
+        with closing(self._disk.open(segment.name)) as file:
+            while blocks and size < _CHUNK_BYTES:
+                if len(data := read_block(file, start := blocks.pop())) < records.HEADER.size:
+                    raise self._damage(segment, start)
+                if (first := records.HEADER.unpack_from(data)[2]) < end:
+                    data = data[: end - first]  # what follows may not be written yet
+                    matches = [match for match in self._search(segment, start, data, needles)[0] if match[2] < end]
+                    found.append(self._load(segment, start, data, reversed(matches)))
+                    end, size = first, size + len(data)
+        return SearchChunk(chain.from_iterable(found), end if blocks else segment.base, size)
+
+    def _scan_before(self, segment: Segment, floor: int, end: int, needles: Sequence[bytes]) -> SearchChunk:
         with closing(self._disk.open(segment.name)) as file:
             if segment.packed:
                 start, data = HEADER_BYTES, file.read(HEADER_BYTES, file.size())
             else:
-                start, data = _last_batches(file, segment, min(end - segment.base, file.size()))
+                start, data = _last_batches(file, segment, floor, min(end - segment.base, file.size()))
         matches = []
         if needles := [needle for needle in needles if needle in data]:
             matches = [match for match in self._search(segment, start, data, needles)[0] if match[2] < end]
@@ -95,10 +146,12 @@ class History:
         unpack, header_bytes = records.HEADER.unpack_from, records.HEADER.size
         while place + header_bytes <= size:
             _, length, position, kind = unpack(data, place)
-            is_in_place = place + length <= size if segment.packed else position == segment.base + start + place
+            is_in_place = segment.packed or position == segment.base + start + place
             if length <= header_bytes or not is_in_place:
                 raise self._damage(segment, start + place)
             if place + length > size:
+                if segment.packed and start + place + length > self._segments.size(segment):
+                    raise self._damage(segment, start + place)
                 break
             if kind == _MESSAGE:
                 for needle in needles:
@@ -120,10 +173,10 @@ class History:
         return DamageError(self._disk.path(segment.name), place, "a record fails its checksum")
 
 
-def _last_batches(file: IFile, segment: Segment, end: int) -> tuple[int, bytes]:
-    """Read a chunk that ends at `end`. It starts at a SYNCED record, since no other can be found from behind."""
+def _last_batches(file: IFile, segment: Segment, floor: int, end: int) -> tuple[int, bytes]:
+    """Read a chunk that ends at `end`. It starts at `floor` or a SYNCED record, as no other is found from behind."""
     size = _CHUNK_BYTES
-    while (start := end - size) > HEADER_BYTES:
+    while (start := end - size) > floor:
         data = file.read(start, size)
         at = records.SYNCED_BYTES - len(segment.salt) - 1
         while (at := data.find(segment.salt, at + 1)) >= 0:
@@ -131,7 +184,7 @@ def _last_batches(file: IFile, segment: Segment, end: int) -> tuple[int, bytes]:
             if data.startswith(records.encode(records.Kind.SYNCED, segment.base + start + place, segment.salt), place):
                 return start + place, data[place:]
         size *= 2
-    return HEADER_BYTES, file.read(HEADER_BYTES, max(end - HEADER_BYTES, 0))
+    return floor, file.read(floor, max(end - floor, 0))
 
 
 def _first_records(file: IFile, segment: Segment, start: int, end: int) -> bytes:

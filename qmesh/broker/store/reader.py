@@ -163,22 +163,6 @@ class Reader:
                     break
         return entries
 
-    def search(self, extent_slice: ExtentSlice, needle: bytes) -> list[Entry]:
-        """The entries whose payload contains some bytes."""
-        entries: list[Entry] = []
-        with self.files:
-            segment = self._segments.file_for(extent_slice.segment)
-            if segment and (rows := self._rows(segment, extent_slice)):
-                rows = [
-                    row
-                    for data, start, span in _spans(self.files.open(segment.name), rows)
-                    if needle in data
-                    for row in span
-                    if data.find(needle, row[2] - start, row[2] - start + row[3]) >= 0
-                ]
-                self._decode(segment, rows, entries)
-        return entries
-
     def targets_at(self, position: int) -> Sequence[tuple[int, int]]:
         """The (stream id, offset) pairs of what looks like a message at a position that anyone may have named."""
         with self.files:

@@ -65,6 +65,10 @@ class Segment:
     def index_name(self) -> str:
         return f"index/{self.base:020}.index"
 
+    @property
+    def key_index_name(self) -> str:
+        return f"index/{self.base:020}.keys"
+
     def holds(self, base: int) -> bool:
         """Whether this is the file for what was written to the segment that began at `base`."""
         return self.base == base or self.base < base < self.end
@@ -159,7 +163,7 @@ class Segments:
                 self.disk.delete(segment.name)
             else:
                 self._all.append(segment)
-        indexes = {segment.index_name for segment in self._all}
+        indexes = {name for segment in self._all for name in (segment.index_name, segment.key_index_name)}
         drafts = [name for name in self.disk.names("log") if name.endswith(".tmp")]
         for name in drafts + [name for name in self.disk.names("index") if name not in indexes]:
             self.disk.delete(name)
@@ -200,3 +204,4 @@ class Segments:
         for segment in segments:
             self.disk.delete(segment.name)
             self.disk.delete(segment.index_name)
+            self.disk.delete(segment.key_index_name)

@@ -16,9 +16,10 @@ from qmesh.broker.store.errors import FailedError, StoreError
 from qmesh.broker.store.history import History
 from qmesh.broker.store.housekeeping import Housekeeper
 from qmesh.broker.store.index import Row
+from qmesh.broker.store.key_indexer import KeyIndexer
 from qmesh.broker.store.ranges import to_bounds
 from qmesh.broker.store.read_queue import Read, ReadQueue
-from qmesh.broker.store.reader import ExtentSlice, Reader, slices_of
+from qmesh.broker.store.reader import ExtentSlice, Reader
 from qmesh.broker.store.records import Kind, encode_messages
 from qmesh.broker.store.recovery import Recovered, recover
 from qmesh.broker.store.replicas import EPOCHS, EPOCHS_KEPT, MEMBER_NAME, Replicas
@@ -93,10 +94,10 @@ class Store:
         self.when_synced = self._log.when_synced
         self.fail = self._log.fail
         self.request_batch = self._log.request_batch
-        self.tick = self._housekeeper.tick
         self.pin = self._housekeeper.pin
         self.unpin = self._housekeeper.unpin
-        self.history = History(segments)
+        self.key_indexer = KeyIndexer(segments, workers, lambda: self._log.synced_position)
+        self.history = History(segments, self.key_indexer)
         """Searches the log itself. Use it only in jobs given to `in_background`."""
         self.clean_shutdown_state = recovered.clean_shutdown_state
         """What was given to `close`, or None after a crash."""
@@ -108,6 +109,11 @@ class Store:
         else:
             self._reads.on_damage = self._replicas.damage_found
             self._replicas.start(self, self._log.start)
+
+    def tick(self) -> None:
+        """Do the periodic work. Call it once a second."""
+        self._housekeeper.tick()
+        self.key_indexer.tick(has_room=not self.low_on_space)
 
     def _first_segment(self, recovered: Recovered, now_seconds: float) -> Segment:
         last, position = recovered.last or Segment(0), recovered.end
@@ -326,18 +332,6 @@ class Store:
         extent_slice = ExtentSlice.of(stream.id, extent, list(live))
         self._run(lambda: job(self._reader.rows(extent_slice)), done, failed)
 
-    def search(
-        self, stream: Stream, offsets: range, needle: bytes, done: Callable[[list[Entry]], None], failed: Failed
-    ) -> None:
-        """Fetch the live entries in a range whose payload contains some bytes. Keep the range small."""
-        live = [offset for offset in stream.live_offsets(offsets.start, len(offsets)) if offset in offsets]
-        slices = slices_of(stream, live)
-
-        def job() -> list[Entry]:
-            return [entry for extent_slice in slices for entry in self._reader.search(extent_slice, needle)]
-
-        self.when_synced(lambda: self._run(job, done, failed), failed)
-
     def locate(
         self,
         position: int,
@@ -385,6 +379,7 @@ class Store:
         self._closed = True
         self._closing = done
         self._housekeeper.stop()
+        self.key_indexer.stop()
         self._reads.stop()
         self._log.append_value(Kind.CLOSE, clean_shutdown_state)
         self.when_synced(self._release)
@@ -394,6 +389,7 @@ class Store:
 
     def abandon(self) -> None:
         """Unlock the disk at once, without a sync. Call it only on a store that isn't writing."""
+        self.key_indexer.stop()
         self._housekeeper.close()
         self.disk.unlock()
 

@@ -11,7 +11,6 @@ from qmesh.broker.store import Entry, Row, Stream
 from qmesh.broker.store.ranges import to_bounds
 
 Failed = Callable[[Exception], None]
-_SEARCH_COUNT = 2048  # per job, so that consumers' reads get their turn
 
 
 class Partition:
@@ -156,40 +155,6 @@ class Partition:
         else:
             first, extent_end = self.first, extent.end
             self._store.scan(self.stream, extent, find, found, failed)
-
-    def search(
-        self,
-        needle: bytes,
-        accept: Callable[[Message], bool],
-        times_ms: range,
-        count_max: int,
-        done: Callable[[list[Entry]], None],
-        failed: Failed,
-    ) -> None:
-        """Find the newest messages stored within some times whose payload contains `needle` and that are accepted.
-
-        It reads through the log rather than keep an index of keys, which every message would pay for.
-        """
-        extents = [
-            extent
-            for extent in self.stream.extents
-            if extent.newest_ms >= times_ms.start and extent.oldest_ms < times_ms.stop
-        ]
-        pieces = (
-            range(max(end - _SEARCH_COUNT, extent.first), end)
-            for extent in reversed(extents)
-            for end in range(min(extent.end, self.end), max(extent.first, self.first), -_SEARCH_COUNT)
-        )
-        found: list[Entry] = []
-
-        def step(entries: list[Entry]) -> None:
-            found.extend(each for each in reversed(entries) if each[1].time_ms in times_ms and accept(each[1]))
-            if len(found) >= count_max or (offsets := next(pieces, None)) is None:
-                done(found[:count_max])
-            else:
-                self._store.search(self.stream, offsets, needle, step, failed)
-
-        step([])
 
     def trim(self, below: int) -> None:
         below = min(below, self.end)

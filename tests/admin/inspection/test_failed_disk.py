@@ -13,8 +13,8 @@ class FailedDiskTests(InspectionTestCase):
         self.fill(1)
         for path in [f"{QUEUE}/tail", f"{QUEUE}/messages", "/api/topics/t/tail", "/api/trace?key=q", "/api/backup"]:
             self.assertIn("disk failed", self.get(path, status=503)["reason"], path)
-        stream, errors = self.broker.topics.get("t").partitions[0].stream, []
-        self.broker.store.search(stream, range(1), b"key", self.fail, errors.append)
+        stream, errors = self.host.queues["q"].backlogs[0].stream, []
+        self.broker.store.read(stream, [0], 1, self.fail, errors.append)
         self.pump()
         self.assertEqual(errors, [self.broker.store.failure])
         self.flushLoggedErrors()

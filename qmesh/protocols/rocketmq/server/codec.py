@@ -1,6 +1,7 @@
 """RocketMQ messages to and from the core's neutral form. docs/conversion.md has the table."""
 
 import contextlib
+import re
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Final
@@ -23,6 +24,9 @@ _EXCHANGE_PREFIX: Final = "qmesh.topic."
 _SHARED_FIELDS: Final = ("content_type", "content_encoding", "reply_to", "type", "app_id")
 # A producer may set any property, so none is taken for an identity that the broker has checked, or for a limit.
 _INCOMING_FIELDS: Final = ("user_id", "priority", "ttl_ms")
+_KEY_LISTS: Final = (Property.KEYS, Property.ORIGIN_MESSAGE_ID)
+_KEY_NAMES: Final = (*_KEY_LISTS, Property.UNIQUE_KEY, Property.TAGS, Property.CORRELATION_ID)
+_KEY_PROPERTY: Final = re.compile(f"\x02({'|'.join(_KEY_NAMES)})\x01([^\x02]+)")
 
 
 @implementer(ITopicCodec, ILenientCodec)
@@ -32,6 +36,12 @@ class RocketMQCodec:
 
     def properties(self, message: Message) -> dict[str, str]:
         return decode_properties(properties_of(message))
+
+    def keys(self, message: Message) -> list[str]:
+        keys = []
+        for name, value in _KEY_PROPERTY.findall(f"\x02{properties_of(message)}"):
+            keys += value.split() if name in _KEY_LISTS else [value]
+        return keys
 
     def retry_count(self, message: Message) -> int:
         return to_record(message).reconsume_times

@@ -2,8 +2,9 @@
 
 from typing import Final
 
-from qmesh.broker import Entry, Message, TopicPartition
+from qmesh.broker import Entry, TopicPartition
 from qmesh.broker.deferreds import result_of
+from qmesh.broker.topics.keys import KeySearch
 from qmesh.protocols.formats import ROCKETMQ
 from qmesh.protocols.rocketmq.server.connection import Connection
 from qmesh.protocols.rocketmq.server.payload import join_records
@@ -11,7 +12,6 @@ from qmesh.protocols.rocketmq.server.requests import Handlers
 from qmesh.protocols.rocketmq.wire.codes import Request, Response
 from qmesh.protocols.rocketmq.wire.errors import Refusal, quoted
 from qmesh.protocols.rocketmq.wire.frames import Command
-from qmesh.protocols.rocketmq.wire.properties import Property
 
 FOUND_COUNT_MAX: Final = 64
 FOUND_BYTES_MAX: Final = 8 * 1024 * 1024
@@ -28,18 +28,8 @@ async def _by_key(connection: Connection, request: Command) -> Command:
     topic, key = connection.topics.readable(request.text("topic")), request.text("key")
     times_ms = range(request.integer("beginTimestamp"), request.integer("endTimestamp") + 1)
     count_max = min(max(request.integer("maxNum"), 1), FOUND_COUNT_MAX)
-
-    def has_key(message: Message) -> bool:
-        properties = broker.topics.codec.properties(broker.topics.convert(message))
-        return key == properties.get(Property.UNIQUE_KEY) or key in properties.get(Property.KEYS, "").split()
-
-    found: list[tuple[TopicPartition, Entry]] = []
-    for partition in list(topic.partitions):
-        entries = await result_of(partition.search, key.encode(), has_key, times_ms, count_max)
-        found += [(partition, entry) for entry in entries]
-        found = sorted(found, key=lambda each: -each[1][1].position)[:count_max]
-        while sum(len(message.payload) for _, (_, message) in found) > FOUND_BYTES_MAX:
-            found.pop()
+    search = KeySearch(broker.store, broker.topics, topic, key, times_ms)
+    found = await result_of(search.run, count_max, FOUND_BYTES_MAX)
     if not found:
         raise Refusal(Response.QUERY_NOT_FOUND, f"no message of {topic} in that time has the key {quoted(key)}")
     fields = {
