@@ -1,3 +1,6 @@
+import gc
+import weakref
+
 from qmesh.broker import AccessRefusedError, ExchangeDefinition, PreconditionFailedError, PublishAddress, Session
 from qmesh.broker.errors import QuotaError
 from qmesh.broker.runtime.quotas import DELAYED_BYTES, PUBLISHED_TO, STORED_BYTES
@@ -146,6 +149,16 @@ class QuotaTests(CoreTestCase):
         self.assertEqual(queue.streams[0].meters, ())
         self.restart()
         self.assertEqual((self.broker.store.table(PUBLISHED_TO), self.broker.quotas.limited()), ({}, []))
+
+    def test_a_user_or_virtual_host_that_has_gone_leaves_no_quota(self):
+        self.limit(queues=1)
+        quotas = [weakref.ref(self.broker.quotas.of(*each)) for each in [("user", "ann"), ("vhost", "shop")]]
+        self.session(vhost="shop").declare_queue("q")
+        self.broker.delete_virtual_host("shop")
+        self.broker.users.delete("ann")
+        self.advance(11)  # for the sampler to forget the queue
+        gc.collect()
+        self.assertEqual([each() for each in quotas], [None, None])
 
     def test_a_wrong_limit_is_named(self):
         for limits, text in ({"max-bytes": 1}, "no limit 'max-bytes'"), ({STORED_BYTES: "1GB"}, "whole number"):

@@ -45,6 +45,7 @@ class Groups:
         topics.watchers.append(self._forget_unused_modes)
 
     def start(self) -> None:
+        self.transactions.start()
         self._context.scheduler.call_every(_SWEEP_MS, self._sweep)
 
     def ensure(self, name: str) -> GroupSettings:

@@ -34,6 +34,12 @@ class Transactions:
         self._senders: WeakValueDictionary[int, GroupClient] = WeakValueDictionary()
         """Only its sender can know that a transaction is still under way, so that one is asked while it answers."""
 
+    def start(self) -> None:
+        """Count those that were open before a restart toward quotas again."""
+        for half in self._halves.pending.values():
+            if topic := self._topics.get(half.topic):
+                self._halves.charge(half, topic.quotas)
+
     def resume_checks(self) -> None:
         """For a listener that serves producers. Without one nobody could answer, so no check is spent.
 
@@ -50,7 +56,7 @@ class Transactions:
         self._members.add_producer(producer, group)
         check_after_ms = None if check_after_ms is None or check_after_ms < 0 else min(check_after_ms, DELAY_MS_MAX)
         half = self._halves.prepare(message, group, topic.name, index, check_after_ms)
-        self._halves.charge(half, topic.quotas, len(message.payload))
+        self._halves.charge(half, topic.quotas)
         self._check_after(half, self._first_wait_ms(half))
         self._senders[half.position] = producer
         return half

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, Final, Literal
+from weakref import WeakValueDictionary
 
 from qmesh.broker.errors import AccessRefusedError, BrokerError, PreconditionFailedError, QuotaError
 from qmesh.broker.runtime.scheduler import Scheduler
@@ -47,7 +48,7 @@ def check_limits(kind: Kind, limits: Mapping[str, Any]) -> None:
 class Quota(Meter):
     """One user's or one virtual host's. What is over a lowered limit stays."""
 
-    def __init__(self, kind: Kind, name: str, store: Store, scheduler: Scheduler) -> None:
+    def __init__(self, kind: Kind, name: str, store: Store, scheduler: Scheduler, limited: dict["Quota", None]) -> None:
         super().__init__()
         self.kind = kind
         self.name = name
@@ -64,11 +65,16 @@ class Quota(Meter):
         """Of the delayed and half messages, which are in streams that all tenants share."""
         self._store = store
         self._scheduler = scheduler
+        self._limited = limited  # those of the broker that have limits
         self._removed_ids: set[int] = set()  # of the streams whose row in `PUBLISHED_TO` is still to delete
         self._warn = ThrottledLogger()
 
     def set_limits(self, limits: Mapping[str, int]) -> None:
         self.limits = {name: value for name, value in limits.items() if value >= 0}
+        if self.limits:
+            self._limited[self] = None
+        else:
+            self._limited.pop(self, None)
         was_metered, self.is_metered = self.is_metered, STORED_BYTES in self.limits
         if self.is_metered and not was_metered:
             for streams in self.queues.values():
@@ -143,20 +149,24 @@ class Quota(Meter):
 
 
 class Quotas:
-    """All of one broker. They go by name, as a queue remembers the user who declared it."""
+    """All of one broker. They go by name, as a queue remembers the user who declared it.
+
+    One with no limit lasts only while something counts toward it, so users and virtual hosts that go leave nothing.
+    """
 
     def __init__(self, store: Store, scheduler: Scheduler) -> None:
         self._store = store
         self._scheduler = scheduler
-        self._all: dict[tuple[str, str], Quota] = {}
+        self._all: WeakValueDictionary[tuple[str, str], Quota] = WeakValueDictionary()
+        self._limited: dict[Quota, None] = {}
 
     def of(self, kind: Kind, name: str) -> Quota:
         if (quota := self._all.get((kind, name))) is None:
-            quota = self._all[kind, name] = Quota(kind, name, self._store, self._scheduler)
+            quota = self._all[kind, name] = Quota(kind, name, self._store, self._scheduler, self._limited)
         return quota
 
     def limited(self) -> list[Quota]:
-        return [quota for quota in self._all.values() if quota.limits]
+        return list(self._limited)
 
     def start(self) -> None:
         """Take up what was counted before a restart. Call it once the limits are set."""
@@ -173,3 +183,9 @@ class Quotas:
 def check_stored_bytes(quotas: Iterable[Quota], size_bytes: int = 1) -> None:
     for quota in quotas:
         quota.check(STORED_BYTES, size_bytes)
+
+
+def check_room_for_retry(quotas: Iterable[Quota]) -> None:
+    """Consumers may give messages back up to twice the limit, since only they can free what a tenant holds."""
+    for quota in quotas:
+        quota.check(STORED_BYTES, -quota.limits[STORED_BYTES])

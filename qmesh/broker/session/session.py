@@ -81,7 +81,6 @@ class Session:
         channel_numbers: Callable[[], Collection[int]] = lambda: (0,),
         channel_status: Callable[[int], ChannelStatus] | None = None,
         rights_changed: Callable[[], object] = lambda: None,
-        chose_virtual_host: bool = True,
     ) -> None:
         """List the client among the broker's connections until `channel` closes.
 
@@ -89,9 +88,9 @@ class Session:
         when the user, the virtual host or access to it has gone. After any other change to the user's rights, the
         consumers that are no longer allowed are stopped, and then `rights_changed` is called.
 
-        Raises `AccessRefusedError` if the user has its `max-connections`, or the client chose a virtual host that has.
+        Raises `AccessRefusedError` if the user or the virtual host has its `max-connections`.
         """
-        quotas = [self._quota, self.host.quota] if chose_virtual_host else [self._quota]
+        quotas = [self._quota, self.host.quota]
         for quota in quotas:
             quota.check(CONNECTIONS)
 

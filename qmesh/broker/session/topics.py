@@ -14,7 +14,7 @@ from qmesh.broker.groups.reader import GroupReader
 from qmesh.broker.groups.rights import TopicRights
 from qmesh.broker.groups.settings import GroupSettings
 from qmesh.broker.messages.message import Message
-from qmesh.broker.runtime.quotas import check_stored_bytes
+from qmesh.broker.runtime.quotas import Quota, check_room_for_retry, check_stored_bytes
 from qmesh.broker.runtime.timers import unwrap
 from qmesh.broker.session.pops import PopSession
 from qmesh.broker.store import Entry
@@ -124,13 +124,20 @@ class TopicSession:
         self.rights.check_topic(WRITE, name)
         if not (self._user_quota.is_metered or self._host_quota.is_metered):
             return self._find_or_create(name, partition_count)
-        quotas = [each for each in (self._user_quota, self._host_quota) if each.is_metered]
-        check_stored_bytes(quotas)
-        topic = self._find_or_create(name, partition_count)
-        for quota in quotas:
+        if name.startswith(topic_names.GROUP_TOPIC_PREFIXES):
+            check_room_for_retry(self._metered_quotas())
+        else:
+            check_stored_bytes(self._metered_quotas())
+        self._note_publish(topic := self._find_or_create(name, partition_count))
+        return topic
+
+    def _metered_quotas(self) -> list[Quota]:
+        return [each for each in (self._user_quota, self._host_quota) if each.is_metered]
+
+    def _note_publish(self, topic: Topic) -> None:
+        for quota in self._metered_quotas():
             if topic.partitions[-1].stream not in quota.streams:
                 quota.note_publish(partition.stream for partition in topic.partitions)
-        return topic
 
     def _find_or_create(self, name: str, partition_count: int | None) -> Topic:
         topic = self._topics.get(name)
@@ -318,8 +325,12 @@ class TopicSession:
         """Have the group get the message at a log position again later. See `Retries.send_back`."""
         self.check_member(group)
         partition, (_, message) = await self.locate(position)
+        check_room_for_retry(self._metered_quotas())
         settings = self._groups.ensure(group)
         self._groups.retries.send_back(settings, partition.topic, message, offset_id, level, retries_max)
+        for name in topic_names.retry_topic(group), topic_names.dead_letter_topic(group):
+            if topic := self._topics.get(name):
+                self._note_publish(topic)
 
     # Offsets
 

@@ -25,6 +25,8 @@ class HalfMessageRow(TableRow):
     check_after_ms: int | None = None
     """The age at which to start asking, if its producer chose one."""
     check_count: int = 0
+    size_bytes: int = 0
+    """What it counts toward quotas."""
 
 
 class HalfMessage(HalfMessageRow, kw_only=True):
@@ -43,7 +45,7 @@ class HalfMessages:
         self.pending = {position: HalfMessage(*astuple(row), position=position) for (position,), row in saved.items()}
         """Those without a verdict, by position, oldest first."""
         self._committing: set[int] = set()
-        self._charges: dict[int, tuple[Sequence[Quota], int]] = {}  # by position
+        self._charges: dict[int, Sequence[Quota]] = {}  # by position
 
     def prepare(
         self, message: Message, group: str, topic: str, partition: int, check_after_ms: int | None = None
@@ -55,18 +57,17 @@ class HalfMessages:
         with self._store.atomic():
             offset = self.stream.next_offset
             self._store.append([self.stream], message, self._context.scheduler.now_ms())
-            half = HalfMessage(
-                offset, message.time_ms, group, topic, partition, check_after_ms, position=message.position
-            )
+            fields = offset, message.time_ms, group, topic, partition, check_after_ms
+            half = HalfMessage(*fields, size_bytes=len(message.payload), position=message.position)
             self._save(half)
         return half
 
-    def charge(self, half: HalfMessage, quotas: Sequence[Quota], size_bytes: int) -> None:
-        """Count it toward quotas until its verdict, or until a restart."""
+    def charge(self, half: HalfMessage, quotas: Sequence[Quota]) -> None:
+        """Count it toward quotas until its verdict."""
         if quotas:
-            self._charges[half.position] = quotas, size_bytes
+            self._charges[half.position] = quotas
             for quota in quotas:
-                quota.waiting_bytes += size_bytes
+                quota.waiting_bytes += half.size_bytes
 
     def is_open(self, position: int) -> bool:
         return position in self.pending and position not in self._committing
@@ -119,9 +120,8 @@ class HalfMessages:
 
     def _end(self, half: HalfMessage) -> None:
         del self.pending[half.position]
-        quotas, size_bytes = self._charges.pop(half.position, ((), 0))
-        for quota in quotas:
-            quota.waiting_bytes -= size_bytes
+        for quota in self._charges.pop(half.position, ()):
+            quota.waiting_bytes -= half.size_bytes
         self._committing.discard(half.position)
         self._store.delete(HALF_MESSAGES, (half.position,))
         self._store.settle(self.stream, [half.offset])

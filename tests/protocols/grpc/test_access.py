@@ -71,6 +71,11 @@ class SignedTests(GrpcTestCase, SecuredTestCase):
         self.assert_status(self.sdk.send(), Code.TOO_MANY_REQUESTS, "stored bytes limit of user 'ann'")
         self.assert_status(self.dial(key=ANN).route(), Code.FORBIDDEN, "connection limit of user 'ann'")
 
+    def test_a_client_counts_toward_the_connections_of_the_topics_virtual_host(self):
+        self.sdk.route()
+        self.broker.virtual_host("/").set_limits({"max-connections": 1})
+        self.assert_status(self.dial(key=ANN).route(), Code.FORBIDDEN, "connection limit in vhost '/'")
+
     def test_a_new_secret_key_ends_the_connection(self):
         self.users.put(ANN.name, secret_key="another secret")
         self.sdk.exchange()

@@ -30,6 +30,21 @@ class RetryTests(FrontTestCase):
         self.assertEqual((dead.topic, dead.body, dead.reconsume_times), ("%DLQ%g", b"poison", 3))
         self.assertEqual((dead.properties["TAGS"], dead.properties["ORIGIN_MESSAGE_ID"]), ("a", sent.fields["msgId"]))
 
+    def test_a_consumer_at_its_quota_gives_messages_back_up_to_twice_the_limit(self):
+        self.client.send(bytes(1000))
+        [record] = self.client.records()
+        self.broker.virtual_host("/").set_limits({"max-stored-bytes": 1000})
+        self.assert_refused(self.client.send(b"more"), 1, "stored bytes limit")
+        self.assertEqual(self.client.send(b"again", topic="%RETRY%g").code, 0)
+        self.assertEqual(self.send_back(record.position).code, 0)
+        self.assert_refused(self.send_back(record.position), 1, "stored bytes limit")
+
+    def test_what_is_sent_back_counts_for_its_user(self):
+        self.client.send(bytes(1000))
+        [record] = self.client.records()
+        self.broker.quotas.of("user", "guest").set_limits({"max-stored-bytes": 1000})
+        self.assertEqual([self.send_back(record.position, delayLevel=-1).code for _ in range(3)], [0, 0, 1])
+
     def test_a_groups_retry_policy_is_kept_and_followed(self):
         policy = {"type": "EXPONENTIAL", "exponentialRetryPolicy": {"initial": 2000, "max": 5000, "multiplier": 3}}
         self.client.ask(Request.UPDATE_AND_CREATE_SUBSCRIPTIONGROUP, {"groupName": "g", "groupRetryPolicy": policy})

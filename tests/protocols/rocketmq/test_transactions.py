@@ -40,6 +40,8 @@ class TransactionTests(FrontTestCase):
         half = self.prepare(bytes(1000))
         self.assertEqual(self.client.send(bytes(1000), {"DELAY": "5"}).code, 0)
         self.assert_refused(self.client.send(b"more"), 1, "stored bytes limit in vhost '/'")
+        self.crash()
+        self.assert_refused(self.client.send(b"more"), 1, "stored bytes limit in vhost '/'")
         self.end(half, ROLL_BACK)
         self.assertEqual(self.client.send(b"more").code, 0)
 

@@ -127,7 +127,6 @@ class Connection(Transport):
             properties={name: headers.get(header, b"")[:32].decode(errors="replace") for name, header in said.items()},
             channel_numbers=tuple,
             rights_changed=review,
-            chose_virtual_host=False,
         )
         self._sessions[user] = session
         LoginLimits.lift(self.ctx.channel)

@@ -104,7 +104,6 @@ class RocketMQServer:
                 properties=properties,
                 channel_numbers=tuple,
                 rights_changed=review,
-                chose_virtual_host=False,
             )
 
     def _disconnect(self, connection: Connection) -> None:

@@ -127,7 +127,7 @@ class ServerConnection(Remoting):
         self.user = user
         try:
             self.logged_in(request)
-        except AccessRefusedError:  # the user has its limit of connections
+        except AccessRefusedError:  # a quota of connections is reached
             self.user = _NOT_LOGGED_IN
             raise
         LoginLimits.lift(self.channel)
