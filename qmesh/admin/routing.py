@@ -84,6 +84,9 @@ class Route:
         except (BrokerError, HttpError) as refusal:
             log(str(refusal))
             raise
+        except Exception:
+            log(has_failed=True)
+            raise
         log()
         return result
 

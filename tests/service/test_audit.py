@@ -9,7 +9,11 @@ import urllib.request
 import pika
 
 from qmesh import BrokerInstance
+from qmesh.broker import StoreError
 from qmesh.client import Admin
+from qmesh.protocols.rocketmq.server import audit
+from qmesh.protocols.rocketmq.wire.codes import Request
+from qmesh.protocols.rocketmq.wire.frames import Command
 from qmesh.testing import TestCase
 from tests.support.logs import capture_log
 
@@ -49,6 +53,14 @@ class AuditTests(TestCase):
         )
         self.assertRegex(refused, "ann over HTTP was refused 'DELETE /api/users/bob': .*log in as an administrator")
 
+    def test_http_logs_an_action_that_fails_partway(self):
+        def fail(user):
+            raise StoreError("the disk failed")
+
+        self.patch(self.broker.core.users, "on_change", fail)
+        self.ask("DELETE", "/api/users/ann")
+        self.assertEqual(self.actions(), ["admin over HTTP began 'DELETE /api/users/ann', which failed partway"])
+
     def test_amqp_logs_the_purge_or_deletion_of_what_is_durable(self):
         url = f"amqp://admin:{SECRET}@{self.broker.addresses('amqp')[0].authority}/%2F"
         with pika.BlockingConnection(pika.URLParameters(url)) as connection:
@@ -76,3 +88,9 @@ class AuditTests(TestCase):
                 "admin over RocketMQ did 'DELETE_SUBSCRIPTIONGROUP groupName=billing'",
             ],
         )
+
+    def test_a_rocketmq_action_is_named_by_its_own_fields_or_its_body(self):
+        padded = Command(Request.DELETE_SUBSCRIPTIONGROUP, fields={"topic": "x" * 1000, "groupName": "billing"})
+        self.assertEqual(audit.describe(padded), "DELETE_SUBSCRIPTIONGROUP groupName=billing")
+        mode = Command(Request.SET_MESSAGE_REQUEST_MODE, body=b'{"topic": "t", "consumerGroup": "g", "mode": "POP"}')
+        self.assertEqual(audit.describe(mode), "SET_MESSAGE_REQUEST_MODE topic=t consumerGroup=g mode=POP")

@@ -17,6 +17,7 @@ from qmesh.admin.errors import HttpError
 from qmesh.admin.replies import Reply
 from qmesh.admin.routing import Route, Routes
 from qmesh.broker import AccessRefusedError, Anonymous, BrokerError, User
+from qmesh.broker.access.audit import log_action
 
 pages = Routes()
 
@@ -73,7 +74,11 @@ async def _show(page: Route, request: PageRequest) -> Reply:
 
 async def _act(page: Route, request: PageRequest) -> Reply:
     call, act = request.call, cast(Callable[[], Awaitable[Report]], partial(page.handler, request))
-    page.requires(call)
+    try:
+        page.requires(call)
+    except AccessRefusedError as refusal:  # it won't reach the API's route, which would log it
+        log_action(call.user, request.peer, "HTTP", f"POST {request.here()}", str(refusal))
+        raise
     token, content = request.query.get(TOKEN, ""), request.here().encode() + b" " + call.body
     submission = await request.actions.run_once(call.user, token, content, call.broker.scheduler.now_ms(), act)
     return Reply(status=303, headers={"Location": rendering.url("/done", action=submission.id)})

@@ -12,7 +12,9 @@ _ACTION_CHARACTERS_MAX = 1000
 _log = Logger("qmesh.audit")
 
 
-def log_action(user: User, peer: Address, protocol: str, action: str, refusal: str | None = None) -> None:
+def log_action(
+    user: User, peer: Address, protocol: str, action: str, refusal: str | None = None, has_failed: bool = False
+) -> None:
     """`action` must hold no secret. Refusals are throttled, since a user with no rights can cause them at will."""
     address = peer.authority if peer.port else str(peer)
     if claim := peer.options.get(FORWARDED_FOR):
@@ -23,7 +25,9 @@ def log_action(user: User, peer: Address, protocol: str, action: str, refusal: s
         "protocol": protocol,
         "action": action[:_ACTION_CHARACTERS_MAX],
     }
-    if refusal is None:
+    if has_failed:
+        _log.error("User {user!r} at {address} over {protocol} began {action!r}, which failed partway", **fields)
+    elif refusal is None:
         _log.info("User {user!r} at {address} over {protocol} did {action!r}", **fields)
     else:
         format = "User {user!r} at {address} over {protocol} was refused {action!r}: {reason!r}"

@@ -3,6 +3,7 @@
 from qmesh.admin.console import actions
 from tests.admin.console.harness import ORIGIN, ConsoleTestCase
 from tests.admin.harness import request_bytes, responses_in
+from tests.support.logs import capture_log
 
 PURGE = "/queue/purge?vhost=%2F&queue=q"
 
@@ -23,6 +24,16 @@ class OnceTests(ConsoleTestCase):
         self.assertEqual(self.act(self.form).title, "Purged 3 messages")
         self.assert_waiting(2)
         self.assertEqual(self.act(self.visit(PURGE).form("Purge")).title, "Purged 2 messages")
+
+    def test_an_action_is_logged_once_and_so_is_a_refusal(self):
+        log = capture_log(self)
+        self.act(self.form), self.act(self.form)
+        self.add_user("ann")
+        self.log_in("ann")
+        self.post("/user/delete?user=ann", status=401)
+        done, refused = log
+        self.assertRegex(done, "User 'guest' at .+ over HTTP did 'DELETE /api/queues/%2F/q/contents'")
+        self.assertRegex(refused, "User 'ann' at .+ was refused 'POST /user/delete.user=ann'")
 
     def test_a_second_click_waits_for_the_first_whose_connection_has_closed(self):
         first, second = self.connect(), self.connect()

@@ -5,6 +5,7 @@ from qmesh.protocols.amqp10.wire import performatives as p
 from qmesh.protocols.amqp10.wire.sections import VALUE, Properties, Sections, encode_section
 from qmesh.protocols.amqp10.wire.values import Symbol
 from tests.protocols.amqp10.server.harness import Got, ServerTestCase, accepted
+from tests.support.logs import capture_log
 
 REQUESTS, RESPONSES = 7, 8
 
@@ -47,6 +48,12 @@ class ManagementTests(ServerTestCase):
         self.assertEqual(self.ask("DELETE", "/queues/q/messages"), (200, {"message_count": 2}))
         self.assertEqual(self.ask("DELETE", "/queues/q"), (200, {"message_count": 0}))
         self.assertEqual(list(self.host.queues), ["a/b"])
+
+    def test_a_purge_and_a_deletion_are_logged(self):
+        log = capture_log(self)
+        self.ask("DELETE", "/queues/q/messages"), self.ask("DELETE", "/queues/q")
+        for line, verb in zip(log, ["purge", "delete"], strict=True):
+            self.assertRegex(line, f"User 'guest' at .+ over AMQP 1.0 did .{verb} queue 'q'")
 
     def test_bindings_that_differ_in_arguments_are_removed_one_by_one(self):
         self.assertEqual(self.ask("PUT", "/exchanges/x", {"type": "headers"})[0], 204)
