@@ -13,6 +13,7 @@ from qmesh.net import (
     Channel,
     ChannelInitializer,
     ChannelOptions,
+    ConnectionLimit,
     EventLoop,
     HandlerContext,
     InboundHandler,
@@ -28,7 +29,11 @@ _LEADER_CHECK_SECONDS = 0.5
 
 
 def http(node: Node, loop: EventLoop) -> Callable[[Channel], object]:
-    return lambda channel: channel.pipeline.add_last(TwistedProtocolHandler(StandbyFactory(node, channel)), loop=loop)
+    def serve(channel: Channel) -> None:
+        ConnectionLimit.set_idle(channel, True)  # Nobody logs in here, and silent peers must not keep a probe out.
+        channel.pipeline.add_last(TwistedProtocolHandler(StandbyFactory(node, channel)), loop=loop)
+
+    return serve
 
 
 def name_server(node: Node, loop: EventLoop, tls: TlsContext | None) -> Callable[[Channel], object]:

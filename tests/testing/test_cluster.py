@@ -3,6 +3,7 @@
 import http.client
 import json
 import re
+import socket
 
 import pika
 from pika.exceptions import AMQPError
@@ -78,6 +79,13 @@ class ClusterTests(TestCase):
         self.cluster.partition()
         self.assertNotIn(self.cluster.leader, (former, None))
         self.assertRaises(AMQPError, channel.queue_declare, "orders")
+
+    def test_silent_connections_keep_no_probe_from_a_follower(self):
+        follower = self.followers()[0]
+        host, port = self.cluster.http_urls[NODES.index(follower)].removeprefix("http://").split(":")
+        for _ in range(130):
+            self.enterContext(socket.create_connection((host, int(port))))
+        self.assertEqual(self.get(follower, "/livez").status, 200)
 
     def test_only_the_leader_is_ready_and_followers_point_to_it(self):
         leader, follower = self.cluster.leader, self.followers()[0]
