@@ -9,11 +9,10 @@ from contextlib import suppress
 
 from qmesh.admin.call import Call
 from qmesh.broker import AccessRefusedError, NotFoundError, Right, User, group_resource, topic_resource
+from qmesh.broker.access.user import MONITORING
 from qmesh.topic_names import TOPIC_HOST
 
 Rule = Callable[[Call], None]
-
-MONITORING_TAG = "monitoring"
 
 
 def public(call: Call) -> None:
@@ -32,7 +31,7 @@ def session(call: Call) -> None:
 def monitoring(call: Call) -> None:
     if not sees_all(call.user):
         raise AccessRefusedError(
-            f"user {call.user.name!r} may not watch the whole broker: give it the tag {MONITORING_TAG!r}"
+            f"user {call.user.name!r} may not watch the whole broker: give it the tag {MONITORING!r}"
         )
 
 
@@ -93,7 +92,7 @@ def every(*rules: Rule) -> Rule:
 
 
 def sees_all(user: User) -> bool:
-    return user.unrestricted or MONITORING_TAG in user.tags
+    return user.unrestricted or MONITORING in user.tags
 
 
 def sees_vhost(user: User, virtual_host: str) -> bool:

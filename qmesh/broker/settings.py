@@ -71,3 +71,5 @@ class ReloadReport(msgspec.Struct):
     """The settings that differ from those in effect, and that a reload can't change."""
     error: str | None = None
     """Why nothing was changed."""
+    ignored: list[str] = []
+    """The settings of users that differ, and that not even a restart takes up, since the data folder has users."""

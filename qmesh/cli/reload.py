@@ -15,7 +15,7 @@ from qmesh.cli.prompts import json_option
 def reload(api: Api, as_json: bool) -> None:
     """Have a broker, or every member of a replica set, read its settings and the files that they name again.
 
-    Exits with 1 if a file is bad, which changes nothing there, and with 5 if some settings need a restart.
+    Exits with 1 if a file is bad, which changes nothing there, and with 5 if some settings are not taken up.
     """
     reports = api.call("POST", path("reload"))
     if as_json:
@@ -26,5 +26,10 @@ def reload(api: Api, as_json: bool) -> None:
                 output.say(f"Reloaded {each['node']}. Changed: {', '.join(each['changed']) or 'none'}.")
     if errors := [f"{each['node']} was not reloaded: {each['error']}" for each in reports if each["error"]]:
         raise Failure("; ".join(errors))
+    cures = []
     if left := [f"{each['node']} for {', '.join(each['needs_restart'])}" for each in reports if each["needs_restart"]]:
-        raise Failure(f"restart {', and '.join(left)}", Exit.PARTLY_DONE)
+        cures.append(f"restart {', and '.join(left)}")
+    if ignored := dict.fromkeys(name for each in reports for name in each["ignored"]):
+        cures.append(f"{', '.join(ignored)} in the settings changed no stored user: use `qmesh user`")
+    if cures:
+        raise Failure("; ".join(cures), Exit.PARTLY_DONE)

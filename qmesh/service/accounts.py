@@ -9,7 +9,7 @@ import attrs
 from qmesh.broker import BrokerError
 from qmesh.broker.access import ADMINISTRATOR, Account, Permission, Right
 from qmesh.broker.access.passwords import check_password
-from qmesh.broker.access.users import check_name, check_secret_key
+from qmesh.broker.access.users import check_name, check_secret_key, check_tags
 from qmesh.plugin import values
 
 _KEYS = ("password", "secret_key", "administrator", "tags", "permissions", *Right)
@@ -47,6 +47,7 @@ def _account(name: str, fields: dict[str, Any]) -> Account:
     if secret_key is not None:
         check_secret_key(secret_key)
     tags = values.items(fields.get("tags")) + (ADMINISTRATOR,) * values.switch(fields.get("administrator", False))
+    check_tags(tags)
     hint = f'write a table such as [users.{name}.permissions.staging], with read = ".*" under it'
     if not isinstance(by_host := fields.get("permissions", {}), Mapping):
         raise ValueError(hint)

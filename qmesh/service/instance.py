@@ -151,6 +151,9 @@ class BrokerInstance(ReloadableService):
                 raise StartupError(str(error)) from error
             return self._stack.pop_all().close
 
+    def _has_stored_users(self) -> bool:
+        return self._has_core and self.options.data != MEMORY and bool(self.core.users.accounts)
+
     def _take_up(self, options: BrokerOptions) -> bool:
         definitions = read_definitions(options)
         self._ports.certificates.reload(options)

@@ -10,10 +10,12 @@ from qmesh.broker.settings import ReloadReport
 from qmesh.net import ChannelFuture
 from qmesh.net.future import refuse_to_block
 from qmesh.plugin import OptionError, StartupError
+from qmesh.plugin.values import MEMORY
 from qmesh.service.lifecycle import BlockingService
 from qmesh.service.options import BrokerOptions, settings_for
 
 _log = Logger("qmesh")
+_FIRST_USERS = ("users", "admin_user", "admin_password", "admin_secret_key")
 
 
 class ReloadableService(BlockingService):
@@ -37,6 +39,9 @@ class ReloadableService(BlockingService):
         _log.info("Reloaded the settings. Changed: {names}", names=", ".join(report.changed) or "none")
         if report.needs_restart:
             _log.warn("These settings change only with a restart: {names}", names=", ".join(report.needs_restart))
+        if report.ignored:
+            format = "The data folder has users, so {names} in the settings changed none: `qmesh user` changes them"
+            _log.warn(format, names=", ".join(report.ignored))
         return report
 
     def reload_in_thread(self) -> Deferred[ReloadReport]:
@@ -48,12 +53,19 @@ class ReloadableService(BlockingService):
             raise StartupError("the broker is not running: start it")
         declared = settings_for([*self.options.listener_settings, *wanted.listener_settings], self.options.plugins)
         for name, setting in declared.items():
-            if getattr(wanted, name) != getattr(self.options, name):
+            if getattr(wanted, name) == getattr(self.options, name):
+                continue
+            if name in _FIRST_USERS and self._has_stored_users():
+                report.ignored.append(name)
+            else:
                 (report.changed if setting.is_reloadable else report.needs_restart).append(name)
         options = attrs.evolve(self.options, **{name: getattr(wanted, name) for name in report.changed})
         if self._take_up(options) and "definitions" not in report.changed:
             report.changed.append("definitions")
         self.options = options
+
+    def _has_stored_users(self) -> bool:
+        return self.options.data != MEMORY and bool(self.options.first_users())
 
     def _take_up(self, options: BrokerOptions) -> bool:
         """Put `options` in effect, or raise `StartupError` first. Returns whether the definitions have changed."""

@@ -75,6 +75,11 @@ class GuestTests(UsersTestCase):
         guest = self.assert_admitted(Anonymous(), FAR)
         self.assertEqual((guest.may(Right.WRITE, "/", "q"), guest.is_administrator), (True, False))
 
+    def test_a_tag_in_the_wrong_letter_case_is_refused(self):
+        with self.assertRaisesRegex(PreconditionFailedError, "write it as 'monitoring'"):
+            self.users.put("ann", tags=["Monitoring"])
+        self.assertEqual(self.users.put("ann", tags=["Billing"]).tags, ("Billing",))
+
     def test_names_that_no_user_may_have(self):
         for name in ("guest", "", "a:b", "a\nb", "x" * 256):
             self.assertRaises(PreconditionFailedError, self.users.put, name)

@@ -44,6 +44,7 @@ class FirstUsersTests(TestCase):
 
     def test_mistakes_are_named_and_secrets_are_not(self):
         for text, wanted in [
+            ('[users.ann]\ntags = "Administrator"', "would grant nothing: write it as 'administrator'"),
             ('[users.ann]\npasword = "hunter2"', "user 'ann': there is no key 'pasword': did you mean password"),
             ('[users.ann]\npassword = ["hunter2"]', "write it in quotes"),
             ('[users.ann]\nsecret_key = "hunter"', "8 to 256"),

@@ -57,6 +57,18 @@ class ReloadTests(TestCase):
         self.assertEqual(self.reload(queues_max=100_000).changed, ["queues_max"])
         connection.channel().queue_declare("second")
 
+    def test_no_restart_is_asked_for_a_password_that_it_would_not_change(self):
+        data, log = str(self.make_folder()), capture_log(self)
+        self.broker = self.enterContext(BrokerInstance(data=data, http=0, admin_password="the old one"))
+        self.broker.read_options = lambda: attrs.evolve(self.broker.options, admin_password="the new one")
+        url = self.broker.http_url.replace("//", "//admin@")
+        result = CliRunner().invoke(main, ["reload", "--url", url], env={"QMESH_PASSWORD": "the old one"})
+        self.assertEqual(result.exit_code, 5)
+        self.assertIn("admin_password in the settings changed no stored user", result.output)
+        self.assertNotIn("restart", result.output + "".join(log))
+        self.start(http=0)
+        self.assertEqual(self.reload(admin_password="the first").needs_restart, ["admin_password"])
+
     def test_one_bad_part_leaves_every_other_as_it_was(self):
         self.start_with_tls()
         good = {"queues_max": 1, "tls_certificate": self.new.certificate, "tls_key": self.new.key}

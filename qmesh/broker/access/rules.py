@@ -10,11 +10,9 @@ from typing import Any
 import msgspec
 
 from qmesh.broker.access.permissions import Right
-from qmesh.broker.access.user import User
+from qmesh.broker.access.user import IMPERSONATOR, User
 from qmesh.broker.errors import ImpersonationError
 
-IMPERSONATOR = "impersonator"
-"""The tag of those whose messages may name any user as their sender."""
 GENERATED_QUEUE = "amq.gen-" + "x" * 22
 """Stands for the name that the broker is about to choose."""
 

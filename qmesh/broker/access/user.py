@@ -10,6 +10,11 @@ from qmesh.net import ThrottledLogger
 ADMINISTRATOR = "administrator"
 """The tag of those who may do everything."""
 POLICYMAKER = "policymaker"
+MONITORING = "monitoring"
+IMPERSONATOR = "impersonator"
+"""The tag of those whose messages may name any user as their sender."""
+TAGS = (ADMINISTRATOR, POLICYMAKER, MONITORING, IMPERSONATOR)
+"""Those that grant something. A user may have others too."""
 _DECISIONS_MAX = 4096
 
 

@@ -18,7 +18,7 @@ from qmesh.broker.access.credentials import Credentials
 from qmesh.broker.access.hasher import Hasher
 from qmesh.broker.access.permissions import Permission
 from qmesh.broker.access.throttle import GuessThrottle
-from qmesh.broker.access.user import ADMINISTRATOR, User
+from qmesh.broker.access.user import ADMINISTRATOR, TAGS, User
 from qmesh.broker.errors import AccessRefusedError, LimitError, NotFoundError, PreconditionFailedError
 from qmesh.broker.store import Store, Table, TableRow
 from qmesh.net import Address, EventLoop
@@ -59,6 +59,12 @@ def check_name(name: str) -> None:
 def check_secret_key(secret_key: str) -> None:
     if not (secret_key.isprintable() and 8 <= len(secret_key) <= 256):
         raise PreconditionFailedError("a secret key is 8 to 256 printable characters")
+
+
+def check_tags(tags: Iterable[str]) -> None:
+    for tag in tags:
+        if tag not in TAGS and tag.lower() in TAGS:
+            raise PreconditionFailedError(f"the tag {tag!r} would grant nothing: write it as {tag.lower()!r}")
 
 
 class Users:
@@ -149,6 +155,7 @@ class Users:
         check_name(name)
         user = self.accounts.get(name) or User(name)
         tags = user.tags if tags is KEEP else tuple(dict.fromkeys(tags))
+        check_tags(tag for tag in tags if tag not in user.tags)
         if isinstance(secret_key, str):
             check_secret_key(secret_key)
         if ADMINISTRATOR not in tags:

@@ -7,7 +7,7 @@ from twisted.logger import capturedLogs, formatEvent
 
 from qmesh.broker import ExchangeDefinition
 from qmesh.broker.access import Permission
-from qmesh.broker.access.rules import IMPERSONATOR
+from qmesh.broker.access.user import IMPERSONATOR
 from qmesh.net import throttle
 from qmesh.protocols.amqp import connection
 from qmesh.protocols.amqp.negotiation import LOGIN_BYTES_MAX
