@@ -56,7 +56,11 @@ class Relay:
                 near = self._listener.accept()[0]
                 if self._is_closing:
                     return near.close()
-                far = socket.create_connection((LOOPBACK, self.target_port))
+                try:
+                    far = socket.create_connection((LOOPBACK, self.target_port))
+                except ConnectionError:
+                    near.close()
+                    continue
                 self._sockets += near, far
                 self._spawn(self._pump, near, far)
                 self._spawn(self._pump, far, near)

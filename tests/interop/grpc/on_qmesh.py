@@ -13,7 +13,8 @@ from qmesh.client import Admin, Message, Producer
 from qmesh.testing import TemporaryBroker, TemporaryCluster
 from tests.interop.grpc.sdks import HERE, LANGUAGES, Sdk, SdkError
 from tests.support.certificates import Certificates
-from tests.support.processes import run, wait_until
+from tests.support.processes import LOOPBACK, run, wait_until
+from tests.support.relay import Relay
 
 SECRET = "the-secret-of-admin"
 
@@ -71,7 +72,7 @@ def test_signatures_with_and_without_tls_on_one_port(sdk, certificates):
             start(sdk, address, tls=uses_tls, user="admin", secret=SECRET)
             sdk.send("t", uses_tls)
             assert [each.body for each in sdk.receive(1, ack=True)] == [uses_tls]
-        with pytest.raises(SdkError, match=r"login was refused|Failed to fetch topic routes"):
+        with pytest.raises(SdkError, match=r"login was refused|[Ff]ailed to fetch topic"):
             start(sdk, address, user="admin", secret="wrong")
             sdk.send("t", "refused")  # Python's SDK starts all the same.
 
@@ -88,19 +89,25 @@ def test_the_largest_body_and_the_test_kits_clock(sdk):
         assert sdk.receive(1)[0].body == "later"
 
 
-def test_clients_that_know_every_member_follow_a_failover(sdk):
+def test_clients_follow_a_failover(sdk):
+    """They know every member. Only Node.js can't, and has a load balancer."""
+
     def succeeds(attempt):
         with contextlib.suppress(SdkError):
             return attempt()
 
-    with TemporaryCluster(grpc=0) as cluster:
-        cluster.fail_over()  # The first address should be a follower's.
-        start(sdk, cluster.grpc_address)
+    def fail_over():
+        ports = dict(zip("abc", re.findall(r":(\d+)", cluster.grpc_address), strict=True))
+        balancer.target_port = int(ports[cluster.fail_over()])
+
+    with TemporaryCluster(grpc=0) as cluster, Relay(0) as balancer:
+        fail_over()
+        start(sdk, f"{LOOPBACK}:{balancer.port}" if sdk.language == "node" else cluster.grpc_address)
         sdk.do("push", group="pushed", topic="t", tags="after")
         sdk.send("t", "acknowledged")
         sdk.receive(1, ack=True)
         sdk.send("t", "before")
-        cluster.fail_over()
+        fail_over()
         wait_until(lambda: succeeds(lambda: sdk.send("t", "after", tag="after")), "a send", interval=0.5)
         received = wait_until(lambda: succeeds(lambda: sdk.receive(2)), "a poll", interval=0.5)
         assert {each.body for each in received} == {"before", "after"}
