@@ -181,7 +181,7 @@ class FanOutTests(StrainTestCase):
         self.assertLess(most_bytes, 1.2 * 2**20)
 
     def test_a_commit_that_fans_out_widely_is_stored_in_slices(self):
-        transaction = Transaction(self.broker, self.host, Mock(), ByteBudget())
+        transaction = Transaction(self.broker, self.host, Mock(), ByteBudget(), list)
         for body in numbered(30):
             transaction.publish("amq.fanout", "", message(body))
         committed, counts, publish_many = transaction.commit(), [], self.host.publish_many
