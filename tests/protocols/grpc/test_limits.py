@@ -100,3 +100,25 @@ class MemoryTests(GrpcTestCase):
         poll = slow.poll(wait=5)
         self.advance(5)
         self.assert_status(poll.responses[0], Code.MESSAGE_NOT_FOUND)
+
+
+class SharedConnectionTests(GrpcTestCase):
+    def test_the_clients_of_a_connection_share_one_limit_on_subscriptions(self):
+        def subscribe(name):
+            self.sdk.id = name
+            topics = [
+                {"topic": {"name": f"t{number}"}, "expression": {"expression": "x" * 500}} for number in range(400)
+            ]
+            settings = {"client_type": 2, "subscription": {"group": {"name": name}, "subscriptions": topics}}
+            return self.sdk.ask("Telemetry", settings=settings).status.code
+
+        codes = [subscribe(f"c{number}") for number in range(22)]
+        self.assertEqual((codes[0], codes[-1]), (Code.OK, Code.TOO_MANY_REQUESTS))
+        self.sdk.id = "c0"
+        self.sdk.ask("NotifyClientTermination")
+        self.assertEqual(subscribe("late"), Code.OK)
+
+    def test_a_silent_clients_telemetry_ends(self):
+        telemetry, self.sdk.id = self.sdk.produce(), "neighbour"
+        self.live(130)
+        self.assertEqual(telemetry.headers[b"grpc-status"], b"0")

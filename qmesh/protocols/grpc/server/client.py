@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Final
 
-from qmesh.broker import HalfMessage, Message
+from qmesh.broker import HalfMessage, LimitError, Message
 from qmesh.broker.groups.consumer_group import Member, TopicSubscription
+from qmesh.broker.groups.members import SUBSCRIPTION_BYTES_MAX
 from qmesh.broker.session.session import Session
 from qmesh.broker.topics.filters import Filter
 from qmesh.protocols.grpc.server.messages import write_message
@@ -18,6 +19,17 @@ from qmesh.protocols.rocketmq.server.payload import host_of
 from qmesh.protocols.rocketmq.wire.records import pack_host
 
 _LANGUAGE_LENGTH_MAX: Final = 32
+_PRODUCER_GROUP_BYTES: Final = 400
+
+
+class Memberships:
+    """The size of all that a connection's clients have joined, since the core limits only each client."""
+
+    size = 0
+
+    def check_room(self, added_bytes: int) -> None:
+        if self.size + added_bytes > SUBSCRIPTION_BYTES_MAX:
+            raise LimitError(f"a connection's subscriptions may take {SUBSCRIPTION_BYTES_MAX} bytes: open another")
 
 
 class Client:
@@ -25,7 +37,14 @@ class Client:
 
     version = 0
 
-    def __init__(self, transport: Transport, session: Session, client_id: str, headers: Mapping[bytes, bytes]) -> None:
+    def __init__(
+        self,
+        transport: Transport,
+        memberships: Memberships,
+        session: Session,
+        client_id: str,
+        headers: Mapping[bytes, bytes],
+    ) -> None:
         peer = transport.ctx.channel.remote_address
         self.transport = transport
         self.session = session
@@ -42,6 +61,8 @@ class Client:
         """A push consumer's last attempt and what that took, by group and topic."""
         self.is_heard = True
         """Whether it has made a call lately."""
+        self.has_expired = False
+        self._memberships = memberships
         self._producer_groups: set[str] = set()
         self._members: dict[str, Member] = {}
 
@@ -65,13 +86,19 @@ class Client:
 
     def produce(self, topic: str) -> str:
         """Join the topic's producer group, and return its name."""
-        self.topics.add_producer(self, group := producer_group(topic))
+        group = producer_group(topic)
+        self._memberships.check_room(added := 0 if group in self._producer_groups else _PRODUCER_GROUP_BYTES)
+        self.topics.add_producer(self, group)
+        self._memberships.size += added
         self._producer_groups.add(group)
         return group
 
     def join(self, group: str, subscriptions: Mapping[str, TopicSubscription]) -> None:
         member = Member(self, subscriptions, properties={"consumeType": "CONSUME_POP"})
+        added = member.size - (self._members[group].size if group in self._members else 0)
+        self._memberships.check_room(added)
         self.topics.join(group, member)
+        self._memberships.size += added
         self._members[group] = member
 
     def subscribe(self, group: str, topic: str, subscription: TopicSubscription) -> Filter:
@@ -88,7 +115,16 @@ class Client:
         for group, member in self._members.items():
             self.join(group, member.subscriptions)
 
+    def expire(self) -> None:
+        """Its next call makes a new client, for which the SDK must open another telemetry stream."""
+        self.has_expired = True
+        self.leave()
+        if self.telemetry is not None:
+            self.telemetry.end()
+
     def leave(self) -> None:
+        self._memberships.size -= _PRODUCER_GROUP_BYTES * len(self._producer_groups)
+        self._memberships.size -= sum(member.size for member in self._members.values())
         self.topics.disconnect(self)
         self.renewals.release_all()
         self.last_polls.clear()

@@ -11,7 +11,7 @@ from qmesh.broker.session.session import Session
 from qmesh.logs import quoted
 from qmesh.net import Address, HandlerContext, LoginLimits, ThrottledLogger
 from qmesh.net.forwarding import client_address
-from qmesh.protocols.grpc.server.client import Client
+from qmesh.protocols.grpc.server.client import Client, Memberships
 from qmesh.protocols.grpc.server.methods import Method, refuse
 from qmesh.protocols.grpc.server.transport import OUTPUT_ROOM_BYTES, Call, Transport
 from qmesh.protocols.grpc.wire.codes import Code, Refusal
@@ -37,6 +37,7 @@ class Connection(Transport):
         self._sessions: dict[User, Session] = {}
         self._clients: dict[tuple[Session, bytes], Client] = {}
         self._last_login: tuple[tuple[bytes, bytes], Session] | None = None  # A signature changes once a second.
+        self._memberships = Memberships()
         self._refused_logins = 0
 
     def handler_added(self, ctx: HandlerContext) -> None:
@@ -73,6 +74,8 @@ class Connection(Transport):
         if not method.is_client_stream:
             call.stop_reading()
         try:
+            if client.has_expired:
+                raise Refusal(Code.BAD_REQUEST, "the client has been silent for too long: make the call again")
             unsent = self.unsent_bytes
             if unsent > OUTPUT_ROOM_BYTES and (unsent > UNSENT_BYTES_MAX or self.ctx.channel.memory.is_short):
                 raise Refusal(Code.TOO_MANY_REQUESTS, f"the client has yet to read {unsent} bytes of responses")
@@ -143,12 +146,14 @@ class Connection(Transport):
             raise Refusal(Code.CLIENT_ID_REQUIRED, f"the header x-mq-client-id needs 1 to {_CLIENT_ID_BYTES_MAX} bytes")
         if len(self._clients) >= CLIENTS_MAX:
             raise Refusal(Code.TOO_MANY_REQUESTS, f"a connection may have {CLIENTS_MAX} clients: reuse them")
-        client = self._clients[session, client_id] = Client(self, session, client_id.decode(errors="replace"), headers)
+        client = self._clients[session, client_id] = Client(
+            self, self._memberships, session, client_id.decode(errors="replace"), headers
+        )
         return client
 
     def _expire_clients(self) -> None:
         for key, client in list(self._clients.items()):
             if not client.is_heard:
                 del self._clients[key]
-                client.leave()
+                client.expire()
             client.is_heard = False
