@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import http.client
 import sys
+import time
 from base64 import b64encode
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import replace
 from itertools import groupby
 from operator import itemgetter
@@ -28,6 +29,10 @@ if TYPE_CHECKING:
 BATCH_MAX = 500
 BATCH_BYTES_MAX = 4 << 20
 SILENCE_SECONDS_MAX = 5.0
+STATISTICS_SECONDS_MAX = 12.0
+"""RabbitMQ's API lags by up to two rounds of its statistics, which are five seconds apart."""
+_STILL_IN_USE = "stop its publishers and consumers there, and run this again"
+_NOT_FOUND = 404
 _ACCOUNTS = ("users", "permissions", "topic_permissions")
 
 
@@ -62,18 +67,23 @@ def migrate(api: Api, source: str, amqp_port: int | None, partial: bool, yes: bo
         return list(api.call("POST", path("definitions"), sections, partial=str(partial).lower())["not_imported"])
 
     left = import_({name: section for name, section in definitions.items() if name not in _ACCOUNTS})
-    moved = 0
+    moved, reasons = 0, dict[tuple[str, str], str]()  # why messages were left, by virtual host and queue
+
+    def count(amount: int) -> None:
+        nonlocal moved
+        moved += amount
+        advance(amount)
+
     with output.progress("Moving messages", sum(queue.get("messages") or 0 for queue in queues)) as advance:
         for vhost, some in groupby(queues, itemgetter("vhost")):
             try:
                 with _connect(rabbit, amqp_port, vhost) as connection:
-                    for queue in some:
-                        count, reason = _move_queue(api, connection, queue, advance)
-                        moved += count
-                        if reason is not None:
-                            left.append({"kind": "messages", "name": queue["name"], "vhost": vhost, "reason": reason})
+                    for name, reason in _move_queues(api, connection, list(some), count):
+                        reasons.setdefault((vhost, name), reason)
             except ClientError as error:
-                left.append({"kind": "messages", "name": "", "vhost": vhost, "reason": str(error)})
+                reasons[vhost, ""] = str(error)
+    reasons |= _held_by_consumers(rabbit, reasons)
+    left += [{"kind": "messages", "name": name, "vhost": host, "reason": why} for (host, name), why in reasons.items()]
     # Last, since an imported administrator ends guest's access, or changes the password that we are using.
     left += import_({name: definitions[name] for name in _ACCOUNTS if name in definitions})
     output.report(as_json, {"moved": moved, "not_imported": left}, f"Moved {moved:,} messages.")
@@ -93,20 +103,51 @@ def _connect(rabbit: Api, port: int | None, vhost: str) -> AmqpConnection:
     return amqp_connect(where.client_url, version="0-9-1")
 
 
-def _move_queue(
-    api: Api, source: AmqpConnection, queue: Item, advance: Callable[[int], None]
-) -> tuple[int, str | None]:
-    """Returns how many were moved, and why some are left. It stops at those that were there when it began."""
+def _move_queues(
+    api: Api, source: AmqpConnection, queues: list[Item], advance: Callable[[int], None]
+) -> Iterator[tuple[str, str]]:
+    """Yields the name of each queue that keeps messages, with the reason. One may come twice."""
+    from qmesh.client import BrokerError
+
+    def recount(queue: Item) -> str | None:
+        remaining = source.message_count(queue["name"])
+        return f"{remaining:,} are left: {_STILL_IN_USE}" if remaining else None
+
+    # Count only once all have moved, since a later queue's messages may expire into an earlier one meanwhile.
+    for step in (lambda queue: _move_queue(api, source, queue, advance)), recount:
+        for queue in queues:
+            try:
+                reason = None if queue.get("exclusive") else step(queue)  # it ends with its connection anyway
+            except BrokerError as refusal:
+                reason = None if refusal.code == _NOT_FOUND else str(refusal)
+            if reason is not None:
+                yield queue["name"], reason
+
+
+def _held_by_consumers(rabbit: Api, reported: Container[tuple[str, str]]) -> dict[tuple[str, str], str]:
+    """Unacknowledged messages, which AMQP doesn't count. It waits for our own to leave RabbitMQ's statistics."""
+    deadline = time.monotonic() + STATISTICS_SECONDS_MAX
+    while True:
+        held = {
+            place: f"consumers there hold {count:,} unacknowledged: {_STILL_IN_USE}"
+            for queue in rabbit.numbered_pages(path("queues"))
+            if (count := queue.get("messages_unacknowledged")) and not queue.get("exclusive")
+            if (place := (queue["vhost"], queue["name"])) not in reported
+        }
+        if not held or time.monotonic() > deadline:
+            return held
+        time.sleep(1)
+
+
+def _move_queue(api: Api, source: AmqpConnection, queue: Item, advance: Callable[[int], None]) -> str | None:
+    """Move the messages that wait in it now. Returns why it could not move them all."""
     name, here = queue["name"], path("queues", queue["vhost"], queue["name"])
-    if queue.get("exclusive"):  # it ends with its connection anyway
-        return 0, None
     if queue.get("type") == "stream":
-        return 0, "a stream's messages can't be taken out of it: let its readers finish there"
+        return "a stream's messages can't be taken out of it: let its readers finish there"
     if not (count := source.message_count(name)):
-        return 0, None
+        return None
     if queue.get("auto_delete"):
-        return 0, "RabbitMQ would delete the queue when we stop consuming: let its consumers finish there"
-    moved = 0
+        return "RabbitMQ would delete the queue when we stop consuming: let its consumers finish there"
     try:
         api.get(here)
         with source.consume(name, prefetch=min(2 * BATCH_MAX, count)) as consumer:
@@ -114,19 +155,14 @@ def _move_queue(
                 answer = api.call("POST", f"{here}/import", [_encode(each) for each in batch])
                 for delivery in batch[: answer["stored"]]:
                     delivery.ack()
-                moved += answer["stored"]
                 advance(answer["stored"])
                 if answer["reason"] is not None:
-                    return moved, answer["reason"]
+                    return str(answer["reason"])
     except Failure as failure:
         if failure.status is not Exit.FAILED:
             raise
-        return moved, failure.message
-    remaining = source.message_count(name)
-    return (
-        moved,
-        f"{remaining:,} are left: stop its publishers and consumers there, and run this again" if remaining else None,
-    )
+        return failure.message
+    return None
 
 
 def _batches(consumer: AmqpConsumer, count: int) -> Iterator[list[Delivery]]:

@@ -8,6 +8,7 @@ import pika
 import pytest
 
 from qmesh import amqp_connect
+from tests.interop.admin.management import Management
 from tests.support.processes import LOOPBACK, wait_until
 from tests.support.rabbitmq import RabbitMQ
 from tests.support.server import SCRIPTS, QmeshProcess
@@ -17,7 +18,7 @@ COUNT = int(os.environ.get("QMESH_TEST_MIGRATE_COUNT", 20_000))
 
 @pytest.fixture(scope="module")
 def source():
-    with RabbitMQ(management=True) as server:
+    with RabbitMQ(management=True, settings="collect_statistics_interval = 500") as server:
         yield server
 
 
@@ -27,8 +28,8 @@ def target():
         yield server
 
 
-def migrate(source, target):
-    rabbit = [f"http://{LOOPBACK}:{source.http_port}", f"--amqp-port={source.amqp_port}"]
+def migrate(source, target, login=""):
+    rabbit = [f"http://{login}{LOOPBACK}:{source.http_port}", f"--amqp-port={source.amqp_port}"]
     command = [SCRIPTS / "qmesh", "migrate", *rabbit, "--url", target.http_url, "--yes", "--json"]
     return subprocess.Popen(command, stdout=subprocess.PIPE)
 
@@ -83,6 +84,29 @@ def test_a_queue_that_fills_up_here_leaves_the_rest_there(source, target):
     assert [here.basic_get("small")[2] for _ in range(3)] == [b"0", b"1", b"2"]
     assert wait_until(lambda: there.basic_get("small")[2], "the last message") == b"3"
     there.queue_delete("small")
+
+
+def test_held_messages_are_reported_and_a_refused_queue_stops_no_other(source, target, monkeypatch):
+    api, channel = Management(source.http_port, source.amqp_url), channel_to(source)
+    api.ask("PUT", "/users/mover", {"password": "secret", "tags": "administrator"})
+    api.ask("PUT", "/permissions/%2F/mover", {"configure": ".*", "write": ".*", "read": "^(held|open)$"})
+    channel.confirm_delivery()
+    for name in (names := ["closed", "held", "open"]):
+        channel.queue_declare(name, durable=True)
+        channel.basic_publish("", name, b"job")
+    channel.basic_get("held")
+    wait_until(lambda: api.get("/queues/%2F/held").get("messages_unacknowledged"), "the figures")
+    monkeypatch.setenv("QMESH_SOURCE_PASSWORD", "secret")
+
+    left = left_behind(migrate(source, target, "mover@"))
+
+    api.ask("DELETE", "/users/mover")
+    assert [depth(source, name) for name in names] == [1, 0, 0]
+    for name in names:
+        channel.queue_delete(name)
+    assert list(left) == ["closed", "held"]
+    assert "ACCESS_REFUSED" in left["closed"]
+    assert "hold 1 unacknowledged" in left["held"]
 
 
 def test_killed_twice_on_the_way_it_loses_nothing(source, target):
