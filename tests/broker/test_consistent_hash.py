@@ -1,7 +1,7 @@
 from collections import Counter
 
 from qmesh.broker import PreconditionFailedError
-from tests.broker.harness import CoreTestCase
+from tests.broker.harness import CoreTestCase, message
 
 KEYS = [f"customer-{number}" for number in range(600)]
 
@@ -34,6 +34,17 @@ class ConsistentHashTests(CoreTestCase):
         self.assertEqual(self.deal("abc"), before)
         self.bind(d=1)
         self.assertEqual({name for key, name in self.deal("abcd").items() if name != before[key]}, {"d"})
+
+    def test_a_message_with_cc_keys_still_reaches_one_queue(self):
+        for type in "x-consistent-hash", "x-delayed-message":
+            self.exchange(type, type, table={"x-delayed-type": "x-consistent-hash"})
+            for name in "abc":
+                self.host.topology.bind(type, self.declare(name), "1", {})
+            copied = message(b"once", exchange=type, routing_key="k")
+            copied.extra_keys = tuple(KEYS)
+            self.host.publish(type, "k", copied)
+            self.pump()
+            self.assertEqual([body for name in "abc" for body in self.drain(name)], [b"once"])
 
     def test_a_header_can_stand_in_for_the_routing_key(self):
         self.exchange("x", "x-consistent-hash", table={"hash-header": "customer"})

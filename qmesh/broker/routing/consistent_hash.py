@@ -22,6 +22,8 @@ _WEIGHT_DIGITS_MAX = 18
 
 @implementer(IMatcher)
 class ConsistentHashMatcher:
+    ignores_cc = True
+
     def __init__(self, arguments: Mapping[str, Any], *_: object) -> None:
         self._header, self._property = arguments.get("hash-header"), arguments.get("hash-property")
         if self._header is not None and self._property is not None:

@@ -22,7 +22,10 @@ LazyMessage = Callable[[], NeutralMessage]
 
 
 class IMatcher(Interface):
-    """Picks among the bindings of one exchange. Only the core's loop calls it, so it must not block."""
+    """Picks among the bindings of one exchange. Only the core's loop calls it, so it must not block.
+
+    One that gives each message to a single binding sets `ignores_cc = True`, and is asked only about the routing key.
+    """
 
     cacheable: bool = Attribute(
         "Whether `match` depends on nothing but the key and the bindings. If so, its answers are remembered."
@@ -35,7 +38,7 @@ class IMatcher(Interface):
         """Forget a binding that was added."""
 
     def match(routing_key: str, message: LazyMessage) -> Iterable[Binding]:
-        """The bindings that a message follows. It is called for each of the message's keys."""
+        """The bindings that a message follows. It is called for the routing key, and for each CC and BCC key."""
 
 
 class IDelayingMatcher(IMatcher):
@@ -100,6 +103,7 @@ class Exchange:
         self.topic = topic
         """The topic that it stands for. What reaches it joins the topic, and what joins that follows its bindings."""
         self.delays = IDelayingMatcher.providedBy(matcher)
+        self.ignores_cc: bool = getattr(matcher, "ignores_cc", False)
         self.unusable_reason: str | None = None
         """Set if it was stored with a type that is no longer installed, or that now refuses it."""
         self.alternate = definition.table.get("alternate-exchange")

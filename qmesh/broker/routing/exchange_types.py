@@ -163,6 +163,7 @@ class DelayedMatcher:
             self._matcher = find_type(name).matcher(arguments, find_type)
         except UnknownExchangeTypeError as error:
             raise PreconditionFailedError(f"{refusal} ({error})") from None
+        self.ignores_cc = getattr(self._matcher, "ignores_cc", False)
 
     def add(self, binding: Binding) -> None:
         self._matcher.add(binding)

@@ -123,6 +123,8 @@ class Router:
     def _destinations(self, exchange: Exchange, keys: list[str], message: LazyMessage) -> Sequence[IQueue | Exchange]:
         if not exchange.name:
             return [self._queues[key] for key in keys if key in self._queues]
+        if exchange.ignores_cc:
+            keys = keys[:1]
         bindings = (binding for key in keys for binding in exchange.matcher.match(key, message))
         matched = [each.destination for each in bindings if each in exchange.bindings]  # a plugin may keep a stale one
         if not matched and exchange.alternate and exchange.alternate in self._exchanges:

@@ -5,6 +5,7 @@ docs/amqp.md lists the deliberate differences. QMESH_SEEDS=N plays N random scri
 
 import os
 
+import pika
 import pytest
 
 from qmesh.protocols.amqp09.wire import methods as m
@@ -52,6 +53,20 @@ def test_set_sessions(kind, qmesh, rabbitmq):
 @pytest.mark.parametrize("case", cases_in(specification))
 def test_the_specification(case, qmesh, rabbitmq):
     compare(Case(case, fresh_prefix()), qmesh, rabbitmq)
+
+
+def test_consistent_hashing_makes_no_copies_for_cc_keys(qmesh, rabbitmq):
+    """Each broker hashes in its own way, so only the sum is compared."""
+    for broker in (qmesh, rabbitmq):
+        with pika.BlockingConnection(pika.URLParameters(broker.amqp_url)) as connection:
+            channel, exchange = connection.channel(), fresh_prefix()
+            channel.confirm_delivery()
+            channel.exchange_declare(exchange, "x-consistent-hash", auto_delete=True)
+            queues = [channel.queue_declare("", exclusive=True).method.queue for _ in range(4)]
+            for queue in queues:
+                channel.queue_bind(queue, exchange, "1")
+            channel.basic_publish(exchange, "k", b"", pika.BasicProperties(headers={"CC": list("abcdefghij")}))
+            assert sum(channel.queue_purge(queue).method.message_count for queue in queues) == 1
 
 
 @pytest.mark.parametrize("case", cases_in(differences) + cases_in(leniencies))
