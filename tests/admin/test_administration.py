@@ -33,6 +33,14 @@ class AdministrationTests(HttpTestCase):
             self.assertRaises(AccessRefusedError, act)
         self.assertEqual(self.broker.store.position, position)
 
+    def test_the_session_itself_refuses_a_policy_that_would_stop_the_next_start(self):
+        administration = Session(self.broker, self.add_user("ann", ["administrator"])).administration
+        good = Policy("good", "", {"max-length": 1})
+        for bad in Policy("p", "(", {"max-length": 1}), Policy("p", "", {"max-length": 1}, apply_to="some"):
+            self.assertRaises(PreconditionFailedError, administration.put_policies, "/", [good, bad])
+        self.restart()
+        self.assertEqual(self.get("/api/policies", user="ann"), [])
+
     def test_protection_from_deletion_outlasts_a_restart_and_an_export(self):
         self.ask("PUT", "/api/vhosts/shop", {"protected_from_deletion": True})
         exported = self.get("/api/definitions")

@@ -45,7 +45,6 @@ async def put_parameter(call: Call, component: str, vhost: str, parameter: str) 
     existed = _find(call, component, vhost, parameter) is not None
     if component == "operator_policy":
         policy = call.json(_Parameter[PolicyDeclaration]).value.as_policy(PolicyKind.OPERATOR, parameter)
-        policy.check()
         await call.administration.put_policies(vhost, [policy])
     elif (component, parameter) == ("vhost-limits", "limits"):
         call.administration.set_limits(vhost, call.json(_Parameter[dict[str, int]]).value)

@@ -26,7 +26,6 @@ def _add_routes(path: str, kind: PolicyKind, may_change: authorization.Rule) -> 
     async def put_policy(call: Call, vhost: str, policy: str) -> Reply:
         host = call.broker.virtual_host(vhost)
         existed, new = policy in host.policies.by_kind[kind], call.json(PolicyDeclaration).as_policy(kind, policy)
-        new.check(call.broker.settings.strict)
         await call.session.administration.put_policies(vhost, [new])
         return put_reply(existed)
 

@@ -73,7 +73,7 @@ class Administration:
         self._broker.virtual_host(virtual_host).set_limits(limits)
 
     def delete_virtual_host(self, name: str) -> Iterator[None]:
-        """It goes a step at a time, as the result is iterated, so that a large one holds nobody up."""
+        """Nothing happens until the result is iterated. Each step is short, so a large one holds nobody up."""
         self._user.check_administrator("deleting a vhost")
         yield from self._broker.empty_virtual_host(name)
         self._broker.delete_virtual_host(name)
@@ -81,16 +81,18 @@ class Administration:
     # Policies
 
     def put_policies(self, virtual_host: str, policies: Sequence[Policy]) -> Deferred[None]:
-        """See `VirtualHost.put_policies`."""
+        """Add or replace policies: all of them, or none. It fires once they apply to every queue and exchange."""
         for kind in {policy.kind for policy in policies}:
-            self._check_policy(virtual_host, kind)
+            self._check_may_change(virtual_host, kind)
+        for policy in policies:
+            policy.check(self._broker.settings.strict)
         return self._broker.virtual_host(virtual_host).put_policies(policies)
 
     def delete_policy(self, virtual_host: str, kind: PolicyKind, name: str) -> Deferred[None]:
-        self._check_policy(virtual_host, kind)
+        self._check_may_change(virtual_host, kind)
         return self._broker.virtual_host(virtual_host).delete_policy(kind, name)
 
-    def _check_policy(self, virtual_host: str, kind: PolicyKind) -> None:
+    def _check_may_change(self, virtual_host: str, kind: PolicyKind) -> None:
         if kind is PolicyKind.OPERATOR:
             self._user.check_administrator("changing an operator policy")
         self._user.check_policymaker(virtual_host)
