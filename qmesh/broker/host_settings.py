@@ -20,7 +20,7 @@ class HostSettings(TableRow):
     protected_from_deletion: bool = False
 
     def why_kept(self, name: str) -> str | None:
-        """Why the virtual host of that name can't be deleted."""
+        """The refusal to give if the virtual host is protected from deletion, or None."""
         return f"vhost {name!r} is protected from deletion: lift that first" if self.protected_from_deletion else None
 
     def check(self) -> None:

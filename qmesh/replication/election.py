@@ -8,8 +8,8 @@ from qmesh.replication.member_file import MemberFile, new_id
 _RECOVER = "see 'When two nodes are lost' in docs/replication.md"
 
 
-def misplaced(view: ClusterView, stored: MemberFile) -> str | None:
-    """Why etcd's state can't be that of the folder's replica set, if it can't."""
+def folder_mismatch(view: ClusterView, stored: MemberFile) -> str | None:
+    """Why this node's data folder doesn't belong to the replica set that etcd describes, or None if it does."""
     if not stored.set_id:
         return None
     if view.state is None:
@@ -23,7 +23,7 @@ def misplaced(view: ClusterView, stored: MemberFile) -> str | None:
 
 def why_not_stand(view: ClusterView, me: Member, stored: MemberFile, copies_min: int) -> str | None:
     """Only an in-sync member may stand. A new set is led by a node with data, or by any if none has some."""
-    if reason := misplaced(view, stored):
+    if reason := folder_mismatch(view, stored):
         return reason
     if view.state is not None:
         if stored.is_whole and me.folder_id in view.state.in_sync:
