@@ -251,7 +251,7 @@ class Broker:
 
     def _update_alarm(self) -> None:
         store = self.store
-        refusal = None
+        refusal = for_clients = None
         if isinstance(store.failure, FencedError):  # its node has logged why, and is about to close it
             return self.alarm.update(str(store.failure), store.congested)
         if store.failure is not None:
@@ -263,9 +263,10 @@ class Broker:
             largest = max(self.disk_usage(), key=attrgetter("bytes"))
             advice = f"{largest.cure} {largest} ({largest.bytes / MIB:.1f} MiB), or " if largest.bytes else ""
             refusal = f"the broker's disk is nearly full: {advice}free other space"
+            for_clients = "the broker's disk is nearly full: see the broker's log or console"
         if (refusal is None) != (self.alarm.blocked_reason is None):
             _log.warn("Publishers {state}", state=f"are stopped, since {refusal}" if refusal else "may go on")
-        self.alarm.update(refusal, store.congested)
+        self.alarm.update(refusal, store.congested, for_clients)
         if store.failure is not None and not self._failed:
             self._failed = True
             _log.critical("Nothing more will be acknowledged, since {refusal}", refusal=refusal)

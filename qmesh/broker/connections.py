@@ -27,6 +27,8 @@ class ChannelStatus:
     confirms: bool = False
     unconfirmed_count: int = 0
     is_transactional: bool = False
+    is_blocked: bool = False
+    """Whether it has published, and waits for the disk alarm to end."""
 
 
 @attrs.define(eq=False, kw_only=True)

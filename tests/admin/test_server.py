@@ -5,6 +5,7 @@ from twisted.logger import capturedLogs, formatEvent
 from qmesh.admin import api, authorization, node, views
 from qmesh.admin.console import plugin as console
 from qmesh.admin.routing import Routes
+from qmesh.broker import Permission
 from qmesh.net import Address
 from qmesh.testing.disk import SimulatedDisk
 from tests.admin.harness import PASSWORD, HttpTestCase, request_bytes, responses_in
@@ -166,6 +167,10 @@ class DiskTests(HttpTestCase):
         for path in ["/api/overview", "/api/aliveness-test/%2F", "/queues"]:
             told = self.request("GET", path, user="ann").body
             self.assertEqual((b"nearly full" in told, b"payroll" in told), (True, False), path)
+        self.broker.users.permit("ann", "/", Permission(write=".*"))
+        refused = self.request("POST", "/api/exchanges/%2F//publish", {"routing_key": "k", "payload": ""}, user="ann")
+        for told in refused.reason, self.request("GET", "/api/health/checks/alarms", user="ann").reason:
+            self.assertEqual(("nearly full" in told, "payroll" in told), (True, False))
         self.get("/api/aliveness-test/%2F", status=503)
         self.ask("POST", "/api/exchanges/%2F//publish", {"routing_key": "payroll", "payload": ""}, status=503)
         self.ask("DELETE", "/api/queues/%2F/payroll")

@@ -7,6 +7,7 @@ from qmesh.admin.paging import columns_of, listing
 from qmesh.admin.replies import Reply, plain
 from qmesh.admin.routing import Routes
 from qmesh.broker import Connection
+from qmesh.broker.connections import ChannelStatus
 
 routes = Routes()
 
@@ -57,8 +58,17 @@ def _close(call: Call, connection: Connection) -> None:
     connection.evict(reason or f"closed by {call.user.name!r} through the HTTP API")
 
 
+def _state(call: Call, connection: Connection, statuses: list[ChannelStatus]) -> str:
+    """As in RabbitMQ, `blocking` means that a publish would have to wait, and `blocked` that one does."""
+    if not connection.channel.is_active:
+        return "closing"
+    if call.broker.alarm.blocked_reason is None:
+        return "running"
+    return "blocked" if any(each.is_blocked for each in statuses) else "blocking"
+
+
 def _describe(call: Call, connection: Connection) -> views.Row:
-    channel = connection.channel
+    channel, statuses = connection.channel, [connection.channel_status(each) for each in connection.channels()]
     return {
         **views.connection_details(connection),
         "user": connection.user.name,
@@ -67,14 +77,12 @@ def _describe(call: Call, connection: Connection) -> views.Row:
         "type": "network",
         **plain(connection.negotiated),
         "protocol": connection.protocol,
-        "state": "running" if channel.is_active else "closing",
+        "state": _state(call, connection, statuses),
         "ssl": channel.local_address.scheme == "tls",
         "host": channel.local_address.host,
         "port": channel.local_address.port,
         "channels": connection.channel_count(),
-        "messages_unacknowledged": sum(
-            [connection.channel_status(each).unacked_count for each in connection.channels()]
-        ),
+        "messages_unacknowledged": sum([each.unacked_count for each in statuses]),
         "connected_at": connection.connected_ms,
         "recv_oct": channel.connection.bytes_read,
         "send_oct": channel.connection.bytes_written,

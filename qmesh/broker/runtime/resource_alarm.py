@@ -31,6 +31,8 @@ class ResourceAlarm:
         """It pauses the senders of large messages by itself, and refuses nothing."""
         self.blocked_reason: str | None = None
         """Why publishing raises `BlockedError` now: the disk is nearly full, or has failed."""
+        self.refusal: str | None = None
+        """The same for any client, since `blocked_reason` may name another tenant's queue."""
         self.congested = False
         """Publishing works but outruns the disk, so stop reading from connections that publish."""
         self._watchers: dict[Callable[[], object], None] = {}
@@ -38,12 +40,12 @@ class ResourceAlarm:
     @property
     def reason(self) -> str | None:
         """Why any publisher is held back, for health checks."""
-        return self.blocked_reason or self.memory.shortage
+        return self.refusal or self.memory.shortage
 
     def check(self, size_bytes: int = 0) -> None:
         """Call it before storing messages, since a write that doesn't fit would hold up all that follow."""
         if self.blocked_reason is not None:
-            raise BlockedError(self.blocked_reason)
+            raise BlockedError(self.refusal)
         if size_bytes > self._small_bytes and size_bytes > (room_bytes := self._room_bytes()):
             raise LimitError(
                 f"the broker's disk has room for {max(room_bytes, 0) / MIB:.1f} MiB, not {size_bytes / MIB:.1f} MiB: "
@@ -56,9 +58,10 @@ class ResourceAlarm:
     def unwatch(self, changed: Callable[[], object]) -> None:
         self._watchers.pop(changed, None)
 
-    def update(self, blocked_reason: str | None, congested: bool) -> None:
+    def update(self, blocked_reason: str | None, congested: bool, refusal: str | None = None) -> None:
         changed = (blocked_reason is None, congested) != (self.blocked_reason is None, self.congested)
         self.blocked_reason, self.congested = blocked_reason, congested
+        self.refusal = refusal or blocked_reason
         self.unchecked_bytes = self._small_bytes if blocked_reason is None else -1
         if changed:
             self.memory.hold_back(congested)

@@ -98,6 +98,7 @@ class AmqpChannel:
             confirms=confirms is not None,
             unconfirmed_count=confirms.unconfirmed_count if confirms else 0,
             is_transactional=self.transaction is not None,
+            is_blocked=self._wait is Wait.DISK_SPACE,
         )
 
     def receive(self, command: Command) -> None:
@@ -208,7 +209,7 @@ class AmqpChannel:
         return True
 
     def _is_blocked(self) -> bool:
-        refusal = self.broker.alarm.blocked_reason
+        refusal = self.broker.alarm.refusal
         if refusal is None:
             return False
         self._wait = Wait.DISK_SPACE

@@ -1,7 +1,10 @@
+from qmesh.admin.node import Node
+from qmesh.net import EmbeddedChannel
 from qmesh.protocols.amqp.connection import CLOSE_SECONDS
 from qmesh.protocols.amqp.flow import PROBE_SECONDS
 from qmesh.protocols.amqp09.wire import methods as m
 from qmesh.protocols.amqp09.wire.frames import HEARTBEAT_FRAME
+from tests.admin.harness import HERE, NEARBY, ROUTES, request_bytes, responses_in, server_for
 from tests.broker.harness import numbered
 from tests.protocols.amqp09.server.harness import MIB, ServerTestCase
 
@@ -64,8 +67,23 @@ class FullDiskTests(ServerTestCase):
         peer.call(m.ConfirmSelect())
         peer.publish(b"1", b"2")
         (blocked,) = peer.heard()
-        self.assertIn("nearly full", blocked.reason)
+        self.assertEqual(blocked.reason, "the broker's disk is nearly full: see the broker's log or console")
         return peer
+
+    def test_the_http_api_shows_which_connection_is_blocked(self):
+        def states():
+            link = EmbeddedChannel(loop=self.loop, local_address=HERE, remote_address=NEARBY)
+            server_for(Node(self.broker), ROUTES).initialize(link)
+            link.write_inbound(request_bytes("GET", "/api/connections?sort=state"))
+            self.loop.advance(0)
+            [response] = responses_in(link.read_outbound_bytes())
+            link.finish()
+            return [each["state"] for each in response.json]
+
+        self.blocked_publisher()
+        self.assertEqual(states(), ["blocked", "blocking"])
+        self.free_space()
+        self.assertEqual(states(), ["running", "running"])
 
     def test_one_publisher_closes_politely_and_another_is_killed(self):
         polite, killed = self.blocked_publisher(), self.blocked_publisher()
