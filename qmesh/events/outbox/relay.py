@@ -40,15 +40,17 @@ Store = Callable[[Envelope, float], ChannelFuture[None]]
 class Batch:
     """Sends rows so that none overtakes an earlier one of its key, and notes which are stored."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, stopping: threading.Event | None) -> None:
         self._store = store
+        self._stopping = stopping
         self.stored: list[int] = []
         self.error: BaseException | None = None
 
     def send(self, rows: Sequence[Row]) -> list[int]:
         """Return the ids of the rows to delete. A row that fails holds back its own key, and no other."""
         deadline = time.monotonic() + BATCH_SECONDS
-        while rows and time.monotonic() < deadline:
+        # A send that came after the bus was closed would connect it again.
+        while rows and time.monotonic() < deadline and not (self._stopping and self._stopping.is_set()):
             firsts, rest = _first_of_each_key(rows)
             failed_keys = self._send_together(firsts)
             rows = [row for row in rest if row.key not in failed_keys]
@@ -101,9 +103,9 @@ class Relay(abc.ABC):
         """A database in memory has no path, and no relay in another process."""
         return FileLock(f"{sqlite_path}-outbox-{self.bus}.lock") if sqlite_path else contextlib.nullcontext()
 
-    def relay_batch(self) -> bool:
+    def relay_batch(self, stopping: threading.Event | None = None) -> bool:
         """Move some events, and return whether there were any. Raises if there were, and none could be stored."""
-        batch = Batch(self._store)
+        batch = Batch(self._store, stopping)
         with self._turn:
             self._move(batch)
         if batch.error and not batch.stored:
@@ -130,10 +132,11 @@ class Relay(abc.ABC):
         while not stopping.is_set():
             self._woken.clear()
             try:
-                if not self.relay_batch() and not stopping.is_set():
+                if not self.relay_batch(stopping) and not stopping.is_set():
                     self._woken.wait(POLL_SECONDS)
             except Exception as error:  # The database's errors depend on its driver.
                 log.warning("Cannot relay the outbox of bus %s, and will keep trying: %s", self.bus, error)
                 self._disconnect()
                 stopping.wait(RETRY_SECONDS)
         self._disconnect()
+        self.close()

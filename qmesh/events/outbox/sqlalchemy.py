@@ -1,12 +1,13 @@
 """The outbox for SQLAlchemy 2, with plain and asyncio sessions."""
 
 import asyncio
+import threading
 from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any
 
 import sqlalchemy as sa
-from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine, AsyncSession, async_scoped_session, create_async_engine
+from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine, AsyncSession, async_scoped_session
 from sqlalchemy.orm import Session, scoped_session
 from sqlalchemy.pool import SingletonThreadPool, StaticPool
 
@@ -17,6 +18,8 @@ from qmesh.events.event import KEY_LENGTH_MAX, Key
 from qmesh.events.outbox.relay import BATCH_ROWS, LIMIT_IDLE_TRANSACTION, Batch, Relay, Store
 from qmesh.events.outbox.rows import TABLE, Row, new_row
 from qmesh.events.threads import LoopThread
+
+FIRST_CONNECTION_SECONDS = 10.0
 
 
 class Outbox:
@@ -127,7 +130,11 @@ class _Relay(Relay):
 
 
 class _AsyncRelay(_Relay):
-    """An asyncio connection belongs to the loop that made it, so this relay has its own loop and its own engine."""
+    """An asyncio connection belongs to the loop that made it, so this relay has its own loop and its own pool."""
+
+    def __init__(self, bus: str, store: Store, engine: AsyncEngine, table: sa.Table) -> None:
+        super().__init__(bus, store, engine, table)
+        self._first_connection = _FirstConnection(engine.sync_engine)
 
     def abandon(self) -> None:
         super().abandon()
@@ -135,8 +142,10 @@ class _AsyncRelay(_Relay):
 
     def _move(self, batch: Batch) -> None:
         if self._own is None:
-            engine = _engine_like(self._engine.sync_engine)
-            self._own = LoopThread(), engine
+            theirs = self._engine.sync_engine
+            options = theirs.get_execution_options()
+            ours = sa.Engine(theirs.pool.recreate(), theirs.dialect, theirs.url, execution_options=options)
+            self._own = LoopThread(), AsyncEngine(ours)
         thread, engine = self._own
 
         async def move() -> None:
@@ -147,7 +156,7 @@ class _AsyncRelay(_Relay):
 
     def close(self) -> None:
         if not self._turn.acquire(blocking=False):
-            return  # A batch has outlasted the bus's grace.
+            return  # A batch has outlasted the bus's grace, and its thread will call this again.
         own, self._own = self._own, None
         self._turn.release()
         if own is not None:
@@ -156,11 +165,20 @@ class _AsyncRelay(_Relay):
             thread.stop()
 
 
-def _engine_like(theirs: sa.Engine) -> AsyncEngine:
-    """One that connects in the same way, but shares no dialect, since a first connection sets that up with no lock."""
-    options = theirs.get_execution_options()
-    ours = create_async_engine(theirs.url, creator=theirs.pool._creator, execution_options=options)
-    for listener in theirs.pool.dispatch.connect.listeners:
-        if not getattr(listener, "__module__", "").startswith("sqlalchemy."):
-            sa.event.listen(ours.sync_engine, "connect", listener)
-    return ours
+class _FirstConnection:
+    """Holds an engine's other connections back until its first has set up the dialect.
+
+    SQLAlchemy does that only within one pool. A first connection that fails tells no listener, so the wait is bounded.
+    """
+
+    def __init__(self, engine: sa.Engine) -> None:
+        self._begun, self._ended = threading.Lock(), threading.Event()
+        sa.event.listen(engine, "connect", self._begin, insert=True)
+        sa.event.listen(engine, "connect", self._end)
+
+    def _begin(self, connection: sa.AdaptedConnection, _: object) -> None:
+        if not self._begun.acquire(blocking=False) and not self._ended.is_set():
+            connection.run_async(lambda _: asyncio.to_thread(self._ended.wait, FIRST_CONNECTION_SECONDS))
+
+    def _end(self, *_: object) -> None:
+        self._ended.set()

@@ -151,6 +151,22 @@ def test_a_relay_that_waits_for_the_broker_does_not_hold_up_the_application(site
     assert site.drained() == [1, 2]
 
 
+@on_sqlite
+def test_a_relay_that_outlasts_the_grace_sends_no_more_and_leaves_no_thread(site):
+    sent, answer = [], ChannelFuture()
+    bus, _ = site.copy(lambda envelope: sent.append(envelope) or answer)
+    with site.app.transaction():
+        site.app.add(1, key="k")
+        site.app.add(2, key="k")
+    before, bus.grace = set(threading.enumerate()), 0
+    bus.start()
+    wait_until(lambda: sent, "the relay")
+    bus.close()
+    answer.set_result(None)
+    wait_until(lambda: not [each for each in set(threading.enumerate()) - before if "events" in each.name], "its end")
+    assert (len(sent), site.waiting()) == (1, 1)
+
+
 @on_postgresql
 def test_a_relay_outlives_its_connection(site):
     site.copy()[0].start()
@@ -200,14 +216,40 @@ def test_a_keyed_event_is_numbered_after_the_changes_that_lock_its_entity(databa
     assert statements == ["orders", "qmesh_outbox"]
 
 
-def test_an_asyncio_relay_connects_as_the_application_does_and_leaves_its_engine_alone(tmp_path, qmesh):
+def test_an_asyncio_relay_connects_as_the_application_does_and_leaves_its_pool_alone(tmp_path, qmesh):
     url, connections = f"sqlite:///{tmp_path}/app.db", []
     with contextlib.closing(EventBus(qmesh.rocketmq_url)) as bus, contextlib.closing(AsyncioApp(bus, url)) as app:
         app.metadata.create_all(sa.create_engine(url, poolclass=sa.NullPool))
         sa.event.listen(app.engine.sync_engine, "connect", lambda connection, _: connections.append(connection))
         bus.drain()
         assert connections
-        assert app.engine.dialect.server_version_info is None
+        assert app.engine.pool.checkedin() == 0
+
+
+@pytest.mark.parametrize("relay_is_first", [True, False])
+def test_an_asyncio_relay_and_the_application_may_first_connect_together(relay_is_first, database, qmesh):
+    began, overtaken, is_ready = threading.Event(), threading.Event(), []
+
+    def initialize_slowly(connection):
+        began.set()
+        overtaken.wait(0.3)
+        initialize(connection)
+        is_ready.append(True)
+
+    def connect_first():
+        with app.transaction():
+            app.execute("SELECT 1")
+
+    with contextlib.closing(EventBus(qmesh.rocketmq_url)) as bus, contextlib.closing(AsyncioApp(bus, database)) as app:
+        app.metadata.create_all(sa.create_engine(database, poolclass=sa.NullPool))
+        initialize, app.engine.dialect.initialize = app.engine.dialect.initialize, initialize_slowly
+        sa.event.listen(app.engine.sync_engine, "checkout", lambda *_: is_ready or overtaken.set())
+        first, second = [bus.relays[0].relay_batch, connect_first][:: 1 if relay_is_first else -1]
+        connected = ChannelFuture.in_thread("first", first)
+        assert began.wait(30)
+        second()
+        connected.result()
+    assert not overtaken.is_set()
 
 
 def test_sqlalchemy_mistakes_are_named(tmp_path):
