@@ -337,7 +337,12 @@ class EventBus(Service):
         self.close()
 
     async def __aenter__(self) -> Self:
-        await ChannelFuture.in_thread("qmesh-events-start", self._start_or_close, _running_loop())
+        starting = ChannelFuture.in_thread("qmesh-events-start", self._start_or_close, _running_loop())
+        try:
+            await starting
+        except asyncio.CancelledError:  # The start goes on, and nobody else would undo it.
+            starting.add_done_callback(lambda _: ChannelFuture.in_thread("qmesh-events-close", self.close))
+            raise
         return self
 
     async def __aexit__(self, *exception: object) -> None:

@@ -94,6 +94,16 @@ class BusTests(BusCase, TestCase):
         await parent.stopService()
         self.assertEqual((seen, bool(bus.running)), ([1], False))
 
+    def test_a_cancelled_async_with_leaves_nothing_running(self):
+        bus, gate = self.make_bus(), self.make_gate()
+        start, close, closed = bus.start, bus.close, threading.Event()
+        bus.start = lambda loop: gate.wait() and start(loop=loop)
+        bus.close = lambda: (close(), closed.set())
+        self.assertRaises(TimeoutError, asyncio.run, asyncio.wait_for(bus.__aenter__(), 0.01))
+        gate.set()
+        self.assertTrue(closed.wait(PATIENCE))
+        self.assertIsNone(bus._worker)
+
     def test_async_with_runs_async_handlers_on_the_applications_loop(self):
         bus, loops = self.make_bus(), []
 
