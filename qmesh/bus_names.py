@@ -19,6 +19,8 @@ ABOUT: Final = "qmesh.about"
 COUNT: Final = "qmesh.count"
 DUE_MS: Final = "qmesh.due"
 FAILURES: Final = "qmesh.failures"
+HANDLER: Final = "qmesh.handler"
+"""The property of an event that is for this handler alone, although it has its type's tag."""
 TIMER: Final = "qmesh.timer"
 TIMER_TAG: Final = "qmesh.tag"
 

@@ -8,10 +8,11 @@ from collections.abc import Collection, Iterator, Sequence
 from zope.interface import implementer
 
 from qmesh.client import Admin, Message, Producer, SendResult, SendStatus
-from qmesh.events.backends.rocketmq.consumer import OrderedConsumer, RocketMQConsumer
+from qmesh.events.backends.rocketmq.consumer import RocketMQConsumer
 from qmesh.events.backends.rocketmq.crash_counts import CrashCounts
 from qmesh.events.backends.rocketmq.dead_letters import DeadLetterTopic
 from qmesh.events.backends.rocketmq.layout import Layout
+from qmesh.events.backends.rocketmq.ordered import OrderedConsumer
 from qmesh.events.backends.rocketmq.progress import Progress
 from qmesh.events.backends.rocketmq.topics import TIMEOUT_SECONDS, Topics, backend_errors
 from qmesh.events.envelopes import DeadLetter, Envelope, Subscription
@@ -50,7 +51,8 @@ class RocketMQBackend:
     def subscribe_ordered(self, handler: str, types: Collection[str]) -> IOrderedConsumer:
         self._groups.add(self._layout.lock_group(handler))
         with backend_errors():
-            return OrderedConsumer(self._url, self._layout, self._counts, self._prepare(handler, types), self._groups)
+            subscriptions = self._prepare(handler, types)
+            return OrderedConsumer(self._url, self._layout, self._counts, subscriptions, self._groups, self._send)
 
     def unfinished(self, subscriptions: Collection[Subscription]) -> list[Subscription]:
         with backend_errors():

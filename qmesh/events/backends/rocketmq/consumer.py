@@ -14,26 +14,24 @@ from operator import attrgetter
 import attrs
 from zope.interface import implementer
 
-from qmesh.bus_names import DUE_MS, FAILURES, LABEL_TYPES_MAX, HandlerLabel
+from qmesh.bus_names import DUE_MS, FAILURES, HANDLER, LABEL_TYPES_MAX, HandlerLabel
 from qmesh.client import BrokerError, CallbackConsumer, InvalidMessageError, MessageQueue, ReceivedMessage
-from qmesh.client.rocketmq.locking import LockingConsumer
 from qmesh.events.backends.rocketmq.crash_counts import CrashCounts
 from qmesh.events.backends.rocketmq.layout import Layout, int_property
 from qmesh.events.backends.rocketmq.topics import backend_errors
 from qmesh.events.envelopes import EventDelivery, Subscription
 from qmesh.events.errors import BackendError
-from qmesh.events.interfaces import IBackendConsumer, IOrderedConsumer
+from qmesh.events.interfaces import IBackendConsumer
 from qmesh.events.threads import start_thread
 from qmesh.logs import get_logger
 from qmesh.net import EventLoop, current_loop
-from qmesh.protocols.rocketmq.wire.codes import Response
-from qmesh.protocols.rocketmq.wire.properties import UNTIMED
+from qmesh.protocols.rocketmq.wire.codes import Response, SysFlag
+from qmesh.protocols.rocketmq.wire.properties import UNTIMED, Property
 from qmesh.protocols.rocketmq.wire.records import BODY_BYTES_MAX
 
 log = get_logger("qmesh.events")
 
-PREFETCH = 1024
-ORDERED_PREFETCH = 4096  # Events that wait behind a retry count too.
+PREFETCH = 2048  # The queues of both topics share this, so about half of it is for new events.
 COMMIT_SECONDS = 0.05
 SUSPECTS = 64
 """How many of a queue's events are suspects after one repeated start. Further repeats widen that."""
@@ -55,6 +53,7 @@ class RocketMQConsumer:
         self, url: str, layout: Layout, counts: CrashCounts, subscriptions: list[Subscription], all_groups: set[str]
     ) -> None:
         self._all_groups = all_groups
+        self._handler = subscriptions[0].handler
         self._later_topic = layout.later_topic
         self._counts = counts
         self._assignments: dict[tuple[str, MessageQueue], _Assignment] = {}
@@ -63,7 +62,7 @@ class RocketMQConsumer:
         self._consumers = list(dict.fromkeys(self._consumers_by_type.values()))
         for consumer in self._consumers:
             types = [name for name, each in self._consumers_by_type.items() if each is consumer]
-            consumer.label(HandlerLabel(layout.bus, subscriptions[0].handler, tuple(types[:LABEL_TYPES_MAX])))
+            consumer.label(HandlerLabel(layout.bus, self._handler, tuple(types[:LABEL_TYPES_MAX])))
 
     def _make_consumers(
         self, url: str, layout: Layout, subscriptions: list[Subscription]
@@ -140,11 +139,18 @@ class RocketMQConsumer:
     def _hand_over(self, group: str, assignment: _Assignment, messages: list[ReceivedMessage]) -> None:
         due, is_later = [], assignment.first.queue.topic == self._later_topic
         for message in messages:
-            delivery = EventDelivery(self._types_by_tag[message.tag or ""], _body(message), 0, message)
+            record = message.record
+            body = _decompressed(message) if record.sys_flag & SysFlag.COMPRESSED else record.body
+            delivery = EventDelivery(self._types_by_tag[record.properties[Property.TAGS]], body, 0, message)
             if assignment.suspects_left:
                 assignment.suspects_left -= 1
                 delivery.suspect_key = _key(group, message)
-            if is_later:
+            if HANDLER in record.properties:
+                if record.properties[HANDLER] != self._handler:
+                    self.finish(delivery)
+                    continue
+                delivery.failures = int_property(message, FAILURES)
+            elif is_later:
                 delivery.failures = int_property(message, FAILURES)
                 # Apache's broker rounds a timer down to the second, and before version 5 ignores it.
                 early = int_property(message, DUE_MS) / 1000 - time.time() if UNTIMED in message.properties else 0
@@ -156,32 +162,6 @@ class RocketMQConsumer:
             self._deliver(due)
 
 
-@implementer(IOrderedConsumer)
-class OrderedConsumer(RocketMQConsumer):
-    """A key's events share a queue. One consumer reads each queue for all of the handler's types, under a lock."""
-
-    def _make_consumers(
-        self, url: str, layout: Layout, subscriptions: list[Subscription]
-    ) -> dict[str, CallbackConsumer]:
-        group = layout.lock_group(subscriptions[0].handler)
-        self._locking = LockingConsumer(
-            url,
-            group=group,
-            topics=[layout.events_topic, layout.later_topic],
-            groups_by_tag={tag: layout.group_of(each) for each in subscriptions for tag in layout.tags(each)},
-            on_messages=functools.partial(self._received, group),
-            prefetch=ORDERED_PREFETCH,
-            commit_interval=COMMIT_SECONDS,
-        )
-        return {subscription.type: self._locking for subscription in subscriptions}
-
-    def begin(self, delivery: EventDelivery) -> bool:
-        return self._locking.begin(delivery.receipt)
-
-    def suspend(self, delivery: EventDelivery) -> None:
-        self._locking.suspend(delivery.receipt)
-
-
 def _start_key(group: str, assignment: _Assignment) -> str:
     return f"start {_key(group, assignment.first)}"
 
@@ -191,8 +171,8 @@ def _key(group: str, message: ReceivedMessage) -> str:
     return f"{group} {queue.topic} {queue.broker_name} {queue.queue_id} {message.offset}"
 
 
-def _body(message: ReceivedMessage) -> bytes:
-    """The decompressed body. A damaged or oversized one is left compressed, and so becomes a dead letter."""
+def _decompressed(message: ReceivedMessage) -> bytes:
+    """A damaged or oversized body is left compressed, and so becomes a dead letter."""
     try:
         body = message.body
     except InvalidMessageError:

@@ -3,7 +3,7 @@
 import time
 import uuid
 
-from qmesh.bus_names import DUE_MS, FAILURES, TIMER, TIMER_NOTICE, TIMER_TAG, BusNames
+from qmesh.bus_names import DUE_MS, FAILURES, HANDLER, TIMER, TIMER_NOTICE, TIMER_TAG, BusNames
 from qmesh.client import Message, ReceivedMessage
 from qmesh.events.envelopes import Envelope, Subscription
 from qmesh.protocols.rocketmq.wire.properties import UNTIMED
@@ -34,6 +34,12 @@ class Layout(BusNames):
             Message(self.later_topic, envelope.body, tag=tag, properties=properties, delay=delay),
             Message(self.later_topic, b"-", tag=TIMER_NOTICE, properties=timer | {TIMER_TAG: tag}),
         ]
+
+    def forwarded(self, envelope: Envelope) -> Message:
+        """A delayed or replayed event on its way to its key's queue. The type's tag passes every release's filter."""
+        assert envelope.handler is not None
+        properties = {HANDLER: envelope.handler, FAILURES: str(envelope.failures)}
+        return Message(self.events_topic, envelope.body, tag=envelope.type, properties=properties)
 
 
 def int_property(message: ReceivedMessage, name: str) -> int:
