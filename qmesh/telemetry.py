@@ -15,10 +15,19 @@ def is_in_use() -> bool:
     return "opentelemetry.context" in sys.modules
 
 
+def has_context() -> bool:
+    """Whether there is anything to pass on. Some libraries import OpenTelemetry wherever it is installed."""
+    if not is_in_use():
+        return False
+    import opentelemetry.context
+
+    return bool(opentelemetry.context.get_current())
+
+
 def context_headers(own: Mapping[str, object]) -> dict[str, str]:
     """The headers to add to a message. There are none if its `own` carry a context, as when it is passed on."""
     headers: dict[str, str] = {}
-    if is_in_use():
+    if has_context():
         from opentelemetry import propagate
 
         propagate.inject(headers)

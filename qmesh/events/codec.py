@@ -8,8 +8,9 @@
 import dataclasses
 import enum
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from datetime import datetime
+from types import NoneType
 from typing import Annotated, Any
 
 import attrs
@@ -34,12 +35,18 @@ class _StoredEvent(msgspec.Struct):
     headers: dict[str, str] | msgspec.UnsetType | None = msgspec.UNSET
 
 
+class _PlainEvent(_StoredEvent):
+    """Is read in one pass, for a handler that takes no class."""
+
+    data: Any = {}
+
+
 class _StoredKey(msgspec.Struct):
     key: str | None = None
 
 
 _decode_stored = msgspec.json.Decoder(_StoredEvent).decode
-_decode_any = msgspec.json.Decoder().decode
+_decode_plain = msgspec.json.Decoder(_PlainEvent).decode
 _decode_key = msgspec.json.Decoder(_StoredKey).decode
 _encode = msgspec.json.Encoder(enc_hook=models.encode_model).encode
 
@@ -60,8 +67,10 @@ def encode(event: Event) -> bytes:
         raise InvalidEvent(f"id is of type {type(event.id).__name__}: give a string")
     if not isinstance(event.time, datetime) or event.time.utcoffset() is None:
         raise InvalidEvent("time must be a datetime with a time zone, such as datetime.now(UTC)")
-    for field in "data", "actor", "owner", "id":
-        _check(getattr(event, field), field, NESTING_MAX)
+    _check(event.data, "data", NESTING_MAX)
+    if not _are_simple((event.actor, event.owner, event.id)):
+        for field in "actor", "owner", "id":
+            _check(getattr(event, field), field, NESTING_MAX)
     data = _encode(event.data)
     stored = _StoredEvent(name, event.id, event.time, event.actor, event.owner, msgspec.Raw(data))
     if event.key is not None:
@@ -82,11 +91,12 @@ def encode(event: Event) -> bytes:
 def decode(body: bytes, event_type: EventType | None = None) -> Event:
     """The event as a handler of `event_type` sees it: with its enum member as the type, or its class as the data."""
     try:
-        stored = _decode_stored(body)
         if isinstance(event_type, type):
+            stored = _decode_stored(body)
             data: Any = msgspec.json.decode(stored.data, type=event_type, dec_hook=models.decode_model)
         else:
-            data = _decode_any(stored.data)
+            stored = _decode_plain(body)
+            data = stored.data
         kind = event_type if type(event_type) is not str and isinstance(event_type, enum.Enum) else stored.type
         key, headers = None if stored.key is msgspec.UNSET else stored.key, stored.headers or {}
         return Event(kind, stored.actor, stored.owner, data, id=stored.id, time=stored.time, key=key, headers=headers)
@@ -112,10 +122,10 @@ def checked_headers(headers: object) -> dict[str, str]:
 
 def _check(value: Any, path: str, depth: int) -> None:
     """Raise an error that names the field that JSON cannot carry. The encoder names none, and turns NaN into null."""
-    if _is_simple(value):
-        return
-    if depth and type(value) is dict and all(map(_is_simple_item, value.items())):
+    if depth and type(value) is dict and _are_simple(value.values()) and _are_simple(value, kinds=()):
         return  # Most data is such a flat dict, and its paths would cost more to spell than it does to encode.
+    if _are_simple((value,)):
+        return
     if isinstance(value, float) and not math.isfinite(value):
         raise InvalidEvent(f"{path} is {value}, which JSON cannot carry: use None or a string")
     if not depth:
@@ -126,12 +136,12 @@ def _check(value: Any, path: str, depth: int) -> None:
         _check(part, part_path, depth - 1)
 
 
-def _is_simple(value: object) -> bool:
-    return value is None or type(value) in (bool, int) or (type(value) is str and value.isascii())
-
-
-def _is_simple_item(item: tuple[object, object]) -> bool:
-    return type(item[0]) is str and item[0].isascii() and _is_simple(item[1])
+def _are_simple(values: Iterable[object], kinds: Container[type] = (int, bool, NoneType)) -> bool:
+    """Whether each is ASCII text or of one of these kinds."""
+    for value in values:  # noqa: SIM110
+        if not (value.isascii() if type(value) is str else type(value) in kinds):
+            return False
+    return True
 
 
 def _parts(value: Any, path: str) -> Iterator[tuple[Any, str]]:

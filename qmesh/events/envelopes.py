@@ -23,7 +23,7 @@ class Subscription:
     type: str
 
 
-@attrs.frozen
+@attrs.frozen(slots=False)
 class Envelope:
     """An encoded event. A retry or replay names its `handler`, and any other goes to every handler of the type.
 

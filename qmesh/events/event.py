@@ -47,7 +47,7 @@ def _as_key(key: Key | None) -> str | None:
     return text
 
 
-@attrs.frozen
+@attrs.frozen(slots=False)  # A frozen class with slots takes twice as long to build.
 class Event:
     """Something that happened: `actor` did `type` to a thing that belongs to `owner`.
 

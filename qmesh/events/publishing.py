@@ -19,13 +19,13 @@ def prepare(published: object, key: Key | None, headers: Mapping[str, str] | Non
         event = attrs.evolve(event, key=key)
     if headers is not None:
         event = attrs.evolve(event, headers=codec.checked_headers(event.headers) | codec.checked_headers(headers))
-    if telemetry.is_in_use() and (context := telemetry.context_headers(codec.checked_headers(event.headers))):
+    if telemetry.has_context() and (context := telemetry.context_headers(codec.checked_headers(event.headers))):
         event = attrs.evolve(event, headers={**event.headers, **context})
     return event.id, Envelope(type_name(event.type), codec.encode(event), key=event.key)
 
 
 def delay_seconds(delay: float | timedelta) -> float:
     seconds = delay.total_seconds() if isinstance(delay, timedelta) else delay
-    if not isinstance(seconds, int | float) or not 0 <= seconds <= DELAY_SECONDS_MAX:
+    if not isinstance(seconds, (int, float)) or not 0 <= seconds <= DELAY_SECONDS_MAX:
         raise InvalidEvent(f"delay is {delay!r}: give seconds or a timedelta, from 0 to 3 days")
     return seconds

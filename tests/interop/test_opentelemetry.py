@@ -5,7 +5,7 @@ import contextlib
 import queue
 
 import pytest
-from opentelemetry import baggage, context, trace
+from opentelemetry import baggage, context, propagate, trace
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
@@ -74,6 +74,17 @@ def test_an_event_from_outside_any_trace_gets_no_headers_and_no_span(exporter):
         bus.publish(Event("like"))
         bus.drain(PATIENCE)
     assert (seen, exporter.get_finished_spans()) == ([{}], ())
+
+
+def test_publishing_outside_any_context_asks_no_propagator(monkeypatch):
+    injected = []
+    monkeypatch.setattr(propagate, "inject", injected.append)
+    with EventBus(URL) as bus:
+        bus.publish(Event("unheard"))
+        assert not injected
+        with request():
+            bus.publish(Event("unheard"))
+        assert injected
 
 
 def test_rocketmq_consumers_continue_the_trace():

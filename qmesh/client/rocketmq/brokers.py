@@ -152,7 +152,9 @@ class Brokers:
         else:
             messages = [ReceivedMessage(record, queue, topic) for record in records]
         if subscription.tags_set:
-            messages = [message for message in messages if not is_hash_collision(subscription, message.tag)]
+            tags = {record.properties.get(Property.TAGS) for record in records}
+            if collisions := {tag for tag in tags if is_hash_collision(subscription, tag)}:
+                messages = [message for message in messages if message.tag not in collisions]
         return Pulled(response.code, messages, integer_of(response, "nextBeginOffset"))
 
     async def members(self, broker: str, group: str) -> list[str]:

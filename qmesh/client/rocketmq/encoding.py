@@ -35,7 +35,7 @@ def encode_message(message: Message, message_id: str, system: Mapping[str, str] 
         if (name := _text("a property's name", name)) in SYSTEM_PROPERTIES:
             raise InvalidMessageError(f"the property name {name} is reserved: use another, or the Message's own field")
         properties[name] = value if value and type(value) is str else _text(f"the property {quoted(name)}", value)
-    if telemetry.is_in_use():
+    if telemetry.has_context():
         properties.update(telemetry.context_headers(properties))
     if is_delayed(message):
         properties.update([_delay_property(message)])

@@ -189,7 +189,7 @@ class Inbox:
     def _room(self, buffer: QueueBuffer) -> int:
         """How many messages fit: none until half of the queue's share is free, so that pulls are few and large."""
         queues = len(self._buffers) or 1
-        count_max = max(1, self._count_max // queues)
+        count_max = self._count_max // queues or 1
         if 2 * len(buffer.unfinished) > count_max or 2 * buffer.unfinished_bytes * queues > self._bytes_max:
             return 0
         return count_max - len(buffer.unfinished)
@@ -206,7 +206,8 @@ class Inbox:
 
     def _end_handling(self, buffer: QueueBuffer, message: ReceivedMessage) -> None:
         buffer.taken.discard(message)
-        if buffer.is_open:
+        if not buffer.is_open:
+            if not buffer.taken:
+                buffer.on_change()
+        elif self._is_ordered:
             self._mark_ready(buffer)
-        elif not buffer.taken:
-            buffer.on_change()

@@ -27,7 +27,7 @@ log = get_logger("qmesh.events")
 
 Receipt: TypeAlias = tuple[str, bytes]  # A stream's key and an entry's id.
 
-PREFETCH_MAX = 1024
+PREFETCH_MAX = 4096  # Only a handler that gets through this many in `PREFETCH_SECONDS` holds as many.
 PREFETCH_SECONDS = 0.25
 BUSY_WAIT_MS = 20  # Acknowledgements wait for the read to return.
 IDLE_WAIT_MS = 200

@@ -14,11 +14,12 @@ import redis
 from zope.interface import implementer
 
 from qmesh.events.backends.redis import scripts
-from qmesh.events.backends.redis.consumer import GIVEN_BACK_MS, PREFETCH_MAX, Interval, Receipt, RedisConsumer, log
+from qmesh.events.backends.redis.consumer import GIVEN_BACK_MS, Interval, Receipt, RedisConsumer, log
 from qmesh.events.backends.redis.streams import Stream, position
 from qmesh.events.envelopes import EventDelivery
 from qmesh.events.interfaces import IOrderedConsumer
 
+PREFETCH = 1024  # Events that wait behind a retry count too.
 LOCK_POLL_SECONDS = 0.25
 
 _TAKEN, _RENEWED = 1, 2
@@ -94,7 +95,7 @@ class OrderedRedisConsumer(RedisConsumer):
         self._acknowledge()
         for key, ahead in self._ahead.items():
             start = b"-"
-            while pending := self._server.xpending_range(key, self._group, start, "+", PREFETCH_MAX):
+            while pending := self._server.xpending_range(key, self._group, start, "+", PREFETCH):
                 start = b"(" + pending[-1]["message_id"]
                 idle_ms = {entry["message_id"]: entry["time_since_delivered"] for entry in pending}
                 if ids := [entry_id for entry_id in idle_ms if (key, entry_id) not in self._held]:
@@ -104,7 +105,7 @@ class OrderedRedisConsumer(RedisConsumer):
         self._must_recover = False
 
     def _window(self) -> int:
-        return PREFETCH_MAX + sum(map(len, self._ahead.values())) if self._has_lock() else 0
+        return PREFETCH + sum(map(len, self._ahead.values())) if self._has_lock() else 0
 
     def _read(self, room: int) -> list[EventDelivery]:
         """Read the streams of which nothing is at hand, and give what no unread entry can precede."""

@@ -1,5 +1,6 @@
 """One stream of events, and the commands that work on it."""
 
+import functools
 import math
 import uuid
 from typing import Any, TypeAlias
@@ -25,6 +26,7 @@ class Stream:
     is_shared: bool
 
     @classmethod
+    @functools.lru_cache(maxsize=1024)
     def of(cls, prefix: str, event_type: str, handler: str | None = None) -> "Stream":
         name = f"events:{event_type}" if handler is None else f"retries:{event_type}@{handler}"
         return cls(f"{prefix}:{name}", f"{prefix}:later:{name}", f"{prefix}:last-id", event_type, handler is None)
