@@ -2,7 +2,7 @@ import gzip
 import hashlib
 import zlib
 
-from qmesh.protocols.grpc.wire.codes import Code, Encoding, MessageType, Permission, TransactionResolution
+from qmesh.protocols.grpc.wire.codes import ClientType, Code, Encoding, MessageType, Permission, TransactionResolution
 from qmesh.protocols.grpc.wire.schema import from_ms
 from qmesh.protocols.rocketmq.wire.codes import SysFlag
 from tests.protocols.grpc.harness import GrpcTestCase, bodies, message
@@ -110,3 +110,18 @@ class TransactionTests(GrpcTestCase):
         self.assertEqual(check.message.body, b"orphan")
         self.assert_status(self.end(check.transaction_id))
         self.assertEqual(bodies(self.sdk.receive()), [b"orphan"])
+
+    def test_a_producer_that_reconnects_is_asked_before_it_repeats_its_settings(self):
+        self.prepare(b"orphan")
+        self.sdk.channel.finish()
+        self.sdk, consumer = self.dial(), self.dial()
+        unasked = consumer.open("Telemetry", b"", end=False)
+        for _ in range(10):  # Python's SDK takes up to five minutes to open its stream, and ten to write to it.
+            for sdk, kind in (consumer, ClientType.SIMPLE_CONSUMER), (self.sdk, ClientType.PRODUCER):
+                sdk.ask("Heartbeat", client_type=kind)
+                sdk.route()
+            self.live(30, consumer)
+        telemetry = self.sdk.open("Telemetry", b"", end=False)
+        self.live(70, consumer)
+        self.assertEqual(telemetry.responses[0].recover_orphaned_transaction_command.message.body, b"orphan")
+        self.assertEqual(unasked.responses, [])

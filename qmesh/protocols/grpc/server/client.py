@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Final
 
 from qmesh.broker import HalfMessage, LimitError, Message
@@ -54,6 +55,7 @@ class Client:
         self.address = peer.authority
         self.packed_host = pack_host(host_of(peer))
         self.language = headers.get(b"x-mq-language", b"OTHER")[:_LANGUAGE_LENGTH_MAX].decode(errors="replace")
+        self.is_producer = False
         self.telemetry: Call | None = None
         """The stream on which it is asked about transactions."""
         self.renewals = Renewals(session, transport.ctx.channel.memory)
@@ -92,6 +94,12 @@ class Client:
         self._memberships.size += added
         self._producer_groups.add(group)
         return group
+
+    def offer_to_check(self, topic: str) -> None:
+        """Without room for this, it is still asked about the transactions that it opens itself."""
+        if self.topics.rights.may_write(topic):
+            with suppress(LimitError):
+                self.produce(topic)
 
     def join(self, group: str, subscriptions: Mapping[str, TopicSubscription]) -> None:
         member = Member(self, subscriptions, properties={"consumeType": "CONSUME_POP"})

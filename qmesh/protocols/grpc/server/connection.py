@@ -54,6 +54,8 @@ class Connection(Transport):
         except (Refusal, BrokerError) as error:
             refuse(call, error)
         else:
+            if method.is_client_stream:  # After a lost connection, Python's SDK writes nothing to it for minutes.
+                client.telemetry = call
             call.read(method.request_bytes_max, partial(self._handle, method, client))
 
     def input_ended(self, call: Call) -> None:

@@ -39,6 +39,8 @@ class Routes:
         client.topics.rights.check_sees_topic(name)
         is_missing = self._topics.get(name) is None and client.topics.rights.may_write(name)
         topic = client.topics.writable(name, NEW_TOPIC_QUEUES) if is_missing else client.topics.visible(name)
+        if client.is_producer:  # One that has reconnected may name its topics in no other way for ten minutes.
+            client.offer_to_check(name)
         response = CLASSES["QueryRouteResponse"](status=OK, message_queues=[self._queue(topic, request, 0)])
         if is_missing:
             end_when_synced(client, call, response.SerializeToString())

@@ -1,9 +1,8 @@
 """A client's life: its settings, its heartbeats and its goodbye."""
 
-from contextlib import suppress
 from typing import Any, Final
 
-from qmesh.broker import BrokerError, LimitError
+from qmesh.broker import BrokerError
 from qmesh.broker.groups.receipts import INVISIBLE_MS_MAX
 from qmesh.broker.groups.settings import GroupSettings
 from qmesh.protocols.grpc.server.client import Client, subscription_of
@@ -45,15 +44,13 @@ def _telemetry(client: Client, call: Call, command: Proto) -> None:
             raise
     else:
         raise Refusal(Code.UNRECOGNIZED_CLIENT_TYPE, "qmesh serves producers, push consumers and simple consumers")
-    client.telemetry = call
     answer |= {"client_type": settings.client_type, "metric": {"on": False}}
     call.write(CLASSES["TelemetryCommand"](status=OK, settings=answer).SerializeToString())
 
 
 def _producer_settings(client: Client, publishing: Proto) -> dict[str, Any]:
-    with suppress(LimitError):  # It is still asked about the transactions that it opens itself.
-        for name in filter(client.topics.rights.may_write, map(topic_name, publishing.topics)):
-            client.produce(name)
+    for topic in publishing.topics:
+        client.offer_to_check(topic_name(topic))
     limits = {"max_body_size": body_bytes_max(client.session.broker), "validate_message_type": True}
     return {"publishing": limits, "backoff_policy": _SEND_BACKOFF}
 
@@ -91,6 +88,7 @@ def retry_delays_ms(client: Client, group: GroupSettings) -> list[int]:
 
 
 def _heartbeat(client: Client, call: Call, request: Proto) -> None:
+    client.is_producer = request.client_type == ClientType.PRODUCER
     client.renew_memberships()
     call.end(OK_RESPONSE)
 
