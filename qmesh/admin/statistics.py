@@ -48,6 +48,7 @@ class Statistics:
         self._call = call
         scheduler = call.broker.scheduler
         self._wall_offset_ms = scheduler.now_ms() - scheduler.monotonic_ms()
+        self._wants_peaks = call.flag("lengths_peaks")
         self._times: dict[str, list[int]] = {}  # by the name of a counter or length
         for kind, names in [("lengths", ("messages", *LENGTHS)), ("msg_rates", COUNTERS)]:
             if age_ms := call.number(f"{kind}_age", 0) * 1000:
@@ -58,7 +59,9 @@ class Statistics:
         """`newer` has the values that `stats` knows only as of its last sample."""
         figures = Figures(stats.totals() | newer, dict(stats.rates))
         if self._times and (history := stats.history) is not None:
-            figures.samples = {name: history.values(name, self._times[name]) for name in COLUMNS if name in self._times}
+            for name in self._times.keys() & COLUMNS:
+                read = history.peaks if self._wants_peaks and name in LENGTHS else history.values
+                figures.samples[name] = read(name, self._times[name])
         return figures
 
     def read_queue(self, queue: IQueue, now: QueueStats) -> Figures:

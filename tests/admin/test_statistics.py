@@ -1,6 +1,7 @@
 """Rates, histories and the ages of messages, on a clock that the test moves."""
 
 from itertools import pairwise
+from random import Random
 
 from qmesh.broker import requeue, settle
 from qmesh.broker.runtime.history import HOUR_MS, SAMPLE_MS, History, sample_times
@@ -132,6 +133,17 @@ class HistoryTests(StatisticsTestCase):
             self.assertEqual(history.values("publish", times), times)
         history.trim(at_ms + 2 * HOUR_MS)
         self.assertEqual(list(history._rows[:2]), [at_ms, at_ms])
+
+    def test_a_thinned_history_has_each_minutes_last_and_highest_lengths(self):
+        history, chance = History(HOUR_MS), Random(1)
+        lengths = {at_ms: chance.randrange(1000) for at_ms in range(0, 2 * HOUR_MS, SAMPLE_MS)}
+        for at_ms, length in lengths.items():
+            history.add(at_ms, {"messages_ready": length})
+        self.assertLess(history._rows.itemsize * len(history._rows), 9000)
+        times = sample_times(at_ms, HOUR_MS, 60_000)
+        self.assertEqual(history.values("messages_ready", times), [lengths[each] for each in times])
+        highest = [max(map(lengths.get, range(new, old, -SAMPLE_MS))) for new, old in pairwise(times)]
+        self.assertEqual(history.peaks("messages_ready", times)[:-1], highest)
 
 
 class AgeTests(StatisticsTestCase):

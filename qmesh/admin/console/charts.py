@@ -48,10 +48,11 @@ class Span:
         return cls(choices.get(name or "", RECENT_MS), now_ms, choices)
 
     @property
-    def query(self) -> dict[str, int]:
+    def query(self) -> dict[str, object]:
         """Asks the API for every sample that it has kept of this span."""
         age, step = self.length_ms // 1000, (SAMPLE_MS if self.length_ms <= RECENT_MS else MINUTE_MS) // 1000
-        return {"lengths_age": age, "lengths_incr": step, "msg_rates_age": age, "msg_rates_incr": step}
+        rates = {"msg_rates_age": age, "msg_rates_incr": step}
+        return {"lengths_age": age, "lengths_incr": step, "lengths_peaks": "true", **rates}
 
     def rates(self, counters: Row) -> Chart:
         """Messages a second. A counter may fall when a queue is deleted, and that counts as zero."""

@@ -47,6 +47,20 @@ class HistoryTests(ConsoleTestCase):
         self.assertEqual((self.peak(page), self.peak(self.visit(page.link("1 d")))), (0, 100))
         self.assertNotIn("1 d", self.visit(QUEUE).texts("a"))
 
+    def test_a_backlog_of_a_few_seconds_stays_on_the_long_spans(self):
+        self.declare()
+        self.advance(75 - self.broker.scheduler.monotonic_ms() / 1000 % 60)
+        for count in 1, 4, 2:
+            self.fill(count)
+            self.advance(6)
+            self.work_off()
+        for _ in range(2):
+            self.wait(6)
+            self.fill(1)  # A history is thinned out as it grows.
+            self.wait(1)
+            self.work_off()
+        self.assertEqual([self.peak(self.visit(path)) for path in ("/?span=1d", f"{QUEUE}&span=1h")], [100, 100])
+
     def test_the_chart_ends_with_the_figures_on_its_page(self):
         self.declare()
         self.wait(1)
