@@ -59,7 +59,7 @@ class Sampler:
                 stats.sample(at_ms, seconds, self._rounds_ms is None)
                 if stats.history is None:
                     self._grown_ms.pop(stats, None)
-                elif stats.rates:
+                elif stats.is_moving:
                     self._grown_ms[stats] = at_ms
                     self._grown_ms.move_to_end(stats)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from qmesh.broker.runtime.history import LENGTHS, History
 
@@ -15,7 +15,7 @@ _NOTHING: Mapping[str, int] = {}
 class MessageStats:
     """Counters have RabbitMQ's names. Counting also lists this object for the `Sampler`, which visits no others."""
 
-    __slots__ = ("_parent", "_sampled", "changed", "counts", "history", "rates")
+    __slots__ = ("_before", "_parent", "_sampled", "_seconds", "changed", "counts", "history")
 
     def __init__(self, parent: MessageStats | None = None, history_ms: int = 0) -> None:
         self._parent = parent
@@ -23,10 +23,24 @@ class MessageStats:
         """All those of this broker that are due for a sample."""
         self.counts: dict[str, int] = {}
         """The `Sampler` also keeps the `LENGTHS` here, so that they get rates and a history."""
-        self.rates: Mapping[str, float] = _NOTHING
-        """The changes per second between the last two samples, leaving out those of zero."""
         self.history = History(history_ms) if history_ms else None
-        self._sampled = _NOTHING
+        self._before = self._sampled = _NOTHING  # the last two samples, which are one object if they are equal
+        self._seconds = 1.0  # between them
+
+    @property
+    def is_moving(self) -> bool:
+        return self._before is not self._sampled
+
+    @property
+    def rates(self) -> Mapping[str, float]:
+        """The changes per second between the last two samples, leaving out those of zero.
+
+        They are not kept. When thousands of queues fell idle, theirs would leave holes all over the heap, over which
+        the objects of every later message would be spread.
+        """
+        if not self.is_moving:
+            return _NOTHING
+        return {name: change / self._seconds for name, change in _changes(self._before, self._sampled)}
 
     def add(self, counter: str, count: int = 1) -> None:
         self.counts[counter] = self.counts.get(counter, 0) + count
@@ -70,9 +84,14 @@ class MessageStats:
         before, totals = self._sampled, self.totals()
         if is_first_round:  # what the queues held at the start did not arrive just now
             before = {name: totals.get(name, 0) for name in LENGTHS}
-        rates = {name: change / seconds for name, total in totals.items() if (change := total - before.get(name, 0))}
-        if self.history is not None and (rates or is_first_round):
+        if any(_changes(before, totals)):
+            self._before, self._sampled, self._seconds = before, totals, seconds
+            self.changed[self] = None  # the next round may have to take the rates back to zero
+        else:
+            self._before = self._sampled = totals
+        if self.history is not None and (self.is_moving or is_first_round):
             self.history.add(at_ms, totals)
-        self.rates, self._sampled = rates or _NOTHING, totals
-        if rates:  # the next round may have to take them back to zero
-            self.changed[self] = None
+
+
+def _changes(before: Mapping[str, int], after: Mapping[str, int]) -> Iterator[tuple[str, int]]:
+    return ((name, change) for name, total in after.items() if (change := total - before.get(name, 0)))

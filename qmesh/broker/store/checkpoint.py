@@ -82,6 +82,7 @@ class Checkpointer:
     def __init__(self, state: StoreState) -> None:
         self._state = state
         self._pages: dict[int, dict[int, bytes]] = defaultdict(dict)
+        self._page_parts: dict[int, bytes] = {}  # of the pages that have not changed since they were joined
         self._tables: dict[str, _SavedTable] = defaultdict(_SavedTable)
         self._pace = 1  # slices in a turn
         self._pending_max: int | None = None  # with more than this to do, the last turn didn't gain enough
@@ -121,9 +122,10 @@ class Checkpointer:
         table_parts = [part for table in self._tables.values() for part in table.parts]
         head = _encode(_encode(Head(self._state.next_stream_id, len(self._pages))))
         pieces = [_array_header(1 + len(self._pages) + len(table_parts)), head]
-        for page in self._pages.values():
-            start = _array_header(len(page))
-            pieces += (_binary_header(len(start) + sum(map(len, page.values()))), start, *page.values())
+        for number, page in self._pages.items():
+            if number not in self._page_parts:
+                self._page_parts[number] = _encode(b"".join([_array_header(len(page)), *page.values()]))
+            pieces.append(self._page_parts[number])
         return pieces + table_parts
 
     def _count_pending(self) -> int:
@@ -134,6 +136,7 @@ class Checkpointer:
         while changed and budget > 0:
             stream_id = changed.pop()
             page = self._pages[stream_id // _PAGE_STREAMS]
+            self._page_parts.pop(stream_id // _PAGE_STREAMS, None)
             if (stream := streams.get(stream_id)) is None:
                 page.pop(stream_id, None)
                 if not page:
@@ -168,10 +171,6 @@ def _encode_extent(extent: Extent) -> bytes:
     totals = extent.live_count, extent.body_bytes, extent.live_bytes
     extent.encoded = _encode((*places, *times, *totals, extent.estimated, extent.settled.bounds))
     return extent.encoded
-
-
-def _binary_header(size: int) -> bytes:
-    return b"\xc6" + size.to_bytes(4, "big")
 
 
 def _array_header(count: int) -> bytes:
