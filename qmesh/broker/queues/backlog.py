@@ -139,6 +139,8 @@ class Backlog:
             return self._head_time.note(head.offset, head.message.time_ms)
         if self._requeued.offsets:
             return self._head_time.of(self._requeued.first())
+        if self._next_load + self.count == self.stream.next_offset:  # all of the rest waits, as in most idle queues
+            return self._head_time.of(self._next_load)
         on_disk = chain.from_iterable(self.stream.live_ranges(self._next_load))
         return self._head_time.of(next(filterfalse(self.in_flight.__contains__, on_disk), -1))
 
