@@ -61,14 +61,6 @@ def _check_cost(pattern: str) -> None:
         raise ValueError(f"it has over {CHARACTERS_MAX} characters")
     if costly := _COSTLY.search(pattern):
         raise ValueError(f"{costly[1]} is not supported")
-    if any(token[0] == "[" and not token.isascii() for token in _TOKEN.findall(pattern)):
-        raise ValueError("a class may list only ASCII characters")
-    if pattern_size(pattern) > SIZE_MAX:
-        raise ValueError("it is too large once its repetitions are written out")
-
-
-def pattern_size(pattern: str) -> int:
-    """Its size with its counted repetitions written out, which bounds a match's cost. It stops past `SIZE_MAX`."""
     groups, last = [0], 0  # the size of each open group, and of what a count would repeat
     for token in _TOKEN.findall(pattern):
         if token[0] == "(":
@@ -83,13 +75,16 @@ def pattern_size(pattern: str) -> int:
         elif token in "?*+":
             groups[-1] += 1
             last += 1
+        elif token[0] == "[" and not token.isascii():
+            raise ValueError("a class may list only ASCII characters")
         else:
             is_class = token[0] in ".[" or token in _ESCAPES
             last = _CLASS_SIZE if is_class else len(token.encode())
             groups[-1] += last
         if groups[-1] > SIZE_MAX:
             break
-    return sum(groups)
+    if sum(groups) > SIZE_MAX:
+        raise ValueError("it is too large once its repetitions are written out")
 
 
 def _conditions(pattern: str) -> Iterator[tuple[list[str], bool]]:

@@ -12,14 +12,12 @@ import attrs
 import msgspec
 
 from qmesh.broker.errors import LimitError, NotFoundError, PreconditionFailedError
-from qmesh.broker.patterns import compile_pattern, pattern_size
+from qmesh.broker.patterns import compile_pattern
 from qmesh.broker.queues.arguments import CHECKS, Check, choice, number, resolve, text
 from qmesh.broker.store import Store, Table, TableRow
 
 POLICIES_MAX = 5000
 """Of each kind in a virtual host, since a new queue's name may be tried against them all."""
-PATTERNS_SIZE_MAX = 250_000
-"""Of all of a virtual host's patterns together, for the same reason. See `pattern_size`."""
 
 EXCHANGE = "exchange"
 """Stands where a queue has its type."""
@@ -136,10 +134,6 @@ class Policy:
         return compile_pattern(self.pattern)
 
     @cached_property
-    def size(self) -> int:
-        return pattern_size(self.pattern)
-
-    @cached_property
     def types(self) -> set[str]:
         """The queue types that it can apply to, and perhaps `EXCHANGE`."""
         types = {each for each in APPLY_TO[self.apply_to] if _UNFIT_KEYS[each].isdisjoint(self.definition)}
@@ -173,11 +167,7 @@ class Policy:
         for key, value in self.definition.items():
             if not _CHECKS[key].passes(value):
                 raise PreconditionFailedError(f"invalid {key!r} in {self}: expected {_CHECKS[key].expected}")
-        self.compile()
-
-    def compile(self) -> None:
-        """Do now what would otherwise be done for every policy at once, when a queue is declared or a policy is put."""
-        _ = self.matches, self.size
+        self.matches("")
 
 
 class AppliedPolicies(msgspec.Struct, frozen=True):
@@ -207,7 +197,7 @@ class Policies:
     def restore(self, rows: Iterable[tuple[tuple[str, str, str], PolicyRow]]) -> None:
         for (_, kind, name), row in rows:
             policy = Policy(name, row.pattern, row.definition, row.priority, row.apply_to, PolicyKind(kind))
-            policy.compile()
+            policy.matches("")  # Compile it now, or one declaration would have to compile them all.
             self.by_kind[policy.kind][name] = policy
 
     def get(self, kind: PolicyKind, name: str) -> Policy:
@@ -218,17 +208,9 @@ class Policies:
     def put(self, policies: Iterable[Policy]) -> None:
         """Add or replace policies that have passed their `check`: all of them, or none."""
         policies = list(policies)
-        size = 0
         for kind, held in self.by_kind.items():
-            after = held | {each.name: each for each in policies if each.kind is kind}
-            if len(after) > POLICIES_MAX:
+            if len(held.keys() | {each.name for each in policies if each.kind is kind}) > POLICIES_MAX:
                 raise LimitError(f"vhost {self._host!r} may have {POLICIES_MAX} of each kind of policy: delete some")
-            size += sum([each.size for each in after.values()])
-        if size > PATTERNS_SIZE_MAX:
-            raise LimitError(
-                f"the patterns of the policies in vhost {self._host!r} would be too large together: "
-                "delete some, or write `+` in place of counts such as `{1,100}`"
-            )
         with self._store.atomic():
             for each in policies:
                 row = PolicyRow(each.pattern, dict(each.definition), each.priority, each.apply_to)

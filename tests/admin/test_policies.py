@@ -40,16 +40,6 @@ class PolicyTests(HttpTestCase):
             self.assertIn(named, self.ask("PUT", "/api/policies/%2F/p", body, status=400)["reason"])
         self.assertEqual(self.get("/api/policies"), [])
 
-    def test_costly_patterns_are_limited_together_since_a_new_queue_meets_them_all(self):
-        def put(name, pattern, status):
-            return self.ask("PUT", f"/api/policies/%2F/{name}", policy("", pattern, DEAD_LETTERS), status=status)
-
-        costly = "[ab]*a[ab]{490}c"
-        self.ask("POST", DEFINITIONS, {"policies": [policy(f"p{each}", costly, DEAD_LETTERS) for each in range(50)]})
-        self.assertIn("too large together", put("more", costly, 400)["reason"])
-        put("p0", costly, 204)
-        put("plain", "^orders", 201)
-
     def test_a_restart_leaves_no_pattern_for_the_first_declaration_to_compile(self):
         self.ask("PUT", "/api/policies/%2F/p", policy("p", "^q", {"max-length": 5}, **{"apply-to": "queues"}))
         self.restart()
