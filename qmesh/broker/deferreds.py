@@ -24,5 +24,12 @@ def synced(broker: Broker) -> Deferred[None]:
     return result
 
 
+def next_turn(broker: Broker) -> Deferred[None]:
+    """Let the loop serve others before a long job goes on."""
+    result: Deferred[None] = Deferred()
+    broker.loop.execute(result.callback, None)
+    return result
+
+
 def in_background(broker: Broker, job: Callable[..., T], *args: object) -> Deferred[T]:
     return result_of(broker.store.in_background, lambda: job(*args))

@@ -24,6 +24,7 @@ from qmesh.protocols.rocketmq.wire.bodies import (
     RequestMode,
     Subscription,
     TopicConfig,
+    TopicConfigList,
     TopicConfigs,
     TopicRoute,
 )
@@ -34,7 +35,12 @@ from qmesh.protocols.rocketmq.wire.signing import AccessKey
 from tests.protocols.rocketmq.harness import ANN, ROOT, Client, SecuredTestCase
 
 ADMINISTRATOR = "administrator"
-QUESTIONS = (Request.PUSH_REPLY_MESSAGE_TO_CLIENT, Request.GET_CONSUMER_RUNNING_INFO, Request.CONSUME_MESSAGE_DIRECTLY)
+QUESTIONS = (
+    Request.PUSH_REPLY_MESSAGE_TO_CLIENT,
+    Request.GET_CONSUMER_STATUS_FROM_CLIENT,
+    Request.GET_CONSUMER_RUNNING_INFO,
+    Request.CONSUME_MESSAGE_DIRECTLY,
+)
 
 
 class Case:
@@ -157,6 +163,22 @@ BROKER_CASES = [
     Case(R.UPDATE_AND_CREATE_SUBSCRIPTIONGROUP, "configure group.g", GroupSettings("g", consume_enable=False)),
     Case(R.DELETE_SUBSCRIPTIONGROUP, "configure group.g", groupName="g", cleanOffset="true"),
     Case(R.INVOKE_BROKER_TO_RESET_OFFSET, MEMBER, topic="t", group="g", timestamp=-1),
+    Case(
+        R.UPDATE_AND_CREATE_TOPIC_LIST,
+        "configure topic.new, configure topic.t",
+        TopicConfigList([TopicConfig("new", 1, 1), TopicConfig("t", 9, 9)]),
+    ),
+    Case(R.CLONE_GROUP_OFFSET, f"{FOUNDER}, read group.g", srcGroup="g", destGroup="new", topic="t"),
+    Case(R.QUERY_CONSUME_TIME_SPAN, MEMBER, topic="t", group="g"),
+    Case(R.QUERY_SUBSCRIPTION_BY_CONSUMER, "any topic.t, read group.g", topic="t", group="g"),
+    Case(R.VIEW_BROKER_STATS_DATA, "read topic.t", statsName="TOPIC_PUT_NUMS", statsKey="t"),
+    Case(R.VIEW_BROKER_STATS_DATA, MEMBER, statsName="GROUP_GET_SIZE", statsKey="t@g"),
+    Case(R.VIEW_BROKER_STATS_DATA, ADMINISTRATOR, statsName="BROKER_PUT_NUMS", statsKey="DefaultCluster"),
+    Case(R.GET_BROKER_CONFIG, ADMINISTRATOR),
+    Case(R.GET_BROKER_CONSUME_STATS, ADMINISTRATOR),
+    Case(R.GET_ALL_PRODUCER_INFO, ADMINISTRATOR),
+    Case(R.CLEAN_UNUSED_TOPIC, ADMINISTRATOR),
+    Case(R.INVOKE_BROKER_TO_GET_CONSUMER_STATUS, ADMINISTRATOR, topic="t", group="g"),
     Case(R.GET_BROKER_RUNTIME_INFO, ADMINISTRATOR),
     Case(R.UPDATE_BROKER_CONFIG, ADMINISTRATOR, b"autoCreateTopicEnable=false", answer=Response.NO_PERMISSION),
     Case(R.GET_PRODUCER_CONNECTION_LIST, ADMINISTRATOR, producerGroup="makers"),
@@ -302,7 +324,7 @@ class NameServerTests(Checks, SecuredTestCase):
 
 class TableTests(SecuredTestCase):
     def test_a_code_without_requirements_cannot_be_served(self):
-        self.assertRaises(KeyError, Service, self.loop, self.users, {R.GET_BROKER_CONFIG: lambda *_: None}, 1)
+        self.assertRaises(KeyError, Service, self.loop, self.users, {R.GET_ALL_CONSUMER_OFFSET: lambda *_: None}, 1)
 
     def test_the_table_has_only_served_codes(self):
         self.assertEqual(set(REQUIREMENTS), {case.code for case in BROKER_CASES + NAME_SERVER_CASES})

@@ -74,6 +74,9 @@ class Groups:
         self.settings.pop(name, None)
         self._context.store.delete(GROUPS, (name,))
         self._forget_unused_modes()
+        for topic in self._topics:
+            topic.gets.pop(name, None)
+            topic.send_backs.pop(name, None)
         if with_offsets:
             self.offsets.save()
             self.offsets.handover.release_group(name)

@@ -43,6 +43,11 @@ class Members:
     def producers(self, name: str) -> list[GroupClient]:
         return list(self._producer_groups.get(name, ()))
 
+    def producer_silences(self) -> dict[str, dict[GroupClient, float]]:
+        """Each producer group's clients, with the seconds since their last heartbeats."""
+        now, groups = self._now(), self._producer_groups.items()
+        return {name: {client: now - heard_at for client, heard_at in clients.items()} for name, clients in groups}
+
     def memberships(self, client: GroupClient) -> dict[str, Member]:
         """A client's consumers, by group."""
         return {name: self.consumer_groups[name].members[client] for name in self._joined[client].consumer_groups}

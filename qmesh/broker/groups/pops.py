@@ -177,7 +177,7 @@ class Pop:
 
     def _answer(self) -> None:
         self._end()
-        self._context.traffic.delivered += len(self._popped)
+        self.topic.count_get(self.group, len(self._popped), sum([len(each.message.payload) for each in self._popped]))
         if any(each.is_ordered for each in self._popped):
             # Otherwise a crash could bring back the message before, while a consumer works on this one.
             self._pops.queues.when_saved(self._deliver, self._not_saved)

@@ -36,6 +36,8 @@ class Retries:
             due_ms = topics.due_after(topics.level_delay_ms(level) if level else self.delay_ms(group, count))
         properties = {RETRY_TOPIC: topic.name, ORIGIN_MESSAGE_ID: offset_id} | codec.properties(message)
         self._writable(name).republish(0, codec.readdress(message, name, properties, count + 1), due_ms)
+        if first_topic := topics.get(properties[RETRY_TOPIC]):
+            first_topic.count_send_back(group.group_name, len(message.payload))
 
     def delay_ms(self, group: GroupSettings, retry_count: int) -> int:
         """The wait before a message's next retry: by the group's policy, or else by the broker's delay levels."""

@@ -5,6 +5,8 @@ from typing import Any
 
 import attrs
 
+from qmesh.broker.runtime.throughput import Throughput
+
 
 @attrs.define
 class Traffic:
@@ -17,6 +19,11 @@ class Traffic:
     """Counts a message once for each queue that it reached."""
     delivered: int = 0
     settled: int = 0
+    topic_puts: Throughput = attrs.Factory(Throughput)
+    topic_gets: Throughput = attrs.Factory(Throughput)
+    """What has joined topics, and what consumer groups have been given."""
+    topic_misses: Throughput = attrs.Factory(Throughput)
+    """The pulls and pops that ended with no message."""
     refused: Callable[[str, object], None] = lambda protocol, reason: None
     """Protocols call it for each request that they refuse. The test kit listens."""
     not_routed: Callable[[str, str, str, Any], None] = lambda virtual_host, exchange, key, outcome: None

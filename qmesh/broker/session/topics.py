@@ -395,6 +395,16 @@ class TopicSession:
         self._offsets.reset(group, targets)
         return {partition: (before[partition], target) for partition, target in targets.items()}
 
+    def copy_offsets(self, source: str, group: str, name: str) -> None:
+        """Move a group, which is made if need be, to where another is in a topic."""
+        self.rights.check_group(READ, source)
+        self.check_member(group, (name,))
+        topic = self._topics.find(name)
+        self._offsets.save()
+        self._groups.ensure(group)
+        offsets = topic.cursors.get(source, {})
+        self._offsets.reset(group, {topic.partitions[index]: offset for index, offset in offsets.items()})
+
     # Reading
 
     def check_pull(self, group: str, name: str, commits: bool) -> None:

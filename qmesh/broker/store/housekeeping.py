@@ -38,7 +38,7 @@ class Housekeeper:
         replicas: Replicas | None,
     ) -> None:
         position, space = first.base, segments.disk.space()
-        self.free_bytes = space.free_bytes
+        self.free_bytes, self.total_bytes = space
         self.full_position = position + space.free_bytes
         """The position at which the log would fill the disk, if nothing else took or gave back space."""
         self.reserve_bytes = min(reserve_bytes, space.total_bytes // 4)

@@ -94,6 +94,8 @@ class Store:
         self.when_synced = self._log.when_synced
         self.fail = self._log.fail
         self.request_batch = self._log.request_batch
+        self.total_bytes = self._housekeeper.total_bytes
+        """The size of the disk."""
         self.pin = self._housekeeper.pin
         self.unpin = self._housekeeper.unpin
         self.key_indexer = KeyIndexer(segments, workers, lambda: self._log.synced_position)

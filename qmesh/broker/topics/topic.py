@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence, Sized
 from typing import Protocol, cast
 from zlib import crc32
@@ -10,6 +11,7 @@ from qmesh.broker.errors import NotFoundError
 from qmesh.broker.messages.message import Message
 from qmesh.broker.runtime.context import Context
 from qmesh.broker.runtime.quotas import Quota
+from qmesh.broker.runtime.throughput import Throughput
 from qmesh.broker.runtime.timers import Timers
 from qmesh.broker.store import Stream, Table
 from qmesh.broker.topics.delivered import DeliveredRanges
@@ -76,6 +78,14 @@ class TopicPartition(Partition):
         self.popped: dict[str, PopProgress] = {}
         """By group."""
 
+    def push(self, messages: Sequence[Message]) -> None:
+        super().push(messages)
+        now_ms, size = self._context.scheduler.monotonic_ms(), 0
+        for message in messages:
+            size += len(message.payload)
+        self.topic.puts.add(now_ms, len(messages), size)
+        self._context.traffic.topic_puts.add(now_ms, len(messages), size)
+
     def lag_of(self, group: str) -> int:
         """How many kept messages a group has still to pass, or to acknowledge."""
         if group in self.popped:
@@ -127,6 +137,10 @@ class Topic:
         """By group, then by partition. Change them through `commit` and `forget_group`."""
         self.bindings: Sized = ()
         """Those of its exchange."""
+        self.puts = Throughput()
+        self.gets: dict[str, Throughput] = defaultdict(Throughput)
+        self.send_backs: dict[str, Throughput] = defaultdict(Throughput)
+        """These two are by group."""
         self.deleted = False
         self._turn = -1
 
@@ -237,6 +251,19 @@ class Topic:
             for partition in self.partitions:
                 partition.trim(partition.end)
         return count - self.message_count
+
+    def count_get(self, group: str, count: int, size: int) -> None:
+        """Note the answer to a pull or a pop, which may have no message."""
+        now_ms, traffic = self._context.scheduler.monotonic_ms(), self._context.traffic
+        if count:
+            traffic.delivered += count
+            traffic.topic_gets.add(now_ms, count, size)
+            self.gets[group].add(now_ms, count, size)
+        else:
+            traffic.topic_misses.add(now_ms, 0, 0)
+
+    def count_send_back(self, group: str, size: int) -> None:
+        self.send_backs[group].add(self._context.scheduler.monotonic_ms(), 1, size)
 
     # Offsets
 

@@ -40,6 +40,8 @@ DELETED_TOPICS = Table("deleted topics", tuple[str], int)  # name -> the log pos
 class Topics:
     def __init__(self, context: Context, timers: Timers, half_messages: Stream) -> None:
         self._context = context
+        self.started_ms = context.scheduler.monotonic_ms()
+        """Since when their messages have been counted."""
         self._store = store = context.store
         self._timers = timers
         self._half_messages = half_messages

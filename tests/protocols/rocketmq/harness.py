@@ -23,6 +23,8 @@ from tests.broker.harness import CoreTestCase
 from tests.support.formats import with_codecs
 
 ROOT, ANN = AccessKey("root", "the secret of root"), AccessKey("ann", "the secret of ann")
+TRACING = {"MSG_REGION": "DefaultRegion", "TRACE_ON": "true"}
+"""The properties that a message is given as it is delivered."""
 
 _ports = itertools.count(20000)
 

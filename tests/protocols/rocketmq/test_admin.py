@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from qmesh.protocols.rocketmq.wire.bodies import MessageQueue, TopicConfig, by_queue
+from qmesh.protocols.rocketmq.wire.bodies import MessageQueue, TopicConfig, TopicConfigList, by_queue
 from qmesh.protocols.rocketmq.wire.codes import Request
 from qmesh.protocols.rocketmq.wire.fastjson import decode_body
 from qmesh.protocols.rocketmq.wire.ids import decode_offset_id
@@ -54,8 +54,18 @@ class AdminTests(FrontTestCase):
         progress = by_queue(self.report(Request.GET_CONSUME_STATS, consumerGroup="g")["offsetTable"])[QUEUE]
         self.assertEqual((progress["brokerOffset"], progress["consumerOffset"]), (3, 2))
         self.assertEqual(self.report(Request.QUERY_TOPIC_CONSUME_BY_WHO, topic="t"), {"groupList": ["g"]})
-        self.advance(10)
-        self.assertEqual(self.report(Request.GET_BROKER_RUNTIME_INFO)["table"]["putTps"], "0.3")
+
+    def test_a_list_of_topics_with_a_bad_one_changes_none(self):
+        configs = TopicConfigList([TopicConfig("a", 1, 1), TopicConfig("b", 1, 1, perm=99)])
+        self.assert_refused(self.client.ask(Request.UPDATE_AND_CREATE_TOPIC_LIST, configs), 1, "perm")
+        self.assertIsNone(self.broker.topics.get("a"))
+
+    def test_cloned_offsets_last(self):
+        self.fill(3)
+        self.client.commit(2)
+        self.assertEqual(self.client.ask(Request.CLONE_GROUP_OFFSET, srcGroup="g", destGroup="copy").code, 0)
+        self.crash()
+        self.assertEqual(self.client.committed("copy"), 2)
 
     def test_questions_reach_a_consumer(self):
         self.assertEqual(self.client.ask(Request.GET_CONSUMER_CONNECTION_LIST, consumerGroup="g").code, 206)

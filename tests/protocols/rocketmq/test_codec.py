@@ -11,7 +11,7 @@ from qmesh.protocols.rocketmq.wire.compression import Codec, compress
 from qmesh.protocols.rocketmq.wire.records import Record
 from qmesh.testing import TestCase
 from tests.broker.harness import PlainCodec, message
-from tests.protocols.rocketmq.harness import FrontTestCase
+from tests.protocols.rocketmq.harness import TRACING, FrontTestCase
 from tests.support.formats import Format
 
 CODEC = RocketMQCodec()
@@ -73,7 +73,9 @@ class CrossingTests(FrontTestCase):
             self.broker.virtual_host("/").publish("qmesh.topic.t", key, foreign)
         self.pump()
         [record] = self.client.records(expression="paid")
-        self.assertEqual((record.body, record.properties), (b"paid", {"TAGS": "paid", "n": "1", "priority": "0"}))
+        self.assertEqual(
+            (record.body, record.properties), (b"paid", {"TAGS": "paid", "n": "1", "priority": "0"} | TRACING)
+        )
         self.advance(1)
         self.assertEqual(self.client.records(1), [record])
         self.client.ask(Request.CONSUMER_SEND_MSG_BACK, group="g", offset=record.position, delayLevel=-1)

@@ -11,7 +11,7 @@ from qmesh.protocols.rocketmq.wire.codes import Request
 from qmesh.protocols.rocketmq.wire.frames import ONEWAY, Command, encode_command
 from qmesh.protocols.rocketmq.wire.ids import decode_offset_id
 from qmesh.protocols.rocketmq.wire.records import BODY_BYTES_MAX, BatchEntry, decode_records, encode_batch
-from tests.protocols.rocketmq.harness import FrontTestCase, bodies_of
+from tests.protocols.rocketmq.harness import TRACING, FrontTestCase, bodies_of
 
 
 class SendTests(FrontTestCase):
@@ -21,7 +21,7 @@ class SendTests(FrontTestCase):
         sent = self.client.send(body, {"TAGS": "é", "UNIQ_KEY": "u"}, f=0x301, h=7)
         self.crash()
         [record] = self.client.records(1)
-        self.assertEqual(record.properties, {"TAGS": "é", "UNIQ_KEY": "u", "CLUSTER": "DefaultCluster"})
+        self.assertEqual(record.properties, {"TAGS": "é", "UNIQ_KEY": "u", "CLUSTER": "DefaultCluster"} | TRACING)
         self.assertEqual((record.topic, record.body, record.sys_flag, record.flag), ("t", body, 0x301, 7))
         self.assertEqual((record.born_time, record.born_host), (1234, ("127.0.0.1", port)))
         self.assertEqual((record.queue_offset, sent.fields["queueOffset"]), (1, "1"))
@@ -40,7 +40,7 @@ class SendTests(FrontTestCase):
         fields = {"topic": "t", "queueId": "0", "sysFlag": "0", "bornTimestamp": "1", "flag": "0", "properties": "a\1b"}
         self.client.write(Command(Request.SEND_MESSAGE, fields, b"hi", flag=ONEWAY))
         self.assertIsNone(self.client.response(0))
-        self.assertEqual(self.client.records()[0].properties.keys(), {"a", "UNIQ_KEY", "CLUSTER"})
+        self.assertEqual(self.client.records()[0].properties.keys(), {"a", "UNIQ_KEY", "CLUSTER", *TRACING})
 
     def test_a_send_makes_its_topic_and_tells_watchers(self):
         changes = []

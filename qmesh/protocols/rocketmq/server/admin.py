@@ -2,12 +2,13 @@
 
 from typing import Final
 
+from qmesh.broker.deferreds import next_turn
 from qmesh.broker.groups.settings import GroupSettings
 from qmesh.protocols.rocketmq.server.connection import Connection
 from qmesh.protocols.rocketmq.server.json_bodies import body_of
 from qmesh.protocols.rocketmq.server.requests import Handlers
 from qmesh.protocols.rocketmq.server.topic_configs import attributes_of, config_of, configs_of, settings_of
-from qmesh.protocols.rocketmq.wire.bodies import DataVersion, TopicConfig, TopicList
+from qmesh.protocols.rocketmq.wire.bodies import DataVersion, TopicConfig, TopicConfigList, TopicList
 from qmesh.protocols.rocketmq.wire.codes import Request, Response
 from qmesh.protocols.rocketmq.wire.errors import Malformed, Refusal, quoted
 from qmesh.protocols.rocketmq.wire.fastjson import encode_body
@@ -25,10 +26,30 @@ async def _update_topic(connection: Connection, request: Command) -> Command:
         request.integer("writeQueueNums"),
         request.integer("perm"),
         order=request.boolean("order"),
-        attributes=_changed(attributes_of(before) if before else {}, request.fields.get("attributes", "")),
+        attributes=_changed(attributes_of(before) if before else {}, request.fields.get("attributes", "").split(",")),
     )
     connection.topics.declare(name, settings_of(config))
     return await _when_stored(connection, request)
+
+
+async def _update_topics(connection: Connection, request: Command) -> Command:
+    """All rights and values are checked before any topic is changed."""
+    broker, wanted = connection.session.broker, {}
+    for config in body_of(request, TopicConfigList).topic_config_list:
+        before = connection.topics.settings_of(config.topic_name)
+        changes = [name if name.startswith("-") else f"{name}={value}" for name, value in config.attributes.items()]
+        config.attributes = _changed(attributes_of(before) if before else {}, changes)
+        wanted[config.topic_name] = settings_of(config)
+        await next_turn(broker)
+    for name, settings in wanted.items():
+        connection.topics.declare(name, settings)
+        await next_turn(broker)
+    return await _when_stored(connection, request)
+
+
+def _clean_unused_topics(connection: Connection, request: Command) -> Command:
+    """Deleting a topic leaves nothing behind, so there is never anything to clean."""
+    return request.reply()
 
 
 async def _delete_topic(connection: Connection, request: Command) -> Command:
@@ -78,9 +99,9 @@ async def _when_stored(connection: Connection, request: Command) -> Command:
     return request.reply()
 
 
-def _changed(attributes: dict[str, str], changes: str) -> dict[str, str]:
-    """Apply `+name=value,-name`."""
-    for change in filter(None, changes.split(",")):
+def _changed(attributes: dict[str, str], changes: list[str]) -> dict[str, str]:
+    """Apply each `+name=value` or `-name`."""
+    for change in filter(None, changes):
         name, has_value, value = change[1:].partition("=")
         if change[0] == "+" and has_value:
             attributes[name] = value
@@ -95,6 +116,8 @@ def _changed(attributes: dict[str, str], changes: str) -> dict[str, str]:
 
 HANDLERS: Handlers = {
     Request.UPDATE_AND_CREATE_TOPIC: _update_topic,
+    Request.UPDATE_AND_CREATE_TOPIC_LIST: _update_topics,
+    Request.CLEAN_UNUSED_TOPIC: _clean_unused_topics,
     Request.DELETE_TOPIC_IN_BROKER: _delete_topic,
     Request.GET_TOPIC_CONFIG: _topic,
     Request.GET_ALL_TOPIC_CONFIG: _topics,

@@ -1,6 +1,6 @@
 """Requests about offsets: a queue's bounds, what groups have stored, and resetting that."""
 
-from qmesh.broker.deferreds import result_of
+from qmesh.broker.deferreds import next_turn, result_of
 from qmesh.protocols.rocketmq.server.connection import Connection
 from qmesh.protocols.rocketmq.server.requests import Handlers
 from qmesh.protocols.rocketmq.wire.bodies import MessageQueue
@@ -63,6 +63,20 @@ async def _reset(connection: Connection, request: Command) -> Command:
     return request.reply(body=encode_body({"offsetTable": table}))
 
 
+async def _clone(connection: Connection, request: Command) -> Command:
+    """Unless `offline` is set, topics that the source's running members have stopped reading are left out."""
+    source, group, name = request.text("srcGroup"), request.text("destGroup"), request.fields.get("topic")
+    live = connection.topics.live_group(source)
+    topics = [connection.topics.readable(name)] if name else connection.topics.topics_of(source)
+    connection.topics.check_member(group)
+    for topic in topics:
+        if live is None or topic.name in live.subscribers or request.boolean("offline"):
+            connection.topics.copy_offsets(source, group, topic.name)
+            await next_turn(connection.session.broker)
+    await connection.session.synced()
+    return request.reply()
+
+
 def _queue(request: Command) -> tuple[str, int]:
     return request.text("topic"), request.integer("queueId")
 
@@ -74,4 +88,5 @@ HANDLERS: Handlers = {
     Request.GET_MAX_OFFSET: _bound,
     Request.SEARCH_OFFSET_BY_TIMESTAMP: _search,
     Request.INVOKE_BROKER_TO_RESET_OFFSET: _reset,
+    Request.CLONE_GROUP_OFFSET: _clone,
 }

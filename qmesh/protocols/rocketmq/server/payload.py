@@ -42,6 +42,11 @@ from qmesh.topic_names import TOPIC_LENGTH_MAX
 # A new message leaves room for the properties that a retry adds, so that whatever is accepted can be retried.
 NEW_PROPERTIES_BYTES_MAX: Final = PROPERTIES_BYTES_MAX - 511
 
+REGION: Final = "DefaultRegion"
+# Java's consumer traces only a message that names a region. They go first, so a message's own values win.
+_TRACING: Final = encode_properties({"MSG_REGION": REGION, "TRACE_ON": "true"}).encode()
+_TRACED_BYTES_MAX: Final = NEW_PROPERTIES_BYTES_MAX - len(_TRACING)
+
 _HEAD = struct.Struct(">IiiqiIH21p")
 _BODY_START: Final = _HEAD.size
 _FORMAT: Final = ROCKETMQ.id
@@ -137,13 +142,15 @@ def join_records(entries: Iterable[Entry], topic: str, queue_id: int, store_host
             layout = RECORD_HEADS[record_flag & HOST_BITS]
             pack_head, fixed_size = layout.pack, layout.size + len(name) + 2
         body_end = _BODY_START + size
+        tracing = _TRACING if properties_size <= _TRACED_BYTES_MAX else b""
+        sent_size = len(tracing) + properties_size
         head = pack_head(
-            fixed_size + size + properties_size, MAGIC, crc, queue_id, flag, offset, message.position,
+            fixed_size + size + sent_size, MAGIC, crc, queue_id, flag, offset, message.position,
             record_flag, born_time or message.time_ms, born_host, message.time_ms, store_host, reconsume_times, 0,
             size,
         )  # fmt: skip
         properties = payload[body_end : body_end + properties_size]
-        parts += head, payload[_BODY_START:body_end], name, properties_size.to_bytes(2), properties
+        parts += head, payload[_BODY_START:body_end], name, sent_size.to_bytes(2), tracing, properties
     return b"".join(parts)
 
 

@@ -75,7 +75,6 @@ class _RunningInfo(msgspec.Struct):
 class Popping:
     def __init__(self, broker: Broker) -> None:
         self._broker = broker
-        self.message_count = 0
         self.handlers: Handlers = {
             Request.POP_MESSAGE: self._pop,
             Request.NOTIFICATION: _notify,
@@ -146,7 +145,6 @@ class Popping:
             return request.reply(
                 Response.POLLING_TIMEOUT, fields | _lease_fields(self._broker.scheduler.now_ms(), 0, 0)
             )
-        self.message_count += len(popped)
         fields |= _lease_fields(popped[0].visible_at_ms - invisible_ms, invisible_ms, popped[0].handle.token)
         count_max = _reconsume_times_max(connection, group)
         marker, starts, offsets, parts = int(name.startswith(topic_names.RETRY_PREFIX)), [], [], []

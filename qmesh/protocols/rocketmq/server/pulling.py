@@ -48,7 +48,7 @@ class Pulling:
     def __init__(self, broker: Broker) -> None:
         self.broker = broker
         self.pulls: defaultdict[Connection, set[Pull]] = defaultdict(set)
-        self.pull_weight = self.message_count = 0
+        self.pull_weight = 0
         self.handlers: Handlers = {Request.PULL_MESSAGE: self._pull, Request.LITE_PULL_MESSAGE: self._pull}
 
     def disconnect(self, connection: Connection) -> None:
@@ -108,6 +108,7 @@ class Pull:
         self._bytes_max = BYTES_MAX if header.max_msg_bytes >= BYTES_MAX else max(header.max_msg_bytes, 1)
         self._call: DelayedCall | None = None
         self._is_reading = self._has_ended = False
+        self._size = 0  # of what was last read
 
     def advance(self) -> None:
         """Answer, read or wait, whichever is next."""
@@ -167,13 +168,13 @@ class Pull:
         size = 0
         for _, message in entries:
             size += len(message.payload)
+        self._size = size
         return size <= LARGE_BYTES or self._memory.admit_delivery(size, self.advance)
 
     def _loaded(self, entries: list[Entry]) -> None:
         reader, partition = self._reader, self._partition
         if entries:
-            self._pulling.message_count += len(entries)
-            self._pulling.broker.traffic.delivered += len(entries)
+            partition.topic.count_get(reader.group, len(entries), self._size)
             body = join_records(entries, partition.topic.name, partition.index, self._connection.packed_store_host)
             self._answer(Response.SUCCESS, reader.offset, body)
         elif reader.offset < partition.end:
@@ -196,6 +197,8 @@ class Pull:
 
     def _answer(self, code: int, next_offset: int, body: bytes = b"") -> None:
         self.end()
+        if not body:
+            self._partition.topic.count_get(self._reader.group, 0, 0)
         fields = {
             "nextBeginOffset": str(next_offset),
             "minOffset": str(self._partition.first),

@@ -30,7 +30,6 @@ class SendBatcher:
         self._answers: list[_Answer] = []
         self.batches: dict[tuple[Connection, str, int], SendBatch] = {}
         """By topic and queue id."""
-        self.message_count = 0
 
     def store(self) -> None:
         if not self.batches:
@@ -64,7 +63,6 @@ class SendBatcher:
     def confirm(self, connection: Connection, frames: bytes, count: int, size: int) -> None:
         """Send `frames` once the `count` messages that were just stored have been synced."""
         broker = self._broker
-        self.message_count += count
         broker.traffic.published += count
         broker.traffic.routed += count
         if self._sync != broker.store.batch:

@@ -2,33 +2,30 @@
 
 import ipaddress
 from collections.abc import Callable
-from functools import partial
 from typing import Final
 
 from twisted.internet.defer import Deferred
 
 from qmesh.broker import Broker
 from qmesh.net import Address, Channel
-from qmesh.protocols.rocketmq.server import admin, assignments, clients, lookups, offsets, replies, reports
+from qmesh.protocols.rocketmq.server import admin, assignments, clients, lookups, offsets, progress, replies, reports
+from qmesh.protocols.rocketmq.server.broker_stats import BrokerStats
 from qmesh.protocols.rocketmq.server.connection import BrokerContext, Connection
 from qmesh.protocols.rocketmq.server.popping import Popping
 from qmesh.protocols.rocketmq.server.pulling import Pulling
-from qmesh.protocols.rocketmq.server.reports import Rate, broker_status
 from qmesh.protocols.rocketmq.server.requests import adapt
 from qmesh.protocols.rocketmq.server.send_batcher import SendBatcher
 from qmesh.protocols.rocketmq.server.sending import Sending
 from qmesh.protocols.rocketmq.server.server_connection import Service
 from qmesh.protocols.rocketmq.server.topic_configs import config_of, configs_of
 from qmesh.protocols.rocketmq.wire.bodies import QueueData, TopicConfig, TopicConfigs
-from qmesh.protocols.rocketmq.wire.codes import Request, Response
+from qmesh.protocols.rocketmq.wire.codes import Response
 from qmesh.protocols.rocketmq.wire.errors import Refusal
 from qmesh.protocols.rocketmq.wire.records import Host
 from qmesh.topic_names import DEFAULT_BROKER
 
 LOGIN_BYTES_MAX: Final = 8 * 1024 * 1024
 """The largest send, and what may be read while another loop checks its signature."""
-
-_SAMPLE_SECONDS: Final = 10
 
 
 class RocketMQServer:
@@ -41,7 +38,7 @@ class RocketMQServer:
         batcher, popping = SendBatcher(broker), Popping(broker)
         self.queue_finders: list[Callable[[str], Deferred[list[QueueData]]]] = []
         """Each asks name servers which brokers have a topic's queues."""
-        self._rates = Rate(lambda: batcher.message_count), Rate(lambda: pulling.message_count + popping.message_count)
+        self._stats = BrokerStats(broker)
         self._shared = BrokerContext(
             broker=broker,
             broker_name=name,
@@ -51,9 +48,8 @@ class RocketMQServer:
             on_close=self._disconnect,
             queue_finders=self.queue_finders,
         )
-        tables = [module.HANDLERS for module in (admin, assignments, clients, lookups, offsets, replies, reports)]
-        status = partial(broker_status, broker.scheduler.now_ms(), *self._rates)
-        tables += pulling.handlers, popping.handlers, {Request.GET_BROKER_RUNTIME_INFO: status}
+        modules = admin, assignments, clients, lookups, offsets, progress, replies, reports
+        tables = [*(module.HANDLERS for module in modules), pulling.handlers, popping.handlers, self._stats.handlers]
         handlers = {code: batcher.after_store(adapt(handler)) for table in tables for code, handler in table.items()}
         handlers |= Sending(broker, batcher).handlers
         self.service = Service(broker.loop, broker.users, handlers, LOGIN_BYTES_MAX)
@@ -75,11 +71,7 @@ class RocketMQServer:
 
     def _start(self) -> None:
         self._broker.groups.transactions.resume_checks()
-        self._broker.scheduler.call_every(1000 * _SAMPLE_SECONDS, self._sample_rates)
-
-    def _sample_rates(self) -> None:
-        for rate in self._rates:
-            rate.sample(_SAMPLE_SECONDS)
+        self._broker.scheduler.call_every(10_000, self._stats.watch_midnight)
 
     def _register(self, connection: Connection) -> None:
         user = connection.user

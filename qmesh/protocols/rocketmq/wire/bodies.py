@@ -73,6 +73,16 @@ class TopicConfig(Body):
     attributes: dict[str, str] = {}
 
 
+class TopicConfigList(Body):
+    """The names of its attributes begin with + or -, which say whether to set or to remove them."""
+
+    topic_config_list: list[TopicConfig]
+
+
+class ConsumerStatus(Body):
+    message_queue_table: dict[str, Long] = {}  # See `by_queue`.
+
+
 class DataVersion(Body):
     timestamp: int = 0
     counter: int = 0

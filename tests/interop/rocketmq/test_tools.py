@@ -1,4 +1,4 @@
-"""POP with Apache's Java client and `mqadmin setConsumeMode`. As in `test_clients`, the scenarios run all at once."""
+"""POP, traces and statistics, with Apache's Java client and admin classes. A suite's scenarios run all at once."""
 
 import contextlib
 import re
@@ -9,16 +9,16 @@ from tests.support.apache_rocketmq import DRIVERS, VERSION
 from tests.support.processes import ServerProcess
 from tests.support.rocketmq_drivers import driver_command
 
-JAVA = DRIVERS / "Popping.java"
-SCENARIOS = re.findall(r"^    public void (\w+)\(\)", JAVA.read_text(), re.MULTILINE)
-
 
 @pytest.mark.timeout(600)
-def test_scenarios(server):
-    names = [name for name in SCENARIOS if server.kind == "qmesh" or not name.startswith("qmesh")]
+@pytest.mark.parametrize("suite", ["Popping", "Operating"])
+def test_scenarios(server, suite):
+    java = DRIVERS / f"{suite}.java"
+    scenarios = re.findall(r"^    public void (\w+)\(\)", java.read_text(), re.MULTILINE)
+    names = [name for name in scenarios if server.kind == "qmesh" or not name.startswith("qmesh")]
     with contextlib.closing(ServerProcess()) as driver:
         driver.command = driver_command(
-            JAVA,
+            java,
             *names,
             name_servers=[server.name_server],
             home=driver.folder,
