@@ -18,8 +18,9 @@ class ThrottledLogger:
     Each format is throttled by itself, so a flood of one kind of line hides no other.
     """
 
-    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(self, clock: Callable[[], float] = time.monotonic, log: Logger = _log) -> None:
         self._clock = clock
+        self._log = log
         self._quiet: dict[str, tuple[float, int]] = {}  # format -> until when, and how many were left out
 
     def __call__(self, format: str, /, **fields: Any) -> None:
@@ -29,7 +30,7 @@ class ThrottledLogger:
             self._quiet[format] = until, left_out + 1
         else:
             self._quiet[format] = now + QUIET_SECONDS, 0
-            _log.warn(
+            self._log.warn(
                 format + " ({left_out} more since the last such line)" * bool(left_out), left_out=left_out, **fields
             )
 

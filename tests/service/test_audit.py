@@ -28,11 +28,11 @@ class AuditTests(TestCase):
         self.broker = self.enterContext(
             BrokerInstance(data="memory", admin_password=SECRET, admin_secret_key=SECRET, users=users, **listeners)
         )
-        self.log = capture_log(self)
+        self.log, self.audit_log = capture_log(self), capture_log(self, "qmesh.audit")
 
     def actions(self):
         self.assertNotIn(SECRET, "".join(self.log))
-        return [" ".join(found.groups()) for line in self.log if (found := _LINE.fullmatch(line))]
+        return [" ".join(found.groups()) for line in self.audit_log if (found := _LINE.fullmatch(line))]
 
     def ask(self, method, path, body=b"", user="admin", **headers):
         headers["Authorization"] = "Basic " + base64.b64encode(f"{user}:{SECRET}".encode()).decode()

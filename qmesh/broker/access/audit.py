@@ -2,14 +2,11 @@
 
 from typing import Any
 
-from twisted.logger import Logger
-
-from qmesh.broker.access.user import User
+from qmesh.broker.access.user import AUDIT_LOG, User
 from qmesh.net import Address
 from qmesh.net.forwarding import FORWARDED_FOR
 
 _ACTION_CHARACTERS_MAX = 1000
-_log = Logger("qmesh.audit")
 
 
 def log_action(
@@ -26,9 +23,9 @@ def log_action(
         "action": action[:_ACTION_CHARACTERS_MAX],
     }
     if has_failed:
-        _log.error("User {user!r} at {address} over {protocol} began {action!r}, which failed partway", **fields)
+        AUDIT_LOG.error("User {user!r} at {address} over {protocol} began {action!r}, which failed partway", **fields)
     elif refusal is None:
-        _log.info("User {user!r} at {address} over {protocol} did {action!r}", **fields)
+        AUDIT_LOG.info("User {user!r} at {address} over {protocol} did {action!r}", **fields)
     else:
         format = "User {user!r} at {address} over {protocol} was refused {action!r}: {reason!r}"
-        user.warn(format, reason=refusal[:_ACTION_CHARACTERS_MAX], **fields)
+        user.log_refusal(format, reason=refusal[:_ACTION_CHARACTERS_MAX], **fields)

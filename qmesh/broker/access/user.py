@@ -3,6 +3,8 @@
 import hmac
 from collections.abc import Iterable, Mapping
 
+from twisted.logger import Logger
+
 from qmesh.broker.access.permissions import Permission, Right, resource
 from qmesh.broker.errors import AccessRefusedError
 from qmesh.net import ThrottledLogger
@@ -15,6 +17,7 @@ IMPERSONATOR = "impersonator"
 """The tag of those whose messages may name any user as their sender."""
 TAGS = (ADMINISTRATOR, POLICYMAKER, MONITORING, IMPERSONATOR)
 """Those that grant something. A user may have others too."""
+AUDIT_LOG = Logger("qmesh.audit")
 _DECISIONS_MAX = 4096
 
 
@@ -32,6 +35,7 @@ class User:
         self.is_current = True
         """False once the user is deleted, and for guest once there is an administrator."""
         self.warn = ThrottledLogger()
+        self.log_refusal = ThrottledLogger(log=AUDIT_LOG)
         self.grant((), {})
 
     def __repr__(self) -> str:
