@@ -2,6 +2,7 @@
 
 import json
 from operator import itemgetter
+from typing import Any
 
 import click
 
@@ -13,6 +14,12 @@ from qmesh.cli.location import with_api
 from qmesh.cli.parameters import match_option, pair, title_of, vhost_option
 from qmesh.cli.prompts import confirm, json_option, yes_option
 
+
+def _kind(queue: dict[str, Any]) -> str:
+    flags = [flag for flag in ("durable", "exclusive", "auto_delete") if queue[flag]]
+    return ", ".join(flags if queue["type"] == "classic" else [*flags, queue["type"]])
+
+
 _COLUMNS: output.Columns = {
     "Queue": itemgetter("name"),
     "Vhost": itemgetter("vhost"),
@@ -20,7 +27,7 @@ _COLUMNS: output.Columns = {
     "In flight": itemgetter("messages_unacknowledged"),
     "Consumers": itemgetter("consumers"),
     "Policy": lambda queue: ", ".join(filter(None, map(queue.get, ("policy", "operator_policy")))),
-    "Kind": lambda queue: ", ".join(flag for flag in ("durable", "exclusive", "auto_delete") if queue[flag]),
+    "Kind": _kind,
 }
 
 

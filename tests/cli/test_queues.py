@@ -11,6 +11,11 @@ class QueueTests(CliTestCase):
         super().setUp()
         self.start(virtual_hosts="shop")
 
+    def test_the_list_tells_the_types_apart(self):
+        for kind in "classic", "quorum", "stream":
+            self.qmesh(f"queue create {kind} --argument x-queue-type={kind}")
+        self.assertEqual([row[-1] for row in self.rows("queue list")], ["durable", "quorum", "stream"])
+
     def test_a_queue_from_start_to_end(self):
         self.assertEqual(self.qmesh("queue list").stderr, "No queues.\n")
         self.qmesh("queue create jobs --argument x-max-length=2 --argument x-dead-letter-exchange=amq.fanout")
