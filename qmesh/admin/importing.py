@@ -127,6 +127,11 @@ class Remark(Struct):
     vhost: str | None
     reason: str
 
+    def log(self, outcome: str) -> None:
+        place = " in vhost {vhost!r}" if self.vhost is not None else ""
+        format = outcome + " {kind} {name!r}" + place + ": {reason!r}"
+        _log.warn(format, **msgspec.structs.asdict(self))
+
 
 class Report(Struct):
     imported: dict[str, int]
@@ -137,8 +142,10 @@ class Report(Struct):
     def log(self, source: str) -> None:
         counts = {"imported": sum(self.imported.values()), "left": len(self.not_imported)}
         _log.info("{source!r} imported {imported} definitions, and {left} were left out", source=source, **counts)
-        for remark in [*self.not_imported[:_LOGGED_REMARKS_MAX], *self.warnings[-_LOGGED_REMARKS_MAX:]]:
-            _log.warn("Import of {each.kind} {each.name!r}: {each.reason!r}", each=remark)
+        for remark in self.not_imported[:_LOGGED_REMARKS_MAX]:
+            remark.log("Left out")
+        for remark in self.warnings[-_LOGGED_REMARKS_MAX:]:
+            remark.log("Imported")
 
 
 class Import:
@@ -387,7 +394,9 @@ def _foreign(file: Definitions) -> Iterator[Remark]:
             reason = f"qmesh has no {row.component or 'plugins'}: do that job in a client"
             yield Remark("parameter", row.name, row.vhost, reason)
     for row in file.global_parameters:
-        yield Remark("global parameter", row.name, None, "qmesh has none: a cluster's name is the setting `cluster`")
+        if row.value and row.name != "internal_cluster_id":  # RabbitMQ puts that and empty tags in every export
+            reason = "qmesh has none: a cluster's name is the setting `cluster`"
+            yield Remark("global parameter", row.name, None, reason)
     for permission in file.topic_permissions:
         if permission.is_limit:
             yield Remark("topic permission", permission.user, permission.vhost, NO_KEY_LIMITS)

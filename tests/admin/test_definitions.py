@@ -28,7 +28,11 @@ FILE = {
     "permissions": [{"user": "ann", "vhost": "shop"} | ALL, {"user": "guest", "vhost": "shop"} | ALL],
     "topic_permissions": [{"user": "ann", "vhost": "shop", "exchange": "x", "write": ".*", "read": ".*"}],
     "parameters": [{"name": "move", "vhost": "shop", "component": "shovel", "value": {}}],
-    "global_parameters": [{"name": "cluster_name", "value": "rabbit"}],
+    "global_parameters": [
+        {"name": "cluster_name", "value": "rabbit"},
+        {"name": "cluster_tags", "value": []},
+        {"name": "internal_cluster_id", "value": "rabbitmq-cluster-id-x"},
+    ],
     "policies": [{"name": "ha", "vhost": "shop", "pattern": ".*", "definition": {"ha-mode": "all"}}],
     "queues": [
         {"name": "orders", "vhost": "shop", "durable": True, "arguments": {"x-queue-type": "quorum"}},

@@ -35,7 +35,7 @@ class DefinitionsTests(TestCase):
         lines, path = capture_log(self), self.write('{"queues": [{"name": "a", "vhost": "none"}, {"name": "b"}]}')
         with BrokerInstance(data="memory", definitions=path) as broker:
             self.assertEqual([queue.name for queue in broker.core.queues()], ["b"])
-        self.assertIn("Import of queue 'a': \"vhost 'none' not found", "\n".join(lines))
+        self.assertIn("Left out queue 'a' in vhost 'none': \"vhost 'none' not found", "\n".join(lines))
 
     def test_a_bad_file_stops_the_start_before_the_data_folder_is_made(self):
         for text, cause in [("{", "is not JSON"), ("[]", "defines nothing"), ('{"queues": [{}]}', r"queues\[0\]")]:

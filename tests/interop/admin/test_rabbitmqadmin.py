@@ -115,8 +115,6 @@ def test_definitions_travel_from_rabbitmq_and_back(ours, rabbit, tmp_path):
         ("permission", "guest"),
         ("permission", "ann"),
         ("topic permission", "ann"),
-        ("global parameter", "cluster_tags"),
-        ("global parameter", "internal_cluster_id"),
     }
     credentials = pika.PlainCredentials("ann", "pässword")
     address = urlsplit(ours.amqp_url)
