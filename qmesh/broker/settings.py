@@ -73,3 +73,5 @@ class ReloadReport(msgspec.Struct):
     """Why nothing was changed."""
     ignored: list[str] = []
     """The settings of users that differ, and that not even a restart takes up, since the data folder has users."""
+    not_imported: int = 0
+    """How many rows of a changed definitions file were left out."""

@@ -2,6 +2,7 @@
 
 import click
 
+from qmesh.admin.wording import counted
 from qmesh.cli import output
 from qmesh.cli.api import Api, path
 from qmesh.cli.exits import Exit, Failure
@@ -15,7 +16,7 @@ from qmesh.cli.prompts import json_option
 def reload(api: Api, as_json: bool) -> None:
     """Have a broker, or every member of a replica set, read its settings and the files that they name again.
 
-    Exits with 1 if a file is bad, which changes nothing there, and with 5 if some settings are not taken up.
+    Exits with 1 if a file is bad, which changes nothing there, and with 5 if settings or definitions are left out.
     """
     reports = api.call("POST", path("reload"))
     if as_json:
@@ -31,5 +32,7 @@ def reload(api: Api, as_json: bool) -> None:
         cures.append(f"restart {', and '.join(left)}")
     if ignored := dict.fromkeys(name for each in reports for name in each["ignored"]):
         cures.append(f"{', '.join(ignored)} in the settings changed no stored user: use `qmesh user`")
+    if rows := sum(each["not_imported"] for each in reports):
+        cures.append(f"the import left out {counted(rows, 'definition')}: the broker's log says why")
     if cures:
         raise Failure("; ".join(cures), Exit.PARTLY_DONE)

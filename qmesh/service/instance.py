@@ -14,6 +14,7 @@ from twisted.internet.defer import maybeDeferred
 from twisted.logger import Logger
 
 from qmesh.broker import Broker, BrokerError, FileDisk, IDisk, MemoryDisk, StoreError, Users
+from qmesh.broker.settings import ReloadReport
 from qmesh.broker.store import Replicas, Workers
 from qmesh.discovery import PluginError, load
 from qmesh.listeners import LISTENERS, addresses
@@ -154,12 +155,12 @@ class BrokerInstance(ReloadableService):
     def _has_stored_users(self) -> bool:
         return self._has_core and self.options.data != MEMORY and bool(self.core.users.accounts)
 
-    def _take_up(self, options: BrokerOptions) -> bool:
+    def _take_up(self, options: BrokerOptions, report: ReloadReport) -> bool:
         definitions = read_definitions(options)
         self._ports.certificates.reload(options)
-        return self.reconfigure(options, definitions)
+        return self.reconfigure(options, definitions, report)
 
-    def reconfigure(self, options: BrokerOptions, definitions: DefinitionsFile | None) -> bool:
+    def reconfigure(self, options: BrokerOptions, definitions: DefinitionsFile | None, report: ReloadReport) -> bool:
         """The part of a reload that follows the checks. Returns whether the definitions have changed."""
         self.options = options
         self._ports.reconfigure(options)
@@ -168,8 +169,10 @@ class BrokerInstance(ReloadableService):
         if self._has_core:
             self._loop.submit(self.core.reconfigure, options.core_settings()).result()
         if has_changed := definitions != self._definitions:
-            self._definitions = definitions
+            self._definitions, self.definitions_report = definitions, None
             self._import_definitions()
+            if self.definitions_report is not None:
+                report.not_imported = len(self.definitions_report.not_imported)
         return has_changed
 
     def _read_definitions(self) -> DefinitionsFile | None:

@@ -15,6 +15,7 @@ from twisted.logger import Logger
 
 from qmesh import __version__, platforms
 from qmesh.broker import FileDisk, IDisk, StoreError
+from qmesh.broker.settings import ReloadReport
 from qmesh.broker.store import Workers
 from qmesh.listeners import addresses
 from qmesh.net import Address, ChannelFuture, EventLoop, EventLoopGroup, NetError, ThreadEventLoop
@@ -108,8 +109,8 @@ class ReplicaSetMember(ReloadableService):
             self._stack.callback(lambda: self._run(self.node.stop()))
             return self._stack.pop_all().close
 
-    def _take_up(self, options: BrokerOptions) -> bool:
-        return self.host.reconfigure(options)
+    def _take_up(self, options: BrokerOptions, report: ReloadReport) -> bool:
+        return self.host.reconfigure(options, report)
 
     def _fail(self, error: Exception) -> None:
         _log.critical("Node {node} can't go on: {error}", node=self.options.node, error=error)

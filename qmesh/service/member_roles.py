@@ -68,7 +68,7 @@ class BrokerHost:
         with self._thread:
             self._thread.submit(self._close_standby).result()
 
-    def reconfigure(self, options: BrokerOptions) -> bool:
+    def reconfigure(self, options: BrokerOptions, report: ReloadReport) -> bool:
         """Reload in either role, and keep the result for the next. Returns whether the definitions have changed."""
 
         def take_up() -> bool:
@@ -78,7 +78,7 @@ class BrokerHost:
             if self._standby is not None:
                 self._standby.reconfigure(options)
             if self.leading is not None:
-                self.leading.reconfigure(options, definitions)
+                self.leading.reconfigure(options, definitions, report)
             return has_changed
 
         return self._thread.submit(take_up).result()

@@ -99,6 +99,16 @@ class ReloadTests(TestCase):
         self.assertEqual(self.broker.reload().changed, ["definitions"])
         self.assertEqual([queue.name for queue in self.broker.core.queues()], ["a", "b"])
 
+    def test_the_command_says_when_definitions_were_left_out(self):
+        path = Path(self.make_folder()) / "definitions.json"
+        path.write_text('{"queues": []}')
+        arguments = ["reload", "--url", self.start(http=0, definitions=path).http_url]
+        path.write_text('{"queues": [{"name": "a", "vhost": "none"}, {"name": "b"}]}')
+        result = CliRunner().invoke(main, arguments)
+        self.assertEqual(result.exit_code, 5)
+        self.assertIn("left out 1 definition:", result.stderr)
+        self.assertEqual(CliRunner().invoke(main, arguments).exit_code, 0)
+
     def test_the_command_reloads_every_member_and_the_next_leader_keeps_the_result(self):
         cluster = self.enterContext(TemporaryCluster())
         members = {each.options.node: each for each in cluster._environment.members}
