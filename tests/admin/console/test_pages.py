@@ -59,6 +59,12 @@ class ListTests(ConsoleTestCase):
         self.assertEqual(self.visit("/queues?name=z").link("Clear the filter"), "/queues")
         self.assertIn("Nothing on this page", self.visit("/queues?page=9").text)
 
+    def test_a_stream_says_that_its_policy_overrides_its_arguments(self):
+        self.ask("PUT", "/api/queues/%2F/s", {"type": "stream", "arguments": {"x-max-age": "1D"}}, status=201)
+        self.host.put_policies([Policy("week", "", {"max-age": "7D"})])
+        self.pump()
+        self.assertIn("overrides an argument, even a lower one", self.visit("/queue?vhost=%2F&queue=s").text)
+
     def test_a_queue_leads_to_its_policies_whose_text_stays_text(self):
         self.declare()
         self.host.set_limits({"max-queues": 77})
