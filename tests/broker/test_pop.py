@@ -7,7 +7,7 @@ from unittest import mock
 from twisted.internet.defer import CancelledError, Deferred
 
 from qmesh.broker import AccessRefusedError, Broker, NotFoundError, PreconditionFailedError, Session
-from qmesh.broker.groups import leases, pop_queue
+from qmesh.broker.groups import leases, pop_queue, pops
 from qmesh.broker.groups.consumer_group import Member, TopicSubscription
 from qmesh.broker.groups.leases import LEASE_PAGES
 from qmesh.broker.groups.pop_queue import POP_OFFSETS
@@ -308,6 +308,13 @@ class OrderTests(PopTestCase):
         waiting = self.begin_pop(wait_ms=1000)
         self.ack(slow)
         self.assertEqual([(bodies([each]), each.attempt) for each in self.wait(waiting)], [(["a1"], 1)])
+
+    @mock.patch.object(pops, "CLIENT_UNSYNCED_BYTES_MAX", 1)
+    def test_a_client_takes_little_while_its_answers_wait_for_the_disk(self):
+        self.send_ordered("a0", "b0", "c0")
+        results = [self.begin_pop(1) for _ in range(3)]
+        self.assertEqual(self.topic.partitions[0].unacknowledged_by("g"), 1)
+        self.assertEqual([bodies(self.wait(each)) for each in results], [["a0"], ["b0"], ["c0"]])
 
     def test_the_next_message_follows_a_dead_letter(self):
         self.send_ordered("a0", "a1")

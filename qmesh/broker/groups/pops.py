@@ -24,6 +24,8 @@ BYTES_MAX: Final = 1024 * 1024
 """A pop takes no further message once it has this much."""
 WAIT_MS_MAX: Final = 60_000
 CLIENT_POPS_MAX: Final = 10_000
+CLIENT_UNSYNCED_BYTES_MAX: Final = 4 * 1024 * 1024
+"""A client's pops wait while this much that it has popped in order waits for the disk."""
 POPS_MAX: Final = 250_000
 """Of waiting pops. One counts once more for each eight queues, and for each KiB of its filter."""
 
@@ -77,11 +79,13 @@ class Pop:
         elif self._must_answer():
             self._answer()
         elif (queue := self._next_ready()) is not None:
-            if self.count_left:
+            if not self.count_left:
+                self._answer()
+            elif self._popped or self._pops.has_room(self.client):
                 self._is_busy = True
                 queue.take(self)
             else:
-                self._answer()
+                self._pops.queues.when_saved(self.advance, self.fail)
         elif not self._popped and (awaited := [each for each in self.queues if each.is_reading or not self.is_late]):
             self._awaited = awaited
             for each in awaited:
@@ -180,6 +184,7 @@ class Pop:
         self.topic.count_get(self.group, len(self._popped), sum([len(each.message.payload) for each in self._popped]))
         if any(each.is_ordered for each in self._popped):
             # Otherwise a crash could bring back the message before, while a consumer works on this one.
+            self._pops.hold_until_saved(self.client, BYTES_MAX - self.bytes_left)
             self._pops.queues.when_saved(self._deliver, self._not_saved)
         else:
             self._deliver()
@@ -217,6 +222,7 @@ class Pops:
         self._members = members
         self._by_client: dict[GroupClient, set[Pop]] = {}
         self._weight = 0
+        self._unsynced_bytes: dict[GroupClient, int] = {}
 
     def begin(self, pop: Pop) -> None:
         if len(self._by_client.get(pop.client, ())) >= CLIENT_POPS_MAX:
@@ -232,6 +238,19 @@ class Pops:
         self._by_client[pop.client].remove(pop)
         if not self._by_client[pop.client]:
             del self._by_client[pop.client]
+
+    def has_room(self, client: GroupClient) -> bool:
+        return self._unsynced_bytes.get(client, 0) < CLIENT_UNSYNCED_BYTES_MAX
+
+    def hold_until_saved(self, client: GroupClient, size: int) -> None:
+        """Count an answer against its client's room. The connection can't, until the answer is written."""
+
+        def release(_: object = None) -> None:
+            if left := self._unsynced_bytes.pop(client) - size:
+                self._unsynced_bytes[client] = left
+
+        self._unsynced_bytes[client] = self._unsynced_bytes.get(client, 0) + size
+        self.queues.when_saved(release, release)
 
     def membership(self, pop: Pop) -> tuple[bool, Filter | None]:
         """Whether a pop's client is a member of its group, and the group's filter."""

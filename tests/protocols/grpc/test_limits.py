@@ -1,5 +1,7 @@
 import ngh2
 
+from qmesh.broker import Session
+from qmesh.broker.topics.codec import MESSAGE_GROUP
 from qmesh.net import MemoryUse
 from qmesh.protocols.grpc.server import transport
 from qmesh.protocols.grpc.wire.codes import Code
@@ -91,6 +93,31 @@ class MemoryTests(GrpcTestCase):
         slow.is_reading = True
         slow.http2.update_settings({ngh2.Setting.INITIAL_WINDOW_SIZE: MIB})
         self.assertEqual([len(bodies(poll.messages)) for poll in polls], [1] * 8)
+
+    def test_fifo_messages_that_wait_for_a_sync_or_for_room_are_few_and_counted(self):
+        self.sdk.route()
+        slow = self.dial(window=1024)
+        slow.is_reading = False
+        polls = [slow.poll(wait=20, count=1) for _ in range(24)]
+        topics = Session(self.broker, self.broker.users.guest).topics
+        for number in range(24):
+            topics.send("t", bytes(MIB), properties={MESSAGE_GROUP: str(number)})
+        self.pump()
+        taken = sum(each.unacknowledged_by("g") for each in self.broker.topics.find("t").partitions)
+        self.assertTrue(1 < taken <= 8, taken)
+        self.assertGreater(self.used(MemoryUse.OUTPUT), (taken - 1) * MIB)
+        for poll in polls:
+            if not poll.is_closed:
+                poll.cancel()
+        self.assertEqual(self.used(MemoryUse.OUTPUT), 0)
+
+    def test_a_cancelled_poll_makes_room_for_the_next(self):
+        self.sdk.send(bytes(2 * MIB))
+        slow = self.dial(window=1024)
+        slow.is_reading = False
+        first, second = slow.poll(), slow.poll(wait=20)
+        first.cancel()
+        self.assert_status(second.responses[0])
 
     def test_a_poll_that_waits_for_room_ends_in_time(self):
         self.sdk.send(bytes(2 * MIB))

@@ -11,6 +11,7 @@ from qmesh.broker import BrokerError, PreconditionFailedError
 from qmesh.broker.groups.pops import WAIT_MS_MAX
 from qmesh.broker.groups.receipts import Popped, check_invisibility
 from qmesh.broker.runtime.scheduler import DelayedCall
+from qmesh.net import MemoryCharge, MemoryUse
 from qmesh.net.fairness import SLICE_SECONDS
 from qmesh.protocols.grpc.server.client import Client, subscription_of
 from qmesh.protocols.grpc.server.messages import write_message
@@ -51,6 +52,7 @@ class Poll:
         self._attempt = hash(request.attempt_id) if request.attempt_id else None
         self._popping: Deferred[list[Popped]] | None = None
         self._unwritten: deque[Popped] = deque()
+        self._charge = MemoryCharge(client.transport.ctx.channel.memory, MemoryUse.OUTPUT)
         self._held: list[Held] = []
         if self._is_renewed:
             self._check_renewals()
@@ -110,15 +112,18 @@ class Poll:
         deadline = clock() + SLICE_SECONDS
         while self._unwritten and call.is_open:
             if not transport.has_room:
+                self._charge.set(sum([len(each.message.payload) for each in self._unwritten]))
                 transport.waiting_for_room[self._write] = None
                 return
             if clock() > deadline:
                 broker.loop.execute(self._write)
                 return
             call.write(_encode(self._unwritten.popleft()))
+        self._charge.set(0)
         call.end(_Response(delivery_timestamp=from_ms(self._scheduler.now_ms())).SerializeToString())
 
     def _closed(self) -> None:
+        self._charge.set(0)
         for waiter in (self._pop, self._write):
             self._client.transport.waiting_for_room.pop(waiter, None)
         for pending in (self._timer, self._popping):

@@ -246,6 +246,8 @@ class Transport(DuplexHandler, ABC):
                 if closed := calls.pop(event.stream_id, None):
                     closed.is_complete = kind is ngh2.StreamClosed and not event.error_code
                     self._close_call(closed)
+                    if not closed.is_complete:  # Its unsent output is gone, which may have made room.
+                        self.flush_soon()
             elif kind is ngh2.TrailersReceived:
                 self._receive(event.stream_id, b"", True)
             elif kind is ngh2.ConnectionClosed:
