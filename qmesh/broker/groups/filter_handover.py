@@ -5,6 +5,7 @@ retention, and the progress of the filter in force is stored apart. When the oth
 held offset and leaves out what the earlier ones have delivered.
 """
 
+from collections.abc import Sized
 from typing import Final
 
 import msgspec
@@ -42,6 +43,8 @@ class FilterHandover:
             key: _Handover({Filter(kind, text): offset for kind, text, offset in rows}, self._now() + EXPIRY_SECONDS)
             for key, rows in saved.items()
         }
+        self.under_way: Sized = self._handovers
+        """Nearly always empty, which spares each pull the calls below."""
 
     def position(self, group: str, partition: TopicPartition) -> int | None:
         """Where the filter in force goes on, if the group's offset is held."""

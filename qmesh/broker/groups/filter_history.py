@@ -19,15 +19,16 @@ _CHANGES_MAX: Final = 8
 class FilterHistory:
     def __init__(self, store: Store) -> None:
         self._store = store
+        self.rows = store.table(FILTER_HISTORY)
 
     def filter_at(self, group: str, partition: TopicPartition, offset: int) -> Filter:
-        changes = self._store.table(FILTER_HISTORY).get((partition.stream.id, group), ())
+        changes = self.rows.get((partition.stream.id, group), ())
         return next((Filter(kind, text) for start, kind, text in reversed(changes) if start <= offset), EVERYTHING)
 
     def note(self, group: str, partition: TopicPartition, start: int, wanted: Filter) -> None:
         """From `start` on the group reads through `wanted`, whatever it used there before."""
         key = partition.stream.id, group
-        changes = self._store.table(FILTER_HISTORY).get(key, [])
+        changes = self.rows.get(key, [])
         if not changes and wanted == EVERYTHING:
             return
         kept = [change for change in changes if change[0] < start]
@@ -37,10 +38,10 @@ class FilterHistory:
             self._store.put(FILTER_HISTORY, key, kept[-_CHANGES_MAX:], can_wait=True)
 
     def forget_group(self, group: str) -> None:
-        for key in [key for key in self._store.table(FILTER_HISTORY) if key[1] == group]:
+        for key in [key for key in self.rows if key[1] == group]:
             self._store.delete(FILTER_HISTORY, key)
 
     def sweep(self) -> None:
         """Forget the topics that were deleted."""
-        for key in [key for key in self._store.table(FILTER_HISTORY) if key[0] not in self._store.streams]:
+        for key in [key for key in self.rows if key[0] not in self._store.streams]:
             self._store.delete(FILTER_HISTORY, key, can_wait=True)

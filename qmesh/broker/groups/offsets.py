@@ -7,7 +7,7 @@ from qmesh.broker.groups.filter_handover import FilterHandover
 from qmesh.broker.groups.filter_history import SKIPPED, FilterHistory
 from qmesh.broker.groups.members import Members
 from qmesh.broker.runtime.context import Context
-from qmesh.broker.topics.filters import EVERYTHING
+from qmesh.broker.topics.filters import EVERYTHING, Filter
 from qmesh.broker.topics.topic import TopicPartition
 
 KNOWN_READERS_MAX: Final = 4096
@@ -43,14 +43,18 @@ class Offsets:
 
     def commit(self, group: str, partition: TopicPartition, offset: int) -> None:
         """The offset is stored by the next `save`. Most come with a pull, which costs less than a sync."""
-        partition.track_deliveries()
-        self.follow_filter(group, partition)
+        if not partition.delivered.by_filter:
+            partition.track_deliveries()
+        if self.handover.under_way:
+            self.follow_filter(group, partition)
         # An offset past the end is from before the topic was made anew, and storing it would skip messages.
-        is_current = 0 <= offset <= partition.end and not self._awaits_reset(group, partition)
+        is_current = 0 <= offset <= partition.end and not (self.resets and self._awaits_reset(group, partition))
         if is_current and not self.handover.intercept_commit(group, partition, offset):
             if not self._unsaved:
                 self._scheduler.call_later(_SAVE_WITHIN_MS, self.save)
-            self._note_filter(group, partition, offset)
+            wanted = self._members.filter_of(group, partition.topic.name) or EVERYTHING
+            if wanted is not EVERYTHING or self.filters.rows:
+                self._note_filter(group, partition, offset, wanted)
             self._unsaved[group, partition] = offset
 
     def save(self) -> None:
@@ -92,7 +96,7 @@ class Offsets:
 
     def follow_filter(self, group: str, partition: TopicPartition) -> bool:
         """If a standby member's filter has taken over, reset the group to the offset that was kept for it."""
-        if not self.handover.hand_over(group, partition):
+        if not self.handover.under_way or not self.handover.hand_over(group, partition):
             return False
         offset = self.resets[group, partition] = self.position(group, partition) or 0
         if popped := partition.popped.get(group):
@@ -108,11 +112,10 @@ class Offsets:
             if self._awaits_reset(group, partition) and not partition.deleted
         }
 
-    def _note_filter(self, group: str, partition: TopicPartition, offset: int) -> None:
+    def _note_filter(self, group: str, partition: TopicPartition, offset: int, wanted: Filter) -> None:
         before = self._unsaved.get((group, partition)) or partition.topic.committed(group, partition.index) or 0
         if offset > before:
-            wanted = self._members.filter_of(group, partition.topic.name)
-            self.filters.note(group, partition, before, wanted or EVERYTHING)
+            self.filters.note(group, partition, before, wanted)
 
     def _awaits_reset(self, group: str, partition: TopicPartition) -> bool:
         return (group, partition) in self.resets and group in self._members.consumer_groups

@@ -82,7 +82,8 @@ class GroupReader:
                 return
             self.offset = end
             if self.group != topic_names.TOOLS_GROUP and not partition.deleted:
-                partition.track_deliveries()
+                if not partition.delivered.by_filter:
+                    partition.track_deliveries()
                 partition.delivered.add(self.filter, start, self.offset)
             done(entries)
 
@@ -99,7 +100,8 @@ class GroupReader:
                 break
         if name.startswith(topic_names.RETRY_PREFIX):
             entries = [entry for entry in entries if not topics.is_orphan_retry(name, entry[1])]
-        for earlier, end in self._offsets.handover.earlier_filters(self.group, self.partition):
+        handover = self._offsets.handover
+        for earlier, end in handover.earlier_filters(self.group, self.partition) if handover.under_way else ():
             entries = [entry for entry in entries if entry[0] >= end or not topics.matches(earlier, entry[1])]
         if self.filter != EVERYTHING:
             matches, codec = compile_filter(self.filter), topics.codec

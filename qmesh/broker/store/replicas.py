@@ -5,6 +5,7 @@ from typing import Any, Protocol, cast
 
 from qmesh.broker.store.appender import Append, Roll
 from qmesh.broker.store.errors import DamageError, FailedError
+from qmesh.broker.store.key_indexer import KeyIndexer
 from qmesh.broker.store.segments import Segments
 from qmesh.broker.store.tables import Table
 
@@ -18,6 +19,7 @@ class ReplicatedStore(Protocol):
     """The store as its replicas see it."""
 
     segments: Segments
+    key_indexer: KeyIndexer
 
     @property
     def id(self) -> int: ...

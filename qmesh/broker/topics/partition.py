@@ -84,8 +84,8 @@ class Partition:
 
         Calls back before it returns when they are in memory.
         """
-        offset = max(offset, self.first)
-        count = min(count_max, self.end - offset)
+        offset = offset if offset > self.first else self.first
+        count = count_max if offset + count_max < self.end else self.end - offset
         start = offset - (self.stream.next_offset - len(self._recent))
         self.busy = True
         if count <= 0 or self.deleted:

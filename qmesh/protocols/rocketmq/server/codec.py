@@ -38,7 +38,7 @@ class RocketMQCodec:
         return decode_properties(properties_of(message))
 
     def keys(self, message: Message) -> list[str]:
-        keys = []
+        keys: list[str] = []
         for name, value in _KEY_PROPERTY.findall(f"\x02{properties_of(message)}"):
             keys += value.split() if name in _KEY_LISTS else [value]
         return keys

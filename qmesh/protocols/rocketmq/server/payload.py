@@ -7,9 +7,10 @@ These are the parts of a record that only the producer knows, ready encoded. The
 position and store time), so a pull packs one head for each message and joins.
 """
 
+import functools
 import ipaddress
 import struct
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Final
 
 from msgspec.structs import replace
@@ -127,20 +128,17 @@ def with_reconsume_times(message: Message, count: int) -> Message:
 
 def join_records(entries: Iterable[Entry], topic: str, queue_id: int, store_host: bytes) -> bytes:
     """The records of one queue's messages, as a pull's body."""
-    store_bit = SysFlag.STORE_HOST_V6 if len(store_host) > 8 else 0
-    is_long, name = len(topic) > TOPIC_LENGTH_MAX, _sized_topic(topic)
+    is_long = len(topic) > TOPIC_LENGTH_MAX
     parts: list[bytes] = []
     unpack_head, last_flag = _HEAD.unpack_from, None
     for offset, message in entries:
         payload = message.payload
         crc, flag, sys_flag, born_time, reconsume_times, size, properties_size, born_host = unpack_head(payload)
-        if is_long:
-            # Only 5.x Java clients read a longer name. Every client shows a retry under its first topic anyway.
-            name = _sized_topic(find_property(properties_of(message), Property.RETRY_TOPIC) or topic)
         if sys_flag != last_flag or is_long:
-            last_flag, record_flag = sys_flag, sys_flag | store_bit
-            layout = RECORD_HEADS[record_flag & HOST_BITS]
-            pack_head, fixed_size = layout.pack, layout.size + len(name) + 2
+            # Only 5.x Java clients read a longer name. Every client shows a retry under its first topic anyway.
+            shown = (find_property(properties_of(message), Property.RETRY_TOPIC) or topic) if is_long else topic
+            pack_head, record_flag, fixed_size, name = _layout(shown, sys_flag, store_host)
+            last_flag = sys_flag
         body_end = _BODY_START + size
         tracing = _TRACING if properties_size <= _TRACED_BYTES_MAX else b""
         sent_size = len(tracing) + properties_size
@@ -163,6 +161,9 @@ def host_of(address: Address) -> Host:
     return str(getattr(ip, "ipv4_mapped", None) or ip), address.port
 
 
-def _sized_topic(topic: str) -> bytes:
-    name = topic.encode()[:TOPIC_LENGTH_MAX]
-    return len(name).to_bytes() + name
+@functools.lru_cache(maxsize=1024)
+def _layout(topic: str, sys_flag: int, store_host: bytes) -> tuple[Callable[..., bytes], int, int, bytes]:
+    """What records have in common: how to pack a head, the flag, the size beside body and properties, and the topic."""
+    record_flag = sys_flag | (SysFlag.STORE_HOST_V6 if len(store_host) > 8 else 0)
+    head, name = RECORD_HEADS[record_flag & HOST_BITS], topic.encode()[:TOPIC_LENGTH_MAX]
+    return head.pack, record_flag, head.size + len(name) + 3, len(name).to_bytes() + name

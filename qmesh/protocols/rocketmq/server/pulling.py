@@ -16,7 +16,7 @@ from qmesh.protocols.rocketmq.server.server_connection import as_refusal
 from qmesh.protocols.rocketmq.wire.bodies import Long
 from qmesh.protocols.rocketmq.wire.codes import PullFlag, Request, Response
 from qmesh.protocols.rocketmq.wire.errors import Malformed, Refusal
-from qmesh.protocols.rocketmq.wire.frames import Command
+from qmesh.protocols.rocketmq.wire.frames import ONEWAY, Command, encode_pull_response
 
 PULLS_MAX: Final = 10_000
 BROKER_PULLS_MAX: Final = 250_000
@@ -103,11 +103,12 @@ class Pull:
         self._partition = reader.partition
         self._commits = bool(header.sys_flag & PullFlag.COMMIT_OFFSET)
         self.weight = 1 + len(reader.filter.expression) // 1024
-        self._wait_ms = min(header.suspend_timeout_millis, WAIT_MS_MAX) if header.sys_flag & PullFlag.SUSPEND else 0
-        self._count_max = COUNT_MAX if header.max_msg_nums > COUNT_MAX else max(header.max_msg_nums, 1)
+        wait_ms, count = header.suspend_timeout_millis if header.sys_flag & PullFlag.SUSPEND else 0, header.max_msg_nums
+        self._wait_ms = wait_ms if wait_ms < WAIT_MS_MAX else WAIT_MS_MAX
+        self._count_max = COUNT_MAX if count > COUNT_MAX else count if count > 0 else 1
         self._bytes_max = BYTES_MAX if header.max_msg_bytes >= BYTES_MAX else max(header.max_msg_bytes, 1)
         self._call: DelayedCall | None = None
-        self._is_reading = self._has_ended = False
+        self._is_reading = self._awaits_disk = self._has_asked_for_memory = self._has_ended = False
         self._size = 0  # of what was last read
 
     def advance(self) -> None:
@@ -124,8 +125,10 @@ class Pull:
             self._answer(Response.PULL_OFFSET_MOVED, offset)
         elif reader.offset < partition.end:
             self._is_reading = True
-            connection.begin_work(LOADING_BYTES)
             reader.read(self._count_max, self._bytes_max, self._loaded, self._not_loaded, self._admit)
+            if self._is_reading and not self._awaits_disk:
+                self._awaits_disk = True
+                connection.begin_work(LOADING_BYTES)
         elif self._wait_ms > 0:
             partition.wait(self.advance)
             self._call = self._call or self._pulling.broker.scheduler.call_background(self._wait_ms, self._stop_waiting)
@@ -146,7 +149,8 @@ class Pull:
         self._connection.pull_weight -= self.weight
         if self._connection.waiters:
             self._connection.waiters.pop(self.advance, None)
-        self._memory.withdraw(self.advance)
+        if self._has_asked_for_memory:
+            self._memory.withdraw(self.advance)
         if self._call:
             self._call.cancel()
             self._partition.stop_waiting(self.advance)
@@ -155,10 +159,15 @@ class Pull:
         self._wait_ms = 0
         self.advance()
 
+    def _end_read(self) -> None:
+        self._is_reading = False
+        if self._awaits_disk:
+            self._awaits_disk = False
+            self._connection.end_work(LOADING_BYTES)
+
     def _admit(self, entries: list[Entry]) -> bool:
         """Whether to answer with what was read. While memory is short it is let go, and read again later."""
-        self._is_reading = False
-        self._connection.end_work(LOADING_BYTES)
+        self._end_read()
         if self._has_ended:
             return False
         channel = self._connection.channel
@@ -169,7 +178,10 @@ class Pull:
         for _, message in entries:
             size += len(message.payload)
         self._size = size
-        return size <= LARGE_BYTES or self._memory.admit_delivery(size, self.advance)
+        if size <= LARGE_BYTES:
+            return True
+        self._has_asked_for_memory = True
+        return self._memory.admit_delivery(size, self.advance)
 
     def _loaded(self, entries: list[Entry]) -> None:
         reader, partition = self._reader, self._partition
@@ -187,7 +199,7 @@ class Pull:
             self.advance()
 
     def _not_loaded(self, error: Exception) -> None:
-        self._connection.end_work(LOADING_BYTES)
+        self._end_read()
         if not self._has_ended:
             self._fail(error)
 
@@ -197,12 +209,9 @@ class Pull:
 
     def _answer(self, code: int, next_offset: int, body: bytes = b"") -> None:
         self.end()
+        request, partition = self._request, self._partition
         if not body:
-            self._partition.topic.count_get(self._reader.group, 0, 0)
-        fields = {
-            "nextBeginOffset": str(next_offset),
-            "minOffset": str(self._partition.first),
-            "maxOffset": str(self._partition.end),
-            "suggestWhichBrokerId": "0",
-        }
-        self._connection.answer(self._request, self._request.reply(code, fields, body))
+            partition.topic.count_get(self._reader.group, 0, 0)
+        if not request.flag & ONEWAY:
+            frame = encode_pull_response(request, code, next_offset, partition.first, partition.end, body)
+            self._connection.send_frame(frame)

@@ -28,6 +28,10 @@ _LANGUAGES: Final = (
     *("OTHER", "HTTP", "GO", "PHP", "OMS", "RUST", "NODE_JS"),
 )
 _SEND_RESPONSE_START: Final = f'{{"code":0,"language":"PYTHON","version":{VERSION},"flag":{RESPONSE},"opaque":'
+_PULL_RESPONSE: Final = (
+    f'{{"code":%d,"language":"PYTHON","version":{VERSION},"opaque":%d,"flag":{RESPONSE},"extFields":'
+    '{"nextBeginOffset":"%d","minOffset":"%d","maxOffset":"%d","suggestWhichBrokerId":"0"}}'
+).encode()
 _BINARY: Final = 1 << 24
 _PREFIX = struct.Struct(">II")
 _BINARY_HEAD = struct.Struct(">hBhii")
@@ -135,6 +139,15 @@ def encode_send_response(request: Command, message_id: str, queue_id: int, queue
         f'"queueOffset":"{queue_offset}","TRACE_ON":"true"}}}}'
     ).encode()
     return _PREFIX.pack(4 + len(header), len(header)) + header
+
+
+def encode_pull_response(request: Command, code: int, next_offset: int, first: int, end: int, body: bytes) -> bytes:
+    """The frame that answers a pull. A consumer that keeps up gets one for each message, so it too has a template."""
+    if request.binary:
+        offsets = {"nextBeginOffset": str(next_offset), "minOffset": str(first), "maxOffset": str(end)}
+        return encode_command(request.reply(code, offsets | {"suggestWhichBrokerId": "0"}, body))
+    header = _PULL_RESPONSE % (code, request.opaque, next_offset, first, end)
+    return b"".join((_PREFIX.pack(4 + len(header) + len(body), len(header)), header, body))
 
 
 def decode_commands(
