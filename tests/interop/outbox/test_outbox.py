@@ -221,9 +221,9 @@ def test_an_asyncio_relay_connects_as_the_application_does_and_leaves_its_pool_a
     with contextlib.closing(EventBus(qmesh.rocketmq_url)) as bus, contextlib.closing(AsyncioApp(bus, url)) as app:
         app.metadata.create_all(sa.create_engine(url, poolclass=sa.NullPool))
         sa.event.listen(app.engine.sync_engine, "connect", lambda connection, _: connections.append(connection))
+        app.engine.pool.connect = lambda: pytest.fail("the relay used the application's pool")
         bus.drain()
         assert connections
-        assert app.engine.pool.checkedin() == 0
 
 
 @pytest.mark.parametrize("relay_is_first", [True, False])
