@@ -21,7 +21,8 @@ class HostSettings(TableRow):
 
     def why_kept(self, name: str) -> str | None:
         """The refusal to give if the virtual host is protected from deletion, or None."""
-        return f"vhost {name!r} is protected from deletion: lift that first" if self.protected_from_deletion else None
+        cure = "lift that with `qmesh vhost set --no-protect`"
+        return f"vhost {name!r} is protected from deletion: {cure}" if self.protected_from_deletion else None
 
     def check(self) -> None:
         if len(self.description) + len(",".join(self.tags)) > _METADATA_CHARACTERS_MAX:

@@ -41,6 +41,7 @@ def list_(api: Api, as_json: bool) -> None:
 @click.option("--description", metavar="TEXT", help="What it is for.")
 @click.option("--tags", metavar="TAG,...", help="Words to find it by.")
 @click.option("--default-queue-type", metavar="TYPE", help="For new durable queues that name none, such as quorum.")
+@click.option("--protect/--no-protect", default=None, help="Whether to refuse its deletion.")
 @limit_options("connections", "queues")
 @json_option
 @with_api
@@ -50,12 +51,13 @@ def set_(
     description: str | None,
     tags: str | None,
     default_queue_type: str | None,
+    protect: bool | None,
     as_json: bool,
     **limits: int | None,
 ) -> None:
     """Create a virtual host, or change one. What is not given stays as it is."""
     metadata = {"description": description, "tags": tags, "default_queue_type": default_queue_type}
-    api.call("PUT", path("vhosts", name), metadata)
+    api.call("PUT", path("vhosts", name), metadata | {"protected_from_deletion": protect})
     change_limits(api, "vhost", name, given_limits(limits))
     output.report(as_json, {"name": name}, f"The vhost {name!r} is ready.")
 

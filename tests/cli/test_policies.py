@@ -32,6 +32,13 @@ class PolicyTests(CliTestCase):
         self.qmesh("vhost delete shop --yes")
         self.assertEqual([each["name"] for each in self.json("vhost list")], ["/"])
 
+    def test_a_vhost_stays_protected_until_that_is_lifted(self):
+        self.qmesh("vhost set kept --protect")
+        self.qmesh("vhost set kept --description new")
+        self.fails(1, "--no-protect", "vhost delete kept --yes")
+        self.qmesh("vhost set kept --no-protect")
+        self.qmesh("vhost delete kept --yes")
+
     def test_a_partial_import_must_be_asked_for(self):
         policy = {"name": "p", "pattern": "", "definition": {"max-length": 1, "federation-upstream": "far"}}
         file = json.dumps({"policies": [policy], "queues": [{"name": "jobs"}]})
