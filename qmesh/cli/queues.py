@@ -1,6 +1,7 @@
 """`qmesh queue`."""
 
 import json
+from collections.abc import Mapping
 from operator import itemgetter
 from typing import Any
 
@@ -15,7 +16,7 @@ from qmesh.cli.parameters import match_option, pair, title_of, vhost_option
 from qmesh.cli.prompts import confirm, json_option, yes_option
 
 
-def _kind(queue: dict[str, Any]) -> str:
+def _kind(queue: Mapping[str, Any]) -> str:
     flags = [flag for flag in ("durable", "exclusive", "auto_delete") if queue[flag]]
     return ", ".join(flags if queue["type"] == "classic" else [*flags, queue["type"]])
 
