@@ -6,6 +6,7 @@ import urllib.request
 import pika
 
 from qmesh import ClientError, Message, amqp_connect
+from qmesh.events import EventBus
 from qmesh.service import StartupError
 from qmesh.testing import TemporaryBroker, TestCase
 from tests.testing.test_broker import HOUR, KitCase
@@ -82,6 +83,12 @@ class RefusalTests(KitCase):
     def test_rocketmq(self):
         self.assertRaises(ClientError, self.producer().send, Message("orders", bytes(range(256)) * 8))
         self.assertRegex(self.broker.describe(), "refused over RocketMQ: .*1024")
+
+    def test_a_new_group_is_no_refusal(self):
+        with EventBus(self.broker.rocketmq_url) as bus:
+            bus.handler("like", name="notify")(lambda event: None)
+            bus.drain()
+        self.assertNotIn("refused", self.broker.describe())
 
     def test_stomp(self):
         (address,) = self.broker.addresses("stomp")

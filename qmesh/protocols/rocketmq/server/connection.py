@@ -13,7 +13,7 @@ from qmesh.net import Channel, HandlerContext
 from qmesh.protocols.rocketmq.server.payload import host_of, to_record
 from qmesh.protocols.rocketmq.server.server_connection import ServerConnection, Service, as_refusal
 from qmesh.protocols.rocketmq.wire.bodies import QueueData
-from qmesh.protocols.rocketmq.wire.codes import Request
+from qmesh.protocols.rocketmq.wire.codes import Request, Response
 from qmesh.protocols.rocketmq.wire.errors import Refusal
 from qmesh.protocols.rocketmq.wire.frames import Command
 from qmesh.protocols.rocketmq.wire.ids import encode_offset_id
@@ -127,7 +127,8 @@ class Connection(ServerConnection):
         self.language, self.version = request.language[:_LANGUAGE_LENGTH_MAX], request.version
 
     def refuse(self, request: Command, refusal: Refusal) -> None:
-        self.shared.broker.traffic.refused("RocketMQ", refusal)
+        if refusal.code != Response.QUERY_NOT_FOUND:  # That is the ordinary answer to every new group.
+            self.shared.broker.traffic.refused("RocketMQ", refusal)
         # Go takes any answer to a send-back for success, but keeps the message after a timeout.
         if request.code != Request.CONSUMER_SEND_MSG_BACK or request.language != "GO":
             super().refuse(request, refusal)
