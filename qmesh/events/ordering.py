@@ -8,6 +8,7 @@ import collections
 import threading
 import time
 from collections.abc import Callable
+from typing import ClassVar
 
 from zope.interface import implementer
 
@@ -24,8 +25,11 @@ CHECK_SECONDS = 0.25
 class KeyOrder:
     """Stands between a runner and the back end's consumer."""
 
+    running: ClassVar[set["KeyOrder"]] = set()
+    """All in this process, for the test kit, whose clock and `reset` must reach their retries."""
+
     def __init__(self, consumer: IOrderedConsumer) -> None:
-        self._consumer = consumer
+        self.consumer = consumer
         self._changed = threading.Condition(threading.Lock())
         self._lines: dict[str, collections.deque[EventDelivery]] = {}
         self._due_at: dict[EventDelivery, float] = {}
@@ -33,36 +37,59 @@ class KeyOrder:
 
     def start(self, deliver: Callable[[list[EventDelivery]], None]) -> None:
         self._deliver = deliver
+        self.running.add(self)
         start_thread("retries", self._release_due)
-        self._consumer.start(self._line_up)
+        self.consumer.start(self._line_up)
 
     def holds(self, delivery: EventDelivery) -> bool:
         """If this is true, the runner must start the handler, and later call `finish` or `retry`."""
-        if self._consumer.begin(delivery):
+        if self.consumer.begin(delivery):
             return True
-        if self._consumer.holds(delivery):
+        if self.consumer.holds(delivery):
             self._deliver_later(delivery, CHECK_SECONDS)
         else:
             self._advance(delivery)
         return False
 
     def finish(self, delivery: EventDelivery) -> None:
-        self._consumer.finish(delivery)
+        self.consumer.finish(delivery)
         self._advance(delivery)
 
     def retry(self, delivery: EventDelivery, delay: float) -> None:
         delivery.failures += 1
-        self._consumer.suspend(delivery)
+        self.consumer.suspend(delivery)
         self._deliver_later(delivery, delay)
 
     def pause(self) -> None:
-        self._consumer.pause()
+        self.consumer.pause()
         with self._changed:
             self._is_paused = True
             self._changed.notify()
 
     def close(self) -> None:
-        self._consumer.close()
+        self.running.discard(self)
+        self.consumer.close()
+
+    def waiting_retries(self) -> list[EventDelivery]:
+        """Those that are not due yet, the soonest first."""
+        with self._changed:
+            now = time.monotonic()
+            waiting = [each for each, at in self._due_at.items() if each.failures and at > now]
+            return sorted(waiting, key=self._due_at.__getitem__)
+
+    def shorten_waits(self, seconds: float) -> None:
+        with self._changed:
+            self._due_at = {each: at - seconds for each, at in self._due_at.items()}
+            self._changed.notify()
+
+    def drop_waiting(self) -> None:
+        """Finish the events that wait for a retry, and those in line behind them, without handling any."""
+        with self._changed:
+            heads, self._due_at = self._due_at, {}
+            behind = [each for head in heads if head.key is not None for each in self._lines.pop(head.key)]
+        for delivery in (*heads, *behind):
+            if self.consumer.begin(delivery):
+                self.consumer.finish(delivery)
 
     def _line_up(self, deliveries: list[EventDelivery]) -> None:
         heads = []
@@ -102,7 +129,7 @@ class KeyOrder:
         with self._changed:
             while not self._is_paused:
                 now = time.monotonic()
-                if due := [each for each, at in self._due_at.items() if at <= now or not self._consumer.holds(each)]:
+                if due := [each for each, at in self._due_at.items() if at <= now or not self.consumer.holds(each)]:
                     for delivery in due:
                         del self._due_at[delivery]
                     return due

@@ -3,6 +3,7 @@
 import itertools
 import math
 import os
+import sys
 import time
 import weakref
 from collections.abc import Callable, Coroutine, Iterator, Sequence
@@ -22,10 +23,11 @@ from qmesh.testing.disk import SimulatedDisk
 from qmesh.testing.instance import ControlledInstance
 from qmesh.testing.ports import reserve, with_bound_ports
 from qmesh.testing.refusals import Refusals
+from qmesh.testing.strict import STRICT_DEFAULTS, StrictOptions, lose_transient_messages
 
 if TYPE_CHECKING:
     from qmesh.testing.celery import CeleryWorkers
-from qmesh.testing.strict import STRICT_DEFAULTS, StrictOptions, lose_transient_messages
+    from qmesh.testing.ordered_retries import OrderedRetries
 
 T = TypeVar("T")
 
@@ -142,6 +144,8 @@ class TemporaryBroker:
         if not 0 <= span <= ADVANCE_MAX.total_seconds():
             raise ValueError(f"cannot advance by {span} s: the clock goes only forwards, by up to 100 years")
         instance, span_ms = self._running(), math.ceil(round(span * 1000, 3))
+        if retries := self._ordered_retries():
+            retries.advance(span_ms / 1000)
         if self._celery is None:
             instance.advance(span_ms)
         else:
@@ -186,10 +190,11 @@ class TemporaryBroker:
         return self._look(lambda core: contents.of_topic(core, name))
 
     def delayed_messages(self) -> list[NeutralMessage]:
-        """Delayed messages and retries that are not due yet, the soonest first."""
+        """Delayed messages and retries that are not due yet, the soonest first, and then ordered handlers' retries."""
         from qmesh.testing import contents
 
-        return self._look(contents.of_timers)
+        retries = self._ordered_retries()
+        return self._look(contents.of_timers) + (retries.messages() if retries else [])
 
     def describe(self) -> str:
         """What it holds, and what it has refused or could not route. pytest shows this when a test fails."""
@@ -229,6 +234,8 @@ class TemporaryBroker:
             self._refusals.clear()
 
         instance.at_rest(empty)
+        if retries := self._ordered_retries():
+            retries.drop()
         instance.sync()  # or else a power cut would bring the messages back
 
     # Outages
@@ -300,6 +307,13 @@ class TemporaryBroker:
         if self._instance is None:
             raise StartupError("the test broker is not running: call start(), or use it in a with block")
         return self._instance
+
+    def _ordered_retries(self) -> "OrderedRetries | None":
+        if "qmesh.events.backends.rocketmq.ordered" not in sys.modules:  # Only a test of the bus pays for its import.
+            return None
+        from qmesh.testing.ordered_retries import OrderedRetries
+
+        return OrderedRetries({self._name, self._urls.get("nameserver_address", self._name)})
 
     def _retire(self) -> ControlledInstance:
         instance, self._instance = self._running(), None

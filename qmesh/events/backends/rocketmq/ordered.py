@@ -37,6 +37,7 @@ class OrderedConsumer(RocketMQConsumer):
         send: Callable[[Envelope, Message], ChannelFuture[None]],
     ) -> None:
         super().__init__(url, layout, counts, subscriptions, all_groups)
+        self.url = url
         self._layout = layout
         self._send = send
 
