@@ -33,6 +33,7 @@ class KeyOrder:
         self._changed = threading.Condition(threading.Lock())
         self._lines: dict[str, collections.deque[EventDelivery]] = {}
         self._due_at: dict[EventDelivery, float] = {}
+        self._dropped: set[EventDelivery] = set()
         self._is_paused = False
 
     def start(self, deliver: Callable[[list[EventDelivery]], None]) -> None:
@@ -44,10 +45,14 @@ class KeyOrder:
     def holds(self, delivery: EventDelivery) -> bool:
         """If this is true, the runner must start the handler, and later call `finish` or `retry`."""
         if self.consumer.begin(delivery):
-            return True
-        if self.consumer.holds(delivery):
+            if delivery not in self._dropped:
+                return True
+            self._dropped.remove(delivery)
+            self.finish(delivery)
+        elif self.consumer.holds(delivery):
             self._deliver_later(delivery, CHECK_SECONDS)
         else:
+            self._dropped.discard(delivery)
             self._advance(delivery)
         return False
 
@@ -75,7 +80,7 @@ class KeyOrder:
         with self._changed:
             now = time.monotonic()
             waiting = [each for each, at in self._due_at.items() if each.failures and at > now]
-            return sorted(waiting, key=self._due_at.__getitem__)
+            return sorted(set(waiting) - self._dropped, key=self._due_at.__getitem__)
 
     def shorten_waits(self, seconds: float) -> None:
         with self._changed:
@@ -83,13 +88,12 @@ class KeyOrder:
             self._changed.notify()
 
     def drop_waiting(self) -> None:
-        """Finish the events that wait for a retry, and those in line behind them, without handling any."""
+        """Have the events that wait for a retry, and those in line behind them, finished without being handled."""
         with self._changed:
-            heads, self._due_at = self._due_at, {}
-            behind = [each for head in heads if head.key is not None for each in self._lines.pop(head.key)]
-        for delivery in (*heads, *behind):
-            if self.consumer.begin(delivery):
-                self.consumer.finish(delivery)
+            behind = [each for head in self._due_at if head.key is not None for each in self._lines[head.key]]
+            self._dropped.update(self._due_at, behind)
+            self._due_at = dict.fromkeys(self._due_at, time.monotonic())
+            self._changed.notify()
 
     def _line_up(self, deliveries: list[EventDelivery]) -> None:
         heads = []

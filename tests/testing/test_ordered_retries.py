@@ -42,6 +42,14 @@ class OrderedRetryTests(KitCase):
         self.assertNotIn("first", attempts.queue)
         self.assertEqual(attempts.queue[-1], "new")
 
+    def test_a_reset_drops_a_retry_whose_worker_has_lost_its_connection(self):
+        bus, attempts = self.fail_once(self.broker.rocketmq_url)
+        self.broker.stop()
+        self.broker.reset()
+        bus.publish(Event("paid", actor="new"), key=1)
+        bus.drain()
+        self.assertEqual(list(attempts.queue), ["new"])
+
     def test_another_broker_leaves_it_alone(self):
         self.fail_once(self.broker.rocketmq_url)
         with TemporaryBroker() as other:
