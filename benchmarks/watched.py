@@ -3,10 +3,12 @@
 The main AMQP workload runs by turns on an empty broker, beside the queues, and beside them while watched. Watched means
 two live pages of the console, which reload every 3 s, and a scrape of the metrics every 5 s. Also shown is the broker's
 CPU time for each of those requests on its own.
+
+The machine drifts by more than the bars allow, so the turns are short. Their times are added up, since a median would
+leave out the turns that meet a checkpoint or a scrape. A broker's CPU time includes what it does between its turns.
 """
 
 import contextlib
-import functools
 import http.client
 import json
 import threading
@@ -14,8 +16,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
-from benchmarks import workloads
-from benchmarks.measure import Bar, Result, alternate, parser_for, report, wait_until_quiet
+from benchmarks import amqp_load, workloads
+from benchmarks.measure import Bar, Result, parser_for, report, wait_until_quiet
 from benchmarks.servers import GUEST_LOGIN
 from benchmarks.workloads import MAIN, Target
 from qmesh.admin.console.page_request import REFRESH_SECONDS
@@ -25,35 +27,44 @@ WATCHED = "many queues, watched"
 SHARES_MIN = {"many queues": 0.97, WATCHED: 0.9}
 CONSOLE = ["/", "/queues?live=true&sort=messages_ready&sort_reverse=true"]
 METRICS = "/metrics"
-METRICS_SECONDS = 5
+POLLS = {REFRESH_SECONDS: CONSOLE, 5: [METRICS]}  # by their interval in seconds
+WARM_UP_TURNS = 8  # enough for compaction to pack the segment that the queues were filled in
 REPEATS = 10
 
 
 def results(arguments=None):
-    parser = parser_for(__doc__, rounds=3)
+    parser = parser_for(__doc__, rounds=100)
     parser.add_argument("--queues", type=int, default=10_000)
-    parser.add_argument("--scale", type=float, default=5, help="multiplies the number of messages")
+    parser.add_argument("--scale", type=float, default=0.3, help="multiplies the number of messages in a turn")
     options = parser.parse_args(arguments)
     load = MAIN.scaled(options.scale)
 
-    with QmeshProcess() as bare, QmeshProcess() as server:
-        _fill(server, options.queues)
-        wait_until_quiet(server.pid)
-        costs = {path: _cost(server, path) for path in [METRICS, *CONSOLE, "/api/queues"]}
+    with QmeshProcess() as bare, QmeshProcess() as full, QmeshProcess() as watched:
+        for server in full, watched:
+            _fill(server, options.queues)
+        wait_until_quiet(watched.pid)
+        costs = {path: _cost(watched, path) for path in [METRICS, *CONSOLE, "/api/queues"]}
         yield Result("watched.requests", f"the broker's CPU time for one, with {options.queues:,} queues", costs)
 
-        targets = {"one queue": Target(bare, bare.amqp_port), "many queues": Target(server, server.amqp_port)}
-        for target in targets.values():
-            workloads.measure(load.scaled(0.05), target)
-        runs = {name: functools.partial(workloads.measure, load, target) for name, target in targets.items()}
-        table = alternate(runs | {WATCHED: _watching(server)(runs["many queues"])}, options.rounds)
+        brokers = {"one queue": _Broker(bare), "many queues": _Broker(full), WATCHED: _Broker(watched, POLLS)}
+        for broker in brokers.values():
+            broker.warm_up(load.scaled(WARM_UP_TURNS))
+        for _ in range(options.rounds):
+            for broker in brokers.values():
+                broker.take_turn(load)
+        table = {name: broker.rates(load.count * options.rounds) for name, broker in brokers.items()}
 
     bars = [
         Bar(f"{name}, as a share of one queue, {meaning}", table[name][figure] / table["one queue"][figure], least)
         for name, least in SHARES_MIN.items()
         for figure, meaning in [("per_cpu_s", "per CPU-second"), ("per_s", "per second")]
     ]
-    yield Result("watched", f"{load.about}, {load.count:,} messages, {options.queues:,} queues", table, bars)
+    yield Result(
+        "watched",
+        f"{load.about}, {options.rounds} turns of {load.count:,} messages, {options.queues:,} queues",
+        table,
+        bars,
+    )
 
 
 def _ask(server, path, body=None):
@@ -80,25 +91,48 @@ def _cost(server, path):
     return {"cpu_ms": (server.cpu_seconds() - before) * 1000 / REPEATS, "kib": sizes[-1] / 1024}
 
 
-@contextlib.contextmanager
-def _watching(server):
-    done = threading.Event()
+class _Broker:
+    """One contender. The clock of its watchers runs only during its turns."""
 
-    def poll(paths, seconds):
-        while not done.is_set():
-            due = time.monotonic() + seconds
-            for path in paths:
-                _ask(server, path)
-            done.wait(due - time.monotonic())
+    def __init__(self, server, polls=None):
+        self._server, self._polls = server, polls or {}
+        self._target = Target(server, server.amqp_port)
+        (self._queue,) = self._target.declare(1)
+        self._due = dict.fromkeys(self._polls, 0.0)
+        self._seconds = self._cpu_before = 0.0
 
-    with ThreadPoolExecutor() as pool:
-        pollers = [pool.submit(poll, CONSOLE, REFRESH_SECONDS), pool.submit(poll, [METRICS], METRICS_SECONDS)]
-        try:
-            yield
-        finally:
-            done.set()
-    for poller in pollers:
-        poller.result()
+    def warm_up(self, load):
+        self._run(load)
+        self._cpu_before = self._server.cpu_seconds()
+
+    def take_turn(self, load):
+        done, began = threading.Event(), time.monotonic() - self._seconds
+
+        def poll(seconds):
+            while not done.wait(began + self._due[seconds] - time.monotonic()):
+                self._due[seconds] += seconds
+                for path in self._polls[seconds]:
+                    _ask(self._server, path)
+
+        with ThreadPoolExecutor() as pool:
+            pollers = [pool.submit(poll, seconds) for seconds in self._polls]
+            try:
+                self._run(load)
+            finally:
+                done.set()
+        for poller in pollers:
+            poller.result()
+        self._seconds = time.monotonic() - began  # with any request that outlasted the load
+
+    def rates(self, count):
+        return {"per_cpu_s": count / (self._server.cpu_seconds() - self._cpu_before), "per_s": count / self._seconds}
+
+    def _run(self, load):
+        filler = amqp_load.new_filler(load.size)
+        publisher = self._target.connect(amqp_load.Publisher).prepare(self._queue, filler, load.headers)
+        consumer = self._target.connect(amqp_load.Consumer)
+        consumer.subscribe(self._queue, load.prefetch, filler)
+        workloads.run(load, self._server, [publisher], [consumer])
 
 
 if __name__ == "__main__":
