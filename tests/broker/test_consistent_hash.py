@@ -1,6 +1,9 @@
 from collections import Counter
+from math import log1p
+from unittest.mock import patch
 
 from qmesh.broker import PreconditionFailedError
+from qmesh.broker.routing import consistent_hash
 from tests.broker.harness import CoreTestCase, message
 
 KEYS = [f"customer-{number}" for number in range(600)]
@@ -34,6 +37,28 @@ class ConsistentHashTests(CoreTestCase):
         self.assertEqual(self.deal("abc"), before)
         self.bind(d=1)
         self.assertEqual({name for key, name in self.deal("abcd").items() if name != before[key]}, {"d"})
+
+    def test_keys_depend_only_on_the_bindings_that_there_are(self):
+        self.exchange("x", "x-consistent-hash")
+        self.bind(a=2, b=3, c=5)
+        before = self.deal("abc")
+        self.bind(d=3, e=9)
+        for name, weight in ("a", "2"), ("d", "3"), ("e", "9"):
+            self.host.topology.unbind("x", self.host.queues[name], weight, {})
+        self.assertEqual({before[key] for key, name in self.deal("bc").items() if name != before[key]}, {"a"})
+        self.bind(a=2)
+        self.assertEqual(self.deal("abc"), before)
+
+    def test_a_new_key_costs_no_more_among_many_bindings(self):
+        self.exchange("x", "x-consistent-hash")
+        counts = []
+        for numbers in range(20), range(20, 1000):
+            self.bind(**{f"q{number}": number % 3 + 1 for number in numbers})
+            with patch.object(consistent_hash, "log1p", wraps=log1p) as measure_distance:
+                for key in KEYS[:50]:
+                    self.publish(b"", exchange="x", key=key)
+            counts.append(measure_distance.call_count)
+        self.assertLess(counts[1], 1.2 * counts[0])
 
     def test_a_message_with_cc_keys_still_reaches_one_queue(self):
         for type in "x-consistent-hash", "x-delayed-message":
