@@ -1,6 +1,5 @@
 """What can be declared, as RabbitMQ's JSON gives it. A PUT and a row of a definitions file mean the same."""
 
-from collections.abc import Set
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field, msgpack
@@ -8,7 +7,6 @@ from msgspec.structs import replace
 
 from qmesh.admin.node import Node
 from qmesh.broker import (
-    ADMINISTRATOR,
     Binding,
     ExchangeDefinition,
     Permission,
@@ -139,11 +137,6 @@ class PermissionDeclaration(Struct, kw_only=True):
         administration.permit(user, virtual_host, Permission(self.configure, self.write, self.read))
 
 
-class LockOutError(PreconditionFailedError):
-    def __init__(self) -> None:
-        super().__init__("that would leave no administrator who has a password: give one a password first")
-
-
 class UserDeclaration(Struct, kw_only=True):
     """What is absent stays as it is, and an empty secret takes that secret away."""
 
@@ -162,7 +155,6 @@ class UserDeclaration(Struct, kw_only=True):
 
     async def apply(self, node: Node, administration: Administration, name: str) -> None:
         check_name(name)
-        users = node.broker.users
         changes: dict[str, Any] = {}
         if self.tags is not None:
             if len(self.tag_list) > TAGS_MAX:
@@ -171,12 +163,8 @@ class UserDeclaration(Struct, kw_only=True):
         if self.secret_key is not None:
             changes["secret_key"] = self.secret_key or None
         if self.password is not None or self.password_hash is not None:
-            changes["password_hash"] = await self._hash(users)
+            changes["password_hash"] = await self._hash(node.broker.users)
             node.check_open()
-        old = users.accounts.get(name)
-        is_administrator = ADMINISTRATOR in changes.get("tags", old.tags if old else ())
-        if not (is_administrator and changes.get("password_hash", old and old.password_hash)):
-            check_no_lock_out(users, {name}, is_administrator)
         administration.put_user(name, **changes)
 
     async def _hash(self, users: Users) -> str | None:
@@ -187,14 +175,3 @@ class UserDeclaration(Struct, kw_only=True):
         if self.password_hash:
             return from_rabbitmq(self.password_hash, self.hashing_algorithm or "rabbit_password_hashing_sha256")
         return None
-
-
-def check_no_lock_out(users: Users, names: Set[str], is_administrator: bool = False) -> None:
-    """Call it before a change after which none of those users is an administrator with a password.
-
-    Any administrator retires guest, and HTTP takes nothing but passwords, so one of them must have one.
-    """
-    if is_administrator or any(users.accounts[name].is_administrator for name in names if name in users.accounts):
-        others = (user for user in users.accounts.values() if user.name not in names)
-        if not any(user.is_administrator and user.password_hash for user in others):
-            raise LockOutError

@@ -24,7 +24,6 @@ from qmesh.admin.declarations import (
     NO_KEY_LIMITS,
     BindingDeclaration,
     ExchangeDeclaration,
-    LockOutError,
     PermissionDeclaration,
     PolicyDeclaration,
     QueueDeclaration,
@@ -36,6 +35,7 @@ from qmesh.admin.import_gaps import Gaps
 from qmesh.admin.node import Node
 from qmesh.broker import ADMINISTRATOR, BrokerError, PreconditionFailedError, Session, User
 from qmesh.broker.access.checkers import GUEST
+from qmesh.broker.errors import LockOutError
 from qmesh.broker.policies import Policy, PolicyKind
 
 _BUILT_IN_GUEST = "guest is built in, with every right until an administrator exists: add a user of another name"

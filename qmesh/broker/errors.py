@@ -25,6 +25,10 @@ class ImpersonationError(PreconditionFailedError):
     """A message names another user as its sender."""
 
 
+class LockOutError(PreconditionFailedError):
+    """A change to users would leave no administrator who can log in."""
+
+
 class NotSupportedError(PreconditionFailedError):
     """A queue of this type can't do that."""
 

@@ -3,6 +3,7 @@
 import json
 
 from qmesh.broker import AccessRefusedError, Permission, PreconditionFailedError, Session
+from qmesh.broker.errors import LockOutError
 from qmesh.broker.host_settings import HostSettings
 from qmesh.broker.policies import Policy, PolicyKind
 from tests.admin.harness import HttpTestCase
@@ -40,6 +41,21 @@ class AdministrationTests(HttpTestCase):
             self.assertRaises(PreconditionFailedError, administration.put_policies, "/", [good, bad])
         self.restart()
         self.assertEqual(self.get("/api/policies", user="ann"), [])
+
+    def test_the_session_itself_keeps_an_administrator_who_has_a_password(self):
+        as_guest = Session(self.broker, self.broker.users.guest).administration
+        self.assertRaises(LockOutError, as_guest.put_user, "signer", tags=["administrator"])
+        administration = Session(self.broker, self.add_user("ann", ["administrator"])).administration
+        administration.put_user("signer", tags=["administrator"], secret_key="12345678")
+        position = self.broker.store.position
+        self.assertRaises(LockOutError, administration.put_user, "ann", password_hash=None)
+        self.assertRaises(LockOutError, administration.put_user, "ann", tags=[])
+        self.assertRaises(LockOutError, administration.delete_user, "ann")
+        self.assertEqual(self.broker.store.position, position)
+        self.add_user("bob", ["administrator"])
+        self.assertRaises(LockOutError, administration.check_delete_users, {"ann", "bob"})
+        administration.delete_user("ann")
+        self.assertEqual(list(self.broker.users.accounts), ["signer", "bob"])
 
     def test_protection_from_deletion_outlasts_a_restart_and_an_export(self):
         self.ask("PUT", "/api/vhosts/shop", {"protected_from_deletion": True})

@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from qmesh.admin import authorization, views
 from qmesh.admin.call import Call
-from qmesh.admin.declarations import PermissionDeclaration, UserDeclaration, check_no_lock_out
+from qmesh.admin.declarations import PermissionDeclaration, UserDeclaration
 from qmesh.admin.errors import bad_request, not_found
 from qmesh.admin.paging import columns_of, listing
 from qmesh.admin.replies import Reply, put_reply
@@ -51,18 +51,16 @@ async def put_user(call: Call, user: str) -> Reply:
 
 @routes.delete("/api/users/{user}", requires=authorization.administrator)
 def delete_user(call: Call, user: str) -> None:
-    check_no_lock_out(call.broker.users, {user})
     call.administration.delete_user(user)
 
 
 @routes.post("/api/users/bulk-delete", requires=authorization.administrator)
 async def delete_users(call: Call) -> None:
     names, administration, users = set(call.json(_Names).users), call.administration, call.broker.users
-    check_no_lock_out(users, names)
+    administration.check_delete_users(names)
 
     def delete(name: str) -> None:
         if name in users.accounts:
-            check_no_lock_out(users, {name})  # another administrator may have gone meanwhile
             administration.delete_user(name)
 
     async for _ in call.node.mapped(sorted(names, key=call.user.name.__eq__), delete):  # the one who asks goes last

@@ -1,12 +1,13 @@
 """What a user may do with users, permissions, virtual hosts and policies."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import Any
 
 from twisted.internet.defer import Deferred
 
-from qmesh.broker.access import Permission, User
+from qmesh.broker.access import ADMINISTRATOR, Permission, User
 from qmesh.broker.broker import Broker
+from qmesh.broker.errors import LockOutError
 from qmesh.broker.host_settings import HostSettings
 from qmesh.broker.policies import Policy, PolicyKind
 from qmesh.broker.virtual_host import VirtualHost
@@ -32,11 +33,20 @@ class Administration:
     def put_user(self, name: str, **changes: Any) -> None:
         """The changes are those of `Users.put`."""
         self._user.check_administrator("changing a user")
+        old = self._broker.users.accounts.get(name) or User(name)
+        is_administrator = ADMINISTRATOR in changes.get("tags", old.tags)
+        if not (is_administrator and changes.get("password_hash", old.password_hash)):
+            self._check_no_lock_out({name}, is_administrator)
         self._broker.users.put(name, **changes)
 
     def delete_user(self, name: str) -> None:
-        self._user.check_administrator("deleting a user")
+        self.check_delete_users({name})
         self._broker.users.delete(name)
+
+    def check_delete_users(self, names: Set[str]) -> None:
+        """Raise unless all of them may go, for a caller who then deletes them one by one."""
+        self._user.check_administrator("deleting a user")
+        self._check_no_lock_out(names)
 
     def set_user_limits(self, name: str, limits: Mapping[str, int]) -> None:
         self._user.check_administrator("changing a user's limits")
@@ -50,6 +60,17 @@ class Administration:
     def forbid(self, name: str, virtual_host: str) -> None:
         self._user.check_administrator("revoking a permission")
         self._broker.users.forbid(name, virtual_host)
+
+    def _check_no_lock_out(self, names: Set[str], makes_administrator: bool = False) -> None:
+        """Call it before a change after which none of those users is an administrator with a password.
+
+        Any administrator retires guest, and HTTP takes nothing but passwords, so one of them must have one.
+        """
+        accounts = self._broker.users.accounts
+        if makes_administrator or any(accounts[name].is_administrator for name in names if name in accounts):
+            others = (user for user in accounts.values() if user.name not in names)
+            if not any(user.is_administrator and user.password_hash for user in others):
+                raise LockOutError("that would leave no administrator who has a password: give one a password first")
 
     # Virtual hosts
 
