@@ -87,10 +87,10 @@ def exchange_types(broker: Broker) -> list[Row]:
 def why_blocked(call: Call) -> str | None:
     """The alarm's own words name a queue or a path, which is only for those who see everything."""
     refusal = call.broker.alarm.blocked_reason
-    return refusal and (refusal if authorization.sees_all(call.user) else nameless_trouble(call.broker))
+    return refusal and (refusal if authorization.sees_all(call.user) else anonymized_trouble(call.broker))
 
 
-def nameless_trouble(broker: Broker) -> str | None:
+def anonymized_trouble(broker: Broker) -> str | None:
     if broker.store.failure is not None:
         return "the disk has failed: mend it and restart the broker"
     if broker.store.shortage is not None:

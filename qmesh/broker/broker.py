@@ -143,7 +143,7 @@ class Broker:
         host = self.virtual_host(name)
         if name == "/":
             raise PreconditionFailedError("vhost '/' holds the topics, so it stays: delete its queues instead")
-        if refusal := host.settings.why_kept(name):
+        if refusal := host.settings.deletion_refusal(name):
             raise PreconditionFailedError(refusal)
         for connection in [each for each in self.connections if each.virtual_host == name]:
             connection.evict(f"vhost {name!r} was deleted")

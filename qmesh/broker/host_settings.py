@@ -19,7 +19,7 @@ class HostSettings(TableRow):
     """A negative one is no limit."""
     protected_from_deletion: bool = False
 
-    def why_kept(self, name: str) -> str | None:
+    def deletion_refusal(self, name: str) -> str | None:
         """The refusal to give if the virtual host is protected from deletion, or None."""
         cure = "lift that with `qmesh vhost set --no-protect`"
         return f"vhost {name!r} is protected from deletion: {cure}" if self.protected_from_deletion else None

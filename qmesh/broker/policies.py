@@ -3,9 +3,10 @@
 The rules are RabbitMQ's. At most one policy and one operator policy apply to each, those of the highest priority.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from enum import StrEnum
 from functools import cached_property
+from time import monotonic, thread_time
 from typing import Any
 
 import attrs
@@ -18,6 +19,9 @@ from qmesh.broker.store import Store, Table, TableRow
 
 POLICIES_MAX = 5000
 """Of each kind in a virtual host, since a new queue's name may be tried against them all."""
+MATCH_SECONDS_MAX = 0.06
+"""Of CPU time, for a new name. Ordinary patterns take microseconds, but one written to be slow takes milliseconds."""
+_SLICE_SECONDS = 0.005
 
 EXCHANGE = "exchange"
 """Stands where a queue has its type."""
@@ -193,12 +197,14 @@ class Policies:
         self._host = virtual_host_name
         self.by_kind: dict[PolicyKind, dict[str, Policy]] = {kind: {} for kind in PolicyKind}
         self._ranked: dict[tuple[PolicyKind, str], list[tuple[Callable[[str], bool], Policy]]] = {}
+        self._latest: dict[tuple[str, str], AppliedPolicies] = {}  # what `search` last found
 
     def restore(self, rows: Iterable[tuple[tuple[str, str, str], PolicyRow]]) -> None:
         for (_, kind, name), row in rows:
             policy = Policy(name, row.pattern, row.definition, row.priority, row.apply_to, PolicyKind(kind))
             policy.matches("")  # Compile it now, or one declaration would have to compile them all.
             self.by_kind[policy.kind][name] = policy
+        self._ranked, self._latest = {}, {}
 
     def get(self, kind: PolicyKind, name: str) -> Policy:
         if name not in self.by_kind[kind]:
@@ -216,25 +222,50 @@ class Policies:
                 row = PolicyRow(each.pattern, dict(each.definition), each.priority, each.apply_to)
                 self._store.put(POLICIES, (self._host, each.kind.value, each.name), row)
                 self.by_kind[each.kind][each.name] = each
-        self._ranked.clear()
+        self._ranked, self._latest = {}, {}
 
     def delete(self, policy: Policy) -> None:
         self._store.delete(POLICIES, (self._host, policy.kind.value, policy.name))
         del self.by_kind[policy.kind][policy.name]
-        self._ranked.clear()
+        self._ranked, self._latest = {}, {}
 
     def is_current(self, policy: Policy | None) -> bool:
         return policy is None or self.by_kind[policy.kind].get(policy.name) is policy
 
     def match(self, name: str, type: str) -> AppliedPolicies:
-        """The policies for a queue of that type, or for an `EXCHANGE`."""
-        return AppliedPolicies(self._first(PolicyKind.POLICY, name, type), self._first(PolicyKind.OPERATOR, name, type))
+        """The policies for a queue of that type, or for an `EXCHANGE`. It is instant right after a `search`."""
+        for _ in self.search(name, type):
+            pass
+        return self._latest[name, type]
 
-    def _first(self, kind: PolicyKind, name: str, type: str) -> Policy | None:
+    def check_match_time(self, name: str, type: str) -> None:
+        """Refuse a new name that would hold up other clients. It can't wait, since its first message needs a policy."""
+        deadline = thread_time() + MATCH_SECONDS_MAX
+        for _ in self.search(name, type):
+            if thread_time() > deadline:
+                raise LimitError(
+                    f"the policies of vhost {self._host!r} take over {MATCH_SECONDS_MAX * 1000:.0f} ms to match "
+                    f"{name!r}: simplify their patterns, or use a shorter name"
+                )
+
+    def search(self, name: str, type: str) -> Iterator[None]:
+        """Find a name's policies for `match`, yielding every few milliseconds. A change meanwhile starts it anew."""
+        while (name, type) not in self._latest:
+            ranked = self._ranked
+            policy = yield from self._first(PolicyKind.POLICY, name, type)
+            operator_policy = yield from self._first(PolicyKind.OPERATOR, name, type)
+            if ranked is self._ranked:
+                self._latest = {(name, type): AppliedPolicies(policy, operator_policy)}
+
+    def _first(self, kind: PolicyKind, name: str, type: str) -> Generator[None, None, Policy | None]:
         if (ranked := self._ranked.get((kind, type))) is None:
             fit = sorted((each for each in self.by_kind[kind].values() if type in each.types), key=lambda p: p.rank)
             ranked = self._ranked[kind, type] = [(each.matches, each) for each in fit]
+        deadline = monotonic() + _SLICE_SECONDS
         for matches, policy in ranked:
             if matches(name):
                 return policy
+            if monotonic() > deadline:
+                yield
+                deadline = monotonic() + _SLICE_SECONDS
         return None

@@ -69,7 +69,7 @@ class VirtualHost(Publisher):
         self.settings = HostSettings()
         self.policies = Policies(context.store, name)
         self._applied: WeakKeyDictionary[IQueue | Exchange, AppliedPolicies] = WeakKeyDictionary()
-        self.topology = Topology(context, name, self.queues, topics, timers, self._apply_policies)
+        self.topology = Topology(context, name, self.queues, topics, timers, self.policies, self._apply_policies)
         super().__init__(context, timers, self.topology)
         self._store = context.store
         self._topics = topics
@@ -81,7 +81,7 @@ class VirtualHost(Publisher):
 
     def restore(self, saved: SavedRows, delivered_below: Callable[[Stream], int]) -> None:
         for _, settings in saved[HOST_SETTINGS]:
-            self._take_up(settings)
+            self._apply_settings(settings)
         self.policies.restore(saved[POLICIES])
         for (_, name), row in saved[QUEUES]:
             definition = QueueDefinition(name=name, auto_delete=row.auto_delete, table=unpack_table(row.arguments))
@@ -94,9 +94,9 @@ class VirtualHost(Publisher):
     def configure(self, settings: HostSettings) -> None:
         settings.check()
         self._store.put(HOST_SETTINGS, (self.name,), settings)
-        self._take_up(settings)
+        self._apply_settings(settings)
 
-    def _take_up(self, settings: HostSettings) -> None:
+    def _apply_settings(self, settings: HostSettings) -> None:
         self.settings = settings
         self.quota.set_limits(settings.limits)
         if self.name == TOPIC_HOST and self.quota.is_metered:
@@ -121,16 +121,21 @@ class VirtualHost(Publisher):
         return self._applied.get(place, _NO_POLICIES)
 
     def _review_policies(self, new: Sequence[Policy]) -> Deferred[None]:
-        """Only what has lost a policy, or what a new one fits, is matched against them all again."""
+        """After a change of one policy, only what has lost it or what it fits is matched against them all again."""
 
-        def review(place: IQueue | Exchange) -> None:
-            applied, type = self.policies_of(place), _type_of(place)
-            is_current = self.policies.is_current(applied.policy) and self.policies.is_current(applied.operator_policy)
-            if not is_current or any(each.fits(place.name, type) for each in new):
-                self._apply_policies(place)
+        def to_change(places: list[IQueue | Exchange]) -> Iterator[IQueue | Exchange | None]:
+            """Yields None wherever other clients may have a turn."""
+            for place in places:
+                applied, type = self.policies_of(place), _type_of(place)
+                is_current = all(map(self.policies.is_current, (applied.policy, applied.operator_policy)))
+                if not is_current or len(new) > 1 or any(each.fits(place.name, type) for each in new):
+                    yield from self.policies.search(place.name, type)
+                    yield place
+                else:
+                    yield None
 
-        places: list[IQueue | Exchange] = [*self.topology.exchanges.values(), *self.queues.values()]
-        return self._context.scheduler.call_for_each(review, places)
+        steps = to_change([*self.topology.exchanges.values(), *self.queues.values()])
+        return self._context.scheduler.call_for_each(lambda place: place is None or self._apply_policies(place), steps)
 
     def _apply_policies(self, place: IQueue | Exchange) -> None:
         if place.destination_type == "exchange" and (not place.name or place.topic is not None):
@@ -248,6 +253,7 @@ class VirtualHost(Publisher):
             raise LimitError(f"vhost {self.name!r} has its limit of {len(self.queues)} queues: delete some")
         for quota in self.quota, self._context.quotas.of("user", declarer):
             quota.check(quotas.QUEUES)
+        self.policies.check_match_time(definition.name, parsed.queue_type)
         return self._create_queue(definition, parsed, declarer)
 
     def check_arguments(self, name: str, table: Mapping[str, Any]) -> QueueArguments:

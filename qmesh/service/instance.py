@@ -155,7 +155,7 @@ class BrokerInstance(ReloadableService):
     def _has_stored_users(self) -> bool:
         return self._has_core and self.options.data != MEMORY and bool(self.core.users.accounts)
 
-    def _take_up(self, options: BrokerOptions, report: ReloadReport) -> bool:
+    def _apply_options(self, options: BrokerOptions, report: ReloadReport) -> bool:
         definitions = read_definitions(options)
         self._ports.certificates.reload(options)
         return self.reconfigure(options, definitions, report)

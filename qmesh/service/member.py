@@ -109,7 +109,7 @@ class ReplicaSetMember(ReloadableService):
             self._stack.callback(lambda: self._run(self.node.stop()))
             return self._stack.pop_all().close
 
-    def _take_up(self, options: BrokerOptions, report: ReloadReport) -> bool:
+    def _apply_options(self, options: BrokerOptions, report: ReloadReport) -> bool:
         return self.host.reconfigure(options, report)
 
     def _fail(self, error: Exception) -> None:

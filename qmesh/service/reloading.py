@@ -60,13 +60,13 @@ class ReloadableService(BlockingService):
             else:
                 (report.changed if setting.is_reloadable else report.needs_restart).append(name)
         options = attrs.evolve(self.options, **{name: getattr(wanted, name) for name in report.changed})
-        if self._take_up(options, report) and "definitions" not in report.changed:
+        if self._apply_options(options, report) and "definitions" not in report.changed:
             report.changed.append("definitions")
         self.options = options
 
     def _has_stored_users(self) -> bool:
         return self.options.data != MEMORY and bool(self.options.first_users())
 
-    def _take_up(self, options: BrokerOptions, report: ReloadReport) -> bool:
+    def _apply_options(self, options: BrokerOptions, report: ReloadReport) -> bool:
         """Put `options` in effect, or raise `StartupError` first. Returns whether the definitions have changed."""
         raise NotImplementedError

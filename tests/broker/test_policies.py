@@ -1,9 +1,11 @@
+import itertools
 from random import Random
 
-from qmesh.broker import LimitError, NotFoundError, Outcome, PreconditionFailedError, reject, requeue, settle
+from qmesh.broker import LimitError, NotFoundError, Outcome, PreconditionFailedError, policies, reject, requeue, settle
 from qmesh.broker.host_settings import HostSettings
 from qmesh.broker.policies import Policy, PolicyKind
 from qmesh.broker.routing.publisher import PublishAddress
+from qmesh.broker.runtime import scheduler
 from tests.broker.harness import CoreTestCase, message, numbered
 
 
@@ -182,6 +184,40 @@ class ArgumentTests(PolicyTestCase):
         self.assertIsNone(self.deliveries_until_gone())
         self.put(kind=PolicyKind.OPERATOR, delivery_limit=2)
         self.assertEqual(self.deliveries_until_gone(), 3)
+
+
+class SlowPatternTests(PolicyTestCase):
+    def slow_down(self):
+        """From now on each pattern seems to take 10 ms."""
+        for clock in ("monotonic", "thread_time"):
+            self.patch(policies, clock, itertools.count(step=0.01).__next__)
+
+    def others(self):
+        return [Policy(f"other{n}", f"^other{n}$", {"max-length": 1}, priority=9) for n in range(20)]
+
+    def test_a_new_name_that_takes_too_long_to_match_is_refused_and_nothing_is_stored(self):
+        self.host.put_policies(self.others())
+        self.slow_down()
+        for declare in (self.declare, self.exchange):
+            self.assertIn("take over 60 ms to match 'q'", str(self.assertRaises(LimitError, declare, "q")))
+        self.assertEqual(self.declare("other0").arguments.max_length, 1)
+        self.restart()
+        self.assertEqual((list(self.host.queues), "q" in self.host.topology.exchanges), (["other0"], False))
+
+    def test_a_change_reaches_a_queue_over_several_turns_and_the_latest_change_wins(self):
+        queue = self.declare()
+        self.slow_down()
+        self.patch(scheduler, "_SLICE_SECONDS", 0)
+        done = self.host.put_policies([*self.others(), Policy("p", "^q", {"max-length": 5})])
+        self.assertNoResult(done)
+        self.pump()
+        self.assertEqual(queue.arguments.max_length, 5)
+
+        search = self.host.policies.search("another q", "classic")
+        next(search)
+        self.host.policies.put([Policy("late", "q$", {"max-length": 7})])
+        self.assertGreater(len(list(search)), 20)
+        self.assertEqual(self.host.policies.match("another q", "classic").policy.name, "late")
 
 
 class ConsumerTimeoutTests(PolicyTestCase):

@@ -24,7 +24,7 @@ _PROTOCOL_ALIASES = {"amqps": "amqp/ssl", "stomps": "stomp/ssl", "management": "
 
 @routes.get("/healthz", requires=authorization.public)
 def health(call: Call) -> Reply:
-    return _verdict(views.nameless_trouble(call.broker))
+    return _verdict(views.anonymized_trouble(call.broker))
 
 
 @routes.get("/livez", requires=authorization.public)

@@ -46,7 +46,7 @@ def add_virtual_host(call: Call, vhost: str) -> Reply:
 
 @routes.delete("/api/vhosts/{vhost}", requires=authorization.administrator)
 async def delete_virtual_host(call: Call, vhost: str) -> None:
-    if refusal := call.broker.virtual_host(vhost).settings.why_kept(vhost):
+    if refusal := call.broker.virtual_host(vhost).settings.deletion_refusal(vhost):
         raise HttpError(412, refusal)
     async for _ in call.node.slices(call.administration.delete_virtual_host(vhost)):
         pass

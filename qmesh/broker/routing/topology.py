@@ -10,6 +10,7 @@ from twisted.logger import Logger
 
 from qmesh.broker.errors import AccessRefusedError, LimitError, NotFoundError, PreconditionFailedError
 from qmesh.broker.messages.values import pack_table, unpack_table
+from qmesh.broker.policies import EXCHANGE, Policies
 from qmesh.broker.queues.interfaces import IQueue
 from qmesh.broker.routing.exchange import Binding, Exchange, ExchangeDefinition
 from qmesh.broker.routing.exchange_types import FanoutMatcher, TopicMatcher, find_exchange_type
@@ -78,6 +79,7 @@ class Topology:
         queues: Mapping[str, IQueue],
         topics: Topics,
         timers: Timers,
+        policies: Policies,
         declared: Callable[[Exchange], None],
     ) -> None:
         self._context = context
@@ -86,6 +88,7 @@ class Topology:
         self._queues = queues
         self._topics = topics
         self._timers = timers
+        self._policies = policies
         self._declared = declared
         self._find_type = partial(find_exchange_type, context.plugins)
         self.exchanges = {
@@ -156,6 +159,7 @@ class Topology:
             return self._declare_topic(definition)
         if len(self.exchanges) >= self._context.settings.exchanges_max:
             raise LimitError(f"vhost {self._host!r} has its limit of {len(self.exchanges)} exchanges: delete some")
+        self._policies.check_match_time(definition.name, EXCHANGE)
         if definition.survives_restart:
             saved = ExchangeRow(
                 definition.type, definition.auto_delete, definition.internal, pack_table(definition.table)
