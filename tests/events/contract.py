@@ -426,7 +426,7 @@ class OrderContract(BusCase):
             done[event.key].append(event.actor)
 
         bus.start()
-        verifyObject(IOrderedConsumer, bus._worker._runners[0]._order._consumer)
+        verifyObject(IOrderedConsumer, bus._worker._runners[0]._order.consumer)
         self.publish_steps(bus, range(8), range(20, 40))
         bus.drain(PATIENCE)
         self.assertEqual(done, {str(key): list(range(40)) for key in range(8)} | {"long": list(range(700))})

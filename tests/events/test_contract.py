@@ -27,7 +27,7 @@ class VmTests(InProcessContract, TestCase):
         for worker in bus, other:
             worker.handler("like", name="step", ordered=True, concurrency=20)(step)
             worker.start()
-        consumers = [worker._worker._runners[0]._order._consumer._locking for worker in (bus, other)]
+        consumers = [worker._worker._runners[0]._order.consumer._locking for worker in (bus, other)]
         wait_until(lambda: [len(each.assignment) for each in consumers] == [6, 6], "the workers to divide the queues")
         unordered = self.record(bus, "like")
         for actor, delay in ("first", 0), ("delayed", 0.01):
