@@ -1,6 +1,7 @@
 from qmesh.protocols.rocketmq.wire.codes import PullFlag, Response
 from tests.admin.harness import HttpTestCase
 from tests.admin.inspection.harness import InspectionTestCase, bodies
+from tests.protocols.rocketmq.harness import TRACING
 
 TOPIC, RESET = "/api/topics/t", "/api/groups/g/reset"
 
@@ -24,7 +25,8 @@ class TopicTests(InspectionTestCase):
         self.assertEqual(self.ask("POST", f"{TOPIC}/send", {"body": "next"})["partition"], 1)
         [record] = self.client.records(expression="red")
         self.assertEqual((record.body, record.position), (b"\xff", sent["position"]))
-        self.assertEqual(record.properties, {"x": "y", "TAGS": "red", "KEYS": "a b", "UNIQ_KEY": sent["message_id"]})
+        properties = {"x": "y", "TAGS": "red", "KEYS": "a b", "UNIQ_KEY": sent["message_id"]}
+        self.assertEqual(record.properties, properties | TRACING)
         self.assertEqual(self.ask("DELETE", f"{TOPIC}/contents"), {"purged": 2})
         self.crash()
         self.assertEqual([self.get(TOPIC)[name] for name in ("messages", "published")], [0, 2])
