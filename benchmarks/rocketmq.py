@@ -16,7 +16,7 @@ from tests.support.apache_rocketmq import apache_rocketmq
 from tests.support.server import QmeshProcess
 
 TOPIC = "load"
-BARS = {"SYNC_FLUSH": 1.5, "ASYNC_FLUSH": None}
+BARS = {"SYNC_FLUSH": 2, "ASYNC_FLUSH": None}
 # Apache's own start script uses G1. The log files are of the default size, so that it needn't keep making new ones.
 APACHE = {"heap": "2g", "options": ("-Xms2g", "-XX:+UseG1GC"), "mappedFileSizeCommitLog": 2**30}
 

@@ -24,6 +24,8 @@ _GROWTH_BYTES_MIN = 1 << 20  # before the index of the segment that is being wri
 _STEP_COUNT = 256
 _STEP_BYTES = 1 << 20
 _PAUSE_SECONDS = 0.04
+_BUSY_BYTES = 8 << 20  # written since the tick before last, at which senders need all the time there is
+_BUSY_PAUSE_SECONDS = 0.5
 
 
 class KeyIndexer:
@@ -108,10 +110,13 @@ class KeyIndexer:
         if is_finished:
             self._builder = None
             self._waiting.pop()
-        if self.keys_of is None or self._position() == self._positions[-2]:
+        written_bytes = self._position() - self._positions[-2]
+        if self.keys_of is None or not written_bytes:
             self._work()
         else:
-            self._workers.core.schedule(_PAUSE_SECONDS, self._work)
+            self._workers.core.schedule(
+                _PAUSE_SECONDS if written_bytes < _BUSY_BYTES else _BUSY_PAUSE_SECONDS, self._work
+            )
 
     def _failed(self, error: Exception) -> None:
         segment, _ = self._waiting[-1]
