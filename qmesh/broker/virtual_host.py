@@ -287,6 +287,17 @@ class VirtualHost(Publisher):
 
         self._context.scheduler.call_in_slices(remove, list(self._owned.pop(id(owner), ())), DELETIONS_PER_TURN)
 
+    def add_stream(self, queue: IQueue) -> Stream:
+        """Store one more priority for a durable queue, above those that it has."""
+        key = self.name, queue.name
+        row = self._store.table(QUEUES)[key]
+        with self._store.atomic():
+            stream = self._store.create_stream(durable=True)
+            self._store.put(QUEUES, key, replace(row, stream_ids=[*row.stream_ids, stream.id]))
+        for quota in self.quota, self._declarers[queue]:
+            quota.add_queue(queue, [stream, *queue.streams])
+        return stream
+
     def remove_queue(self, queue: IQueue) -> None:
         if queue.deleted:
             return

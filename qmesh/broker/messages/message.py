@@ -3,6 +3,7 @@
 import msgspec
 
 NO_TTL = -1
+PRIORITY_MAX = 255
 
 
 class Message(msgspec.Struct, gc=False):

@@ -163,6 +163,10 @@ class QueueArguments:
         """Whether the queue has a length limit that it keeps by dropping its oldest messages."""
         return self.overflow in (None, "drop-head") and not (self.max_length is None and self.max_length_bytes is None)
 
+    @property
+    def has_quorum_priorities(self) -> bool:
+        return self.queue_type == "quorum" and self.max_priority is None
+
     def deadline_ms(self, message: Message) -> int:
         """When a message expires in the queue, by the wall clock."""
         ttl_ms = self.message_ttl

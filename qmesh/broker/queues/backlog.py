@@ -86,6 +86,8 @@ class Backlog:
         """How many messages wait."""
         self.body_bytes = stream.body_bytes
         """The size of their bodies."""
+        self.taken_count = 0
+        """How many have left since the start or a purge. A requeued message doesn't count again."""
         self.delivered_below = delivered_below
         self.in_flight: dict[int, Delivery] = {}
         self.counted: set[int] = set()
@@ -100,6 +102,7 @@ class Backlog:
         self._tail: list[Delivery] = []
         self._next_load = stream.first_offset
         self._head_time = StoredTime(context.store, stream)
+        self._last_head = -1, 0  # its offset and position
         self._loading = False
         self._read_ahead_at = 0
         self._message_weight = OVERHEAD_BYTES  # the average in the last read
@@ -133,6 +136,17 @@ class Backlog:
             return self._requeued.in_memory.get(self._requeued.first())
         return self._ready[0] if self._ready else None
 
+    @property
+    def has_requeued(self) -> bool:
+        return bool(self._requeued.offsets)
+
+    def head_position(self) -> int | None:
+        """The place in the log of the next message that isn't requeued. It stays known if that leaves memory again."""
+        if self._ready:
+            self._last_head = self._front, self._ready[0].message.position
+        offset, position = self._last_head
+        return position if offset == self._front else None
+
     def head_time_ms(self) -> int | None:
         """When the next message was stored."""
         if (head := self.head()) is not None:
@@ -155,6 +169,7 @@ class Backlog:
             self._requeued.remove(offset)
         else:
             self._ready.popleft()
+            self.taken_count += 1
         self.in_flight[offset] = delivery
         delivery.holder = holder
         delivery.taken_ms = now_ms
@@ -184,6 +199,7 @@ class Backlog:
                 body_bytes += delivery.message.body_bytes
             holder.unsettled_count += count
             self.count -= count
+            self.taken_count += count
             self.body_bytes -= body_bytes
             self.busy = self.head_changed = True
             self.delivered_below = delivery.offset + 1
@@ -302,7 +318,7 @@ class Backlog:
         self._requeued = _Requeued()
         self._unseen.clear()
         self._next_load = self.stream.next_offset
-        self.count = self.body_bytes = self.skipped_count = self._skipped_bytes = 0
+        self.count = self.body_bytes = self.taken_count = self.skipped_count = self._skipped_bytes = 0
         self.head_changed = True
 
     # Paging

@@ -62,6 +62,9 @@ class Browser(DeliveryHolder):
             self._context.alarm.memory.withdraw(self._retry)
             self._on_cancel()
 
+    def add_highest(self, backlog: Backlog) -> None:
+        self._next = {backlog: backlog.stream.first_offset, **self._next}
+
     def note_requeued(self, backlog: Backlog, offset: int) -> None:
         if self._sees_requeued:
             self._next[backlog] = min(self._next[backlog], offset)

@@ -10,6 +10,7 @@ from qmesh.broker.queues.consumer_timeouts import ConsumerTimeouts
 from qmesh.broker.queues.dead_letters import DeadLetters
 from qmesh.broker.queues.declined import DeclinedMessages, Decliners
 from qmesh.broker.queues.interfaces import Declined, Delivery, DeliveryHolder, IQueue
+from qmesh.broker.queues.quorum_priorities import next_backlog
 from qmesh.broker.queues.subscriptions import Subscription, Subscriptions
 from qmesh.broker.runtime.context import Context
 from qmesh.broker.runtime.scheduler import DelayedCall
@@ -46,6 +47,9 @@ class Dispatcher(Share):
         self._woken_ms: int | None = None
         self._running = False
         self._calls: dict[Backlog, DelayedCall] = {}  # for when each head expires
+
+    def add_highest(self, backlog: Backlog) -> None:
+        self._backlogs = [backlog, *self._backlogs]
 
     def wake(self, arrival_ms: int = 0) -> None:
         """Dispatch soon, once for all that arrives until then."""
@@ -120,10 +124,17 @@ class Dispatcher(Share):
             for browser in list(self._queue.browsers):
                 browser.resume()
 
+    def _priorities_take_turns(self) -> bool:
+        backlogs = self._backlogs
+        if len(backlogs) == 2 and backlogs[0].count and backlogs[1].count:
+            return self._queue.arguments.has_quorum_priorities
+        return False
+
     def _first_backlog(self) -> Backlog | None:
         for backlog in self._backlogs:
             if backlog.count:
-                return backlog
+                has_lower = backlog is not self._backlogs[-1]
+                return next_backlog(*self._backlogs) if has_lower and self._priorities_take_turns() else backlog
         return None
 
     def _serve(self, expired_before_ms: int) -> None:
@@ -138,7 +149,10 @@ class Dispatcher(Share):
         declined = self.declined
         is_recalling = declined.held_count > 0
         batched, top, now_ms = 0, self._backlogs[0], self._context.scheduler.monotonic_ms()
-        if not (has_limits or is_recalling or top.stream.has_ttls):
+        has_turns = len(self._backlogs) > 1 and arguments.has_quorum_priorities
+        if has_turns and not top.count:
+            top = self._backlogs[1]
+        if not (has_limits or is_recalling or top.stream.has_ttls or (has_turns and self._priorities_take_turns())):
             batched = self._serve_in_batches(top, min(uncrowded_count, BURST_MAX), now_ms)
             self._count_deliveries(batched)
             if not (top.count or self._getters or len(self._backlogs) > 1):
@@ -150,7 +164,7 @@ class Dispatcher(Share):
                 self.wake()
                 break
             is_recalling = is_recalling and declined.recall(self._has_ready_consumer_besides)
-            backlog = top if top.count else self._first_backlog()
+            backlog = top if top.count and not has_turns else self._first_backlog()
             is_crowded = delivered >= uncrowded_count
             if backlog is None or (is_crowded and self._getters and self._must_wait(self._gets)):
                 while self._getters:

@@ -177,6 +177,8 @@ class QueueHost(Protocol):
 
     def forward(self, exchange: str, key: str, message: Message, avoiding: Container[object] = ()) -> bool: ...
 
+    def add_stream(self, queue: IQueue) -> Stream: ...
+
     def remove_queue(self, queue: IQueue) -> None: ...
 
 
@@ -197,7 +199,8 @@ class IQueue(Interface):
     counts_deliveries: bool = Attribute("Whether `delivery_count` is stored, and so is exact.")
     has_length_limit: bool = Attribute("If so, the publisher calls `dispatch` before it takes the queue for full.")
     streams: Sequence[Stream] = Attribute("Where it keeps its messages, in the order of delivery.")
-    batch_stream: Stream | None = Attribute("The stream for every message, if `stream_for` need not be asked.")
+    batch_stream: Stream | None = Attribute("The stream for most messages, if `stream_for` need not be asked.")
+    batch_priority_max: int = Attribute("The highest priority that goes to `batch_stream`.")
     message_stats: MessageStats = Attribute("Its counters, rates and history. `publish` is as of the last sample.")
 
     def stats() -> QueueStats:
@@ -227,7 +230,7 @@ class IQueue(Interface):
         """Whether it is too full for those, and keeps its limit by refusing publishes."""
 
     def stream_for(message: Message) -> Stream:
-        """The stream to append a message to."""
+        """The stream to append a message to, which it may have to make."""
 
     def enqueue(stream: Stream, arrival: Arrival) -> None:
         """Take in messages that were just appended to one of its streams. It calls no consumer."""

@@ -10,7 +10,7 @@ from twisted.logger import Logger
 from zope.interface import implementer
 
 from qmesh.broker.errors import AccessRefusedError, BrokerError, NotFoundError
-from qmesh.broker.messages.message import Message
+from qmesh.broker.messages.message import PRIORITY_MAX, Message
 from qmesh.broker.queues.annotations import ANNOTATIONS, Annotations
 from qmesh.broker.queues.arguments import QueueArguments, QueueDefinition
 from qmesh.broker.queues.backlog import Backlog
@@ -18,6 +18,7 @@ from qmesh.broker.queues.browser import Browser
 from qmesh.broker.queues.dead_letters import DeadLetters
 from qmesh.broker.queues.dispatcher import BURST_MAX, Dispatcher
 from qmesh.broker.queues.interfaces import Ages, Arrival, Delivery, IConsumer, IQueue, QueueHost, QueueStats, Room
+from qmesh.broker.queues.quorum_priorities import NORMAL_PRIORITY_MAX
 from qmesh.broker.queues.subscriptions import Subscription, Subscriptions
 from qmesh.broker.runtime.context import READ_RETRY_MS, Context
 from qmesh.broker.runtime.history import HOUR_MS
@@ -97,7 +98,8 @@ class Queue:
         self.arguments = arguments
         self.has_length_limit = arguments.max_length is not None or arguments.max_length_bytes is not None
         self.counts_deliveries = arguments.delivery_limit is not None or arguments.queue_type == "quorum"
-        self.batch_stream = None if len(self.backlogs) > 1 else self.backlogs[0].stream
+        self.batch_stream = None if arguments.max_priority else self.backlogs[0].stream
+        self.batch_priority_max = NORMAL_PRIORITY_MAX if arguments.has_quorum_priorities else PRIORITY_MAX
 
     def stats(self) -> QueueStats:
         if self.deleted:
@@ -167,7 +169,22 @@ class Queue:
         return self.has_length_limit and not self.arguments.drops_head and self.exceeds_limit(count, body_bytes)
 
     def stream_for(self, message: Message) -> Stream:
-        return self.backlogs[min(message.priority, len(self.backlogs) - 1)].stream
+        if self.batch_stream is None:
+            return self.backlogs[min(message.priority, len(self.backlogs) - 1)].stream
+        if message.priority <= self.batch_priority_max:
+            return self.batch_stream
+        if len(self.backlogs) == 1:
+            self._add_high_priority()
+        return self.backlogs[1].stream
+
+    def _add_high_priority(self) -> None:
+        stream = self.virtual_host.add_stream(self)
+        backlog = self._backlog_of[stream] = Backlog(self._context, stream, 0, self.wake, self._read_failed)
+        self.backlogs.append(backlog)
+        self.streams = [stream, *self.streams]
+        self._dispatcher.add_highest(backlog)
+        for browser in self.browsers:
+            browser.add_highest(backlog)
 
     def enqueue(self, stream: Stream, arrival: Arrival) -> None:
         has_limits = self.has_length_limit or stream.has_ttls or self.arguments.message_ttl is not None

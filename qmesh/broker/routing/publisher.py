@@ -133,7 +133,7 @@ class Publisher:
         # The last message's address, if the next one with that address may simply join the same batch.
         repeatable: A | None = None
         batch: list[Message] | None = None
-        width = 0
+        width = priority_max = 0
         try:
             for address, message in publishes:
                 if (
@@ -142,6 +142,7 @@ class Publisher:
                     and work < work_max - width
                     and len(message.payload) <= small_bytes
                     and not message.extra_keys
+                    and message.priority <= priority_max
                 ):
                     batch.append(message)
                     work += width
@@ -164,6 +165,7 @@ class Publisher:
                             work = work_max
                     if (
                         (streams := route.streams)
+                        and message.priority <= (priority_max := route.batch_priority_max)
                         and not address.immediate
                         and (not route.limited or self._take_room(route, message))
                     ):
@@ -265,7 +267,7 @@ class Publisher:
                 self._make_room(route.limited, len(messages), sum([message.body_bytes for message in messages]))
             _check_room(routes, messages)
         for queues, neighbours in groupby(
-            zip(routes, keys, messages, strict=True), lambda each: _plain_queues(each[0])
+            zip(routes, keys, messages, strict=True), lambda each: _plain_queues(each[0], each[2])
         ):
             streams = [stream for queue in queues or () if (stream := queue.batch_stream) and not queue.deleted]
             if queues is None or len(streams) < len(queues):
@@ -391,7 +393,7 @@ class Publisher:
         """Also returns whether the message was stored anywhere."""
         if self._batches:
             self.flush()
-        if route.streams and not route.limited:
+        if route.streams and not route.limited and message.priority <= route.batch_priority_max:
             self._enqueue([message], route.queues, route.streams)
             return Outcome.ROUTED, True
         if route.topics and home is None:
@@ -449,8 +451,10 @@ class Publisher:
             refusals.clear()
 
 
-def _plain_queues(route: Route) -> Sequence[IQueue] | None:
-    """The queues on a route from a topic, or None if each message needs more than to be appended to them."""
+def _plain_queues(route: Route, message: Message) -> Sequence[IQueue] | None:
+    """The queues on a route from a topic, or None if the message needs more than to be appended to them."""
+    if message.priority and any(message.priority > queue.batch_priority_max for queue in route.queues):
+        return None
     return None if route.limited or route.delays or len(route.topics) > 1 else route.queues
 
 

@@ -8,7 +8,7 @@ import attrs
 
 from qmesh.broker.errors import UnconvertibleError
 from qmesh.broker.messages.codecs import Codecs, NeutralMessage
-from qmesh.broker.messages.message import Message
+from qmesh.broker.messages.message import PRIORITY_MAX, Message
 from qmesh.broker.queues.interfaces import IQueue
 from qmesh.broker.routing.exchange import Exchange, IDelayingMatcher, LazyMessage
 from qmesh.broker.store import Stream
@@ -26,6 +26,8 @@ class Route:
     topics: Sequence[Topic] = ()
     streams: Sequence[Stream] = ()
     """The `batch_stream` of each queue, if all have one and the route ends nowhere else."""
+    batch_priority_max: int = PRIORITY_MAX
+    """The highest priority that `streams` are right for."""
     limited: Sequence[IQueue] = attrs.field(init=False)
     """Those of its queues that have a length limit."""
 
@@ -115,7 +117,8 @@ class Router:
     def _route_to(self, start: Exchange, queues: tuple[IQueue, ...]) -> Route:
         if (route := self._shared.get((start, queues))) is None:
             streams = [queue.batch_stream for queue in queues if queue.batch_stream is not None]
-            route = Route(start, queues, streams=streams if len(streams) == len(queues) else ())
+            priority_max = min([queue.batch_priority_max for queue in queues], default=PRIORITY_MAX)
+            route = Route(start, queues, (), (), streams if len(streams) == len(queues) else (), priority_max)
             self._shared[start, queues] = route
             self._cached_size += len(queues) + 1
         return route

@@ -7,7 +7,7 @@ from typing import Any, Literal, cast
 from zope.interface import implementer
 
 from qmesh.broker.errors import BrokerError, NotSupportedError
-from qmesh.broker.messages.message import Message
+from qmesh.broker.messages.message import PRIORITY_MAX, Message
 from qmesh.broker.queues.arguments import QueueArguments, QueueDefinition
 from qmesh.broker.queues.interfaces import (
     Ages,
@@ -64,6 +64,7 @@ class StreamQueue:
         self._first_time = StoredTime(context.store, stream)
         self.streams = [stream]
         self.batch_stream = stream
+        self.batch_priority_max = PRIORITY_MAX
         self._partition = Partition(context, stream)
         self._readers = Readers()
         self.subscriptions = self._readers.active.keys()

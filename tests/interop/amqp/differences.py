@@ -36,9 +36,10 @@ def a_get_from_a_quorum_queue_is_no_consumer(c):
     yield from ([m.ConfirmSelect(), declare(c.q, queue_type="quorum"), publish(c.q)], get(c.q))
 
 
-def a_quorum_queue_has_no_priorities_unasked(c):
-    yield [m.ConfirmSelect(), declare(c.q, queue_type="quorum"), publish(c.q), publish(c.q, priority=5)]
-    yield get(c.q, no_ack=True)
+def requeued_messages_of_a_quorum_queue_go_by_priority(c):
+    queue = c.uncounted
+    yield from ([m.ConfirmSelect(), declare(queue, queue_type="quorum"), consume(queue)], publish(queue, b"normal"))
+    yield from (publish(queue, b"high", priority=5), m.ChannelClose(), get(queue, no_ack=True))
 
 
 def a_stream_adds_no_delivery_mode(c):

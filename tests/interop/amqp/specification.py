@@ -326,6 +326,29 @@ def what_counts_as_a_delivery_from_a_quorum_queue(c):
     yield from (consume(c.uncounted), ACK, m.BasicCancel("consumer"), REQUEUE, get(c.uncounted, no_ack=True))
 
 
+def the_two_priorities_of_a_quorum_queue(c):
+    yield [m.ConfirmSelect(), declare(c.q, queue_type="quorum")]
+    for priorities in [None, 4, 0, 1, 5, 255, 9, 5, 6], [5, 5, 5, 5, 0, 5, 5, 0], [0], [0, 0, 5, 5, 5, 5]:
+        yield [publish(c.q, b"%d" % number, priority=each) for number, each in enumerate(priorities)]
+        yield from [get(c.q, no_ack=True)] * len(priorities)
+    yield from (publish(c.q), get(c.q, no_ack=True), publish(c.q), m.QueuePurge(0, c.q))
+    yield [publish(c.q, b"%d" % number, priority=number) for number in range(10)]
+    yield consume(c.q, no_ack=True)
+
+
+def a_requeue_in_a_quorum_queue_goes_before_high_priorities(c):
+    queue = c.uncounted
+    yield from ([m.ConfirmSelect(), m.BasicQos(0, 1), declare(queue, queue_type="quorum")], consume(queue))
+    yield from (publish(queue, b"%d" % number, priority=number) for number in range(2, 9))
+    yield from (REQUEUE, ACK, REQUEUE, *[ACK] * 6)
+
+
+def a_full_quorum_queue_drops_what_it_would_deliver_next(c):
+    yield [m.ConfirmSelect(), declare(c.dead), declare(c.q, queue_type="quorum", max_length=3, **c.to_dead)]
+    yield from (publish(c.q, b"%d" % number, priority=number) for number in range(2, 10))
+    yield from [get(c.dead, no_ack=True)] * 5
+
+
 def a_quorum_queue_drops_its_head(c):
     yield [m.ConfirmSelect(), declare(c.dead), declare(c.q, queue_type="quorum", max_length=2, **c.to_dead)]
     yield from (publish(c.q, b"%d" % number) for number in range(4))
