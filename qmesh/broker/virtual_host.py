@@ -134,8 +134,12 @@ class VirtualHost(Publisher):
                 else:
                     yield None
 
+        def apply(place: IQueue | Exchange | None) -> None:
+            if place is not None:
+                self._apply_policies(place)
+
         steps = to_change([*self.topology.exchanges.values(), *self.queues.values()])
-        return self._context.scheduler.call_for_each(lambda place: place is None or self._apply_policies(place), steps)
+        return self._context.scheduler.call_for_each(apply, steps)
 
     def _apply_policies(self, place: IQueue | Exchange) -> None:
         if place.destination_type == "exchange" and (not place.name or place.topic is not None):
