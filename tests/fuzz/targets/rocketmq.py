@@ -8,7 +8,7 @@ from qmesh.protocols.rocketmq.wire import bodies as b
 from qmesh.protocols.rocketmq.wire.compression import Codec, compress, decompress
 from qmesh.protocols.rocketmq.wire.errors import Malformed
 from qmesh.protocols.rocketmq.wire.fastjson import decode_body, encode_body
-from qmesh.protocols.rocketmq.wire.frames import Command, decode_commands, encode_command, encode_send_response
+from qmesh.protocols.rocketmq.wire.frames import Command, decode_commands, encode_command, encode_send_responses
 from qmesh.protocols.rocketmq.wire.ids import decode_offset_id, encode_offset_id
 from qmesh.protocols.rocketmq.wire.properties import decode_properties, encode_properties, find_property
 from qmesh.protocols.rocketmq.wire.records import (
@@ -51,7 +51,11 @@ def read_frames(reads):
         for name in command.fields:
             with suppress(Malformed):
                 command.integer(name)
-        yield command, encode_command(command.reply(fields=command.fields)), encode_send_response(command, "A", 1, 2)
+        yield (
+            command,
+            encode_command(command.reply(fields=command.fields)),
+            encode_send_responses([command], [3], b"A", 1, 2),
+        )
 
 
 def sample_frames(_):

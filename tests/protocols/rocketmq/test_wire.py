@@ -10,11 +10,13 @@ from qmesh.protocols.rocketmq.wire.compression import Codec, compress, decompres
 from qmesh.protocols.rocketmq.wire.errors import IllegalMessage, Malformed
 from qmesh.protocols.rocketmq.wire.fastjson import DIALECT_BYTES_MAX, decode_body, encode_body
 from qmesh.protocols.rocketmq.wire.frames import (
+    ONEWAY,
     REQUEST_HEADER_BYTES_MAX,
     Command,
     decode_commands,
     encode_command,
     encode_send_response,
+    encode_send_responses,
 )
 from qmesh.protocols.rocketmq.wire.ids import decode_offset_id, encode_offset_id, new_unique_key
 from qmesh.protocols.rocketmq.wire.properties import PROPERTIES_BYTES_MAX, decode_properties, encode_properties
@@ -60,6 +62,14 @@ class FrameTests(TestCase):
         fields = {"msgId": "AB,CD", "queueId": "1", "queueOffset": "2", "TRACE_ON": "true"}
         for request in (Command(310, opaque=-5), Command(310, opaque=5, binary=True)):
             self.assertEqual(decode(encode_send_response(request, "AB,CD", 1, 2)), [request.reply(fields=fields)])
+
+    def test_the_responses_to_several_sends(self):
+        requests = [Command(310, opaque=-5), Command(310, flag=ONEWAY), Command(310, opaque=5, binary=True)]
+        ids = {7: "AB25" + "00000000000000FE", 9: "AB25" + "0000000100000000"}
+        frames = encode_send_responses(requests, [0xFE, 0x100, 2**32], b"\xab%", 1, 7)
+        self.assertEqual(
+            decode(frames), [decode(encode_send_response(requests[n - 7], ids[n], 1, n))[0] for n in (7, 9)]
+        )
 
     def test_a_partial_frame_says_how_much_it_needs(self):
         whole = encode_command(Command(10, body=b"hello"))

@@ -1,16 +1,17 @@
 """Stores the plain sends of one read together, and answers every send once it is on disk."""
 
 import functools
+from operator import attrgetter
 from typing import NamedTuple
 
 from qmesh.broker import Broker, BrokerError, Message, Topic
 from qmesh.protocols.rocketmq.remoting import RequestHandler
 from qmesh.protocols.rocketmq.server.connection import REQUEST_BYTES_MIN, Connection
 from qmesh.protocols.rocketmq.server.server_connection import as_refusal
-from qmesh.protocols.rocketmq.wire.frames import ONEWAY, Command, encode_send_response
-from qmesh.protocols.rocketmq.wire.ids import encode_offset_id
+from qmesh.protocols.rocketmq.wire.frames import Command, encode_send_responses
 
 _Answer = tuple[Connection, bytes, int]  # Responses, and what their requests count for.
+_position, _body_bytes = attrgetter("position"), attrgetter("body_bytes")
 
 
 class SendBatch(NamedTuple):
@@ -42,13 +43,10 @@ class SendBatcher:
                 for request in requests:
                     connection.refuse(request, as_refusal(error))
                 continue
-            host, frames, size = connection.store_host, [], -REQUEST_BYTES_MIN
-            for offset, (message, request) in enumerate(zip(messages, requests, strict=True), first):
-                size += message.body_bytes + REQUEST_BYTES_MIN
-                if not request.flag & ONEWAY:
-                    message_id = encode_offset_id(host, message.position)
-                    frames.append(encode_send_response(request, message_id, queue_id, offset))
-            self.confirm(connection, b"".join(frames), len(messages), size)
+            positions = list(map(_position, messages))
+            frames = encode_send_responses(requests, positions, connection.packed_store_host, queue_id, first)
+            size = sum(map(_body_bytes, messages)) + REQUEST_BYTES_MIN * (len(messages) - 1)
+            self.confirm(connection, frames, len(messages), size)
 
     def after_store(self, handler: RequestHandler) -> RequestHandler:
         """Keep a request from overtaking the sends before it."""

@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Final
 
+import msgspec
+
 from qmesh.broker import Broker, Message, Right, Topic
 from qmesh.protocols.rocketmq.remoting import RequestHandler
 from qmesh.protocols.rocketmq.server.connection import Connection
@@ -30,6 +32,19 @@ BATCH_COUNT_MAX: Final = 50_000
 _SHORT_NAMES: Final = {name: letter for letter, name in SEND_FIELDS.items()}
 
 
+class _Header(msgspec.Struct, gc=False):
+    """The fields that every send needs, under their short names."""
+
+    topic: str = msgspec.field(name="b")
+    queue_id: int = msgspec.field(name="e")
+    sys_flag: int = msgspec.field(name="f")
+    born_timestamp: int = msgspec.field(name="g")
+    flag: int = msgspec.field(name="h")
+    properties: str = msgspec.field(name="i", default="")
+    reconsume_times: int = msgspec.field(name="j", default=0)
+    batch: str = msgspec.field(name="m", default="")
+
+
 class Sending:
     def __init__(self, broker: Broker, batcher: SendBatcher) -> None:
         self._broker = broker
@@ -51,21 +66,20 @@ class Sending:
         self._send(connection, request)
 
     def _send(self, connection: Connection, request: Command) -> None:
-        fields, size = request.fields, len(request.body)
         try:
-            name, queue_id, born_time = fields["b"], int(fields["e"]), int(fields["g"])
-            sys_flag, flag, retries = int(fields["f"]) & _PRODUCER_BITS, int(fields["h"]), int(fields.get("j", 0))
-        except (KeyError, ValueError):
+            header = msgspec.convert(request.fields, _Header, strict=False)
+        except msgspec.ValidationError:
             raise _header_fault(request) from None
-        if size > self._bytes_max:
-            self._topics.check_size(size)
-        properties, is_batch = fields.get("i", ""), request.code == _BATCH or fields.get("m") == "true"
+        name, queue_id, properties, body = header.topic, header.queue_id, header.properties, request.body
+        if len(body) > self._bytes_max:
+            self._topics.check_size(len(body))
+        sys_flag, is_batch = header.sys_flag & _PRODUCER_BITS, request.code == _BATCH or header.batch == "true"
         if is_batch or name.startswith(GROUP_TOPIC_PREFIXES) or _may_be_held_back(properties):
             self._send_alone(connection, request, is_batch, queue_id, sys_flag)
             return
         message = pack_message(
-            name, request.body, self._stamped(properties), flag, sys_flag, born_time, connection.packed_born_host,
-            retries, NEW_PROPERTIES_BYTES_MAX,
+            name, body, self._stamped(properties), header.flag, sys_flag, header.born_timestamp,
+            connection.packed_born_host, header.reconsume_times, NEW_PROPERTIES_BYTES_MAX,
         )  # fmt: skip
         if batch := self._batcher.batches.get((connection, name, queue_id)):
             batch.messages.append(message)
@@ -222,4 +236,6 @@ def _header_fault(request: Command) -> Malformed:
         _field(request, "j", 0)
     except Malformed as fault:
         return fault
+    if "b" in request.fields:
+        return Malformed("the numbers in the header of a send must be plain digits")
     return Malformed("the header of a send lacks the field topic")

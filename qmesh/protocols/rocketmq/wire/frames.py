@@ -9,7 +9,9 @@ A header of kind 0 is JSON, and one of kind 1 is
 where the fields repeat `i16 + name, i32 + value`.
 """
 
+import itertools
 import struct
+from collections.abc import Sequence
 from typing import Any, Final
 
 import msgspec
@@ -27,7 +29,10 @@ _LANGUAGES: Final = (
     *("JAVA", "CPP", "DOTNET", "PYTHON", "DELPHI", "ERLANG", "RUBY"),
     *("OTHER", "HTTP", "GO", "PHP", "OMS", "RUST", "NODE_JS"),
 )
-_SEND_RESPONSE_START: Final = f'{{"code":0,"language":"PYTHON","version":{VERSION},"flag":{RESPONSE},"opaque":'
+_SEND_RESPONSE: Final = (
+    f'{{"code":0,"language":"PYTHON","version":{VERSION},"flag":{RESPONSE},"opaque":%%d,"extFields":'
+    '{"msgId":"%b%%016X","queueId":"%d","queueOffset":"%%d","TRACE_ON":"true"}}'
+).encode()
 _PULL_RESPONSE: Final = (
     f'{{"code":%d,"language":"PYTHON","version":{VERSION},"opaque":%d,"flag":{RESPONSE},"extFields":'
     '{"nextBeginOffset":"%d","minOffset":"%d","maxOffset":"%d","suggestWhichBrokerId":"0"}}'
@@ -130,15 +135,27 @@ def encode_command(command: Command) -> bytes:
 
 
 def encode_send_response(request: Command, message_id: str, queue_id: int, queue_offset: int) -> bytes:
-    """The frame that confirms a send. A broker makes one for each message, so the usual header is a template."""
-    if request.binary:
-        fields = {"msgId": message_id, "queueId": str(queue_id), "queueOffset": str(queue_offset), "TRACE_ON": "true"}
-        return encode_command(request.reply(fields=fields))
-    header = (
-        f'{_SEND_RESPONSE_START}{request.opaque},"extFields":{{"msgId":"{message_id}","queueId":"{queue_id}",'
-        f'"queueOffset":"{queue_offset}","TRACE_ON":"true"}}}}'
-    ).encode()
-    return _PREFIX.pack(4 + len(header), len(header)) + header
+    """The frame that confirms a send."""
+    fields = {"msgId": message_id, "queueId": str(queue_id), "queueOffset": str(queue_offset), "TRACE_ON": "true"}
+    return encode_command(request.reply(fields=fields))
+
+
+def encode_send_responses(
+    requests: Sequence[Command], positions: Sequence[int], store_host: bytes, queue_id: int, first_offset: int
+) -> bytes:
+    """The frames that confirm neighbouring sends to one queue. Each message gets one, so they use a template."""
+    host = store_host.hex().upper()
+    template, pack_prefix, parts = _SEND_RESPONSE % (host.encode(), queue_id), _PREFIX.pack, []
+    for request, position, offset in zip(requests, positions, itertools.count(first_offset)):
+        if request.flag & ONEWAY:
+            continue
+        if request.binary:
+            parts.append(encode_send_response(request, f"{host}{position:016X}", queue_id, offset))
+        else:
+            header = template % (request.opaque, position, offset)
+            size = len(header)
+            parts += pack_prefix(4 + size, size), header
+    return b"".join(parts)
 
 
 def encode_pull_response(request: Command, code: int, next_offset: int, first: int, end: int, body: bytes) -> bytes:
