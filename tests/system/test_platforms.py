@@ -27,6 +27,7 @@ def interrupt():
         time.sleep(0.05)
     signal.raise_signal(signal.SIGINT)
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell has its background jobs ignore it
 threading.Thread(target=interrupt, daemon=True).start()
 pkgutil.resolve_name(sys.argv.pop(1))()
 """
