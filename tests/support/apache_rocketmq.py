@@ -8,6 +8,7 @@ Keyword arguments are settings of Apache's broker.conf.
 
 import contextlib
 import json
+import random
 import socket
 from functools import partial
 from pathlib import Path
@@ -170,8 +171,10 @@ def apache_rocketmq(version=VERSION, **settings):
 
 
 def _free_broker_port():
-    """A broker also listens two ports below its own."""
+    """A broker also listens two ports below its own, and one above. All are below those that the system hands out."""
     while True:
-        port = free_port()
-        with contextlib.suppress(OSError), socket.create_server((LOOPBACK, port - 2)):
+        port = random.SystemRandom().randrange(12_000, 32_000, 4)
+        with contextlib.suppress(OSError):
+            for each in (port - 2, port, port + 1):
+                socket.create_server((LOOPBACK, each)).close()
             return port

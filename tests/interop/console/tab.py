@@ -20,6 +20,10 @@ class Tab:
         self.page = page
         self.main = page.locator("main")
 
+    def close(self):
+        """Call it before the server stops, or a live page complains that it can't reload."""
+        self.page.context.close()
+
     def check(self, title):
         """The page has that title, its styles, no element from a client, and nothing past the edge."""
         page = self.page

@@ -1,6 +1,7 @@
 """The console on a disk that is really full, over TLS, and behind nginx."""
 
 import re
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -31,8 +32,8 @@ def test_a_full_disk_is_explained_and_can_be_freed(open_tab):
         "sh",
         *qmesh.command,
     ]
-    with qmesh:
-        api, tab = Management(qmesh.port_of["http"], qmesh.amqp_url), open_tab(qmesh.http_url)
+    with qmesh, closing(open_tab(qmesh.http_url)) as tab:
+        api = Management(qmesh.port_of["http"], qmesh.amqp_url)
 
         def publish(queue, size):
             message = {"routing_key": queue, "payload": "x" * size}
@@ -88,7 +89,8 @@ def test_over_tls(open_tab, tmp_path):
     files = {"tls_certificate": certificates.certificate, "tls_key": certificates.key}
     with TemporaryBroker(http=f"tls://{LOOPBACK}:0", **files, **ADMINISTRATOR) as broker:
         assert broker.http_url.startswith("https://")
-        do_a_days_work(open_tab(broker.http_url, ignore_https_errors=True))
+        with closing(open_tab(broker.http_url, ignore_https_errors=True)) as tab:
+            do_a_days_work(tab)
 
 
 @pytest.fixture
@@ -104,11 +106,12 @@ def behind_nginx(open_tab, tmp_path):
             server = server.replace(old, new, 1)
         servers.append(Nginx(re.sub(f"{without}.*", "", server) if without else server, port))
         servers[-1].start()
-        return open_tab(f"https://mq.example:{port}", ignore_https_errors=True)
+        tabs.append(open_tab(f"https://mq.example:{port}", ignore_https_errors=True))
+        return tabs[-1]
 
-    servers = []
+    servers, tabs = [], []
     yield behind_nginx
-    for each in servers:
+    for each in tabs + servers:
         each.close()
 
 
