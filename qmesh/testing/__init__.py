@@ -4,6 +4,7 @@ Names load on first use, because every run of pytest imports this package for it
 """
 
 import gc
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -29,10 +30,15 @@ _HOMES = {
 def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if (home := f"{__name__}.{_HOMES[name]}") in sys.modules:
+        return getattr(import_module(home), name)
     was_collecting = gc.isenabled()
     gc.disable()  # Importing the broker makes little garbage, and looking for it would take a tenth of the time.
     try:
-        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+        return getattr(import_module(home), name)
     finally:
+        if not gc.get_freeze_count():  # What it made goes straight to the oldest generation, without two walks.
+            gc.freeze()
+            gc.unfreeze()
         if was_collecting:
             gc.enable()
