@@ -6,6 +6,7 @@ CPU time for each of those requests on its own.
 
 The machine drifts by more than the bars allow, so the turns are short. Their times are added up, since a median would
 leave out the turns that meet a checkpoint or a scrape. A broker's CPU time includes what it does between its turns.
+One process can be a few percent faster than another of the same program, so the brokers are started several times.
 """
 
 import contextlib
@@ -13,6 +14,7 @@ import http.client
 import json
 import threading
 import time
+from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
@@ -33,27 +35,36 @@ REPEATS = 10
 
 
 def results(arguments=None):
-    parser = parser_for(__doc__, rounds=100)
+    parser = parser_for(__doc__, rounds=15)
+    parser.add_argument("--starts", type=int, default=5, help="how often the brokers are started anew")
     parser.add_argument("--queues", type=int, default=10_000)
     parser.add_argument("--scale", type=float, default=0.3, help="multiplies the number of messages in a turn")
     options = parser.parse_args(arguments)
     load = MAIN.scaled(options.scale)
 
-    with QmeshProcess() as bare, QmeshProcess() as full, QmeshProcess() as watched:
-        for server in full, watched:
-            _fill(server, options.queues)
-        wait_until_quiet(watched.pid)
-        costs = {path: _cost(watched, path) for path in [METRICS, *CONSOLE, "/api/queues"]}
-        yield Result("watched.requests", f"the broker's CPU time for one, with {options.queues:,} queues", costs)
+    spent = defaultdict(Counter)
+    for start in range(options.starts):
+        with QmeshProcess() as bare, QmeshProcess() as full, QmeshProcess() as watched:
+            for server in full, watched:
+                _fill(server, options.queues)
+            if not start:
+                wait_until_quiet(watched.pid)
+                costs = {path: _cost(watched, path) for path in [METRICS, *CONSOLE, "/api/queues"]}
+                yield Result(
+                    "watched.requests", f"the broker's CPU time for one, with {options.queues:,} queues", costs
+                )
 
-        brokers = {"one queue": _Broker(bare), "many queues": _Broker(full), WATCHED: _Broker(watched, POLLS)}
-        for broker in brokers.values():
-            broker.warm_up(load.scaled(WARM_UP_TURNS))
-        for _ in range(options.rounds):
+            brokers = {"one queue": _Broker(bare), "many queues": _Broker(full), WATCHED: _Broker(watched, POLLS)}
             for broker in brokers.values():
-                broker.take_turn(load)
-        table = {name: broker.rates(load.count * options.rounds) for name, broker in brokers.items()}
+                broker.warm_up(load.scaled(WARM_UP_TURNS))
+            for _ in range(options.rounds):
+                for broker in brokers.values():
+                    broker.take_turn(load)
+            for name, broker in brokers.items():
+                spent[name].update(broker.seconds())
 
+    turns = options.starts * options.rounds
+    table = {name: {figure: load.count * turns / each[figure] for figure in each} for name, each in spent.items()}
     bars = [
         Bar(f"{name}, as a share of one queue, {meaning}", table[name][figure] / table["one queue"][figure], least)
         for name, least in SHARES_MIN.items()
@@ -61,7 +72,7 @@ def results(arguments=None):
     ]
     yield Result(
         "watched",
-        f"{load.about}, {options.rounds} turns of {load.count:,} messages, {options.queues:,} queues",
+        f"{load.about}, {turns} turns of {load.count:,} messages, {options.queues:,} queues",
         table,
         bars,
     )
@@ -124,8 +135,9 @@ class _Broker:
             poller.result()
         self._seconds = time.monotonic() - began  # with any request that outlasted the load
 
-    def rates(self, count):
-        return {"per_cpu_s": count / (self._server.cpu_seconds() - self._cpu_before), "per_s": count / self._seconds}
+    def seconds(self):
+        """What each figure is divided by."""
+        return {"per_cpu_s": self._server.cpu_seconds() - self._cpu_before, "per_s": self._seconds}
 
     def _run(self, load):
         filler = amqp_load.new_filler(load.size)
