@@ -240,9 +240,12 @@ class Policies:
 
     def check_match_time(self, name: str, type: str) -> None:
         """Refuse a new name that would hold up other clients. It can't wait, since its first message needs a policy."""
-        deadline = thread_time() + MATCH_SECONDS_MAX
+        start = latest = thread_time()
+        longest = 0.0  # This step doesn't count, since it may have met a pause of the collector.
         for _ in self.search(name, type):
-            if thread_time() > deadline:
+            before, latest = latest, thread_time()
+            longest = max(longest, latest - before)
+            if latest - start - longest > MATCH_SECONDS_MAX:
                 raise LimitError(
                     f"the policies of vhost {self._host!r} take over {MATCH_SECONDS_MAX * 1000:.0f} ms to match "
                     f"{name!r}: simplify their patterns, or use a shorter name"

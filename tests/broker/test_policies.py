@@ -204,6 +204,12 @@ class SlowPatternTests(PolicyTestCase):
         self.restart()
         self.assertEqual((list(self.host.queues), "q" in self.host.topology.exchanges), (["other0"], False))
 
+    def test_one_long_pause_refuses_nothing(self):
+        self.host.put_policies(self.others())
+        for clock in ("monotonic", "thread_time"):
+            self.patch(policies, clock, itertools.chain([0], itertools.repeat(1)).__next__)
+        self.assertEqual(self.declare().name, "q")
+
     def test_a_change_reaches_a_queue_over_several_turns_and_the_latest_change_wins(self):
         queue = self.declare()
         self.slow_down()
