@@ -10,6 +10,7 @@ from contextlib import suppress
 import attrs
 
 from qmesh.broker import BlockedError, ExchangeDefinition, LimitError, NotFoundError, PublishAddress, TopicSettings
+from qmesh.broker.store.ranges import to_bounds
 from qmesh.broker.virtual_host import UNROUTABLE_QUEUE
 from qmesh.topic_names import TOPIC_PREFIX
 from tests.broker.harness import body_of, message
@@ -82,7 +83,9 @@ class Clients:
         self.poppers = Poppers(self, pop_history)
         for topic in broker.topics:  # on a nearly full disk, retention begins before anyone can watch
             for partition in topic.partitions:
-                self._settled((topic.name, partition.index), [0, partition.first])
+                place = topic.name, partition.index
+                gone = [each for each in model.offsets(place) if partition.next_live(each) != each]
+                self._settled(place, to_bounds(gone))
 
     def act(self, action):
         with suppress(BlockedError, LimitError, NotFoundError):
