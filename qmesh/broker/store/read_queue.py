@@ -7,16 +7,18 @@ from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from twisted.logger import Logger
 
 from qmesh.broker.store.disk import IDisk
 from qmesh.broker.store.errors import DamageError
-from qmesh.broker.store.reader import Reader, slices_of
+from qmesh.broker.store.reader import Plan, Reader, slices_of
 from qmesh.broker.store.segments import Segment
 from qmesh.broker.store.state import Entry, Stream
 from qmesh.broker.store.workers import Workers
+
+T = TypeVar("T")
 
 _log = Logger()
 _BATCH_COUNT_MAX = 128
@@ -44,6 +46,14 @@ class Read:
         self.bytes_max = bytes_max
         self.done = done
         self.failed = failed
+
+
+def _attempt(step: Callable[..., T], *arguments: object) -> T | Exception:
+    """A read that fails leaves the others of its batch alone."""
+    try:
+        return step(*arguments)
+    except Exception as error:
+        return error
 
 
 class ReadQueue:
@@ -78,18 +88,16 @@ class ReadQueue:
 
     def _read(self, batch: list[Read]) -> list[list[Entry] | Exception]:
         """Read a batch, on the read thread. It stops early once it has enough for one turn of the core's loop."""
-        results: list[list[Entry] | Exception] = []
-        size = 0
-        with self._reader.files:
+        reader, size = self._reader, 0
+        plans: list[Plan | Exception] = []
+        with reader.files:
             for read in batch:
-                try:
-                    results.append(entries := self._reader.entries(read.slices, read.bytes_max))
-                    size += sum([len(message.payload) for _, message in entries])
-                except Exception as error:
-                    results.append(error)
+                plans.append(plan := _attempt(reader.plan, read.slices, read.bytes_max))
+                size += plan.size if isinstance(plan, Plan) else 0
                 if size >= _BATCH_BYTES_MAX:
                     break
-        return results
+            known = reader.read_together([each for each in plans if isinstance(each, Plan)]) if len(plans) > 1 else {}
+            return [_attempt(reader.entries, each, known) if isinstance(each, Plan) else each for each in plans]
 
     def _finish(self, batch: list[Read], results: Sequence[Any]) -> None:
         self._waiting.extendleft(reversed(batch[len(results) :]))

@@ -2,9 +2,10 @@
 
 import struct
 from bisect import bisect_left
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
+from operator import itemgetter
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -27,6 +28,7 @@ _OPEN_FILES_MAX = 32
 _SPAN_BYTES = 1 << 20
 _GAP_BYTES = 16 << 10  # reading this much in vain is cheaper than another system call
 _MESSAGE = int(records.Kind.MESSAGE)
+_position, _place = itemgetter(1), itemgetter(2)
 
 
 class ExtentSlice(NamedTuple):
@@ -67,6 +69,13 @@ def slices_of(stream: Stream, offsets: Sequence[int]) -> list[ExtentSlice]:
         slices.append(ExtentSlice.of(stream.id, extent, ranges))
         start = end
     return slices
+
+
+class Plan(NamedTuple):
+    """Where the entries of one read lie."""
+
+    parts: list[tuple[Segment, list[Row]]]
+    size: int
 
 
 class OpenFiles:
@@ -140,27 +149,46 @@ class Reader:
             segment = self._segments.file_for(extent_slice.segment)
             return self._rows(segment, extent_slice) if segment else []
 
-    def entries(self, slices: Sequence[ExtentSlice], bytes_max: int) -> list[Entry]:
-        """Read messages until they reach `bytes_max`. Damage raises only if nothing could be read before it."""
+    def plan(self, slices: Sequence[ExtentSlice], bytes_max: int) -> Plan:
+        """Look up entries until they reach `bytes_max`. The plan holds for as long as the caller is within `files`."""
+        parts, size = [], 0
+        for extent_slice in slices:
+            if (segment := self._segments.file_for(extent_slice.segment)) is None:
+                continue
+            parts.append((segment, rows := self._rows(segment, extent_slice)))
+            for count, row in enumerate(rows, 1):
+                size += row[3] if row[3] == row[6] else row[5] + row[6]  # not its list of streams
+                if size >= bytes_max:
+                    del rows[count:]
+                    return Plan(parts, size)
+        return Plan(parts, size)
+
+    def read_together(self, plans: Sequence[Plan]) -> dict[int, Message]:
+        """The messages of several plans, by position. One queue's lie far apart, but often next to another's."""
+        wanted: dict[Segment, dict[int, Row]] = defaultdict(dict)
+        for plan in plans:
+            for segment, rows in plan.parts:
+                wanted[segment].update(zip(map(_position, rows), rows, strict=True))
+        messages: dict[int, Message] = {}
+        for segment, by_position in wanted.items():
+            with suppress(Exception):  # `entries` raises it again, for only the plans that it concerns
+                for row, message in self._decode(segment, sorted(by_position.values(), key=_place)):
+                    messages[row[1]] = message
+        return messages
+
+    def entries(self, plan: Plan, known: Mapping[int, Message]) -> list[Entry]:
+        """Read what is not `known`. Damage raises only if nothing could be read before it."""
         entries: list[Entry] = []
-        with self.files:
-            for extent_slice in slices:
-                if (segment := self._segments.file_for(extent_slice.segment)) is None:
-                    continue
-                rows = self._rows(segment, extent_slice)
-                for count, row in enumerate(rows, 1):
-                    bytes_max -= row[3] if row[3] == row[6] else row[5] + row[6]  # not its list of streams
-                    if bytes_max <= 0:
-                        del rows[count:]
-                        break
-                try:
-                    self._decode(segment, rows, entries)
-                except DamageError:
-                    if not entries:
-                        raise
-                    break
-                if bytes_max <= 0:
-                    break
+        try:
+            for segment, rows in plan.parts:
+                if known and all(row[1] in known for row in rows):
+                    entries += [(row[0], replace(known[row[1]])) for row in rows]
+                else:
+                    for row, message in self._decode(segment, rows):
+                        entries.append((row[0], message))
+        except DamageError:
+            if not entries:
+                raise
         return entries
 
     def targets_at(self, position: int) -> Sequence[tuple[int, int]]:
@@ -203,7 +231,7 @@ class Reader:
             return list(ROW.iter_unpack(extent_slice.rows))
         return list(ROW.iter_unpack(self.packed_rows(segment, extent_slice.stream_id, extent_slice.offsets)))
 
-    def _decode(self, segment: Segment, rows: Sequence[Row], entries: list[Entry]) -> None:
+    def _decode(self, segment: Segment, rows: Sequence[Row]) -> Iterator[tuple[Row, Message]]:
         cached = self._fanout_cache.messages
         known = {row[1]: cached[row[1]] for row in rows if row[1] in cached} if cached else {}
         unknown = [row for row in rows if row[1] not in known] if known else rows
@@ -216,7 +244,7 @@ class Reader:
                 message = records.decode_message(data, place, row[3], row[1])
                 if row[3] >= _FANOUT_STREAMS_MIN * row[6]:
                     self._fanout_cache.add(message)
-            entries.append((row[0], message))
+            yield row, message
 
     def packed_rows(self, segment: Segment, stream_id: int, offsets: Sequence[range]) -> bytes:
         """Some of a stream's rows in a segment's index, which is rebuilt if need be. Call it within `files`."""

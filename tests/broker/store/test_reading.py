@@ -1,4 +1,8 @@
+from functools import partial
+
+from qmesh.broker import BrokerSettings
 from qmesh.broker.store import read_queue
+from qmesh.broker.store.errors import DamageError
 from tests.broker.harness import body_of, numbered
 from tests.broker.store.support import StoreTestCase
 
@@ -28,3 +32,40 @@ class ReadTests(StoreTestCase):
         self.publish(*(bodies := [*numbered(20), bytes(100_000), *numbered(20)]))
         self.restart()
         self.assertEqual(self.drain(), bodies)
+
+
+class BatchTests(StoreTestCase):
+    """The messages of 20 queues take turns in the log, so that those of one queue lie far apart."""
+
+    settings = BrokerSettings(cache_bytes=5000)
+
+    def setUp(self):
+        super().setUp()
+        self.bodies = {f"q{number}": numbered(5, size=1000, start=1000 + 5 * number) for number in range(20)}
+        self.streams = {name: self.declare(name).backlogs[0].stream for name in self.bodies}
+        for at in range(5):
+            for name, bodies in self.bodies.items():
+                self.publish(bodies[at], key=name)
+
+    def read_all(self):
+        """Each queue's bodies, or its error."""
+        results = {}
+        for name, stream in self.streams.items():
+            note = partial(results.__setitem__, name)
+            self.broker.store.read(stream, range(5), 10_000, note, note)
+        self.pump()
+        return {
+            name: [body_of(message) for _, message in result] if isinstance(result, list) else type(result)
+            for name, result in results.items()
+        }
+
+    def test_neighbours_in_the_log_are_read_together(self):
+        operations = []
+        self.disk.before_operation = lambda operation, name: operations.append(operation)
+        self.assertEqual(self.read_all(), self.bodies)
+        self.assertEqual(operations.count("read"), 1)
+
+    def test_damage_stops_only_its_own_queue_and_only_at_that_message(self):
+        self.damage(self.bodies["q3"][0])
+        self.damage(self.bodies["q7"][2])
+        self.assertEqual(self.read_all(), self.bodies | {"q3": DamageError, "q7": self.bodies["q7"][:2]})
