@@ -1,10 +1,11 @@
 from itertools import pairwise
+from random import Random
 
 from qmesh.broker import BrokerSettings
-from qmesh.broker.messages.cache import Cache
+from qmesh.broker.messages.cache import Cache, weight
 from qmesh.net.fairness import SLICE_SECONDS
 from qmesh.testing import TestCase
-from tests.broker.harness import CoreTestCase
+from tests.broker.harness import CoreTestCase, message, numbered
 
 BUDGET = 400_000
 
@@ -19,6 +20,9 @@ class CacheUser:
 
     def shed(self):
         self.size = 0
+
+    def shed_half(self):
+        self.size //= 2
 
 
 class CacheTests(TestCase):
@@ -46,7 +50,19 @@ class CacheTests(TestCase):
         idle, busy = [self.fill(CacheUser(), 1000) for _ in range(250)], CacheUser()
         self.pass_through(busy, sweeps=3)
         self.assertEqual(busy.size, BUDGET // 4 + 1)
-        self.assertEqual(sum(each.size for each in idle), 199_000)
+        self.assertEqual(sum(each.size for each in idle), 199_500)
+
+    def test_holders_are_halved_before_any_is_emptied(self):
+        users = [self.fill(CacheUser(), 1000) for _ in range(404)]
+        self.assertEqual({each.size for each in users}, {500, 1000})
+
+    def test_nothing_is_shed_for_room_that_consumers_have_made(self):
+        users, busy = [self.fill(CacheUser(), 100) for _ in range(1900)], CacheUser()
+        self.pass_through(busy, sweeps=1)
+        for each in users[:1000]:
+            each.size, each.busy = 1, True
+        self.fill(busy, BUDGET // 4 + 1)
+        self.assertEqual(({each.size for each in users}, busy.size), ({1, 100}, BUDGET // 2 + 2))
 
     def test_a_sweep_takes_a_slice_in_each_turn(self):
         turns, users = [], [CacheUser() for _ in range(10_000)]
@@ -100,6 +116,49 @@ class QueueCacheTests(CoreTestCase):
         self.assertIn(backlog, weights)
         self.host.delete_queue("doomed", self)
         self.assertNotIn(backlog, weights)
+
+    def test_workers_of_overflowing_queues_start_from_memory_and_read_only_the_far_ends(self):
+        names, bodies = [f"q{number}" for number in range(60)], numbered(20, size=100)
+        queues = [self.declare(name) for name in names]
+        for body in bodies:
+            for name in names:
+                self.publish(body, key=name)
+        read, offsets_read = self.broker.store.read, []
+        self.patch(self.broker.store, "read", lambda *call: offsets_read.extend(call[1]) or read(*call))
+        workers = [self.consume(name, credit=1) for name in names]
+        self.assertEqual(offsets_read, [])
+        for at in range(len(bodies)):
+            for queue, worker in zip(queues, workers, strict=True):
+                queue.settle([worker.deliveries[at]])
+                worker.grant(1)
+            self.pump()
+        self.assertEqual([worker.bodies for worker in workers], [bodies] * len(names))
+        self.assertTrue(0 < len(offsets_read) < len(names) * len(bodies) / 3, len(offsets_read))
+
+    def test_a_backlog_weighs_what_it_holds_and_keeps_its_order_whatever_is_shed(self):
+        random, queue, sent = Random(1), self.declare(), []
+        (backlog,), consumer = queue.backlogs, self.consume(credit=0)
+        for step in range(3000):
+            action = random.choice(["publish", "publish", "take", "settle", "requeue", "shed", "pump", "pump"])
+            if action == "publish":
+                sent.append((b"%d" % len(sent)).ljust(random.choice([0, 500])))
+                self.host.publish("", "q", message(sent[-1]))
+            elif action == "take" and not consumer.credit:
+                consumer.grant(random.randrange(5))
+            elif action in ("settle", "requeue"):
+                getattr(queue, action)(consumer.deliveries)
+                consumer.deliveries.clear()
+            elif action == "shed":
+                random.choice([backlog.shed_half] * 4 + [backlog.shed, backlog.shed_all_but_read_ahead])()
+            elif action == "pump":
+                self.pump()
+            waiting = [*backlog._requeued.in_memory.values(), *backlog._ready, *backlog._tail]
+            held = [each.message for each in [*waiting, *backlog.in_flight.values()] if each.message.payload]
+            self.assertEqual(backlog.weigh(), weight(held), f"step {step}: {action}")
+            backlog.busy = False
+        consumer.grant(10**6)
+        self.pump()
+        self.assertEqual(list(dict.fromkeys(consumer.bodies)), sent)
 
     def test_queues_that_start_reading_together_share_the_budget(self):
         names = [f"q{number}" for number in range(40)]

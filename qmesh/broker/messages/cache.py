@@ -22,6 +22,9 @@ class CacheUser(Protocol):
 
     def shed(self) -> None: ...
 
+    def shed_half(self) -> None:
+        """Drop at least about half, and keep what will be needed first."""
+
 
 class CacheReader(CacheUser, Protocol):
     """A `CacheUser` that reads messages back from the log ahead of its consumers."""
@@ -103,9 +106,19 @@ class Cache:
     def _sweep_steps(self) -> Iterator[bool]:
         self._allowance_bytes = self.budget_bytes // 4
         self._earlier_readers, self._recent_readers = self._recent_readers, set()
-        weights = self._weights
+        weights, kept_bytes = self._weights, self.budget_bytes * 3 // 4
         self._due, self.users = self.users | dict.fromkeys(islice(weights, _IDLE_WEIGHINGS)), {}
-        busy = set()
+        busy: set[CacheUser] = set()
+        yield from self._weigh_due(busy)
+        if sum(weights.values()) > kept_bytes:  # consumers may have made room since their queues last grew
+            self._due = dict.fromkeys([each for each in weights if each.busy and each not in busy])
+            yield from self._weigh_due(busy)
+        self._excess_bytes = sum(weights.values()) - kept_bytes
+        if self._excess_bytes > 0:
+            yield from takewhile(lambda _: self._excess_bytes > 0, self._shed(busy))
+
+    def _weigh_due(self, busy: set[CacheUser]) -> Iterator[bool]:
+        weights = self._weights
         for user in list(self._due):
             if self._due.pop(user, True) is None:  # else it was forgotten meanwhile
                 weights.pop(user, None)
@@ -117,26 +130,32 @@ class Cache:
                     busy.add(user)
                     user.busy = False
             yield True
-        self._excess_bytes = sum(weights.values()) - self.budget_bytes * 3 // 4
-        if self._excess_bytes > 0:
-            yield from takewhile(lambda _: self._excess_bytes > 0, self._shed(busy))
 
     def _shed(self, busy: set[CacheUser]) -> Iterator[bool]:
         """Evict in this order: idle users, what readers hold beyond their read-ahead, busy users, and readers."""
         weights, readers = self._weights, self._readers
         heaviest = sorted(weights, key=weights.__getitem__, reverse=True)
-        for user in [each for each in heaviest if not (each in readers or each.busy or each in busy)]:
-            yield self._empty(user)
+        yield from self._evict([each for each in heaviest if not (each in readers or each.busy or each in busy)])
         for user in heaviest:
-            if user in readers and user in weights:
-                cast(CacheReader, user).shed_all_but_read_ahead()
-                size = user.weigh()
-                self._excess_bytes -= weights[user] - size
-                weights[user] = size
-                yield True
+            if user in readers:
+                yield self._lighten(user, cast(CacheReader, user).shed_all_but_read_ahead)
         fair_bytes = 2 * self._share(len(readers))
-        for user in sorted(heaviest, key=lambda each: each in readers and weights.get(each, 0) <= fair_bytes):
-            yield self._empty(user)
+        yield from self._evict([each for each in heaviest if each not in readers or weights.get(each, 0) > fair_bytes])
+        yield from map(self._empty, heaviest)
+
+    def _evict(self, users: list[CacheUser]) -> Iterator[bool]:
+        """Halve them before emptying any. Consumers of an empty queue must read at once, which displaces yet more."""
+        for user in users:
+            yield self._lighten(user, user.shed_half)
+        yield from map(self._empty, users)
+
+    def _lighten(self, user: CacheUser, shed: Callable[[], None]) -> bool:
+        if user in self._weights:
+            shed()
+            size = user.weigh()
+            self._excess_bytes -= self._weights[user] - size
+            self._weights[user] = size
+        return True
 
     def _empty(self, user: CacheUser) -> bool:
         if size := self._weights.pop(user, 0):

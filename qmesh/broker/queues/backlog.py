@@ -104,6 +104,7 @@ class Backlog:
         self._next_load = stream.first_offset
         self._head_time = StoredTime(context.store, stream, changed)
         self._last_head = -1, 0  # its offset and position
+        self._idle_weight: int | None = None  # known while only `push` has changed what it holds since `weigh`
         self._loading = False
         self._read_ahead_at = 0
         self._message_weight = OVERHEAD_BYTES  # the average in the last read
@@ -125,7 +126,7 @@ class Backlog:
         self.count += len(messages)
         self.body_bytes += arrival.body_bytes
         if not keep_in_memory:
-            self._tail.clear()  # since it must reach to the stream's end
+            self._drop_tail()  # since it must reach to the stream's end
             return
         first = stream.next_offset - len(messages)
         deliveries = new_deliveries(stream, first, messages)
@@ -134,6 +135,8 @@ class Backlog:
             self._ready += deliveries
         else:
             self._tail += deliveries
+        if self._idle_weight is not None:
+            self._idle_weight += arrival.cache_bytes
         self._cache.users[self] = None
         self._cache.charge(arrival.cache_bytes)
 
@@ -350,7 +353,7 @@ class Backlog:
         """Read the messages from `start` on, or with None the requeued ones."""
 
         def loaded(entries: list[Entry]) -> None:
-            self._loading = False
+            self._loading, self._idle_weight = False, None
             deliveries = [Delivery(self.stream, *entry) for entry in entries if entry[0] not in self.in_flight]
             if start is None:
                 requeued = self._requeued
@@ -385,8 +388,12 @@ class Backlog:
         return unshed
 
     def weigh(self) -> int:
+        if self._idle_weight is not None and not self.busy:
+            return self._idle_weight
         parts = self._requeued.in_memory.values(), self._ready, self._tail, self._unshed_in_flight()
-        return weight([each.message for part in parts for each in part])
+        size = weight([each.message for part in parts for each in part])
+        self._idle_weight = None if self.in_flight else size
+        return size
 
     def _shed_in_flight(self) -> None:
         for delivery in self._unshed_in_flight():
@@ -395,11 +402,20 @@ class Backlog:
     def _unload(self) -> None:
         self._next_load = self._front
         self._ready.clear()
+        self._drop_tail()
+
+    def _drop_tail(self) -> None:
         self._tail.clear()
+        self._idle_weight = None
 
     def shed_all_but_read_ahead(self) -> None:
         self._shed_in_flight()
-        self._tail.clear()
+        self._drop_tail()
+
+    def shed_half(self) -> None:
+        for _ in range((len(self._ready) - len(self._tail)) // 2):
+            self._next_load = self._ready.pop().offset
+        self.shed_all_but_read_ahead()
 
     def shed(self) -> None:
         self._shed_in_flight()

@@ -204,3 +204,5 @@ class Partition:
     def shed(self) -> None:
         self._recent.clear()
         self._recent_at_last_sweep = self._bytes_since_last_sweep = 0
+
+    shed_half = shed  # what it holds must reach to its end, where readers come last
