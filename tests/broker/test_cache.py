@@ -3,6 +3,7 @@ from random import Random
 
 from qmesh.broker import BrokerSettings
 from qmesh.broker.messages.cache import Cache, weight
+from qmesh.broker.queues import backlog as backlog_module
 from qmesh.net.fairness import SLICE_SECONDS
 from qmesh.testing import TestCase
 from tests.broker.harness import CoreTestCase, message, numbered
@@ -55,6 +56,19 @@ class CacheTests(TestCase):
     def test_holders_are_halved_before_any_is_emptied(self):
         users = [self.fill(CacheUser(), 1000) for _ in range(404)]
         self.assertEqual({each.size for each in users}, {500, 1000})
+
+    def test_a_holder_that_cannot_be_halved_is_emptied_in_its_turn(self):
+        whole, others = self.fill(CacheUser(), BUDGET // 5), [self.fill(CacheUser(), 1000) for _ in range(220)]
+        whole.shed_half = lambda: None
+        self.cache.charge(BUDGET // 4)
+        self.fill(whole, BUDGET // 4 + 1)
+        self.assertEqual((whole.size, {each.size for each in others}), (0, {1000}))
+
+    def test_a_holder_that_is_read_during_a_sweep_is_weighed_once(self):
+        first, second = self.fill(CacheUser(), 10), CacheUser()
+        second.weigh = lambda: setattr(first, "busy", True) or second.size
+        self.fill(second, BUDGET)
+        self.assertEqual((first.weighings, first.size), (1, 10))
 
     def test_nothing_is_shed_for_room_that_consumers_have_made(self):
         users, busy = [self.fill(CacheUser(), 100) for _ in range(1900)], CacheUser()
@@ -134,6 +148,24 @@ class QueueCacheTests(CoreTestCase):
             self.pump()
         self.assertEqual([worker.bodies for worker in workers], [bodies] * len(names))
         self.assertTrue(0 < len(offsets_read) < len(names) * len(bodies) / 3, len(offsets_read))
+
+    def test_an_idle_backlog_is_weighed_without_a_look_at_its_messages(self):
+        (backlog,) = self.declare().backlogs
+        self.publish(b"first")
+        size = backlog.weigh()
+        self.patch(backlog_module, "weight", self.fail)
+        self.publish(b"other")
+        self.assertEqual(backlog.weigh(), 2 * size)
+
+    def test_messages_that_are_read_back_count_before_anyone_takes_them(self):
+        (backlog,) = self.declare().backlogs
+        self.publish(b"first")
+        size = backlog.weigh()
+        backlog.shed()
+        self.assertEqual(backlog.weigh(), 0)
+        backlog.load()
+        self.pump()
+        self.assertEqual(backlog.weigh(), size)
 
     def test_a_backlog_weighs_what_it_holds_and_keeps_its_order_whatever_is_shed(self):
         random, queue, sent = Random(1), self.declare(), []

@@ -18,12 +18,13 @@ class CacheUser(Protocol):
     busy: bool
     """Set when consumers take from it, and cleared by the cache."""
 
-    def weigh(self) -> int: ...
+    def weigh(self) -> int:
+        """The bytes that it holds. A partition also drops what it had at its last weighing."""
 
     def shed(self) -> None: ...
 
     def shed_half(self) -> None:
-        """Drop at least about half, and keep what will be needed first."""
+        """Drop about half of its messages, if it can, and keep those that will be needed first."""
 
 
 class CacheReader(CacheUser, Protocol):
@@ -108,10 +109,10 @@ class Cache:
         self._earlier_readers, self._recent_readers = self._recent_readers, set()
         weights, kept_bytes = self._weights, self.budget_bytes * 3 // 4
         self._due, self.users = self.users | dict.fromkeys(islice(weights, _IDLE_WEIGHINGS)), {}
-        busy: set[CacheUser] = set()
+        weighed, busy = set(self._due), set[CacheUser]()
         yield from self._weigh_due(busy)
         if sum(weights.values()) > kept_bytes:  # consumers may have made room since their queues last grew
-            self._due = dict.fromkeys([each for each in weights if each.busy and each not in busy])
+            self._due = dict.fromkeys([each for each in weights if each.busy and each not in weighed])
             yield from self._weigh_due(busy)
         self._excess_bytes = sum(weights.values()) - kept_bytes
         if self._excess_bytes > 0:
@@ -146,7 +147,11 @@ class Cache:
     def _evict(self, users: list[CacheUser]) -> Iterator[bool]:
         """Halve them before emptying any. Consumers of an empty queue must read at once, which displaces yet more."""
         for user in users:
-            yield self._lighten(user, user.shed_half)
+            size = self._weights.get(user, 0)
+            self._lighten(user, user.shed_half)
+            if self._weights.get(user, 0) > size * 3 // 4:  # it can't be halved, as when it has only one message
+                self._empty(user)
+            yield True
         yield from map(self._empty, users)
 
     def _lighten(self, user: CacheUser, shed: Callable[[], None]) -> bool:

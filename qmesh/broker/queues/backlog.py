@@ -104,7 +104,7 @@ class Backlog:
         self._next_load = stream.first_offset
         self._head_time = StoredTime(context.store, stream, changed)
         self._last_head = -1, 0  # its offset and position
-        self._idle_weight: int | None = None  # known while only `push` has changed what it holds since `weigh`
+        self._idle_weight: int | None = None  # what `weigh` last found, plus arrivals; void while it is `busy`
         self._loading = False
         self._read_ahead_at = 0
         self._message_weight = OVERHEAD_BYTES  # the average in the last read
@@ -413,6 +413,7 @@ class Backlog:
         self._drop_tail()
 
     def shed_half(self) -> None:
+        """The whole tail goes, and counts toward the half."""
         for _ in range((len(self._ready) - len(self._tail)) // 2):
             self._next_load = self._ready.pop().offset
         self.shed_all_but_read_ahead()

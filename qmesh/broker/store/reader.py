@@ -157,7 +157,7 @@ class Reader:
                 continue
             parts.append((segment, rows := self._rows(segment, extent_slice)))
             for count, row in enumerate(rows, 1):
-                size += row[3] if row[3] == row[6] else row[5] + row[6]  # not its list of streams
+                size += row[3] if row[3] == row[6] else _shared_size(row)
                 if size >= bytes_max:
                     del rows[count:]
                     return Plan(parts, size)
@@ -177,7 +177,7 @@ class Reader:
         return messages
 
     def entries(self, plan: Plan, known: Mapping[int, Message]) -> list[Entry]:
-        """Read what is not `known`. Damage raises only if nothing could be read before it."""
+        """Read what is not `known`, within `files`. Damage raises only if nothing could be read before it."""
         entries: list[Entry] = []
         try:
             for segment, rows in plan.parts:
@@ -281,6 +281,12 @@ class Reader:
         if end < len(data):
             raise DamageError(self._disk.path(segment.name), end, "a record fails its checksum")
         return Index.build(self._disk, segment, rows)
+
+
+def _shared_size(row: Row) -> int:
+    """About the length of a record that several streams share, without its list of them."""
+    _, _, _, length, _, body_bytes, stored_bytes = row
+    return max(length - records.TARGET.size * (length // stored_bytes), body_bytes + stored_bytes)
 
 
 def _spans(file: IFile, rows: Sequence[Row]) -> Iterator[tuple[bytes, int, Sequence[Row]]]:

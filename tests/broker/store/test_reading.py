@@ -69,3 +69,15 @@ class BatchTests(StoreTestCase):
         self.damage(self.bodies["q3"][0])
         self.damage(self.bodies["q7"][2])
         self.assertEqual(self.read_all(), self.bodies | {"q3": DamageError, "q7": self.bodies["q7"][:2]})
+
+    def test_a_batch_ends_at_its_limit_even_if_shared_messages_are_mostly_headers(self):
+        for name in self.streams:
+            self.host.topology.bind("amq.fanout", self.host.queues[name], "", {})
+        self.publish(b"body", exchange="amq.fanout", headers={"large": bytes(400_000)})
+        finish, batches, got = read_queue.ReadQueue._finish, [], []
+        self.patch(read_queue.ReadQueue, "_finish", lambda *call: batches.append(len(call[2])) or finish(*call))
+        for stream in self.streams.values():
+            self.broker.store.read(stream, [5], 1 << 20, got.extend, self.fail)
+        self.pump()
+        self.assertEqual(batches, [3] * 6 + [2])
+        self.assertEqual(len({id(message) for _, message in got}), 20)
