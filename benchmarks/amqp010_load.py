@@ -103,8 +103,10 @@ class Consumer(Connection):
 
     def subscribe(self, queue, prefetch, filler):
         self.filler = filler
-        window = m.MessageFlow("c", m.BYTES, m.UNLIMITED), m.MessageFlow("c", m.MESSAGES, prefetch)
-        self.call(m.MessageSubscribe(queue, "c"), m.MessageSetFlowMode("c", m.WINDOW), *window)
+        self.call(m.MessageSubscribe(queue, "c"), m.MessageSetFlowMode("c", m.WINDOW))
+        for credit in m.MessageFlow("c", m.BYTES, m.UNLIMITED), m.MessageFlow("c", m.MESSAGES, prefetch):
+            self.unsent += frame(1, credit)  # to wait for these would mean reading the messages that they let through
+            self.next_id += 1
 
     def take(self, messages):
         for _, _, body in messages:
